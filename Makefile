@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install run test lint e2e crds lock
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[engine,dev]'
+	touch $@
+
+run: install
+	@exec $(BIN)/hotseat up -f examples/two-models.yaml --device cpu:900Mi
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+e2e: install
+	e2e/run.sh
+
+crds: install
+	$(BIN)/python -m hotseat_operator.api.crds .
+
+# Needs uv. The lock is a constraints file, so that it holds for torch's CPU and CUDA builds alike.
+lock:
+	echo torch==2.13.0 | uv pip compile --quiet --all-extras --no-header --no-annotate --python-version 3.11 \
+		--python-platform x86_64-manylinux_2_28 --constraint - --output-file constraints.txt pyproject.toml
