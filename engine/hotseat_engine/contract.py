@@ -1,0 +1,222 @@
+"""What an engine and the arbiter say to each other: sizes, grants and state reports.
+
+This is the only engine module that the operator imports. The arbiter dials `CONTROL_PATH` on the
+engine's control port and both sides send JSON over that WebSocket. Fields may be added, with defaults;
+anything else needs a new `PROTOCOL`.
+"""
+
+import enum
+import math
+import re
+from decimal import Decimal
+from typing import Literal
+
+import msgspec
+
+PROTOCOL = 1
+CONTROL_PATH = "/control"
+# Both sides ping this often, and hang up on a peer that misses the answer.
+HEARTBEAT_SECONDS = 10.0
+
+DeviceKind = Literal["cpu", "cuda"]
+
+
+class State(enum.StrEnum):
+    PENDING = "Pending"
+    LOADING = "Loading"
+    AWAKE = "Awake"
+    DOZING = "Dozing"
+    ASLEEP = "Asleep"
+    STOPPED = "Stopped"
+    FAILED = "Failed"
+
+
+# A replica in one of these states has loaded, and answers a request when it gets its turn.
+READY_STATES = frozenset({State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED})
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """Why something does not work, in the shape of a condition."""
+
+    reason: str
+    message: str
+    # Trying again later may help, with nothing changed.
+    transient: bool = False
+
+
+class Footprint(msgspec.Struct, frozen=True):
+    """How a replica fills a grant on one device, in bytes.
+
+    A grant pays for the overhead, then the weights, then activations and KV blocks. Weights and blocks
+    form the arena, which grows and shrinks in whole chunks. Block 0 is for padding and holds no request.
+    """
+
+    overhead: int
+    activations: int
+    weights: int
+    block_bytes: int
+    block_size: int
+    chunk: int
+    max_model_len: int
+    max_num_seqs: int
+
+    @property
+    def dozing(self) -> int:
+        """The grant that keeps all weights on the device."""
+        return self.overhead + self._whole_chunks(self.weights)
+
+    @property
+    def minimum(self) -> int:
+        """The least grant that serves: KV for one longest request."""
+        return self.awake(self.max_model_len)
+
+    @property
+    def maximum(self) -> int:
+        """The most that it can use: KV for a full batch of longest requests."""
+        return self.awake(self.max_num_seqs * self.blocks_for(self.max_model_len) * self.block_size)
+
+    def awake(self, tokens: int) -> int:
+        """The grant that holds KV for this many tokens."""
+        arena = self.weights + (1 + self.blocks_for(tokens)) * self.block_bytes
+        return self.overhead + self.activations + self._whole_chunks(arena)
+
+    def blocks_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self.block_size)
+
+    def state(self, grant: int) -> State:
+        if grant >= self.minimum:
+            return State.AWAKE
+        if grant >= self.dozing:
+            return State.DOZING
+        return State.ASLEEP if grant >= self.overhead else State.STOPPED
+
+    def arena(self, grant: int) -> int:
+        """The arena bytes that a grant maps."""
+        if grant >= self.minimum:
+            room = min(grant, self.maximum) - self.overhead - self.activations
+        else:
+            room = max(min(grant, self.dozing) - self.overhead, 0)
+        return room - room % self.chunk
+
+    def blocks(self, grant: int) -> int:
+        """The KV blocks that a grant maps, block 0 included; none unless it is awake."""
+        return (self.arena(grant) - self.weights) // self.block_bytes if grant >= self.minimum else 0
+
+    def used(self, grant: int) -> int:
+        """The part of a grant that the replica really fills."""
+        if grant < self.overhead:
+            return 0
+        return self.overhead + self.arena(grant) + (self.activations if grant >= self.minimum else 0)
+
+    def shortened(self, room: int) -> "Footprint":
+        """This footprint with `max_model_len` lowered, if need be, to serve in `room`. It may reach 0."""
+        arena = room - self.overhead - self.activations
+        blocks = (arena - arena % self.chunk - self.weights) // self.block_bytes - 1
+        longest = min(self.max_model_len, max(blocks, 0) * self.block_size)
+        return msgspec.structs.replace(self, max_model_len=longest)
+
+    def _whole_chunks(self, size: int) -> int:
+        return -(-size // self.chunk) * self.chunk
+
+
+class ModelSize(msgspec.Struct, frozen=True):
+    """What `hotseat-engine size` learns from a model's config and safetensors headers."""
+
+    architecture: str
+    dtype: str
+    revision: str | None
+    cpu: Footprint
+    cuda: Footprint
+
+    def on(self, kind: DeviceKind) -> Footprint:
+        return self.cpu if kind == "cpu" else self.cuda
+
+
+class Sizing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The output of `hotseat-engine size`: a size, or why there is none."""
+
+    protocol: int
+    size: ModelSize | None = None
+    problem: Problem | None = None
+
+
+class Attach(msgspec.Struct, frozen=True, tag=True):
+    """Names the Lease, by UID, of each of the replica's GPUs. Other Leases start a new incarnation."""
+
+    leases: dict[str, str]
+
+
+class Grant(msgspec.Struct, frozen=True, tag=True):
+    """Hold at most `bytes` on this GPU."""
+
+    gpu: str
+    incarnation: str
+    epoch: int
+    bytes: int
+
+
+Order = Attach | Grant
+
+
+class Holding(msgspec.Struct, frozen=True):
+    """A replica's account of one GPU. `claim` is the largest of its grant, its memory and any in flight."""
+
+    lease: str
+    epoch: int
+    grant: int
+    claim: int
+
+
+class Demand(msgspec.Struct, frozen=True):
+    """The work that a replica has. Times are ages, so that no two clocks are ever compared."""
+
+    requests: int = 0
+    # KV room that those requests could use now, in tokens.
+    tokens: int = 0
+    # It has its files and waits for a first turn, to load.
+    load: bool = False
+    # Seconds for which its longest-waiting request has been without the GPU.
+    waited: float = 0.0
+
+    @property
+    def any(self) -> bool:
+        return self.requests > 0 or self.load
+
+
+class Report(msgspec.Struct, frozen=True):
+    """An engine's whole state, pushed when the arbiter connects and whenever it changes."""
+
+    protocol: int
+    incarnation: str
+    state: State
+    holdings: dict[str, Holding] = {}
+    demand: Demand = Demand()
+    footprint: Footprint | None = None
+    # It has loaded before, so `Loading` is a wake from `Stopped` and not its first start.
+    loaded: bool = False
+    # What it is doing, for people: "downloading, 120Mi of 690Mi".
+    progress: str = ""
+    # Why it is `Failed`; in any other state, why it serves worse than it should.
+    problem: Problem | None = None
+    # How long its last wake took.
+    wake_seconds: float = 0.0
+
+
+_UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+SIZE_PATTERN = r"^([0-9]{1,15}(?:\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$"
+
+
+def parse_size(text: str) -> int:
+    """Reads a Kubernetes quantity such as `900Mi`."""
+    match = re.fullmatch(SIZE_PATTERN, text)
+    if match is None:
+        raise ValueError(f"{text!r} is not a size; write it like 900Mi or 20Gi")
+    return int(Decimal(match[1]) * _UNITS[match[2] or ""])
+
+
+def format_size(size: int) -> str:
+    for unit in ("Ti", "Gi", "Mi", "Ki"):
+        if size >= _UNITS[unit]:
+            return f"{size / _UNITS[unit]:.1f}".removesuffix(".0") + unit
+    return str(size)

@@ -1,0 +1,29 @@
+"""What the scheduler hands to the runner for one step."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """How to pick tokens. The pick at a position depends on the logits, the seed and that position alone."""
+
+    # 0 is greedy.
+    temperature: float = 0.0
+    top_p: float = 1.0
+    # 0 keeps every token.
+    top_k: int = 0
+    # In [0, 2**63).
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One sequence's share of a step: `tokens` sit at positions `start` onwards."""
+
+    tokens: list[int]
+    start: int
+    # The sequence's KV blocks, in order, covering at least `start + len(tokens)` positions.
+    blocks: list[int]
+    # None while more of the prompt is to come, and no token is picked.
+    sampling: Sampling | None

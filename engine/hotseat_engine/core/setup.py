@@ -1,0 +1,26 @@
+"""Everything that a worker needs to start, worked out by the front."""
+
+import msgspec
+
+from hotseat_engine.contract import Footprint
+from hotseat_engine.models.spec import ModelSpec
+
+
+class Setup(msgspec.Struct, frozen=True):
+    spec: ModelSpec
+    # The safetensors files, already checked against the spec.
+    weight_files: list[str]
+    # `cpu`, `cuda:N` or a GPU's UUID.
+    device: str
+    # An estimate, which the runner replaces with what it measures.
+    footprint: Footprint
+    # No grant will be larger, so no more address space need be reserved.
+    largest_grant: int
+    max_batch_tokens: int
+    enforce_eager: bool = False
+    # 1: the weight image waits in host memory; 2: on disk.
+    sleep_level: int = 1
+    # An unnamed file that outlives the worker, for a weight image that is kept on disk.
+    image_fd: int | None = None
+    # An earlier worker has loaded, so an image in that file is whole.
+    image_written: bool = False

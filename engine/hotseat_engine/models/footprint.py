@@ -1,0 +1,38 @@
+"""Estimates a model's footprint before it has run. The estimates err high, and the worker measures."""
+
+from hotseat_engine.contract import DeviceKind, Footprint
+from hotseat_engine.models.spec import ITEM_SIZE, ModelSpec, layout
+
+BLOCK_SIZE = 16
+MiB = 2**20
+# A CPU device counts the arena only. One page is booked all the same, so that on every device a grant
+# of zero means no worker.
+_OVERHEAD: dict[DeviceKind, int] = {"cpu": 4096, "cuda": 1536 * MiB}
+
+
+def estimate(
+    spec: ModelSpec, kind: DeviceKind, *, max_model_len: int, max_num_seqs: int, max_batch_tokens: int
+) -> Footprint:
+    weights = layout(spec).size
+    return Footprint(
+        overhead=_OVERHEAD[kind],
+        activations=0 if kind == "cpu" else _activations(spec, max_num_seqs, max_batch_tokens),
+        weights=weights,
+        block_bytes=BLOCK_SIZE * spec.kv_bytes_per_token,
+        block_size=BLOCK_SIZE,
+        chunk=_chunk(weights),
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+    )
+
+
+def _chunk(weights: int) -> int:
+    """About a hundredth of the model: few handles to make in a wake, and little lost to rounding."""
+    return min(max(1 << (weights // 128).bit_length(), 2 * MiB), 256 * MiB)
+
+
+def _activations(spec: ModelSpec, max_num_seqs: int, max_batch_tokens: int) -> int:
+    per_token = 4 * spec.intermediate_size + 8 * max(spec.hidden_size, spec.heads * spec.head_dim)
+    # Sampling sorts float32 logits, with int64 indices and scratch space for both.
+    sampling = max_num_seqs * spec.vocab_size * 48
+    return max_batch_tokens * per_token * ITEM_SIZE[spec.dtype] + sampling + 128 * MiB

@@ -1,0 +1,1 @@
+"""The process that holds device memory and runs the model."""
