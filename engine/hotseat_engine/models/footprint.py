@@ -26,6 +26,11 @@ def estimate(
     )
 
 
+def sampled_together(vocab_size: int, kind: DeviceKind) -> int:
+    """How many rows of logits the sampler takes at once, which bounds its scratch space."""
+    return max((2**20 if kind == "cpu" else 2**23) // vocab_size, 1)
+
+
 def _chunk(weights: int) -> int:
     """About a hundredth of the model: few handles to make in a wake, and little lost to rounding."""
     return min(max(1 << (weights // 128).bit_length(), 2 * MiB), 256 * MiB)

@@ -1,0 +1,55 @@
+"""A reserved address range whose mapped prefix grows and shrinks, so that its tensors outlive sleep."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class OutOfMemory(Exception):
+    """The device could not back a larger arena, which keeps the size that it had."""
+
+
+class Backing(Protocol):
+    """An address range on one device. Offsets are multiples of `chunk`."""
+
+    # The whole range, as uint8. Touching a part that is not mapped faults.
+    memory: Tensor
+    chunk: int
+
+    def map(self, offset: int) -> None:
+        """Backs one chunk, or raises and leaves it as it was. Its contents are arbitrary."""
+
+    def unmap(self, start: int, stop: int) -> None:
+        """Waits for the device's work, and gives these chunks back."""
+
+    def free(self) -> None:
+        """Gives up the addresses, none of which are mapped."""
+
+
+class Arena:
+    def __init__(self, backing: Backing) -> None:
+        self._backing = backing
+        self.memory = backing.memory
+        self.size = 0
+
+    def resize(self, size: int) -> None:
+        chunk, before = self._backing.chunk, self.size
+        if size % chunk or not 0 <= size <= len(self.memory):
+            raise ValueError(f"{size} bytes are not whole chunks of {chunk} within {len(self.memory)}")
+        try:
+            while self.size < size:
+                self._backing.map(self.size)
+                self.size += chunk
+        except OutOfMemory:
+            self._shrink(before)
+            raise
+        self._shrink(size)
+
+    def close(self) -> None:
+        self._shrink(0)
+        self._backing.free()
+
+    def _shrink(self, size: int) -> None:
+        if size < self.size:
+            self._backing.unmap(size, self.size)
+            self.size = size

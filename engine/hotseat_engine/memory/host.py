@@ -1,0 +1,62 @@
+"""The arena's back end on the CPU: a private anonymous mapping whose released chunks fault."""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.memory.arena import OutOfMemory
+
+_HUGE_PAGE = 2**21
+# Python's mmap module lacks these two.
+_MAP_NORESERVE = 0x4000
+_PROT_NONE = 0
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mprotect.argtypes = _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def host_memory(size: int) -> Tensor:
+    """Untouched zero bytes, on huge pages where the kernel has them. They live as long as the tensor."""
+    # Private, because a shared mapping keeps its pages through MADV_DONTNEED.
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    return memory.narrow(0, -memory.data_ptr() % _HUGE_PAGE, size)
+
+
+class HostBacking:
+    def __init__(self, size: int, chunk: int) -> None:
+        self.memory = host_memory(size)
+        self.chunk = chunk
+        self.unmap(0, size)
+
+    def map(self, offset: int) -> None:
+        _check(_libc.mprotect(self.memory.data_ptr() + offset, self.chunk, mmap.PROT_READ | mmap.PROT_WRITE))
+
+    def unmap(self, start: int, stop: int) -> None:
+        address = self.memory.data_ptr() + start
+        _check(_libc.madvise(address, stop - start, mmap.MADV_DONTNEED))
+        _check(_libc.mprotect(address, stop - start, _PROT_NONE))
+
+    def free(self) -> None:
+        """The addresses go with the last tensor that views them."""
+
+
+def trim_heap() -> None:
+    """Hands the pages of freed activations back to the kernel. Only glibc keeps them, and has the call."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        code = ctypes.get_errno()
+        if code == errno.ENOMEM:
+            raise OutOfMemory("the kernel refused to commit more host memory")
+        raise OSError(code, os.strerror(code))

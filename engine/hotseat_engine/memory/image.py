@@ -1,0 +1,93 @@
+"""The weight image: made once at load, and copied into the arena at every wake."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from typing import BinaryIO, Protocol
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.contract import format_size
+from hotseat_engine.errors import Unservable
+
+# Offsets in the image, each with its bytes.
+Parts = Iterable[tuple[int, Tensor]]
+
+
+class Image(Protocol):
+    def copy(self, memory: Tensor, start: int, stop: int) -> None:
+        """Fills these bytes of `memory`, and returns when they are there."""
+
+
+class MemoryImage:
+    """An image that the host can address: pinned memory, or a file mapping."""
+
+    def __init__(self, data: Tensor) -> None:
+        self._data = data
+
+    def copy(self, memory: Tensor, start: int, stop: int) -> None:
+        memory[start:stop].copy_(self._data[start:stop])
+
+
+class StreamedImage:
+    """An image on disk. One half of a pinned buffer is read into while the other crosses to the GPU."""
+
+    def __init__(self, file: BinaryIO, buffer: Tensor, synchronize: Callable[[], None]) -> None:
+        self._file = file
+        self._halves = buffer.chunk(2)
+        self._synchronize = synchronize
+
+    def copy(self, memory: Tensor, start: int, stop: int) -> None:
+        for turn, offset in enumerate(range(start, stop, len(self._halves[0]))):
+            half = self._halves[turn % 2][: stop - offset]
+            if os.preadv(self._file.fileno(), [half.numpy().data], offset) != len(half):
+                raise OSError("the weight image on disk is cut short")
+            # The next read overwrites the other half, whose transfer must have ended.
+            self._synchronize()
+            memory[offset : offset + len(half)].copy_(half, non_blocking=True)
+        self._synchronize()
+
+
+def filled(data: Tensor, parts: Parts) -> MemoryImage:
+    for offset, part in parts:
+        data[offset : offset + len(part)] = part
+    return MemoryImage(data)
+
+
+def mapped(file: BinaryIO) -> MemoryImage:
+    """The file's pages stay the kernel's to reclaim, since nothing writes to this mapping."""
+    # Copy-on-write only because torch takes no read-only buffer.
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return MemoryImage(torch.frombuffer(mapping, dtype=torch.uint8))
+
+
+def image_file(descriptor: int | None, size: int, parts: Parts, *, written: bool) -> BinaryIO:
+    """Opens the image in `descriptor`, or in a temporary file, and writes it unless it is there."""
+    try:
+        file = tempfile.TemporaryFile() if descriptor is None else os.fdopen(os.dup(descriptor), "r+b")  # noqa: SIM115
+        if not written or os.fstat(file.fileno()).st_size != size:
+            _write(file.fileno(), size, parts)
+    except OSError as error:
+        raise Unservable(
+            "ImageNotWritten",
+            f"cannot write the weight image of {format_size(size)} to disk: {error.strerror}. "
+            "Make room there, or give the engine a larger disk.",
+            transient=True,
+        ) from error
+    return file
+
+
+def _write(descriptor: int, size: int, parts: Parts) -> None:
+    """Writes by calls and not through a mapping, where a full disk would be a SIGBUS."""
+    os.ftruncate(descriptor, 0)
+    try:
+        os.ftruncate(descriptor, size)
+        for offset, part in parts:
+            data, done = part.numpy().data, 0
+            while done < len(data):
+                done += os.pwrite(descriptor, data[done:], offset + done)
+    except OSError:
+        os.ftruncate(descriptor, 0)
+        raise

@@ -1,0 +1,68 @@
+"""The CPU as a device: a host arena, an image in a mapped file, and as many threads as may run."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from hotseat_engine.contract import Footprint, Problem
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.memory.host import HostBacking, trim_heap
+from hotseat_engine.memory.image import Image, Parts, image_file, mapped
+from hotseat_engine.worker.model import Model
+
+
+class Cpu:
+    def reserve(self, size: int, chunk: int) -> HostBacking:
+        return HostBacking(size, chunk)
+
+    def image(self, setup: Setup, parts: Parts) -> Image:
+        with image_file(setup.image_fd, setup.footprint.weights, parts, written=setup.image_written) as file:
+            return mapped(file)
+
+    def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
+        return setup.footprint, None
+
+    def verify(self, model: Model) -> None:
+        """A plain copy needs no proof, and a probe would take longer than the wake."""
+
+    def synchronize(self) -> None:
+        """Work on the CPU has ended when its call returns."""
+
+    def trim(self) -> None:
+        trim_heap()
+
+    def close(self) -> None:
+        """The image's mapping goes with its tensor."""
+
+
+def limit_threads(root: Path = Path("/")) -> None:
+    """torch counts the machine's cores, and more threads than a cgroup's quota only get throttled."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)), *_quotas(root))
+        torch.set_num_threads(max(math.floor(cores), 1))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU limit, in cores, of this process's cgroup and of each one above it that has a limit."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        path = Path(group.lstrip("/"))
+        for folder in (path, *path.parents):
+            with contextlib.suppress(OSError):
+                quota, period = " ".join((root / mount / folder / name).read_text() for name in files).split()
+                if quota.isdigit():
+                    yield int(quota) / int(period)

@@ -1,0 +1,77 @@
+"""The worker's tensor side: loads a model, fits it to each grant, and runs steps."""
+
+import torch
+from msgspec.structs import replace
+
+from hotseat_engine.core.batch import Piece
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.memory.arena import Arena
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.models.weights import image_parts
+from hotseat_engine.worker.cpu import Cpu, limit_threads
+from hotseat_engine.worker.device import Device
+from hotseat_engine.worker.model import Model
+from hotseat_engine.worker.sampler import sample
+
+
+class Runner:
+    """Starts awake, inside `setup.footprint.minimum`. Use it from one thread, which owns the CUDA context."""
+
+    def __init__(self, setup: Setup) -> None:
+        limit_threads()
+        estimate = setup.footprint
+        self._device = open_device(setup.device)
+        image = self._device.image(setup, image_parts(setup.spec, setup.weight_files))
+        # Measuring may leave more of a grant to the arena than the estimate does.
+        largest = replace(estimate, overhead=0, activations=0).arena(
+            max(setup.largest_grant, estimate.minimum)
+        )
+        arena = Arena(self._device.reserve(largest, estimate.chunk))
+        self.model = Model(
+            Decoder(setup.spec, arena.memory, estimate.block_size), arena, image, estimate.weights
+        )
+        self.model.resize(estimate.arena(estimate.minimum))
+        self.footprint, self.problem = self._device.warm_up(setup, self.model)
+        self._device.trim()
+        self._grant = self.footprint.minimum
+        self._refilled = False
+
+    def resize(self, grant: int) -> None:
+        """Maps what `grant` pays for. Raises `OutOfMemory`, with nothing changed, if the device lacks it."""
+        model = self.model
+        self._refilled |= model.arena.size < model.weights
+        model.resize(min(self.footprint.arena(grant), len(model.arena.memory)))
+        if grant < self._grant:
+            self._device.trim()
+        self._grant = grant
+        # A probe needs a KV block and room for activations, which a dozing model lacks.
+        if self._refilled and grant >= self.footprint.minimum:
+            self._device.verify(model)
+            self._refilled = False
+
+    @torch.inference_mode()
+    def run(self, pieces: list[Piece]) -> list[int | None]:
+        """One step. Returns a token for each piece that has a `sampling`, or None where its logits are NaN."""
+        if not pieces:
+            return []
+        logits = self.model.logits(pieces)
+        samplings = [piece.sampling for piece in pieces if piece.sampling is not None]
+        if not samplings:
+            self._device.synchronize()
+            return []
+        return sample(logits, samplings, [p.start + len(p.tokens) for p in pieces if p.sampling is not None])
+
+    def close(self) -> None:
+        """Frees the model, for a process that goes on without it."""
+        self.model.graphs = None
+        self.model.arena.close()
+        self._device.close()
+
+
+def open_device(name: str) -> Device:
+    if name == "cpu":
+        return Cpu()
+    # Imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
+    from hotseat_engine.worker.gpu import Gpu
+
+    return Gpu(name)

@@ -1,0 +1,107 @@
+"""Paged attention in plain torch: gathers each sequence's rows and hands them to SDPA.
+
+It reads the lengths on the host, so no CUDA graph can capture it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from hotseat_kernels.interface import Paging
+
+# Decodes are attended in batches of at most this many cache rows, padding included, or else alone.
+BATCH_ROWS = 8192
+# A prefill is attended this many queries at a time, which bounds the mask and skips most of the future.
+QUERY_TILE = 128
+
+
+@dataclass(frozen=True)
+class _Decodes:
+    # [batch]
+    sequences: Tensor
+    # [batch * longest]
+    rows: Tensor
+    # [batch, 1, 1, longest]
+    visible: Tensor
+
+
+@dataclass(frozen=True)
+class _Prefill:
+    tokens: slice
+    # [length]
+    rows: Tensor
+
+
+class Attention:
+    def __init__(self, paging: Paging) -> None:
+        lengths, starts = paging.lengths.tolist(), paging.query_starts.tolist()
+        device = paging.lengths.device
+        self._decodes = []
+        for batch in _batches(lengths[: paging.decodes]):
+            sequences = torch.tensor(batch, device=device)
+            positions = torch.arange(max(lengths[i] for i in batch), device=device)
+            last = paging.lengths[sequences, None] - 1
+            # SDPA masks by adding, which NaN survives. So padding repeats the sequence's own last row.
+            rows = _rows(paging, paging.table_starts[sequences, None], positions.minimum(last))
+            self._decodes.append(_Decodes(sequences, rows.flatten(), (positions <= last)[:, None, None]))
+        self._prefills = [
+            _Prefill(
+                slice(starts[i], starts[i + 1]),
+                _rows(paging, paging.table_starts[i], torch.arange(lengths[i], device=device)),
+            )
+            for i in range(paging.decodes, len(lengths))
+        ]
+        # Every tile's causal mask is a lower right corner of this one.
+        width = max(lengths[paging.decodes :], default=0)
+        self._causal = torch.ones(QUERY_TILE, width, dtype=torch.bool, device=device).tril_(
+            width - QUERY_TILE
+        )
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        _, kv_heads, head_dim = keys.shape
+        grouped = queries.unflatten(1, (kv_heads, -1))  # [tokens, kv_heads, group, head_dim]
+        out = grouped.new_empty(grouped.shape)
+        for batch in self._decodes:
+            # The heads of a group stand in for query positions, so that each key is read once.
+            shape = (batch.sequences.shape[0], -1, kv_heads, head_dim)
+            k = keys.index_select(0, batch.rows).view(shape).transpose(1, 2)
+            v = values.index_select(0, batch.rows).view(shape).transpose(1, 2)
+            q = grouped.index_select(0, batch.sequences)
+            attended = scaled_dot_product_attention(q, k, v, batch.visible, scale=scale)
+            out.index_copy_(0, batch.sequences, attended)
+        for prefill in self._prefills:
+            k, v = keys.index_select(0, prefill.rows), values.index_select(0, prefill.rows)
+            self._prefill(grouped[prefill.tokens], k, v, scale, out[prefill.tokens])
+        return out.flatten(1, 2)
+
+    def _prefill(self, q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor) -> None:
+        count, past = q.shape[0], k.shape[0] - q.shape[0]
+        # All as [kv_heads, group, positions, head_dim].
+        q, out = q.permute(1, 2, 0, 3), out.permute(1, 2, 0, 3)
+        k, v = (x.transpose(0, 1).unsqueeze(1).expand(-1, q.shape[1], -1, -1) for x in (k, v))
+        for first in range(0, count, QUERY_TILE):
+            stop = min(first + QUERY_TILE, count)
+            seen = past + stop
+            mask = self._causal[first - stop :, -seen:]
+            out[:, :, first:stop] = scaled_dot_product_attention(
+                q[:, :, first:stop], k[:, :, :seen], v[:, :, :seen], mask, scale=scale
+            )
+
+
+def _rows(paging: Paging, table_start: Tensor, positions: Tensor) -> Tensor:
+    blocks = paging.tables[table_start + positions // paging.block_size]
+    return blocks * paging.block_stride + positions % paging.block_size
+
+
+def _batches(lengths: list[int]) -> Iterator[list[int]]:
+    """Groups sequences of like length, longest first."""
+    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    while order:
+        longest = lengths[order[0]]
+        # A little padding is cheaper than another call.
+        batch = [i for i in order[: max(BATCH_ROWS // longest, 1)] if 2 * lengths[i] + 128 >= longest]
+        yield batch
+        order = order[len(batch) :]
