@@ -1,0 +1,176 @@
+#!/usr/bin/env python3
+"""A stand-in nvidia-smi, over the file that gpus.py writes. Needs only the standard library.
+
+In a container it shows the GPUs whose device files were injected, numbered from 0. With STANDIN_GPUS naming
+a file, it shows every GPU in that file.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+from xml.etree import ElementTree
+
+Gpu = dict[str, Any]
+
+INJECTED_FILE = Path("/run/nvidia-standin/gpus.json")
+DRIVER_VERSION = "570.124.04"
+POWER_LIMIT = "300.00 W"
+UNITS = {"memory": "MiB", "power": "W", "fan": "%", "utilization": "%"}
+
+
+def fail(message: str, status: int) -> NoReturn:
+    print(message)  # as the real one does, on standard output
+    sys.exit(status)
+
+
+def visible_gpus() -> list[Gpu]:
+    named = os.environ.get("STANDIN_GPUS")
+    file = Path(named or INJECTED_FILE)
+    if not file.exists():
+        fail("NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.", 9)
+    gpus = json.loads(file.read_text())["gpus"]
+    visible = [gpu for gpu in gpus if named or Path(f"/dev/nvidia{gpu['minor']}").exists()]
+    return [gpu | {"index": str(index)} for index, gpu in enumerate(visible)]
+
+
+def memory(gpu: Gpu) -> dict[str, str]:
+    total, reserved = gpu["memoryMiB"], gpu["reservedMiB"]
+    sizes = {"total": total, "reserved": reserved, "used": 0, "free": total - reserved}
+    return {name: f"{size} MiB" for name, size in sizes.items()}
+
+
+def csv_fields(gpu: Gpu) -> dict[str, str]:
+    def reading(text: str) -> str:
+        return text if re.match(r"P?\d", text) else f"[{text}]"
+
+    return {
+        "index": gpu["index"],
+        "uuid": gpu["uuid"],
+        "gpu_uuid": gpu["uuid"],
+        "name": gpu["product"],
+        "gpu_name": gpu["product"],
+        "pci.bus_id": gpu["busId"],
+        "gpu_bus_id": gpu["busId"],
+        "driver_version": DRIVER_VERSION,
+        **{f"memory.{name}": size for name, size in memory(gpu).items()},
+        "power.draw": reading(gpu["power"]),
+        "power.limit": POWER_LIMIT,
+        "temperature.gpu": reading(gpu["temperature"]).removesuffix(" C"),
+        "pstate": reading(gpu["performanceState"]),
+        "fan.speed": reading(gpu["fan"]),
+        "utilization.gpu": reading(gpu["utilization"]),
+        "gpu_recovery_action": gpu["recoveryAction"],
+    }
+
+
+def as_csv(gpus: list[Gpu], fields: list[str], options: list[str]) -> str:
+    if "csv" not in options or set(options) - {"csv", "noheader", "nounits"}:
+        fail("Format modifier is not recognized.", 2)
+    for field in fields:
+        if field not in csv_fields(gpus[0]):
+            fail(f'Field "{field}" is not a valid field to query.', 2)
+    units = {field: UNITS.get(field.partition(".")[0]) for field in fields}
+    rows = [] if "noheader" in options else [[f"{f} [{units[f]}]" if units[f] else f for f in fields]]
+    for values in map(csv_fields, gpus):
+        rows.append([values[f].removesuffix(f" {units[f]}" if "nounits" in options else "") for f in fields])
+    return "\n".join(", ".join(row) for row in rows)
+
+
+def xml_fields(gpu: Gpu) -> dict[str, Any]:
+    domain, bus, slot = gpu["busId"].split(":")
+    slowdowns = ["sw_power_cap", "hw_slowdown", "hw_thermal_slowdown", "hw_power_brake_slowdown"]
+    errors = dict.fromkeys(["sram_correctable", "dram_correctable", "dram_uncorrectable"], 0)
+    return {
+        "product_name": gpu["product"],
+        "product_brand": "NVIDIA",
+        "product_architecture": "Ampere",
+        "persistence_mode": "Enabled",
+        "mig_mode": {"current_mig": "Disabled", "pending_mig": "Disabled"},
+        "mig_devices": "None",
+        "uuid": gpu["uuid"],
+        "minor_number": gpu["minor"],
+        "gpu_recovery_action": gpu["recoveryAction"],
+        "pci": {"pci_bus": bus, "pci_device": slot[:2], "pci_domain": domain[4:], "pci_bus_id": gpu["busId"]},
+        "fan_speed": gpu["fan"],
+        "performance_state": gpu["performanceState"],
+        "clocks_event_reasons": {f"clocks_event_reason_{name}": "Not Active" for name in slowdowns},
+        "fb_memory_usage": memory(gpu),
+        # Its elements have the same names as fb_memory_usage's, which a careless parser mixes up.
+        "bar1_memory_usage": {"total": "256 MiB", "used": "1 MiB", "free": "255 MiB"},
+        "compute_mode": "Default",
+        "utilization": {"gpu_util": gpu["utilization"], "memory_util": "0 %"},
+        "ecc_mode": {"current_ecc": "Enabled", "pending_ecc": "Enabled"},
+        "ecc_errors": {"volatile": errors, "aggregate": errors},
+        "retired_pages": {"pending_retirement": "N/A"},
+        "remapped_rows": {
+            "remapped_row_corr": 0,
+            "remapped_row_unc": 0,
+            "remapped_row_pending": "No",
+            "remapped_row_failure": "No",
+        },
+        "temperature": {"gpu_temp": gpu["temperature"], "gpu_temp_max_threshold": "92 C"},
+        "gpu_power_readings": {
+            "power_state": gpu["performanceState"],
+            "average_power_draw": gpu["power"],
+            "instant_power_draw": gpu["power"],
+            "current_power_limit": POWER_LIMIT,
+        },
+        "module_power_readings": {"average_power_draw": "N/A", "instant_power_draw": "N/A"},
+        "processes": "\n\t\t",
+    }
+
+
+def fill(parent: ElementTree.Element, fields: dict[str, Any]) -> None:
+    for tag, value in fields.items():
+        child = ElementTree.SubElement(parent, tag)
+        if isinstance(value, dict):
+            fill(child, value)
+        else:
+            child.text = str(value)
+
+
+def as_xml(gpus: list[Gpu]) -> str:
+    log = ElementTree.Element("nvidia_smi_log")
+    fill(log, {"timestamp": time.ctime(), "driver_version": DRIVER_VERSION, "cuda_version": "12.8"})
+    fill(log, {"attached_gpus": len(gpus)})
+    for gpu in gpus:
+        fill(ElementTree.SubElement(log, "gpu", id=gpu["busId"]), xml_fields(gpu))
+    ElementTree.indent(log, "\t")
+    prolog = '<?xml version="1.0" ?>\n<!DOCTYPE nvidia_smi_log SYSTEM "nvsmi_device_v12.dtd">\n'
+    return prolog + ElementTree.tostring(log, encoding="unicode")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="nvidia-smi", description=__doc__, allow_abbrev=False)
+    parser.add_argument("-L", "--list-gpus", action="store_true")
+    parser.add_argument("-q", "--query", action="store_true")
+    parser.add_argument("-x", "--xml-format", action="store_true")
+    parser.add_argument("-i", "--id", help="indexes, UUIDs or bus ids, with commas between them")
+    parser.add_argument("--query-gpu")
+    parser.add_argument("--format", default="")
+    arguments = parser.parse_args()
+
+    gpus = visible_gpus()
+    if arguments.id:
+        wanted = set(arguments.id.split(","))
+        gpus = [gpu for gpu in gpus if wanted & {gpu["index"], gpu["uuid"], gpu["busId"]}]
+    if not gpus:
+        fail("No devices were found", 6)
+
+    if arguments.list_gpus:
+        print("\n".join(f"GPU {gpu['index']}: {gpu['product']} (UUID: {gpu['uuid']})" for gpu in gpus))
+    elif arguments.query and arguments.xml_format:
+        print(as_xml(gpus))
+    elif arguments.query_gpu:
+        print(as_csv(gpus, arguments.query_gpu.split(","), arguments.format.split(",")))
+    else:
+        parser.error("the stand-in answers -L, -q -x and --query-gpu")
+
+
+if __name__ == "__main__":
+    main()
