@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[engine,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[engine,dev]'
 	touch $@
 
 run: install

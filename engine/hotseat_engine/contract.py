@@ -17,6 +17,8 @@ PROTOCOL = 1
 CONTROL_PATH = "/control"
 # Both sides ping this often, and hang up on a peer that misses the answer.
 HEARTBEAT_SECONDS = 10.0
+# The largest request that an engine or the gateway takes: several million tokens of text.
+MAX_BODY_BYTES = 32 * 2**20
 
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -141,9 +143,9 @@ class Sizing(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
-    """Names the Lease, by UID, of each of the replica's GPUs. Other Leases start a new incarnation."""
+    """Names the ledger of each of the replica's GPUs. Other ledgers start a new incarnation."""
 
-    leases: dict[str, str]
+    ledgers: dict[str, str]
 
 
 class Grant(msgspec.Struct, frozen=True, tag=True):
@@ -155,13 +157,19 @@ class Grant(msgspec.Struct, frozen=True, tag=True):
     bytes: int
 
 
-Order = Attach | Grant
+class Patience(msgspec.Struct, frozen=True, tag=True):
+    """A request that has been without the GPU for this long gets a 503."""
+
+    seconds: float
+
+
+Order = Attach | Grant | Patience
 
 
 class Holding(msgspec.Struct, frozen=True):
     """A replica's account of one GPU. `claim` is the largest of its grant, its memory and any in flight."""
 
-    lease: str
+    ledger: str
     epoch: int
     grant: int
     claim: int
@@ -198,7 +206,9 @@ class Report(msgspec.Struct, frozen=True):
     progress: str = ""
     # Why it is `Failed`; in any other state, why it serves worse than it should.
     problem: Problem | None = None
-    # How long its last wake took.
+    # Its turn has borne fruit: it has made a token, or finished loading with nothing to do.
+    serving: bool = False
+    # From its last wake's grant to that point, so recomputing paused requests counts.
     wake_seconds: float = 0.0
 
 

@@ -17,6 +17,9 @@ class Setup(msgspec.Struct, frozen=True):
     # No grant will be larger, so no more address space need be reserved.
     largest_grant: int
     max_batch_tokens: int
+    # Requests get at most this many KV blocks, whatever the grant.
+    max_blocks: int | None = None
+    prefix_caching: bool = True
     enforce_eager: bool = False
     # 1: the weight image waits in host memory; 2: on disk.
     sleep_level: int = 1

@@ -1,0 +1,51 @@
+"""A model in a folder: its files as they are, or Hugging Face's cache layout (`models--org--name`)."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from hotseat_engine.checkpoint.source import TensorHeader
+from hotseat_engine.errors import Unservable
+
+
+class Folder:
+    def __init__(self, path: Path, revision: str) -> None:
+        self.name = str(path)
+        self.revision: str | None = None
+        if not path.is_dir():
+            what = "is a file; name the folder that holds it" if path.exists() else "does not exist"
+            raise Unservable("ModelNotFound", f"model folder {path} {what}")
+        if (path / "snapshots").is_dir() and not (path / "config.json").exists():
+            ref = path / "refs" / revision
+            self.revision = ref.read_text().strip() if ref.is_file() else revision
+            snapshots = path / "snapshots"
+            path = snapshots / self.revision
+            if not path.is_dir():
+                known = ", ".join(sorted(snapshot.name for snapshot in snapshots.iterdir())) or "none"
+                raise Unservable("RevisionNotFound", f"{self.name} has no revision {revision}; it has {known}")
+        self._root = path
+        self.files = frozenset(file.name for file in path.iterdir() if file.is_file())
+
+    def path(self, file: str) -> Path:
+        return self._root / file
+
+    def tensors(self, file: str) -> dict[str, TensorHeader]:
+        path = self.path(file)
+        with path.open("rb") as stream:
+            is_pointer = stream.read(24) == b"version https://git-lfs."
+        if is_pointer:
+            raise Unservable("CorruptWeights", f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+        try:
+            with safe_open(path, "numpy") as weights:
+                views = {name: weights.get_slice(name) for name in weights.keys()}  # noqa: SIM118
+                return {name: TensorHeader(v.get_dtype(), tuple(v.get_shape())) for name, v in views.items()}
+        except SafetensorError as error:
+            raise Unservable(
+                "CorruptWeights",
+                f"weight file {path} ({path.stat().st_size} bytes) is cut off or corrupt: {error}. "
+                "Download or copy it again.",
+            ) from error
+
+    def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
+        return self._root

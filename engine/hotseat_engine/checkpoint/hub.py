@@ -1,0 +1,98 @@
+"""A model on the Hugging Face hub. Where the hub cannot be reached, the local cache stands in for it."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from tqdm import tqdm
+
+from hotseat_engine.checkpoint.folder import Folder
+from hotseat_engine.checkpoint.source import Source, TensorHeader
+from hotseat_engine.errors import Unservable
+
+_TIMEOUT_SECONDS = 30
+_TOKEN_ADVICE = "give a token that may read it (hfTokenSecretRef, or HF_TOKEN)"
+
+
+def open_hub(repo: str, revision: str) -> Source:
+    try:
+        return Hub(repo, revision)
+    except Unservable as error:
+        cached = error.problem.transient and try_to_load_from_cache(repo, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise
+        return Folder(Path(cached).parents[2], revision)
+
+
+class Hub:
+    def __init__(self, repo: str, revision: str) -> None:
+        self.name = repo
+        self.revision: str | None = revision
+        with self._explained():
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+        self.revision = info.sha
+        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        self.files = frozenset(file for file in self._sizes if "/" not in file)
+
+    def path(self, file: str) -> Path:
+        with self._explained():
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+
+    def tensors(self, file: str) -> dict[str, TensorHeader]:
+        with self._explained():
+            header = HfApi().parse_safetensors_file_metadata(
+                self.name, file, revision=self.revision, timeout=_TIMEOUT_SECONDS
+            )
+        return {name: TensorHeader(info.dtype, tuple(info.shape)) for name, info in header.tensors.items()}
+
+    def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
+        total, done = sum(self._sizes[file] for file in files), 0
+
+        class Reporter(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                kwargs.pop("name", None)
+                super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
+
+            def display(self, *args: Any, **kwargs: Any) -> None:
+                progress(done + int(self.n), total)
+
+        for file in files:
+            with self._explained():
+                path = hf_hub_download(self.name, file, revision=self.revision, tqdm_class=Reporter)
+            done += self._sizes[file]
+        return Path(path).parent
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: BaseException) -> Unservable:
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        name, cause = self.name, " ".join(str(error).split())[:300]
+        if isinstance(error, errors.GatedRepoError):
+            return Unservable("ModelGated", f"model {name} is gated. Accept its terms, and {_TOKEN_ADVICE}.")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return Unservable("RevisionNotFound", f"model {name} has no revision {self.revision}")
+        if isinstance(error, errors.HFValidationError):
+            return Unservable("ModelNotFound", f"{name} is neither a folder nor a hub name like org/name")
+        if status in (401, 403, 404):
+            return Unservable(
+                "ModelNotFound",
+                f"model {name} (revision {self.revision}) was not found on the hub, or access is denied "
+                f"(HTTP {status}). Check the name; if it is private or gated, {_TOKEN_ADVICE}.",
+            )
+        if isinstance(error, errors.SafetensorsParsingError):
+            return Unservable("CorruptWeights", f"model {name} has a corrupt weight file: {cause}")
+        return Unservable(
+            "DownloadFailed",
+            f"could not get model {name} from {constants.ENDPOINT}: {type(error).__name__}: {cause}",
+            transient=True,
+        )

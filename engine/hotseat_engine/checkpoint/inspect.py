@@ -1,0 +1,165 @@
+"""Reads a model's config and safetensors headers, and refuses by name what the engine cannot run."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from transformers import AutoConfig
+
+from hotseat_engine.checkpoint.folder import Folder
+from hotseat_engine.checkpoint.hub import open_hub
+from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.errors import Unservable
+from hotseat_engine.models.families import FAMILIES
+from hotseat_engine.models.spec import ITEM_SIZE, DType, ModelSpec, layout
+
+_INDEX = "model.safetensors.index.json"
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_SMALL_FILES = _VOCABULARIES | {
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+}
+_FLOATS = {"BF16", "F16", "F32"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    architecture: str
+    spec: ModelSpec
+    weight_files: list[str]
+    end_tokens: frozenset[int]
+
+    def download(self, progress: Callable[[int, int], None]) -> Path:
+        """The folder with every file that serving needs, its weights checked where they now lie."""
+        folder = self.source.fetch([*sorted(_SMALL_FILES & self.source.files), *self.weight_files], progress)
+        with _readable():
+            _check_tensors(Folder(folder, "main"), self.weight_files, self.spec)
+        return folder
+
+
+def inspect(model: str, revision: str, dtype: str) -> Checkpoint:
+    with _readable():
+        source = _open(model, revision)
+        config = _read_json(source, "config.json")
+        spec = _spec(source, config, dtype)
+        weight_files = _weight_files(source)
+        _check_tensors(source, weight_files, spec)
+        if not _VOCABULARIES & source.files:
+            raise Unservable("InvalidModel", f"model {source.name} has no tokenizer.json")
+        ends = config.get("eos_token_id")
+        if "generation_config.json" in source.files:
+            ends = _read_json(source, "generation_config.json").get("eos_token_id", ends)
+    end_tokens = frozenset(token for token in (ends if isinstance(ends, list) else [ends]) if token is not None)
+    return Checkpoint(source, config["model_type"], spec, weight_files, end_tokens)
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unservable("ModelUnreadable", f"cannot read the model: {error}", transient=True) from error
+
+
+def _open(model: str, revision: str) -> Source:
+    if model.startswith("hf://"):
+        return open_hub(model.removeprefix("hf://"), revision)
+    if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
+        return Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision)
+    return open_hub(model, revision)
+
+
+def _read_json(source: Source, file: str) -> dict[str, Any]:
+    if file not in source.files:
+        gguf = any(name.endswith(".gguf") for name in source.files)
+        advice = "; GGUF is not supported, so use the model's safetensors release" if gguf else ""
+        raise Unservable("InvalidModel", f"model {source.name} has no {file}{advice}")
+    try:
+        content = json.loads(source.path(file).read_bytes())
+    except ValueError as error:
+        raise Unservable("InvalidModel", f"{file} of model {source.name} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise Unservable("InvalidModel", f"{file} of model {source.name} is not a JSON object")
+    return content
+
+
+def _spec(source: Source, config: dict[str, Any], dtype: str) -> ModelSpec:
+    kind = str(config.get("model_type"))
+    if kind not in FAMILIES:
+        raise Unservable(
+            "UnsupportedArchitecture",
+            f"model {source.name} has the unsupported architecture {kind} "
+            f"(architectures: {config.get('architectures')}). Supported: {', '.join(FAMILIES)}.",
+        )
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else "unnamed"
+        raise Unservable(
+            "UnsupportedQuantization",
+            f"model {source.name} uses {method} quantization, which is not supported. "
+            "Use its bfloat16, float16 or float32 release.",
+        )
+    if dtype == "auto":
+        stated = config.get("dtype") or config.get("torch_dtype")
+        dtype = stated if stated in list(ITEM_SIZE) else "float32"
+    try:
+        # By type and not from the folder, so that a model's own Python code never runs.
+        spec = FAMILIES[kind](AutoConfig.for_model(**config), cast(DType, dtype))
+        if spec.heads % spec.kv_heads:
+            raise ValueError(f"{spec.kv_heads} key-value heads do not divide {spec.heads} heads")
+    except Unservable as error:
+        raise Unservable(error.problem.reason, f"model {source.name}: {error}") from error
+    except Exception as error:
+        raise Unservable("InvalidModel", f"config.json of model {source.name} is invalid: {error}") from error
+    return spec
+
+
+def _weight_files(source: Source) -> list[str]:
+    if "model.safetensors" in source.files:
+        return ["model.safetensors"]
+    if _INDEX in source.files:
+        shards = _read_json(source, _INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise Unservable("InvalidModel", f"{_INDEX} of model {source.name} has no weight_map")
+        files = sorted(set(map(str, shards.values())))
+        if missing := [file for file in files if file not in source.files]:
+            raise Unservable("CorruptWeights", f"model {source.name} lacks weight files: {_few(missing)}")
+        return files
+    if files := sorted(file for file in source.files if file.endswith(".safetensors")):
+        return files
+    raise Unservable("InvalidModel", f"model {source.name} has no safetensors weights, the only format read")
+
+
+def _check_tensors(source: Source, files: list[str], spec: ModelSpec) -> None:
+    found = {name: header for file in files for name, header in source.tensors(file).items()}
+    wanted = {name: shape for slot in layout(spec).slots for name, shape in slot.sources.items()}
+    for name, header in found.items():
+        if header.dtype not in _FLOATS:
+            raise Unservable(
+                "UnsupportedQuantization",
+                f"tensor {name} of model {source.name} is {header.dtype}; quantization is not supported",
+            )
+    if missing := sorted(wanted.keys() - found.keys()):
+        raise Unservable("CorruptWeights", f"model {source.name} lacks tensors: {_few(missing)}")
+    # Checkpoints may repeat a tied head, and old ones store RoPE's frequencies.
+    extra = [name for name in found.keys() - wanted.keys() if not name.endswith(("lm_head.weight", "inv_freq"))]
+    if extra:
+        raise Unservable("InvalidModel", f"model {source.name} has unexpected tensors: {_few(sorted(extra))}")
+    for name, shape in wanted.items():
+        if found[name].shape != shape:
+            raise Unservable(
+                "InvalidModel",
+                f"tensor {name} of model {source.name} is {found[name].shape}, but its config says {shape}",
+            )
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

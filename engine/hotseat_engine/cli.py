@@ -1,0 +1,91 @@
+"""`hotseat-engine`: serve, size and selftest."""
+
+import argparse
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from hotseat_engine.contract import PROTOCOL, Sizing
+from hotseat_engine.errors import Unservable
+from hotseat_engine.options import INSTEAD, Options, add_flags, with_dashes
+
+_EXTRA = "pip install '.[engine]' in Hotseat's checkout"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def main() -> None:
+    parser = _Parser(prog="hotseat-engine", description="Hotseat's inference engine.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    add_flags(commands.add_parser("serve", help="serve a model over the OpenAI API", allow_abbrev=False))
+    size = commands.add_parser("size", help="print a model's footprint, as JSON", allow_abbrev=False)
+    add_flags(size)
+    size.add_argument("--output", type=Path, help="also write the JSON to this file")
+    selftest = commands.add_parser("selftest", help="check and time this machine's device")
+    selftest.add_argument("--device", help="cuda:N, a GPU's UUID or cpu (default: cuda:0, else the CPU)")
+
+    parsed, unknown = parser.parse_known_args(with_dashes(sys.argv[1:]))
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        parser.error(f"{flag} is not supported: {INSTEAD.get(flag, 'see --help for the flags')}")
+    arguments = vars(parsed)
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("hotseat_engine").setLevel(logging.INFO)
+    try:
+        match arguments.pop("command"):
+            case "serve":
+                _serve(Options(**arguments))
+            case "size":
+                _size(arguments.pop("output"), Options(**arguments))
+            case _:
+                _selftest(arguments["device"])
+    except Unservable as error:
+        sys.exit(f"hotseat-engine: error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"hotseat-engine: error: {error.name} is not installed; run {_EXTRA}")
+
+
+def _serve(options: Options) -> None:
+    _without_torch()
+    from hotseat_engine.front.server import serve
+
+    serve(options)
+
+
+def _size(output: Path | None, options: Options) -> None:
+    _without_torch()
+    from hotseat_engine.checkpoint.inspect import inspect
+    from hotseat_engine.sizing import model_size
+
+    try:
+        checkpoint = inspect(options.model, options.revision, options.dtype)
+        sizing = Sizing(PROTOCOL, size=model_size(checkpoint, options))
+    except Unservable as error:
+        sizing = Sizing(PROTOCOL, problem=error.problem)
+    encoded = msgspec.json.encode(sizing)
+    print(msgspec.json.format(encoded).decode())
+    if output:
+        output.write_bytes(encoded)
+    if sizing.problem:
+        sys.exit(f"hotseat-engine: error: {sizing.problem.message}")
+
+
+def _selftest(device: str | None) -> None:
+    from hotseat_engine.selftest import selftest
+
+    sys.exit(0 if selftest("cpu" if device and device.startswith("cpu") else device) else 1)
+
+
+def _without_torch() -> None:
+    """transformers imports torch when it can. The front needs none, and saves seconds and memory without."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

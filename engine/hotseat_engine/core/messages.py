@@ -1,0 +1,80 @@
+"""What front and worker say to each other, as msgpack over ZMQ."""
+
+from typing import Literal
+
+import msgspec
+
+from hotseat_engine.contract import Footprint, Problem
+from hotseat_engine.core.batch import Sampling
+from hotseat_engine.core.setup import Setup
+
+Finish = Literal["stop", "length", "error"]
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    setup: Setup
+
+
+class Generate(msgspec.Struct, frozen=True, tag=True):
+    """Continue `tokens`: a prompt, and after a restart also what was made of it so far."""
+
+    request: int
+    tokens: list[int]
+    # The sequence ends at this length, prompt included.
+    limit: int
+    stop_tokens: frozenset[int]
+    sampling: Sampling
+
+
+class Abort(msgspec.Struct, frozen=True, tag=True):
+    request: int
+
+
+class Resize(msgspec.Struct, frozen=True, tag=True):
+    grant: int
+
+
+class Loaded(msgspec.Struct, frozen=True, tag=True):
+    """The worker holds the least that serves, by its measured footprint, and runs nothing until resized."""
+
+    footprint: Footprint
+    problem: Problem | None
+
+
+class Resized(msgspec.Struct, frozen=True, tag=True):
+    """The grant that the worker fills now: an earlier one if it could not grow, and then why."""
+
+    grant: int
+    problem: Problem | None = None
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    request: int
+    # None when the logits were not numbers, which finishes the request with `error`.
+    token: int | None
+    finish: Finish | None
+    # How much of the prompt came from the prefix cache.
+    cached: int
+
+
+class Stats(msgspec.Struct, frozen=True, array_like=True):
+    """The scheduler's gauges, and its counts since the last message."""
+
+    running: int = 0
+    kv_usage: float = 0.0
+    preemptions: int = 0
+
+
+class Stepped(msgspec.Struct, frozen=True, tag=True):
+    tokens: list[Token]
+    stats: Stats
+
+
+class Failing(msgspec.Struct, frozen=True, tag=True):
+    """A worker's last words."""
+
+    problem: Problem
+
+
+ToWorker = Load | Generate | Abort | Resize
+ToFront = Loaded | Resized | Stepped | Failing

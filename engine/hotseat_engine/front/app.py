@@ -1,0 +1,81 @@
+"""The HTTP application: the OpenAI routes, and those that tell of the engine itself."""
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from hotseat_engine.contract import READY_STATES, State
+from hotseat_engine.front.answers import refused
+from hotseat_engine.front.refusal import Refusal
+from hotseat_engine.front.replica import Replica
+from hotseat_engine.front.routes import openai_routes, require_key
+
+
+def application(replica: Replica) -> FastAPI:
+    app = FastAPI(title="Hotseat engine", docs_url=None, redoc_url=None)
+    app.include_router(openai_routes(replica))
+    if replica.options.enable_sleep_mode and not replica.managed:
+        app.include_router(_sleep_routes(replica))
+
+    @app.exception_handler(Refusal)
+    async def refusal(request: Request, error: Refusal) -> Response:
+        return refused(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        return refused(Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+
+    @app.exception_handler(ClientDisconnect)
+    async def cut_off(request: Request, error: ClientDisconnect) -> Response:
+        return refused(Refusal(400, "the request was cut off"))
+
+    @app.get("/health")
+    async def health() -> Response:
+        """200 when the model has loaded and its worker is sound, awake or not."""
+        state, problem = replica.state, replica.problem
+        body = {"state": state, "problem": problem.message if problem else None}
+        return JSONResponse(body, 200 if state in READY_STATES else 503)
+
+    @app.get("/livez")
+    async def front_is_up() -> Response:
+        """For Pod probes: the front holds requests whatever its worker is doing."""
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        replica.metrics.describe(
+            replica.state,
+            grant=replica.grant,
+            held=replica.held,
+            requests=len(replica.journal.entries),
+            degraded=replica.problem is not None,
+        )
+        return Response(generate_latest(replica.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _sleep_routes(replica: Replica) -> APIRouter:
+    async def authorized(request: Request) -> None:
+        require_key(replica.options.api_key, request)
+
+    router = APIRouter(dependencies=[Depends(authorized)])
+
+    @router.post("/sleep")
+    async def sleep() -> Response:
+        await replica.sleep(True)
+        return Response()
+
+    @router.post("/wake_up")
+    async def wake_up() -> Response:
+        await replica.sleep(False)
+        return Response()
+
+    @router.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        await replica.ready()
+        return JSONResponse({"is_sleeping": replica.state in (State.ASLEEP, State.DOZING, State.STOPPED)})
+
+    return router

@@ -1,0 +1,43 @@
+"""The engine's half of the hand-over protocol: which grants count. No I/O."""
+
+import secrets
+
+from hotseat_engine.contract import Attach, Grant, Holding
+
+
+class Fence:
+    """Starts with no grant, and takes only grants for its incarnation, in rising epochs for each GPU."""
+
+    def __init__(self) -> None:
+        self.incarnation = secrets.token_hex(8)
+        self._ledgers: dict[str, str] = {}
+        self._epochs: dict[str, int] = {}
+        self._grants: dict[str, int] = {}
+
+    @property
+    def grant(self) -> int:
+        """What it may hold on each of its GPUs."""
+        return min(self._grants.values(), default=0)
+
+    def attach(self, order: Attach) -> None:
+        """A new ledger starts its epochs afresh, so grants from the old one must stop counting.
+
+        The grant itself stays, and an awake model goes on serving.
+        """
+        if order.ledgers != self._ledgers:
+            self.incarnation = secrets.token_hex(8)
+            self._ledgers = dict(order.ledgers)
+            self._epochs = dict.fromkeys(order.ledgers, 0)
+            self._grants = {gpu: self._grants.get(gpu, 0) for gpu in order.ledgers}
+
+    def accept(self, grant: Grant) -> None:
+        if grant.incarnation == self.incarnation and grant.epoch > self._epochs.get(grant.gpu, grant.epoch):
+            self._epochs[grant.gpu] = grant.epoch
+            self._grants[grant.gpu] = grant.bytes
+
+    def holdings(self, held: int) -> dict[str, Holding]:
+        """`held` counts the workers' memory, and any that they have been told to map."""
+        return {
+            gpu: Holding(ledger, self._epochs[gpu], self._grants[gpu], max(self._grants[gpu], held))
+            for gpu, ledger in self._ledgers.items()
+        }

@@ -1,0 +1,54 @@
+"""Everything before the first grant: find the device, fetch and check the model, size it. Blocks."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hotseat_engine.checkpoint.inspect import inspect
+from hotseat_engine.contract import format_size
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.front.device import find_device
+from hotseat_engine.front.text import Tokenizer
+from hotseat_engine.options import Options
+from hotseat_engine.sizing import batch_tokens, fitted, model_size
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    setup: Setup
+    tokenizer: Tokenizer
+    end_tokens: frozenset[int]
+
+
+def prepare(options: Options, image_fd: int, progress: Callable[[str], None]) -> Prepared:
+    device = find_device(options.device)
+    alone_on_gpu = device.kind == "cuda" and options.control_port is None
+    room = int(device.memory * options.gpu_memory_utilization) if alone_on_gpu else device.memory
+    checkpoint = inspect(options.model, options.revision, options.dtype)
+    wanted = model_size(checkpoint, options).on(device.kind)
+    footprint = fitted(wanted, options, room)
+    if footprint.max_model_len < wanted.max_model_len:
+        log.warning("lowered the longest request to %d tokens, to fit the device", footprint.max_model_len)
+    log.info("%s in %s on %s (%s)", options.model, checkpoint.spec.dtype, device.name, format_size(room))
+
+    folder = checkpoint.download(
+        lambda done, total: progress(f"downloading, {format_size(done)} of {format_size(total)}")
+    )
+    tokenizer = Tokenizer(folder)
+    setup = Setup(
+        spec=checkpoint.spec,
+        weight_files=[str(folder / file) for file in checkpoint.weight_files],
+        device=device.name,
+        footprint=footprint,
+        largest_grant=room,
+        max_batch_tokens=batch_tokens(options, device.kind),
+        max_blocks=options.num_gpu_blocks_override,
+        prefix_caching=options.enable_prefix_caching,
+        enforce_eager=options.enforce_eager,
+        sleep_level=options.sleep_level,
+        image_fd=image_fd,
+    )
+    own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
+    return Prepared(setup, tokenizer, checkpoint.end_tokens | own_end)

@@ -1,0 +1,209 @@
+"""The front's state as a whole: its grant, its requests and its worker, and the report made of them."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+
+from hotseat_engine.contract import PROTOCOL, Attach, Demand, Grant, Order, Patience, Problem, Report, State
+from hotseat_engine.errors import Unservable
+from hotseat_engine.front.fence import Fence
+from hotseat_engine.front.journal import Entry, Journal
+from hotseat_engine.front.metrics import Metrics
+from hotseat_engine.front.prepare import Prepared, prepare
+from hotseat_engine.front.refusal import Refusal
+from hotseat_engine.front.state_dir import StateDir
+from hotseat_engine.front.supervisor import Supervisor
+from hotseat_engine.options import Options
+
+log = logging.getLogger(__name__)
+
+_PREPARE_BACKOFF_SECONDS = (5, 15, 60, 300)
+
+
+class Replica:
+    """With a control port it obeys an arbiter. Run alone, it grants itself its share of the device."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.managed = options.control_port is not None
+        self.metrics = Metrics(options.names[0])
+        self.journal = Journal(self._changed)
+        # Each is called whenever the report may have changed.
+        self.listeners: set[Callable[[], None]] = set()
+        self.prepared: Prepared | None = None
+        self._fence = Fence()
+        self._supervisor: Supervisor | None = None
+        self._unprepared: Problem | None = None
+        self._progress = "reading the model"
+        self._told_to_sleep = False
+        self._patience = 600.0
+        self._last_awake = time.monotonic()
+        self._was_awake = False
+        state_dir = StateDir(options.state_dir)
+        self._image = state_dir.unnamed_file()
+        self._inherited = [self._image, *([state_dir.outlast_predecessors()] if self.managed else [])]
+
+    @property
+    def state(self) -> State:
+        if self._supervisor:
+            return self._supervisor.state
+        return State.FAILED if self._unprepared else State.PENDING
+
+    @property
+    def problem(self) -> Problem | None:
+        return self._supervisor.problem if self._supervisor else self._unprepared
+
+    @property
+    def held(self) -> int:
+        return self._supervisor.held if self._supervisor else 0
+
+    @property
+    def grant(self) -> int:
+        if self.managed or self.prepared is None or self._supervisor is None:
+            return self._fence.grant
+        return self._supervisor.footprint.overhead if self._told_to_sleep else self.prepared.setup.largest_grant
+
+    async def run(self) -> None:
+        """Runs until cancelled. Alone, it raises `Unservable` for a model that cannot start."""
+        prepared = await self._prepare()
+        self.prepared, self._unprepared, self._progress = prepared, None, ""
+        self._supervisor = supervisor = Supervisor(
+            prepared.setup,
+            self.journal,
+            self.metrics,
+            inherited=self._inherited,
+            step_timeout=self.options.step_timeout,
+            changed=self._changed,
+        )
+        self._changed()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(supervisor.run())
+            tasks.create_task(self._expire_requests())
+            if not self.managed:
+                await self.until(lambda: supervisor.loaded or supervisor.failure is not None)
+                if failure := supervisor.failure:
+                    raise Unservable(failure.reason, failure.message)
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Attach():
+                self._fence.attach(order)
+            case Grant():
+                self._fence.accept(order)
+            case Patience(seconds):
+                self._patience = seconds
+        self._changed()
+
+    async def sleep(self, asleep: bool) -> None:
+        """For an engine run alone: returns once the memory has moved."""
+        await self.ready()
+        self._told_to_sleep = asleep
+        self._changed()
+        goal = {State.ASLEEP, State.STOPPED, State.PENDING} if asleep else {State.AWAKE, State.STOPPED}
+        await self._patiently(lambda: self.state in goal or self._told_to_sleep != asleep)
+
+    async def ready(self) -> Prepared:
+        """Holds a request until its prompt can be read. Refuses it if the model has failed."""
+        await self._patiently(lambda: self.prepared is not None)
+        if self.prepared is None or self.state == State.FAILED:
+            raise self._failed()
+        return self.prepared
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        changed = asyncio.Event()
+        self.listeners.add(changed.set)
+        try:
+            while not condition():
+                await changed.wait()
+                changed.clear()
+        finally:
+            self.listeners.discard(changed.set)
+
+    def report(self) -> Report:
+        supervisor = self._supervisor
+        return Report(
+            protocol=PROTOCOL,
+            incarnation=self._fence.incarnation,
+            state=self.state,
+            holdings=self._fence.holdings(self.held),
+            demand=self._demand(supervisor) if supervisor else Demand(),
+            footprint=supervisor.footprint if supervisor else None,
+            loaded=bool(supervisor and supervisor.loaded),
+            progress=self._progress,
+            problem=self.problem,
+            serving=bool(supervisor and supervisor.serving),
+            wake_seconds=supervisor.wake_seconds if supervisor else 0.0,
+        )
+
+    async def _prepare(self) -> Prepared:
+        loop = asyncio.get_running_loop()
+
+        def progress(text: str) -> None:
+            loop.call_soon_threadsafe(self._note_progress, text)
+
+        pauses = itertools.chain(_PREPARE_BACKOFF_SECONDS, itertools.repeat(_PREPARE_BACKOFF_SECONDS[-1]))
+        while True:
+            try:
+                return await asyncio.to_thread(prepare, self.options, self._image, progress)
+            except Unservable as error:
+                if not self.managed:
+                    raise
+                # Staying up, it can tell the arbiter why, and its Pod does not crash in a loop.
+                log.error("%s", error)
+                self._unprepared = error.problem
+                self._note_progress("")
+                await asyncio.sleep(next(pauses))
+
+    def _note_progress(self, text: str) -> None:
+        self._progress = text
+        self._changed()
+
+    def _changed(self) -> None:
+        if self._supervisor:
+            self._supervisor.follow(self.grant)
+        if self._was_awake:
+            self._last_awake = time.monotonic()
+        self._was_awake = self.state == State.AWAKE
+        if self.state == State.FAILED and self.journal.entries:
+            self.journal.refuse(list(self.journal.entries.values()), self._failed())
+        for listener in self.listeners:
+            listener()
+
+    def _demand(self, supervisor: Supervisor) -> Demand:
+        entries, footprint = self.journal.entries.values(), supervisor.footprint
+        batch = itertools.islice(entries, footprint.max_num_seqs)
+        tokens = sum(min(entry.length + 256, entry.order.limit) + footprint.block_size for entry in batch)
+        return Demand(
+            requests=len(entries),
+            # In powers of two, so that a growing batch seldom asks again.
+            tokens=1 << (tokens - 1).bit_length() if tokens else 0,
+            load=supervisor.wants_load,
+            waited=self._waited(next(iter(entries))) if entries else 0.0,
+        )
+
+    def _waited(self, entry: Entry) -> float:
+        return 0.0 if self._was_awake else time.monotonic() - max(entry.arrived, self._last_awake)
+
+    async def _expire_requests(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            entries = self.journal.entries.values()
+            late = itertools.takewhile(lambda entry: self._waited(entry) > self._patience, entries)
+            self.journal.refuse(list(late), self._timed_out())
+
+    async def _patiently(self, condition: Callable[[], bool]) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                await self.until(lambda: condition() or self.state == State.FAILED)
+        except TimeoutError:
+            raise self._timed_out() from None
+
+    def _timed_out(self) -> Refusal:
+        message = f"model {self.options.names[0]} did not get its device within {self._patience:g} s"
+        return Refusal(503, message, code="timeout")
+
+    def _failed(self) -> Refusal:
+        cause = self.problem.message if self.problem else "unknown"
+        return Refusal(503, f"model {self.options.names[0]} has failed: {cause}", code="model_failed")

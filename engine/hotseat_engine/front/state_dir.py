@@ -1,0 +1,48 @@
+"""The engine's state folder: the lock that its workers inherit, and the file for the weight image."""
+
+import fcntl
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from hotseat_engine.errors import Unservable
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class StateDir:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        marker = path / "format"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            written = marker.read_text().strip() if marker.exists() else ""
+            if not written:
+                marker.write_text(f"{FORMAT}\n")
+        except OSError as error:
+            message = f"cannot use state folder {path}: {error}. Name another with --state-dir."
+            raise Unservable("StateDirUnusable", message) from error
+        if written not in ("", str(FORMAT)):
+            message = f"state folder {path} has format {written}, and this version reads {FORMAT}"
+            raise Unservable("StateDirUnusable", message)
+
+    def outlast_predecessors(self) -> int:
+        """Waits until an earlier front of this replica and all its workers are gone.
+
+        Returns the lock, for workers to inherit: the kernel frees it only when its last holder ends.
+        """
+        lock = os.open(self._path / "workers.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.warning("waiting for an earlier engine in %s to end", self._path)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        return lock
+
+    def unnamed_file(self) -> int:
+        """A file that goes when the front does, however that ends."""
+        with tempfile.TemporaryFile(dir=self._path) as file:
+            return os.dup(file.fileno())

@@ -1,0 +1,139 @@
+"""The flags of `serve` and `size`. They take vLLM's names where the feature is the same."""
+
+import argparse
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hotseat_engine.contract import parse_size
+
+_DTYPES = {"half": "float16", "float": "float32"}
+# vLLM's flags that the engine lacks, and what to do instead.
+INSTEAD = {
+    "--quantization": "use the model's bfloat16, float16 or float32 release",
+    "--trust-remote-code": "leave it out; a model's own code never runs",
+    "--download-dir": "set HF_HOME",
+    "--swap-space": "leave it out; a preempted request is computed again",
+    "--enable-chunked-prefill": "leave it out; prefill is always chunked, by --max-num-batched-tokens",
+    "--kv-transfer-config": "leave it out; KV stays on the device",
+    "--kv-offloading-size": "leave it out; KV stays on the device",
+    "--enable-expert-parallel": "leave it out; only dense models run",
+    "--speculative-config": "leave it out; decoding is not speculative",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    revision: str
+    dtype: str
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int | None
+    num_gpu_blocks_override: int | None
+    enable_prefix_caching: bool
+    enforce_eager: bool
+    tensor_parallel_size: int
+    resident_overhead: int | None
+    sleep_level: int
+    device: str | None
+    gpu_memory_utilization: float
+    enable_sleep_mode: bool
+    host: str
+    port: int
+    control_port: int | None
+    served_model_name: list[str] | None
+    api_key: list[str] | None
+    state_dir: Path
+    step_timeout: float
+    drain_timeout: float
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("model").add_argument
+    flag("model", metavar="MODEL", help="a hub name (org/name or hf://org/name) or a folder")
+    flag("--revision", default="main", help="a branch, tag or commit")
+    dtypes = ["auto", "bfloat16", "float16", "float32"]
+    flag("--dtype", default="auto", type=lambda text: _DTYPES.get(text, text), choices=dtypes)
+    flag("--max-model-len", type=_count, help="default: the model's own, lowered to fit the device")
+
+    flag = parser.add_argument_group("batching").add_argument
+    flag("--max-num-seqs", type=_count, default=128, help="sequences in a step (default: 128)")
+    flag("--max-num-batched-tokens", type=_count, help="tokens in a step (default: 4096, on the CPU 512)")
+    flag("--num-gpu-blocks-override", type=_count, help="use at most this many KV blocks, of 16 tokens")
+    flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    flag("--step-timeout", type=_positive, default=30.0, metavar="SECONDS", help="when a worker is stuck")
+
+    flag = parser.add_argument_group("device").add_argument
+    flag("--device", type=_device, help="cuda:N, a GPU's UUID or cpu:SIZE (default: cuda:0, else the CPU)")
+    flag("--gpu-memory-utilization", type=_share, default=0.9, help="a GPU's share, when run alone")
+    flag("--tensor-parallel-size", "-tp", type=_one, default=1, help="only 1")
+    flag("--enforce-eager", action="store_true", help="capture no CUDA graphs")
+    flag("--enable-sleep-mode", action="store_true", help="serve /sleep, /wake_up and /is_sleeping")
+    flag("--sleep-level", type=int, choices=[1, 2], default=1, help="weights wait in 1: host memory, 2: a file")
+    flag("--resident-overhead", type=_size, metavar="SIZE", help="replaces the estimate of a sleeper's bytes")
+
+    flag = parser.add_argument_group("server").add_argument
+    flag("--host", default="127.0.0.1")
+    flag("--port", type=_port, default=8000)
+    flag("--control-port", type=_port, help="take grants from an arbiter that dials this port")
+    flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
+    flag("--api-key", nargs="+", action="extend", help="require one of these bearer tokens on /v1")
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
+    flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
+    flag("--drain-timeout", type=_positive, default=300.0, metavar="SECONDS", help="time to finish on SIGTERM")
+
+
+def with_dashes(arguments: list[str]) -> list[str]:
+    """Flags may be spelt with underscores."""
+    return [re.sub(r"^--[^=]*", lambda name: name[0].replace("_", "-"), argument) for argument in arguments]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _one(text: str) -> int:
+    if _count(text) != 1:
+        raise argparse.ArgumentTypeError("tensor parallelism is not supported; a replica uses one GPU")
+    return 1
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is not a port")
+    return int(text)
+
+
+def _positive(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or float(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if _positive(text) > 1:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
+    return float(text)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _device(text: str) -> str:
+    if text.startswith("cpu:"):
+        _size(text.removeprefix("cpu:"))
+    elif not re.fullmatch(r"cpu|cuda(:\d+)?|GPU-[0-9a-fA-F-]{36}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not cuda:N, a GPU's UUID or cpu:SIZE")
+    return "cuda:0" if text == "cuda" else text

@@ -1,0 +1,61 @@
+"""A model's footprint under the engine's flags: for `size`, and for `serve` on the device at hand."""
+
+from msgspec.structs import replace
+
+from hotseat_engine.checkpoint.inspect import Checkpoint
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, format_size
+from hotseat_engine.errors import Unservable
+from hotseat_engine.models.footprint import BLOCK_SIZE, estimate
+from hotseat_engine.options import Options
+
+# A step is not interrupted, so its length bounds how late a sleep begins.
+_BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}
+
+
+def model_size(checkpoint: Checkpoint, options: Options) -> ModelSize:
+    return ModelSize(
+        architecture=checkpoint.architecture,
+        dtype=checkpoint.spec.dtype,
+        revision=checkpoint.source.revision,
+        cpu=_footprint(checkpoint, options, "cpu"),
+        cuda=_footprint(checkpoint, options, "cuda"),
+    )
+
+
+def batch_tokens(options: Options, kind: DeviceKind) -> int:
+    return options.max_num_batched_tokens or max(_BATCH_TOKENS[kind], options.max_num_seqs)
+
+
+def fitted(footprint: Footprint, options: Options, room: int) -> Footprint:
+    """Lowers a length that the user left open until one longest request fits in `room`."""
+    fitting = footprint.shortened(room) if options.max_model_len is None else footprint
+    if fitting.minimum > room or not fitting.max_model_len:
+        raise Unservable(
+            "DoesNotFit",
+            f"model {options.model} needs {format_size(fitting.minimum)} on its device, and has "
+            f"{format_size(room)}. Lower --max-model-len, or give it more memory.",
+        )
+    return fitting
+
+
+def _footprint(checkpoint: Checkpoint, options: Options, kind: DeviceKind) -> Footprint:
+    footprint = estimate(
+        checkpoint.spec,
+        kind,
+        max_model_len=_max_model_len(checkpoint, options),
+        max_num_seqs=min(options.max_num_seqs, batch_tokens(options, kind)),
+        max_batch_tokens=batch_tokens(options, kind),
+    )
+    return replace(footprint, overhead=options.resident_overhead or footprint.overhead)
+
+
+def _max_model_len(checkpoint: Checkpoint, options: Options) -> int:
+    longest, bound = checkpoint.spec.max_positions, f"that model {checkpoint.source.name} was made for"
+    if options.num_gpu_blocks_override and options.num_gpu_blocks_override * BLOCK_SIZE < longest:
+        longest, bound = options.num_gpu_blocks_override * BLOCK_SIZE, "that --num-gpu-blocks-override holds"
+    if options.max_model_len is not None and options.max_model_len > longest:
+        raise Unservable(
+            "InvalidArguments",
+            f"maxModelLen (--max-model-len) is {options.max_model_len}, more than the {longest} tokens {bound}",
+        )
+    return options.max_model_len or longest

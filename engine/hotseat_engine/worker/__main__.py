@@ -1,0 +1,42 @@
+"""A worker's entry: `python -m hotseat_engine.worker ADDRESS FRONT_PID`, run by its front."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+
+import msgspec
+import zmq
+
+from hotseat_engine.contract import Problem
+from hotseat_engine.core.messages import Failing
+from hotseat_engine.errors import Unservable
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(address: str, front: int) -> None:
+    # A worker that outlived its front would hold memory that nobody accounts for.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != front:
+        return
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s worker: %(message)s")
+    socket = zmq.Context().socket(zmq.PAIR)
+    socket.hwm = 0
+    socket.connect(address)
+    try:
+        from hotseat_engine.worker.loop import Loop  # imports torch, which is slow and can fail
+
+        Loop(socket).run()
+    except Unservable as error:
+        problem = error.problem
+    except Exception as error:
+        logging.exception("the worker failed")
+        problem = Problem("WorkerFailed", f"{type(error).__name__}: {error}"[:1000], transient=True)
+    socket.send(msgspec.msgpack.encode(Failing(problem)))
+    # The front ends a worker that has failed. Exit handlers could hang on a broken CUDA context.
+    signal.pause()
+
+
+main(sys.argv[1], int(sys.argv[2]))
