@@ -10,9 +10,6 @@ pytest=(.venv/bin/pytest --override-ini testpaths=e2e "$@")
 finish() {
   local status=$?
   trap '' INT TERM
-  if [ $status != 0 ] && [ $status -lt 128 ] && [ -f "$STATE/admin.conf" ]; then
-    "$HARNESS/diagnose.sh" || true
-  fi
   "$HARNESS/down.sh" || status=1
   say "took $SECONDS s"
   exit $status
@@ -27,5 +24,8 @@ trap 'exit 130' INT
 trap 'exit 143' TERM
 "$HARNESS/down.sh"   # what a killed run left
 "$HARNESS/build.sh"
-"$HARNESS/up.sh" 8>&-
+"$HARNESS/up.sh" 8>&- || {   # conftest.py does the same for a test that fails
+  "$HARNESS/diagnose.sh"
+  exit 1
+}
 "$HARNESS/enter.sh" "${pytest[@]}" 8>&-

@@ -8,7 +8,7 @@ cd "$STATE/pki"
 # certify NAME SUBJECT [OPENSSL OPTION...]
 certify() {
   openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 \
-    -keyout "$1.key" -out "$1.crt" -subj "${@:2}" 2>openssl.log || die "$(cat openssl.log)"
+    -keyout "$1.key" -out "$1.crt" -subj "${@:2}" 2>errors || die "$(cat errors)"
 }
 
 issue() { certify "$@" -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE; }
