@@ -62,7 +62,7 @@ class Attention:
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         _, kv_heads, head_dim = keys.shape
-        grouped = queries.unflatten(1, (kv_heads, -1))  # [tokens, kv_heads, group, head_dim]
+        grouped = queries.view(queries.shape[0], kv_heads, -1, head_dim)
         out = grouped.new_empty(grouped.shape)
         for batch in self._decodes:
             # The heads of a group stand in for query positions, so that each key is read once.

@@ -28,18 +28,18 @@ def image_parts(spec: ModelSpec, files: list[str]) -> Iterator[tuple[int, Tensor
         for name, tensor in _tensors(file):
             if name in places:
                 offset = places.pop(name)
-                for part in tensor.flatten().split(_PART_ELEMENTS):
+                for part in torch.split(tensor.flatten(), _PART_ELEMENTS):
                     data = part.to(TORCH_DTYPES[spec.dtype]).view(torch.uint8)
                     yield offset, data
                     offset += len(data)
     if places:
-        raise Unservable("BadWeights", f"the weight files lack the tensor {next(iter(places))}")
+        raise Unservable("CorruptWeights", f"the weight files lack the tensor {next(iter(places))}")
 
 
 def _tensors(file: str) -> Iterator[tuple[str, Tensor]]:
     try:
         with safe_open(file, framework="pt") as tensors:
-            for name in tensors.offset_keys():
+            for name in tensors.keys():  # noqa: SIM118
                 yield name, tensors.get_tensor(name)
     except (SafetensorError, OSError) as error:
-        raise Unservable("BadWeights", f"cannot read {file}: {error}. Fetch it again.") from error
+        raise Unservable("CorruptWeights", f"cannot read {file}: {error}. Fetch it again.") from error

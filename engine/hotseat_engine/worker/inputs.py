@@ -22,7 +22,7 @@ class Packed:
     longest_query: int
 
     def inputs(self, data: Tensor, decoder: Decoder) -> Inputs:
-        """Views of `data`, a copy on the device. Equal counts of tokens, pieces and picks give equal views."""
+        """Views of `data`, a copy on the device. Steps with the same counts get the same views."""
         field = {name: data[where] for name, where in self.fields.items()}
         paging = Paging(
             lengths=field["lengths"],
@@ -80,6 +80,11 @@ def pack(pieces: list[Piece], decoder: Decoder, blocks: int) -> Packed:
         data[fields[name]] = array
     fields["tables"] = slice(starts[-1], None)
     return Packed(torch.from_numpy(data), fields, int((counts == 1).sum()), int(counts.max()))
+
+
+def capacity(decodes: int, table_entries: int) -> int:
+    """The most that `pack` needs for a step of decodes: seven fields with their padding, and the tables."""
+    return 7 * (decodes + 2) + table_entries + 1
 
 
 def _checked(values: list[int], limit: int, kind: str) -> np.ndarray:

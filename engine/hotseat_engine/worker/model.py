@@ -27,7 +27,7 @@ class Model:
         self.weights = weights
         self.kernels = TWINS
         self.graphs: Graphs | None = None
-        self._image = image
+        self.image = image
 
     @property
     def blocks(self) -> int:
@@ -39,7 +39,7 @@ class Model:
         kept = self.arena.size
         self.arena.resize(size)
         if kept < (stop := min(size, self.weights)):
-            self._image.copy(self.arena.memory, kept, stop)
+            self.image.copy(self.arena.memory, kept, stop)
 
     @torch.inference_mode()
     def logits(self, pieces: list[Piece], *, eager: bool = False) -> Tensor:

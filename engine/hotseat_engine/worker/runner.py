@@ -3,9 +3,11 @@
 import torch
 from msgspec.structs import replace
 
+from hotseat_engine.contract import format_size
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.core.setup import Setup
-from hotseat_engine.memory.arena import Arena
+from hotseat_engine.errors import Unservable
+from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
 from hotseat_engine.worker.cpu import Cpu, limit_threads
@@ -30,28 +32,42 @@ class Runner:
         self.model = Model(
             Decoder(setup.spec, arena.memory, estimate.block_size), arena, image, estimate.weights
         )
-        self.model.resize(estimate.arena(estimate.minimum))
-        self.footprint, self.problem = self._device.warm_up(setup, self.model)
+        try:
+            self.model.resize(estimate.arena(estimate.minimum))
+            self.footprint, self.problem = self._device.warm_up(setup, self.model)
+        except OutOfMemory as error:
+            self.close()
+            raise Unservable(
+                "OutOfMemory",
+                f"{setup.device} lacks the {format_size(estimate.minimum)} that the model needs ({error}). "
+                "Check what else uses it, or lower maxModelLen or --max-num-seqs.",
+                transient=True,
+            ) from error
         self._device.trim()
         self._grant = self.footprint.minimum
         self._refilled = False
 
     def resize(self, grant: int) -> None:
         """Maps what `grant` pays for. Raises `OutOfMemory`, with nothing changed, if the device lacks it."""
-        model = self.model
-        self._refilled |= model.arena.size < model.weights
+        model, before = self.model, self.model.arena.size
+        self._refilled |= before < model.weights
         model.resize(min(self.footprint.arena(grant), len(model.arena.memory)))
+        # A probe needs a KV block and room for activations, which a dozing model lacks.
+        if self._refilled and grant >= self.footprint.minimum:
+            try:
+                self._device.verify(model)
+            except OutOfMemory:
+                model.resize(before)
+                self._device.trim()
+                raise
+            self._refilled = False
         if grant < self._grant:
             self._device.trim()
         self._grant = grant
-        # A probe needs a KV block and room for activations, which a dozing model lacks.
-        if self._refilled and grant >= self.footprint.minimum:
-            self._device.verify(model)
-            self._refilled = False
 
     @torch.inference_mode()
     def run(self, pieces: list[Piece]) -> list[int | None]:
-        """One step. Returns a token for each piece that has a `sampling`, or None where its logits are NaN."""
+        """One step. Returns a token for each piece with a `sampling`, or None where its logits are NaN."""
         if not pieces:
             return []
         logits = self.model.logits(pieces)

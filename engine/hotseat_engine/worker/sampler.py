@@ -84,7 +84,7 @@ def _race(weights: Tensor, keys: list[int]) -> Tensor:
     among, within = exponentials(torch.tensor(keys, device=weights.device), 2 * side).chunk(2, dim=1)
     run = (runs.sum(dim=2) / among).argmax(dim=1)
     members = runs[torch.arange(rows, device=weights.device), run]
-    return run * side + (members / within).argmax(dim=1)
+    return (members / within).argmax(dim=1).add_(run, alpha=side)
 
 
 def _key(seed: int, position: int) -> int:

@@ -1,0 +1,156 @@
+"""The checks and timings of a loaded model, each a row of the selftest's table."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.contract import format_size
+from hotseat_engine.core.batch import Piece, Sampling
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.worker.runner import Runner
+from hotseat_engine.worker.sampler import sample
+from hotseat_engine.worker.warmup import graph_error, shapes_of
+from hotseat_kernels.trials import TOLERANCE, Trials, distance
+from hotseat_kernels.twins import TWINS
+
+REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    result: str
+    # None for a figure that has no right value.
+    passed: bool | None = None
+
+
+class Checks:
+    def __init__(self, setup: Setup, runner: Runner) -> None:
+        self._setup = setup
+        self._runner = runner
+        self._model = runner.model
+        self._on_gpu = setup.device != "cpu"
+        self._length = min(setup.footprint.max_model_len, setup.max_batch_tokens)
+        self._prompt = [(7 * i * i + 3) % setup.spec.vocab_size for i in range(self._length)]
+
+    def rows(self) -> Iterator[Row]:
+        self._runner.resize(self._runner.footprint.maximum)
+        if self._on_gpu:
+            yield from self._fast_paths()
+        yield from self._paging()
+        yield from self._sampler()
+        yield from self._speed()
+        yield from self._sleep()
+
+    def _fast_paths(self) -> Iterator[Row]:
+        from hotseat_kernels.fused import FUSED
+
+        model, problem, footprint = self._model, self._runner.problem, self._runner.footprint
+        yield Row("start", problem.message if problem else "kernels and graphs are in use", problem is None)
+        for name in ("overhead", "activations"):
+            booked, estimate = getattr(footprint, name), getattr(self._setup.footprint, name)
+            yield Row(name, f"{format_size(booked)}, estimated {format_size(estimate)}", booked <= estimate)
+        if model.kernels is not FUSED:
+            return
+        for name, trial in Trials(shapes_of(model.decoder), model.arena.memory.device).each().items():
+            yield self._close(f"{name} against its twin", distance(trial(FUSED), trial(TWINS)))
+        fused = self._whole_prompt()
+        model.kernels = TWINS
+        plain = self._whole_prompt()
+        model.kernels = FUSED
+        yield self._close("model against the plain path", distance([fused], [plain]))
+        if model.graphs is not None:
+            error = graph_error(model, footprint.max_num_seqs, footprint.max_model_len)
+            yield self._close("graph against eager", error)
+
+    def _paging(self) -> Iterator[Row]:
+        whole, table, cut = self._whole_prompt(), self._table(1)[::-1], self._length // 3
+        self._model.logits([Piece(self._prompt[:cut], 0, table, None)])
+        self._model.logits([Piece(self._prompt[cut:-1], cut, table, None)])
+        stepwise = self._model.logits([Piece(self._prompt[-1:], self._length - 1, table, Sampling())])
+        yield self._close("chunks and a decode against one prefill", distance([stepwise], [whole]))
+
+    def _sampler(self) -> Iterator[Row]:
+        draws, odds = 4000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
+        logits = odds.log().to(self._model.arena.memory.device).expand(draws, -1)
+        picks = sample(logits, [Sampling(temperature=1.0, top_p=0.8)] * draws, list(range(draws)))
+        expected = [0.0, 0.4 / 0.85, 0.0, 0.3 / 0.85, 0.15 / 0.85]
+        error = max(abs(picks.count(token) / draws - share) for token, share in enumerate(expected))
+        yield Row("sampled shares against top-p's", f"off by {error:.3f}", error < 0.03)
+
+    def _speed(self) -> Iterator[Row]:
+        model, most = self._model, self._setup.footprint.max_num_seqs
+        prompt = [Piece(self._prompt, 0, self._table(0), Sampling())]
+        seconds = self._median(lambda: self._runner.run(prompt))
+        yield Row(
+            f"prefill of {self._length}", f"{seconds * 1e3:.1f} ms, {self._length / seconds:.0f} tokens/s"
+        )
+        # The sequences' past is noise, which takes as long to attend to as any.
+        model.decoder.cache[: model.blocks * model.decoder.block_stride].normal_()
+        for count in (1, most):
+            yield self._decode_speed(count)
+
+    def _decode_speed(self, count: int) -> Row:
+        pieces = [Piece([i], self._length - 1, self._table(i), Sampling()) for i in range(count)]
+        seconds = self._median(lambda: self._runner.run(pieces))
+        result = f"{seconds * 1e3:.1f} ms, {count / seconds:.0f} tokens/s"
+        if self._model.graphs is not None:
+            result += f"; eager {self._median(lambda: self._model.logits(pieces, eager=True)) * 1e3:.1f} ms"
+        return Row(f"decode of {count} at length {self._length}", result)
+
+    def _sleep(self) -> Iterator[Row]:
+        runner, footprint = self._runner, self._runner.footprint
+        before = self._whole_prompt()
+        held, used = self._model.arena.size, self._memory_used()
+        runner.resize(footprint.overhead)
+        returned = used - self._memory_used()
+        result = f"returns {format_size(max(returned, 0))} of {format_size(held)}"
+        yield Row("sleep", result, returned >= 0.9 * held)
+
+        wake = self._median(
+            lambda: runner.resize(footprint.minimum), lambda: runner.resize(footprint.overhead)
+        )
+        yield Row("same logits after a wake", "bit for bit", torch.equal(before, self._whole_prompt()))
+        # From the image into memory that is already mapped: what a wake would cost if mapping were free.
+        copy = self._median(lambda: self._model.image.copy(self._model.arena.memory, 0, footprint.weights))
+        result = f"{wake * 1e3:.1f} ms, {wake / copy:.2f} times a plain copy"
+        yield Row(f"wake of {format_size(footprint.weights)}", result)
+
+    def _whole_prompt(self) -> Tensor:
+        return self._model.logits([Piece(self._prompt, 0, self._table(0), Sampling())]).cpu()
+
+    def _table(self, sequence: int) -> list[int]:
+        blocks = self._setup.footprint.blocks_for(self._length)
+        return list(range(1 + sequence * blocks, 1 + (sequence + 1) * blocks))
+
+    def _close(self, name: str, error: float) -> Row:
+        return Row(name, f"off by {error:.1e}", error <= TOLERANCE[self._model.decoder.cache.dtype])
+
+    def _memory_used(self) -> int:
+        if self._on_gpu:
+            free, total = torch.cuda.mem_get_info()
+            return total - free
+        return anonymous_memory()
+
+    def _median(self, work: Callable[[], object], prepare: Callable[[], None] = lambda: None) -> float:
+        times = []
+        for _ in range(REPEATS):
+            prepare()
+            start = time.perf_counter()
+            work()
+            if self._on_gpu:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+
+def anonymous_memory() -> int:
+    """This process's RssAnon."""
+    (kibibytes,) = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024

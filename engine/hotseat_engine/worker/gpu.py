@@ -1,0 +1,163 @@
+"""A CUDA GPU as a device: finds it, keeps torch within the grant, and measures the footprint."""
+
+import logging
+import re
+from contextlib import ExitStack
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from hotseat_engine.contract import Footprint, Problem, format_size
+from hotseat_engine.core.batch import Piece, Sampling
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.errors import Unservable
+from hotseat_engine.memory.arena import OutOfMemory
+from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context, pin, unpin
+from hotseat_engine.memory.image import Image, Parts, StreamedImage, filled, image_file
+from hotseat_engine.models.footprint import CUDA_CONTEXT, MiB
+from hotseat_engine.worker.meter import held_bytes
+from hotseat_engine.worker.model import Model
+from hotseat_engine.worker.warmup import rehearse, speed_up
+
+log = logging.getLogger(__name__)
+_STAGING = 64 * MiB
+# CUDA loads a kernel's code when it is first used, and cuBLAS picks other kernels for other shapes.
+_LATE_CODE = 128 * MiB
+
+
+class Gpu:
+    def __init__(self, name: str) -> None:
+        index = find_gpu(name)
+        self._device = torch.device("cuda", index)
+        self._cleanup = ExitStack()
+        self._expected: list[Tensor] = []
+        try:
+            enter_context(index)
+        except (OutOfMemory, DriverError) as error:
+            raise Unservable(
+                "GPUUnavailable",
+                f"cannot open {name} ({error}). Check with nvidia-smi that it is healthy, that nothing else "
+                "fills it, and that its compute mode is Default.",
+                transient=True,
+            ) from error
+        torch.cuda.set_device(index)
+        # On the plain path cuDNN's attention would build a plan for every new length, in mid-step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def reserve(self, size: int, chunk: int) -> CudaBacking:
+        return CudaBacking(size, chunk, self._device)
+
+    def image(self, setup: Setup, parts: Parts) -> Image:
+        size = setup.footprint.weights
+        if setup.sleep_level == 1:
+            return filled(self._pin(size), parts)
+        file = self._cleanup.enter_context(
+            image_file(setup.image_fd, size, parts, written=setup.image_written)
+        )
+        return StreamedImage(file, self._pin(min(_STAGING, size)), self.synchronize)
+
+    @torch.inference_mode()
+    def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
+        estimate = setup.footprint
+        self._limit(max(estimate.overhead - CUDA_CONTEXT, 0) + estimate.activations)
+        self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        problem = speed_up(setup, model)
+        self.trim()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            rehearse(setup, model)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory(
+                f"the largest step does not fit in {format_size(estimate.activations)}"
+            ) from error
+        self._expected = _probe(model)
+        peak = torch.cuda.max_memory_reserved()
+        self.trim()
+        resident = torch.cuda.memory_reserved()
+        # Real steps fragment the allocator's segments more than the rehearsal did.
+        needed = peak - resident
+        activations = max(needed, min(needed * 5 // 4 + 64 * MiB, estimate.activations))
+        self._limit(resident + activations)
+
+        held = held_bytes(_uuid(self._device.index), model, estimate.chunk)
+        if held is not None and held >= model.arena.size + resident:
+            overhead = held - model.arena.size + _LATE_CODE
+        else:
+            log.info("NVML does not show this process's memory, so its overhead stays an estimate")
+            overhead = max(estimate.overhead, CUDA_CONTEXT + resident)
+        return replace(estimate, overhead=overhead, activations=activations), problem
+
+    def verify(self, model: Model) -> None:
+        try:
+            found = _probe(model)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory("the GPU has no room for activations") from error
+        if not all(map(torch.equal, found, self._expected)):
+            raise RuntimeError("after its wake the model gives other numbers than before it slept")
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def trim(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        self.trim()
+        self._cleanup.close()
+
+    def _pin(self, size: int) -> Tensor:
+        memory = pin(size)
+        self._cleanup.callback(unpin, memory)
+        return memory
+
+    def _limit(self, size: int) -> None:
+        """At this size torch's allocator recycles its cache, where it would take a neighbour's grant."""
+        total = torch.cuda.get_device_properties(self._device.index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0))
+
+
+@torch.inference_mode()
+def _probe(model: Model) -> list[Tensor]:
+    """A checksum of all the weights, and the bits of one decode step's logits, through a graph if any."""
+    checksum = model.arena.memory[: model.weights].view(torch.int64).sum()
+    logits = model.logits([Piece([model.decoder.spec.vocab_size // 2], 0, [0], Sampling())])
+    return [checksum.cpu(), logits.cpu().view(torch.uint8)]
+
+
+def find_gpu(name: str) -> int:
+    """The index, among those visible, of `cuda:N` or of a GPU's UUID."""
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise Unservable(
+            "GPUNotFound",
+            f"{name} cannot be used: torch {torch.__version__} is built without CUDA. Install a CUDA build.",
+        )
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        uuids = [_uuid(index) for index in range(torch.cuda.device_count())]
+        seen = f"the engine sees {', '.join(uuids) or 'no GPU'}"
+    except RuntimeError as error:
+        uuids, seen = [], f"CUDA does not start ({str(error).strip().splitlines()[0]})"
+    if numbered := re.fullmatch(r"cuda:([0-9]+)", name):
+        if int(numbered[1]) < len(uuids):
+            return int(numbered[1])
+        raise Unservable(
+            "GPUNotFound", f"there is no {name}: {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    for index, uuid in enumerate(uuids):
+        if uuid.lower() == name.lower():
+            return index
+    raise Unservable(
+        "GPUNotFound",
+        f"{name} is not here: {seen}. In a cluster, check the chart's gpu.injection. With runtimeClass, "
+        "gpu.runtimeClassName must name the NVIDIA runtime, and its toolkit must accept "
+        "NVIDIA_VISIBLE_DEVICES from unprivileged containers "
+        "(accept-nvidia-visible-devices-envvar-when-unprivileged). With cdi, check gpu.cdi.*, and that "
+        "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES allows this namespace. Elsewhere, check CUDA_VISIBLE_DEVICES.",
+    )
+
+
+def _uuid(index: int) -> str:
+    """As nvidia-smi writes it. torch leaves the prefix out."""
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"

@@ -1,0 +1,129 @@
+"""What a GPU does before it serves: checks its fast paths, and rehearses its largest steps."""
+
+import logging
+from collections.abc import Iterator
+
+from hotseat_engine.contract import Problem
+from hotseat_engine.core.batch import Piece, Sampling
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep
+from hotseat_engine.worker.model import Model
+from hotseat_engine.worker.sampler import sample
+from hotseat_kernels.interface import Kernels
+from hotseat_kernels.trials import TOLERANCE, Shapes, Trials, distance
+from hotseat_kernels.twins import TWINS
+
+log = logging.getLogger(__name__)
+
+
+class Mismatch(Exception):
+    """A fast path gave other numbers than the plain one."""
+
+
+def speed_up(setup: Setup, model: Model) -> Problem | None:
+    """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either."""
+    # Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
+    # An error that has poisoned the context comes back at the next call, and ends the worker.
+    try:
+        model.kernels = _checked_kernels(model.decoder)
+    except Exception as error:
+        return _fall_back(
+            "KernelsFailed", "serving with plain torch, without Triton kernels or graphs", error
+        )
+    if not setup.enforce_eager:
+        try:
+            largest = min(setup.footprint.max_num_seqs, setup.max_batch_tokens)
+            step = PaddedStep(model.decoder, model.kernels, largest, setup.footprint.max_model_len)
+            model.graphs = graphs = DecodeGraphs(step)
+            for size in graphs.sizes:
+                _require(
+                    f"the graph for {size}",
+                    graph_error(model, size, setup.footprint.max_model_len),
+                    model.decoder,
+                )
+        except Exception as error:
+            model.graphs = None
+            return _fall_back("GraphsFailed", "serving without CUDA graphs", error)
+    return None
+
+
+def shapes_of(decoder: Decoder) -> Shapes:
+    spec = decoder.spec
+    return Shapes(
+        dtype=decoder.cache.dtype,
+        hidden=spec.hidden_size,
+        inner=spec.intermediate_size,
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_dim=spec.head_dim,
+        block_size=decoder.block_size,
+        block_stride=decoder.block_stride,
+        rotary=spec.rope is not None,
+    )
+
+
+def graph_error(model: Model, size: int, max_model_len: int) -> float:
+    """How far a decode step of `size` sequences is from the same step run eagerly. Overwrites KV blocks."""
+    decoder = model.decoder
+    own = range(1, min(model.blocks, 9))
+    decoder.cache[: own.stop * decoder.block_stride].normal_()
+    # There may be fewer blocks than sequences. Sequences that share one are alike, and so write alike.
+    kinds = [
+        _piece(model, [(size + block) % decoder.spec.vocab_size], min(37 * block, max_model_len), block)
+        for block in own
+    ]
+    pieces = [kinds[i % len(kinds)] for i in range(size)]
+    # The graph goes first, so that it cannot lean on what the eager step has written.
+    return distance([model.logits(pieces)], [model.logits(pieces, eager=True)])
+
+
+def rehearse(setup: Setup, model: Model) -> None:
+    """Runs the steps that need the most memory, and each of the sampler's paths."""
+    model.decoder.cache[: model.decoder.block_stride].zero_()
+    for pieces in _largest_steps(setup, model):
+        logits = model.logits(pieces)
+        # Nearly flat, so that top-p must sort the whole vocabulary.
+        sample(logits, [Sampling(temperature=1e3, top_p=0.99)] * len(logits), [0] * len(logits))
+
+
+def _largest_steps(setup: Setup, model: Model) -> Iterator[list[Piece]]:
+    longest, budget = setup.footprint.max_model_len, setup.max_batch_tokens
+    sequences = min(setup.footprint.max_num_seqs, budget)
+
+    def ending(count: int, length: int) -> Piece:
+        return _piece(model, [0] * count, length, 0)
+
+    # The longest sequence decoding beside the most others, then the most tokens in the fewest pieces and
+    # in the most.
+    yield [ending(1, longest)] + [ending(1, min(longest, 256))] * (sequences - 1)
+    count = min(budget, longest)
+    yield [ending(count, longest)] * min(-(-budget // count), sequences)
+    count = min(-(-budget // sequences), longest)
+    yield [ending(count, count)] * sequences
+
+
+def _piece(model: Model, tokens: list[int], length: int, block: int) -> Piece:
+    """The end of a sequence whose every block is the same one."""
+    return Piece(tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), Sampling())
+
+
+def _checked_kernels(decoder: Decoder) -> Kernels:
+    """The trials launch each kernel as the model will, so this compiles all that serving needs."""
+    from hotseat_kernels.fused import FUSED
+
+    for name, trial in Trials(shapes_of(decoder), decoder.cache.device).each().items():
+        _require(name, distance(trial(FUSED), trial(TWINS)), decoder)
+    return FUSED
+
+
+def _require(name: str, error: float, decoder: Decoder) -> None:
+    if error > TOLERANCE[decoder.cache.dtype]:
+        raise Mismatch(f"{name} is off by {error:.2g}")
+
+
+def _fall_back(reason: str, outcome: str, error: Exception) -> Problem:
+    log.warning("%s", outcome, exc_info=error)
+    # A compiler's error ends with its cause, after a listing of the source.
+    cause = (str(error).strip() or type(error).__name__).splitlines()[-1][:300]
+    return Problem(reason, f"{outcome}: {cause}")

@@ -1,0 +1,9 @@
+"""The Triton kernels, which a GPU serves with. They take contiguous tensors."""
+
+from hotseat_kernels.add_norm import add_norm
+from hotseat_kernels.attention import Attention
+from hotseat_kernels.gate import gate
+from hotseat_kernels.interface import Kernels
+from hotseat_kernels.rope_write import rope_write
+
+FUSED = Kernels(add_norm=add_norm, gate=gate, rope_write=rope_write, attention=Attention)

@@ -1,0 +1,42 @@
+"""Tiny random models, and a small scheduler to drive a runner with."""
+
+from msgspec.structs import replace
+
+from hotseat_engine.core.batch import Piece, Sampling
+from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
+
+GREEDY = Sampling()
+# Groups of 3 and heads of 24: neither is a power of two.
+TINY = {"vocab": 211, "hidden": 48, "inner": 80, "layers": 2, "heads": 3, "kv_heads": 1, "head_dim": 24}
+LIMITS = {"max_model_len": 64, "max_num_seqs": 4, "max_batch_tokens": 24}
+
+
+def tiny_setup(folder, device="cpu", dtype="float32", shape=None, limits=None, **fields):
+    spec = llama_shaped(dtype, **TINY | (shape or {}))
+    return replace(setup_for(spec, write_weights(spec, folder), device, **LIMITS | (limits or {})), **fields)
+
+
+def prompts(*lengths):
+    return [
+        [(31 * i + 7 * j * j + 5) % TINY["vocab"] for j in range(length)] for i, length in enumerate(lengths)
+    ]
+
+
+def generate(runner, starts, count, *, chunk=6, sampling=GREEDY):
+    """Continues all of `starts` together by `count` tokens. Short ones decode while long ones prefill."""
+    runner.resize(runner.footprint.maximum)
+    sequences, cached = [list(start) for start in starts], [0] * len(starts)
+    # The sequences' blocks are interleaved, and descend.
+    blocks = runner.footprint.blocks_for(max(map(len, starts)) + count)
+    tables = [[1 + i + len(starts) * n for n in reversed(range(blocks))] for i in range(len(starts))]
+    while running := [i for i, start in enumerate(starts) if len(sequences[i]) < len(start) + count]:
+        pieces, picking = [], []
+        for i in running:
+            tokens = sequences[i][cached[i] : cached[i] + chunk]
+            ends = cached[i] + len(tokens) == len(sequences[i])
+            pieces.append(Piece(tokens, cached[i], tables[i], sampling if ends else None))
+            cached[i] += len(tokens)
+            picking += [i] * ends
+        for i, token in zip(picking, runner.run(pieces), strict=True):
+            sequences[i].append(token)
+    return [sequence[len(start) :] for sequence, start in zip(sequences, starts, strict=True)]

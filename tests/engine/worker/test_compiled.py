@@ -1,0 +1,73 @@
+"""Every kernel compiles for real GPUs, with the arguments that the engine launches it with."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from hotseat_engine.core.batch import Piece
+from hotseat_engine.worker.graphs import PaddedStep, graph_sizes
+from hotseat_engine.worker.warmup import shapes_of
+from hotseat_kernels.fused import FUSED
+from hotseat_kernels.trials import Trials
+from tests.engine.tiny import GREEDY
+from tests.engine.worker.shapes import SPECS, meta_model
+from tests.standins.launches import compiled_for
+
+# The most shared memory that a thread block may ask for, in KiB.
+SHARED_MEMORY = {80: 163, 90: 227, 120: 99}
+
+
+def warm_up(model):
+    for trial in Trials(shapes_of(model.decoder), torch.device("cpu")).each().values():
+        trial(FUSED)
+
+
+def resources(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return {name: int(amount) for name, amount in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("name", SPECS)
+def test_kernels_compile_within_shared_memory_and_without_spills(name, capability, tmp_path):
+    with compiled_for(capability) as kernels:
+        warm_up(meta_model(SPECS[name]))
+    names = sorted(kernel.name for kernel in kernels.values())
+    assert names == ["_add_norm", "_decode", "_gate", "_merge", "_prefill", "_rope_write"]
+    for kernel in kernels.values():
+        used = resources(kernel, tmp_path)
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name
+        assert used["STACK"] == used["LOCAL"] == 0, (kernel.name, used)
+        assert not re.search(r"mma\S*tf32", kernel.asm["ptx"]), kernel.name
+
+
+def test_a_warmed_model_compiles_nothing_while_it_serves():
+    model = meta_model(SPECS["heads-of-80-no-rope"])
+    model.kernels = FUSED
+    with compiled_for(90) as kernels:
+        warm_up(model)
+        warmed = set(kernels)
+        step = PaddedStep(model.decoder, FUSED, 512, 8208)
+        for size in graph_sizes(512):
+            step.compute(step.load([], size, blocks=1))
+        # Triton treats 1 and multiples of 16 specially, in numbers and in addresses.
+        for decodes in (0, 1, 3, 16):
+            for prefills in ([], [2], [16, 33], [2048]):
+                if counts := [1] * decodes + prefills:
+                    model.logits([Piece([1] * count, 8192, [1] * 640, GREEDY) for count in counts])
+    assert set(kernels) == warmed
+
+
+def test_prefill_uses_hoppers_matrix_instructions_and_attention_loads_16_bytes_at_once():
+    with compiled_for(90) as kernels:
+        warm_up(meta_model(SPECS["granite-8b"]))
+    ptx = {kernel.name: kernel.asm["ptx"] for kernel in kernels.values()}
+    assert "wgmma.mma_async" in ptx["_prefill"]
+    for name in ("_prefill", "_decode"):
+        assert re.search(r"cp\.async\.cg.*0x10|ld\.global\.v4\.b32", ptx[name])
+        assert "ld.global.b16" not in ptx[name]

@@ -1,0 +1,205 @@
+"""The GPU worker's own code, on the stand-in driver and runtime, with its kernels interpreted."""
+
+import dataclasses
+import tempfile
+from unittest import mock
+
+import pynvml
+import pytest
+import torch
+from msgspec.structs import replace
+
+from hotseat_engine.errors import Unservable
+from hotseat_engine.memory.arena import OutOfMemory
+from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.twins import TWINS
+from tests.engine.tiny import generate, prompts, tiny_setup
+from tests.standins import libcuda
+from tests.standins.cuda_process import in_cuda_process
+from tests.standins.cuda_runtime import CONTEXT, PEAK, RESIDENT, UUIDS, Graph, MiB, cuda_runtime
+
+# The interpreter is slow, so most tests take the least model that spans a few chunks.
+SHAPE = {"layers": 1, "heads": 1, "vocab": 15_000}
+LIMITS = {"max_model_len": 24, "max_num_seqs": 2, "max_batch_tokens": 12}
+
+
+def gpu_setup(folder, device="cuda:0", **fields):
+    return tiny_setup(folder, device, shape=SHAPE, limits=LIMITS, **fields)
+
+
+def on_the_cpu(setup, starts, count):
+    return generate(Runner(replace(setup, device="cpu", image_fd=None)), starts, count)
+
+
+def with_kernels(**replaced):
+    from hotseat_kernels import fused
+
+    return mock.patch.object(fused, "FUSED", dataclasses.replace(TWINS, **replaced))
+
+
+@in_cuda_process
+def test_a_model_generates_through_the_kernels_and_graphs_what_it_does_on_the_cpu(tmp_path):
+    setup = tiny_setup(tmp_path, UUIDS[1], limits={"max_model_len": 32, "max_batch_tokens": 18})
+    starts = prompts(14, 1, 8)
+    expected = on_the_cpu(setup, starts, 5)
+    with cuda_runtime() as runtime:
+        runner = Runner(setup)
+        assert (runner.problem, runtime.device, runner.model.graphs.sizes) == (None, 1, [1, 2, 4])
+        assert runner.model.kernels is not TWINS
+        runtime.replays = 0
+        assert generate(runner, starts, 5) == expected
+        # Three sequences padded to four, then two, then one.
+        assert runtime.replays == 4
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@in_cuda_process
+def test_sleep_frees_the_gpu_and_the_same_graphs_serve_after_the_wake(level, tmp_path):
+    setup = gpu_setup(tmp_path, sleep_level=level)
+    with cuda_runtime() as runtime, mock.patch("hotseat_engine.worker.gpu._STAGING", MiB):
+        runner, driver = Runner(setup), runtime.driver
+        footprint = runner.footprint
+        assert driver.used == setup.footprint.arena(setup.footprint.minimum)
+        assert driver.pinned == (footprint.weights if level == 1 else MiB)
+        before = generate(runner, prompts(3), 3)
+        for kept in (0, footprint.chunk):
+            runner.resize(footprint.overhead + kept)
+            assert (driver.used, runtime.cached) == (kept, 0)
+            assert generate(runner, prompts(3), 3) == before
+        runner.close()
+        assert driver.used == driver.reserved == driver.pinned == 0
+    assert before == on_the_cpu(setup, prompts(3), 3)
+
+
+@pytest.mark.parametrize("short_of", ["arena", "activations"])
+@in_cuda_process
+def test_a_wake_that_does_not_fit_leaves_the_model_asleep_and_able_to_wake_later(short_of, tmp_path):
+    with cuda_runtime() as runtime, with_kernels():
+        runner = Runner(gpu_setup(tmp_path, enforce_eager=True))
+        before, footprint = generate(runner, prompts(3), 2), runner.footprint
+        runner.resize(footprint.overhead + footprint.chunk)
+        if short_of == "arena":
+            runtime.driver.fail("cuMemCreate", libcuda.OUT_OF_MEMORY, after=1)
+        with (
+            mock.patch.object(runner.model, "logits", side_effect=torch.OutOfMemoryError),
+            pytest.raises(OutOfMemory),
+        ):
+            runner.resize(footprint.minimum)
+        assert runtime.driver.used == footprint.chunk
+        assert generate(runner, prompts(3), 2) == before
+
+
+@in_cuda_process
+def test_a_model_that_wakes_with_one_wrong_bit_is_not_trusted(tmp_path):
+    with tempfile.TemporaryFile() as image, cuda_runtime(), with_kernels():
+        runner = Runner(gpu_setup(tmp_path, enforce_eager=True, sleep_level=2, image_fd=image.fileno()))
+        runner.resize(runner.footprint.overhead)
+        byte = image.read(1)[0]
+        image.seek(0)
+        image.write(bytes([byte ^ 1]))
+        image.flush()
+        runner.resize(runner.footprint.dozing)
+        with pytest.raises(RuntimeError, match="other numbers"):
+            runner.resize(runner.footprint.minimum)
+
+
+@pytest.mark.parametrize("fault", ["gate is off by", "no C compiler"])
+@in_cuda_process
+def test_a_kernel_that_is_wrong_or_does_not_compile_leaves_the_plain_path(fault, tmp_path):
+    def gate(gate_up):
+        if fault == "no C compiler":
+            raise RuntimeError(f"a listing\n{fault}")
+        return TWINS.gate(gate_up) * 1.01
+
+    setup = gpu_setup(tmp_path)
+    expected = on_the_cpu(setup, prompts(7, 2), 3)
+    with cuda_runtime() as runtime, with_kernels(gate=gate):
+        runner = Runner(setup)
+        assert runner.problem.reason == "KernelsFailed"
+        assert fault in runner.problem.message
+        assert (generate(runner, prompts(7, 2), 3), runtime.replays) == (expected, 0)
+
+
+@pytest.mark.parametrize("fault", ["is off by", "lift_fresh"])
+@in_cuda_process
+def test_a_graph_that_is_wrong_or_cannot_be_captured_leaves_the_eager_path(fault, tmp_path):
+    def host_bound(gate_up):
+        return TWINS.gate(gate_up) * torch.tensor(1.0)
+
+    setup = gpu_setup(tmp_path)
+    expected = on_the_cpu(setup, prompts(2), 3)
+    broken = mock.patch.object(Graph, "replay") if fault == "is off by" else with_kernels(gate=host_bound)
+    with cuda_runtime(), broken:
+        runner = Runner(setup)
+        assert (runner.problem.reason, runner.model.graphs) == ("GraphsFailed", None)
+        assert fault == "lift_fresh" or fault in runner.problem.message
+        assert generate(runner, prompts(2), 3) == expected
+
+
+@in_cuda_process
+def test_the_footprint_is_measured_among_neighbours_and_torch_is_held_to_it(tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime, with_kernels():
+        listed, growth = runtime.processes, iter(range(0, 2**40, 100 * MiB))
+        runtime.processes = lambda: listed() | {70003: next(growth)}
+        footprint = Runner(setup).footprint
+        assert CONTEXT + RESIDENT < footprint.overhead < setup.footprint.overhead // 2
+        assert PEAK < footprint.activations <= setup.footprint.activations
+        assert runtime.limit == RESIDENT + footprint.activations
+        assert (
+            replace(setup.footprint, overhead=footprint.overhead, activations=footprint.activations)
+            == footprint
+        )
+
+
+@pytest.mark.parametrize("listing", ["refused", "unknown", "a twin", "too little"])
+@in_cuda_process
+def test_overhead_stays_an_estimate_when_nvml_cannot_tell_it(listing, tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime, with_kernels():
+        runtime.processes = {
+            "refused": mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)),
+            "unknown": lambda: {1: None, 2: 0},
+            "a twin": lambda: dict.fromkeys([1, 2], CONTEXT + runtime.driver.used),
+            "too little": lambda: {1: 1 + runtime.driver.used},
+        }[listing]
+        assert Runner(setup).footprint.overhead == setup.footprint.overhead
+
+
+def refusal(setup):
+    with pytest.raises(Unservable) as caught:
+        Runner(setup)
+    return caught.value.problem
+
+
+@in_cuda_process
+def test_a_gpu_that_is_not_there_is_named_with_what_to_check(tmp_path):
+    with mock.patch.object(torch.backends.cuda, "is_built", lambda: False):
+        assert "built without CUDA" in refusal(gpu_setup(tmp_path)).message
+    with cuda_runtime():
+        problem = refusal(gpu_setup(tmp_path, "GPU-cccccccc-1111-2222-3333-444444444444"))
+        assert problem.reason == "GPUNotFound"
+        assert all(
+            part in problem.message for part in ("GPU-cccccccc", UUIDS[0], "gpu.runtimeClassName", "gpu.cdi")
+        )
+        assert "CUDA_VISIBLE_DEVICES" in refusal(gpu_setup(tmp_path, "cuda:2")).message
+        with mock.patch.object(torch.cuda, "init", side_effect=RuntimeError("Found no NVIDIA driver")):
+            problem = refusal(gpu_setup(tmp_path, UUIDS[0]))
+        assert "no NVIDIA driver" in problem.message
+        assert "gpu.injection" in problem.message
+
+
+@in_cuda_process
+def test_a_gpu_that_is_taken_or_full_at_the_start_may_be_tried_again(tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime, with_kernels():
+        driver = runtime.driver
+        driver.fail("cuDevicePrimaryCtxRetain", libcuda.DEVICE_UNAVAILABLE)
+        problems = [refusal(setup)]
+        driver.fail("cuMemCreate", libcuda.OUT_OF_MEMORY, after=1)
+        problems.append(refusal(setup))
+        with mock.patch("hotseat_engine.worker.warmup.sample", side_effect=torch.OutOfMemoryError):
+            problems.append(refusal(setup))
+        assert [problem.reason for problem in problems] == ["GPUUnavailable", "OutOfMemory", "OutOfMemory"]
+        assert all(problem.transient for problem in problems)
+        assert driver.used == driver.pinned == 0

@@ -1,0 +1,84 @@
+"""The padded step that CUDA graphs capture, run without a graph."""
+
+import math
+
+import pytest
+import torch
+
+from hotseat_engine.core.batch import Piece
+from hotseat_engine.worker.graphs import PaddedStep, graph_sizes
+from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.fused import FUSED
+from hotseat_kernels.trials import distance
+from hotseat_kernels.twins import TWINS
+from tests.engine.tiny import GREEDY, tiny_setup
+from tests.engine.worker.shapes import SPECS, meta_model
+from tests.standins.launches import BreaksCapture, CaptureRules, diverted
+
+
+def test_graph_sizes_end_at_the_largest_batch():
+    assert graph_sizes(1) == [1]
+    assert graph_sizes(20) == [1, 2, 4, 8, 16, 20]
+    assert graph_sizes(4096)[-3:] == [448, 480, 512]
+
+
+def test_padding_changes_no_result_and_no_block_on_either_side_of_every_size(tmp_path):
+    runner = Runner(tiny_setup(tmp_path, limits={"max_num_seqs": 256}))
+    runner.resize(runner.footprint.maximum)
+    model, sizes = runner.model, graph_sizes(256)
+    decoder, step = model.decoder, PaddedStep(model.decoder, TWINS, 256, 64)
+    cache = decoder.cache[decoder.block_stride : model.blocks * decoder.block_stride].normal_()
+    decoder.cache[: decoder.block_stride] = math.nan
+    for count in sorted({size + side for size in sizes for side in (-1, 0, 1)} - {0, 257}, reverse=True):
+        pieces = [
+            Piece(
+                [(count + i) % 211], 63 if count == 256 else i % 64, [1 + 4 * i + n for n in range(4)], GREEDY
+            )
+            for i in range(count)
+        ]
+        before = cache.clone()
+        expected, written = model.logits(pieces), cache.clone()
+        cache.copy_(before)
+        step.compute(step.load(pieces, min(size for size in sizes if size >= count), model.blocks))
+        assert distance([decoder.logits(step.output[:count]), cache], [expected, written]) < 1e-4
+
+
+def captured(step, pieces, size):
+    """Everything that a graph would fix for good: the launches, with their numbers and their addresses."""
+    launches, rules = [], CaptureRules("meta")
+
+    def launch(kernel, grid, arguments, options):
+        rules.check(kernel.__name__, arguments)
+        assert all(x.is_contiguous() for x in arguments if isinstance(x, torch.Tensor))
+        fixed = [(x.data_ptr(), x.shape) if isinstance(x, torch.Tensor) else x for x in arguments]
+        launches.append((kernel.__name__, grid, fixed, options))
+
+    inputs = step.load(pieces, size, blocks=1000)
+    with rules, diverted(launch):
+        step.compute(inputs)
+    return launches, [field.data_ptr() for field in (inputs.tokens, inputs.positions, inputs.picks)]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_step_can_be_captured_and_fixes_nothing_that_varies(name):
+    step = PaddedStep(meta_model(SPECS[name]).decoder, FUSED, 8, 4096)
+    pieces = [Piece([7 + i], 1000 * i + 5, list(range(1, 257)), GREEDY) for i in range(5)]
+    launches, _ = with_padding_alone = captured(step, [], 8)
+    assert len(launches) == 6 * SPECS[name].layers + 1
+    assert captured(step, pieces, 8) == with_padding_alone
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x + torch.tensor(2.0),
+        lambda x: x[torch.arange(2)],
+        lambda x: x.index_put_((x > 0,), x.sum()),
+        lambda x: x.nonzero(),
+    ],
+)
+def test_the_rules_refuse_what_breaks_a_capture(mistake):
+    x = torch.empty(4, device="meta")
+    with CaptureRules("meta"), pytest.raises(BreaksCapture):
+        mistake(x)

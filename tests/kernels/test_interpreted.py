@@ -1,0 +1,45 @@
+"""Every Triton kernel against its twin, in Triton's interpreter, which gets bfloat16 wrong."""
+
+import pytest
+import torch
+
+from hotseat_engine.memory.host import host_memory
+from hotseat_kernels.interface import Paging
+from hotseat_kernels.trials import distance
+from hotseat_kernels.twins import TWINS
+from tests.kernels.cases import SHAPES, STEPS, assert_attention_matches, assert_match_twins
+from tests.standins.cuda_process import in_cuda_process
+
+both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+
+
+@both_types
+@pytest.mark.parametrize("shape", SHAPES)
+@in_cuda_process
+def test_kernels_match_their_twins(shape, dtype):
+    assert_match_twins(shape, dtype, "cpu")
+
+
+@pytest.mark.parametrize("step", STEPS)
+@in_cuda_process
+def test_attention_matches_its_twin(step):
+    assert_attention_matches(STEPS[step], torch.float16, "cpu")
+
+
+@in_cuda_process
+def test_kernels_reach_rows_beyond_32_bit_offsets():
+    from hotseat_kernels.fused import FUSED
+
+    # 9 GB of addresses, of which a few pages are touched.
+    cache = host_memory(9 * 10**9).view(torch.float16).view(-1, 1, 16)
+    block, stride = 4_300_000, 64
+    assert block * stride * 16 > 2**32
+    qkv = torch.randn(4, 4 * 16, generator=torch.Generator().manual_seed(0)).half()
+    keys, values = cache, cache[16:]
+    queries = FUSED.rope_write(qkv, None, keys, values, block * stride + torch.arange(4))
+    assert torch.equal(keys[block * stride + 3, 0], qkv[3, 32:48])
+
+    fields = map(torch.tensor, ([4, 3], [0, 1, 4], [0, 0], [block]))
+    paging = Paging(*fields, decodes=1, longest_query=3, block_size=16, block_stride=stride)
+    fused, plain = (kernels.attention(paging)(queries, keys, values, 0.25) for kernels in (FUSED, TWINS))
+    assert distance([fused], [plain]) < 5e-3

@@ -1,0 +1,139 @@
+"""A stand-in for `torch.cuda` and NVML, so that the GPU worker's own code runs on the CPU.
+
+Use it inside `cuda_process`: the arena then goes through the stand-in driver, and kernels through Triton's
+interpreter. It models order and bookkeeping, and says nothing about real sizes or times.
+"""
+
+import contextlib
+import functools
+from types import SimpleNamespace
+from unittest import mock
+
+import pynvml
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tests.standins.launches import CaptureRules, diverted
+from tests.standins.libcuda import Driver
+
+MiB = 2**20
+UUIDS = ["GPU-0a0a0a0a-1111-2222-3333-444444444444", "GPU-b1b1b1b1-1111-2222-3333-444444444444"]
+TOTAL, CONTEXT, RESIDENT, PEAK = 16384 * MiB, 500 * MiB, 40 * MiB, 60 * MiB
+
+
+class Graph(CaptureRules):
+    """Replays the captured operations on the captured tensors. Python does not run again, as on a GPU."""
+
+    def __init__(self, runtime):
+        super().__init__("cpu")
+        self._runtime = runtime
+        self._nodes = []
+
+    def passed(self, operation, args, kwargs, result):
+        def node():
+            fresh = operation(*args, **kwargs)
+            if fresh.data_ptr() != result.data_ptr():
+                result.copy_(fresh)
+
+        self._nodes.append(node)
+
+    def launch(self, kernel, grid, arguments, options):
+        self._nodes.append(functools.partial(kernel.run, *arguments, grid=grid, warmup=False, **options))
+
+    def replay(self):
+        self._runtime.replays += 1
+        self._runtime.driver.busy = 1
+        for node in self._nodes:
+            node()
+
+
+class Runtime(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.driver = Driver()
+        self.device = self.limit = None
+        self.replays = self.cached = 0
+        self._transfers = []
+        # What NVML lists: this process under a pid that is not its own, and a neighbour.
+        self.processes = lambda: {
+            70001: CONTEXT + RESIDENT + self.cached + self.driver.used,
+            70002: 3000 * MiB,
+        }
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = {name: _on_host(value) for name, value in (kwargs or {}).items()}
+        if function is torch.Tensor.copy_ and kwargs.get("non_blocking"):
+            assert self.driver.is_pinned(args[1])
+            # The transfer reads its source as late as it may.
+            self._transfers.append(args)
+            return args[0]
+        if function is torch.nn.functional.linear:
+            self.cached, self.driver.busy = PEAK, 1
+        return function(*map(_on_host, args), **kwargs)
+
+    def synchronize(self):
+        while self._transfers:
+            target, source = self._transfers.pop(0)
+            target.copy_(source)
+        self.driver.busy = 0
+
+    @contextlib.contextmanager
+    def capture(self, graph, pool, stream):
+        with graph, diverted(graph.launch):
+            yield
+
+
+def _on_host(value):
+    return torch.device("cpu") if isinstance(value, torch.device) and value.type == "cuda" else value
+
+
+@contextlib.contextmanager
+def cuda_runtime():
+    runtime = Runtime()
+    construct = torch._C._construct_storage_from_data_pointer
+    cuda = {
+        "init": lambda: None,
+        "device_count": lambda: len(UUIDS),
+        "get_device_name": lambda: "Stand-in",
+        "get_device_properties": lambda i: SimpleNamespace(
+            uuid=UUIDS[i].removeprefix("GPU-"), total_memory=TOTAL
+        ),
+        "set_device": lambda index: setattr(runtime, "device", index),
+        "synchronize": runtime.synchronize,
+        "empty_cache": lambda: setattr(runtime, "cached", 0),
+        "memory_reserved": lambda: RESIDENT + runtime.cached,
+        "max_memory_reserved": lambda: RESIDENT + PEAK,
+        "reset_peak_memory_stats": lambda: None,
+        "mem_get_info": lambda: (TOTAL - runtime.driver.used, TOTAL),
+        "set_per_process_memory_fraction": lambda fraction: setattr(
+            runtime, "limit", round(fraction * TOTAL)
+        ),
+        "Stream": object,
+        "stream": contextlib.nullcontext,
+        "graph_pool_handle": object,
+        "CUDAGraph": lambda: Graph(runtime),
+        "graph": runtime.capture,
+    }
+    nvml = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetHandleByUUID": UUIDS.index,
+        "nvmlDeviceGetComputeRunningProcesses": lambda index: [
+            SimpleNamespace(pid=pid, usedGpuMemory=used)
+            for pid, used in runtime.processes().items()
+            if index == runtime.device
+        ],
+    }
+    with (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(pynvml, **nvml),
+        mock.patch.object(torch.backends.cuda, "is_built", lambda: True),
+        mock.patch.object(
+            torch._C,
+            "_construct_storage_from_data_pointer",
+            lambda at, on, size: construct(at, _on_host(on), size),
+        ),
+        runtime,
+    ):
+        yield runtime
+    assert runtime.driver.refusals == 0
