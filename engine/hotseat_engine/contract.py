@@ -15,6 +15,9 @@ import msgspec
 
 PROTOCOL = 1
 CONTROL_PATH = "/control"
+# Addresses are reused, so the arbiter names whom it means in the query, as `uid`. An engine that has this
+# variable in its environment answers to its value only.
+UID_VARIABLE = "HOTSEAT_REPLICA_UID"
 # Both sides ping this often, and hang up on a peer that misses the answer.
 HEARTBEAT_SECONDS = 10.0
 # The largest request that an engine or the gateway takes: several million tokens of text.

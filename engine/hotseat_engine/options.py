@@ -75,18 +75,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--tensor-parallel-size", "-tp", type=_one, default=1, help="only 1")
     flag("--enforce-eager", action="store_true", help="capture no CUDA graphs")
     flag("--enable-sleep-mode", action="store_true", help="serve /sleep, /wake_up and /is_sleeping")
-    flag("--sleep-level", type=int, choices=[1, 2], default=1, help="weights wait in 1: host memory, 2: a file")
+    flag(
+        "--sleep-level", type=int, choices=[1, 2], default=1, help="weights wait in 1: host memory, 2: a file"
+    )
     flag("--resident-overhead", type=_size, metavar="SIZE", help="replaces the estimate of a sleeper's bytes")
 
     flag = parser.add_argument_group("server").add_argument
-    flag("--host", default="127.0.0.1")
+    flag("--host", default="127.0.0.1", help="empty for every address, IPv4 and IPv6 (default: 127.0.0.1)")
     flag("--port", type=_port, default=8000)
     flag("--control-port", type=_port, help="take grants from an arbiter that dials this port")
     flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
     flag("--api-key", nargs="+", action="extend", help="require one of these bearer tokens on /v1")
     state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
     flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
-    flag("--drain-timeout", type=_positive, default=300.0, metavar="SECONDS", help="time to finish on SIGTERM")
+    flag(
+        "--drain-timeout", type=_positive, default=300.0, metavar="SECONDS", help="time to finish on SIGTERM"
+    )
 
 
 def with_dashes(arguments: list[str]) -> list[str]:

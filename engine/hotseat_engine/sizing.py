@@ -56,6 +56,7 @@ def _max_model_len(checkpoint: Checkpoint, options: Options) -> int:
     if options.max_model_len is not None and options.max_model_len > longest:
         raise Unservable(
             "InvalidArguments",
-            f"maxModelLen (--max-model-len) is {options.max_model_len}, more than the {longest} tokens {bound}",
+            f"maxModelLen (--max-model-len) is {options.max_model_len}, "
+            f"more than the {longest} tokens {bound}",
         )
     return options.max_model_len or longest

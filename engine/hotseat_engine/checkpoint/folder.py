@@ -23,7 +23,9 @@ class Folder:
             path = snapshots / self.revision
             if not path.is_dir():
                 known = ", ".join(sorted(snapshot.name for snapshot in snapshots.iterdir())) or "none"
-                raise Unservable("RevisionNotFound", f"{self.name} has no revision {revision}; it has {known}")
+                raise Unservable(
+                    "RevisionNotFound", f"{self.name} has no revision {revision}; it has {known}"
+                )
         self._root = path
         self.files = frozenset(file.name for file in path.iterdir() if file.is_file())
 
@@ -35,7 +37,9 @@ class Folder:
         with path.open("rb") as stream:
             is_pointer = stream.read(24) == b"version https://git-lfs."
         if is_pointer:
-            raise Unservable("CorruptWeights", f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+            raise Unservable(
+                "CorruptWeights", f"{path} is a Git LFS pointer, not weights; run `git lfs pull`"
+            )
         try:
             with safe_open(path, "numpy") as weights:
                 views = {name: weights.get_slice(name) for name in weights.keys()}  # noqa: SIM118

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.source import Source, TensorHeader
@@ -53,7 +53,6 @@ class Hub:
 
         class Reporter(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                kwargs.pop("name", None)
                 super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
 
             def display(self, *args: Any, **kwargs: Any) -> None:

@@ -58,7 +58,9 @@ def inspect(model: str, revision: str, dtype: str) -> Checkpoint:
         ends = config.get("eos_token_id")
         if "generation_config.json" in source.files:
             ends = _read_json(source, "generation_config.json").get("eos_token_id", ends)
-    end_tokens = frozenset(token for token in (ends if isinstance(ends, list) else [ends]) if token is not None)
+    end_tokens = frozenset(
+        token for token in (ends if isinstance(ends, list) else [ends]) if token is not None
+    )
     return Checkpoint(source, config["model_type"], spec, weight_files, end_tokens)
 
 
@@ -150,7 +152,9 @@ def _check_tensors(source: Source, files: list[str], spec: ModelSpec) -> None:
     if missing := sorted(wanted.keys() - found.keys()):
         raise Unservable("CorruptWeights", f"model {source.name} lacks tensors: {_few(missing)}")
     # Checkpoints may repeat a tied head, and old ones store RoPE's frequencies.
-    extra = [name for name in found.keys() - wanted.keys() if not name.endswith(("lm_head.weight", "inv_freq"))]
+    extra = [
+        name for name in found.keys() - wanted.keys() if not name.endswith(("lm_head.weight", "inv_freq"))
+    ]
     if extra:
         raise Unservable("InvalidModel", f"model {source.name} has unexpected tensors: {_few(sorted(extra))}")
     for name, shape in wanted.items():

@@ -148,7 +148,9 @@ class Scheduler:
         keys = sequence.keys
         while len(keys) <= index:
             start = len(keys) * self._block_size
-            keys.append(block_key(keys[-1] if keys else b"", sequence.tokens[start : start + self._block_size]))
+            keys.append(
+                block_key(keys[-1] if keys else b"", sequence.tokens[start : start + self._block_size])
+            )
         return keys[index]
 
     def _blocks_for(self, sequence: Sequence) -> int:

@@ -101,7 +101,9 @@ class Answer(Response):
         return _event(self._body(content, delta.finish))
 
     def _body(self, content: dict[str, Any], finish: str | None) -> dict[str, Any]:
-        return self._envelope | {"choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish}]}
+        return self._envelope | {
+            "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish}]
+        }
 
 
 def _event(body: dict[str, Any]) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator
 from socket import socket
 
@@ -10,7 +11,7 @@ import msgspec
 from aiohttp import WSMsgType, web
 from msgspec.structs import replace
 
-from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, Demand, Order, Report
+from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, UID_VARIABLE, Demand, Order, Report
 from hotseat_engine.front.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,9 @@ _decoder: msgspec.json.Decoder[Order] = msgspec.json.Decoder(Order)
 @contextlib.asynccontextmanager
 async def control_port(replica: Replica, listener: socket) -> AsyncIterator[None]:
     async def converse(request: web.Request) -> web.WebSocketResponse:
+        uid = request.query.get("uid")
+        if uid != os.environ.get(UID_VARIABLE, uid):
+            raise web.HTTPForbidden(text="this is another replica")
         channel = web.WebSocketResponse(heartbeat=HEARTBEAT_SECONDS, compress=False)
         await channel.prepare(request)
         reporting = asyncio.create_task(_report(replica, channel))
@@ -72,7 +76,9 @@ async def _news(replica: Replica, sent: Report, calm_until: float) -> None:
 
 
 def _urgent_part(report: Report) -> Report:
-    return replace(report, progress="", demand=Demand(min(report.demand.requests, 1), load=report.demand.load))
+    return replace(
+        report, progress="", demand=Demand(min(report.demand.requests, 1), load=report.demand.load)
+    )
 
 
 def _ageless(report: Report) -> Report:

@@ -63,7 +63,9 @@ class Replica:
     def grant(self) -> int:
         if self.managed or self.prepared is None or self._supervisor is None:
             return self._fence.grant
-        return self._supervisor.footprint.overhead if self._told_to_sleep else self.prepared.setup.largest_grant
+        return (
+            self._supervisor.footprint.overhead if self._told_to_sleep else self.prepared.setup.largest_grant
+        )
 
     async def run(self) -> None:
         """Runs until cancelled. Alone, it raises `Unservable` for a model that cannot start."""

@@ -74,7 +74,9 @@ def _chat_tokens(tokenizer: Tokenizer, body: Conversation) -> list[int]:
     settings = {"add_generation_prompt": body.add_generation_prompt is not False}
     messages = [message.for_template() for message in body.messages]
     # The template writes the special tokens itself.
-    return tokenizer.encode(tokenizer.render(messages, settings | (body.chat_template_kwargs or {})), special=False)
+    return tokenizer.encode(
+        tokenizer.render(messages, settings | (body.chat_template_kwargs or {})), special=False
+    )
 
 
 async def _read(request: Request) -> bytes:

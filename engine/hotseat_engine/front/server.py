@@ -54,8 +54,10 @@ async def _run(replica: Replica) -> int:
     status = 0
     async with contextlib.AsyncExitStack() as stack:
         if options.control_port is not None:
-            await stack.enter_async_context(control_port(replica, _listen(options.host, options.control_port)))
-        log.info("listening on %s port %d", options.host, options.port)
+            await stack.enter_async_context(
+                control_port(replica, _listen(options.host, options.control_port))
+            )
+        log.info("listening on %s port %d", options.host or "every address,", options.port)
         try:
             async with asyncio.TaskGroup() as tasks:
                 running = tasks.create_task(replica.run())
@@ -72,9 +74,10 @@ def _first(error: BaseException) -> BaseException:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         raise Unservable("PortUnusable", f"cannot listen on {host} port {port}: {error.strerror}") from error
     # Accepted connections inherit this; asyncio sets it only on sockets made with an explicit protocol.

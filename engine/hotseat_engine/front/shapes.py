@@ -82,7 +82,11 @@ class Message(Body):
         if not isinstance(content, list):
             return content
         for part in content:
-            if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            if (
+                not isinstance(part, dict)
+                or part.get("type") != "text"
+                or not isinstance(part.get("text"), str)
+            ):
                 raise ValueError('this model takes only text parts, like {"type": "text", "text": "..."}')
         return "\n".join(part["text"] for part in content)
 

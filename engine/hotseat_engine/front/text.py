@@ -19,7 +19,9 @@ class Tokenizer:
             self._pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
         except Exception as error:
-            raise Unservable("InvalidModel", f"cannot load the tokenizer in {folder}: {error}"[:800]) from error
+            raise Unservable(
+                "InvalidModel", f"cannot load the tokenizer in {folder}: {error}"[:800]
+            ) from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self.end_token: int | None = self._pretrained.eos_token_id
@@ -40,7 +42,9 @@ class Tokenizer:
         try:
             return str(self._pretrained.apply_chat_template(messages, tokenize=False, **settings))
         except Exception as error:
-            raise Refusal(400, f"the chat template refused the messages: {error}", param="messages") from error
+            raise Refusal(
+                400, f"the chat template refused the messages: {error}", param="messages"
+            ) from error
 
 
 class TextStream:

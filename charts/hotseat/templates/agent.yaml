@@ -1,0 +1,48 @@
+{{- $this := list . "agent" }}
+{{- $gpus := not .Values.pool.cpuDevices }}
+{{- $cdi := eq .Values.gpu.injection "cdi" }}
+{{ include "hotseat.account" $this }}
+rules:
+  - {apiGroups: [hotseat.dev], resources: [sharedgpus], verbs: [list, create, patch, delete]}
+  - {apiGroups: [hotseat.dev], resources: [sharedgpus/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "hotseat.metadata" $this | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "hotseat.selector" "agent" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "hotseat.selector" "agent" | nindent 8 }}
+      {{- if and $gpus $cdi }}
+      annotations:
+        {{ .Values.gpu.cdi.annotationPrefix }}agent: {{ .Values.gpu.cdi.kind }}=all
+      {{- end }}
+    spec:
+      {{- include "hotseat.pod" $this | nindent 6 }}
+      # To see that a force-deleted engine's processes have ended, before its memory goes to another.
+      hostPID: true
+      nodeSelector: {{ include "hotseat.nodeSelector" . }}
+      tolerations: {{ toJson .Values.pool.tolerations }}
+      {{- if and $gpus (not $cdi) .Values.gpu.runtimeClassName }}
+      runtimeClassName: {{ .Values.gpu.runtimeClassName }}
+      {{- end }}
+      containers:
+        - {{ include "hotseat.container" $this | indent 10 | trim }}
+          {{- with .Values.pool.cpuDevices }}
+          args:
+            {{- range . }}
+            - --cpu-device={{ . }}
+            {{- end }}
+          {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: {{ and $gpus (not $cdi) | ternary "all" "void" }}}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}

@@ -1,0 +1,47 @@
+crds:
+  # Turn off to apply crds/ yourself. An uninstall leaves the CRDs, and so your resources, in place.
+  enabled: true
+
+images:
+  # Built from operator/Containerfile and engine/Containerfile. Name your registry's copies.
+  operator: localhost/hotseat-operator:0.1.0
+  engine: localhost/hotseat-engine:0.1.0
+  pullPolicy: IfNotPresent
+  # Like [{name: registry}]. Engine Pods look for these Secrets in their model's namespace.
+  pullSecrets: []
+
+pool:
+  # The nodes whose GPUs Hotseat takes. Empty: all nodes.
+  nodeSelector: {}
+  # How many of each node's GPUs. null: all.
+  gpusPerNode: null
+  # For a cluster without GPUs: each selected node offers CPU devices of these sizes instead, like [900Mi].
+  cpuDevices: []
+  # For agent, reservation, sizing and engine Pods.
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+gpu:
+  # How a Pod that requests no GPU is given one by its UUID.
+  # runtimeClass: through NVIDIA_VISIBLE_DEVICES. cdi: through an annotation that an NRI plug-in reads.
+  injection: runtimeClass
+  # Empty where NVIDIA's runtime is the default one.
+  runtimeClassName: nvidia
+  cdi:
+    # The annotation is this prefix and the container's name; its value is <kind>=<UUID>.
+    annotationPrefix: nvidia.cdi.k8s.io/container.
+    kind: management.nvidia.com/gpu
+
+operator:
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+
+agent:
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+
+gateway:
+  replicas: 1
+  serviceType: ClusterIP
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}

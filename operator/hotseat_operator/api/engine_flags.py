@@ -1,0 +1,56 @@
+"""A ModelDeployment as the command lines of `hotseat-engine`."""
+
+from pathlib import Path
+
+from hotseat_engine.contract import ModelSize
+from hotseat_operator.api.fields import seconds
+from hotseat_operator.api.model_deployment import ModelDeployment, Spec
+
+# Where a Pod mounts the claim of a pvc:// model.
+CLAIM_MOUNT = "/models"
+
+
+def claim_of(spec: Spec) -> str | None:
+    return spec.model.removeprefix("pvc://").partition("/")[0] if spec.model.startswith("pvc://") else None
+
+
+def size_flags(spec: Spec) -> list[str]:
+    return ["size", *_model_flags(spec, spec.revision, spec.max_model_len), *spec.args]
+
+
+def serve_flags(
+    model: ModelDeployment,
+    size: ModelSize,
+    *,
+    device: str,
+    max_model_len: int,
+    host: str,
+    port: int,
+    control_port: int,
+    state_dir: Path,
+) -> list[str]:
+    spec = model.spec
+    return [
+        "serve",
+        *_model_flags(spec, size.revision or spec.revision, max_model_len),
+        *(f"--served-model-name={name}" for name in model.served_names),
+        f"--sleep-level={spec.sharing.sleep_level}",
+        f"--drain-timeout={max(seconds(spec.drain_timeout), 0.001):.3f}",
+        f"--device={device}",
+        f"--host={host}",
+        f"--port={port}",
+        f"--control-port={control_port}",
+        f"--state-dir={state_dir}",
+        *spec.args,
+    ]
+
+
+def _model_flags(spec: Spec, revision: str, max_model_len: int | None) -> list[str]:
+    if claim := claim_of(spec):
+        source = CLAIM_MOUNT + spec.model.removeprefix(f"pvc://{claim}")
+    elif spec.model.startswith(("/", "file://", "hf://")):
+        source = spec.model
+    else:
+        source = f"hf://{spec.model}"
+    length = [f"--max-model-len={max_model_len}"] if max_model_len else []
+    return [source, f"--revision={revision}", f"--dtype={spec.dtype}", *length]

@@ -1,0 +1,255 @@
+"""ModelDeployment: one model to serve. The docstrings of its fields are their descriptions in the CRD."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, model_validator
+
+from hotseat_engine.contract import parse_size
+from hotseat_operator.api.conditions import Conditions
+from hotseat_operator.api.fields import (
+    DNS_LABEL,
+    DNS_NAME,
+    SERVICE_NAME,
+    Duration,
+    Model,
+    Observed,
+    Rule,
+    Size,
+    matching,
+    seconds,
+)
+
+_SOURCE = (
+    r"^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$"
+)
+# Engine flags that `args` may not hold, by what sets them instead.
+_TAKEN_FLAGS = {
+    "spec.revision": "--revision",
+    "spec.servedNames": "--served-model-name",
+    "spec.dtype": "--dtype",
+    "spec.maxModelLen": "--max-model-len",
+    "spec.gpu.count": "--tensor-parallel-size|-tp",
+    "spec.gpu.maxMemory": "--gpu-memory-utilization",
+    "spec.sharing.sleepLevel": "--sleep-level",
+    "spec.drainTimeout": "--drain-timeout",
+    "the operator": "--device|--host|--port|--control-port|--state-dir|--enable-sleep-mode|--output",
+}
+
+
+def _leaves_out(flags: str, owner: str) -> Rule:
+    pattern = "^(" + re.sub(r"(?<=\w)-", "[-_]", flags) + ")(=|$)"
+    return Rule(
+        f"must not hold {flags.replace('|', ', ')}: {owner} sets that",
+        f"self.all(a, !a.matches(r'{pattern}'))",
+        lambda args: not any(re.match(pattern, arg) for arg in args),
+    )
+
+
+Name = Annotated[
+    str, Field(max_length=253), matching(DNS_NAME, "must be lower-case letters, digits, - and .")
+]
+ServiceName = Annotated[
+    str,
+    Field(max_length=63),
+    matching(SERVICE_NAME, "must begin with a letter, and hold only lower-case letters, digits and -"),
+]
+ServedName = Annotated[str, Field(max_length=253), matching(r"^[^\s-]\S*$", "must be a name with no spaces")]
+Args = Annotated[
+    list[Annotated[str, Field(max_length=2048)]],
+    Field(max_length=64),
+    *(_leaves_out(flags, owner) for owner, flags in _TAKEN_FLAGS.items()),
+]
+
+
+class SecretKeyRef(Model):
+    name: Name
+    key: Annotated[str, Field(min_length=1)] = "HF_TOKEN"
+
+
+class Requirement(Model):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: list[str] = []
+
+    def matches(self, labels: dict[str, str]) -> bool:
+        present = labels.get(self.key) in self.values if self.operator.endswith("In") else self.key in labels
+        return present == (self.operator in ("In", "Exists"))
+
+
+class Selector(Model):
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Requirement] = []
+
+    def matches(self, labels: dict[str, str]) -> bool:
+        return self.match_labels.items() <= labels.items() and all(
+            requirement.matches(labels) for requirement in self.match_expressions
+        )
+
+
+class Gpu(Model):
+    count: Annotated[int, Field(ge=1, le=64)] = 1
+    """GPUs for each replica. Only 1 can be placed."""
+    min_memory: Size | None = None
+    """The least that it gets while awake. Default: overhead, weights, and KV for one longest request."""
+    max_memory: Size | None = None
+    """The most that it gets. Default: as much as it can use."""
+    selector: Selector = Selector()
+    """The SharedGPUs that it may use, by label."""
+
+
+class Sharing(Model):
+    max_wait: Duration = "5s"
+    """The target for a request's longest time without the GPU."""
+    timeout: Duration | None = None
+    """A request gets a 503 after this long without the GPU. Default: 10m, or twice maxWait if longer."""
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
+    """Higher wins. Each point counts as five seconds of waiting, so nobody starves."""
+    always_awake: bool = False
+    """It keeps its weights and its least KV on the GPU at all times."""
+    sleep_level: Literal[1, 2] = 1
+    """Where a sleeper's weights wait. 1: in host memory; 2: on disk."""
+    stop_after: Duration | None = None
+    """Its worker stops after this long without a request. Default: only when the room is needed."""
+
+    @property
+    def timeout_seconds(self) -> float:
+        return seconds(self.timeout) if self.timeout else max(600.0, 2 * seconds(self.max_wait))
+
+
+_MEMORY_IN_ORDER = Rule(
+    "minMemory must not be above maxMemory",
+    "!has(self.minMemory) || !has(self.maxMemory) || "
+    "!quantity(string(self.minMemory)).isGreaterThan(quantity(string(self.maxMemory)))",
+    lambda gpu: (
+        None in (gpu.min_memory, gpu.max_memory) or parse_size(gpu.min_memory) <= parse_size(gpu.max_memory)
+    ),
+)
+_NOT_STOPPED_IF_AWAKE = Rule(
+    "alwaysAwake and stopAfter exclude each other",
+    "!self.alwaysAwake || !has(self.stopAfter)",
+    lambda sharing: not (sharing.always_awake and sharing.stop_after),
+)
+SERVICE_NAME_RULE = {
+    "rule": f"has(self.spec.serviceName) || self.metadata.name.matches(r'{SERVICE_NAME}')",
+    "message": "metadata.name is not a legal Service name (at most 63 lower-case letters, digits and -, "
+    "beginning with a letter); change it, or set spec.serviceName",
+}
+
+
+class Spec(Model):
+    model: Annotated[
+        str,
+        Field(max_length=1024),
+        matching(_SOURCE, "must be hf://org/name, org/name, pvc://claim/path or an absolute path"),
+    ]
+    """hf://org/name, org/name, pvc://claim/path, or a path (file:///... or /...) that the engine sees."""
+    revision: Annotated[str, Field(min_length=1, max_length=253)] = "main"
+    """A branch, tag or commit on the hub."""
+    hf_token_secret_ref: SecretKeyRef | None = None
+    """A hub token. It is given to the Pod, and never read by the operator."""
+    served_names: Annotated[list[ServedName], Field(min_length=1, max_length=16)] | None = None
+    """The values of `model` that it answers to. Default: metadata.name."""
+    service_name: ServiceName | None = None
+    """Default: metadata.name."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """auto is the checkpoint's own."""
+    max_model_len: Annotated[int, Field(ge=2, le=2**30)] | None = None
+    """The longest request, in tokens. Default: the model's own, lowered if the GPU cannot hold it."""
+    replicas: Annotated[int, Field(ge=0, le=1000)] = 1
+    gpu: Annotated[Gpu, _MEMORY_IN_ORDER] = Gpu()
+    sharing: Annotated[Sharing, _NOT_STOPPED_IF_AWAKE] = Sharing()
+    drain_timeout: Duration = "5m"
+    """How long a retiring Pod may finish its requests."""
+    args: Args = []
+    """More flags for the engine."""
+    pod_template: dict[str, Any] = {}
+    """A PodTemplateSpec to merge into the engine and sizing Pods, whose container is named engine."""
+
+
+class ReplicaStatus(Observed):
+    pod: str
+    gpus: list[str]
+    state: str
+    grant_bytes: int = 0
+    requests: int = 0
+    """Open requests, running or waiting, when its state was last written."""
+    url: str | None = None
+    """Where the gateway reaches it. Unset while it takes no new requests."""
+
+
+class SizingStatus(Observed):
+    inputs: str
+    """A hash of the fields that the result depends on."""
+    pod: str
+    result: dict[str, Any]
+    """What `hotseat-engine size` printed."""
+    failures: int = 0
+    retry_at: int | None = None
+    """When a failed sizing is tried again, in seconds since 1970."""
+
+
+class Status(Observed):
+    observed_generation: int | None = None
+    url: str | None = None
+    resolved_revision: str | None = None
+    max_model_len: int | None = None
+    """The longest request that every replica takes."""
+    state: str | None = None
+    """The state of its most awake replica."""
+    conditions: Conditions = []
+    replicas: list[ReplicaStatus] = []
+    replica_count: int = 0
+    selector: str | None = None
+    sizing: SizingStatus | None = None
+
+
+class Metadata(Observed):
+    model_config = ConfigDict(strict=True)
+
+    name: Name
+    namespace: Annotated[str, matching(DNS_LABEL, "must be lower-case letters, digits and -")] = "default"
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+    uid: str | None = None
+    generation: int | None = None
+
+
+class ModelDeployment(Model):
+    """A model that takes turns with others on a shared GPU."""
+
+    api_version: Literal["hotseat.dev/v1alpha1"]
+    kind: Literal["ModelDeployment"]
+    metadata: Metadata
+    spec: Spec
+    status: Status = Status()
+
+    @property
+    def key(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def served_names(self) -> list[str]:
+        return self.spec.served_names or [self.metadata.name]
+
+    @property
+    def service_name(self) -> str:
+        return self.spec.service_name or self.metadata.name
+
+    @model_validator(mode="after")
+    def _has_a_service_name(self) -> "ModelDeployment":
+        if not re.fullmatch(SERVICE_NAME, self.service_name):
+            raise ValueError(SERVICE_NAME_RULE["message"])
+        return self
+
+    def with_defaults(self) -> dict[str, Any]:
+        """The manifest, with the defaults that depend on other fields filled in too."""
+        manifest = self.dump()
+        del manifest["status"]
+        manifest["spec"] |= {"servedNames": self.served_names, "serviceName": self.service_name}
+        timeout = self.spec.sharing.timeout_seconds
+        default = (
+            f"{timeout / 60:.0f}m" if timeout % 60 == 0 else f"{timeout:.3f}".rstrip("0").rstrip(".") + "s"
+        )
+        manifest["spec"]["sharing"].setdefault("timeout", default)
+        return manifest

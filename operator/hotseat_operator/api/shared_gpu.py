@@ -1,0 +1,76 @@
+"""SharedGPU: one device of the pool. The agent writes what it is, and the operator who holds it."""
+
+import re
+from typing import Literal
+
+from hotseat_engine.contract import DeviceKind
+from hotseat_operator.api.conditions import Conditions
+from hotseat_operator.api.fields import GROUP, Observed
+
+NODE_LABEL = f"{GROUP}/node"
+PRODUCT_LABEL = f"{GROUP}/product"
+
+
+class Spec(Observed):
+    unschedulable: bool = False
+    """The administrator's cordon: its models move off, and no more are placed on it."""
+
+
+class Booking(Observed):
+    replica: str
+    bytes: int
+
+
+class Status(Observed):
+    node: str = ""
+    index: int = 0
+    uuid: str = ""
+    bus_id: str | None = None
+    product: str = ""
+    device_kind: DeviceKind = "cuda"
+    memory: str = ""
+    """Its total memory."""
+    capacity_bytes: int = 0
+    """What is dealt out: the total, less what the driver reserves, less a margin."""
+    conditions: Conditions = []
+    remedy: str | None = None
+    """What a person should do about a fault."""
+    reservation: str | None = None
+    """The Pod that keeps other workloads off it. A GPU without one is not in the pool."""
+    holder: str | None = None
+    """The replica that last got the turn."""
+    transitions: int = 0
+    bookings: list[Booking] = []
+    """Who holds how much. It follows the Lease, about a second behind."""
+    departed_pods: list[str] = []
+    """The UIDs of Pods that have a booking, and were deleted without being seen to end."""
+    ended_pods: list[str] = []
+    """Those of departedPods that the agent attests to have no process left."""
+
+
+class Metadata(Observed):
+    name: str
+    uid: str = ""
+    labels: dict[str, str] = {}
+
+
+class SharedGPU(Observed):
+    """A device on which models take turns."""
+
+    api_version: Literal["hotseat.dev/v1alpha1"]
+    kind: Literal["SharedGPU"]
+    metadata: Metadata
+    spec: Spec = Spec()
+    status: Status = Status()
+
+
+def gpu_name(node: str, uuid: str) -> str:
+    return f"{node[:244].rstrip('.')}-{uuid.removeprefix('GPU-')[:8].lower()}"
+
+
+def label_value(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:63].strip("._-")
+
+
+def gpu_labels(node: str, product: str) -> dict[str, str]:
+    return {NODE_LABEL: label_value(node), PRODUCT_LABEL: label_value(product)}

@@ -1,0 +1,202 @@
+"""One GPU's arbiter: hears reports, plans, writes the ledger, and only then sends grants."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+
+from hotseat_engine.contract import Attach, Grant, Order, Report
+from hotseat_operator.arbiter import ledger as ledgers
+from hotseat_operator.arbiter.ledger import Ledger
+from hotseat_operator.arbiter.platform import Lease, Member, Platform
+from hotseat_operator.arbiter.seat import RESEND_SECONDS, Seat
+from hotseat_operator.policy.turns import plan
+
+log = logging.getLogger(__name__)
+
+# A replica that keeps another waiting, and has not answered for this long, should be killed.
+SILENCE_SECONDS = 120.0
+_RETRY_SECONDS = (0.0, 0.1, 0.5, 1.0, 2.0)
+
+
+class Deposed(Exception):
+    """A later operator has taken the ledger over."""
+
+
+class Arbiter:
+    def __init__(
+        self, gpu: str, capacity: int, platform: Platform, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.gpu = gpu
+        self.capacity = capacity
+        self.seats: dict[str, Seat] = {}
+        # As last written. They are acted on only while `_certain`.
+        self.lease: Lease | None = None
+        self.ledger: Ledger | None = None
+        self._certain = False
+        self._term: int | None = None
+        self._platform = platform
+        self._clock = clock
+        self._due = asyncio.Event()
+
+    def seat(self, member: Member, send: Callable[[Order], None]) -> None:
+        self.seats.setdefault(member.name, Seat(member, send, self._clock())).member = member
+        self.poke()
+
+    def unseat(self, name: str) -> None:
+        """Its booking stays until the platform says that it has ended."""
+        self.seats.pop(name, None)
+        self.poke()
+
+    def hear(self, name: str, report: Report | None) -> None:
+        if seat := self.seats.get(name):
+            seat.hear(report, self._clock())
+            self.poke()
+
+    def poke(self) -> None:
+        self._due.set()
+
+    def doubt(self) -> None:
+        """The Lease may not be as it was written."""
+        self._certain = False
+        self.poke()
+
+    def departed(self) -> list[str]:
+        """The UIDs of replicas that are booked, and have no seat."""
+        entries = self.ledger.replicas if self.ledger else {}
+        return sorted(entry.uid for name, entry in entries.items() if name not in self.seats)
+
+    def silent(self) -> list[str]:
+        """Replicas that should be killed, since nothing else will free their bytes for one that waits."""
+        reports = [seat.report for seat in self.seats.values() if seat.report]
+        if not any(report.demand.any and not report.serving for report in reports):
+            return []
+        limit = self._clock() - SILENCE_SECONDS
+        return [name for name, seat in self.seats.items() if (seat.silent_since or math.inf) < limit]
+
+    async def run(self, changed: Callable[[Ledger | None], None]) -> None:
+        """Runs until cancelled or `Deposed`. `changed` hears of each write, with the ledger before it."""
+        failures = 0
+        while True:
+            self._due.clear()
+            before = self.ledger
+            try:
+                again_at, failures = await self.step(), 0
+            except Deposed:
+                raise
+            except Exception as error:
+                log.warning("GPU %s: cannot keep the ledger, and will try again: %r", self.gpu, error)
+                await asyncio.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+                again_at, failures = 0.0, failures + 1
+            if self.ledger is not before:
+                changed(before)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if again_at == math.inf else again_at - self._clock()):
+                    await self._due.wait()
+
+    async def step(self) -> float:
+        """One round. Returns when the next is due, if nothing happens before."""
+        lease, written = await self._own_ledger()
+        ledger = self._settled(written)
+        targets, again_at = self._planned(ledger)
+        ledger = ledgers.dealt(ledger, targets)
+        if ledger != written:
+            await self._write(self._with_turns(lease, written, ledger), ledger)
+        return min(again_at, self._clock() + RESEND_SECONDS) if self._tell(ledger) else again_at
+
+    async def _own_ledger(self) -> tuple[Lease, Ledger]:
+        if self._certain and self.lease and self.ledger:
+            holdings = [seat.report.holdings.get(self.gpu) for seat in self.seats.values() if seat.report]
+            # An engine on another ledger may know of a newer one, and must not be pulled back from it.
+            strayed = any(holding and holding.ledger != self.ledger.origin for holding in holdings)
+            if not strayed or await self._platform.read(self.gpu) == self.lease:
+                return self.lease, self.ledger
+        self._certain = False
+        lease = await self._platform.read(self.gpu)
+        found = ledgers.decode(lease.ledger, lease.uid)
+        if found is None:
+            known = {name: entry.uid for name, entry in self.ledger.replicas.items()} if self.ledger else {}
+            found = ledgers.begun(
+                lease.uid, lease.version, self.capacity, known | await self._platform.alive(self.gpu)
+            )
+        if self._term is not None and found.term > self._term:
+            raise Deposed(f"the ledger of GPU {self.gpu} was taken over by another operator")
+        ledger = ledgers.recovered(found, self._term or found.term + 1)
+        lease = await self._write(lease, ledger)
+        self._term = ledger.term
+        for seat in self.seats.values():
+            seat.target = None
+        return lease, ledger
+
+    async def _write(self, lease: Lease, ledger: Ledger) -> Lease:
+        self._certain = False
+        lease = await self._platform.write(self.gpu, replace(lease, ledger=ledgers.encode(ledger)))
+        self.lease, self.ledger, self._certain = lease, ledger, True
+        return lease
+
+    def _settled(self, ledger: Ledger) -> Ledger:
+        """The ledger with every confirmation and every end taken in."""
+        for name, seat in self.seats.items():
+            if seat.report and (holding := seat.report.holdings.get(self.gpu)):
+                ledger = ledgers.heard(ledger, name, seat.member.uid, seat.report.incarnation, holding)
+        for name, entry in ledger.replicas.items():
+            if name not in self.seats and self._platform.ended(self.gpu, entry.uid):
+                ledger = ledgers.released(ledger, name)
+        return msgspec.structs.replace(ledger, capacity=self.capacity)
+
+    def _planned(self, ledger: Ledger) -> tuple[dict[str, int], float]:
+        room, contenders = ledger.capacity, []
+        for name, entry in ledger.replicas.items():
+            seat, contender = self.seats.get(name), None
+            if seat and seat.report and seat.report.incarnation == entry.incarnation:
+                contender = seat.contender(entry.grant if seat.target is None else seat.target)
+            if contender:
+                contenders.append(contender)
+            else:
+                room -= entry.booking
+        if sum(each.grant for each in contenders) > room:
+            # The last plan counted on bytes that have gone out of reach.
+            contenders = [
+                replace(each, grant=min(each.grant, ledger.replicas[each.name].grant)) for each in contenders
+            ]
+        now = self._clock()
+        planned = plan(room, contenders, now)
+        for each in contenders:
+            self.seats[each.name].plan(each, planned.grants[each.name], now)
+        return planned.grants, planned.again_at
+
+    def _with_turns(self, lease: Lease, before: Ledger, after: Ledger) -> Lease:
+        for name, entry in after.replicas.items():
+            seat, earlier = self.seats.get(name), before.replicas.get(name)
+            footprint = seat.report.footprint if seat and seat.report else None
+            had = 0 if earlier is None else earlier.grant if earlier.incarnation else entry.grant
+            if footprint and had < footprint.minimum <= entry.grant:
+                lease = replace(lease, holder=name, transitions=lease.transitions + 1)
+        return lease
+
+    def _tell(self, ledger: Ledger) -> bool:
+        """Sends each replica what it has yet to take in. True if any has something."""
+        now, pending = self._clock(), False
+        for name, seat in self.seats.items():
+            entry, order = ledger.replicas.get(name), self._order(ledger, seat)
+            if order:
+                seat.tell(order, now)
+                pending = True
+            owes = entry is not None and (entry.booking > entry.grant or (entry.booking and not seat.report))
+            seat.silent_since = (seat.silent_since or now) if owes else None
+        return pending
+
+    def _order(self, ledger: Ledger, seat: Seat) -> Order | None:
+        if seat.report is None:
+            return None
+        holding, entry = seat.report.holdings.get(self.gpu), ledger.replicas.get(seat.member.name)
+        if holding is None or holding.ledger != ledger.origin:
+            return Attach({self.gpu: ledger.origin})
+        if entry and entry.incarnation == seat.report.incarnation and holding.epoch < entry.epoch:
+            return Grant(self.gpu, seat.report.incarnation, entry.epoch, entry.grant)
+        return None

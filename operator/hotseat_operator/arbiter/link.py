@@ -1,0 +1,74 @@
+"""The connection to one engine's control port, dialled again for as long as the replica may be alive."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import aiohttp
+import msgspec
+
+from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, PROTOCOL, Order, Patience, Report
+from hotseat_operator.arbiter.platform import Member
+
+log = logging.getLogger(__name__)
+
+_REDIAL_SECONDS = (0.05, 1.0)
+_decoder = msgspec.json.Decoder(Report)
+
+
+class Link:
+    """Orders sent while it is down are dropped: the arbiter works them out anew from the next report."""
+
+    def __init__(
+        self, client: aiohttp.ClientSession, member: Member, hear: Callable[[Report | None], None]
+    ) -> None:
+        self.member = member
+        self._client = client
+        self._hear = hear
+        self._outbox: asyncio.Queue[Order] | None = None
+
+    def send(self, order: Order) -> None:
+        if self._outbox is not None:
+            self._outbox.put_nowait(order)
+
+    async def run(self) -> None:
+        pause, longest = _REDIAL_SECONDS
+        while True:
+            if self.member.control:
+                try:
+                    await self._converse(self.member.control + CONTROL_PATH)
+                    pause = _REDIAL_SECONDS[0]
+                except* (aiohttp.ClientError, OSError):
+                    pass
+                except* ValueError as errors:
+                    log.error("cannot understand replica %s: %s", self.member.name, errors.exceptions[0])
+                    pause = 10 * longest
+                if self._outbox is not None:
+                    self._outbox = None
+                    self._hear(None)
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.1, longest)
+
+    async def _converse(self, url: str) -> None:
+        async with asyncio.timeout(HEARTBEAT_SECONDS):
+            channel = await self._client.ws_connect(
+                url, heartbeat=HEARTBEAT_SECONDS, params={"uid": self.member.uid}
+            )
+        async with channel, asyncio.TaskGroup() as tasks:
+            self._outbox = asyncio.Queue()
+            self.send(Patience(self.member.terms.timeout))
+            sending = tasks.create_task(_drain(self._outbox, channel))
+            async for message in channel:
+                if message.type == aiohttp.WSMsgType.BINARY:
+                    report = _decoder.decode(message.data)
+                    if report.protocol != PROTOCOL:
+                        raise ValueError(
+                            f"it speaks protocol {report.protocol}, and this operator {PROTOCOL}"
+                        )
+                    self._hear(report)
+            sending.cancel()
+
+
+async def _drain(outbox: asyncio.Queue[Order], channel: aiohttp.ClientWebSocketResponse) -> None:
+    while True:
+        await channel.send_bytes(msgspec.json.encode(await outbox.get()))

@@ -1,0 +1,70 @@
+"""What an arbiter remembers of one replica: its last report, its clocks and its planned grant."""
+
+import math
+from collections.abc import Callable
+
+from hotseat_engine.contract import Order, Report, State
+from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.policy.turns import Contender
+
+RESEND_SECONDS = 1.0
+_WITH_WORKER = {State.LOADING, State.AWAKE, State.DOZING, State.ASLEEP}
+
+
+class Seat:
+    def __init__(self, member: Member, send: Callable[[Order], None], now: float) -> None:
+        self.member = member
+        # None while it cannot be reached.
+        self.report: Report | None = None
+        # The last plan's grant, which the ledger follows as room allows. None: whatever the ledger says.
+        self.target: int | None = None
+        # Since when it has been unreachable, or has owed a confirmation.
+        self.silent_since: float | None = now
+        self._send = send
+        self._sent: tuple[Order | None, float] = (None, -math.inf)
+        self._since = now
+        self._turn_ended = -math.inf
+        self._serving_since: float | None = None
+
+    def hear(self, report: Report | None, now: float) -> None:
+        before, self.report = self.report, report
+        if report is None or before is None or before.incarnation != report.incarnation:
+            self.target, self._sent = None, (None, -math.inf)
+        if report is None:
+            return
+        if report.demand.requests:
+            self._since = now - report.demand.waited
+        elif before is None or before.demand.requests or before.demand.load != report.demand.load:
+            self._since = now
+        if not report.serving:
+            self._serving_since = None
+        elif self._serving_since is None:
+            self._serving_since = now
+
+    def contender(self, grant: int) -> Contender | None:
+        """None until its engine is known well enough to plan for."""
+        report = self.report
+        if report is None or report.footprint is None:
+            return None
+        return Contender(
+            name=self.member.name,
+            footprint=report.footprint,
+            terms=self.member.terms,
+            grant=grant,
+            demand=report.demand,
+            has_worker=report.state in _WITH_WORKER,
+            since=max(self._since, self._turn_ended) if report.demand.any else self._since,
+            serving_since=self._serving_since,
+            wake_seconds=report.wake_seconds,
+        )
+
+    def plan(self, contender: Contender, target: int, now: float) -> None:
+        if target < contender.floor <= contender.grant:
+            self._turn_ended = now
+        self.target = target
+
+    def tell(self, order: Order, now: float) -> None:
+        """Sends an order, unless the same one has only just gone."""
+        if order != self._sent[0] or now >= self._sent[1] + RESEND_SECONDS:
+            self._sent = (order, now)
+            self._send(order)

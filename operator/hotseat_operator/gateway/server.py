@@ -1,0 +1,73 @@
+"""The gateway's HTTP server."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterable
+
+import aiohttp
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    ProcessCollector,
+    generate_latest,
+)
+
+from hotseat_engine.contract import MAX_BODY_BYTES
+from hotseat_operator.gateway.directory import Directory
+from hotseat_operator.gateway.errors import openai_errors
+from hotseat_operator.gateway.relay import MODEL, Relay
+
+
+@contextlib.asynccontextmanager
+async def gateway(
+    directory: Directory, host: str, port: int, *, drain_seconds: float, routes: Iterable[web.RouteDef] = ()
+) -> AsyncIterator[None]:
+    """Serves inside the `with`. On the way out, open requests get `drain_seconds` to finish."""
+    # A held request can be silent for as long as its model's timeout, which the engine enforces.
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=3)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as client:
+        app = _application(directory, Relay(directory, client))
+        app.add_routes(routes)
+        runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds
+        )
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host or None, port, backlog=2048).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+
+def _application(directory: Directory, relay: Relay) -> web.Application:
+    started, registry = int(time.time()), CollectorRegistry()
+    ProcessCollector(registry=registry)
+    answered = Counter(
+        "hotseat_gateway_requests", "Answers to requests", ["model", "code"], registry=registry
+    )
+
+    async def count(request: web.Request, response: web.StreamResponse) -> None:
+        if request.method == "POST":
+            answered.labels(request.get(MODEL, ""), response.status).inc()
+
+    async def models(request: web.Request) -> web.Response:
+        card = {"object": "model", "created": started, "owned_by": "hotseat"}
+        cards = [
+            {"id": name, **card, "max_model_len": each.status.max_model_len}
+            for name, each in directory.listing()
+        ]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def health(request: web.Request) -> web.Response:
+        return web.json_response({"models": len(directory.models)})
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
+    app.on_response_prepare.append(count)
+    app.add_routes([web.get("/v1/models", models), web.get("/health", health), web.get("/metrics", metrics)])
+    app.add_routes(web.post(path, relay.handle) for path in ("/v1/chat/completions", "/v1/completions"))
+    return app

@@ -1,0 +1,1 @@
+"""The cluster adapter: kopf handlers, Pods and Services, the Lease store and the node agent."""

@@ -1,0 +1,191 @@
+"""A model's Pods and Service, as manifests. Pure."""
+
+import functools
+import hashlib
+import json
+import math
+from pathlib import Path
+
+from hotseat_engine.contract import UID_VARIABLE, ModelSize
+from hotseat_operator.api.engine_flags import CLAIM_MOUNT, claim_of, serve_flags, size_flags
+from hotseat_operator.api.fields import seconds
+from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.shared_gpu import SharedGPU, label_value
+from hotseat_operator.health.devices import engine_device
+from hotseat_operator.kube import labels
+from hotseat_operator.kube.client import MODELS, Object
+from hotseat_operator.kube.gpu_access import RESTRICTED_CONTAINER, RESTRICTED_POD, injection, on_nodes
+from hotseat_operator.kube.merge import merged
+from hotseat_operator.kube.settings import Settings
+from hotseat_operator.policy.placement import Placement
+
+CONTAINER = "engine"
+HTTP_PORT = 8000
+CONTROL_PORT = 8001
+_STATE_DIR = Path("/state")
+# A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
+_LINGER_SECONDS = 3
+_SIZING_SECONDS = 600
+_MiB = 2**20
+
+
+def sizing_inputs(model: ModelDeployment, settings: Settings) -> str:
+    spec = model.spec
+    token = spec.hf_token_secret_ref.dump() if spec.hf_token_secret_ref else None
+    return _digest(size_flags(spec), spec.model, token, spec.pod_template, settings.images.engine)
+
+
+def engine_inputs(model: ModelDeployment, settings: Settings) -> str:
+    """Pods are replaced when this changes. How a model shares its GPU is not part of it."""
+    spec = model.spec
+    return _digest(
+        sizing_inputs(model, settings),
+        model.served_names,
+        [spec.sharing.sleep_level, spec.drain_timeout],
+        [spec.gpu.count, spec.gpu.min_memory, spec.gpu.max_memory, spec.sharing.always_awake],
+        settings.gpu.dump(),
+    )
+
+
+def device_flag(gpu: SharedGPU) -> str:
+    return engine_device(gpu.status.device_kind, gpu.status.uuid, gpu.status.capacity_bytes)
+
+
+def sizing_pod(model: ModelDeployment, settings: Settings, nodes: list[str]) -> Object:
+    args = [*size_flags(model.spec), "--output=/dev/termination-log"]
+    spec = {
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": _SIZING_SECONDS,
+        "terminationGracePeriodSeconds": 1,
+    }
+    own = {
+        "metadata": {"annotations": {labels.INPUTS: sizing_inputs(model, settings)}},
+        "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args}]},
+    }
+    defaults = {"resources": {"requests": {"memory": "256Mi"}}}
+    return _pod(model, settings, "sizing", defaults, [own, injection(settings, CONTAINER, None)])
+
+
+def engine_pod(
+    model: ModelDeployment, settings: Settings, size: ModelSize, placement: Placement, gpu: SharedGPU
+) -> Object:
+    args = serve_flags(
+        model,
+        size,
+        device=device_flag(gpu),
+        max_model_len=placement.footprint.max_model_len,
+        host="",
+        port=HTTP_PORT,
+        control_port=CONTROL_PORT,
+        state_dir=_STATE_DIR,
+    )
+    probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
+    defaults = {
+        "resources": {"requests": {"memory": f"{math.ceil(_host_memory(model, placement, gpu) / _MiB)}Mi"}},
+        "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 600},
+        "readinessProbe": probe | {"periodSeconds": 1, "failureThreshold": 10},
+        "livenessProbe": probe | {"periodSeconds": 10, "failureThreshold": 6},
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
+    }
+    container = {
+        "name": CONTAINER,
+        "args": args,
+        "env": [{"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
+        "ports": [
+            {"name": "http", "containerPort": HTTP_PORT},
+            {"name": "control", "containerPort": CONTROL_PORT},
+        ],
+    }
+    grace = math.ceil(seconds(model.spec.drain_timeout)) + _LINGER_SECONDS + 5
+    own = {
+        "metadata": {
+            "labels": {labels.GPU: label_value(gpu.metadata.name)},
+            "annotations": {
+                labels.INPUTS: engine_inputs(model, settings),
+                labels.GPU: gpu.metadata.name,
+                labels.DEVICE: device_flag(gpu),
+                labels.FLOOR: str(placement.floor),
+            },
+        },
+        "spec": on_nodes([gpu.status.node])
+        | {"restartPolicy": "Always", "terminationGracePeriodSeconds": grace, "containers": [container]},
+    }
+    uuid = gpu.status.uuid if gpu.status.device_kind == "cuda" else None
+    return _pod(model, settings, "engine", defaults, [own, injection(settings, CONTAINER, uuid)])
+
+
+def engine_selector(model: ModelDeployment) -> dict[str, str]:
+    return {labels.MODEL_UID: model.metadata.uid or "", labels.ROLE: "engine"}
+
+
+def service(model: ModelDeployment) -> Object:
+    port = {"name": "http", "port": 80, "targetPort": "http", "protocol": "TCP"}
+    return {
+        "metadata": _metadata(model, "model") | {"name": model.service_name},
+        "spec": {"selector": engine_selector(model), "ports": [port]},
+    }
+
+
+def _pod(
+    model: ModelDeployment, settings: Settings, role: str, defaults: Object, own: list[Object]
+) -> Object:
+    """Our defaults, then the user's template, then what the operator must have its way."""
+    spec = model.spec
+    env: list[Object] = [
+        {"name": "HOME", "value": str(_STATE_DIR)},
+        {"name": "TMPDIR", "value": str(_STATE_DIR)},
+    ]
+    volumes: list[Object] = [{"name": "state", "emptyDir": {}}]
+    mounts: list[Object] = [{"name": "state", "mountPath": str(_STATE_DIR)}]
+    if spec.hf_token_secret_ref:
+        env.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": spec.hf_token_secret_ref.dump()}})
+    if claim := claim_of(spec):
+        volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+        mounts.append({"name": "model", "mountPath": CLAIM_MOUNT, "readOnly": True})
+    container = defaults | {
+        "name": CONTAINER,
+        "image": settings.images.engine,
+        "imagePullPolicy": settings.images.pull_policy,
+        "env": env,
+        "volumeMounts": mounts,
+        "securityContext": RESTRICTED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    base = {
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": CONTAINER}},
+        "spec": RESTRICTED_POD
+        | {
+            "containers": [container],
+            "volumes": volumes,
+            "tolerations": settings.pool.tolerations,
+            "imagePullSecrets": settings.images.pull_secrets,
+        },
+    }
+    prefix = model.metadata.name[:48].rstrip("-.") + ("-" if role == "engine" else "-size-")
+    identity = {
+        "metadata": _metadata(model, role) | {"name": None, "generateName": prefix},
+        "spec": {"nodeName": None, "containers": [{"name": CONTAINER, "command": ["hotseat-engine"]}]},
+    }
+    pod: Object = functools.reduce(merged, [base, spec.pod_template, identity, *own])
+    return pod
+
+
+def _metadata(model: ModelDeployment, role: str) -> Object:
+    name, uid = model.metadata.name, model.metadata.uid or ""
+    return {
+        "namespace": model.metadata.namespace,
+        "labels": {labels.ROLE: role, labels.MODEL: label_value(name), labels.MODEL_UID: uid},
+        "annotations": {labels.MODEL: name},
+        "ownerReferences": [MODELS.reference(name, uid) | {"controller": True}],
+    }
+
+
+def _host_memory(model: ModelDeployment, placement: Placement, gpu: SharedGPU) -> int:
+    """Front and worker, and beside them a CPU device's arena, or CUDA's libraries and the pinned image."""
+    if gpu.status.device_kind == "cpu":
+        return 512 * _MiB + placement.floor
+    return 2048 * _MiB + (placement.footprint.weights if model.spec.sharing.sleep_level == 1 else 0)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]

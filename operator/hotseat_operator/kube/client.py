@@ -1,0 +1,163 @@
+"""The Kubernetes API as plain dictionaries. The only module that imports the `kubernetes` client."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import aiohttp
+import yaml
+from kubernetes import aio
+
+from hotseat_operator.api.fields import API_VERSION
+
+Object = dict[str, Any]
+
+_TIMEOUT_SECONDS = 15.0
+# Much of the client has no annotations.
+client: Any = aio.client
+config: Any = aio.config
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name.lower()}s"
+
+    def path(self, namespace: str | None, name: str | None = None) -> str:
+        root = "/apis/" if "/" in self.api_version else "/api/"
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{root}{self.api_version}{scope}/{self.plural}" + (f"/{name}" if name else "")
+
+    def path_of(self, body: Object) -> str:
+        return self.path(body["metadata"].get("namespace"), body["metadata"]["name"])
+
+    def reference(self, name: str, uid: str) -> Object:
+        return {"apiVersion": self.api_version, "kind": self.name, "name": name, "uid": uid}
+
+
+MODELS = Kind(API_VERSION, "ModelDeployment")
+GPUS = Kind(API_VERSION, "SharedGPU")
+PODS = Kind("v1", "Pod")
+SERVICES = Kind("v1", "Service")
+NODES = Kind("v1", "Node")
+EVENTS = Kind("v1", "Event")
+LEASES = Kind("coordination.k8s.io/v1", "Lease")
+DEPLOYMENTS = Kind("apps/v1", "Deployment")
+
+
+class ApiError(Exception):
+    """`status` is 0 where no answer came, and then a write may have landed."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Client:
+    def __init__(self, configuration: Any) -> None:
+        self.server: str = configuration.host
+        self._api: Any = client.ApiClient(configuration)
+
+    @classmethod
+    def in_cluster(cls) -> Self:
+        configuration = client.Configuration()
+        config.load_incluster_config(configuration)
+        return cls(configuration)
+
+    @classmethod
+    async def from_kubeconfig(cls, kubeconfig: str | None, context: str | None) -> Self:
+        configuration = client.Configuration()
+        try:
+            await config.load_kube_config(kubeconfig, context, configuration, persist_config=False)
+        except (config.ConfigException, OSError, yaml.YAMLError) as error:
+            raise ApiError(0, f"cannot use kubeconfig {kubeconfig or '(the default)'}: {error}") from None
+        return cls(configuration)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._api.close()
+
+    async def get(self, kind: Kind, namespace: str | None, name: str) -> Object | None:
+        try:
+            return await self._call("GET", kind.path(namespace, name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def list(self, kind: Kind, *, namespace: str | None = None, labels: str | None = None) -> Object:
+        return await self._call(
+            "GET", kind.path(namespace), query={"labelSelector": labels} if labels else {}
+        )
+
+    async def create(self, kind: Kind, body: Object) -> Object:
+        path = kind.path(body["metadata"].get("namespace"))
+        return await self._call("POST", path, _typed(kind, body), query={"fieldValidation": "Strict"})
+
+    async def merge(self, kind: Kind, patch: Object) -> Object:
+        """A `uid` or `resourceVersion` in the patch's metadata must match the object's."""
+        return await self._call("PATCH", kind.path_of(patch), patch, "application/merge-patch+json")
+
+    async def apply(self, kind: Kind, body: Object, manager: str) -> Object:
+        """Server-side apply: to the status if `body` has one, else to the object."""
+        path = kind.path_of(body) + ("/status" if "status" in body else "")
+        query = {"fieldManager": manager, "force": "true"}
+        return await self._call("PATCH", path, _typed(kind, body), "application/apply-patch+yaml", query)
+
+    async def set_status(self, kind: Kind, body: Object, status: Object) -> Object:
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": body["metadata"]["uid"]},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        return await self._call("PATCH", f"{kind.path_of(body)}/status", patch, "application/json-patch+json")
+
+    async def delete(self, kind: Kind, body: Object, *, grace_seconds: int | None = None) -> Object | None:
+        """Deletes this very object, and not a later one of its name. None if it had gone already."""
+        options = {"preconditions": {"uid": body["metadata"]["uid"]}, "gracePeriodSeconds": grace_seconds}
+        try:
+            return await self._call("DELETE", kind.path_of(body), options)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            return None
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        content_type: str = "application/json",
+        query: dict[str, str] | None = None,
+    ) -> Object:
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Content-Type": content_type, "Accept": "application/json"},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._api.call_api(
+                *request, _request_timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
+            )
+            content = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise ApiError(0, f"no answer from {self.server}: {error or 'timed out'}") from error
+        try:
+            answer: Object = json.loads(content)
+        except ValueError:
+            raise ApiError(response.status, content.decode(errors="replace").strip()[:200]) from None
+        if response.status >= 400:
+            raise ApiError(response.status, answer.get("message", f"HTTP {response.status}"))
+        return answer
+
+
+def _typed(kind: Kind, body: Object) -> Object:
+    return {"apiVersion": kind.api_version, "kind": kind.name} | body

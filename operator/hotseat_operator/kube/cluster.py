@@ -1,0 +1,213 @@
+"""The operator's view of the cluster. Each change in it reaches the fleet, and queues what depends on it."""
+
+import asyncio
+import logging
+
+from pydantic import ValidationError
+
+from hotseat_operator.api.conditions import holds
+from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.kube import labels
+from hotseat_operator.kube.builders import CONTROL_PORT
+from hotseat_operator.kube.client import GPUS, LEASES, MODELS, NODES, PODS, SERVICES, Client, Object
+from hotseat_operator.kube.gpu_access import reserved_uuid
+from hotseat_operator.kube.leases import ClusterPlatform
+from hotseat_operator.kube.mirror import Mirror, key_of
+from hotseat_operator.kube.pod_state import base_url, has_ended, is_leaving, is_ready
+from hotseat_operator.kube.queue import WorkQueue
+from hotseat_operator.kube.settings import Settings
+from hotseat_operator.policy.placement import Resident, Site
+from hotseat_operator.policy.terms import Terms
+
+log = logging.getLogger(__name__)
+
+# Status follows a swap this much later, so that it is off the swap's path and a burst is one write.
+STATUS_DELAY_SECONDS = 0.5
+
+
+def parse_model(body: Object) -> ModelDeployment | None:
+    try:
+        return ModelDeployment.model_validate(body)
+    except ValidationError as error:
+        log.error("%s does not match this version's schema; are the CRDs current? %s", key_of(body), error)
+        return None
+
+
+class Cluster:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self.client = client
+        self.settings = settings
+        self.platform = ClusterPlatform(client, settings.namespace, lambda name: self.gpus.get(name))
+        self.fleet: Fleet
+        self.model_queue, self.gpu_queue, self.node_queue = WorkQueue(), WorkQueue(), WorkQueue()
+        self.placing = asyncio.Lock()
+        self.models: dict[str, ModelDeployment] = {}
+        self.gpus: dict[str, SharedGPU] = {}
+        pool = ",".join(f"{name}={value}" for name, value in settings.pool.node_selector.items())
+        self.nodes = Mirror(NODES, self._node_changed, labels=pool or None)
+        self.gpu_objects = Mirror(GPUS, self._gpu_changed)
+        self.model_objects = Mirror(MODELS, self._model_changed)
+        self.pods = Mirror(PODS, self._pod_changed, labels=labels.ROLE, group_by=self._pod_group)
+        self.services = Mirror(SERVICES, self._service_changed, labels=labels.ROLE, group_by=_model_uid)
+        self._leases = Mirror(LEASES, self._lease_changed, labels=labels.ROLE)
+        self._offers: dict[str, object] = {}
+
+    @property
+    def mirrors(self) -> list[Mirror]:
+        return [self.nodes, self.gpu_objects, self.model_objects, self.pods, self.services, self._leases]
+
+    def pods_of(self, model: ModelDeployment, role: str) -> list[Object]:
+        return self.pods.group(f"{model.metadata.namespace}/{role}/{model.metadata.uid}")
+
+    def reservations(self, node: str) -> list[Object]:
+        return self.pods.group(f"{self.settings.namespace}/reservation/{node}")
+
+    def reservation(self, gpu: SharedGPU) -> str | None:
+        holding = (pod for pod in self.reservations(gpu.status.node) if reserved_uuid(pod) == gpu.status.uuid)
+        return next((pod["metadata"]["name"] for pod in holding), None)
+
+    def pooled(self, name: str) -> SharedGPU | None:
+        """The GPU, if it is ours to use. Engines leave one that is not, at once."""
+        gpu = self.gpus.get(name)
+        if gpu is None or gpu.status.node not in self.nodes.objects:
+            return None
+        return gpu if gpu.status.device_kind == "cpu" or self.reservation(gpu) else None
+
+    def in_service(self, name: str) -> SharedGPU | None:
+        """The GPU, if replicas may stay on it."""
+        gpu = self.pooled(name)
+        return gpu if gpu and not gpu.spec.unschedulable and holds(gpu.status.conditions, "Healthy") else None
+
+    def sites(self, *, besides: list[Object]) -> list[Site]:
+        """The GPUs that take new replicas, with their residents other than these Pods."""
+        residents: dict[str, list[Resident]] = {name: [] for name in self.gpus if self._takes_replicas(name)}
+        ignored = set(map(key_of, besides))
+        for key, pod in self.pods.objects.items():
+            member = self.fleet.member(key)
+            if member and member.gpu in residents and not is_leaving(pod) and key not in ignored:
+                floor = labels.annotation(pod, labels.FLOOR)
+                resident = Resident(
+                    _model_key(pod), int(floor) if floor.isdecimal() else 0, member.terms.always_awake
+                )
+                residents[member.gpu].append(resident)
+        return [
+            Site(
+                name,
+                gpu.status.device_kind,
+                gpu.status.capacity_bytes,
+                gpu.metadata.labels,
+                tuple(residents[name]),
+            )
+            for name, gpu in self.gpus.items()
+            if name in residents
+        ]
+
+    def heard(self, gpu: str, replicas: list[str]) -> None:
+        """The fleet's listener."""
+        self.gpu_queue.add(gpu, STATUS_DELAY_SECONDS)
+        self._offer_changed(gpu)
+        for replica in replicas:
+            if pod := self.pods.objects.get(replica):
+                self.model_queue.add(_model_key(pod), STATUS_DELAY_SECONDS)
+
+    def _takes_replicas(self, name: str) -> bool:
+        gpu = self.in_service(name)
+        if gpu is None or self.fleet.lease(name) is None:
+            return False
+        node = self.nodes.objects[gpu.status.node]
+        return is_ready(node) and not node["spec"].get("unschedulable")
+
+    def _offer_changed(self, name: str) -> None:
+        """Has every model looked at again, if this GPU is now usable in another way."""
+        gpu = self.pooled(name)
+        offer = gpu and (
+            gpu.metadata.labels,
+            gpu.status.capacity_bytes,
+            bool(self.in_service(name)),
+            self._takes_replicas(name),
+        )
+        if offer != self._offers.pop(name, None):
+            for key in self.models:
+                self.model_queue.add(key, STATUS_DELAY_SECONDS)
+        if offer:
+            self._offers[name] = offer
+
+    def _node_changed(self, body: Object, gone: bool) -> None:
+        self._touch_node(body["metadata"]["name"])
+
+    def _touch_node(self, node: str) -> None:
+        self.node_queue.add(node)
+        for name, gpu in self.gpus.items():
+            if gpu.status.node == node:
+                self.gpu_queue.add(name)
+                self._offer_changed(name)
+
+    def _gpu_changed(self, body: Object, gone: bool) -> None:
+        gpu = SharedGPU.model_validate(body)
+        name = gpu.metadata.name
+        if gone or not gpu.status.uuid:
+            self.gpus.pop(name, None)
+            self.fleet.drop_gpu(name)
+        else:
+            self.gpus[name] = gpu
+            self.fleet.set_gpu(name, gpu.status.capacity_bytes)
+            self.gpu_queue.add(name, STATUS_DELAY_SECONDS)
+        self._offer_changed(name)
+
+    def _model_changed(self, body: Object, gone: bool) -> None:
+        before = self.models.pop(key_of(body), None)
+        if not gone and not is_leaving(body) and (model := parse_model(body)):
+            self.models[model.key] = model
+            # A change to the status alone is our own write, as a rule.
+            same = before and before.metadata.generation == model.metadata.generation
+            self.model_queue.add(model.key, STATUS_DELAY_SECONDS if same else 0)
+            for pod in self.pods_of(model, "engine"):
+                self._enrol(pod, gone=False)
+
+    def _pod_changed(self, pod: Object, gone: bool) -> None:
+        role = labels.label(pod, labels.ROLE)
+        if role == "reservation":
+            self._touch_node(labels.annotation(pod, labels.NODE))
+            return
+        if role == "engine":
+            self._enrol(pod, gone=gone)
+        self.model_queue.add(_model_key(pod))
+
+    def _enrol(self, pod: Object, *, gone: bool) -> None:
+        name, uid = key_of(pod), pod["metadata"]["uid"]
+        if has_ended(pod):
+            self.platform.saw_end(uid)
+        if gone or has_ended(pod):
+            self.fleet.drop_member(name)
+            self.gpu_queue.add(labels.annotation(pod, labels.GPU), STATUS_DELAY_SECONDS)
+            return
+        # A Pod that outlives its model still needs turns, to finish its requests.
+        model, known = self.models.get(_model_key(pod)), self.fleet.member(name)
+        terms = Terms.of(model.spec) if model else known.terms if known else Terms()
+        self.fleet.set_member(
+            Member(name, uid, labels.annotation(pod, labels.GPU), terms, base_url(pod, CONTROL_PORT))
+        )
+
+    def _service_changed(self, service: Object, gone: bool) -> None:
+        self.model_queue.add(_model_key(service))
+
+    def _lease_changed(self, lease: Object, gone: bool) -> None:
+        if gone and (arbiter := self.fleet.arbiters.get(lease["metadata"]["name"])):
+            arbiter.doubt()
+
+    @staticmethod
+    def _pod_group(pod: Object) -> str:
+        role = labels.label(pod, labels.ROLE)
+        owner = labels.annotation(pod, labels.NODE) if role == "reservation" else _model_uid(pod)
+        return f"{pod['metadata']['namespace']}/{role}/{owner}"
+
+
+def _model_uid(body: Object) -> str:
+    return labels.label(body, labels.MODEL_UID)
+
+
+def _model_key(body: Object) -> str:
+    return f"{body['metadata']['namespace']}/{labels.annotation(body, labels.MODEL)}"

@@ -1,0 +1,33 @@
+"""Kubernetes Events. They are news, not state, so one that cannot be written is only logged."""
+
+import logging
+from datetime import UTC, datetime
+
+from hotseat_operator.kube.client import EVENTS, ApiError, Client, Object
+from hotseat_operator.kube.mirror import key_of
+
+log = logging.getLogger(__name__)
+
+
+async def record(client: Client, about: Object, reason: str, message: str, *, warning: bool = False) -> None:
+    log.log(logging.WARNING if warning else logging.INFO, "%s: %s: %s", key_of(about), reason, message)
+    metadata, now = about["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    subject = {name: metadata[name] for name in ("namespace", "name", "uid") if name in metadata}
+    event = {
+        "metadata": {
+            "namespace": metadata.get("namespace", "default"),
+            "generateName": f"{metadata['name'][:200]}-",
+        },
+        "involvedObject": subject | {"apiVersion": about["apiVersion"], "kind": about["kind"]},
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message[:1024],
+        "source": {"component": "hotseat-operator"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        await client.create(EVENTS, event)
+    except ApiError as error:
+        log.info("could not record that Event: %s", error)

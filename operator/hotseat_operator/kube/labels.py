@@ -1,0 +1,26 @@
+"""The labels and annotations on what the operator makes."""
+
+from hotseat_operator.api.fields import GROUP
+from hotseat_operator.kube.client import Object
+
+# On all of it: engine, sizing or reservation for a Pod, model for a Service, and ledger for a Lease.
+ROLE = f"{GROUP}/role"
+MODEL = f"{GROUP}/model"
+MODEL_UID = f"{GROUP}/model-uid"
+# As a label these are cut to 63 characters, and as an annotation whole.
+GPU = f"{GROUP}/gpu"
+NODE = f"{GROUP}/node"
+
+# A hash of what a Pod was made from.
+INPUTS = f"{GROUP}/inputs"
+DEVICE = f"{GROUP}/device"
+FLOOR = f"{GROUP}/floor-bytes"
+LEDGER = f"{GROUP}/ledger"
+
+
+def label(body: Object, name: str) -> str:
+    return str(body["metadata"].get("labels", {}).get(name, ""))
+
+
+def annotation(body: Object, name: str) -> str:
+    return str(body["metadata"].get("annotations", {}).get(name, ""))

@@ -1,0 +1,36 @@
+"""Merges Pod templates as Kubernetes' strategic merge would, without its directives."""
+
+from typing import Any
+
+# How items of these lists are told apart. Other lists of objects are joined, and the rest replaced.
+_KEYS = {
+    "containers": "name",
+    "initContainers": "name",
+    "env": "name",
+    "volumes": "name",
+    "imagePullSecrets": "name",
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+}
+# Their items hold one of several forms, which must not be mixed.
+_WHOLE_ITEMS = {"env", "volumes"}
+_REPLACED = {"nodeSelectorTerms"}
+
+
+def merged(base: Any, over: Any, field: str = "") -> Any:
+    """`over` wins, and a null in it removes the field."""
+    if isinstance(base, dict) and isinstance(over, dict):
+        both = base | {name: merged(base.get(name), value, name) for name, value in over.items()}
+        return {name: value for name, value in both.items() if value is not None}
+    lists_of_objects = (
+        isinstance(base, list) and isinstance(over, list) and all(isinstance(i, dict) for i in base + over)
+    )
+    if not lists_of_objects or field in _REPLACED:
+        return over
+    if field not in _KEYS:
+        return base + [item for item in over if item not in base]
+    items = {str(item.get(_KEYS[field])): item for item in base}
+    for item in over:
+        key = str(item.get(_KEYS[field]))
+        items[key] = item if field in _WHOLE_ITEMS else merged(items.get(key), item)
+    return list(items.values())

@@ -1,0 +1,91 @@
+"""A local copy of one kind of object, fed by watches, by whole listings, and by our own writes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from hotseat_operator.kube.client import Client, Kind, Object
+
+# A deleted object is remembered for longer than any news of it can be under way.
+_TOMBSTONE_SECONDS = 600
+
+
+def key_of(body: Object) -> str:
+    metadata = body["metadata"]
+    return (
+        f"{metadata['namespace']}/{metadata['name']}" if metadata.get("namespace") else str(metadata["name"])
+    )
+
+
+def _version(body: Object) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+class Mirror:
+    """The three sources race, so it takes news in any order and keeps the latest.
+
+    `listener` hears of each object that changed, and whether it is gone.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        listener: Callable[[Object, bool], None],
+        *,
+        labels: str | None = None,
+        group_by: Callable[[Object], str] = lambda body: "",
+    ) -> None:
+        self.kind = kind
+        self.labels = labels
+        self.objects: dict[str, Object] = {}
+        self._listener = listener
+        self._group_by = group_by
+        self._groups: defaultdict[str, dict[str, Object]] = defaultdict(dict)
+        self._deleted: dict[str, float] = {}
+
+    def group(self, name: str) -> list[Object]:
+        """Oldest first."""
+        members = self._groups.get(name, {}).values()
+        return sorted(members, key=lambda body: (body["metadata"]["creationTimestamp"], key_of(body)))
+
+    def put(self, body: Object) -> None:
+        key, uid = key_of(body), body["metadata"]["uid"]
+        known = self.objects.get(key)
+        if uid in self._deleted or (known and _version(known) >= _version(body)):
+            return
+        if known and known["metadata"]["uid"] != uid:
+            self.remove(known)
+        self._forget(key)
+        # kopf adds these to what it lists, and a plain listing lacks them.
+        body = {"apiVersion": self.kind.api_version, "kind": self.kind.name} | body
+        body["metadata"] = {
+            name: value for name, value in body["metadata"].items() if name != "managedFields"
+        }
+        self.objects[key] = self._groups[self._group_by(body)][key] = body
+        self._listener(body, False)
+
+    def remove(self, body: Object) -> None:
+        key, uid = key_of(body), body["metadata"]["uid"]
+        self._deleted[uid] = time.monotonic()
+        if key in self.objects and self.objects[key]["metadata"]["uid"] == uid:
+            self._forget(key)
+            self._listener(body, True)
+
+    async def refresh(self, client: Client) -> None:
+        """Lists everything. A watch that had to start over never tells of what was deleted meanwhile."""
+        listing = await client.list(self.kind, labels=self.labels)
+        listed = {key_of(body) for body in listing["items"]}
+        for key, known in list(self.objects.items()):
+            if key not in listed and _version(known) <= _version(listing):
+                self.remove(known)
+        for body in listing["items"]:
+            self.put(body)
+        horizon = time.monotonic() - _TOMBSTONE_SECONDS
+        self._deleted = {uid: when for uid, when in self._deleted.items() if when > horizon}
+
+    def _forget(self, key: str) -> None:
+        if body := self.objects.pop(key, None):
+            group = self._group_by(body)
+            del self._groups[group][key]
+            if not self._groups[group]:
+                del self._groups[group]

@@ -1,0 +1,87 @@
+"""Runs kopf, whose handlers keep the mirrors current. The only module that imports it."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import kopf
+
+from hotseat_operator.kube.client import ApiError, Client
+from hotseat_operator.kube.mirror import Mirror
+
+log = logging.getLogger(__name__)
+
+RESYNC_SECONDS = 120.0
+
+
+async def watching(
+    client: Client,
+    mirrors: list[Mirror],
+    work: Callable[[], Coroutine[Any, Any, None]],
+    liveness: str | None = None,
+) -> None:
+    """Runs `work` once the mirrors are whole, until a signal. If either side fails, so does the process."""
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    # Without these, a connection that has silently died is waited on for ever.
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    settings.watching.connect_timeout = 15
+    kopf.on.login(registry=registry)(kopf.login_with_service_account)
+    for mirror in mirrors:
+        _follow(mirror, registry, settings)
+    # kopf looks up the user's name otherwise, and fails under a UID that has none.
+    os.environ.setdefault("POD_ID", os.uname().nodename)
+
+    await _refresh(client, mirrors)
+    async with asyncio.TaskGroup() as tasks:
+        background = [tasks.create_task(work()), tasks.create_task(_resync(client, mirrors))]
+        # Only event handlers are used, so kopf adds no finalizer or annotation to anything.
+        watchers = await kopf.spawn_tasks(
+            registry=registry,
+            settings=settings,
+            standalone=True,
+            clusterwide=True,
+            liveness_endpoint=liveness,
+        )
+        done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+        for task in background:
+            task.cancel()
+    for watcher in watchers:
+        watcher.cancel()
+    await asyncio.wait(watchers, timeout=5)
+    for watcher in done:
+        watcher.result()
+
+
+def _follow(mirror: Mirror, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
+    resource = (mirror.kind.api_version, mirror.kind.plural)
+    if mirror.labels:
+        settings.watching.label_selectors[resource] = mirror.labels
+
+    @kopf.on.event(*resource, registry=registry, id=mirror.kind.plural)
+    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+        (mirror.remove if event["type"] == "DELETED" else mirror.put)(dict(event["object"]))
+
+
+async def _resync(client: Client, mirrors: list[Mirror]) -> None:
+    # The first comes early, for what was deleted between the first listing and the start of the watches.
+    pause = 10.0
+    while True:
+        await asyncio.sleep(pause)
+        await _refresh(client, mirrors)
+        pause = RESYNC_SECONDS
+
+
+async def _refresh(client: Client, mirrors: list[Mirror]) -> None:
+    for mirror in mirrors:
+        while True:
+            try:
+                await mirror.refresh(client)
+                break
+            except ApiError as error:
+                log.warning("cannot list %s, and will try again: %s", mirror.kind.plural, error)
+                await asyncio.sleep(2)

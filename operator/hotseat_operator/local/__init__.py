@@ -1,0 +1,1 @@
+"""The one-machine adapter, `hotseat up`: subprocesses for Pods, and memory for Leases."""

@@ -1,0 +1,69 @@
+"""The devices that `hotseat up` deals out, from its `--device` flags."""
+
+import os
+import re
+import socket
+from pathlib import Path
+
+from hotseat_engine.contract import parse_size
+from hotseat_operator.api.shared_gpu import gpu_name
+from hotseat_operator.health.devices import Device, ProbeFailed, cpu_device, list_gpus
+from hotseat_operator.local.errors import CannotStart
+
+
+def node_name() -> str:
+    return socket.gethostname().partition(".")[0].lower()
+
+
+async def choose_devices(flags: list[str]) -> dict[str, Device]:
+    """By name. With no flag: every visible GPU, else one CPU device of half the available memory."""
+    sizes = [_cpu_size(flag) for flag in flags if flag.partition(":")[0] == "cpu"]
+    named = [flag for flag in flags if flag.partition(":")[0] != "cpu"]
+    if bad := [flag for flag in named if not re.fullmatch(r"cuda:\d+|GPU-[0-9a-fA-F-]+", flag)]:
+        raise CannotStart(f"--device {bad[0]} is not cuda:N, a GPU's UUID or cpu:SIZE")
+    visible = await _visible_gpus(required=bool(named)) if named or not flags else []
+    gpus = [_pick(visible, flag) for flag in named] if flags else visible
+    if not gpus and not sizes:
+        sizes = [_half_of_memory()]
+    node = node_name()
+    cpus = {f"cpu-{index}": cpu_device(node, index, size) for index, size in enumerate(sizes)}
+    return {gpu_name(node, gpu.uuid): gpu for gpu in gpus} | cpus
+
+
+async def _visible_gpus(*, required: bool) -> list[Device]:
+    try:
+        gpus = await list_gpus()
+    except FileNotFoundError:
+        if required:
+            raise CannotStart("this machine has no nvidia-smi, so no GPU; try --device cpu:4Gi") from None
+        return []
+    except ProbeFailed as error:
+        raise CannotStart(f"{error}. To do without a GPU, use --device cpu:SIZE.") from None
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return gpus
+    names = [name.strip() for name in allowed.split(",") if name.strip()]
+    return [gpu for name in names for gpu in gpus if name == str(gpu.index) or gpu.uuid.startswith(name)]
+
+
+def _pick(visible: list[Device], flag: str) -> Device:
+    for position, gpu in enumerate(visible):
+        if flag in (f"cuda:{position}", gpu.uuid):
+            return gpu
+    known = ", ".join(f"cuda:{position} ({gpu.uuid})" for position, gpu in enumerate(visible)) or "none"
+    raise CannotStart(f"--device {flag} is not a visible GPU; those are: {known}")
+
+
+def _cpu_size(flag: str) -> int:
+    try:
+        size = _half_of_memory() if flag == "cpu" else parse_size(flag.removeprefix("cpu:"))
+    except ValueError as error:
+        raise CannotStart(f"--device {flag}: {error}") from None
+    if size < 2**20:
+        raise CannotStart(f"--device {flag} is only {size} bytes; give it a unit, as in cpu:900Mi")
+    return size
+
+
+def _half_of_memory() -> int:
+    kibibytes = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+    return int(kibibytes) // 2048 * 2**20

@@ -1,0 +1,65 @@
+"""`hotseat-engine` as a child process, which never outlives `hotseat up`."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import sysconfig
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import AsyncIterator
+
+from hotseat_engine.contract import Sizing
+from hotseat_operator.api.engine_flags import size_flags
+from hotseat_operator.api.model_deployment import Spec
+from hotseat_operator.policy.sizing import sizing_from
+
+HOST = "127.0.0.1"
+_EXIT_SECONDS = 5.0
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+@contextlib.asynccontextmanager
+async def engine(flags: list[str], environment: dict[str, str]) -> AsyncIterator[Process]:
+    """Its output is in its pipes. On the way out it is ended and reaped."""
+    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    process = await asyncio.create_subprocess_exec(
+        shutil.which("hotseat-engine", path=search) or "hotseat-engine",
+        *flags,
+        env=os.environ | environment,
+        stdin=DEVNULL,
+        stdout=PIPE if flags[0] == "size" else DEVNULL,
+        stderr=PIPE,
+        limit=2**24,
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def size(spec: Spec) -> Sizing:
+    async with engine(size_flags(spec), {}) as process:
+        output, complaint = await process.communicate()
+        return sizing_from(output.decode(), complaint.decode(errors="replace"), await process.wait())
+
+
+def free_ports(count: int, taken: set[int]) -> list[int]:
+    """Ports that are free now, and are not in `taken`, which they join."""
+    ports: list[int] = []
+    while len(ports) < count:
+        with socket.create_server((HOST, 0)) as probe:
+            if (port := probe.getsockname()[1]) not in taken:
+                taken.add(port)
+                ports.append(port)
+    return ports

@@ -1,0 +1,59 @@
+"""The state folder of `hotseat up`: a lock for each GPU, and a scratch folder for each run."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from hotseat_operator.local.errors import CannotStart
+
+FORMAT = 1
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "hotseat" / "up"
+
+
+@contextlib.contextmanager
+def run_folder(state_dir: Path, gpus: list[str]) -> Iterator[Path]:
+    """Holds these GPUs' locks, since two arbiters on one GPU would each deal out all of it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            state_dir.mkdir(parents=True, exist_ok=True)
+            # Held while setting up, so that no run sweeps away another's folder before that is locked.
+            with contextlib.ExitStack() as setting_up:
+                _lock(state_dir, setting_up, wait=True)
+                _check_format(state_dir / "format")
+                for gpu in gpus:
+                    (state_dir / f"{gpu}.lock").touch()
+                    if not _lock(state_dir / f"{gpu}.lock", stack):
+                        raise CannotStart(f"another `hotseat up` is using {gpu}")
+                for abandoned in state_dir.glob("hotseat-run-*"):
+                    if _lock(abandoned, setting_up):
+                        shutil.rmtree(abandoned, ignore_errors=True)
+                folder = Path(tempfile.mkdtemp(prefix="hotseat-run-", dir=state_dir))
+                _lock(folder, stack)
+        except OSError as error:
+            raise CannotStart(f"cannot use state folder {state_dir}: {error}. Try --state-dir.") from None
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+def _check_format(marker: Path) -> None:
+    if not marker.exists():
+        marker.write_text(f"{FORMAT}\n")
+    if (found := marker.read_text().strip()) != str(FORMAT):
+        raise CannotStart(f"state folder {marker.parent} has format {found}, and this version reads {FORMAT}")
+
+
+def _lock(path: Path, stack: contextlib.ExitStack, *, wait: bool = False) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    return True

@@ -1,0 +1,27 @@
+"""Leases in memory. Engines do not outlive `hotseat up`, so neither need their ledger."""
+
+import uuid
+from dataclasses import replace
+
+from hotseat_operator.arbiter.platform import Lease
+
+
+class MemoryPlatform:
+    def __init__(self) -> None:
+        self._leases: dict[str, Lease] = {}
+
+    async def read(self, gpu: str) -> Lease:
+        return self._leases.setdefault(gpu, Lease(str(uuid.uuid4()), "0"))
+
+    async def write(self, gpu: str, lease: Lease) -> Lease:
+        # Each GPU's arbiter is the only writer of its Lease, so there is nothing to compare.
+        self._leases[gpu] = replace(lease, version=str(int(lease.version) + 1))
+        return self._leases[gpu]
+
+    async def alive(self, gpu: str) -> dict[str, str]:
+        """Asked only as the ledger begins, when nothing has had a grant."""
+        return {}
+
+    def ended(self, gpu: str, uid: str) -> bool:
+        """A replica lasts as long as `hotseat up` does: an engine that dies is started again."""
+        return False

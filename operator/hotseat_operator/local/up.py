@@ -1,0 +1,71 @@
+"""`hotseat up`: the arbiter, the engines and the gateway, on this machine until a signal."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.overview import Overview
+from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.gateway.server import gateway
+from hotseat_operator.local.devices import choose_devices
+from hotseat_operator.local.errors import CannotStart
+from hotseat_operator.local.machine import Machine
+from hotseat_operator.local.state_dir import run_folder
+from hotseat_operator.local.store import MemoryPlatform
+
+STATUS_PATH = "/status"
+_SHOW_SECONDS = 0.1
+
+
+async def up(
+    models: list[ModelDeployment],
+    device_flags: list[str],
+    host: str,
+    port: int,
+    state_dir: Path,
+    show: Callable[[Overview], None],
+) -> None:
+    stopping, changed = asyncio.Event(), asyncio.Event()
+
+    def stop() -> None:
+        stopping.set()
+        changed.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    devices = await choose_devices(device_flags)
+    with run_folder(
+        state_dir, [device.uuid for device in devices.values() if device.kind == "cuda"]
+    ) as folder:
+        machine = Machine(models, devices, folder, changed.set)
+
+        async def status(request: web.Request) -> web.Response:
+            return web.json_response(machine.overview().model_dump(mode="json", by_alias=True))
+
+        async with contextlib.AsyncExitStack() as serving:
+            routes = [web.get(STATUS_PATH, status)]
+            try:
+                await serving.enter_async_context(
+                    gateway(machine.directory, host, port, drain_seconds=0.1, routes=routes)
+                )
+            except OSError as error:
+                raise CannotStart(
+                    f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
+                ) from None
+            async with Fleet.running(MemoryPlatform(), machine.heard) as fleet, asyncio.TaskGroup() as tasks:
+                running = tasks.create_task(machine.run(fleet))
+                while not stopping.is_set() and not machine.hopeless:
+                    await changed.wait()
+                    await asyncio.sleep(_SHOW_SECONDS)
+                    changed.clear()
+                    show(machine.overview())
+                # Requests end first, so that the engines have none to drain.
+                await serving.aclose()
+                running.cancel()
+    if not stopping.is_set():
+        raise CannotStart("no model can be served")

@@ -1,0 +1,1 @@
+"""Placement, turn-taking and conditions: pure functions, with the clock passed in."""

@@ -1,0 +1,110 @@
+"""A model's status, from what is known of its replicas and of what stands in its way."""
+
+from dataclasses import dataclass
+
+from hotseat_engine.contract import Problem, Report, State
+from hotseat_operator.api.conditions import Condition, stamped
+from hotseat_operator.api.model_deployment import ModelDeployment, ReplicaStatus, Status
+
+# From the quickest to answer a request to the slowest.
+_SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING, State.PENDING, State.FAILED]
+SIZING = Problem("Sizing", "reading the model's config and sizes", transient=True)
+UNDER_WAY = {SIZING.reason, "Starting", "Loading"}
+
+
+@dataclass(frozen=True)
+class ReplicaFacts:
+    name: str
+    gpu: str
+    url: str | None
+    report: Report | None
+    grant: int
+    # It runs the present spec, on a GPU in service.
+    current: bool = True
+    # Why its Pod or process is not running.
+    trouble: Problem | None = None
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.url and self.report and self.report.loaded and self.report.state != State.FAILED)
+
+    @property
+    def state(self) -> State:
+        return self.report.state if self.report else State.PENDING
+
+    @property
+    def hindrance(self) -> Problem:
+        """Why it is not ready."""
+        report = self.report
+        if report is None:
+            return self.trouble or Problem("Starting", "its engine is starting")
+        if report.state == State.FAILED and report.problem:
+            return report.problem
+        waits = "waiting for its turn to load" if report.state == State.PENDING else "loading its weights"
+        return Problem("Loading", report.progress or waits)
+
+
+def speed(state: str) -> int:
+    return _SPEED.index(State(state)) if state in _SPEED else len(_SPEED)
+
+
+def summarize(
+    model: ModelDeployment,
+    replicas: list[ReplicaFacts],
+    *,
+    unplaced: Problem | None,
+    unexposed: Problem | None = None,
+) -> Status:
+    """`unplaced` is why a replica could not be started, and `unexposed` why there is no Service."""
+    wanted = model.spec.replicas
+    ready = [replica for replica in replicas if replica.ready]
+    done = sum(replica.current for replica in ready) >= wanted
+    hindrances = [replica.hindrance for replica in replicas if replica.current and not replica.ready]
+    causes = [cause for cause in (unexposed, unplaced, *hindrances) if cause]
+    # A cause that needs a person is told before one that will pass.
+    cause = min(causes, key=lambda each: each.reason in UNDER_WAY, default=None)
+    if cause is None and not done:
+        cause = Problem("Starting", "its engine is starting")
+    stalled = cause if cause and cause.reason not in UNDER_WAY else None
+    faults = [replica.report.problem for replica in ready if replica.report and replica.report.problem]
+    lengths = [r.report.footprint.max_model_len for r in replicas if r.report and r.report.footprint]
+
+    if ready and not unexposed:
+        is_ready = Condition.of("Ready", True, "Ready", f"{len(ready)} of {wanted} replicas can serve")
+    else:
+        is_ready = _because("Ready", False, cause or Problem("ScaledToZero", "spec.replicas is 0"))
+    conditions = [
+        is_ready,
+        _because("Scheduled", False, unplaced) if unplaced else Condition.of("Scheduled", True, "Scheduled"),
+        _because("Progressing", not stalled, cause)
+        if cause
+        else Condition.of("Progressing", False, "Complete"),
+        _degraded(next(iter(faults), stalled) if ready else None),
+    ]
+    return Status(
+        observed_generation=model.metadata.generation,
+        max_model_len=min(lengths, default=None),
+        state=min((replica.state for replica in replicas), key=speed, default=None),
+        conditions=stamped(conditions, model.status.conditions, model.metadata.generation),
+        replicas=[_replica_status(replica) for replica in replicas],
+        replica_count=len(replicas),
+    )
+
+
+def _because(type: str, holds: bool, cause: Problem) -> Condition:
+    return Condition.of(type, holds, cause.reason, cause.message)
+
+
+def _degraded(cause: Problem | None) -> Condition:
+    return _because("Degraded", True, cause) if cause else Condition.of("Degraded", False, "AsExpected")
+
+
+def _replica_status(replica: ReplicaFacts) -> ReplicaStatus:
+    return ReplicaStatus(
+        pod=replica.name,
+        gpus=[replica.gpu],
+        state=replica.state,
+        grant_bytes=replica.grant,
+        requests=replica.report.demand.requests if replica.report else 0,
+        url=replica.url,
+    )
