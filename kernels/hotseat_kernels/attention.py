@@ -228,4 +228,4 @@ def _tiling(width: int, dtype: torch.dtype) -> tuple[int, int, int]:
     """Queries and keys in a tile, and warps: chosen to spill no register from sm_80 to sm_120."""
     if dtype == torch.float32:
         return 16, 16, 8
-    return (64, 64, 4) if width <= 64 else (64, 32, 4) if width <= 128 else (32, 32, 8)
+    return (64, 64, 4) if width <= 64 else (64, 32, 4) if width <= 128 else (16, 32, 8)

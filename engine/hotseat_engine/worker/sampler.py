@@ -9,6 +9,7 @@ import hashlib
 import math
 import struct
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -59,7 +60,7 @@ def _weights(scores: Tensor, samplings: list[Sampling]) -> Tensor:
 
     def cut(width: int) -> tuple[Tensor, Tensor]:
         """The best scores, and how many of them are kept: all, if the cut may lie further on."""
-        ranked = scores.topk(width, dim=1).values
+        ranked = _best(scores, width)
         mass = (ranked / temperatures).exp_().cumsum(dim=1, dtype=torch.float64)
         within_k = torch.where(top_k < width, mass.gather(1, top_k.clamp(max=width) - 1), total)
         needed = 1 + (mass < top_p * within_k).sum(dim=1, keepdim=True)
@@ -77,6 +78,13 @@ def _weights(scores: Tensor, samplings: list[Sampling]) -> Tensor:
     return weights.masked_fill_(dropped & ~whole, 0.0)
 
 
+def _best(scores: Tensor, count: int) -> Tensor:
+    if count == scores.shape[1] and scores.is_cpu:
+        # NumPy's sort is vectorized, and carries no indices along.
+        return torch.from_numpy(np.sort(scores.numpy())).flip(1)
+    return scores.topk(count, dim=1).values
+
+
 def _race(weights: Tensor, keys: list[int]) -> Tensor:
     rows, vocab = weights.shape
     side = math.isqrt(vocab - 1) + 1
@@ -84,7 +92,7 @@ def _race(weights: Tensor, keys: list[int]) -> Tensor:
     among, within = exponentials(torch.tensor(keys, device=weights.device), 2 * side).chunk(2, dim=1)
     run = (runs.sum(dim=2) / among).argmax(dim=1)
     members = runs[torch.arange(rows, device=weights.device), run]
-    return (members / within).argmax(dim=1).add_(run, alpha=side)
+    return torch.add(torch.argmax(members / within, dim=1), run, alpha=side)
 
 
 def _key(seed: int, position: int) -> int:

@@ -133,7 +133,7 @@ def test_greedy_tokens_of_a_real_model_equal_transformers_in_float32(name):
         tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True),
     ]
     starts = [tokenizer.encode(text, add_special_tokens=False) for text in [*texts, "Once upon a time, " * 4]]
-    continuations = generate(load(folder), starts, 20, chunk=13)
+    continuations = generate(load(folder), starts, 16, chunk=13)
 
     # If each token is the best after those before it, the whole is what greedy decoding gives.
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -20,7 +20,7 @@ from tests.standins.cuda_runtime import CONTEXT, PEAK, RESIDENT, UUIDS, Graph, M
 
 # The interpreter is slow, so most tests take the least model that spans a few chunks.
 SHAPE = {"layers": 1, "heads": 1, "vocab": 15_000}
-LIMITS = {"max_model_len": 24, "max_num_seqs": 2, "max_batch_tokens": 12}
+LIMITS = {"max_model_len": 24, "max_num_seqs": 2, "max_batch_tokens": 8}
 
 
 def gpu_setup(folder, device="cuda:0", **fields):
@@ -39,7 +39,9 @@ def with_kernels(**replaced):
 
 @in_cuda_process
 def test_a_model_generates_through_the_kernels_and_graphs_what_it_does_on_the_cpu(tmp_path):
-    setup = tiny_setup(tmp_path, UUIDS[1], limits={"max_model_len": 32, "max_batch_tokens": 18})
+    setup = tiny_setup(
+        tmp_path, UUIDS[1], shape={"heads": 2}, limits={"max_model_len": 32, "max_batch_tokens": 18}
+    )
     starts = prompts(14, 1, 8)
     expected = on_the_cpu(setup, starts, 5)
     with cuda_runtime() as runtime:
