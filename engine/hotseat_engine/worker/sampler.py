@@ -92,7 +92,7 @@ def _race(weights: Tensor, keys: list[int]) -> Tensor:
     among, within = exponentials(torch.tensor(keys, device=weights.device), 2 * side).chunk(2, dim=1)
     run = (runs.sum(dim=2) / among).argmax(dim=1)
     members = runs[torch.arange(rows, device=weights.device), run]
-    return torch.add(torch.argmax(members / within, dim=1), run, alpha=side)
+    return run * side + (members / within).argmax(dim=1)
 
 
 def _key(seed: int, position: int) -> int:
@@ -113,4 +113,4 @@ def exponentials(keys: Tensor, count: int) -> Tensor:
     x = (x ^ shifted(x, 30)) * signed(0xBF58476D1CE4E5B9)
     x = (x ^ shifted(x, 27)) * signed(0x94D049BB133111EB)
     x = x ^ shifted(x, 31)
-    return ((shifted(x, 12).double() + 0.5) / 2**52).log_().neg_()
+    return -torch.log((shifted(x, 12).double() + 0.5) / 2**52)
