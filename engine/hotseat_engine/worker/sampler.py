@@ -107,7 +107,7 @@ def exponentials(keys: Tensor, count: int) -> Tensor:
         return constant - 2**64
 
     def shifted(x: Tensor, bits: int) -> Tensor:
-        return (x >> bits) & (2 ** (64 - bits) - 1)
+        return (x >> bits) & ((1 << (64 - bits)) - 1)
 
     x = keys[:, None] + torch.arange(1, count + 1, device=keys.device) * signed(0x9E3779B97F4A7C15)
     x = (x ^ shifted(x, 30)) * signed(0xBF58476D1CE4E5B9)
