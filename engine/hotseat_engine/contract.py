@@ -9,6 +9,7 @@ import enum
 import math
 import re
 from decimal import Decimal
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -233,3 +234,9 @@ def format_size(size: int) -> str:
         if size >= _UNITS[unit]:
             return f"{size / _UNITS[unit]:.1f}".removesuffix(".0") + unit
     return str(size)
+
+
+def default_cpu_memory() -> int:
+    """The size of a CPU device that was given none: half of the available memory."""
+    kibibytes = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+    return int(kibibytes) // 2048 * 2**20

@@ -1,4 +1,4 @@
-// A stand-in CUDA driver, for the calls that the arena makes. Device memory is host memory that faults
+// A stand-in CUDA driver, for the calls that the engine makes. Device memory is host memory that faults
 // wherever a GPU would. It refuses what cuda.h forbids, and fails the calls that a test names.
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -84,6 +84,26 @@ CUresult cuInit(unsigned flags) {
 CUresult cuDeviceGet(CUdevice *device, int ordinal) {
   ENTER REQUIRE_OR(ordinal >= 0 && ordinal < DEVICES, CUDA_ERROR_INVALID_DEVICE)
   *device = ordinal;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+  ENTER
+  *count = DEVICES;
+  return CUDA_SUCCESS;
+}
+
+// The UUIDs of cuda_runtime.py.
+static CUresult device_uuid(CUuuid *uuid, CUdevice device) {
+  ENTER
+  memcpy(uuid->bytes, "\0\0\0\0\x11\x11\x22\x22\x33\x33\x44\x44\x44\x44\x44\x44", 16);
+  memset(uuid->bytes, device ? 0xb1 : 0x0a, 4);
+  return CUDA_SUCCESS;
+}
+
+static CUresult total_memory(size_t *size, CUdevice device) {
+  ENTER
+  *size = standin_capacity;
   return CUDA_SUCCESS;
 }
 
@@ -220,6 +240,9 @@ CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuu
   OFFER(cuCtxSetCurrent) OFFER(cuCtxSynchronize) OFFER(cuMemGetAllocationGranularity)
   OFFER(cuMemAddressReserve) OFFER(cuMemAddressFree) OFFER(cuMemCreate) OFFER(cuMemRelease) OFFER(cuMemMap)
   OFFER(cuMemSetAccess) OFFER(cuMemUnmap) OFFER(cuMemHostRegister) OFFER(cuMemHostUnregister)
+  OFFER(cuDeviceGetCount)
+  if (!strcmp(name, "cuDeviceGetUuid")) *function = (void *)device_uuid;
+  if (!strcmp(name, "cuDeviceTotalMem")) *function = (void *)total_memory;
   if (version >= 13000 && !strcmp(name, "cuCtxSynchronize")) *function = (void *)synchronize_context;
   if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return CUDA_SUCCESS;

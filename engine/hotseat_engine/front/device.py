@@ -1,14 +1,14 @@
 """Which device the engine runs on, and how much of it there is. CUDA is asked in a child process."""
 
-import os
-import re
+import logging
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-from hotseat_engine.contract import DeviceKind, parse_size
-from hotseat_engine.errors import Unservable
+from hotseat_engine.contract import DeviceKind, default_cpu_memory, parse_size
+from hotseat_engine.gpus import gpu_index
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,16 @@ class Device:
 def find_device(name: str | None) -> Device:
     if name is not None and name.startswith("cpu"):
         return _cpu(name.partition(":")[2])
-    probe = subprocess.run(
-        [sys.executable, "-P", "-m", "hotseat_engine.worker.probe", name or "cuda:0"],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if probe.returncode == 0:
-        uuid, memory = probe.stdout.split()
-        return Device("cuda", uuid, int(memory))
-    if name is None:
+    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.probe"]
+    probe = subprocess.run(command, capture_output=True, text=True, check=False)
+    gpus = [line.split() for line in probe.stdout.splitlines() if line.startswith("GPU-")]
+    fault = (probe.stderr.strip().splitlines() or ["the probe died"])[-1][:300] if probe.returncode else None
+    if name is None and not gpus:
+        log.info("using the CPU, since CUDA shows no GPU (%s)", fault)
         return _cpu("")
-    raise Unservable("GPUNotFound", probe.stderr.strip()[-1500:], transient=True)
+    uuid, memory = gpus[gpu_index(name or "cuda:0", [uuid for uuid, _ in gpus], fault)]
+    return Device("cuda", uuid, int(memory))
 
 
 def _cpu(size: str) -> Device:
-    if size:
-        return Device("cpu", "cpu", parse_size(size))
-    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    available = int(found[1]) * 1024 if found else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-    return Device("cpu", "cpu", available // 2)
+    return Device("cpu", "cpu", parse_size(size) if size else default_cpu_memory())

@@ -1,7 +1,6 @@
 """A CUDA GPU as a device: finds it, keeps torch within the grant, and measures the footprint."""
 
 import logging
-import re
 from contextlib import ExitStack
 
 import torch
@@ -12,6 +11,7 @@ from hotseat_engine.contract import Footprint, Problem, format_size
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
+from hotseat_engine.gpus import gpu_index
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context, pin, unpin
 from hotseat_engine.memory.image import Image, Parts, StreamedImage, filled, image_file
@@ -135,27 +135,9 @@ def find_gpu(name: str) -> int:
         )
     try:
         torch.cuda.init()  # type: ignore[no-untyped-call]
-        uuids = [_uuid(index) for index in range(torch.cuda.device_count())]
-        seen = f"the engine sees {', '.join(uuids) or 'no GPU'}"
     except RuntimeError as error:
-        uuids, seen = [], f"CUDA does not start ({str(error).strip().splitlines()[0]})"
-    if numbered := re.fullmatch(r"cuda:([0-9]+)", name):
-        if int(numbered[1]) < len(uuids):
-            return int(numbered[1])
-        raise Unservable(
-            "GPUNotFound", f"there is no {name}: {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-        )
-    for index, uuid in enumerate(uuids):
-        if uuid.lower() == name.lower():
-            return index
-    raise Unservable(
-        "GPUNotFound",
-        f"{name} is not here: {seen}. In a cluster, check the chart's gpu.injection. With runtimeClass, "
-        "gpu.runtimeClassName must name the NVIDIA runtime, and its toolkit must accept "
-        "NVIDIA_VISIBLE_DEVICES from unprivileged containers "
-        "(accept-nvidia-visible-devices-envvar-when-unprivileged). With cdi, check gpu.cdi.*, and that "
-        "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES allows this namespace. Elsewhere, check CUDA_VISIBLE_DEVICES.",
-    )
+        return gpu_index(name, [], str(error).strip().splitlines()[0])
+    return gpu_index(name, [_uuid(index) for index in range(torch.cuda.device_count())], None)
 
 
 def _uuid(index: int) -> str:

@@ -1,6 +1,8 @@
 """Reads ModelDeployments from the files that people write, and says exactly what is wrong with them."""
 
+import contextlib
 import difflib
+import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -49,7 +51,7 @@ def read_manifests(paths: list[Path]) -> Manifests:
     for path in _files(paths):
         try:
             content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-            documents = list(yaml.load_all(content, _Loader))
+            documents = _documents(content)
         except OSError as error:
             found.errors.append(f"{path}: {error.strerror}")
         except yaml.YAMLError as error:
@@ -67,6 +69,16 @@ def _files(paths: list[Path]) -> Iterator[Path]:
         yield from (
             sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES) if path.is_dir() else [path]
         )
+
+
+def _documents(content: bytes) -> list[Any]:
+    try:
+        return list(yaml.load_all(content, _Loader))
+    except yaml.scanner.ScannerError:
+        # JSON may be indented with tabs, which YAML refuses.
+        with contextlib.suppress(ValueError):
+            return [json.loads(content)]
+        raise
 
 
 def _yaml_fault(error: yaml.YAMLError) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from hotseat_engine.contract import parse_size
 from hotseat_operator.api.conditions import Conditions
@@ -107,7 +107,7 @@ class Sharing(Model):
     """Higher wins. Each point counts as five seconds of waiting, so nobody starves."""
     always_awake: bool = False
     """It keeps its weights and its least KV on the GPU at all times."""
-    sleep_level: Literal[1, 2] = 1
+    sleep_level: Annotated[int, Field(ge=1, le=2)] = 1
     """Where a sleeper's weights wait. 1: in host memory; 2: on disk."""
     stop_after: Duration | None = None
     """Its worker stops after this long without a request. Default: only when the room is needed."""
@@ -204,15 +204,35 @@ class Status(Observed):
     sizing: SizingStatus | None = None
 
 
-class Metadata(Observed):
-    model_config = ConfigDict(strict=True)
+_OTHER_METADATA = {
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+}
 
+
+class Metadata(Model):
     name: Name
     namespace: Annotated[str, matching(DNS_LABEL, "must be lower-case letters, digits and -")] = "default"
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
     uid: str | None = None
     generation: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_is_not_used(cls, data: Any) -> Any:
+        """A misspelt field is refused. What the API server has stored is right, whatever it holds."""
+        if not isinstance(data, dict):
+            return data
+        unused = data.keys() - cls.model_fields.keys() if "uid" in data else _OTHER_METADATA
+        return {name: value for name, value in data.items() if name not in unused}
 
 
 class ModelDeployment(Model):

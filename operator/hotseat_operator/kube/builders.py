@@ -63,7 +63,10 @@ def sizing_pod(model: ModelDeployment, settings: Settings, nodes: list[str]) -> 
         "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args}]},
     }
     defaults = {"resources": {"requests": {"memory": "256Mi"}}}
-    return _pod(model, settings, "sizing", defaults, [own, injection(settings, CONTAINER, None)])
+    pod = _pod(model, settings, "sizing", defaults, [own, injection(settings, CONTAINER, None)])
+    # The template's other containers would keep it from ever ending.
+    del pod["spec"]["containers"][1:]
+    return pod
 
 
 def engine_pod(

@@ -54,7 +54,7 @@ class ClusterPlatform:
         return {key_of(pod): pod["metadata"]["uid"] for pod in on_it}
 
     def ended(self, gpu: str, uid: str) -> bool:
-        """A Pod that just vanished may have been force-deleted and run on, so its node's agent must attest."""
+        """A Pod that vanished may have been force-deleted and run on, so its node's agent must attest."""
         resource = self._gpu(gpu)
         return uid in self._seen_to_end or (resource is not None and uid in resource.status.ended_pods)
 

@@ -3,9 +3,8 @@
 import os
 import re
 import socket
-from pathlib import Path
 
-from hotseat_engine.contract import parse_size
+from hotseat_engine.contract import default_cpu_memory, parse_size
 from hotseat_operator.api.shared_gpu import gpu_name
 from hotseat_operator.health.devices import Device, ProbeFailed, cpu_device, list_gpus
 from hotseat_operator.local.errors import CannotStart
@@ -24,7 +23,7 @@ async def choose_devices(flags: list[str]) -> dict[str, Device]:
     visible = await _visible_gpus(required=bool(named)) if named or not flags else []
     gpus = [_pick(visible, flag) for flag in named] if flags else visible
     if not gpus and not sizes:
-        sizes = [_half_of_memory()]
+        sizes = [default_cpu_memory()]
     node = node_name()
     cpus = {f"cpu-{index}": cpu_device(node, index, size) for index, size in enumerate(sizes)}
     return {gpu_name(node, gpu.uuid): gpu for gpu in gpus} | cpus
@@ -56,14 +55,9 @@ def _pick(visible: list[Device], flag: str) -> Device:
 
 def _cpu_size(flag: str) -> int:
     try:
-        size = _half_of_memory() if flag == "cpu" else parse_size(flag.removeprefix("cpu:"))
+        size = default_cpu_memory() if flag == "cpu" else parse_size(flag.removeprefix("cpu:"))
     except ValueError as error:
         raise CannotStart(f"--device {flag}: {error}") from None
     if size < 2**20:
         raise CannotStart(f"--device {flag} is only {size} bytes; give it a unit, as in cpu:900Mi")
     return size
-
-
-def _half_of_memory() -> int:
-    kibibytes = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
-    return int(kibibytes) // 2048 * 2**20

@@ -222,9 +222,8 @@ spec:
                     default: false
                   sleepLevel:
                     description: 'Where a sleeper''s weights wait. 1: in host memory; 2: on disk.'
-                    enum:
-                    - 1
-                    - 2
+                    maximum: 2
+                    minimum: 1
                     type: integer
                     default: 1
                   stopAfter:

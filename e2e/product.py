@@ -1,0 +1,132 @@
+"""Hotseat in the cluster under test: installing it, and reading what it shows."""
+
+import json
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+
+from e2e.cluster import Cluster, Manifest
+
+ROOT = Path(__file__).parent.parent
+NAMESPACE = "hotseat"
+LEDGER = "hotseat.dev/ledger"
+
+
+def install(cluster: Cluster, values: dict) -> None:
+    images = {"operator": cluster.images.operator, "engine": cluster.images.engine}
+    file = cluster.scratch / "values.json"
+    file.write_text(json.dumps(values | {"images": images | values.get("images", {})}))
+    chart = ROOT / "charts" / "hotseat"
+    cluster.helm("upgrade", "--install", "hotseat", chart, "-n", NAMESPACE, "--create-namespace", "-f", file)
+    for workload in ("deployment/hotseat-operator", "deployment/hotseat-gateway", "daemonset/hotseat-agent"):
+        cluster.kubectl("rollout", "status", workload, "-n", NAMESPACE, "--timeout=180s")
+
+
+@contextmanager
+def installed(cluster: Cluster, values: dict) -> Iterator[None]:
+    try:
+        install(cluster, values)
+        yield
+    finally:
+        cluster.kubectl("delete", "modeldeployments", "--all", "--all-namespaces", check=False)
+        cluster.helm("uninstall", "hotseat", "-n", NAMESPACE, check=False)
+        cluster.wait_for(lambda: not cluster.get("pods", namespace=NAMESPACE)["items"], 120, "our Pods to go")
+        cluster.kubectl("delete", "sharedgpus", "--all", check=False)
+
+
+def cpu_pool(cluster: Cluster, *sizes: str) -> dict:
+    """Chart values for CPU devices on one node."""
+    node = next(node for node in cluster.get("nodes")["items"] if not node["spec"].get("taints"))
+    selector = {"kubernetes.io/hostname": node["metadata"]["labels"]["kubernetes.io/hostname"]}
+    return {"pool": {"nodeSelector": selector, "cpuDevices": list(sizes)}}
+
+
+def condition(resource: Manifest, type: str) -> dict:
+    return {each["type"]: each for each in resource["status"]["conditions"]}[type]
+
+
+def wait_for_reason(cluster: Cluster, namespace: str, name: str, type: str, reason: str) -> dict:
+    """The condition, once it has this reason for the present spec."""
+
+    def reached() -> dict | None:
+        model = cluster.get("modeldeployment", name, namespace)
+        found = condition(model, type)
+        if found["reason"] != reason or found["observedGeneration"] != model["metadata"]["generation"]:
+            raise LookupError(found)
+        return found
+
+    return cluster.wait_for(reached, 300, f"{type} of {name} to be {reason}")
+
+
+def engines(cluster: Cluster, namespace: str, name: str | None = None) -> list[Manifest]:
+    selector = "hotseat.dev/role=engine" + (f",hotseat.dev/model={name}" if name else "")
+    return cluster.get("pods", namespace=namespace, selector=selector)["items"]
+
+
+def ledger(lease: Manifest) -> dict:
+    return json.loads(lease["metadata"]["annotations"][LEDGER])
+
+
+def booked(lease: Manifest) -> int:
+    return sum(entry["booking"] for entry in ledger(lease)["replicas"].values())
+
+
+def restarts(cluster: Cluster, *namespaces: str) -> int:
+    pods = [pod for namespace in namespaces for pod in cluster.get("pods", namespace=namespace)["items"]]
+    return sum(each["restartCount"] for pod in pods for each in pod["status"].get("containerStatuses", []))
+
+
+def client(cluster: Cluster, namespace: str = NAMESPACE, service: str = "hotseat-gateway") -> openai.OpenAI:
+    """It never retries, so that a lost request fails the test."""
+    url = cluster.service_url(namespace, service)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120)
+
+
+def say(api: openai.OpenAI, model: str, question: str = "Hello", max_tokens: int = 8) -> str:
+    messages = [{"role": "user", "content": question}]
+    answer = api.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=max_tokens)
+    assert answer.usage.completion_tokens > 0
+    return answer.choices[0].message.content
+
+
+@contextmanager
+def every_lease(cluster: Cluster) -> Iterator[list[Manifest]]:
+    """Collects each version of each ledger's Lease that is written inside the `with`."""
+    path = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases?watch=1"
+    command = [
+        "kubectl",
+        "--kubeconfig",
+        cluster.kubeconfig,
+        "--context",
+        cluster.context,
+        "get",
+        "--raw",
+        path,
+    ]
+    versions = []
+
+    def collect() -> None:
+        for line in watch.stdout:
+            lease = json.loads(line)["object"] if line.endswith(b"\n") else {"metadata": {}}
+            if LEDGER in lease["metadata"].get("annotations", {}):
+                versions.append(lease)
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
+        reader = threading.Thread(target=collect)
+        reader.start()
+        try:
+            yield versions
+        finally:
+            watch.kill()
+            reader.join()
+
+
+def answers(cluster: Cluster, namespace: str, service: str) -> bool:
+    try:
+        return bool(client(cluster, namespace, service).models.list(timeout=2).data)
+    except openai.APIConnectionError:
+        return False

@@ -1,0 +1,180 @@
+"""What becomes of tiny models as people and accidents change things. Two of them do not fit together."""
+
+import json
+import time
+
+import openai
+import pytest
+
+from e2e import product
+from e2e.product import NAMESPACE, say, wait_for_reason
+from tests.models import write_tiny_model
+from tests.operator.resources import manifest
+
+CAPACITY = 20 * 2**20
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def home(cluster, tmp_path_factory):
+    """A namespace in which `steady` serves throughout."""
+    folder = tmp_path_factory.mktemp("models")
+    cluster.models.add("tiny", write_tiny_model(folder / "tiny", inner=16384, shards=2))
+    cluster.models.add("large", write_tiny_model(folder / "large", inner=65536))
+    cluster.models.add("other-family", write_tiny_model(folder / "other-family", model_type="gpt2"))
+    cluster.models.add(
+        "quantized", write_tiny_model(folder / "quantized", quantization_config={"quant_method": "awq"})
+    )
+    weights = write_tiny_model(folder / "cut-off") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    cluster.models.add("cut-off", weights.parent)
+    with product.installed(cluster, product.cpu_pool(cluster, "20Mi")), cluster.namespace() as namespace:
+        cluster.give_models(namespace)
+        deploy(cluster, namespace, "steady")
+        yield namespace
+        assert product.restarts(cluster, namespace) == 0
+
+
+@pytest.fixture
+def gateway(cluster, home):
+    return product.client(cluster)
+
+
+def deploy(cluster, namespace, name, **spec):
+    cluster.apply(manifest(name, namespace, **{"model": "pvc://models/tiny"} | spec))
+    wait_for_reason(cluster, namespace, name, "Progressing", "Complete")
+
+
+def pod_names(cluster, namespace, name):
+    return [pod["metadata"]["name"] for pod in product.engines(cluster, namespace, name)]
+
+
+def lease(cluster):
+    return cluster.get("leases", namespace=NAMESPACE)["items"][0]
+
+
+def wait_until_booked(cluster, home, *names):
+    """Until the ledger has these models' Pods, and no others."""
+
+    def agree():
+        pods = {f"{home}/{pod}" for name in names for pod in pod_names(cluster, home, name)}
+        return len(pods) == len(names) and set(product.ledger(lease(cluster))["replicas"]) == pods
+
+    cluster.wait_for(agree, 120, f"a ledger of {names}")
+
+
+def test_bad_models_say_why_and_the_good_one_serves_on(cluster, home, gateway):
+    cluster.kubectl("create", "service", "clusterip", "taken", "--tcp=80", "-n", home)
+    bad = {
+        "absent": ({"model": "pvc://models/absent"}, "ModelNotFound", "/models/absent does not exist"),
+        "other-family": ({"model": "pvc://models/other-family"}, "UnsupportedArchitecture", "gpt2"),
+        "quantized": ({"model": "pvc://models/quantized"}, "UnsupportedQuantization", "awq"),
+        "cut-off": ({"model": "pvc://models/cut-off"}, "CorruptWeights", "model.safetensors"),
+        "large": ({"model": "pvc://models/large"}, "DoesNotFit", "the largest has 20Mi"),
+        "no-claim": ({"model": "pvc://nowhere/x"}, "Unschedulable", "nowhere"),
+        "no-way-out": ({"model": "hf://org/name"}, "DownloadFailed", "org/name"),
+        "bad-flag": ({"model": "pvc://models/tiny", "args": ["--nope"]}, "InvalidArguments", "--nope"),
+        "bad-template": ({"podTemplate": {"spec": {"volumez": []}}}, "PodRefused", "volumez"),
+        "no-match": ({"gpu": {"selector": {"matchLabels": {"a": "b"}}}}, "NoMatchingGPU", "gpu.selector"),
+        "taken": ({"replicas": 0}, "ServiceNameTaken", "spec.serviceName"),
+    }
+    cluster.apply([manifest(name, home, **spec) for name, (spec, *_) in bad.items()])
+    for name, (_, reason, words) in bad.items():
+        ready = wait_for_reason(cluster, home, name, "Ready", reason)
+        assert ready["status"] == "False"
+        assert words in ready["message"]
+    with pytest.raises(openai.InternalServerError, match="cut off") as refusal:
+        say(gateway, "cut-off")
+    assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (503, "5")
+    say(gateway, "steady")
+    assert len(product.engines(cluster, home)) == 1
+    warnings = {
+        event["reason"]
+        for event in cluster.get("events", namespace=home)["items"]
+        if event["type"] == "Warning"
+    }
+    assert {"CorruptWeights", "DoesNotFit"} <= warnings
+
+    cluster.kubectl("delete", "hsmd", *bad, "-n", home)
+    assert "ownerReferences" not in cluster.get("service", "taken", home)["metadata"]
+
+
+def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(cluster, home, gateway):
+    deploy(cluster, home, "changing", maxModelLen=128)
+    first = pod_names(cluster, home, "changing")
+    text = say(gateway, "changing")
+
+    deploy(cluster, home, "changing", maxModelLen=128, sharing={"maxWait": "1s"}, serviceName="renamed")
+    assert pod_names(cluster, home, "changing") == first, "these need no new Pod"
+    services = cluster.get("services", namespace=home, selector="hotseat.dev/model=changing")["items"]
+    assert [service["metadata"]["name"] for service in services] == ["renamed"]
+
+    cluster.apply(manifest("changing", home, model="pvc://models/cut-off"))
+    assert wait_for_reason(cluster, home, "changing", "Progressing", "CorruptWeights")["status"] == "False"
+    assert say(gateway, "changing") == text
+
+    cluster.apply(manifest("changing", home, model="pvc://models/tiny", maxModelLen=256))
+
+    def replaced():
+        assert say(gateway, "changing") == text
+        return first[0] not in pod_names(cluster, home, "changing")
+
+    cluster.wait_for(replaced, 180, "the old Pod to go")
+    assert cluster.get("hsmd", "changing", home)["status"]["maxModelLen"] == 256
+
+    cluster.kubectl("scale", "hsmd", "changing", "--replicas=0", "-n", home)
+    wait_for_reason(cluster, home, "changing", "Ready", "ScaledToZero")
+    cluster.kubectl("delete", "hsmd", "changing", "-n", home)
+    wait_until_booked(cluster, home, "steady")
+
+
+@pytest.mark.parametrize("how", [[], ["--force", "--grace-period=0"]], ids=["gracefully", "by force"])
+def test_a_deleted_pod_is_replaced_and_its_booking_freed(cluster, home, gateway, how):
+    text = say(gateway, "steady")
+    (old,) = pod_names(cluster, home, "steady")
+    with product.every_lease(cluster) as leases:
+        cluster.kubectl("delete", "pod", old, "-n", home, *how)
+        assert say(gateway, "steady") == text
+        wait_until_booked(cluster, home, "steady")
+    assert pod_names(cluster, home, "steady") != [old]
+    assert max(map(product.booked, leases)) <= CAPACITY
+
+
+def test_swaps_go_on_after_a_lost_lease_and_a_new_operator_and_a_delete_cleans_up(cluster, home, gateway):
+    deploy(cluster, home, "second")
+    pods = product.engines(cluster, home)
+    cluster.kubectl("delete", "leases", "--all", "-n", NAMESPACE)
+    for name in ("steady", "second"):
+        say(gateway, name)
+    before = product.ledger(lease(cluster))
+
+    cluster.kubectl(
+        "delete", "pod", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=operator", "--timeout=20s"
+    )
+    for name in ("second", "steady", "second"):
+        say(gateway, name)
+    after = product.ledger(lease(cluster))
+    assert (after["origin"], after["term"]) == (before["origin"], before["term"] + 1)
+    assert product.engines(cluster, home) == pods
+
+    cluster.kubectl("delete", "hsmd", "second", "-n", home)
+    wait_until_booked(cluster, home, "steady")
+    leftovers = ["get", "pods,services", "-n", home, "-l", "hotseat.dev/model=second", "-o", "name"]
+    cluster.wait_for(lambda: not cluster.kubectl(*leftovers), what="its Pod and Service to go")
+    with pytest.raises(openai.NotFoundError, match="steady"):
+        say(gateway, "second")
+
+
+def test_an_idle_cluster_sees_no_writes(cluster, home):
+    def versions():
+        ours = json.loads(cluster.kubectl("get", "hotseat", "-A", "-o", "json"))["items"]
+        return [each["metadata"]["resourceVersion"] for each in [*ours, lease(cluster)]]
+
+    def still():
+        before = versions()
+        time.sleep(6)
+        return versions() == before
+
+    cluster.wait_for(still, 40, "six quiet seconds")
+    assert product.restarts(cluster, NAMESPACE) == 0

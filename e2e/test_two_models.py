@@ -1,0 +1,132 @@
+"""The README's example: two real models that do not fit together take turns on one device."""
+
+import json
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import yaml
+
+from e2e import product
+from e2e.product import NAMESPACE, ROOT, say
+
+CAPACITY = 900 * 2**20
+NAMES = ["smol-135m", "smol-360m"]
+QUESTION = "What is the capital of France?"
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def leases(cluster):
+    with (
+        product.installed(cluster, product.cpu_pool(cluster, "900Mi")),
+        product.every_lease(cluster) as versions,
+    ):
+        yield versions
+
+
+@pytest.fixture(scope="module")
+def models(cluster, leases):
+    """The namespace in which both are ready."""
+    with cluster.namespace() as namespace:
+        manifests = list(yaml.safe_load_all((ROOT / "examples" / "two-models.yaml").read_text()))
+        for manifest in manifests:
+            manifest["spec"]["model"] = cluster.model_ref(
+                namespace, manifest["spec"]["model"].rpartition("/")[2]
+            )
+        cluster.apply(manifests, namespace)
+        cluster.kubectl("wait", "--for=condition=Ready", "hsmd", "--all", "-n", namespace, "--timeout=600s")
+        # kube-proxy takes a moment to follow a Pod that has just become ready.
+        for name in NAMES:
+            cluster.wait_for(
+                lambda name=name: product.answers(cluster, namespace, name), what=f"Service {name}"
+            )
+        yield namespace
+
+
+def lease(cluster):
+    (only,) = cluster.get("leases", namespace=NAMESPACE)["items"]
+    return only
+
+
+def test_each_service_and_the_gateway_answer_and_the_lease_shows_the_turns(cluster, models):
+    gateway = product.client(cluster)
+    pods = {name: product.engines(cluster, models, name)[0]["metadata"] for name in NAMES}
+    say(gateway, NAMES[-1])
+    texts = {name: set() for name in NAMES}
+    for through_gateway in (False, True, False, True):
+        for name in NAMES:
+            turns = lease(cluster)["spec"]["leaseTransitions"]
+            texts[name].add(
+                say(gateway if through_gateway else product.client(cluster, models, name), name, QUESTION, 12)
+            )
+            spec = lease(cluster)["spec"]
+            assert (spec["holderIdentity"], spec["leaseTransitions"]) == (
+                f"{models}/{pods[name]['name']}",
+                turns + 1,
+            )
+    for name in NAMES:
+        (text,) = texts[name]
+        assert "Paris" in text
+        after = product.engines(cluster, models, name)[0]["metadata"]
+        assert after["resourceVersion"] == pods[name]["resourceVersion"], "a swap changes no Pod"
+
+
+def test_streams_to_both_at_once_all_end_whole(cluster, models):
+    def stream(name):
+        chunks = product.client(cluster).completions.create(
+            model=name,
+            prompt="Once upon a time",
+            max_tokens=24,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"ignore_eos": True},
+        )
+        return list(chunks)[-1].usage.completion_tokens
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(stream, NAMES * 8)) == [24] * 16
+
+
+def test_kubectl_and_hotseat_status_show_who_holds_the_device(cluster, models):
+    say(product.client(cluster), NAMES[0])
+
+    def states():
+        rows = [line.split() for line in cluster.kubectl("get", "hsmd", "-n", models).splitlines()]
+        assert rows[0] == ["NAME", "MODEL", "READY", "STATE", "GPU", "REASON", "AGE"]
+        return [row[2:4] for row in rows[1:]]
+
+    cluster.wait_for(lambda: states() == [["True", "Awake"], ["True", "Asleep"]], what="the columns")
+    cluster.wait_for(lambda: f"{models}/{NAMES[0]}" in cluster.kubectl("get", "sgpu"), what="the holder")
+    hotseat = Path(sysconfig.get_path("scripts"), "hotseat")
+    command = [
+        hotseat,
+        "status",
+        "-o",
+        "json",
+        "--kubeconfig",
+        cluster.kubeconfig,
+        "--context",
+        cluster.context,
+    ]
+    status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    (gpu,) = status["gpus"]
+    assert (gpu["name"], gpu["capacityBytes"]) == (lease(cluster)["metadata"]["name"], CAPACITY)
+    assert [model["replicas"][0]["gpus"] for model in status["models"] if model["ready"]] == [
+        [gpu["name"]]
+    ] * 2
+    assert {"Placed", "Ready"} <= {
+        event["reason"] for event in cluster.get("events", namespace=models)["items"]
+    }
+    assert cluster.get("hsmd", NAMES[0], models)["status"]["url"] == f"http://{NAMES[0]}.{models}.svc/v1"
+
+
+def test_bookings_never_passed_capacity_and_no_pod_restarted(cluster, models, leases):
+    for name in NAMES:
+        say(product.client(cluster), name)
+    assert CAPACITY * 0.9 < max(map(product.booked, leases)) <= CAPACITY
+    assert len({version["spec"].get("holderIdentity") for version in leases} - {None}) == 2
+    assert product.restarts(cluster, NAMESPACE, models) == 0

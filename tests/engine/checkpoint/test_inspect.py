@@ -1,0 +1,93 @@
+"""A model that cannot be served is refused, with its cause, before any weight is read."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from hotseat_engine.checkpoint.inspect import inspect
+from hotseat_engine.errors import Unservable
+from tests.models import write_tiny_model
+
+WEIGHTS = "model.safetensors"
+
+
+def rewrite(change):
+    return lambda folder: save_file(change(load_file(folder / WEIGHTS)), folder / WEIGHTS)
+
+
+def overwrite(file, change):
+    return lambda folder: (folder / file).write_bytes(change((folder / file).read_bytes()))
+
+
+def remove(file):
+    return lambda folder: (folder / file).unlink()
+
+
+def refusal(folder):
+    with pytest.raises(Unservable) as error:
+        inspect(str(folder), "main", "auto")
+    return f"{error.value.problem.reason}: {error.value}"
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "gpt2"}, "UnsupportedArchitecture.*gpt2.*Supported: llama"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 8}, "UnsupportedArchitecture.*experts"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "UnsupportedArchitecture.*yarn"),
+        ({"hidden_act": "gelu"}, "UnsupportedArchitecture.*gelu"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "UnsupportedQuantization.*gptq"),
+        ({"hidden_size": "wide"}, "(?s)InvalidModel.*config.json.*hidden_size"),
+        ({"vocab_size": 300}, r"InvalidModel.*embed_tokens.*\(257, 32\).*\(300, 32\)"),
+        ({"num_hidden_layers": 3}, "CorruptWeights.*lacks tensors: model.layers.2"),
+        ({"num_hidden_layers": 1}, "InvalidModel.*unexpected tensors: model.layers.1"),
+    ],
+)
+def test_a_config_that_cannot_be_run(tmp_path, config, words):
+    assert re.match(words, refusal(write_tiny_model(tmp_path, **config)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (overwrite(WEIGHTS, lambda data: data[:-1]), "CorruptWeights.*model.safetensors.*cut off"),
+        (overwrite(WEIGHTS, lambda data: data[:100]), "CorruptWeights.*cut off"),
+        (overwrite(WEIGHTS, lambda data: b""), r"CorruptWeights.*\(0 bytes\)"),
+        (
+            overwrite(WEIGHTS, lambda data: b"version https://git-lfs.github.com/spec/v1\n"),
+            "CorruptWeights.*git lfs pull",
+        ),
+        (overwrite("config.json", lambda data: data[:-5]), "InvalidModel.*not JSON"),
+        (
+            rewrite(lambda tensors: tensors | {"lm_head.weight": np.zeros((257, 32), np.int8)}),
+            "UnsupportedQuantization.*I8",
+        ),
+        (remove(WEIGHTS), "InvalidModel.*no safetensors"),
+        (remove("config.json"), "InvalidModel.*no config.json"),
+        (remove("tokenizer.json"), "InvalidModel.*no tokenizer"),
+        (shutil.rmtree, "ModelNotFound.*does not exist"),
+    ],
+)
+def test_a_damaged_folder(tmp_path, damage, words):
+    damage(write_tiny_model(tmp_path))
+    assert re.match(words, refusal(tmp_path))
+
+
+def test_shards_are_read_through_their_index_and_a_missing_one_is_named(tmp_path):
+    write_tiny_model(tmp_path, shards=3)
+    assert len(inspect(f"file://{tmp_path}", "main", "auto").weight_files) == 3
+    (tmp_path / "model-2-of-3.safetensors").unlink()
+    assert re.match("CorruptWeights.*model-2-of-3", refusal(tmp_path))
+
+
+def test_a_folder_in_the_hubs_cache_layout_resolves_its_revision(tmp_path):
+    write_tiny_model(tmp_path / "snapshots" / "abc123")
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs" / "main").write_text("abc123")
+    assert inspect(str(tmp_path), "main", "auto").source.revision == "abc123"
+    assert inspect(str(tmp_path), "abc123", "float16").spec.dtype == "float16"
+    with pytest.raises(Unservable, match="no revision v2; it has abc123"):
+        inspect(str(tmp_path), "v2", "auto")

@@ -1,0 +1,157 @@
+"""The scheduler, over a toy model whose every token depends on all the KV that it is pointed to."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotseat_engine.core.batch import Sampling
+from hotseat_engine.core.messages import Generate
+from hotseat_engine.core.scheduler import Scheduler
+
+BLOCK = 4
+
+
+def following(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+def undisturbed(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(following(tokens))
+    return tokens[len(prompt) :]
+
+
+class Bench:
+    def __init__(self, blocks, *, seqs=4, budget=8, prefix_caching=True):
+        self.scheduler = Scheduler(
+            block_size=BLOCK, max_num_seqs=seqs, max_batch_tokens=budget, prefix_caching=prefix_caching
+        )
+        self.limits = seqs, budget
+        self.kv = {}
+        self.made, self.cached, self.finishes = {}, {}, {}
+        self.batches = []
+        self.resize(blocks)
+
+    def add(self, prompt, count, stop=()):
+        request = len(self.made)
+        self.made[request] = []
+        self.scheduler.add(Generate(request, prompt, len(prompt) + count, frozenset(stop), Sampling()))
+        return request
+
+    def resize(self, blocks):
+        self.scheduler.resize(blocks)
+        self.blocks = blocks
+        self.kv = {slot: prefix for slot, prefix in self.kv.items() if slot[0] < blocks}
+
+    def step(self, pick=following):
+        batch = self.scheduler.schedule()
+        pieces = [piece for _, piece in batch]
+        assert len(pieces) <= self.limits[0]
+        assert sum(len(piece.tokens) for piece in pieces) <= self.limits[1]
+        picked = []
+        for piece in pieces:
+            assert all(0 < block < self.blocks for block in piece.blocks)
+            slots = [(piece.blocks[at // BLOCK], at % BLOCK) for at in range(piece.start + len(piece.tokens))]
+            # Like real KV, an entry is good only after the very tokens that it was computed after.
+            tokens = [self.kv[slot][-1] for slot in slots[: piece.start]] + piece.tokens
+            self.kv |= {slots[at]: tokens[: at + 1] for at in range(piece.start, len(tokens))}
+            assert all(self.kv[slot] == tokens[: at + 1] for at, slot in enumerate(slots))
+            picked += [pick(tokens)] if piece.sampling else []
+        for token in self.scheduler.record(batch, picked):
+            self.made[token.request].append(token.token)
+            self.cached[token.request], self.finishes[token.request] = token.cached, token.finish
+        self.batches.append([len(piece.tokens) for piece in pieces])
+        return bool(batch)
+
+    def finish(self):
+        for _ in range(2000):
+            if not self.step():
+                return
+        raise AssertionError("it never finished")
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
+    bench = Bench(20)
+    bench.add([1], 5)
+    bench.step()
+    bench.add([2] * 17, 1)
+    bench.finish()
+    assert bench.batches[1:4] == [[1, 7], [1, 7], [1, 3]]
+
+
+def test_a_shared_prefix_is_computed_once():
+    for caching, cached in ((True, 8), (False, 0)):
+        bench = Bench(20, prefix_caching=caching)
+        bench.add([1] * 10, 1)
+        bench.finish()
+        second = bench.add([1] * 9 + [2], 1)
+        bench.finish()
+        assert bench.cached[second] == cached
+
+
+def test_a_wholly_cached_prompt_still_computes_its_last_token():
+    bench = Bench(20)
+    for _ in range(2):
+        request = bench.add([1] * 8, 2)
+        bench.finish()
+    assert (bench.cached[request], bench.made[request]) == (4, undisturbed([1] * 8, 2))
+
+
+def test_when_kv_runs_out_the_newest_gives_way_and_both_finish():
+    bench = Bench(5)
+    old, new = bench.add([1, 2, 0], 12), bench.add([2, 1, 0], 12)
+    while not bench.finishes.get(old):
+        bench.step()
+    assert bench.scheduler.stats().preemptions == 1
+    assert len(bench.made[new]) < 12
+    bench.finish()
+    assert bench.made == {old: undisturbed([1, 2, 0], 12), new: undisturbed([2, 1, 0], 12)}
+
+
+def test_nothing_runs_while_asleep_and_no_cache_outlives_its_blocks():
+    bench = Bench(20)
+    bench.add([1] * 12, 1)
+    bench.finish()
+    bench.resize(0)
+    request = bench.add([1] * 12, 1)
+    assert not bench.step()
+    bench.resize(20)
+    bench.finish()
+    assert bench.cached[request] == 0
+
+
+def test_a_stop_token_and_a_nan_each_end_their_request():
+    bench = Bench(20)
+    stopped, broken = bench.add([1], 9, stop=[7]), bench.add([2] * 4, 9)
+    bench.step(lambda tokens: 7 if tokens == [1] else None)
+    assert bench.finishes == {stopped: "stop", broken: "error"}
+    assert not bench.step()
+
+
+prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
+events = st.one_of(
+    st.tuples(st.just("add"), prompts, st.integers(1, 10)),
+    st.tuples(st.just("step"), st.integers(1, 6)),
+    st.tuples(st.just("resize"), st.sampled_from([0, 7, 8, 12, 30])),
+    st.tuples(st.just("abort"), st.integers(0, 5)),
+)
+
+
+@given(st.lists(events, min_size=5, max_size=40), st.integers(3, 12))
+def test_whatever_happens_each_request_gets_the_tokens_of_an_undisturbed_run(script, budget):
+    bench, expected = Bench(8, seqs=3, budget=budget), {}
+    for event, *arguments in script:
+        if event == "add":
+            expected[bench.add(*arguments)] = undisturbed(*arguments)
+        elif event == "step":
+            for _ in range(*arguments):
+                bench.step()
+        elif event == "resize":
+            bench.resize(*arguments)
+        else:
+            bench.scheduler.remove(*arguments)
+            expected.pop(*arguments, None)
+    bench.resize(7)
+    bench.finish()
+    assert {request: bench.made[request] for request in expected} == expected
+    assert bench.scheduler.pool.available == 6, "a block has leaked"

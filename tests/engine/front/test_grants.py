@@ -1,0 +1,219 @@
+"""A real engine under an arbiter, whose part the test plays on the control port."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import signal
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+import openai
+import pytest
+
+from hotseat_engine.contract import CONTROL_PATH, UID_VARIABLE, Attach, Grant, Patience, Report, State
+from tests.models import write_tiny_model
+from tests.processes import Server, anonymous_memory, free_port, gone, serving, wait_for
+
+MiB = 2**20
+OVERHEAD = 4 * MiB
+
+
+@dataclass
+class Controlled:
+    server: Server
+    channel: aiohttp.ClientWebSocketResponse
+    report: Report | None = None
+    epoch: int = 0
+
+    async def send(self, order):
+        await self.channel.send_bytes(msgspec.json.encode(order))
+
+    async def until(self, condition):
+        async with asyncio.timeout(120):
+            while not (self.report and condition(self.report)):
+                self.report = msgspec.json.decode(await self.channel.receive_bytes(), type=Report)
+        return self.report
+
+    async def attach(self, ledger="one"):
+        await self.send(Attach({"gpu": ledger}))
+        return await self.until(
+            lambda report: "gpu" in report.holdings and report.holdings["gpu"].ledger == ledger
+        )
+
+    async def offer(self, size):
+        """Sends a grant, and returns the first report that has taken it in."""
+        self.epoch += 1
+        await self.send(Grant("gpu", self.report.incarnation, self.epoch, size))
+        return await self.until(lambda report: report.holdings["gpu"].epoch == self.epoch)
+
+    async def grant(self, size):
+        """Also waits until the engine has followed it."""
+        await self.offer(size)
+        state = self.report.footprint.state(size)
+        return await self.until(lambda report: report.holdings["gpu"].claim == size and report.state == state)
+
+    def ask(self, max_tokens=8):
+        def ask():
+            settings = {
+                "temperature": 1,
+                "seed": 5,
+                "max_tokens": max_tokens,
+                "extra_body": {"ignore_eos": True},
+            }
+            answer = self.server.api.completions.create(model="m", prompt="Hello", **settings)
+            return answer.choices[0].text, answer.usage.completion_tokens
+
+        return asyncio.create_task(asyncio.to_thread(ask))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """48 MiB of weights, and 4 MiB of KV for its longest request."""
+    return write_tiny_model(tmp_path_factory.mktemp("model"), inner=65536, max_position_embeddings=16384)
+
+
+@contextlib.contextmanager
+def started(folder, model, *flags):
+    port = free_port()
+    arguments = [
+        "serve",
+        model,
+        "--served-model-name=m",
+        "--device=cpu:128Mi",
+        f"--resident-overhead={OVERHEAD}",
+    ]
+    with serving(
+        folder, "hotseat-engine", *arguments, f"--control-port={port}", *flags, **{UID_VARIABLE: "me"}
+    ) as server:
+        yield server, f"http://127.0.0.1:{port}{CONTROL_PATH}"
+
+
+@contextlib.asynccontextmanager
+async def dialled(server, url):
+    server.wait_until(lambda: server.http("/livez")[0] == 200)
+    async with aiohttp.ClientSession() as client, client.ws_connect(url, params={"uid": "me"}) as channel:
+        engine = Controlled(server, channel)
+        await engine.attach()
+        await engine.until(lambda report: report.footprint or report.problem)
+        yield engine
+
+
+async def test_the_state_follows_the_bytes_and_a_held_request_is_demand(tmp_path, model):
+    with started(tmp_path, model) as (server, url):
+        async with dialled(server, url) as engine:
+            sizes = engine.report.footprint
+            assert (engine.report.state, engine.report.demand.load) == (State.PENDING, True)
+            assert (server.descendants(), server.http("/health")[0]) == ([], 503)
+            await engine.grant(sizes.minimum)
+            expected, awake = await engine.ask(), anonymous_memory(server.worker)
+
+            for grant, state in [
+                (sizes.dozing, State.DOZING),
+                (28 * MiB, State.ASLEEP),
+                (OVERHEAD, State.ASLEEP),
+                (0, State.STOPPED),
+            ]:
+                assert (await engine.grant(grant)).state == state
+                if state == State.ASLEEP:
+                    assert (
+                        awake - anonymous_memory(server.worker) > sizes.weights - (grant - OVERHEAD) - 4 * MiB
+                    )
+                assert bool(server.descendants()) == (state != State.STOPPED)
+                assert server.http("/health")[0] == 200
+                held = engine.ask()
+                demand = (await engine.until(lambda report: report.demand.requests == 1)).demand
+                assert demand.tokens >= 13
+                assert not held.done()
+                await engine.grant(sizes.minimum)
+                assert await held == expected
+
+            await engine.grant(OVERHEAD)
+            await engine.send(Patience(0.3))
+            with pytest.raises(openai.InternalServerError, match="did not get its device") as refusal:
+                await engine.ask()
+            assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (503, "5")
+
+            await engine.send(Patience(60))
+            async with aiohttp.ClientSession() as client:
+                async with client.post(
+                    f"{server.url}/v1/completions", json={"prompt": "a", "stream": True}
+                ) as stream:
+                    assert await stream.content.readline() == b": waiting\n"
+                    await engine.grant(sizes.minimum)
+                    assert (await stream.read()).endswith(b"data: [DONE]\n\n")
+                with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+                    await client.ws_connect(url, params={"uid": "an earlier Pod at this address"})
+
+
+async def test_a_request_goes_on_through_a_pause_and_through_a_workers_death(tmp_path, model):
+    with started(tmp_path, model) as (server, url):
+        async with dialled(server, url) as engine:
+            minimum = engine.report.footprint.minimum
+            await engine.grant(minimum)
+            expected = await engine.ask(300)
+            made = server.metric("vllm:generation_tokens_total")
+            answer = engine.ask(300)
+            await asyncio.to_thread(wait_for, lambda: server.metric("vllm:generation_tokens_total") > made)
+            assert (await engine.grant(OVERHEAD)).demand.requests == 1
+            await engine.grant(minimum)
+            server.worker.kill()
+            report = await engine.until(lambda report: report.state != State.AWAKE)
+            assert report.holdings["gpu"].claim == minimum, "a worker's death frees nothing"
+            assert report.demand.requests == 1
+            assert await answer == expected
+            assert server.metric("hotseat_worker_deaths_total") == 1
+
+
+async def test_stale_grants_are_refused_and_a_worker_that_will_not_shrink_is_killed(tmp_path, model):
+    with started(tmp_path, model, "--step-timeout=3") as (server, url):
+        async with dialled(server, url) as engine:
+            minimum, first = engine.report.footprint.minimum, engine.report.incarnation
+            await engine.grant(minimum)
+            await engine.send(Grant("gpu", first, engine.epoch - 1, 0))
+            await engine.send(Grant("gpu", "another incarnation", 99, 0))
+            assert (await engine.attach("two")).incarnation != first
+            await engine.send(Grant("gpu", first, 99, 0))
+            holding = (await engine.attach("three")).holdings["gpu"]
+            assert (holding.epoch, holding.grant, engine.report.state) == (0, minimum, State.AWAKE)
+
+            await engine.grant(OVERHEAD)
+            worker = server.worker
+            worker.suspend()
+            await engine.offer(minimum)
+            assert (await engine.offer(OVERHEAD)).holdings["gpu"].claim == minimum, "a mapping is in flight"
+            await engine.until(lambda report: report.holdings["gpu"].claim == OVERHEAD)
+            assert not worker.is_running()
+
+
+async def test_a_new_front_answers_nothing_until_the_old_one_and_its_worker_are_gone(tmp_path, model):
+    with started(tmp_path, model) as (old, url):
+        async with dialled(old, url) as engine:
+            await engine.grant(engine.report.footprint.minimum)
+        worker = old.worker
+        assert str(tmp_path / "state" / "workers.lock") in [file.path for file in worker.open_files()]
+        with started(tmp_path, model) as (new, url):
+            new.wait_until(lambda: "waiting for an earlier engine" in new.log.read_text())
+            with pytest.raises(OSError, match="refused"):
+                new.http("/livez")
+            old.process.send_signal(signal.SIGKILL)
+            async with dialled(new, url) as engine:
+                assert gone([worker])
+                assert engine.report.holdings["gpu"].claim == 0
+    assert sorted(file.name for file in (tmp_path / "state").iterdir()) == ["format", "workers.lock"]
+
+
+async def test_a_model_that_cannot_load_says_why_and_recovers_when_mended(tmp_path, tiny_model):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"cut")
+    with started(tmp_path, folder) as (server, url):
+        async with dialled(server, url) as engine:
+            assert (engine.report.state, engine.report.problem.reason) == (State.FAILED, "CorruptWeights")
+            status, health = server.http("/health")
+            assert (status, json.loads(health)["state"]) == (503, "Failed")
+            with pytest.raises(openai.InternalServerError, match="cut off"):
+                await engine.ask()
+            shutil.copy(tiny_model / "model.safetensors", folder)
+            await engine.grant((await engine.until(lambda report: report.footprint)).footprint.minimum)
+            assert (await engine.ask())[1] == 8

@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hotseat_engine.front.text import TextStream, Tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer(tiny_model)
+
+
+@given(
+    st.text("ab é你🙂", min_size=1, max_size=20),
+    st.lists(st.text("ab你", min_size=1, max_size=3), max_size=2),
+)
+def test_a_stream_splits_no_character_and_leaks_no_part_of_a_stop_string(tokenizer, text, stops):
+    stream, pieces = TextStream(tokenizer, tokenizer.encode("before 🙂x", special=False), stops), []
+    tokens = tokenizer.encode(text, special=False)
+    while tokens and not stream.stopped:
+        pieces.append(stream.push(tokens.pop(0), last=not tokens))
+    seen = next(
+        (text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), None
+    )
+    assert "".join(pieces) == (
+        text if seen is None else seen[: min(seen.find(stop) for stop in stops if stop in seen)]
+    )
+    assert stream.stopped == (seen is not None)

@@ -1,0 +1,90 @@
+"""`hotseat-engine size`, and how `serve` refuses to start."""
+
+import json
+import socket
+
+import pytest
+
+from tests.processes import free_port, run
+from tests.standins.hub import COMMIT, TOKEN, hub
+
+
+@pytest.fixture
+def size(tmp_path):
+    def size(endpoint, model, *flags, **environment):
+        result = run(
+            "hotseat-engine",
+            "size",
+            model,
+            *flags,
+            HF_ENDPOINT=endpoint,
+            HF_HOME=str(tmp_path),
+            HF_HUB_CACHE=str(tmp_path),
+            **environment,
+        )
+        return result.returncode, json.loads(result.stdout)
+
+    return size
+
+
+def test_size_resolves_the_revision_and_downloads_no_weights(tiny_model, size):
+    with hub(tiny_model) as (endpoint, sent):
+        status, sizing = size(
+            endpoint, "hf://org/gated", "--max_model_len", "100", "--dtype=half", HF_TOKEN=TOKEN
+        )
+    assert (status, sizing["size"]["revision"], sizing["size"]["dtype"]) == (0, COMMIT, "float16")
+    assert sent == ["config.json"]
+    cpu, cuda = sizing["size"]["cpu"], sizing["size"]["cuda"]
+    assert cpu["weights"] == pytest.approx((tiny_model / "model.safetensors").stat().st_size / 2, rel=0.05)
+    assert (cpu["max_model_len"], cpu["block_bytes"]) == (100, 16 * 2 * 2 * 16 * 2)
+    assert cuda["overhead"] > 2**30 > cpu["overhead"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason", "words"),
+    [
+        (["org/gated"], "ModelGated", "hfTokenSecretRef"),
+        (["org/unknown"], "ModelNotFound", "org/unknown"),
+        (["org/open", "--revision=v9"], "RevisionNotFound", "v9"),
+        (["org/open", "--max-model-len=5000"], "InvalidArguments", "4096"),
+    ],
+)
+def test_size_says_why_it_cannot(tiny_model, size, arguments, reason, words):
+    with hub(tiny_model) as (endpoint, _):
+        status, sizing = size(endpoint, *arguments)
+    assert (status, sizing["problem"]["reason"], sizing["problem"]["transient"]) == (1, reason, False)
+    assert words in sizing["problem"]["message"]
+
+
+def test_a_hub_that_does_not_answer_is_worth_another_try(size):
+    _, sizing = size(f"http://127.0.0.1:{free_port()}", "org/open")
+    assert (sizing["problem"]["reason"], sizing["problem"]["transient"]) == ("DownloadFailed", True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--quantization", "awq"], "--quantization is not supported: use the model's bfloat16"),
+        (["--no-such-flag"], "--no-such-flag is not supported"),
+        (["--max-num-seqs=0"], "--max-num-seqs: '0' is not a whole number above 0"),
+        (["--device=cpu:9MB"], "'9MB' is not a size"),
+        (["--device=cpu:1Mi"], "needs 2Mi on its device, and has 1Mi"),
+        (["--device=cuda:99"], "cuda:99"),
+    ],
+)
+def test_serve_refuses_in_one_line(tiny_model, tmp_path, flags, words):
+    result = run(
+        "hotseat-engine", "serve", tiny_model, f"--port={free_port()}", f"--state-dir={tmp_path}", *flags
+    )
+    assert result.returncode in (1, 2)
+    assert words in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+def test_serve_refuses_a_port_in_use_and_a_newer_state_folder(tiny_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = ["serve", tiny_model, f"--port={taken.getsockname()[1]}", f"--state-dir={tmp_path}"]
+        assert "Address already in use" in run("hotseat-engine", *arguments).stderr
+        assert (tmp_path / "format").read_text() == "1\n"
+        (tmp_path / "format").write_text("2\n")
+        assert "has format 2, and this version reads 1" in run("hotseat-engine", *arguments).stderr

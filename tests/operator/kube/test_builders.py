@@ -1,0 +1,103 @@
+import pytest
+
+from hotseat_engine.contract import ModelSize
+from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.kube.builders import engine_inputs, engine_pod, sizing_pod
+from hotseat_operator.kube.settings import Settings
+from hotseat_operator.policy.placement import Placement
+from tests.operator.resources import model
+from tests.operator.sizes import footprint
+
+SETTINGS = Settings.model_validate(
+    {
+        "namespace": "hotseat",
+        "deployment": "operator",
+        "reservationPriorityClass": "high",
+        "images": {"operator": "o", "engine": "e", "pullPolicy": "Never", "pullSecrets": []},
+        "pool": {"nodeSelector": {}, "cpuDevices": [], "tolerations": [{"key": "gpu"}]},
+        "gpu": {
+            "injection": "runtimeClass",
+            "runtimeClassName": "nvidia",
+            "cdi": {"annotationPrefix": "p/", "kind": "k"},
+        },
+    }
+)
+STATUS = {"node": "n", "uuid": "GPU-1", "capacityBytes": 2**36}
+GPU = SharedGPU(api_version="hotseat.dev/v1alpha1", kind="SharedGPU", metadata={"name": "n-1"}, status=STATUS)
+SIZES = footprint(2**34)
+
+
+def pod(**spec):
+    size = ModelSize("llama", "bfloat16", "c0ffee", SIZES, SIZES)
+    return engine_pod(model(**spec), SETTINGS, size, Placement("n-1", SIZES, SIZES.minimum), GPU)
+
+
+def environment(built):
+    return {
+        each["name"]: each.get("value", each.get("valueFrom"))
+        for each in built["spec"]["containers"][0]["env"]
+    }
+
+
+def test_an_engine_gets_the_resolved_commit_a_token_by_reference_and_no_credentials():
+    built = pod(hfTokenSecretRef={"name": "hf"}, args=["--max-num-seqs=4"])
+    (container,) = built["spec"]["containers"]
+    assert {"hf://org/model", "--revision=c0ffee", "--device=GPU-1", "--max-num-seqs=4"} <= set(
+        container["args"]
+    )
+    assert environment(built)["HF_TOKEN"] == {"secretKeyRef": {"name": "hf", "key": "HF_TOKEN"}}
+    assert (built["spec"]["automountServiceAccountToken"], built["spec"]["enableServiceLinks"]) == (
+        False,
+        False,
+    )
+
+
+def test_the_pinned_image_is_in_the_memory_request():
+    requests = [
+        pod(sharing={"sleepLevel": level})["spec"]["containers"][0]["resources"]["requests"]
+        for level in (1, 2)
+    ]
+    assert requests == [{"memory": f"{(16 + 2) * 1024}Mi"}, {"memory": "2048Mi"}]
+
+
+def test_a_pod_template_adds_to_the_pod_but_cannot_change_its_gpu_or_node():
+    env = [{"name": "HTTPS_PROXY", "value": "proxy"}, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    container = {
+        "name": "engine",
+        "image": "mine",
+        "env": env,
+        "args": ["other"],
+        "resources": {"requests": {"cpu": "2"}},
+    }
+    spec = {
+        "containers": [container, {"name": "sidecar"}],
+        "nodeName": "elsewhere",
+        "tolerations": [{"key": "mine"}],
+    }
+    template = {"metadata": {"labels": {"team": "a", "hotseat.dev/role": "other"}}, "spec": spec}
+    built = pod(podTemplate=template)
+    engine, sidecar = built["spec"]["containers"]
+    assert (engine["image"], engine["args"][0], sidecar["name"]) == ("mine", "serve", "sidecar")
+    assert set(engine["resources"]["requests"]) == {"cpu", "memory"}
+    assert {"HTTPS_PROXY": "proxy", "NVIDIA_VISIBLE_DEVICES": "GPU-1"}.items() <= environment(built).items()
+    assert {"team": "a", "hotseat.dev/role": "engine"}.items() <= built["metadata"]["labels"].items()
+    assert built["spec"]["tolerations"] == [{"key": "gpu"}, {"key": "mine"}]
+    assert "nodeName" not in built["spec"]
+
+    sizing = sizing_pod(model(podTemplate=template), SETTINGS, ["n"])
+    assert [each["name"] for each in sizing["spec"]["containers"]] == ["engine"], "a sidecar would never end"
+    assert environment(sizing)["NVIDIA_VISIBLE_DEVICES"] == "void"
+
+
+@pytest.mark.parametrize(
+    ("change", "replaces"),
+    [
+        ({"sharing": {"maxWait": "1m", "priority": 3}, "replicas": 4, "serviceName": "other"}, False),
+        ({"dtype": "float16"}, True),
+        ({"servedNames": ["other"]}, True),
+        ({"sharing": {"sleepLevel": 2}}, True),
+        ({"podTemplate": {"spec": {"priorityClassName": "x"}}}, True),
+    ],
+)
+def test_only_a_change_that_the_engine_would_notice_replaces_its_pod(change, replaces):
+    assert (engine_inputs(model(**change), SETTINGS) != engine_inputs(model(), SETTINGS)) == replaces

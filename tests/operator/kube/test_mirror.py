@@ -1,0 +1,42 @@
+from hotseat_operator.kube.client import PODS
+from hotseat_operator.kube.mirror import Mirror
+
+
+def pod(name, version, uid=None):
+    return {
+        "metadata": {
+            "name": name,
+            "uid": uid or name,
+            "resourceVersion": str(version),
+            "creationTimestamp": "",
+        }
+    }
+
+
+def versions(mirror):
+    return {body["metadata"]["uid"]: int(body["metadata"]["resourceVersion"]) for body in mirror.group("")}
+
+
+def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted():
+    mirror = Mirror(PODS, lambda body, gone: None)
+    for body in (pod("a", 10), pod("a", 9), pod("b", 3)):
+        mirror.put(body)
+    mirror.remove(pod("b", 4))
+    mirror.put(pod("b", 3))
+    assert versions(mirror) == {"a": 10}
+    mirror.put(pod("b", 5, uid="b again"))
+    mirror.remove(pod("b", 4))
+    assert versions(mirror) == {"a": 10, "b again": 5}
+
+
+async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_itself():
+    class Listing:
+        async def list(self, kind, labels):
+            return {"metadata": {"resourceVersion": "20"}, "items": [pod("kept", 15)]}
+
+    deleted = []
+    mirror = Mirror(PODS, lambda body, gone: gone and deleted.append(body["metadata"]["name"]))
+    for body in (pod("kept", 5), pod("missed", 6), pod("just made", 21)):
+        mirror.put(body)
+    await mirror.refresh(Listing())
+    assert (versions(mirror), deleted) == ({"kept": 15, "just made": 21}, ["missed"])

@@ -1,0 +1,93 @@
+import pytest
+
+from hotseat_engine.contract import Footprint, ModelSize
+from hotseat_operator.policy.placement import Resident, Site, place
+from tests.operator.resources import model
+
+GiB = 2**30
+# 17Gi and a little, and 1Gi more for each 8,192 tokens.
+FOOTPRINT = Footprint(GiB, 0, 16 * GiB, 2 * 2**20, 16, 2 * 2**20, max_model_len=32768, max_num_seqs=8)
+SIZE = ModelSize("llama", "bfloat16", None, FOOTPRINT, FOOTPRINT)
+
+
+def site(name, gibibytes, *residents, **labels):
+    return Site(name, "cuda", gibibytes * GiB, labels, residents)
+
+
+def test_the_emptiest_gpu_is_chosen():
+    sites = [site("a", 80, Resident("x", 30 * GiB, False)), site("b", 80, Resident("y", 10 * GiB, False))]
+    assert place(model(), SIZE, sites).gpu == "b"
+
+
+def test_a_models_replicas_are_spread():
+    sites = [site("a", 80, Resident("default/m", GiB, False)), site("b", 80, Resident("y", 70 * GiB, False))]
+    assert place(model(), SIZE, sites).gpu == "b"
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        {"matchLabels": {"tier": "slow"}},
+        {"matchExpressions": [{"key": "tier", "operator": "Exists"}]},
+        {"matchExpressions": [{"key": "tier", "operator": "In", "values": ["slow"]}]},
+        {"matchExpressions": [{"key": "new", "operator": "NotIn", "values": ["yes"]}]},
+        {"matchExpressions": [{"key": "new", "operator": "DoesNotExist"}]},
+    ],
+)
+def test_the_selector_is_heeded(selector):
+    assert (
+        place(
+            model(gpu={"selector": selector}), SIZE, [site("a", 80, new="yes"), site("b", 40, tier="slow")]
+        ).gpu
+        == "b"
+    )
+
+
+def test_an_open_length_is_lowered_only_where_no_gpu_holds_it():
+    lowered = place(model(), SIZE, [site("small", 20)])
+    assert 4096 < lowered.footprint.max_model_len < 32768
+    assert lowered.floor <= 18 * GiB, "it leaves room for sleeping neighbours"
+    assert (
+        place(model(), SIZE, [site("small", 20), site("large", 40, Resident("x", 39 * GiB, False))]).gpu
+        == "large"
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "sites", "reason", "words"),
+    [
+        ({}, [], "NoGPU", "no GPU"),
+        (
+            {"gpu": {"selector": {"matchLabels": {"a": "b"}}}},
+            [site("a", 80)],
+            "NoMatchingGPU",
+            "gpu.selector",
+        ),
+        ({"gpu": {"count": 2}}, [site("a", 80)], "Unsupported", "gpu.count"),
+        (
+            {},
+            [site("a", 10), site("b", 15)],
+            "DoesNotFit",
+            "needs 17Gi on a GPU; the largest has 15Gi. Use a",
+        ),
+        (
+            {"maxModelLen": 32768},
+            [site("a", 20)],
+            "DoesNotFit",
+            "needs 21Gi on a GPU; the largest has 20Gi. Lower maxModelLen",
+        ),
+        ({"gpu": {"minMemory": "90Gi"}}, [site("a", 80)], "DoesNotFit", "Lower gpu.minMemory"),
+        ({"gpu": {"maxMemory": "8Gi"}}, [site("a", 80)], "DoesNotFit", "gpu.maxMemory is 8Gi"),
+        ({}, [site("a", 80, Resident("x", 70 * GiB, True))], "DoesNotFit", "alwaysAwake"),
+        (
+            {"sharing": {"alwaysAwake": True}},
+            [site("a", 80, Resident("x", 70 * GiB, False))],
+            "DoesNotFit",
+            "alwaysAwake",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_placed_is_told_why(spec, sites, reason, words):
+    problem = place(model(**spec), SIZE, sites)
+    assert problem.reason == reason
+    assert words in problem.message

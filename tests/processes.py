@@ -1,0 +1,132 @@
+"""Real `hotseat` and `hotseat-engine` processes, on loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sysconfig
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+BIN = Path(sysconfig.get_path("scripts"))
+ROOT = Path(__file__).parent.parent
+
+
+def run(program, *args, input=None, **environment):
+    command = [BIN / program, *map(str, args)]
+    return subprocess.run(
+        command, input=input, capture_output=True, text=True, env=os.environ | environment, timeout=120
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    """The condition's first true value. A refused connection counts as not yet."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(urllib.error.URLError, ConnectionError):
+            if value := condition():
+                return value
+        time.sleep(0.05)
+    raise TimeoutError(f"waited {seconds} s in vain")
+
+
+def gone(processes):
+    def ended(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(ended, processes))
+
+
+def anonymous_memory(process):
+    return int(Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log: Path
+
+    @property
+    def api(self):
+        """It never retries, so that a lost request fails the test."""
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+
+    def http(self, path, body=None, **headers):
+        """The status and the text. A body is posted as JSON, or as it is if it is bytes."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers), timeout=120
+            ) as answer:
+                return answer.status, answer.read().decode()
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.code, error.read().decode()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.http("/metrics")[1])
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+    def descendants(self, word=""):
+        """Those with this word in their command line."""
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if word in " ".join(child.cmdline()):
+                    found.append(child)
+        return found
+
+    @property
+    def worker(self):
+        (only,) = self.descendants("hotseat_engine.worker")
+        return only
+
+    def wait_until(self, condition):
+        def alive_and():
+            assert self.process.poll() is None, self.log.read_text()
+            return condition()
+
+        return wait_for(alive_and)
+
+
+@contextlib.contextmanager
+def serving(folder, program, *args, **environment):
+    """Starts a server with a port and a state folder of its own, without waiting for it."""
+    port = free_port()
+    log = folder / f"{program}-{port}.log"
+    command = [BIN / program, *map(str, args), f"--port={port}", f"--state-dir={folder / 'state'}"]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
+    try:
+        yield Server(process, f"http://127.0.0.1:{port}", log)
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        process.kill()
+        process.wait()
+        print(log.read_text())
+
+
+@contextlib.contextmanager
+def engine_alone(folder, model, *flags):
+    with serving(folder, "hotseat-engine", "serve", model, "--served-model-name=m", *flags) as engine:
+        engine.wait_until(lambda: engine.http("/health")[0] == 200)
+        yield engine
