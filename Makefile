@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint e2e crds lock
+.PHONY: install run test lint chaos bench e2e crds lock
 
 install: .venv/installed
 
@@ -20,7 +20,13 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+chaos: install
+	$(BIN)/python -m tests.chaos
+
+bench: install
+	$(BIN)/python -m benchmarks.restart_pause
 
 e2e: install
 	e2e/run.sh

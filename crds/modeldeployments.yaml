@@ -208,7 +208,7 @@ spec:
                     description: 'A request gets a 503 after this long without the GPU. Default: 10m, or twice maxWait if
                       longer.'
                   priority:
-                    description: Higher wins. Each point counts as five seconds of waiting, so nobody starves.
+                    description: Higher wins. A point counts as five seconds of waiting, up to half of the other's timeout.
                     maximum: 1000
                     minimum: -1000
                     type: integer
@@ -353,6 +353,8 @@ spec:
                   inputs:
                     description: A hash of the fields that the result depends on.
                     type: string
+                  generation:
+                    type: integer
                   pod:
                     type: string
                   result:

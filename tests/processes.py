@@ -112,7 +112,7 @@ def serving(folder, program, *args, **environment):
     port = free_port()
     log = folder / f"{program}-{port}.log"
     command = [BIN / program, *map(str, args), f"--port={port}", f"--state-dir={folder / 'state'}"]
-    with log.open("w") as output:
+    with log.open("a") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
     try:
         yield Server(process, f"http://127.0.0.1:{port}", log)
@@ -126,7 +126,9 @@ def serving(folder, program, *args, **environment):
 
 
 @contextlib.contextmanager
-def engine_alone(folder, model, *flags):
-    with serving(folder, "hotseat-engine", "serve", model, "--served-model-name=m", *flags) as engine:
+def engine_alone(folder, model, *flags, **environment):
+    with serving(
+        folder, "hotseat-engine", "serve", model, "--served-model-name=m", *flags, **environment
+    ) as engine:
         engine.wait_until(lambda: engine.http("/health")[0] == 200)
         yield engine

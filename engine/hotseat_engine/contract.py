@@ -1,4 +1,4 @@
-"""What an engine and the arbiter say to each other: sizes, grants and state reports.
+"""What an engine and the operator's side say to each other: sizes, grants, reports and stream marks.
 
 This is the only engine module that the operator imports. The arbiter dials `CONTROL_PATH` on the
 engine's control port and both sides send JSON over that WebSocket. Fields may be added, with defaults;
@@ -8,6 +8,7 @@ anything else needs a new `PROTOCOL`.
 import enum
 import math
 import re
+import resource
 from decimal import Decimal
 from pathlib import Path
 from typing import Literal
@@ -23,6 +24,13 @@ UID_VARIABLE = "HOTSEAT_REPLICA_UID"
 HEARTBEAT_SECONDS = 10.0
 # The largest request that an engine or the gateway takes: several million tokens of text.
 MAX_BODY_BYTES = 32 * 2**20
+# The bodies of all its open requests together.
+MAX_OPEN_BYTES = 2**30
+# A waiting stream gets a comment this often, and one whose client reads nothing for this long is dropped.
+KEEP_ALIVE_SECONDS = 5.0
+UNREAD_SECONDS = 300.0
+# The reason of a crash that is a sign of a sick GPU.
+GPU_FAULT = "GPUFault"
 
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -65,6 +73,8 @@ class Footprint(msgspec.Struct, frozen=True):
     chunk: int
     max_model_len: int
     max_num_seqs: int
+    # The part of the overhead that torch's allocator holds, once it has been measured.
+    resident: int = 0
 
     @property
     def dozing(self) -> int:
@@ -195,6 +205,14 @@ class Demand(msgspec.Struct, frozen=True):
         return self.requests > 0 or self.load
 
 
+class Crash(msgspec.Struct, frozen=True):
+    """A worker's death. It holds no text of any request."""
+
+    id: str
+    reason: str
+    message: str
+
+
 class Report(msgspec.Struct, frozen=True):
     """An engine's whole state, pushed when the arbiter connects and whenever it changes."""
 
@@ -214,6 +232,43 @@ class Report(msgspec.Struct, frozen=True):
     serving: bool = False
     # From its last wake's grant to that point, so recomputing paused requests counts.
     wake_seconds: float = 0.0
+    # The latest few, oldest first.
+    crashes: tuple[Crash, ...] = ()
+
+
+# To a request with this header, a stream follows each run of events with a comment: `MARK` and a `Mark`.
+# The gateway passes on only what is marked, and so always knows the tokens that its client has had. With
+# those in `RESUME_FIELD` of the same body, any replica of the model goes on from there.
+MARKS_HEADER = "Hotseat-Marks"
+MARK = b":mark "
+RESUME_FIELD = "hotseat_resume"
+# The codes of errors that are about one replica, so that another may yet answer.
+DRAINING = "draining"
+TRY_ELSEWHERE = frozenset({DRAINING, "model_failed", "queue_full"})
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """What a stream's first replica chose for it. With the tokens, the seed is all of the sampler's state."""
+
+    id: str
+    created: int
+    seed: int
+    # Names the weights, and the prompt's tokens. A replica with others does not go on.
+    fingerprint: str
+
+
+class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
+    # Those made since the mark before.
+    tokens: list[int] = []
+    origin: Origin | None = None
+    last: bool = False
+    # What it marks is an error with a code in `TRY_ELSEWHERE`.
+    declined: bool = False
+
+
+class Resume(msgspec.Struct, frozen=True):
+    origin: Origin
+    tokens: list[int]
 
 
 _UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -240,3 +295,9 @@ def default_cpu_memory() -> int:
     """The size of a CPU device that was given none: half of the available memory."""
     kibibytes = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
     return int(kibibytes) // 2048 * 2**20
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files would refuse clients long before any limit of ours."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

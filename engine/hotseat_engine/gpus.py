@@ -8,6 +8,8 @@ from hotseat_engine.errors import Unservable
 def gpu_index(name: str, uuids: list[str], fault: str | None) -> int:
     """`name` is `cuda:N` or a UUID, and `fault` why CUDA does not start, if it does not."""
     seen = f"CUDA does not start ({fault})" if fault else f"the engine sees {', '.join(uuids) or 'no GPU'}"
+    if fault and re.search(r"INSUFFICIENT_DRIVER|driver on your system is too old", fault):
+        raise Unservable("GPUNotFound", f"{seen}. This build of torch needs a newer NVIDIA driver.")
     if numbered := re.fullmatch(r"cuda:([0-9]+)", name):
         if int(numbered[1]) < len(uuids):
             return int(numbered[1])

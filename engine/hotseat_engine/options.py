@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hotseat_engine.contract import parse_size
 
+STEP_TIMEOUT = 20.0
 _DTYPES = {"half": "float16", "float": "float32"}
 # vLLM's flags that the engine lacks, and what to do instead.
 INSTEAD = {
@@ -48,6 +49,7 @@ class Options:
     state_dir: Path
     step_timeout: float
     drain_timeout: float
+    max_open_requests: int
 
     @property
     def names(self) -> list[str]:
@@ -67,7 +69,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-num-batched-tokens", type=_count, help="tokens in a step (default: 4096, on the CPU 512)")
     flag("--num-gpu-blocks-override", type=_count, help="use at most this many KV blocks, of 16 tokens")
     flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
-    flag("--step-timeout", type=_positive, default=30.0, metavar="SECONDS", help="when a worker is stuck")
+    flag(
+        "--step-timeout",
+        type=_positive,
+        default=STEP_TIMEOUT,
+        metavar="SECONDS",
+        help="when a decode step is stuck",
+    )
 
     flag = parser.add_argument_group("device").add_argument
     flag("--device", type=_device, help="cuda:N, a GPU's UUID or cpu:SIZE (default: cuda:0, else the CPU)")
@@ -86,6 +94,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--control-port", type=_port, help="take grants from an arbiter that dials this port")
     flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
     flag("--api-key", nargs="+", action="extend", help="require one of these bearer tokens on /v1")
+    flag("--max-open-requests", type=_count, default=4096, help="more get a 429 (default: 4096)")
     state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
     flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
     flag(

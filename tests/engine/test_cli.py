@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.processes import free_port, run
+from tests.processes import engine_alone, free_port, run
 from tests.standins.hub import COMMIT, TOKEN, hub
 
 
@@ -56,8 +56,17 @@ def test_size_says_why_it_cannot(tiny_model, size, arguments, reason, words):
     assert words in sizing["problem"]["message"]
 
 
-def test_a_hub_that_does_not_answer_is_worth_another_try(size):
-    _, sizing = size(f"http://127.0.0.1:{free_port()}", "org/open")
+def test_without_the_hub_a_whole_cached_copy_serves_and_a_part_is_worth_another_try(
+    tiny_model, tmp_path, size
+):
+    with hub(tiny_model) as (endpoint, _):
+        size(endpoint, "org/gated", HF_TOKEN=TOKEN)
+        with engine_alone(
+            tmp_path, "org/open", "--device=cpu:8Mi", HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path)
+        ):
+            pass
+    assert size(endpoint, "org/open")[1]["size"]["revision"] == COMMIT
+    _, sizing = size(endpoint, "org/gated", f"--revision={COMMIT}")
     assert (sizing["problem"]["reason"], sizing["problem"]["transient"]) == ("DownloadFailed", True)
 
 

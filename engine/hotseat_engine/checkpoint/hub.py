@@ -1,8 +1,8 @@
-"""A model on the Hugging Face hub. Where the hub cannot be reached, the local cache stands in for it."""
+"""A model on the Hugging Face hub, or in its local cache."""
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,16 @@ _TIMEOUT_SECONDS = 30
 _TOKEN_ADVICE = "give a token that may read it (hfTokenSecretRef, or HF_TOKEN)"
 
 
-def open_hub(repo: str, revision: str) -> Source:
-    try:
-        return Hub(repo, revision)
-    except Unservable as error:
-        cached = error.problem.transient and try_to_load_from_cache(repo, "config.json", revision=revision)
-        if not isinstance(cached, str):
-            raise
-        return Folder(Path(cached).parents[2], revision)
+def cached(repo: str, revision: str) -> Source | None:
+    """What the local cache has of a model, which may be only a part."""
+    config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    return Folder(Path(config).parents[2], revision) if isinstance(config, str) else None
 
 
 class Hub:
     def __init__(self, repo: str, revision: str) -> None:
         self.name = repo
+        self._asked = revision
         self.revision: str | None = revision
         with self._explained():
             info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
@@ -62,7 +59,14 @@ class Hub:
             with self._explained():
                 path = hf_hub_download(self.name, file, revision=self.revision, tqdm_class=Reporter)
             done += self._sizes[file]
-        return Path(path).parent
+        folder = Path(path).parent
+        # Files are fetched by commit, which leaves the cache unable to resolve a branch while offline.
+        if self._asked != self.revision:
+            with suppress(OSError):
+                ref = folder.parents[1] / "refs" / self._asked
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(folder.name)
+        return folder
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -2,22 +2,23 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from msgspec.structs import replace
 from transformers import AutoConfig
 
 from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.hub import open_hub
-from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.hub import Hub, cached
+from hotseat_engine.checkpoint.source import Source, TensorHeader
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import FAMILIES
 from hotseat_engine.models.spec import ITEM_SIZE, DType, ModelSpec, layout
 
 _INDEX = "model.safetensors.index.json"
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_VOCABULARIES = {"tokenizer.json", "vocab.json"}
 _SMALL_FILES = _VOCABULARIES | {
     "added_tokens.json",
     "chat_template.jinja",
@@ -27,7 +28,7 @@ _SMALL_FILES = _VOCABULARIES | {
     "special_tokens_map.json",
     "tokenizer_config.json",
 }
-_FLOATS = {"BF16", "F16", "F32"}
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -37,31 +38,67 @@ class Checkpoint:
     spec: ModelSpec
     weight_files: list[str]
     end_tokens: frozenset[int]
+    # Its weights are stored in another dtype than they are served in.
+    converted: bool
 
     def download(self, progress: Callable[[int, int], None]) -> Path:
         """The folder with every file that serving needs, its weights checked where they now lie."""
         folder = self.source.fetch([*sorted(_SMALL_FILES & self.source.files), *self.weight_files], progress)
         with _readable():
-            _check_tensors(Folder(folder, "main"), self.weight_files, self.spec)
+            local = Folder(folder, "main")
+            _check_tensors(local, _headers(local, self.weight_files), self.spec)
         return folder
 
 
 def inspect(model: str, revision: str, dtype: str) -> Checkpoint:
     with _readable():
-        source = _open(model, revision)
-        config = _read_json(source, "config.json")
-        spec = _spec(source, config, dtype)
-        weight_files = _weight_files(source)
-        _check_tensors(source, weight_files, spec)
-        if not _VOCABULARIES & source.files:
-            raise Unservable("InvalidModel", f"model {source.name} has no tokenizer.json")
-        ends = config.get("eos_token_id")
-        if "generation_config.json" in source.files:
-            ends = _read_json(source, "generation_config.json").get("eos_token_id", ends)
-    end_tokens = frozenset(
-        token for token in (ends if isinstance(ends, list) else [ends]) if token is not None
+        if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
+            return _inspect(
+                Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision), dtype
+            )
+        repo = model.removeprefix("hf://")
+        try:
+            return _inspect(Hub(repo, revision), dtype)
+        except Unservable as error:
+            # Where the hub cannot be reached, a whole copy in the cache stands in for it.
+            with suppress(Unservable):
+                if error.problem.transient and (copy := cached(repo, revision)):
+                    return _inspect(copy, dtype)
+            raise
+
+
+def _inspect(source: Source, dtype: str) -> Checkpoint:
+    config = _read_json(source, "config.json")
+    spec = _spec(source, config, dtype)
+    weight_files = _weight_files(source)
+    headers = _headers(source, weight_files)
+    if spec.tied_embeddings and "lm_head.weight" in headers:
+        # As in transformers, a stored head counts for more than the config. It may stand for both, too.
+        both = spec.embedding_name in headers
+        spec = (
+            replace(spec, tied_embeddings=False) if both else replace(spec, embedding_name="lm_head.weight")
+        )
+    stored = _check_tensors(source, headers, spec)
+    if not _VOCABULARIES & source.files:
+        raise Unservable("InvalidModel", f"model {source.name} has no tokenizer.json")
+    return Checkpoint(
+        source, config["model_type"], spec, weight_files, _end_tokens(source, config), stored != {spec.dtype}
     )
-    return Checkpoint(source, config["model_type"], spec, weight_files, end_tokens)
+
+
+def _end_tokens(source: Source, config: dict[str, Any]) -> frozenset[int]:
+    settings = (
+        _read_json(source, "generation_config.json") if "generation_config.json" in source.files else {}
+    )
+    stated: Any = next(
+        (each["eos_token_id"] for each in (settings, config) if each.get("eos_token_id") is not None), []
+    )
+    ends = stated if isinstance(stated, list) else [stated]
+    if not all(type(token) is int and 0 <= token < 2**31 for token in ends):
+        raise Unservable(
+            "InvalidModel", f"eos_token_id of model {source.name} is {stated!r:.80}, not token ids"
+        )
+    return frozenset(ends)
 
 
 @contextmanager
@@ -70,14 +107,6 @@ def _readable() -> Iterator[None]:
         yield
     except OSError as error:
         raise Unservable("ModelUnreadable", f"cannot read the model: {error}", transient=True) from error
-
-
-def _open(model: str, revision: str) -> Source:
-    if model.startswith("hf://"):
-        return open_hub(model.removeprefix("hf://"), revision)
-    if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
-        return Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision)
-    return open_hub(model, revision)
 
 
 def _read_json(source: Source, file: str) -> dict[str, Any]:
@@ -140,8 +169,12 @@ def _weight_files(source: Source) -> list[str]:
     raise Unservable("InvalidModel", f"model {source.name} has no safetensors weights, the only format read")
 
 
-def _check_tensors(source: Source, files: list[str], spec: ModelSpec) -> None:
-    found = {name: header for file in files for name, header in source.tensors(file).items()}
+def _headers(source: Source, files: list[str]) -> dict[str, TensorHeader]:
+    return {name: header for file in files for name, header in source.tensors(file).items()}
+
+
+def _check_tensors(source: Source, found: dict[str, TensorHeader], spec: ModelSpec) -> set[str]:
+    """Returns the dtypes in which they are stored."""
     wanted = {name: shape for slot in layout(spec).slots for name, shape in slot.sources.items()}
     for name, header in found.items():
         if header.dtype not in _FLOATS:
@@ -151,10 +184,8 @@ def _check_tensors(source: Source, files: list[str], spec: ModelSpec) -> None:
             )
     if missing := sorted(wanted.keys() - found.keys()):
         raise Unservable("CorruptWeights", f"model {source.name} lacks tensors: {_few(missing)}")
-    # Checkpoints may repeat a tied head, and old ones store RoPE's frequencies.
-    extra = [
-        name for name in found.keys() - wanted.keys() if not name.endswith(("lm_head.weight", "inv_freq"))
-    ]
+    # Old checkpoints store RoPE's frequencies.
+    extra = [name for name in found.keys() - wanted.keys() if not name.endswith("inv_freq")]
     if extra:
         raise Unservable("InvalidModel", f"model {source.name} has unexpected tensors: {_few(sorted(extra))}")
     for name, shape in wanted.items():
@@ -163,6 +194,7 @@ def _check_tensors(source: Source, files: list[str], spec: ModelSpec) -> None:
                 "InvalidModel",
                 f"tensor {name} of model {source.name} is {found[name].shape}, but its config says {shape}",
             )
+    return {_FLOATS[found[name].dtype] for name in wanted}
 
 
 def _few(names: list[str]) -> str:

@@ -13,6 +13,8 @@ Finish = Literal["stop", "length", "error"]
 
 class Load(msgspec.Struct, frozen=True, tag=True):
     setup: Setup
+    # An inherited file, for its pulse.
+    pulse_fd: int
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
@@ -24,6 +26,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     limit: int
     stop_tokens: frozenset[int]
     sampling: Sampling
+    # Until it is this long, it shares no step: it is suspected of killing workers.
+    apart_until: int = 0
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):

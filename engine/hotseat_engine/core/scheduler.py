@@ -20,6 +20,11 @@ class Sequence:
     # What the prefix cache gave it when it first ran.
     cached: int | None = None
 
+    def piece(self, budget: int) -> Piece:
+        tokens = self.tokens[self.computed : self.computed + budget]
+        last = self.computed + len(tokens) == len(self.tokens)
+        return Piece(tokens, self.computed, self.blocks, self.order.sampling if last else None)
+
 
 Batch = list[tuple[Sequence, Piece]]
 
@@ -27,13 +32,10 @@ Batch = list[tuple[Sequence, Piece]]
 class Scheduler:
     """First come, first served. When KV runs out the newest sequence gives way, to be computed again."""
 
-    def __init__(
-        self, *, block_size: int, max_num_seqs: int, max_batch_tokens: int, prefix_caching: bool = True
-    ) -> None:
+    def __init__(self, *, block_size: int, max_num_seqs: int, prefix_caching: bool = True) -> None:
         self.pool = BlockPool()
         self._block_size = block_size
         self._max_num_seqs = max_num_seqs
-        self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -58,19 +60,17 @@ class Scheduler:
                     self._park(sequence)
         self.pool.resize(blocks)
 
-    def schedule(self) -> Batch:
+    def schedule(self, max_tokens: int) -> Batch:
         batch: Batch = []
-        budget = self._max_batch_tokens
+        budget = max_tokens
         while budget and (len(batch) < len(self._running) or self._admit()):
             sequence = self._running[len(batch)]
             if not self._extend(sequence):
                 break
-            start = sequence.computed
-            tokens = sequence.tokens[start : start + budget]
-            last = start + len(tokens) == len(sequence.tokens)
-            piece = Piece(tokens, start, sequence.blocks, sequence.order.sampling if last else None)
-            batch.append((sequence, piece))
-            budget -= len(tokens)
+            if len(sequence.tokens) < sequence.order.apart_until:
+                return [(sequence, sequence.piece(max_tokens))]
+            batch.append((sequence, sequence.piece(budget)))
+            budget -= len(batch[-1][1].tokens)
         return batch
 
     def record(self, batch: Batch, picked: list[int | None]) -> list[Token]:

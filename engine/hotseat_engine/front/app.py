@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES, State
 from hotseat_engine.front.answers import refused
+from hotseat_engine.front.limits import Limits
 from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.routes import openai_routes, require_key
@@ -15,6 +16,7 @@ from hotseat_engine.front.routes import openai_routes, require_key
 
 def application(replica: Replica) -> FastAPI:
     app = FastAPI(title="Hotseat engine", docs_url=None, redoc_url=None)
+    app.add_middleware(Limits, max_requests=replica.options.max_open_requests)
     app.include_router(openai_routes(replica))
     if replica.options.enable_sleep_mode and not replica.managed:
         app.include_router(_sleep_routes(replica))
@@ -76,6 +78,6 @@ def _sleep_routes(replica: Replica) -> APIRouter:
     @router.get("/is_sleeping")
     async def is_sleeping() -> Response:
         await replica.ready()
-        return JSONResponse({"is_sleeping": replica.state in (State.ASLEEP, State.DOZING, State.STOPPED)})
+        return JSONResponse({"is_sleeping": replica.state != State.AWAKE})
 
     return router

@@ -1,10 +1,13 @@
 """One request, from its checked prompt to its last piece of text."""
 
+import hashlib
 import secrets
 import time
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
+from hotseat_engine.contract import RESUME_FIELD, Origin
 from hotseat_engine.core.batch import Sampling
 from hotseat_engine.core.messages import Generate
 from hotseat_engine.front.prepare import Prepared
@@ -16,6 +19,7 @@ from hotseat_engine.front.text import TextStream
 
 @dataclass(frozen=True)
 class Delta:
+    token: int
     text: str
     finish: str | None
 
@@ -27,7 +31,9 @@ def checked_order(
     vocabulary, longest = prepared.setup.spec.vocab_size, prepared.setup.footprint.max_model_len
     if not prompt:
         raise Refusal(400, "the prompt has no tokens", param=param)
-    for name, tokens in ((param, prompt), ("stop_token_ids", request.stop_token_ids)):
+    resume = request.resume
+    made = resume.tokens if resume else []
+    for name, tokens in ((param, prompt), ("stop_token_ids", request.stop_token_ids), (RESUME_FIELD, made)):
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
             raise Refusal(400, f"{name} has a token id outside the vocabulary of {vocabulary}", param=name)
     if len(prompt) + (max_tokens or 1) > longest:
@@ -38,27 +44,53 @@ def checked_order(
             param=param if len(prompt) >= longest else "max_tokens",
             code="context_length_exceeded",
         )
+    seed = resume.origin.seed if resume else request.seed
     top_k = 1 if request.top_p == 0 else request.top_k or 0
     sampling = Sampling(
         temperature=1.0 if request.temperature is None else request.temperature,
         top_p=request.top_p or 1.0,
         top_k=top_k if 0 < top_k < vocabulary else 0,
-        seed=secrets.randbits(63) if request.seed is None else request.seed % 2**63,
+        seed=secrets.randbits(63) if seed is None else seed % 2**63,
     )
     ends = frozenset() if request.ignore_eos else prepared.end_tokens
     limit = len(prompt) + max_tokens if max_tokens else longest
+    if len(prompt) + len(made) >= limit:
+        raise Refusal(400, f"the stream cannot go on here, past {limit} tokens", param=RESUME_FIELD)
     return Generate(0, prompt, limit, ends.union(request.stop_token_ids or ()), sampling)
+
+
+def _fingerprint(prepared: Prepared, order: Generate) -> str:
+    return hashlib.blake2b(
+        prepared.identity.encode() + array("I", order.tokens).tobytes(), digest_size=8
+    ).hexdigest()
 
 
 class Generation:
     """Opens the request in the journal. `close` it when its client is done or gone."""
 
-    def __init__(self, replica: Replica, order: Generate, text: TextStream) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        prepared: Prepared,
+        request: GenerationRequest,
+        order: Generate,
+        *,
+        context: list[int],
+    ) -> None:
+        """`context` is the tokens whose text the answer continues."""
+        resume, fingerprint = request.resume, _fingerprint(prepared, order)
+        if resume and resume.origin.fingerprint != fingerprint:
+            raise Refusal(409, "the model changed while this stream was under way", code="model_changed")
+        fresh = Origin(secrets.token_hex(16), int(time.time()), order.sampling.seed, fingerprint)
+        self.origin, made = (resume.origin, resume.tokens) if resume else (fresh, [])
+        self._text = TextStream(prepared.tokenizer, context, request.stops)
+        # The client has had this text, but for what the stream holds back.
+        for token in made:
+            self._text.push(token, last=False)
         self._journal, self._metrics = replica.journal, replica.metrics
-        self._entry = self._journal.open(order)
-        self._text = text
+        self._entry = self._journal.open(order, made)
         self._prompt_tokens = len(order.tokens)
-        self._made = 0
+        self._resumed_at = self._made = len(made)
         self._cached = 0
 
     @property
@@ -75,10 +107,10 @@ class Generation:
         token = await self._entry.unread.get()
         if isinstance(token, Refusal):
             raise token
-        if token.finish == "error":
+        if token.token is None:
             raise Refusal(500, "the model's logits were not numbers (NaN) for this request")
-        if not self._made:
-            self._began(token.cached)
+        if self._made == self._resumed_at:
+            self._began(min(token.cached, self._prompt_tokens))
         self._made += 1
         self._metrics.generation_tokens.inc()
         text = self._text.push(None if token.finish == "stop" else token.token, last=token.finish is not None)
@@ -87,7 +119,7 @@ class Generation:
             self._metrics.finished(finish)
             self._metrics.latency.observe(time.monotonic() - self._entry.arrived)
             self.close()
-        return Delta(text, finish)
+        return Delta(token.token, text, finish)
 
     def close(self) -> None:
         self._journal.close(self._entry)

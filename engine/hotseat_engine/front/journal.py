@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from hotseat_engine.contract import Problem
 from hotseat_engine.core.messages import Abort, Generate, Token, ToWorker
+from hotseat_engine.front.blame import Suspicion
 from hotseat_engine.front.refusal import Refusal
 
 
@@ -17,6 +19,7 @@ class Entry:
     order: Generate
     made: list[int] = field(default_factory=list)
     arrived: float = field(default_factory=time.monotonic)
+    suspicion: Suspicion = field(default_factory=Suspicion)
     # What its client has yet to read.
     unread: asyncio.Queue[Token | Refusal] = field(default_factory=asyncio.Queue)
 
@@ -25,7 +28,9 @@ class Entry:
         return len(self.order.tokens) + len(self.made)
 
     def continuation(self) -> Generate:
-        return replace(self.order, tokens=self.order.tokens + self.made)
+        return replace(
+            self.order, tokens=self.order.tokens + self.made, apart_until=self.suspicion.apart_until
+        )
 
 
 class Journal:
@@ -42,23 +47,35 @@ class Journal:
         for entry in self.entries.values():
             self._tell(entry.continuation())
 
-    def open(self, order: Generate) -> Entry:
-        """The journal numbers the request."""
-        entry = Entry(replace(order, request=next(self._ids)))
+    def open(self, order: Generate, made: list[int]) -> Entry:
+        """The journal numbers the request. `made` is what another replica has made of it."""
+        entry = Entry(replace(order, request=next(self._ids)), list(made))
         self.entries[entry.order.request] = entry
-        self._tell(entry.order)
+        self._tell(entry.continuation())
         self._changed()
         return entry
 
     def close(self, entry: Entry) -> None:
-        if self.entries.pop(entry.order.request, None):
-            self._tell(Abort(entry.order.request))
+        if entry.order.request in self.entries:
+            self._drop(entry)
             self._changed()
 
     def refuse(self, entries: list[Entry], refusal: Refusal) -> None:
         for entry in entries:
             entry.unread.put_nowait(refusal)
-            self.close(entry)
+            self._drop(entry)
+        if entries:
+            self._changed()
+
+    def blame(self, requests: list[int], fault: Problem) -> bool:
+        """A worker has died in a step of these requests. False if none of them is still open."""
+        entries = [self.entries[request] for request in requests if request in self.entries]
+        for entry in entries:
+            entry.suspicion = entry.suspicion.after(fault, entry.length)
+        if len(requests) == len(entries) == 1 and entries[0].suspicion.proven:
+            message = f"this request ends the worker every time that it runs: {fault.message}"
+            self.refuse(entries, Refusal(500, message, code="poison"))
+        return bool(entries)
 
     def record(self, tokens: list[Token]) -> None:
         for token in tokens:
@@ -68,6 +85,10 @@ class Journal:
                 entry.unread.put_nowait(token)
                 if token.finish:
                     del self.entries[token.request]
+
+    def _drop(self, entry: Entry) -> None:
+        del self.entries[entry.order.request]
+        self._tell(Abort(entry.order.request))
 
     def _tell(self, order: ToWorker) -> None:
         if self._send:

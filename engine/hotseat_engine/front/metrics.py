@@ -34,7 +34,9 @@ class Metrics:
         self.first_token = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token")
         self.latency = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token")
         self.wakes = seconds("hotseat_wake_seconds", "From a grant that wakes to the first token")
-        self.deaths = counter("hotseat_worker_deaths", "Workers that ended through a fault")
+        self._deaths = Counter(
+            "hotseat_worker_deaths", "Workers lost to a fault", ["model_name", "reason"], registry=registry
+        )
         self._grant = gauge("hotseat_grant_bytes", "The grant")
         self._held = gauge("hotseat_held_bytes", "Device memory held")
         self._degraded = gauge("hotseat_degraded", "1 while it serves worse than it should; the log says why")
@@ -48,6 +50,9 @@ class Metrics:
         self._batch = stats.running
         self._kv_usage.set(stats.kv_usage)
         self._preemptions.inc(stats.preemptions)
+
+    def died(self, reason: str) -> None:
+        self._deaths.labels(self._model, reason).inc()
 
     def finished(self, reason: str) -> None:
         self._finished.labels(self._model, reason).inc()

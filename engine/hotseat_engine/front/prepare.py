@@ -20,6 +20,8 @@ class Prepared:
     setup: Setup
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
+    # The same for every replica with these weights.
+    identity: str
 
 
 def prepare(options: Options, image_fd: int, progress: Callable[[str], None]) -> Prepared:
@@ -37,6 +39,8 @@ def prepare(options: Options, image_fd: int, progress: Callable[[str], None]) ->
         lambda done, total: progress(f"downloading, {format_size(done)} of {format_size(total)}")
     )
     tokenizer = Tokenizer(folder)
+    # A pinned image dies with its worker. It is worth a copy on disk only if making it takes a conversion.
+    on_disk = device.kind == "cpu" or options.sleep_level == 2 or checkpoint.converted
     setup = Setup(
         spec=checkpoint.spec,
         weight_files=[str(folder / file) for file in checkpoint.weight_files],
@@ -48,7 +52,12 @@ def prepare(options: Options, image_fd: int, progress: Callable[[str], None]) ->
         prefix_caching=options.enable_prefix_caching,
         enforce_eager=options.enforce_eager,
         sleep_level=options.sleep_level,
-        image_fd=image_fd,
+        image_fd=image_fd if on_disk else None,
     )
     own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
-    return Prepared(setup, tokenizer, checkpoint.end_tokens | own_end)
+    return Prepared(
+        setup,
+        tokenizer,
+        checkpoint.end_tokens | own_end,
+        checkpoint.source.revision or checkpoint.source.name,
+    )

@@ -7,6 +7,7 @@ import secrets
 import signal
 import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import msgspec
 import zmq
@@ -14,6 +15,8 @@ import zmq.asyncio
 
 from hotseat_engine.contract import Problem
 from hotseat_engine.core.messages import ToFront, ToWorker
+
+KILLED = "WorkerKilled"
 
 _decoder: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
 
@@ -24,7 +27,7 @@ class WorkerProcess:
         self._socket = socket
         self.killed = False
         # Why it was killed; None if it had done nothing wrong.
-        self._fault: Problem | None = None
+        self.fault: Problem | None = None
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -46,7 +49,7 @@ class WorkerProcess:
                 yield cls(process, socket)
             finally:
                 with contextlib.suppress(ProcessLookupError):
-                    process.kill()
+                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it had started
                 await process.wait()
 
     def send(self, order: ToWorker) -> None:
@@ -58,14 +61,21 @@ class WorkerProcess:
 
     def kill(self, fault: Problem | None) -> None:
         if not self.killed and self._process.returncode is None:
-            self.killed, self._fault = True, fault
+            self.killed, self.fault = True, fault
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
+
+    def is_stopped(self) -> bool:
+        """By a signal. One that a debugger holds counts too."""
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
+        return False
 
     async def ended(self) -> Problem | None:
         """Waits for its end, and says what went wrong."""
         status = await self._process.wait()
         if self.killed:
-            return self._fault
+            return self.fault
         how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-        return Problem("WorkerDied", f"the worker ended {how}", transient=True)
+        reason = KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else "WorkerDied"
+        return Problem(reason, f"the worker ended {how}", transient=True)

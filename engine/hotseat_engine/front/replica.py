@@ -6,7 +6,18 @@ import logging
 import time
 from collections.abc import Callable
 
-from hotseat_engine.contract import PROTOCOL, Attach, Demand, Grant, Order, Patience, Problem, Report, State
+from hotseat_engine.contract import (
+    DRAINING,
+    PROTOCOL,
+    Attach,
+    Demand,
+    Grant,
+    Order,
+    Patience,
+    Problem,
+    Report,
+    State,
+)
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.fence import Fence
 from hotseat_engine.front.journal import Entry, Journal
@@ -38,6 +49,7 @@ class Replica:
         self._unprepared: Problem | None = None
         self._progress = "reading the model"
         self._told_to_sleep = False
+        self._out_of_time = False
         self._patience = 600.0
         self._last_awake = time.monotonic()
         self._was_awake = False
@@ -103,14 +115,19 @@ class Replica:
         await self.ready()
         self._told_to_sleep = asleep
         self._changed()
-        goal = {State.ASLEEP, State.STOPPED, State.PENDING} if asleep else {State.AWAKE, State.STOPPED}
-        await self._patiently(lambda: self.state in goal or self._told_to_sleep != asleep)
+        await self._patiently(lambda: self._told_to_sleep != asleep or self._has_followed_grant())
+        await self.ready()
+
+    def give_up(self) -> None:
+        """The drain has run out of time. A gateway takes what is refused now to another replica."""
+        self._out_of_time = True
+        self._changed()
 
     async def ready(self) -> Prepared:
         """Holds a request until its prompt can be read. Refuses it if the model has failed."""
         await self._patiently(lambda: self.prepared is not None)
-        if self.prepared is None or self.state == State.FAILED:
-            raise self._failed()
+        if (refusal := self._refusal()) or self.prepared is None:
+            raise refusal or self._timed_out()
         return self.prepared
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -137,6 +154,7 @@ class Replica:
             problem=self.problem,
             serving=bool(supervisor and supervisor.serving),
             wake_seconds=supervisor.wake_seconds if supervisor else 0.0,
+            crashes=supervisor.crashes if supervisor else (),
         )
 
     async def _prepare(self) -> Prepared:
@@ -168,8 +186,8 @@ class Replica:
         if self._was_awake:
             self._last_awake = time.monotonic()
         self._was_awake = self.state == State.AWAKE
-        if self.state == State.FAILED and self.journal.entries:
-            self.journal.refuse(list(self.journal.entries.values()), self._failed())
+        if self.journal.entries and (refusal := self._refusal()):
+            self.journal.refuse(list(self.journal.entries.values()), refusal)
         for listener in self.listeners:
             listener()
 
@@ -198,7 +216,7 @@ class Replica:
     async def _patiently(self, condition: Callable[[], bool]) -> None:
         try:
             async with asyncio.timeout(self._patience):
-                await self.until(lambda: condition() or self.state == State.FAILED)
+                await self.until(lambda: condition() or self._refusal() is not None)
         except TimeoutError:
             raise self._timed_out() from None
 
@@ -206,6 +224,14 @@ class Replica:
         message = f"model {self.options.names[0]} did not get its device within {self._patience:g} s"
         return Refusal(503, message, code="timeout")
 
-    def _failed(self) -> Refusal:
-        cause = self.problem.message if self.problem else "unknown"
-        return Refusal(503, f"model {self.options.names[0]} has failed: {cause}", code="model_failed")
+    def _has_followed_grant(self) -> bool:
+        return self.held <= self.grant if self._told_to_sleep else self.state == State.AWAKE
+
+    def _refusal(self) -> Refusal | None:
+        """Why it takes no request at all just now."""
+        name = self.options.names[0]
+        if self._out_of_time:
+            return Refusal(503, f"this replica of model {name} is shutting down", code=DRAINING)
+        if self.state == State.FAILED and self.problem:
+            return Refusal(503, f"model {name} has failed: {self.problem.message}", code="model_failed")
+        return None

@@ -7,13 +7,13 @@ import time
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
-from hotseat_engine.contract import MAX_BODY_BYTES, format_size
+from hotseat_engine.contract import MARKS_HEADER
 from hotseat_engine.front.answers import Answer
 from hotseat_engine.front.generation import Generation, checked_order
+from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.shapes import ChatRequest, CompletionRequest, Conversation, ModelRequest, parse
-from hotseat_engine.front.text import TextStream, Tokenizer
 
 # OpenAI's default for a text completion. A chat goes on to the end of its context.
 _COMPLETION_TOKENS = 16
@@ -47,42 +47,45 @@ def openai_routes(replica: Replica) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = parse(ChatRequest, await _read(request))
+        body = parse(ChatRequest, await request.body())
         model, prepared = model_of(body), await replica.ready()
-        prompt = await asyncio.to_thread(_chat_tokens, prepared.tokenizer, body)
+        prompt = await asyncio.to_thread(_chat_tokens, prepared, body)
         max_tokens = body.max_completion_tokens or body.max_tokens
         order = checked_order(prepared, body, prompt, max_tokens=max_tokens, param="messages")
-        return Answer(Generation(replica, order, TextStream(prepared.tokenizer, [], body.stops)), body, model)
+        generation = Generation(replica, prepared, body, order, context=[])
+        return Answer(generation, body, model, marked=MARKS_HEADER in request.headers)
 
     @router.post("/v1/completions")
     async def completion(request: Request) -> Response:
-        body = parse(CompletionRequest, await _read(request))
+        body = parse(CompletionRequest, await request.body())
         model, prepared = model_of(body), await replica.ready()
         prompt = body.prompt
         if isinstance(prompt, str):
-            prompt = await asyncio.to_thread(prepared.tokenizer.encode, prompt, special=True)
+            prompt = await asyncio.to_thread(_tokens, prepared, prompt, "prompt")
         room = prepared.setup.footprint.max_model_len - len(prompt)
         max_tokens = body.max_tokens or max(min(_COMPLETION_TOKENS, room), 1)
         order = checked_order(prepared, body, prompt, max_tokens=max_tokens, param="prompt")
-        text = TextStream(prepared.tokenizer, prompt, body.stops)
-        return Answer(Generation(replica, order, text), body, model)
+        generation = Generation(replica, prepared, body, order, context=prompt)
+        return Answer(generation, body, model, marked=MARKS_HEADER in request.headers)
 
     return router
 
 
-def _chat_tokens(tokenizer: Tokenizer, body: Conversation) -> list[int]:
+def _chat_tokens(prepared: Prepared, body: Conversation) -> list[int]:
     settings = {"add_generation_prompt": body.add_generation_prompt is not False}
     messages = [message.for_template() for message in body.messages]
-    # The template writes the special tokens itself.
-    return tokenizer.encode(
-        tokenizer.render(messages, settings | (body.chat_template_kwargs or {})), special=False
+    return _tokens(
+        prepared,
+        prepared.tokenizer.render(messages, settings | (body.chat_template_kwargs or {})),
+        "messages",
     )
 
 
-async def _read(request: Request) -> bytes:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise Refusal(413, f"the request is larger than {format_size(MAX_BODY_BYTES)}")
-    return bytes(body)
+def _tokens(prepared: Prepared, text: str, param: str) -> list[int]:
+    longest = prepared.setup.footprint.max_model_len
+    # Tokenizing megabytes takes seconds and gigabytes, which a hopeless text is not worth.
+    if len(text) > longest * prepared.tokenizer.longest_token:
+        message = f"{len(text)} characters are far over this model's maximum context length, {longest} tokens"
+        raise Refusal(400, message, param=param, code="context_length_exceeded")
+    # A chat template writes the special tokens itself.
+    return prepared.tokenizer.encode(text, special=param == "prompt")

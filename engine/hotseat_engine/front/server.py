@@ -12,6 +12,7 @@ from signal import SIGINT, SIGTERM
 
 import uvicorn
 
+from hotseat_engine.contract import allow_many_connections
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.app import application
 from hotseat_engine.front.control import control_port
@@ -22,16 +23,35 @@ log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        config = uvicorn.Config(
+            application(replica),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            # Longer than clients keep idle connections, so that it is never the one to close under a request.
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=math.ceil(replica.options.drain_timeout) + 2,
+        )
+        super().__init__(config)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
         """uvicorn's own raises the signal again when it is done, before the worker has been reaped."""
         for signal in (SIGINT, SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(signal, self.handle_exit, signal, None)
+            asyncio.get_running_loop().add_signal_handler(signal, self._drain, signal)
         yield
+
+    def _drain(self, signal: int) -> None:
+        log.info("draining %d requests", len(self._replica.journal.entries))
+        self.handle_exit(signal, None)
+        asyncio.get_running_loop().call_later(self._replica.options.drain_timeout, self._replica.give_up)
 
 
 def serve(options: Options) -> None:
     """Ends the process, since a download's thread can be neither cancelled nor left behind."""
+    allow_many_connections()
     replica = Replica(options)
     with asyncio.Runner() as runner:
         status = runner.run(_run(replica))
@@ -41,15 +61,6 @@ def serve(options: Options) -> None:
 
 async def _run(replica: Replica) -> int:
     options = replica.options
-    config = uvicorn.Config(
-        application(replica),
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        # Longer than clients keep idle connections, so that it is never the one to close under a request.
-        timeout_keep_alive=120,
-        timeout_graceful_shutdown=math.ceil(options.drain_timeout),
-    )
     listener = _listen(options.host, options.port)
     status = 0
     async with contextlib.AsyncExitStack() as stack:
@@ -61,7 +72,7 @@ async def _run(replica: Replica) -> int:
         try:
             async with asyncio.TaskGroup() as tasks:
                 running = tasks.create_task(replica.run())
-                await _Server(config).serve([listener])
+                await _Server(replica).serve([listener])
                 running.cancel()
         except* Unservable as errors:
             print(f"hotseat-engine: error: {_first(errors)}", file=sys.stderr)

@@ -1,9 +1,12 @@
 """OpenAI's request bodies, as far as the engine honours them."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from hotseat_engine.contract import RESUME_FIELD, Resume
 from hotseat_engine.front.refusal import Refusal
 
 # Parameters that the engine lacks, with the values that change nothing. Any other value is refused.
@@ -36,6 +39,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
+_Stop = Annotated[str, Field(max_length=1024)]
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
@@ -54,11 +60,20 @@ class GenerationRequest(ModelRequest):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(max_length=64)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+
+    @cached_property
+    def resume(self) -> Resume | None:
+        """Where the gateway's stream from an earlier replica broke off."""
+        try:
+            resume: Resume | None = msgspec.convert((self.model_extra or {}).get(RESUME_FIELD), Resume | None)
+        except msgspec.ValidationError as error:
+            raise Refusal(400, f"{RESUME_FIELD}: {error}", param=RESUME_FIELD) from None
+        return resume
 
     @property
     def stops(self) -> list[str]:
@@ -134,6 +149,10 @@ def parse(shape: type[B], body: bytes) -> B:
     except ValidationError as error:
         first = error.errors()[0]
         # A union's members appear in the location too, under their types' names.
-        path = [str(part) for part in first["loc"] if part != "str" and "[" not in str(part)]
+        path = [
+            str(part)
+            for part in first["loc"]
+            if part not in ("str", "constrained-str") and "[" not in str(part)
+        ]
         cause = first["msg"].removeprefix("Value error, ")
         raise Refusal(400, f"{'.'.join(path) or 'body'}: {cause}", param=path[0] if path else None) from None

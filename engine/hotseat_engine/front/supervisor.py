@@ -2,24 +2,32 @@
 
 import asyncio
 import logging
+import math
+import os
+import secrets
 import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hotseat_engine.contract import Problem, State, format_size
+from hotseat_engine.contract import Crash, Problem, State, format_size
 from hotseat_engine.core.messages import Failing, Load, Loaded, Resize, Resized, Stats, Stepped
+from hotseat_engine.core.pulse import Pulse, read_pulse, write_pulse
 from hotseat_engine.core.setup import Setup
+from hotseat_engine.front.blame import may_be_a_requests_doing
 from hotseat_engine.front.journal import Journal
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.process import WorkerProcess
+from hotseat_engine.front.watchdog import until_stuck
 
 log = logging.getLogger(__name__)
 
-# Deaths in a row, with no token between them, before the replica says `Failed`.
-_DEATHS = 3
-_LONGEST_BACKOFF_SECONDS = 300
-_OUT_OF_MEMORY_RETRY_SECONDS = 1.0
+# The pauses after deaths in a row that no request explains. After these the replica says `Failed`.
+_QUICK_RESTARTS = (0.0, 0.0, 0.5, 1.0)
+_LONGEST_BACKOFF_SECONDS = 60
+# A worker that has made a token, or has been up this long, ends a row of deaths.
+_SOUND_SECONDS = 10.0
+_REPORTED_CRASHES = 8
 
 
 class Supervisor:
@@ -40,7 +48,9 @@ class Supervisor:
         self.wants_load = True
         self.serving = False
         self.wake_seconds = 0.0
+        self.crashes: tuple[Crash, ...] = ()
         self._setup = setup
+        self._pulse_fd = os.memfd_create("hotseat-pulse")
         self._journal = journal
         self._metrics = metrics
         self._inherited = inherited
@@ -55,10 +65,11 @@ class Supervisor:
         self._filled = 0
         self._filling: int | None = None
         self._loading = False
-        self._deadline: asyncio.TimerHandle | None = None
+        self._loaded_at = math.inf
         self._fallback: Problem | None = None
         self._out_of_memory: Problem | None = None
         self._may_grow = True
+        self._growth_pause = 1
 
     @property
     def held(self) -> int:
@@ -68,11 +79,12 @@ class Supervisor:
     def state(self) -> State:
         if self.failure:
             return State.FAILED
-        if self._filled:
+        # A worker that was killed for a fault can take long to go, and holds its memory until then.
+        if self._filled and not (self._worker and self._worker.fault):
             return self.footprint.state(self._filled)
         if self.held:
             return State.LOADING
-        return State.STOPPED if self.loaded else State.PENDING
+        return State.PENDING if self.wants_load else State.STOPPED
 
     @property
     def problem(self) -> Problem | None:
@@ -102,36 +114,62 @@ class Supervisor:
                 self._changed()
 
     async def _run_worker(self) -> Problem | None:
-        self._loading, self._filling = True, self.footprint.minimum
+        self._loading, self._filling, self._loaded_at = True, self.footprint.minimum, math.inf
         self._woken = time.monotonic()
+        write_pulse(self._pulse_fd, Pulse())
+        setup = replace(self._setup, footprint=self.footprint, image_written=self.loaded)
         try:
-            async with WorkerProcess.running(self._inherited) as worker, asyncio.TaskGroup() as tasks:
+            async with (
+                WorkerProcess.running([*self._inherited, self._pulse_fd]) as worker,
+                asyncio.TaskGroup() as tasks,
+            ):
                 self._worker = worker
-                worker.send(Load(replace(self._setup, footprint=self.footprint, image_written=self.loaded)))
-                listening = tasks.create_task(self._listen(worker))
+                worker.send(Load(setup, self._pulse_fd))
+                attending = [tasks.create_task(self._listen(worker)), tasks.create_task(self._watch(worker))]
                 self._changed()
                 fault = await worker.ended()
-                listening.cancel()
+                for task in attending:
+                    task.cancel()
                 return fault
         except OSError as error:
             return Problem("WorkerFailed", f"could not start a worker: {error}", transient=True)
         finally:
             self._journal.connect(None)
-            self._cancel_deadline()
             self._worker, self._filled, self._filling, self.serving = None, 0, None, False
             self._metrics.stepped(Stats())
 
-    async def _recover_from(self, fault: Problem) -> None:
-        log.error("%s: %s", fault.reason, fault.message)
-        self._metrics.deaths.inc()
-        self._deaths += 1
-        if self._deaths < _DEATHS and fault.transient:
-            self.wants_load |= self._grant >= self.footprint.minimum
-            return
-        self.failure, self.wants_load = fault, False
+    async def _watch(self, worker: WorkerProcess) -> None:
+        worker.kill(
+            await until_stuck(
+                lambda: read_pulse(self._pulse_fd), worker.is_stopped, self._setup, self._step_timeout
+            )
+        )
         self._changed()
-        await asyncio.sleep(min(2**self._deaths, _LONGEST_BACKOFF_SECONDS))
+
+    async def _recover_from(self, fault: Problem) -> None:
+        pulse = read_pulse(self._pulse_fd) or Pulse(doing="stepping")
+        self._report_crash(fault, pulse)
         self.wants_load = True
+        if may_be_a_requests_doing(fault) and self._journal.blame(pulse.requests, fault):
+            return
+        self._deaths = 1 if time.monotonic() > self._loaded_at + _SOUND_SECONDS else self._deaths + 1
+        late = self._deaths - len(_QUICK_RESTARTS)
+        if late > 0 or not fault.transient:
+            self.failure, self.wants_load = fault, False
+        pause = min(2 ** (late if fault.transient else self._deaths), _LONGEST_BACKOFF_SECONDS)
+        self._changed()
+        await asyncio.sleep(pause if self.failure else _QUICK_RESTARTS[self._deaths - 1])
+        self.wants_load = True
+
+    def _report_crash(self, fault: Problem, pulse: Pulse) -> None:
+        shape = (
+            f"{len(pulse.requests)} sequences up to {pulse.longest} long, {pulse.prefill_tokens} to prefill"
+        )
+        doing = f"in a step of {shape}" if pulse.doing == "stepping" else f"while {pulse.doing}"
+        crash = Crash(secrets.token_hex(6), fault.reason, f"rank 0, {doing}: {fault.message}")
+        log.error("%s: %s", crash.reason, crash.message)
+        self.crashes = (*self.crashes, crash)[-_REPORTED_CRASHES:]
+        self._metrics.died(fault.reason)
 
     async def _listen(self, worker: WorkerProcess) -> None:
         while True:
@@ -142,9 +180,15 @@ class Supervisor:
                     if tokens:
                         self._deaths = 0
                         self._serve()
+                case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
+                    needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
+                    worker.kill(
+                        Problem("DoesNotFit", f"as measured it needs {needs} of {has}. Lower maxModelLen.")
+                    )
                 case Loaded(footprint, problem):
                     self.footprint, self._fallback = footprint, problem
-                    self._loading = False
+                    self._loading, self._loaded_at = False, time.monotonic()
+                    self._filling = footprint.minimum
                     self._journal.connect(worker.send)
                     self._resize(worker, self._grant)
                 case Resized(grant, problem):
@@ -157,20 +201,19 @@ class Supervisor:
         # Until the worker answers, it may hold the most that it has been told to.
         self._filling = max(grant, self._filling or 0)
         worker.send(Resize(grant))
-        # A wake may read every weight from a slow disk: allow it 50 MB a second.
-        seconds = self._step_timeout + (self.footprint.weights / 50e6 if grant > self._filled else 0)
-        stuck = Problem("WorkerStuck", f"the worker did not resize in {seconds:.0f} s", transient=True)
-        self._deadline = asyncio.get_running_loop().call_later(seconds, worker.kill, stuck)
 
     def _resized(self, grant: int, problem: Problem | None) -> None:
-        self._cancel_deadline()
         before = self.state
         self._filled, self._filling, self._out_of_memory = grant, None, problem
         self.loaded, self.wants_load, self.failure = True, False, None
+        self._may_grow = problem is None
         if problem:
             log.warning("%s", problem.message)
-            self._may_grow = False
-            asyncio.get_running_loop().call_later(_OUT_OF_MEMORY_RETRY_SECONDS, self._allow_growth)
+            # A try stalls the step loop, so one that serves tries ever more rarely.
+            self._growth_pause = (
+                min(2 * self._growth_pause, _LONGEST_BACKOFF_SECONDS) if self.state == State.AWAKE else 1
+            )
+            asyncio.get_running_loop().call_later(self._growth_pause, self._allow_growth)
         if self.state != before:
             log.info("%s, holding %s", self.state, format_size(self.held))
         if self.state != State.AWAKE:
@@ -186,7 +229,3 @@ class Supervisor:
     def _allow_growth(self) -> None:
         self._may_grow = True
         self._changed()
-
-    def _cancel_deadline(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()

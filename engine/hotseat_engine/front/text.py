@@ -24,6 +24,7 @@ class Tokenizer:
             ) from error
         self._backend.no_truncation()
         self._backend.no_padding()
+        self.longest_token = max(map(len, self._backend.get_vocab()))
         self.end_token: int | None = self._pretrained.eos_token_id
 
     def encode(self, text: str, *, special: bool) -> list[int]:
@@ -54,7 +55,9 @@ class TextStream:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
-        self._read = before[-_CONTEXT:]
+        # With byte tokens, a context that begins inside a character would spoil the bytes after it too.
+        contexts = [before[-length:] for length in range(_CONTEXT, _CONTEXT + 4)]
+        self._read = next((each for each in contexts if "\ufffd" not in tokenizer.decode(each)), [])
         self._unread: list[int] = []
         self._held = ""
 

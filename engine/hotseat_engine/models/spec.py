@@ -39,6 +39,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_divisor: float = 1.0
+    embedding_name: str = "model.embed_tokens.weight"
     # The checkpoint's names for the MLP: gate and up (apart, or as one tensor), and down.
     gate_up_names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down_name: str = "mlp.down_proj"
@@ -102,7 +103,7 @@ def _weights(spec: ModelSpec) -> Iterator[tuple[str, dict[str, Shape]]]:
         ("gate_up", gate_up, hidden, spec.mlp_bias),
         ("down", {spec.down_name: hidden}, inner, spec.mlp_bias),
     )
-    yield "embedding.weight", {"model.embed_tokens.weight": (spec.vocab_size, hidden)}
+    yield "embedding.weight", {spec.embedding_name: (spec.vocab_size, hidden)}
     for layer in range(spec.layers):
         ours, theirs = f"layers.{layer}", f"model.layers.{layer}"
         yield f"{ours}.attention_norm.weight", {f"{theirs}.input_layernorm.weight": (hidden,)}

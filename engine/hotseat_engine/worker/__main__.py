@@ -9,9 +9,9 @@ import sys
 import msgspec
 import zmq
 
-from hotseat_engine.contract import Problem
 from hotseat_engine.core.messages import Failing
 from hotseat_engine.errors import Unservable
+from hotseat_engine.worker.faults import diagnose
 
 _PR_SET_PDEATHSIG = 1
 
@@ -29,11 +29,10 @@ def main(address: str, front: int) -> None:
         from hotseat_engine.worker.loop import Loop  # imports torch, which is slow and can fail
 
         Loop(socket).run()
-    except Unservable as error:
-        problem = error.problem
     except Exception as error:
-        logging.exception("the worker failed")
-        problem = Problem("WorkerFailed", f"{type(error).__name__}: {error}"[:1000], transient=True)
+        problem = diagnose(error)
+        if not isinstance(error, Unservable):
+            logging.exception("the worker failed")
     socket.send(msgspec.msgpack.encode(Failing(problem)))
     # The front ends a worker that has failed. Exit handlers could hang on a broken CUDA context.
     signal.pause()

@@ -14,7 +14,7 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.gpus import gpu_index
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context, pin, unpin
-from hotseat_engine.memory.image import Image, Parts, StreamedImage, filled, image_file
+from hotseat_engine.memory.image import Image, MemoryImage, Parts, StreamedImage, filled, image_file, mapped
 from hotseat_engine.models.footprint import CUDA_CONTEXT, MiB
 from hotseat_engine.worker.meter import held_bytes
 from hotseat_engine.worker.model import Model
@@ -50,17 +50,21 @@ class Gpu:
 
     def image(self, setup: Setup, parts: Parts) -> Image:
         size = setup.footprint.weights
-        if setup.sleep_level == 1:
+        if setup.sleep_level == 1 and setup.image_fd is None:
             return filled(self._pin(size), parts)
         file = self._cleanup.enter_context(
             image_file(setup.image_fd, size, parts, written=setup.image_written)
         )
+        if setup.sleep_level == 1:
+            pinned = self._pin(size)
+            mapped(file).copy(pinned, 0, size)
+            return MemoryImage(pinned)
         return StreamedImage(file, self._pin(min(_STAGING, size)), self.synchronize)
 
     @torch.inference_mode()
     def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
         estimate = setup.footprint
-        self._limit(max(estimate.overhead - CUDA_CONTEXT, 0) + estimate.activations)
+        self._limit((estimate.resident or max(estimate.overhead - CUDA_CONTEXT, 0)) + estimate.activations)
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         problem = speed_up(setup, model)
         self.trim()
@@ -86,7 +90,7 @@ class Gpu:
         else:
             log.info("NVML does not show this process's memory, so its overhead stays an estimate")
             overhead = max(estimate.overhead, CUDA_CONTEXT + resident)
-        return replace(estimate, overhead=overhead, activations=activations), problem
+        return replace(estimate, overhead=overhead, activations=activations, resident=resident), problem
 
     def verify(self, model: Model) -> None:
         try:

@@ -1,11 +1,15 @@
 """The step loop: take orders, schedule, run, report."""
 
+import itertools
+import logging
+import time
 from typing import Any
 
 import msgspec
 import zmq
 
 from hotseat_engine.contract import Problem, format_size
+from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import (
     Abort,
     Generate,
@@ -17,35 +21,82 @@ from hotseat_engine.core.messages import (
     ToFront,
     ToWorker,
 )
-from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.core.pulse import BEAT_SECONDS, Pulse, write_pulse
+from hotseat_engine.core.scheduler import Batch, Scheduler
 from hotseat_engine.memory.arena import OutOfMemory
+from hotseat_engine.worker.faults import is_out_of_memory
 from hotseat_engine.worker.runner import Runner
+
+log = logging.getLogger(__name__)
+
+# Steps are halved on out-of-memory, and double again after each run of this many good ones.
+_CALM_STEPS = 100
+# How often a step of one token may run out of memory in a row, a beat apart, before the worker gives up.
+_LEAST_STEP_TRIES = 20
 
 
 class Loop:
     def __init__(self, socket: zmq.Socket[Any]) -> None:
         self._socket = socket
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-        self._setup = setup = msgspec.msgpack.decode(socket.recv(), type=Load).setup
+        load = msgspec.msgpack.decode(socket.recv(), type=Load)
+        self._setup = setup = load.setup
+        self._pulse_fd, self._beats = load.pulse_fd, itertools.count(1)
         self._runner = Runner(setup)
+        # A worker that cannot run any step then dies here, where no request takes the blame.
+        self._runner.run([Piece([0], 0, [0], Sampling())])
         self._grant = self._runner.footprint.minimum
         self._scheduler = Scheduler(
             block_size=setup.footprint.block_size,
             max_num_seqs=setup.footprint.max_num_seqs,
-            max_batch_tokens=setup.max_batch_tokens,
             prefix_caching=setup.prefix_caching,
         )
+        self._budget = setup.max_batch_tokens
+        self._good_steps = self._failed_tries = 0
         self._send(Loaded(self._runner.footprint, self._runner.problem))
 
     def run(self) -> None:
         while True:
             while self._socket.poll(0):
                 self._obey()
-            batch = self._scheduler.schedule()
-            picked = self._runner.run([piece for _, piece in batch]) if batch else []
-            self._send(Stepped(self._scheduler.record(batch, picked), self._scheduler.stats()))
-            if not batch:
-                self._obey()
+            if batch := self._scheduler.schedule(self._budget):
+                self._step(batch)
+            else:
+                self._send(Stepped([], self._scheduler.stats()))
+                self._idle()
+
+    def _step(self, batch: Batch) -> None:
+        pieces = [piece for _, piece in batch]
+        requests = [sequence.order.request for sequence, _ in batch]
+        prefill = sum(len(piece.tokens) for piece in pieces if len(piece.tokens) > 1)
+        longest = max(piece.start + len(piece.tokens) for piece in pieces)
+        write_pulse(self._pulse_fd, Pulse(next(self._beats), "stepping", requests, prefill, longest))
+        try:
+            picked = self._runner.run(pieces)
+        except Exception as error:
+            # Any other error may have poisoned the context, and ends the worker.
+            if not is_out_of_memory(error) or self._failed_tries >= _LEAST_STEP_TRIES:
+                raise
+            self._step_smaller(sum(len(piece.tokens) for piece in pieces))
+            return
+        self._good_steps, self._failed_tries = self._good_steps + 1, 0
+        if self._good_steps % _CALM_STEPS == 0:
+            self._budget = min(2 * self._budget, self._setup.max_batch_tokens)
+        self._send(Stepped(self._scheduler.record(batch, picked), self._scheduler.stats()))
+
+    def _step_smaller(self, tokens: int) -> None:
+        """Nothing of the failed step was recorded, so it is simply scheduled again."""
+        self._budget, self._good_steps = max(tokens // 2, 1), 0
+        log.warning("a step of %d tokens ran out of memory; going on with %d", tokens, self._budget)
+        if tokens == 1:
+            self._failed_tries += 1
+            time.sleep(BEAT_SECONDS)
+
+    def _idle(self) -> None:
+        while True:
+            write_pulse(self._pulse_fd, Pulse(next(self._beats), "idle"))
+            if self._socket.poll(int(BEAT_SECONDS * 1000)):
+                return
 
     def _obey(self) -> None:
         match self._decoder.decode(self._socket.recv()):
@@ -54,18 +105,22 @@ class Loop:
             case Abort(request):
                 self._scheduler.remove(request)
             case Resize(grant):
+                write_pulse(self._pulse_fd, Pulse(next(self._beats), "resizing"))
                 self._send(self._resize(grant))
 
     def _resize(self, grant: int) -> Resized:
         # The scheduler lets go of blocks before they are unmapped, and learns of them after they are mapped.
         self._scheduler.resize(min(self._blocks(grant), self._scheduler.pool.size))
-        problem = None
-        try:
-            self._runner.resize(grant)
-            self._grant = grant
-        except OutOfMemory as error:
-            message = f"could not fill a grant of {format_size(grant)}: {error}"
-            problem = Problem("OutOfMemory", message, transient=True)
+        problem, least = None, max(self._runner.footprint.minimum, self._grant)
+        # Where something else holds part of the grant, less KV is better than no wake.
+        for target in (grant, *((least + (grant - least) // 2, least) if grant > least else ())):
+            try:
+                self._runner.resize(target)
+                self._grant = target
+                break
+            except OutOfMemory as error:
+                message = f"could not fill a grant of {format_size(grant)}: {error}"
+                problem = Problem("OutOfMemory", message, transient=True)
         self._scheduler.resize(self._blocks(self._grant))
         return Resized(self._grant, problem)
 

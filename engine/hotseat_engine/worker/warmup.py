@@ -97,10 +97,11 @@ def _largest_steps(setup: Setup, model: Model) -> Iterator[list[Piece]]:
     # The longest sequence decoding beside the most others, then the most tokens in the fewest pieces and
     # in the most.
     yield [ending(1, longest)] + [ending(1, min(longest, 256))] * (sequences - 1)
-    count = min(budget, longest)
-    yield [ending(count, longest)] * min(-(-budget // count), sequences)
-    count = min(-(-budget // sequences), longest)
-    yield [ending(count, count)] * sequences
+    counts = [min(longest, budget - start) for start in range(0, budget, longest)]
+    yield [ending(count, longest) for count in counts[:sequences]]
+    share, extra = divmod(budget, sequences)
+    counts = [min(share + (index < extra), longest) for index in range(sequences)]
+    yield [ending(count, count) for count in counts]
 
 
 def _piece(model: Model, tokens: list[int], length: int, block: int) -> Piece:

@@ -101,10 +101,18 @@ Duration = Annotated[
 ]
 
 _SIZE_ADVICE = "must be a size, like 900Mi or 20Gi"
+
+
+def _size_as_text(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError(_SIZE_ADVICE)
+    return str(value) if type(value) is int else value
+
+
 Size = Annotated[
     str,
     Field(max_length=32, json_schema_extra={"x-kubernetes-int-or-string": True, "pattern": SIZE_PATTERN}),
-    BeforeValidator(lambda value: str(value) if type(value) is int else value),
+    BeforeValidator(_size_as_text),
     Rule(_SIZE_ADVICE, "type(self) == string || self >= 0", re.compile(SIZE_PATTERN).fullmatch),
 ]
 

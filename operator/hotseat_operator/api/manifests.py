@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 
 from hotseat_operator.api.fields import API_VERSION, GROUP
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.pod_template import template_fault
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -54,7 +55,7 @@ def read_manifests(paths: list[Path]) -> Manifests:
             documents = _documents(content)
         except OSError as error:
             found.errors.append(f"{path}: {error.strerror}")
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError) as error:
             found.errors.append(f"{path}: {_yaml_fault(error)}")
         else:
             for document in _objects(documents):
@@ -81,11 +82,11 @@ def _documents(content: bytes) -> list[Any]:
         raise
 
 
-def _yaml_fault(error: yaml.YAMLError) -> str:
+def _yaml_fault(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         tab = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
         return f"line {error.problem_mark.line + 1}: not valid YAML: {error.problem}{tab}"
-    return f"not YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}"
+    return f"not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}"
 
 
 def _objects(documents: list[Any]) -> Iterator[Any]:
@@ -113,7 +114,9 @@ def _take(document: Any, origin: str, found: Manifests) -> None:
     except ValidationError as error:
         found.errors += [f"{title}: {_explain(fault)}" for fault in error.errors()]
         return
-    if any(other.key == model.key for other in found.models):
+    if shape := template_fault(model.spec.pod_template):
+        found.errors.append(f"{title}: {shape}")
+    elif any(other.key == model.key for other in found.models):
         found.errors.append(f"{title}: {model.key} is defined twice")
     else:
         found.models.append(model)

@@ -104,7 +104,7 @@ class Sharing(Model):
     timeout: Duration | None = None
     """A request gets a 503 after this long without the GPU. Default: 10m, or twice maxWait if longer."""
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
-    """Higher wins. Each point counts as five seconds of waiting, so nobody starves."""
+    """Higher wins. A point counts as five seconds of waiting, up to half of the other's timeout."""
     always_awake: bool = False
     """It keeps its weights and its least KV on the GPU at all times."""
     sleep_level: Annotated[int, Field(ge=1, le=2)] = 1
@@ -181,6 +181,7 @@ class ReplicaStatus(Observed):
 class SizingStatus(Observed):
     inputs: str
     """A hash of the fields that the result depends on."""
+    generation: int | None = None
     pod: str
     result: dict[str, Any]
     """What `hotseat-engine size` printed."""

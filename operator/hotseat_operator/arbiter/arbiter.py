@@ -74,7 +74,7 @@ class Arbiter:
     def silent(self) -> list[str]:
         """Replicas that should be killed, since nothing else will free their bytes for one that waits."""
         reports = [seat.report for seat in self.seats.values() if seat.report]
-        if not any(report.demand.any and not report.serving for report in reports):
+        if not self._certain or not any(report.demand.any and not report.serving for report in reports):
             return []
         limit = self._clock() - SILENCE_SECONDS
         return [name for name, seat in self.seats.items() if (seat.silent_since or math.inf) < limit]

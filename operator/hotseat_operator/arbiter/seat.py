@@ -19,7 +19,7 @@ class Seat:
         # The last plan's grant, which the ledger follows as room allows. None: whatever the ledger says.
         self.target: int | None = None
         # Since when it has been unreachable, or has owed a confirmation.
-        self.silent_since: float | None = now
+        self.silent_since: float | None = None
         self._send = send
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
@@ -36,7 +36,8 @@ class Seat:
             self._since = now - report.demand.waited
         elif before is None or before.demand.requests or before.demand.load != report.demand.load:
             self._since = now
-        if not report.serving:
+        # A wake that found no memory is as far as its turn will get, so others may have theirs.
+        if not report.serving and not (report.problem and report.problem.reason == "OutOfMemory"):
             self._serving_since = None
         elif self._serving_since is None:
             self._serving_since = now

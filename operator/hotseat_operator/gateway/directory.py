@@ -10,7 +10,7 @@ class Directory:
     def __init__(self) -> None:
         self.models: dict[str, ModelDeployment] = {}
         self._keys_by_name: defaultdict[str, set[str]] = defaultdict(set)
-        self._changed = asyncio.Event()
+        self._changed: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
 
     def put(self, model: ModelDeployment) -> None:
         self.remove(model.key)
@@ -24,11 +24,11 @@ class Directory:
                 self._keys_by_name[name].discard(key)
                 if not self._keys_by_name[name]:
                     del self._keys_by_name[name]
-        self._changed.set()
-        self._changed = asyncio.Event()
+        if changed := self._changed.pop(key, None):
+            changed.set()
 
-    async def change(self) -> None:
-        await self._changed.wait()
+    async def change(self, key: str) -> None:
+        await self._changed[key].wait()
 
     def find(self, name: str) -> list[ModelDeployment]:
         """Every model that `name` could mean. `namespace/name` means that model, whoever else claims it."""

@@ -1,21 +1,44 @@
-"""The gateway's own error answers, in OpenAI's shape."""
+"""Error answers, in OpenAI's shape: the gateway's own, and those that it passes on."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from hotseat_engine.contract import MAX_BODY_BYTES, format_size
+
+class _Detail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class _Body(msgspec.Struct):
+    error: _Detail
 
 
 class Refused(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, detail: _Detail) -> None:
+        super().__init__(detail.message)
         self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.code = detail.code
+        self.body = msgspec.json.encode(_Body(detail))
+
+    @classmethod
+    def saying(
+        cls, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> "Refused":
+        return cls(
+            status,
+            _Detail(message, "server_error" if status >= 500 else "invalid_request_error", param, code),
+        )
+
+    @classmethod
+    def by_replica(cls, status: int, body: bytes) -> "Refused":
+        try:
+            return cls(status, msgspec.json.decode(body, type=_Body).error)
+        except msgspec.DecodeError:
+            return cls.saying(status, body.decode(errors="replace")[:200])
 
 
 @web.middleware
@@ -26,9 +49,9 @@ async def openai_errors(
         return await handler(request)
     except Refused as error:
         refused = error
-    except web.HTTPRequestEntityTooLarge:
-        refused = Refused(413, f"the request is larger than {format_size(MAX_BODY_BYTES)}")
     except web.HTTPClientError as error:
-        refused = Refused(error.status, f"{error.reason}: {request.method} {request.path}")
-    headers = {"Retry-After": "5"} if refused.status == 503 else {}
-    return web.json_response(refused.body, status=refused.status, headers=headers)
+        refused = Refused.saying(error.status, f"{error.reason}: {request.method} {request.path}")
+    headers = {"Retry-After": "5"} if refused.status in (429, 503) else {}
+    return web.Response(
+        body=refused.body, status=refused.status, content_type="application/json", headers=headers
+    )

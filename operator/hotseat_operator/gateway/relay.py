@@ -1,61 +1,116 @@
-"""Passes a request to a replica of its model, and the answer back."""
+"""Passes a request to a replica of its model, and to another if that one is lost."""
 
 import asyncio
 import contextlib
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
 from aiohttp import web
+from prometheus_client import Counter as Metric
 
+from hotseat_engine.contract import DRAINING, KEEP_ALIVE_SECONDS, MARKS_HEADER, RESUME_FIELD, TRY_ELSEWHERE
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import Refused
-from hotseat_operator.policy.summary import speed
+from hotseat_operator.gateway.limits import Limits
+from hotseat_operator.gateway.stream import ClientGone, Stream
+from hotseat_operator.policy.summary import RESTARTING, speed
 
 _RETRY_SECONDS = 0.25
-_PASSED_BACK = ("Content-Type", "Cache-Control", "Retry-After", "X-Accel-Buffering")
-# Only `model` is read. The other fields pass through byte for byte.
+# A request that has been on this many lost replicas, with no token between, may be what ends them.
+_LOSSES = 8
+# An answer that is not streamed may be silent for long. A stream has keep-alives, so its silence is a loss.
+_WHOLE = aiohttp.ClientTimeout(sock_connect=3)
+_STREAMED = aiohttp.ClientTimeout(sock_connect=3, sock_read=6 * KEEP_ALIVE_SECONDS)
+# Only `model` and `stream` are read. The other fields pass through byte for byte.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 MODEL = web.RequestKey("model", str)
 
 
+@dataclass
+class _Exchange:
+    request: web.Request
+    name: str
+    fields: dict[str, msgspec.Raw]
+    stream: Stream | None
+    # Since when it has been without a replica.
+    since: float = field(default_factory=time.monotonic)
+    losses: int = 0
+
+    def note_loss(self, *, progressed: bool) -> None:
+        self.losses, self.since = 1 if progressed else self.losses + 1, time.monotonic()
+        if self.losses >= _LOSSES:
+            raise Refused.saying(
+                502, f"{_LOSSES} replicas in a row were lost with this request", "replica_lost"
+            )
+
+
 class Relay:
-    def __init__(self, directory: Directory, client: aiohttp.ClientSession) -> None:
+    def __init__(self, directory: Directory, client: aiohttp.ClientSession, failovers: Metric) -> None:
         self._directory = directory
         self._client = client
+        self._failovers = failovers
+        self._limits = Limits()
         self._open: Counter[str] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        """Holds the request while its model starts. A sleeping model's engine holds it by itself."""
-        name, fields = _parse(await request.read())
-        began = time.monotonic()
+        async with self._limits.body_of(request) as body:
+            exchange = _parse(request, body)
+            if exchange.stream is None:
+                return await self._answer(exchange)
+            with contextlib.suppress(ClientGone):
+                await self._answer_streamed(exchange, exchange.stream)
+            return exchange.stream.response
+
+    async def _answer_streamed(self, exchange: _Exchange, stream: Stream) -> None:
+        keeping_alive = asyncio.create_task(stream.keep_alive())
+        try:
+            await self._answer(exchange)
+        except Refused as refused:
+            if not stream.response.prepared:
+                raise
+            await stream.write(b"data: " + refused.body + b"\n\n")
+        finally:
+            keeping_alive.cancel()
+
+    async def _answer(self, exchange: _Exchange) -> web.StreamResponse:
+        """Holds the request while no replica is up. A sleeping replica holds it by itself."""
+        model = self._resolve(exchange.name)
+        exchange.request[MODEL] = model.key
         while True:
-            model = self._resolve(name)
-            request[MODEL] = model.key
-            served = name if name in model.served_names else model.served_names[0]
-            body = msgspec.json.encode({**fields, "model": served})
-            for url in self._replicas(model):
-                # Until an answer has begun, nothing has reached the client, and another replica may try.
-                with contextlib.suppress(aiohttp.ClientError):
-                    return await self._pass_on(request, url, body)
-            _refuse_if_hopeless(model, waited=time.monotonic() - began)
+            urls, refusals = self._replicas(model), []
+            for url in urls:
+                try:
+                    if answer := await self._attempt(exchange, model, url):
+                        return answer
+                except Refused as refused:
+                    if refused.code not in TRY_ELSEWHERE:
+                        raise
+                    if refused.code == DRAINING:
+                        exchange.since = time.monotonic()
+                    else:
+                        refusals.append(refused)
+            if refusals and len(refusals) == len(model.status.replicas):
+                raise refusals[0]
+            _refuse_if_hopeless(model, waited=time.monotonic() - exchange.since)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._directory.change(), _RETRY_SECONDS)
+                await asyncio.wait_for(self._directory.change(model.key), _RETRY_SECONDS)
+            model = self._resolve(model.key)
 
     def _resolve(self, name: str) -> ModelDeployment:
         found = self._directory.find(name)
-        if len(found) > 1:
-            keys = ", ".join(model.key for model in found)
-            raise Refused(404, f"model {name} is ambiguous; use one of: {keys}", "model_not_found", "model")
-        if not found:
-            known = ", ".join(name for name, _ in self._directory.listing()[:100]) or "none"
-            raise Refused(
-                404, f"model {name} does not exist; known models: {known}", "model_not_found", "model"
-            )
-        return found[0]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            cause = f"is ambiguous; use one of: {', '.join(model.key for model in found)}"
+        else:
+            known = ", ".join(name for name, _ in self._directory.listing()[:100])
+            cause = f"does not exist; known models: {known or 'none'}"
+        raise Refused.saying(404, f"model {name[:253]} {cause}", "model_not_found", "model")
 
     def _replicas(self, model: ModelDeployment) -> list[str]:
         """The most awake first, and among equals the least busy."""
@@ -64,61 +119,71 @@ class Relay:
         ]
         return [url for *_, url in sorted(ranked)]
 
-    async def _pass_on(self, request: web.Request, url: str, body: bytes) -> web.StreamResponse:
-        headers = {"Content-Type": "application/json"}
-        if "Authorization" in request.headers:
-            headers["Authorization"] = request.headers["Authorization"]
+    async def _attempt(
+        self, exchange: _Exchange, model: ModelDeployment, url: str
+    ) -> web.StreamResponse | None:
+        """None if the replica could not be reached, or was lost."""
+        tokens = len(exchange.stream.tokens) if exchange.stream else 0
         self._open[url] += 1
         try:
-            async with self._client.post(url + request.path, data=body, headers=headers) as answer:
-                kept = {name: answer.headers[name] for name in _PASSED_BACK if name in answer.headers}
-                if answer.content_type != "text/event-stream":
-                    return web.Response(status=answer.status, body=await answer.read(), headers=kept)
-                stream = web.StreamResponse(status=answer.status, headers=kept)
-                with contextlib.suppress(ConnectionError):  # the client has gone
-                    await stream.prepare(request)
-                    await _copy_events(answer, stream)
-                return stream
+            return await self._pass_on(exchange, model, url)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            return None
+        except aiohttp.ClientError as error:
+            progressed = exchange.stream is not None and len(exchange.stream.tokens) > tokens
+            # An engine that is still downloading is silent too, so silence is a loss only after tokens.
+            if progressed or not isinstance(error, aiohttp.SocketTimeoutError):
+                self._failovers.labels(model.key).inc()
+                exchange.note_loss(progressed=progressed)
+            return None
         finally:
             self._open[url] -= 1
             if not self._open[url]:
                 del self._open[url]
 
+    async def _pass_on(self, exchange: _Exchange, model: ModelDeployment, url: str) -> web.StreamResponse:
+        request, stream, names = exchange.request, exchange.stream, model.served_names
+        ours = {
+            "model": exchange.name if exchange.name in names else names[0],
+            RESUME_FIELD: stream and stream.resume,
+        }
+        headers = {"Content-Type": "application/json", MARKS_HEADER: "1"}
+        if "Authorization" in request.headers:
+            headers["Authorization"] = request.headers["Authorization"]
+        body, timeout = msgspec.json.encode({**exchange.fields, **ours}), _STREAMED if stream else _WHOLE
+        async with self._client.post(
+            url + request.path, data=body, headers=headers, timeout=timeout
+        ) as answer:
+            if answer.status != 200:
+                raise Refused.by_replica(answer.status, await answer.read())
+            if stream is None:
+                return web.Response(body=await answer.read(), content_type="application/json")
+            if error := await stream.copy(answer):
+                raise Refused.by_replica(503, error)
+            return stream.response
 
-def _parse(body: bytes) -> tuple[str, dict[str, msgspec.Raw]]:
+
+def _parse(request: web.Request, body: bytearray) -> _Exchange:
     try:
         fields = _fields.decode(body)
     except (ValueError, RecursionError) as error:
-        raise Refused(400, f"the body is not a JSON object: {error}") from None
+        raise Refused.saying(400, f"the body is not a JSON object: {error}") from None
     try:
-        return msgspec.json.decode(fields.get("model", b"null"), type=str), fields
+        name = msgspec.json.decode(fields.get("model", b"null"), type=str)
     except ValueError:
-        raise Refused(
+        raise Refused.saying(
             400, "model is required, as a string; GET /v1/models lists them", param="model"
         ) from None
+    return _Exchange(
+        request, name, fields, Stream(request) if bytes(fields.get("stream", b"")) == b"true" else None
+    )
 
 
 def _refuse_if_hopeless(model: ModelDeployment, waited: float) -> None:
-    conditions = model.status.conditions
-    ready = find(conditions, "Ready")
-    cause = ready.message if ready and not ready.holds else "no replica answers"
-    if ready and not ready.holds and not holds(conditions, "Progressing"):
-        raise Refused(503, f"model {model.metadata.name} is not available: {cause}", "model_unavailable")
+    ready = find(model.status.conditions, "Ready")
+    name, cause = model.metadata.name, ready.message if ready and not ready.holds else "no replica answers"
+    stalled = ready and not ready.holds and not holds(model.status.conditions, "Progressing")
+    if ready and stalled and ready.reason not in RESTARTING:
+        raise Refused.saying(503, f"model {name} is not available: {cause}", "model_unavailable")
     if waited > model.spec.sharing.timeout_seconds:
-        raise Refused(503, f"model {model.metadata.name} did not start in {waited:.0f} s: {cause}", "timeout")
-
-
-async def _copy_events(answer: aiohttp.ClientResponse, stream: web.StreamResponse) -> None:
-    """Copies whole events only, so that an error can follow whatever has been sent."""
-    unfinished = b""
-    while True:
-        try:
-            data = await answer.content.readany()
-        except aiohttp.ClientError:
-            lost = Refused(502, "the connection to the model's replica was lost", "replica_lost")
-            await stream.write(b"data: " + msgspec.json.encode(lost.body) + b"\n\n")
-            return
-        if not data:
-            return
-        events, end, unfinished = (unfinished + data).rpartition(b"\n\n")
-        await stream.write(events + end)
+        raise Refused.saying(503, f"model {name} had no replica for {waited:.0f} s: {cause}", "timeout")

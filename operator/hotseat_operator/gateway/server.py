@@ -1,6 +1,7 @@
 """The gateway's HTTP server."""
 
 import contextlib
+import socket
 import time
 from collections.abc import AsyncIterator, Iterable
 
@@ -14,7 +15,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from hotseat_engine.contract import MAX_BODY_BYTES
+from hotseat_engine.contract import allow_many_connections
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import openai_errors
 from hotseat_operator.gateway.relay import MODEL, Relay
@@ -25,10 +26,10 @@ async def gateway(
     directory: Directory, host: str, port: int, *, drain_seconds: float, routes: Iterable[web.RouteDef] = ()
 ) -> AsyncIterator[None]:
     """Serves inside the `with`. On the way out, open requests get `drain_seconds` to finish."""
-    # A held request can be silent for as long as its model's timeout, which the engine enforces.
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=3)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout) as client:
-        app = _application(directory, Relay(directory, client))
+    allow_many_connections()
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket)
+    async with aiohttp.ClientSession(connector=connector) as client:
+        app = _application(directory, client)
         app.add_routes(routes)
         runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds
@@ -41,12 +42,26 @@ async def gateway(
             await runner.cleanup()
 
 
-def _application(directory: Directory, relay: Relay) -> web.Application:
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A Pod that vanishes with its node sends no reset. TCP's probes notice within 25 s."""
+    probed = socket.socket(*address[:3])
+    probed.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_USER_TIMEOUT: 25_000}
+    for option, value in options.items():
+        probed.setsockopt(socket.IPPROTO_TCP, option, value)
+    return probed
+
+
+def _application(directory: Directory, client: aiohttp.ClientSession) -> web.Application:
     started, registry = int(time.time()), CollectorRegistry()
     ProcessCollector(registry=registry)
     answered = Counter(
         "hotseat_gateway_requests", "Answers to requests", ["model", "code"], registry=registry
     )
+    failovers = Counter(
+        "hotseat_gateway_failovers", "Requests whose replica was lost", ["model"], registry=registry
+    )
+    relay = Relay(directory, client, failovers)
 
     async def count(request: web.Request, response: web.StreamResponse) -> None:
         if request.method == "POST":
@@ -66,7 +81,7 @@ def _application(directory: Directory, relay: Relay) -> web.Application:
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[openai_errors])
     app.on_response_prepare.append(count)
     app.add_routes([web.get("/v1/models", models), web.get("/health", health), web.get("/metrics", metrics)])
     app.add_routes(web.post(path, relay.handle) for path in ("/v1/chat/completions", "/v1/completions"))

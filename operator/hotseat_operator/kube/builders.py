@@ -6,18 +6,21 @@ import json
 import math
 from pathlib import Path
 
+import msgspec
+
 from hotseat_engine.contract import UID_VARIABLE, ModelSize
 from hotseat_operator.api.engine_flags import CLAIM_MOUNT, claim_of, serve_flags, size_flags
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.pod_template import merged
 from hotseat_operator.api.shared_gpu import SharedGPU, label_value
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.kube import labels
 from hotseat_operator.kube.client import MODELS, Object
 from hotseat_operator.kube.gpu_access import RESTRICTED_CONTAINER, RESTRICTED_POD, injection, on_nodes
-from hotseat_operator.kube.merge import merged
 from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.placement import Placement
+from hotseat_operator.policy.terms import Terms
 
 CONTAINER = "engine"
 HTTP_PORT = 8000
@@ -27,6 +30,20 @@ _STATE_DIR = Path("/state")
 _LINGER_SECONDS = 3
 _SIZING_SECONDS = 600
 _MiB = 2**20
+
+
+class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    floor: int = 0
+    min_memory: int | None = None
+    max_memory: int | None = None
+    always_awake: bool = False
+
+
+def bounds(pod: Object) -> Bounds:
+    try:
+        return msgspec.json.decode(labels.annotation(pod, labels.BOUNDS), type=Bounds)
+    except msgspec.DecodeError:
+        return Bounds()
 
 
 def sizing_inputs(model: ModelDeployment, settings: Settings) -> str:
@@ -59,7 +76,9 @@ def sizing_pod(model: ModelDeployment, settings: Settings, nodes: list[str]) -> 
         "terminationGracePeriodSeconds": 1,
     }
     own = {
-        "metadata": {"annotations": {labels.INPUTS: sizing_inputs(model, settings)}},
+        "metadata": {
+            "annotations": {labels.INPUTS: sizing_inputs(model, settings), labels.NODE: ",".join(nodes)}
+        },
         "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args}]},
     }
     defaults = {"resources": {"requests": {"memory": "256Mi"}}}
@@ -87,7 +106,9 @@ def engine_pod(
         "resources": {"requests": {"memory": f"{math.ceil(_host_memory(model, placement, gpu) / _MiB)}Mi"}},
         "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 600},
         "readinessProbe": probe | {"periodSeconds": 1, "failureThreshold": 10},
-        "livenessProbe": probe | {"periodSeconds": 10, "failureThreshold": 6},
+        # A front that has frozen cannot drain, so it gets no time to.
+        "livenessProbe": probe
+        | {"periodSeconds": 5, "failureThreshold": 6, "terminationGracePeriodSeconds": 1},
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
     }
     container = {
@@ -99,6 +120,8 @@ def engine_pod(
             {"name": "control", "containerPort": CONTROL_PORT},
         ],
     }
+    terms = Terms.of(model.spec)
+    placed_for = Bounds(placement.floor, terms.min_memory, terms.max_memory, terms.always_awake)
     grace = math.ceil(seconds(model.spec.drain_timeout)) + _LINGER_SECONDS + 5
     own = {
         "metadata": {
@@ -107,7 +130,7 @@ def engine_pod(
                 labels.INPUTS: engine_inputs(model, settings),
                 labels.GPU: gpu.metadata.name,
                 labels.DEVICE: device_flag(gpu),
-                labels.FLOOR: str(placement.floor),
+                labels.BOUNDS: msgspec.json.encode(placed_for).decode(),
             },
         },
         "spec": on_nodes([gpu.status.node])

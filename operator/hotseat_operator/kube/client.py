@@ -73,7 +73,7 @@ class Client:
         configuration = client.Configuration()
         try:
             await config.load_kube_config(kubeconfig, context, configuration, persist_config=False)
-        except (config.ConfigException, OSError, yaml.YAMLError) as error:
+        except (config.ConfigException, OSError, TypeError, yaml.YAMLError) as error:
             raise ApiError(0, f"cannot use kubeconfig {kubeconfig or '(the default)'}: {error}") from None
         return cls(configuration)
 

@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+from collections import defaultdict
+from dataclasses import replace
 
 from pydantic import ValidationError
 
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import holds
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import Member
 from hotseat_operator.kube import labels
-from hotseat_operator.kube.builders import CONTROL_PORT
-from hotseat_operator.kube.client import GPUS, LEASES, MODELS, NODES, PODS, SERVICES, Client, Object
+from hotseat_operator.kube.builders import CONTROL_PORT, bounds
+from hotseat_operator.kube.client import GPUS, LEASES, MODELS, NODES, PODS, SERVICES, ApiError, Client, Object
 from hotseat_operator.kube.gpu_access import reserved_uuid
 from hotseat_operator.kube.leases import ClusterPlatform
 from hotseat_operator.kube.mirror import Mirror, key_of
@@ -36,6 +39,13 @@ def parse_model(body: Object) -> ModelDeployment | None:
         return None
 
 
+def refusal(what: str, error: ApiError) -> Problem:
+    """An error that trying again will not mend, as a condition. Any other is raised."""
+    if error.status not in (400, 403, 422):
+        raise error
+    return Problem(f"{what}Refused", f"the API server refused the model's {what}: {error}"[:1000])
+
+
 class Cluster:
     def __init__(self, client: Client, settings: Settings) -> None:
         self.client = client
@@ -53,6 +63,10 @@ class Cluster:
         self.pods = Mirror(PODS, self._pod_changed, labels=labels.ROLE, group_by=self._pod_group)
         self.services = Mirror(SERVICES, self._service_changed, labels=labels.ROLE, group_by=_model_uid)
         self._leases = Mirror(LEASES, self._lease_changed, labels=labels.ROLE)
+        # For each replica, its crashes that have been made Events.
+        self.told_crashes: dict[str, set[str]] = {}
+        # For each model, the nodes that could not take its Pod, and until when they are passed over.
+        self.shunned: defaultdict[str, dict[str, float]] = defaultdict(dict)
         self._offers: dict[str, object] = {}
 
     @property
@@ -88,10 +102,7 @@ class Cluster:
         for key, pod in self.pods.objects.items():
             member = self.fleet.member(key)
             if member and member.gpu in residents and not is_leaving(pod) and key not in ignored:
-                floor = labels.annotation(pod, labels.FLOOR)
-                resident = Resident(
-                    _model_key(pod), int(floor) if floor.isdecimal() else 0, member.terms.always_awake
-                )
+                resident = Resident(_model_key(pod), bounds(pod).floor, member.terms.always_awake)
                 residents[member.gpu].append(resident)
         return [
             Site(
@@ -104,6 +115,13 @@ class Cluster:
             for name, gpu in self.gpus.items()
             if name in residents
         ]
+
+    async def create_pod(self, pod: Object) -> Problem | None:
+        try:
+            self.pods.put(await self.client.create(PODS, pod))
+        except ApiError as error:
+            return refusal("Pod", error)
+        return None
 
     def heard(self, gpu: str, replicas: list[str]) -> None:
         """The fleet's listener."""
@@ -166,6 +184,8 @@ class Cluster:
             self.model_queue.add(model.key, STATUS_DELAY_SECONDS if same else 0)
             for pod in self.pods_of(model, "engine"):
                 self._enrol(pod, gone=False)
+        else:
+            self.shunned.pop(key_of(body), None)
 
     def _pod_changed(self, pod: Object, gone: bool) -> None:
         role = labels.label(pod, labels.ROLE)
@@ -182,11 +202,19 @@ class Cluster:
             self.platform.saw_end(uid)
         if gone or has_ended(pod):
             self.fleet.drop_member(name)
+            self.told_crashes.pop(name, None)
             self.gpu_queue.add(labels.annotation(pod, labels.GPU), STATUS_DELAY_SECONDS)
             return
         # A Pod that outlives its model still needs turns, to finish its requests.
         model, known = self.models.get(_model_key(pod)), self.fleet.member(name)
         terms = Terms.of(model.spec) if model else known.terms if known else Terms()
+        placed = bounds(pod)
+        terms = replace(
+            terms,
+            min_memory=placed.min_memory,
+            max_memory=placed.max_memory,
+            always_awake=placed.always_awake,
+        )
         self.fleet.set_member(
             Member(name, uid, labels.annotation(pod, labels.GPU), terms, base_url(pod, CONTROL_PORT))
         )

@@ -1,6 +1,7 @@
 """Kubernetes Events. They are news, not state, so one that cannot be written is only logged."""
 
 import logging
+import secrets
 from datetime import UTC, datetime
 
 from hotseat_operator.kube.client import EVENTS, ApiError, Client, Object
@@ -9,14 +10,18 @@ from hotseat_operator.kube.mirror import key_of
 log = logging.getLogger(__name__)
 
 
-async def record(client: Client, about: Object, reason: str, message: str, *, warning: bool = False) -> None:
+async def record(
+    client: Client, about: Object, reason: str, message: str, *, warning: bool = False, once: str = ""
+) -> None:
+    """Of all Events about an object with the same `once`, only the first is recorded."""
     log.log(logging.WARNING if warning else logging.INFO, "%s: %s: %s", key_of(about), reason, message)
     metadata, now = about["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     subject = {name: metadata[name] for name in ("namespace", "name", "uid") if name in metadata}
+    prefix = metadata["name"][:200].rstrip("-.")
     event = {
         "metadata": {
             "namespace": metadata.get("namespace", "default"),
-            "generateName": f"{metadata['name'][:200]}-",
+            "name": f"{prefix}-{once or secrets.token_hex(6)}",
         },
         "involvedObject": subject | {"apiVersion": about["apiVersion"], "kind": about["kind"]},
         "type": "Warning" if warning else "Normal",
@@ -30,4 +35,5 @@ async def record(client: Client, about: Object, reason: str, message: str, *, wa
     try:
         await client.create(EVENTS, event)
     except ApiError as error:
-        log.info("could not record that Event: %s", error)
+        if error.status != 409:
+            log.info("could not record that Event: %s", error)

@@ -6,10 +6,10 @@ name theirs by UUID. This is the one place to change for another way, such as a 
 
 import re
 
+from hotseat_operator.api.pod_template import merged
 from hotseat_operator.api.shared_gpu import label_value
 from hotseat_operator.kube import labels
 from hotseat_operator.kube.client import Object
-from hotseat_operator.kube.merge import merged
 from hotseat_operator.kube.pod_state import has_finished, is_leaving, termination
 from hotseat_operator.kube.settings import Settings
 

@@ -14,7 +14,8 @@ NODE = f"{GROUP}/node"
 # A hash of what a Pod was made from.
 INPUTS = f"{GROUP}/inputs"
 DEVICE = f"{GROUP}/device"
-FLOOR = f"{GROUP}/floor-bytes"
+# The memory that it was placed for. It keeps to that when its model's spec changes.
+BOUNDS = f"{GROUP}/bounds"
 LEDGER = f"{GROUP}/ledger"
 
 

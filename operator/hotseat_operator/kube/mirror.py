@@ -41,7 +41,8 @@ class Mirror:
         self._listener = listener
         self._group_by = group_by
         self._groups: defaultdict[str, dict[str, Object]] = defaultdict(dict)
-        self._deleted: dict[str, float] = {}
+        # By UID: its last version, and when it went. One that only lost a label can come back.
+        self._deleted: dict[str, tuple[int, float]] = {}
 
     def group(self, name: str) -> list[Object]:
         """Oldest first."""
@@ -51,10 +52,10 @@ class Mirror:
     def put(self, body: Object) -> None:
         key, uid = key_of(body), body["metadata"]["uid"]
         known = self.objects.get(key)
-        if uid in self._deleted or (known and _version(known) >= _version(body)):
+        if self._deleted.get(uid, (0,))[0] >= _version(body) or (known and _version(known) >= _version(body)):
             return
         if known and known["metadata"]["uid"] != uid:
-            self.remove(known)
+            self.remove(known, _version(body))
         self._forget(key)
         # kopf adds these to what it lists, and a plain listing lacks them.
         body = {"apiVersion": self.kind.api_version, "kind": self.kind.name} | body
@@ -64,10 +65,11 @@ class Mirror:
         self.objects[key] = self._groups[self._group_by(body)][key] = body
         self._listener(body, False)
 
-    def remove(self, body: Object) -> None:
+    def remove(self, body: Object, as_of: int = 0) -> None:
         key, uid = key_of(body), body["metadata"]["uid"]
-        self._deleted[uid] = time.monotonic()
-        if key in self.objects and self.objects[key]["metadata"]["uid"] == uid:
+        version, known = max(_version(body), as_of, self._deleted.get(uid, (0,))[0]), self.objects.get(key)
+        self._deleted[uid] = (version, time.monotonic())
+        if known and known["metadata"]["uid"] == uid and _version(known) <= version:
             self._forget(key)
             self._listener(body, True)
 
@@ -77,11 +79,11 @@ class Mirror:
         listed = {key_of(body) for body in listing["items"]}
         for key, known in list(self.objects.items()):
             if key not in listed and _version(known) <= _version(listing):
-                self.remove(known)
+                self.remove(known, _version(listing))
         for body in listing["items"]:
             self.put(body)
         horizon = time.monotonic() - _TOMBSTONE_SECONDS
-        self._deleted = {uid: when for uid, when in self._deleted.items() if when > horizon}
+        self._deleted = {uid: stone for uid, stone in self._deleted.items() if stone[1] > horizon}
 
     def _forget(self, key: str) -> None:
         if body := self.objects.pop(key, None):

@@ -1,5 +1,7 @@
 """What a Pod's status says."""
 
+from datetime import UTC, datetime
+
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import Condition, find, holds
 from hotseat_operator.kube.client import Object
@@ -36,9 +38,24 @@ def termination(pod: Object, container: str) -> Object | None:
     return ended
 
 
+def age(pod: Object) -> float:
+    return (datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])).total_seconds()
+
+
+def unschedulable_for(pod: Object) -> float | None:
+    scheduled = find(_conditions(pod), "PodScheduled")
+    return age(pod) if scheduled and not scheduled.holds else None
+
+
 def trouble(pod: Object) -> Problem | None:
     """Why it is not running, where that takes more than a moment to pass."""
     name = pod["metadata"]["name"]
+    if has_finished(pod):
+        status = pod["status"]
+        return Problem(
+            status.get("reason", "PodEnded"),
+            f"Pod {name} has ended: {status.get('message', status['phase'])}",
+        )
     scheduled = find(_conditions(pod), "PodScheduled")
     if scheduled and not scheduled.holds:
         return Problem("Unschedulable", f"Pod {name} cannot be scheduled: {scheduled.message}")

@@ -1,9 +1,11 @@
 """Runs ModelDeployments on this machine: sizes each, places its replicas, and keeps their engines running."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
+from asyncio.subprocess import Process
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +29,8 @@ from hotseat_operator.policy.terms import Terms
 log = logging.getLogger(__name__)
 
 _LONGEST_RESTART_SECONDS = 60
+# How long an engine may give no report: at its start, and after it has given one.
+_START_SECONDS, _SILENT_SECONDS = 120, 10
 
 
 @dataclass
@@ -152,7 +156,8 @@ class Machine:
                 {"CUDA_VISIBLE_DEVICES": device.uuid} if device.kind == "cuda" else {}
             )
             began, last_words = time.monotonic(), ""
-            async with engines.engine(flags, environment) as process:
+            async with engines.engine(flags, environment) as process, asyncio.TaskGroup() as tasks:
+                probing = tasks.create_task(self._kill_if_frozen(replica.name, process))
                 replica.url = f"http://{engines.HOST}:{port}"
                 self._fleet.set_member(
                     Member(replica.name, uid, gpu, terms, f"http://{engines.HOST}:{control_port}")
@@ -163,6 +168,7 @@ class Machine:
                     level = logging.INFO if " INFO " in last_words[:32] else logging.WARNING
                     log.log(level, "%s: %s", replica.name, last_words)
                 status = await process.wait()
+                probing.cancel()
             self._ports -= {port, control_port}
             pause = 0 if time.monotonic() - began > _LONGEST_RESTART_SECONDS else pause
             log.warning(
@@ -175,6 +181,16 @@ class Machine:
             self._publish(model)
             await asyncio.sleep(pause)
             pause = min(2 * pause or 1, _LONGEST_RESTART_SECONDS)
+
+    async def _kill_if_frozen(self, replica: str, process: Process) -> None:
+        """Stands for a Pod's probes. The link's pings find a frozen front, and then there is no report."""
+        silent, allowed = 0, _START_SECONDS
+        while silent < allowed:
+            await asyncio.sleep(1)
+            silent, allowed = (0, _SILENT_SECONDS) if self._fleet.report(replica) else (silent + 1, allowed)
+        log.warning("%s: its engine does not answer, and is killed", replica)
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
 
     def _sites(self) -> list[Site]:
         residents = [

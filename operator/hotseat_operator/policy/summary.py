@@ -10,6 +10,8 @@ from hotseat_operator.api.model_deployment import ModelDeployment, ReplicaStatus
 _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING, State.PENDING, State.FAILED]
 SIZING = Problem("Sizing", "reading the model's config and sizes", transient=True)
 UNDER_WAY = {SIZING.reason, "Starting", "Loading"}
+# An engine that keeps ending is started again after a pause, which a request may as well wait for.
+RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 
 
 @dataclass(frozen=True)

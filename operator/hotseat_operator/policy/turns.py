@@ -8,7 +8,7 @@ from functools import cached_property
 from hotseat_engine.contract import Demand, Footprint
 from hotseat_operator.policy.terms import Terms
 
-# A point of priority counts as this much waiting, so any wait outranks any priority in the end.
+# A point of priority counts as this much waiting, until the waiter is `starving_at`.
 PRIORITY_SECONDS = 5.0
 # A load that no request waits for pauses a busy model only after this long.
 LOAD_WAIT_SECONDS = 30.0
@@ -62,9 +62,16 @@ class Contender:
         return self.deadline - self.terms.priority * PRIORITY_SECONDS
 
     @property
+    def starving_at(self) -> float:
+        """From here on it outranks any priority, since it could never age past its timeout."""
+        return self.since + self.terms.timeout / 2
+
+    @property
     def due(self) -> float:
         """When its turn must begin, for it to serve by its deadline."""
-        return self.deadline - min(self.wake_seconds + HANDOVER_SECONDS, self.terms.max_wait / 2)
+        return min(self.deadline, self.starving_at) - min(
+            self.wake_seconds + HANDOVER_SECONDS, self.terms.max_wait / 2
+        )
 
     def yields_to(self, waiter: "Contender") -> float:
         """The time from which this busy replica may be paused for `waiter`."""
@@ -73,7 +80,7 @@ class Contender:
         paid = self.serving_since + PAYBACK * self.wake_seconds
         # Paused any sooner, it would outrank the waiter and take the turn straight back.
         outranked = waiter.rank - self.terms.max_wait + self.terms.priority * PRIORITY_SECONDS
-        return max(waiter.due, paid, outranked)
+        return max(waiter.due, paid, min(outranked, waiter.starving_at))
 
 
 @dataclass(frozen=True)
@@ -85,13 +92,15 @@ class Plan:
 
 def plan(capacity: int, contenders: list[Contender], now: float) -> Plan:
     table = _Table(capacity, contenders, now)
-    waiters = sorted(
-        (each for each in contenders if each.busy and not table.has_turn(each)), key=lambda c: c.rank
-    )
-    for waiter in waiters:
-        # Once a waiter is due, nobody behind it may start a turn that it would have to sit out too.
-        if not table.start_turn(waiter) and waiter.due <= now and table.could_fit(waiter):
-            break
+    waiters = [each for each in contenders if each.busy and not table.has_turn(each)]
+    # The largest waiter that is due, and has yet to get its turn.
+    blocked: list[Contender] = []
+    for waiter in sorted(waiters, key=lambda each: (each.starving_at > now, each.rank)):
+        # Nobody behind such a waiter may start a turn that it would have to sit out too.
+        if blocked and not table.could_fit([*blocked, waiter]):
+            continue
+        if not table.start_turn(waiter) and waiter.due <= now and table.could_fit([waiter]):
+            blocked = [max([*blocked, waiter], key=lambda each: each.floor)]
     working = [each for each in contenders if each.demand.requests and table.has_turn(each)]
     for each in working:
         table.grow(each)
@@ -122,10 +131,12 @@ class _Table:
     def has_turn(self, contender: Contender) -> bool:
         return self.grants[contender.name] >= contender.floor
 
-    def could_fit(self, waiter: Contender) -> bool:
-        """Whether time alone can make room for it."""
-        fixed = [each for each in self._contenders if each.terms.always_awake and each is not waiter]
-        return waiter.floor + sum(each.floor for each in fixed if self.has_turn(each)) <= self._capacity
+    def could_fit(self, waiters: list[Contender]) -> bool:
+        """Whether these could have their turns side by side, once the others have given way."""
+        others = [each for each in self._contenders if each not in waiters]
+        # For one alone, sleepers' workers would be stopped.
+        staying = [each for each in others if each.terms.always_awake or len(waiters) > 1]
+        return sum(each.floor for each in waiters) + sum(map(self._least, staying)) <= self._capacity
 
     def start_turn(self, waiter: Contender) -> bool:
         others = [each for each in self._contenders if each is not waiter]

@@ -76,6 +76,23 @@ def test_a_damaged_folder(tmp_path, damage, words):
     assert re.match(words, refusal(tmp_path))
 
 
+def test_a_stored_head_counts_for_more_than_a_config_that_says_tied(tmp_path):
+    write_tiny_model(tmp_path, tie_word_embeddings=True)
+    assert not inspect(str(tmp_path), "main", "auto").spec.tied_embeddings
+    rewrite(lambda tensors: {name: each for name, each in tensors.items() if "embed" not in name})(tmp_path)
+    spec = inspect(str(tmp_path), "main", "auto").spec
+    assert (spec.tied_embeddings, spec.embedding_name) == (True, "lm_head.weight")
+
+
+def test_end_tokens_come_from_the_generation_config_if_it_has_any(tmp_path):
+    settings = write_tiny_model(tmp_path) / "generation_config.json"
+    for stated, expected in (("[1, 2]", {1, 2}), ("null", {256})):
+        settings.write_text(f'{{"eos_token_id": {stated}}}')
+        assert inspect(str(tmp_path), "main", "auto").end_tokens == expected
+    settings.write_text('{"eos_token_id": "<end>"}')
+    assert re.match("InvalidModel: eos_token_id", refusal(tmp_path))
+
+
 def test_shards_are_read_through_their_index_and_a_missing_one_is_named(tmp_path):
     write_tiny_model(tmp_path, shards=3)
     assert len(inspect(f"file://{tmp_path}", "main", "auto").weight_files) == 3

@@ -23,19 +23,19 @@ def undisturbed(prompt, count):
 
 class Bench:
     def __init__(self, blocks, *, seqs=4, budget=8, prefix_caching=True):
-        self.scheduler = Scheduler(
-            block_size=BLOCK, max_num_seqs=seqs, max_batch_tokens=budget, prefix_caching=prefix_caching
-        )
+        self.scheduler = Scheduler(block_size=BLOCK, max_num_seqs=seqs, prefix_caching=prefix_caching)
         self.limits = seqs, budget
         self.kv = {}
         self.made, self.cached, self.finishes = {}, {}, {}
         self.batches = []
         self.resize(blocks)
 
-    def add(self, prompt, count, stop=()):
+    def add(self, prompt, count, stop=(), apart_until=0):
         request = len(self.made)
         self.made[request] = []
-        self.scheduler.add(Generate(request, prompt, len(prompt) + count, frozenset(stop), Sampling()))
+        self.scheduler.add(
+            Generate(request, prompt, len(prompt) + count, frozenset(stop), Sampling(), apart_until)
+        )
         return request
 
     def resize(self, blocks):
@@ -44,7 +44,7 @@ class Bench:
         self.kv = {slot: prefix for slot, prefix in self.kv.items() if slot[0] < blocks}
 
     def step(self, pick=following):
-        batch = self.scheduler.schedule()
+        batch = self.scheduler.schedule(self.limits[1])
         pieces = [piece for _, piece in batch]
         assert len(pieces) <= self.limits[0]
         assert sum(len(piece.tokens) for piece in pieces) <= self.limits[1]
@@ -77,6 +77,14 @@ def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
     bench.add([2] * 17, 1)
     bench.finish()
     assert bench.batches[1:4] == [[1, 7], [1, 7], [1, 3]]
+
+
+def test_a_suspect_shares_no_step_until_it_is_cleared():
+    bench = Bench(20)
+    bench.add([1, 1], 2)
+    bench.add([2] * 3, 3, apart_until=5)
+    bench.finish()
+    assert bench.batches[:4] == [[3], [1], [2, 1], [1]]
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,3 +27,13 @@ def test_a_stream_splits_no_character_and_leaks_no_part_of_a_stop_string(tokeniz
         text if seen is None else seen[: min(seen.find(stop) for stop in stops if stop in seen)]
     )
     assert stream.stopped == (seen is not None)
+
+
+def test_a_prompt_that_ends_in_byte_tokens_does_not_spoil_the_answer(tmp_path):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    stream = TextStream(Tokenizer(tmp_path), list("Hi 鑫淼".encode()), [])
+    assert "".join(stream.push(byte, last=False) for byte in "焱\n".encode()) == "焱\n"

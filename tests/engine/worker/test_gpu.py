@@ -73,6 +73,24 @@ def test_sleep_frees_the_gpu_and_the_same_graphs_serve_after_the_wake(level, tmp
     assert before == on_the_cpu(setup, prompts(3), 3)
 
 
+@in_cuda_process
+def test_a_restarted_worker_converts_nothing_and_has_the_room_that_was_measured(tmp_path):
+    with tempfile.TemporaryFile() as image, cuda_runtime() as runtime, with_kernels():
+        setup = gpu_setup(tmp_path, enforce_eager=True, image_fd=image.fileno())
+        first = Runner(setup)
+        before, cap = generate(first, prompts(3), 2), runtime.limit
+        first.close()
+        caps = []
+        with mock.patch("hotseat_engine.worker.gpu.speed_up", lambda *_: caps.append(runtime.limit)):
+            second = Runner(replace(setup, footprint=first.footprint, image_written=True, weight_files=[]))
+        assert (caps, second.footprint, runtime.driver.pinned) == (
+            [cap],
+            first.footprint,
+            setup.footprint.weights,
+        )
+        assert generate(second, prompts(3), 2) == before
+
+
 @pytest.mark.parametrize("short_of", ["arena", "activations"])
 @in_cuda_process
 def test_a_wake_that_does_not_fit_leaves_the_model_asleep_and_able_to_wake_later(short_of, tmp_path):

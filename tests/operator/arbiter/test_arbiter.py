@@ -61,6 +61,16 @@ def test_a_silent_replica_that_is_in_nobodys_way_is_left_alone(world):
     assert world.operator.silent() == []
 
 
+def test_nobody_is_killed_for_a_ledger_that_cannot_be_written(world):
+    world.operator = world.start_operator()
+    world.write_faults += ["refused"] * 2
+    for _ in range(2):
+        world.hear("a")
+        world.ask("b")
+        world.now += SILENCE_SECONDS + 1
+    assert world.operator.silent() == []
+
+
 def test_a_deleted_pod_stays_booked_until_its_end_is_attested(world):
     world.operator.unseat("a")
     world.ask("b")

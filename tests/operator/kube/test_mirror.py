@@ -29,6 +29,15 @@ def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted():
     assert versions(mirror) == {"a": 10, "b again": 5}
 
 
+def test_an_object_that_left_the_selector_can_come_back():
+    mirror = Mirror(PODS, lambda body, gone: None)
+    mirror.put(pod("a", 1))
+    mirror.remove(pod("a", 2))
+    mirror.put(pod("a", 3))
+    mirror.remove(pod("a", 2))
+    assert versions(mirror) == {"a": 3}
+
+
 async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_itself():
     class Listing:
         async def list(self, kind, labels):

@@ -96,6 +96,18 @@ def test_small_models_do_not_keep_a_due_large_one_out():
     assert grants["small"] < footprint(15).minimum
 
 
+def test_a_small_model_that_delays_nobody_starts_beside_a_due_large_one():
+    loading = replace(serving("a", 100, 121), serving_since=None)
+    grants = plan(200, [loading, waiting("large", 100, since=0), waiting("small", 5, since=50)], 50).grants
+    assert grants["small"] >= footprint(5).minimum
+
+
+def test_no_priority_keeps_another_out_until_its_timeout():
+    models = [serving("high", 50, 90, priority=1000), waiting("low", 50, since=0, timeout=600)]
+    assert plan(100, models, 6).again_at == 300
+    assert plan(100, models, 300).grants["low"] == 71
+
+
 def test_an_always_awake_model_never_gives_way():
     pinned = idle("a", 50, 90, always_awake=True)
     assert plan(100, [pinned, waiting("b", 50)], 1000).grants["a"] >= 71

@@ -1,4 +1,4 @@
-"""Merges Pod templates as Kubernetes' strategic merge would, without its directives."""
+"""Checks the shape of a `podTemplate`, and merges it as a strategic merge would, without directives."""
 
 from typing import Any
 
@@ -14,7 +14,27 @@ _KEYS = {
 }
 # Their items hold one of several forms, which must not be mixed.
 _WHOLE_ITEMS = {"env", "volumes"}
+_MAPPINGS = {"metadata", "spec", "resources", "securityContext", "affinity"}
 _REPLACED = {"nodeSelectorTerms"}
+
+
+def template_fault(template: Any, path: str = "spec.podTemplate") -> str | None:
+    """A list where a mapping belongs, or the reverse. Merged, it would replace the operator's part."""
+    field = path.rpartition(".")[2]
+    if field in _KEYS or field == "tolerations":
+        if not isinstance(template, list) or not all(isinstance(item, dict) for item in template):
+            return f"{path} must be a list of mappings, each beginning with -"
+        children = [(f"{path}[{index}]", item) for index, item in enumerate(template)]
+    elif not isinstance(template, dict):
+        return f"{path} must be a mapping" if field in _MAPPINGS else None
+    else:
+        children = [
+            (f"{path}.{name}", value)
+            for name, value in template.items()
+            if name in {*_KEYS, *_MAPPINGS, "tolerations"}
+        ]
+    faults = (template_fault(child, where) for where, child in children if child is not None)
+    return next(filter(None, faults), None)
 
 
 def merged(base: Any, over: Any, field: str = "") -> Any:

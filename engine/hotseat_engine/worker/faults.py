@@ -1,0 +1,38 @@
+"""Tells what kind of error ended a worker: a fault of the program, or a sign of a sick GPU."""
+
+import re
+
+from hotseat_engine.contract import GPU_FAULT, Problem
+from hotseat_engine.errors import Unservable
+
+# Each error as CUDA's runtime words it, which torch and Triton pass on, and as the driver names it.
+_PROGRAM = re.compile(
+    r"device-side assert|illegal memory access|illegal instruction|misaligned address|invalid program counter"
+    r"|hardware stack error|operation not supported on global/shared address space"
+    r"|CUDA_ERROR_(ASSERT|ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|INVALID_PC"
+    r"|HARDWARE_STACK_ERROR|INVALID_ADDRESS_SPACE)"
+)
+_GPU = re.compile(
+    r"unspecified launch failure|uncorrectable (ECC|NVLink) error|launch timed out|busy or unavailable"
+    r"|no CUDA-capable device|CUDA(\]| error): unknown error|GPU is lost|fallen off the bus"
+    r"|CUDA_ERROR_(LAUNCH_FAILED|ECC_UNCORRECTABLE|NVLINK_UNCORRECTABLE|LAUNCH_TIMEOUT|DEVICE_UNAVAILABLE"
+    r"|NO_DEVICE|UNKNOWN)"
+)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The one error that leaves a CUDA context fit for use."""
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def diagnose(error: Exception) -> Problem:
+    if isinstance(error, Unservable):
+        return error.problem
+    # Only the first line: torch follows it with advice that speaks of device-side assertions every time.
+    said = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:500]
+    if _PROGRAM.search(said):
+        return Problem("ProgramFault", f"{said} (a fault of the program, not of the GPU)", transient=True)
+    if _GPU.search(said):
+        return Problem(GPU_FAULT, f"{said} (a sign of a sick GPU)", transient=True)
+    return Problem("OutOfMemory" if is_out_of_memory(error) else "WorkerFailed", said, transient=True)

@@ -1,0 +1,35 @@
+"""Which of a model's replicas leave. An outdated one serves on until a current one can take its place."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Standing:
+    name: str
+    gpu: str
+    # It runs the present spec, on a GPU in service.
+    current: bool
+    ready: bool
+    always_awake: bool = False
+    gpu_in_service: bool = True
+
+
+def to_retire(replicas: list[Standing], wanted: int, *, fits_elsewhere: bool) -> dict[str, str]:
+    """Each that leaves now, with why."""
+    best_first = sorted(replicas, key=lambda each: not each.ready)
+    current = [each for each in best_first if each.current]
+    outdated = [each for each in best_first if not each.current]
+    leaving = {each.name: f"only {wanted} replicas are wanted" for each in current[wanted:]}
+    stand_ins = wanted - sum(each.ready for each in current)
+    for position, each in enumerate(outdated):
+        if not each.gpu_in_service and not (each.ready and fits_elsewhere):
+            leaving[each.name] = f"GPU {each.gpu} is out of service"
+        elif position >= stand_ins or not each.ready:
+            leaving[each.name] = "it is outdated"
+    # One that never gives way may leave its neighbour no room, so the old goes first: one at a time.
+    if not leaving and sum(each.ready for each in replicas) >= wanted:
+        for old in outdated:
+            successors = [new for new in current if new.gpu == old.gpu and not new.ready]
+            if any(old.always_awake or new.always_awake for new in successors):
+                return {old.name: "its successor needs its room"}
+    return leaving

@@ -1,0 +1,41 @@
+"""Requests that always have the same answer, and that answer in a form to compare."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+def ask(
+    api, seed, *, model="m", tokens=24, stream=True, prompt=None, on_chunk=lambda count: None, **settings
+):
+    """A chat or a completion, greedy or sampled, as `seed` has it. `on_chunk` may do harm in mid-stream."""
+    settings |= {"model": model, "seed": seed, "temperature": 1 if seed % 3 else 0, "max_tokens": tokens}
+    settings |= {"extra_body": {"ignore_eos": True}}
+    if stream:
+        settings |= {"stream": True, "stream_options": {"include_usage": True}}
+    chat = prompt is None and seed % 2
+    if chat:
+        answer = api.chat.completions.create(
+            messages=[{"role": "user", "content": f"secret {seed}"}], **settings
+        )
+    else:
+        answer = api.completions.create(prompt=prompt or f"secret {seed}", **settings)
+    chunks = []
+    for chunk in answer if stream else [answer]:
+        chunks.append(chunk)
+        on_chunk(len(chunks))
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    texts = [
+        (choice.delta if stream else choice.message).content if chat else choice.text for choice in choices
+    ]
+    assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
+    assert not any(choice.finish_reason for choice in choices[:-1])
+    assert not (chat and stream and any(choice.delta.role for choice in choices[1:]))
+    usage = chunks[-1].usage
+    return Answer("".join(texts), choices[-1].finish_reason, usage.prompt_tokens, usage.completion_tokens)

@@ -1,0 +1,225 @@
+"""Requests to three models on two devices, through a seeded run of faults. `make chaos` runs this.
+
+Every answer must equal the one from a calm run beforehand. The seed fixes which faults and requests there
+are, and not how they fall in time.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import yaml
+
+from tests.asking import ask
+from tests.models import write_tiny_model
+from tests.operator.resources import manifest
+from tests.processes import anonymous_memory, gone, serving, wait_for
+
+MODELS = ["a", "b", "c"]
+CASES = list(itertools.product(MODELS, range(24)))
+CLIENTS = 12
+# One front is never ended, so that a leak in a front has the whole run to show.
+SPARED = "c"
+FLAT_BYTES = 16 * 2**20
+LONGEST_SECONDS = 3600
+
+
+@dataclass
+class Outcome:
+    requests: int = 0
+    lost: list[str] = field(default_factory=list)
+    wrong: list[str] = field(default_factory=list)
+    faults: Counter = field(default_factory=Counter)
+    turns: int = 0
+    # For `hotseat up` and the spared front: before and after.
+    memory: dict[str, list[int]] = field(default_factory=dict)
+    open_files: dict[str, list[int]] = field(default_factory=dict)
+    left_behind: bool = False
+
+    @property
+    def passed(self):
+        flat = all(after - before < FLAT_BYTES for before, after in self.memory.values())
+        closed = all(after - before <= 2 * CLIENTS for before, after in self.open_files.values())
+        return flat and closed and not (self.lost or self.wrong or self.left_behind)
+
+
+class Chaos:
+    """Each method in `FAULTS` does its harm to a model, and returns the process that it has harmed."""
+
+    FAULTS = ("kill_worker", "stop_worker", "kill_front", "kill_mid_swap", "kill_mid_load", "stop_front")
+
+    def __init__(self, up):
+        self.up = up
+
+    def status(self):
+        return json.loads(self.up.http("/status")[1])
+
+    def replica(self, model):
+        return next(each for each in self.status()["models"] if each["name"] == model)["replicas"][0]
+
+    def front(self, model):
+        return wait_for(lambda: self.up.descendants(f"--served-model-name={model}"))[0]
+
+    def worker(self, model, other_than=None):
+        def workers():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return [each for each in self.front(model).children() if each != other_than]
+
+        return wait_for(workers)[0]
+
+    def wait_until_serving(self, model):
+        wait_for(lambda: (replica := self.replica(model))["state"] == "Awake" and replica["requests"])
+
+    def kill_worker(self, model):
+        (worker := self.worker(model)).kill()
+        return worker
+
+    def stop_worker(self, model):
+        (worker := self.worker(model)).suspend()
+        return worker
+
+    def kill_front(self, model):
+        (front := self.front(model)).kill()
+        return front
+
+    def stop_front(self, model):
+        (front := self.front(model)).suspend()
+        return front
+
+    def kill_mid_swap(self, model):
+        """The worker is held still until it owes the confirmation of a shrink, and is killed then."""
+        name, worker = self.replica(model)["pod"], self.stop_worker(model)
+
+        def owes():
+            status = self.status()
+            booked = {each["replica"]: each["bytes"] for gpu in status["gpus"] for each in gpu["bookings"]}
+            granted = {
+                each["pod"]: each["grantBytes"] for model in status["models"] for each in model["replicas"]
+            }
+            return booked[name] > granted[name] or gone([worker])
+
+        wait_for(owes)
+        worker.kill()
+        return worker
+
+    def kill_mid_load(self, model):
+        successor = self.worker(model, other_than=self.kill_worker(model))
+        time.sleep(0.5)
+        successor.kill()
+        return successor
+
+
+def run(folder, *, requests, faults, seed):
+    manifests = [
+        manifest(
+            name,
+            model=str(write_tiny_model(folder / name, seed=index, inner=4096)),
+            maxModelLen=256,
+            sharing={"maxWait": "300ms"},
+            args=["--step-timeout=3"],
+        )
+        for index, name in enumerate(MODELS)
+    ]
+    (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
+    arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:7Mi", "--device=cpu:7Mi"]
+    with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1") as up:
+        up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
+        outcome = _storm(up, requests, faults, random.Random(seed))
+        processes = up.descendants()
+        up.process.terminate()
+        up.process.wait(60)
+        outcome.left_behind = not gone(processes) or len(list((folder / "state").iterdir())) > 1
+        up.log.write_text("" if outcome.passed else up.log.read_text())
+        return outcome
+
+
+def _storm(up, requests, faults, chance):
+    chaos, outcome, api = Chaos(up), Outcome(), up.api.with_options(timeout=300)
+    lock, calm_again, deadline = threading.Lock(), threading.Event(), time.monotonic() + LONGEST_SECONDS
+    watched = {"hotseat up": psutil.Process(up.process.pid), f"front of {SPARED}": chaos.front(SPARED)}
+
+    def answer(model, seed, stream=True):
+        return ask(api, seed, model=model, tokens=16 + 2 * seed, stream=stream)
+
+    def measure():
+        for name, process in watched.items():
+            outcome.memory.setdefault(name, []).append(anonymous_memory(process))
+            outcome.open_files.setdefault(name, []).append(process.num_fds())
+
+    def client(number, chance):
+        # Each keeps to one model, so that a model in trouble does not draw all the load off the others.
+        cases = [case for case in CASES if case[0] == MODELS[number % len(MODELS)]]
+        while (outcome.requests < requests or not calm_again.is_set()) and time.monotonic() < deadline:
+            case = chance.choice(cases)
+            try:
+                if answer(*case, stream=chance.random() < 0.75) != expected[case]:
+                    outcome.wrong.append(str(case))
+            except Exception as error:
+                outcome.lost.append(f"{case}: {error!r}")
+            with lock:
+                outcome.requests += 1
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        expected = dict(zip(CASES, pool.map(lambda case: answer(*case), CASES), strict=True))
+        measure()
+        homes = {model: chaos.replica(model)["gpus"] for model in MODELS}
+        sharing = [model for model in MODELS if list(homes.values()).count(homes[model]) > 1]
+        clients = [pool.submit(client, number, random.Random(chance.random())) for number in range(CLIENTS)]
+        plan = list(itertools.islice(itertools.cycle(Chaos.FAULTS), faults))
+        chance.shuffle(plan)
+        try:
+            for kind in plan:
+                candidates = sharing if kind == "kill_mid_swap" else MODELS
+                model = chance.choice([each for each in candidates if each != SPARED or "front" not in kind])
+                chaos.wait_until_serving(model)
+                time.sleep(chance.uniform(0.2, 1))
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    harmed = getattr(chaos, kind)(model)
+                    wait_for(lambda harmed=harmed: gone([harmed]))
+                outcome.faults[kind] += 1
+        finally:
+            calm_again.set()
+        for each in clients:
+            each.result()
+    measure()
+    outcome.turns = sum(gpu["transitions"] for gpu in chaos.status()["gpus"])
+    return outcome
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("requests", 2000), ("faults", 54), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        outcome = run(Path(folder), **vars(parser.parse_args()))
+    print(f"{outcome.requests} requests in {time.monotonic() - began:.0f} s, over {outcome.turns} turns")
+    print(f"{outcome.faults.total()} faults: {dict(outcome.faults)}")
+    print(
+        f"{len(outcome.lost)} lost, {len(outcome.wrong)} wrong",
+        *outcome.lost[:10],
+        *outcome.wrong[:10],
+        sep="\n",
+    )
+    for name, (before, after) in outcome.memory.items():
+        files = " to ".join(map(str, outcome.open_files[name]))
+        print(f"{name}: {before / 2**20:.1f} to {after / 2**20:.1f} MiB, {files} open files")
+    print(
+        "passed" if outcome.passed else "FAILED", "(something was left behind)" if outcome.left_behind else ""
+    )
+    sys.exit(not outcome.passed)
+
+
+if __name__ == "__main__":
+    main()

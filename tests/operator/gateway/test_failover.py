@@ -1,0 +1,105 @@
+"""The gateway carries a request past the end of its engine, on another replica or on the replacement."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+
+from tests.asking import ask
+from tests.operator.resources import manifest
+from tests.processes import serving, wait_for
+from tests.sabotage import Sabotage
+
+PACE = {"sleep": 0.01}
+
+
+@pytest.fixture(scope="module")
+def saboteur(tmp_path_factory):
+    return Sabotage(tmp_path_factory.mktemp("sabotage"))
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, tiny_model, saboteur):
+    folder = tmp_path_factory.mktemp("up")
+    (folder / "m.yaml").write_text(
+        yaml.safe_dump(manifest(model=str(tiny_model), replicas=2, drainTimeout="100ms"))
+    )
+    arguments = ["up", "-f", folder / "m.yaml", "--device=cpu:16Mi", "--device=cpu:16Mi"]
+    with serving(folder, "hotseat", *arguments, **saboteur.environment) as up:
+        yield up
+
+
+@pytest.fixture
+def up(running, saboteur):
+    """With both replicas awake."""
+    saboteur.plan()
+    running.wait_until(
+        lambda: [each["state"] for each in replicas(running) if each.get("url")] == ["Awake"] * 2
+    )
+    return running
+
+
+def replicas(up):
+    return json.loads(up.http("/status")[1])["models"][0]["replicas"]
+
+
+def busy_front(up):
+    url = wait_for(lambda: next((each["url"] for each in replicas(up) if each["requests"]), None))
+    (front,) = up.descendants(f"--port={url.rpartition(':')[2]}")
+    return front
+
+
+def at_chunk(number, harm):
+    return lambda count: count == number and harm()
+
+
+@pytest.mark.parametrize("how", ["kill", "terminate"], ids=["killed", "out of time to drain"])
+def test_a_stream_goes_on_on_another_replica(up, saboteur, how):
+    expected = ask(up.api, 1, tokens=300)
+    saboteur.plan(PACE)
+    fronts = []
+
+    def harm():
+        fronts.append(busy_front(up))
+        getattr(fronts[0], how)()
+
+    assert ask(up.api, 1, tokens=300, on_chunk=at_chunk(10, harm)) == expected
+    assert not fronts[0].is_running()
+
+
+def test_when_all_replicas_die_requests_wait_for_the_replacements(up, saboteur):
+    def all_kinds(on_chunk=lambda count: None):
+        with ThreadPoolExecutor(8) as pool:
+            others = pool.map(lambda seed: ask(up.api, seed, tokens=200, stream=seed > 2), range(1, 8))
+            return [ask(up.api, 0, tokens=200, on_chunk=on_chunk), *others]
+
+    expected, failovers = all_kinds(), up.metric("hotseat_gateway_failovers_total")
+    saboteur.plan(PACE)
+    assert all_kinds(at_chunk(20, lambda: [front.kill() for front in up.descendants("serve")])) == expected
+    assert up.metric("hotseat_gateway_failovers_total") >= failovers + 8
+
+
+def test_the_gateways_marks_are_enough_to_resume_anywhere_even_without_a_seed(up):
+    """Every break is tried, those inside a character or a would-be stop string too."""
+    engine = type(up)(up.process, replicas(up)[0]["url"], up.log)
+
+    def marked(body):
+        runs = engine.http("/v1/completions", body, **{"Hotseat-Marks": "1"})[1].split("\n\n")[:-1]
+        return [json.loads(run[6:]) if run.startswith(":mark") else run for run in runs]
+
+    def events(runs):
+        return [run.partition('"prompt_tokens_details"')[0] for run in runs if isinstance(run, str)]
+
+    stops = [f"{letter}never" for letter in "abcdefghijklmnopqrstuvwxyz"]
+    body = {"prompt": "a", "max_tokens": 40, "ignore_eos": True, "stop": stops, "stream": True}
+    body |= {"stream_options": {"include_usage": True}}
+    whole, resume = marked(body), {"origin": None, "tokens": []}
+    for at, run in enumerate(whole[:-1]):
+        if isinstance(run, dict):
+            resume = {"origin": resume["origin"] or run["origin"], "tokens": resume["tokens"] + run["tokens"]}
+            assert events(marked(body | {"hotseat_resume": resume})) == events(whole[at:])
+    assert len(resume["tokens"]) > 20
+    assert ":mark" not in up.http("/v1/completions", body | {"model": "m"})[1]
+    assert engine.http("/v1/completions", body | {"prompt": "b", "hotseat_resume": resume})[0] == 409
+    assert engine.http("/v1/completions", body | {"hotseat_resume": resume | {"tokens": [999]}})[0] == 400

@@ -1,0 +1,34 @@
+"""Faults for a real engine's workers, planned from outside while it runs.
+
+A fault says `when`: at a worker's "start", in a "step", or in the "growth" of its arena. A step may be
+narrowed to one with a request of this `seed`, a piece at this `position`, or at least these `tokens`. It
+happens so many `times`, or always, and is a `sleep`, an `error`, a `segfault`, a wrong `token`, `nan` logits,
+or a lack of `room`.
+"""
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+
+class Sabotage:
+    def __init__(self, folder):
+        self._file = folder / "sabotage.json"
+        path = [str(Path(__file__).parent / "standins" / "saboteur"), os.environ.get("PYTHONPATH")]
+        self.environment = {"SABOTAGE": str(self._file), "PYTHONPATH": os.pathsep.join(filter(None, path))}
+        self.plan()
+
+    def plan(self, *faults):
+        """Replaces the plan. Of the faults that are due, the first happens."""
+        self._faults = [{"when": "step", "id": uuid.uuid4().hex} | fault for fault in faults]
+        for fault in self._faults:
+            self._file.with_name(fault["id"]).touch()
+        draft = self._file.with_suffix(".draft")
+        draft.write_text(json.dumps(self._faults))
+        draft.replace(self._file)
+
+    @property
+    def struck(self):
+        """How often each fault has happened."""
+        return [self._file.with_name(fault["id"]).stat().st_size for fault in self._faults]

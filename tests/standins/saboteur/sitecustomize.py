@@ -1,0 +1,72 @@
+"""Wraps the runner of each worker that starts with this folder on PYTHONPATH. See tests/sabotage.py."""
+
+import ctypes
+import dataclasses
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+_ADVICE = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+
+
+def _take(when, pieces=()):
+    """The planned fault that is due now, if any."""
+    file = Path(os.environ["SABOTAGE"])
+    for fault in json.loads(file.read_text()):
+        seeds = [piece.sampling.seed for piece in pieces if piece.sampling]
+        done = file.with_name(fault["id"])
+        if (
+            fault["when"] == when
+            and ("seed" not in fault or fault["seed"] in seeds)
+            and ("position" not in fault or any(piece.start == fault["position"] for piece in pieces))
+            and sum(len(piece.tokens) for piece in pieces) >= fault.get("tokens", 0)
+            and done.stat().st_size < fault.get("times", float("inf"))
+        ):
+            with done.open("a") as tally:
+                tally.write("x")
+            return fault
+    return {}
+
+
+def _strike(fault):
+    time.sleep(fault.get("sleep", 0))
+    if "error" in fault:
+        raise RuntimeError(fault["error"] + _ADVICE)
+    if "segfault" in fault:
+        ctypes.string_at(0)
+
+
+def _wrap():
+    _strike(_take("start"))
+    from hotseat_engine.memory.arena import OutOfMemory
+    from hotseat_engine.worker.model import Model
+
+    logits, resize = Model.logits, Model.resize
+
+    def sabotaged_logits(self, pieces, **options):
+        fault = _take("step", pieces)
+        _strike(fault)
+        if "token" in fault:
+            pieces = [
+                dataclasses.replace(piece, tokens=[fault["token"]] * len(piece.tokens)) for piece in pieces
+            ]
+        rows = logits(self, pieces, **options)
+        if "nan" in fault:
+            rows = rows.clone()
+            rows[[piece.sampling.seed for piece in pieces if piece.sampling].index(fault["seed"])] = float(
+                "nan"
+            )
+        return rows
+
+    def sabotaged_resize(self, size):
+        if size > self.arena.size and size > _take("growth").get("room", size):
+            raise OutOfMemory("something else holds the device")
+        resize(self, size)
+
+    Model.logits, Model.resize = sabotaged_logits, sabotaged_resize
+
+
+if "hotseat_engine.worker" in sys.orig_argv:
+    _wrap()
