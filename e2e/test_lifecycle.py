@@ -76,6 +76,7 @@ def test_bad_models_say_why_and_the_good_one_serves_on(cluster, home, gateway):
         "no-way-out": ({"model": "hf://org/name"}, "DownloadFailed", "org/name"),
         "bad-flag": ({"model": "pvc://models/tiny", "args": ["--nope"]}, "InvalidArguments", "--nope"),
         "bad-template": ({"podTemplate": {"spec": {"volumez": []}}}, "PodRefused", "volumez"),
+        "bad-shape": ({"podTemplate": {"spec": {"containers": {}}}}, "InvalidPodTemplate", "must be a list"),
         "no-match": ({"gpu": {"selector": {"matchLabels": {"a": "b"}}}}, "NoMatchingGPU", "gpu.selector"),
         "taken": ({"replicas": 0}, "ServiceNameTaken", "spec.serviceName"),
     }
@@ -113,6 +114,11 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
     cluster.apply(manifest("changing", home, model="pvc://models/cut-off"))
     assert wait_for_reason(cluster, home, "changing", "Progressing", "CorruptWeights")["status"] == "False"
     assert say(gateway, "changing") == text
+
+    cluster.apply(manifest("changing", home, model="pvc://models/tiny", gpu={"minMemory": "200Gi"}))
+    wait_for_reason(cluster, home, "changing", "Progressing", "DoesNotFit")
+    say(gateway, "steady")
+    assert say(gateway, "changing") == text, "the old Pod still gets its turns"
 
     cluster.apply(manifest("changing", home, model="pvc://models/tiny", maxModelLen=256))
 
@@ -164,6 +170,16 @@ def test_swaps_go_on_after_a_lost_lease_and_a_new_operator_and_a_delete_cleans_u
     cluster.wait_for(lambda: not cluster.kubectl(*leftovers), what="its Pod and Service to go")
     with pytest.raises(openai.NotFoundError, match="steady"):
         say(gateway, "second")
+
+
+def test_a_pod_that_its_node_rejects_shows_why_and_is_not_made_again_at_once(cluster, home):
+    refused = {"spec": {"securityContext": {"sysctls": [{"name": "net.core.somaxconn", "value": "1024"}]}}}
+    cluster.apply(manifest("rejected", home, model="pvc://models/tiny", podTemplate=refused))
+    assert (
+        "forbidden sysctl" in wait_for_reason(cluster, home, "rejected", "Ready", "SizingFailed")["message"]
+    )
+    assert cluster.get("hsmd", "rejected", home)["status"]["sizing"]["failures"] <= 2
+    cluster.kubectl("delete", "hsmd", "rejected", "-n", home)
 
 
 def test_an_idle_cluster_sees_no_writes(cluster, home):

@@ -1,9 +1,12 @@
 """`hotseat-engine`: serve, size and selftest."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -53,16 +56,16 @@ def main() -> None:
 
 
 def _serve(options: Options) -> None:
-    _without_torch()
-    from hotseat_engine.front.server import serve
+    with _importing_without_torch():
+        from hotseat_engine.front.server import serve
 
     serve(options)
 
 
 def _size(output: Path | None, options: Options) -> None:
-    _without_torch()
-    from hotseat_engine.checkpoint.inspect import inspect
-    from hotseat_engine.sizing import model_size
+    with _importing_without_torch():
+        from hotseat_engine.checkpoint.inspect import inspect
+        from hotseat_engine.sizing import model_size
 
     try:
         checkpoint = inspect(options.model, options.revision, options.dtype)
@@ -83,9 +86,15 @@ def _selftest(device: str | None) -> None:
     sys.exit(0 if selftest("cpu" if device and device.startswith("cpu") else device) else 1)
 
 
-def _without_torch() -> None:
+@contextmanager
+def _importing_without_torch() -> Iterator[None]:
     """transformers imports torch when it can. The front needs none, and saves seconds and memory without."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Modules are never garbage, and looking through them takes a quarter of the start.
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()

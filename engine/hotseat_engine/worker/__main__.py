@@ -1,6 +1,7 @@
 """A worker's entry: `python -m hotseat_engine.worker ADDRESS FRONT_PID`, run by its front."""
 
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -26,8 +27,12 @@ def main(address: str, front: int) -> None:
     socket.hwm = 0
     socket.connect(address)
     try:
-        from hotseat_engine.worker.loop import Loop  # imports torch, which is slow and can fail
+        # Importing torch is most of a restart, and a quarter of that would go on looking for garbage.
+        gc.disable()
+        from hotseat_engine.worker.loop import Loop
 
+        gc.freeze()
+        gc.enable()
         Loop(socket).run()
     except Exception as error:
         problem = diagnose(error)

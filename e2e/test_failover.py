@@ -1,0 +1,100 @@
+"""Streams through the gateway end whole, whatever becomes of their Pod, its front or its worker."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from e2e import product
+from e2e.product import wait_for_reason
+from tests.asking import ask
+from tests.models import write_tiny_model
+from tests.operator.resources import manifest
+
+STREAMS = 6
+TOKENS = 900
+# Each finds its victim in the engine's container, whose first process is the front.
+KILL_WORKER = "kill -KILL $(cat /proc/1/task/1/children)"
+END_FRONT = "kill -TERM 1"
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def home(cluster, tmp_path_factory):
+    # Wide enough that its streams outlast a deleted Pod's last seconds.
+    cluster.models.add("slow", write_tiny_model(tmp_path_factory.mktemp("slow"), inner=131072))
+    with product.installed(cluster, product.cpu_pool(cluster, "128Mi")), cluster.namespace() as namespace:
+        cluster.give_models(namespace)
+        cluster.apply(manifest("m", namespace, model="pvc://models/slow", drainTimeout="100ms"))
+        wait_for_reason(cluster, namespace, "m", "Ready", "Ready")
+        yield namespace
+
+
+@pytest.fixture(scope="module")
+def undisturbed(cluster, home):
+    return answers(cluster, lambda: None)
+
+
+def answers(cluster, harm):
+    """Does the harm once every stream has begun. One more request is not streamed."""
+    api, begun = product.client(cluster), threading.Semaphore(0)
+
+    def one(seed):
+        return ask(
+            api, seed, tokens=TOKENS, stream=seed > 0, on_chunk=lambda count: count == 5 and begun.release()
+        )
+
+    with ThreadPoolExecutor(STREAMS + 1) as pool:
+        running = pool.map(one, range(STREAMS + 1))
+        assert all(begun.acquire(timeout=120) for _ in range(STREAMS))
+        harm()
+        return list(running)
+
+
+def the_pod(cluster, home):
+    def only():
+        pods = product.engines(cluster, home)
+        return len(pods) == 1 and pods[0]["metadata"]["name"]
+
+    return cluster.wait_for(only, what="one engine Pod")
+
+
+@pytest.mark.parametrize("how", [[], ["--force", "--grace-period=0"]], ids=["gracefully", "by force"])
+def test_a_pod_is_deleted_under_streams(cluster, home, undisturbed, how):
+    pod = the_pod(cluster, home)
+    assert (
+        answers(cluster, lambda: cluster.kubectl("delete", "pod", pod, "-n", home, "--wait=false", *how))
+        == undisturbed
+    )
+    successor = the_pod(cluster, home)
+    metrics = cluster.kubectl(
+        "get", "--raw", f"/api/v1/namespaces/{home}/pods/{successor}:8000/proxy/metrics"
+    )
+    assert f'vllm:request_success_total{{finished_reason="length",model_name="m"}} {STREAMS + 1}.0' in metrics
+
+
+def test_a_container_restarts_under_streams(cluster, home, undisturbed):
+    pod = the_pod(cluster, home)
+    assert (
+        answers(
+            cluster,
+            lambda: cluster.kubectl("exec", pod, "-n", home, "--", "sh", "-c", END_FRONT, check=False),
+        )
+        == undisturbed
+    )
+    assert (the_pod(cluster, home), product.restarts(cluster, home)) == (pod, 1)
+
+
+def test_a_workers_crash_restarts_no_container_and_is_one_event(cluster, home, undisturbed):
+    pod, restarts = the_pod(cluster, home), product.restarts(cluster, home)
+    assert (
+        answers(cluster, lambda: cluster.kubectl("exec", pod, "-n", home, "--", "sh", "-c", KILL_WORKER))
+        == undisturbed
+    )
+    (event,) = [
+        each for each in cluster.get("events", namespace=home)["items"] if each["reason"] == "WorkerKilled"
+    ]
+    assert (event["type"], event["involvedObject"]["name"]) == ("Warning", "m")
+    assert all(part in event["message"] for part in (pod, "rank 0", f"{STREAMS + 1} sequences", "signal 9"))
+    assert product.restarts(cluster, home) == restarts
