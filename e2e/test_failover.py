@@ -14,7 +14,7 @@ from tests.operator.resources import manifest
 STREAMS = 6
 TOKENS = 900
 # Each finds its victim in the engine's container, whose first process is the front.
-KILL_WORKER = "kill -KILL $(cat /proc/1/task/1/children)"
+KILL_WORKER = "kill -KILL $(grep -lx hotseat-worker /proc/[0-9]*/comm | cut -d/ -f3)"
 END_FRONT = "kill -TERM 1"
 
 pytestmark = pytest.mark.timeout(600)

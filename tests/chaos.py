@@ -24,7 +24,8 @@ import yaml
 from tests.asking import ask
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
-from tests.processes import anonymous_memory, gone, serving, wait_for
+from tests.processes import anonymous_memory, gone, serving, wait_for, workers_of
+from tests.sabotage import Sabotage
 
 MODELS = ["a", "b", "c"]
 CASES = list(itertools.product(MODELS, range(24)))
@@ -59,8 +60,9 @@ class Chaos:
 
     FAULTS = ("kill_worker", "stop_worker", "kill_front", "kill_mid_swap", "kill_mid_load", "stop_front")
 
-    def __init__(self, up):
+    def __init__(self, up, sabotage):
         self.up = up
+        self.sabotage = sabotage
 
     def status(self):
         return json.loads(self.up.http("/status")[1])
@@ -74,7 +76,7 @@ class Chaos:
     def worker(self, model, other_than=None):
         def workers():
             with contextlib.suppress(psutil.NoSuchProcess):
-                return [each for each in self.front(model).children() if each != other_than]
+                return [each for each in workers_of(self.front(model).pid) if each != other_than]
 
         return wait_for(workers)[0]
 
@@ -114,8 +116,10 @@ class Chaos:
         return worker
 
     def kill_mid_load(self, model):
+        """A load is over too soon to be hit by chance, so this one is drawn out."""
+        self.sabotage.plan({"when": "start", "sleep": 1})
         successor = self.worker(model, other_than=self.kill_worker(model))
-        time.sleep(0.5)
+        self.sabotage.plan()
         successor.kill()
         return successor
 
@@ -133,9 +137,10 @@ def run(folder, *, requests, faults, seed):
     ]
     (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
     arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:7Mi", "--device=cpu:7Mi"]
-    with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1") as up:
+    sabotage = Sabotage(folder)
+    with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
         up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
-        outcome = _storm(up, requests, faults, random.Random(seed))
+        outcome = _storm(up, Chaos(up, sabotage), requests, faults, random.Random(seed))
         processes = up.descendants()
         up.process.terminate()
         up.process.wait(60)
@@ -144,8 +149,8 @@ def run(folder, *, requests, faults, seed):
         return outcome
 
 
-def _storm(up, requests, faults, chance):
-    chaos, outcome, api = Chaos(up), Outcome(), up.api.with_options(timeout=300)
+def _storm(up, chaos, requests, faults, chance):
+    outcome, api = Outcome(), up.api.with_options(timeout=300)
     lock, calm_again, deadline = threading.Lock(), threading.Event(), time.monotonic() + LONGEST_SECONDS
     watched = {"hotseat up": psutil.Process(up.process.pid), f"front of {SPARED}": chaos.front(SPARED)}
 

@@ -53,6 +53,15 @@ def gone(processes):
     return all(map(ended, processes))
 
 
+def workers_of(pid):
+    found = []
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.name() == "hotseat-worker" and not gone([child]):
+                found.append(child)
+    return found
+
+
 def anonymous_memory(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
@@ -94,8 +103,12 @@ class Server:
         return found
 
     @property
+    def workers(self):
+        return workers_of(self.process.pid)
+
+    @property
     def worker(self):
-        (only,) = self.descendants("hotseat_engine.worker")
+        (only,) = self.workers
         return only
 
     def wait_until(self, condition):

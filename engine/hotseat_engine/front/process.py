@@ -5,7 +5,6 @@ import contextlib
 import os
 import secrets
 import signal
-import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import zmq.asyncio
 
 from hotseat_engine.contract import Problem
 from hotseat_engine.core.messages import ToFront, ToWorker
+from hotseat_engine.front.spawner import Spawner
 
 KILLED = "WorkerKilled"
 
@@ -22,16 +22,17 @@ _decoder: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
 
 
 class WorkerProcess:
-    def __init__(self, process: asyncio.subprocess.Process, socket: zmq.asyncio.Socket) -> None:
-        self._process = process
+    def __init__(self, pid: int, socket: zmq.asyncio.Socket) -> None:
+        self._pid = pid
         self._socket = socket
+        self._status = asyncio.ensure_future(asyncio.to_thread(_reap, pid))
         self.killed = False
         # Why it was killed; None if it had done nothing wrong.
         self.fault: Problem | None = None
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def running(cls, inherited: list[int]) -> AsyncIterator["WorkerProcess"]:
+    async def running(cls, spawner: Spawner) -> AsyncIterator["WorkerProcess"]:
         """On the way out the worker is killed and reaped, so its memory is known to be free."""
         # An abstract address leaves no file behind. It has no permissions either, hence the filter.
         address = f"ipc://@hotseat-{secrets.token_hex(12)}"
@@ -39,18 +40,12 @@ class WorkerProcess:
             socket.hwm = socket.linger = 0
             socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
             socket.bind(address)
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "hotseat_engine.worker", address, str(os.getpid())),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=inherited,
-                start_new_session=True,  # Ctrl-C is for the front, which drains first
-            )
+            worker = cls(await spawner.spawn(address), socket)
             try:
-                yield cls(process, socket)
+                yield worker
             finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it had started
-                await process.wait()
+                worker.kill(None)
+                await worker.ended()
 
     def send(self, order: ToWorker) -> None:
         # Queued in order until the worker has connected.
@@ -60,22 +55,34 @@ class WorkerProcess:
         return _decoder.decode(await self._socket.recv())
 
     def kill(self, fault: Problem | None) -> None:
-        if not self.killed and self._process.returncode is None:
+        if not self.killed and not self._status.done():
             self.killed, self.fault = True, fault
             with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
+                os.kill(self._pid, signal.SIGKILL)
 
     def is_stopped(self) -> bool:
         """By a signal. One that a debugger holds counts too."""
         with contextlib.suppress(OSError):
-            return Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
+            return Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
         return False
 
     async def ended(self) -> Problem | None:
         """Waits for its end, and says what went wrong."""
-        status = await self._process.wait()
+        status = await asyncio.shield(self._status)
         if self.killed:
             return self.fault
         how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
         reason = KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else "WorkerDied"
         return Problem(reason, f"the worker ended {how}", transient=True)
+
+
+def _reap(pid: int) -> int:
+    """Waits for a worker's end, and ends any compiler that it had started."""
+    # Unreaped, it keeps its number from being given to another process group.
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    os.killpg(pid, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-pid, 0)
+    return status

@@ -154,7 +154,7 @@ class Replica:
             problem=self.problem,
             serving=bool(supervisor and supervisor.serving),
             wake_seconds=supervisor.wake_seconds if supervisor else 0.0,
-            crashes=supervisor.crashes if supervisor else (),
+            crashes=supervisor.restarts.crashes if supervisor else (),
         )
 
     async def _prepare(self) -> Prepared:

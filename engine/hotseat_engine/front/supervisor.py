@@ -1,16 +1,16 @@
 """Keeps a worker inside the grant: starts it, resizes it, stops it, and restarts it when it dies."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import os
-import secrets
 import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hotseat_engine.contract import Crash, Problem, State, format_size
+from hotseat_engine.contract import Problem, State, format_size
 from hotseat_engine.core.messages import Failing, Load, Loaded, Resize, Resized, Stats, Stepped
 from hotseat_engine.core.pulse import Pulse, read_pulse, write_pulse
 from hotseat_engine.core.setup import Setup
@@ -18,16 +18,13 @@ from hotseat_engine.front.blame import may_be_a_requests_doing
 from hotseat_engine.front.journal import Journal
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.process import WorkerProcess
+from hotseat_engine.front.restarts import Restarts
+from hotseat_engine.front.spawner import Spawner
 from hotseat_engine.front.watchdog import until_stuck
 
 log = logging.getLogger(__name__)
 
-# The pauses after deaths in a row that no request explains. After these the replica says `Failed`.
-_QUICK_RESTARTS = (0.0, 0.0, 0.5, 1.0)
-_LONGEST_BACKOFF_SECONDS = 60
-# A worker that has made a token, or has been up this long, ends a row of deaths.
-_SOUND_SECONDS = 10.0
-_REPORTED_CRASHES = 8
+_LONGEST_GROWTH_PAUSE = 60
 
 
 class Supervisor:
@@ -48,17 +45,16 @@ class Supervisor:
         self.wants_load = True
         self.serving = False
         self.wake_seconds = 0.0
-        self.crashes: tuple[Crash, ...] = ()
+        self.restarts = Restarts()
         self._setup = setup
         self._pulse_fd = os.memfd_create("hotseat-pulse")
         self._journal = journal
         self._metrics = metrics
-        self._inherited = inherited
+        self._spawner = Spawner([*inherited, self._pulse_fd])
         self._step_timeout = step_timeout
         self._changed = changed
         self._grant = 0
         self._due = asyncio.Event()
-        self._deaths = 0
         self._woken = 0.0
         self._worker: WorkerProcess | None = None
         # The grant that the worker fills, and one that it has been told to fill.
@@ -104,14 +100,14 @@ class Supervisor:
             self._resize(worker, grant)
 
     async def run(self) -> None:
-        while True:
-            await self._due.wait()
-            self._due.clear()
-            if (self.wants_load or self._journal.entries) and self._grant >= self.footprint.minimum:
-                fault = await self._run_worker()
-                if fault:
-                    await self._recover_from(fault)
-                self._changed()
+        with contextlib.closing(self._spawner):
+            while True:
+                await self._due.wait()
+                self._due.clear()
+                if (self.wants_load or self._journal.entries) and self._grant >= self.footprint.minimum:
+                    if fault := await self._run_worker():
+                        await self._recover_from(fault)
+                    self._changed()
 
     async def _run_worker(self) -> Problem | None:
         self._loading, self._filling, self._loaded_at = True, self.footprint.minimum, math.inf
@@ -120,7 +116,7 @@ class Supervisor:
         setup = replace(self._setup, footprint=self.footprint, image_written=self.loaded)
         try:
             async with (
-                WorkerProcess.running([*self._inherited, self._pulse_fd]) as worker,
+                WorkerProcess.running(self._spawner) as worker,
                 asyncio.TaskGroup() as tasks,
             ):
                 self._worker = worker
@@ -136,40 +132,26 @@ class Supervisor:
         finally:
             self._journal.connect(None)
             self._worker, self._filled, self._filling, self.serving = None, 0, None, False
+            self._out_of_memory = None
             self._metrics.stepped(Stats())
 
     async def _watch(self, worker: WorkerProcess) -> None:
-        worker.kill(
-            await until_stuck(
-                lambda: read_pulse(self._pulse_fd), worker.is_stopped, self._setup, self._step_timeout
-            )
-        )
+        worker.kill(await until_stuck(self._pulse_fd, worker.is_stopped, self._setup, self._step_timeout))
         self._changed()
 
     async def _recover_from(self, fault: Problem) -> None:
         pulse = read_pulse(self._pulse_fd) or Pulse(doing="stepping")
-        self._report_crash(fault, pulse)
+        self.restarts.report(fault, pulse)
+        self._metrics.died(fault.reason)
         self.wants_load = True
         if may_be_a_requests_doing(fault) and self._journal.blame(pulse.requests, fault):
             return
-        self._deaths = 1 if time.monotonic() > self._loaded_at + _SOUND_SECONDS else self._deaths + 1
-        late = self._deaths - len(_QUICK_RESTARTS)
-        if late > 0 or not fault.transient:
+        pause, failed = self.restarts.count(fault, uptime=time.monotonic() - self._loaded_at)
+        if failed:
             self.failure, self.wants_load = fault, False
-        pause = min(2 ** (late if fault.transient else self._deaths), _LONGEST_BACKOFF_SECONDS)
         self._changed()
-        await asyncio.sleep(pause if self.failure else _QUICK_RESTARTS[self._deaths - 1])
+        await asyncio.sleep(pause)
         self.wants_load = True
-
-    def _report_crash(self, fault: Problem, pulse: Pulse) -> None:
-        shape = (
-            f"{len(pulse.requests)} sequences up to {pulse.longest} long, {pulse.prefill_tokens} to prefill"
-        )
-        doing = f"in a step of {shape}" if pulse.doing == "stepping" else f"while {pulse.doing}"
-        crash = Crash(secrets.token_hex(6), fault.reason, f"rank 0, {doing}: {fault.message}")
-        log.error("%s: %s", crash.reason, crash.message)
-        self.crashes = (*self.crashes, crash)[-_REPORTED_CRASHES:]
-        self._metrics.died(fault.reason)
 
     async def _listen(self, worker: WorkerProcess) -> None:
         while True:
@@ -178,7 +160,7 @@ class Supervisor:
                     self._journal.record(tokens)
                     self._metrics.stepped(stats)
                     if tokens:
-                        self._deaths = 0
+                        self.restarts.in_a_row = 0
                         self._serve()
                 case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
                     needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
@@ -211,7 +193,7 @@ class Supervisor:
             log.warning("%s", problem.message)
             # A try stalls the step loop, so one that serves tries ever more rarely.
             self._growth_pause = (
-                min(2 * self._growth_pause, _LONGEST_BACKOFF_SECONDS) if self.state == State.AWAKE else 1
+                min(2 * self._growth_pause, _LONGEST_GROWTH_PAUSE) if self.state == State.AWAKE else 1
             )
             asyncio.get_running_loop().call_later(self._growth_pause, self._allow_growth)
         if self.state != before:

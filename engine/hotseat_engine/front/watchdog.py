@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from hotseat_engine.contract import Problem
-from hotseat_engine.core.pulse import BEAT_SECONDS, Pulse
+from hotseat_engine.core.pulse import BEAT_SECONDS, Pulse, read_pulse
 from hotseat_engine.core.setup import Setup
 
 STOPPED = "WorkerStopped"
@@ -30,7 +30,7 @@ def allowance(pulse: Pulse, setup: Setup, step_timeout: float, last_step: float)
 
 
 async def until_stuck(
-    read: Callable[[], Pulse | None], is_stopped: Callable[[], bool], setup: Setup, step_timeout: float
+    pulse_fd: int, is_stopped: Callable[[], bool], setup: Setup, step_timeout: float
 ) -> Problem:
     last, silent, stopped, last_step = Pulse(), 0.0, 0.0, 0.0
     while True:
@@ -38,7 +38,7 @@ async def until_stuck(
         await asyncio.sleep(BEAT_SECONDS)
         # Time in which the front itself did not run is not held against the worker.
         passed = min(time.monotonic() - before, 2 * BEAT_SECONDS)
-        pulse = read()
+        pulse = read_pulse(pulse_fd)
         if pulse is None or pulse.count != last.count:
             last_step = silent if last.doing == "stepping" and not last.prefill_tokens else 0.0
             last, silent, stopped = pulse or last, 0.0, 0.0

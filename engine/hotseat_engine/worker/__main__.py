@@ -1,46 +1,82 @@
-"""A worker's entry: `python -m hotseat_engine.worker ADDRESS FRONT_PID`, run by its front."""
+"""The spawner: it imports torch once, and forks a worker for each address that its front sends.
 
-import ctypes
+Importing would be most of a restart. The spawner itself runs no tensor operation and never touches CUDA,
+since a fork after either would hang.
+"""
+
 import gc
 import logging
 import os
 import signal
+import socket
 import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import msgspec
 import zmq
 
 from hotseat_engine.core.messages import Failing
 from hotseat_engine.errors import Unservable
+from hotseat_engine.lineage import die_with, name_process
 from hotseat_engine.worker.faults import diagnose
 
-_PR_SET_PDEATHSIG = 1
+Work = Callable[[zmq.Socket[Any]], None]
 
 
-def main(address: str, front: int) -> None:
-    # A worker that outlived its front would hold memory that nobody accounts for.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != front:
-        return
+def main(channel: socket.socket, front: int) -> None:
+    die_with(front)
+    name_process("hotseat-spawner")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s worker: %(message)s")
-    socket = zmq.Context().socket(zmq.PAIR)
-    socket.hwm = 0
-    socket.connect(address)
-    try:
-        # Importing torch is most of a restart, and a quarter of that would go on looking for garbage.
-        gc.disable()
-        from hotseat_engine.worker.loop import Loop
+    # Modules are never garbage. Frozen, their pages also stay shared with the workers.
+    gc.disable()
+    from hotseat_engine.worker.loop import Loop
 
-        gc.freeze()
-        gc.enable()
-        Loop(socket).run()
+    gc.freeze()
+    gc.enable()
+    while address := channel.recv(256).decode():
+        channel.send(str(_fork(lambda link: Loop(link).run(), address, front, channel)).encode())
+
+
+def _fork(work: Work, address: str, front: int, channel: socket.socket) -> int:
+    """Forks twice. The orphan goes to the front, which can then reap it, and so know that it is gone."""
+    reading, writing = os.pipe()
+    if (parent := os.fork()) == 0:
+        try:
+            parent = os.getpid()
+            if (worker := os.fork()) == 0:
+                channel.close()
+                _be_worker(work, address, front, parent)
+            os.setpgid(worker, worker)
+            os.write(writing, str(worker).encode())
+        finally:
+            os._exit(1)
+    os.close(writing)
+    os.waitpid(parent, 0)
+    worker = int(os.read(reading, 32))
+    os.close(reading)
+    return worker
+
+
+def _be_worker(work: Work, address: str, front: int, parent: int) -> NoReturn:
+    name_process("hotseat-worker")
+    while os.getppid() == parent:
+        time.sleep(0.001)
+    # A worker that outlived its front would hold memory that nobody accounts for.
+    die_with(front)
+    link = zmq.Context().socket(zmq.PAIR)
+    link.hwm = 0
+    link.connect(address)
+    try:
+        work(link)
     except Exception as error:
-        problem = diagnose(error)
         if not isinstance(error, Unservable):
             logging.exception("the worker failed")
-    socket.send(msgspec.msgpack.encode(Failing(problem)))
+        link.send(msgspec.msgpack.encode(Failing(diagnose(error))))
     # The front ends a worker that has failed. Exit handlers could hang on a broken CUDA context.
-    signal.pause()
+    while True:
+        signal.pause()
 
 
-main(sys.argv[1], int(sys.argv[2]))
+main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

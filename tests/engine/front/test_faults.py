@@ -115,6 +115,18 @@ def test_a_stream_outlives_a_kill_a_stop_and_more_kills(engine, saboteur):
     assert "signal 9" in reports(engine)[0]
 
 
+@pytest.mark.parametrize("harm", ["kill", "suspend"])
+def test_a_stream_outlives_harm_to_every_process_under_its_front(undisturbed, engine, saboteur, harm):
+    saboteur.plan({"position": 12, "times": 1, "sleep": 2})
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, engine.api, 2)
+        wait_for(lambda: saboteur.struck[0])
+        for process in engine.descendants():
+            getattr(process, harm)()
+        assert answer.result() == undisturbed[2]
+    assert (len(reports(engine)), len(engine.descendants())) == (1, 2)
+
+
 def test_a_poison_request_alone_gets_a_500(undisturbed, engine, saboteur):
     saboteur.plan({"seed": 5, "segfault": True})
     outcomes = hundred(engine, 12)

@@ -105,7 +105,7 @@ async def test_the_state_follows_the_bytes_and_a_held_request_is_demand(tmp_path
         async with dialled(server, url) as engine:
             sizes = engine.report.footprint
             assert (engine.report.state, engine.report.demand.load) == (State.PENDING, True)
-            assert (server.descendants(), server.http("/health")[0]) == ([], 503)
+            assert (server.workers, server.http("/health")[0]) == ([], 503)
             await engine.grant(sizes.minimum)
             expected, awake = await engine.ask(), anonymous_memory(server.worker)
 
@@ -120,7 +120,7 @@ async def test_the_state_follows_the_bytes_and_a_held_request_is_demand(tmp_path
                     assert (
                         awake - anonymous_memory(server.worker) > sizes.weights - (grant - OVERHEAD) - 4 * MiB
                     )
-                assert bool(server.descendants()) == (state != State.STOPPED)
+                assert bool(server.workers) == (state != State.STOPPED)
                 assert server.http("/health")[0] == 200
                 held = engine.ask()
                 demand = (await engine.until(lambda report: report.demand.requests == 1)).demand

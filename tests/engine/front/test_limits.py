@@ -66,7 +66,7 @@ def test_a_client_that_stops_reading_stalls_nobody_and_holds_no_kv(engine):
 
 
 def test_sigkill_leaves_no_process_file_socket_or_shared_memory(engine):
-    processes = [psutil.Process(engine.process.pid), engine.worker]
+    processes = [psutil.Process(engine.process.pid), *engine.descendants()]
     for process in processes:
         # Each of these would be a name that outlives it.
         assert "/dev/shm" not in Path(f"/proc/{process.pid}/maps").read_text()

@@ -53,7 +53,7 @@ def test_two_real_models_that_do_not_fit_together_take_turns(tmp_path):
 
         ask(names[1])
         texts, turns, memory = {name: set() for name in names}, status(up)["gpus"][0]["transitions"], []
-        workers = up.descendants("hotseat_engine.worker")
+        workers = up.workers
         for name in names * 3:
             texts[name].add(ask(name))
             assert states(up) == {each: ["Awake" if each == name else "Asleep"] for each in names}
@@ -74,7 +74,7 @@ def test_two_real_models_that_do_not_fit_together_take_turns(tmp_path):
         children = up.descendants()
         up.process.send_signal(signal.SIGINT)
         assert up.process.wait(30) == 0
-        assert len(children) == 4
+        assert len(children) == 6, "two fronts, each with its spawner and its worker"
         assert gone(children)
         assert [file.name for file in (tmp_path / "state").iterdir()] == ["format"]
 

@@ -39,11 +39,15 @@ def _strike(fault):
 
 
 def _wrap():
-    _strike(_take("start"))
     from hotseat_engine.memory.arena import OutOfMemory
     from hotseat_engine.worker.model import Model
+    from hotseat_engine.worker.runner import Runner
 
-    logits, resize = Model.logits, Model.resize
+    start, logits, resize = Runner.__init__, Model.logits, Model.resize
+
+    def sabotaged_start(self, setup):
+        _strike(_take("start"))
+        start(self, setup)
 
     def sabotaged_logits(self, pieces, **options):
         fault = _take("step", pieces)
@@ -65,7 +69,7 @@ def _wrap():
             raise OutOfMemory("something else holds the device")
         resize(self, size)
 
-    Model.logits, Model.resize = sabotaged_logits, sabotaged_resize
+    Runner.__init__, Model.logits, Model.resize = sabotaged_start, sabotaged_logits, sabotaged_resize
 
 
 if "hotseat_engine.worker" in sys.orig_argv:

@@ -1,0 +1,38 @@
+"""What a replica makes of its workers' deaths: a report of each, and how soon the next may start."""
+
+import logging
+import secrets
+from dataclasses import dataclass
+
+from hotseat_engine.contract import Crash, Problem
+from hotseat_engine.core.pulse import Pulse
+
+log = logging.getLogger(__name__)
+
+# The pauses after deaths in a row that no request explains. After these the replica says `Failed`.
+_QUICK_PAUSES = (0.0, 0.0, 0.5, 1.0)
+_LONGEST_PAUSE = 60
+# A worker that has made a token, or has been up this long, ends a row of deaths.
+_SOUND_SECONDS = 10.0
+_REPORTED = 8
+
+
+@dataclass
+class Restarts:
+    crashes: tuple[Crash, ...] = ()
+    in_a_row: int = 0
+
+    def report(self, fault: Problem, pulse: Pulse) -> None:
+        shape = (
+            f"{len(pulse.requests)} sequences up to {pulse.longest} long, {pulse.prefill_tokens} to prefill"
+        )
+        doing = f"in a step of {shape}" if pulse.doing == "stepping" else f"while {pulse.doing}"
+        crash = Crash(secrets.token_hex(6), fault.reason, f"rank 0, {doing}: {fault.message}")
+        log.error("%s: %s", crash.reason, crash.message)
+        self.crashes = (*self.crashes, crash)[-_REPORTED:]
+
+    def count(self, fault: Problem, uptime: float) -> tuple[float, bool]:
+        """For a death that no request explains: the pause before the next try, and if it is `Failed`."""
+        self.in_a_row = 1 if uptime > _SOUND_SECONDS else self.in_a_row + 1
+        late = self.in_a_row - (len(_QUICK_PAUSES) if fault.transient else 0)
+        return (min(2**late, _LONGEST_PAUSE), True) if late > 0 else (_QUICK_PAUSES[self.in_a_row - 1], False)

@@ -1,0 +1,24 @@
+"""Ties the engine's processes together, through Linux's prctl."""
+
+import ctypes
+import os
+import signal
+
+_SET_PDEATHSIG, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
+_prctl = ctypes.CDLL(None).prctl
+
+
+def die_with(parent: int) -> None:
+    """This process is killed when its parent ends, however that happens."""
+    _prctl(_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def name_process(name: str) -> None:
+    """For `ps` and `top`, since a fork keeps its parent's command line."""
+    _prctl(_SET_NAME, name.encode())
