@@ -1,5 +1,6 @@
 """Streams through the gateway end whole, whatever becomes of their Pod, its front or its worker."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +11,10 @@ from e2e.product import wait_for_reason
 from tests.asking import ask
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
+from tests.sabotage import SABOTEUR, Sabotage
 
 STREAMS = 6
-TOKENS = 900
+TOKENS = 400
 # Each finds its victim in the engine's container, whose first process is the front.
 KILL_WORKER = "kill -KILL $(grep -lx hotseat-worker /proc/[0-9]*/comm | cut -d/ -f3)"
 END_FRONT = "kill -TERM 1"
@@ -22,11 +24,21 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(scope="module")
 def home(cluster, tmp_path_factory):
-    # Wide enough that its streams outlast a deleted Pod's last seconds.
-    cluster.models.add("slow", write_tiny_model(tmp_path_factory.mktemp("slow"), inner=131072))
+    folder = write_tiny_model(tmp_path_factory.mktemp("slow"))
+    # Slowed, so that its streams outlast a deleted Pod's last seconds.
+    Sabotage(folder).plan({"sleep": 0.02})
+    shutil.copy(SABOTEUR / "sitecustomize.py", folder)
+    cluster.models.add("slow", folder)
+    env = [
+        {"name": "PYTHONPATH", "value": "/models/slow"},
+        {"name": "SABOTAGE", "value": "/models/slow/sabotage.json"},
+    ]
+    slowed = {"spec": {"containers": [{"name": "engine", "env": env}]}}
     with product.installed(cluster, product.cpu_pool(cluster, "128Mi")), cluster.namespace() as namespace:
         cluster.give_models(namespace)
-        cluster.apply(manifest("m", namespace, model="pvc://models/slow", drainTimeout="100ms"))
+        cluster.apply(
+            manifest("m", namespace, model="pvc://models/slow", drainTimeout="100ms", podTemplate=slowed)
+        )
         wait_for_reason(cluster, namespace, "m", "Ready", "Ready")
         yield namespace
 

@@ -11,11 +11,13 @@ import os
 import uuid
 from pathlib import Path
 
+SABOTEUR = Path(__file__).parent / "standins" / "saboteur"
+
 
 class Sabotage:
     def __init__(self, folder):
         self._file = folder / "sabotage.json"
-        path = [str(Path(__file__).parent / "standins" / "saboteur"), os.environ.get("PYTHONPATH")]
+        path = [str(SABOTEUR), os.environ.get("PYTHONPATH")]
         self.environment = {"SABOTAGE": str(self._file), "PYTHONPATH": os.pathsep.join(filter(None, path))}
         self.plan()
 

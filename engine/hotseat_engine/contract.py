@@ -26,6 +26,8 @@ HEARTBEAT_SECONDS = 10.0
 MAX_BODY_BYTES = 32 * 2**20
 # The bodies of all its open requests together.
 MAX_OPEN_BYTES = 2**30
+# A client that sends nothing of its body for this long gets a 408.
+UNSENT_SECONDS = 60.0
 # A waiting stream gets a comment this often, and one whose client reads nothing for this long is dropped.
 KEEP_ALIVE_SECONDS = 5.0
 UNREAD_SECONDS = 300.0
@@ -244,7 +246,7 @@ MARK = b":mark "
 RESUME_FIELD = "hotseat_resume"
 # The codes of errors that are about one replica, so that another may yet answer.
 DRAINING = "draining"
-TRY_ELSEWHERE = frozenset({DRAINING, "model_failed", "queue_full"})
+TRY_ELSEWHERE = frozenset({DRAINING, "model_failed", "queue_full", "model_changed"})
 
 
 class Origin(msgspec.Struct, frozen=True):

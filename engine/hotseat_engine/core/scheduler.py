@@ -41,6 +41,7 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._preemptions = 0
+        self._others_waited = True
 
     def add(self, order: Generate) -> None:
         sequence = self._sequences[order.request] = Sequence(order, list(order.tokens))
@@ -68,7 +69,9 @@ class Scheduler:
             if not self._extend(sequence):
                 break
             if len(sequence.tokens) < sequence.order.apart_until:
-                return [(sequence, sequence.piece(max_tokens))]
+                # Suspects and the others take steps in turn.
+                self._others_waited = not (batch and self._others_waited)
+                return [(sequence, sequence.piece(max_tokens))] if self._others_waited else batch
             batch.append((sequence, sequence.piece(budget)))
             budget -= len(batch[-1][1].tokens)
         return batch

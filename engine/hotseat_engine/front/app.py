@@ -78,6 +78,8 @@ def _sleep_routes(replica: Replica) -> APIRouter:
     @router.get("/is_sleeping")
     async def is_sleeping() -> Response:
         await replica.ready()
+        if replica.state not in READY_STATES:
+            raise Refusal(503, f"the model is neither asleep nor awake, but {replica.state}")
         return JSONResponse({"is_sleeping": replica.state != State.AWAKE})
 
     return router

@@ -38,13 +38,15 @@ class Journal:
         # Oldest first.
         self.entries: dict[int, Entry] = {}
         self._changed = changed
+        self._made = 0
         self._ids = itertools.count()
         self._send: Callable[[ToWorker], None] | None = None
 
     def connect(self, send: Callable[[ToWorker], None] | None) -> None:
         """Names the worker that runs the requests from now on, or that there is none."""
         self._send = send
-        for entry in self.entries.values():
+        # The most suspect go last, so that the others get to show whether they run.
+        for entry in sorted(self.entries.values(), key=lambda entry: entry.suspicion.deaths):
             self._tell(entry.continuation())
 
     def open(self, order: Generate, made: list[int]) -> Entry:
@@ -68,20 +70,21 @@ class Journal:
             self._changed()
 
     def blame(self, requests: list[int], fault: Problem) -> bool:
-        """A worker has died in a step of these requests. False if none of them is still open."""
+        """A worker has died in a step of these requests. True if one of them may explain that."""
         entries = [self.entries[request] for request in requests if request in self.entries]
         for entry in entries:
-            entry.suspicion = entry.suspicion.after(fault, entry.length)
+            entry.suspicion = entry.suspicion.after(fault, entry.length, self._made - len(entry.made))
         if len(requests) == len(entries) == 1 and entries[0].suspicion.proven:
             message = f"this request ends the worker every time that it runs: {fault.message}"
             self.refuse(entries, Refusal(500, message, code="poison"))
-        return bool(entries)
+        return any(entry.suspicion.explains for entry in entries)
 
     def record(self, tokens: list[Token]) -> None:
         for token in tokens:
             if entry := self.entries.get(token.request):
                 if token.token is not None:
                     entry.made.append(token.token)
+                    self._made += 1
                 entry.unread.put_nowait(token)
                 if token.finish:
                     del self.entries[token.request]

@@ -1,9 +1,11 @@
 """Bounds what clients can make the front hold. What is over a bound is refused at once."""
 
+import asyncio
+
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, format_size
+from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, UNSENT_SECONDS, format_size
 from hotseat_engine.front.answers import refused
 from hotseat_engine.front.refusal import Refusal
 
@@ -20,11 +22,15 @@ class Limits:
         if scope.get("method") != "POST" or not scope["path"].startswith("/v1/"):
             await self._app(scope, receive, send)
             return
-        size = 0
+        size, whole = 0, False
 
         async def counted() -> Message:
-            nonlocal size
-            message = await receive()
+            nonlocal size, whole
+            try:
+                message = await asyncio.wait_for(receive(), None if whole else UNSENT_SECONDS)
+            except TimeoutError:
+                raise Refusal(408, "the rest of the request did not arrive") from None
+            whole = not message.get("more_body")
             if part := len(message.get("body", b"")):
                 if refusal := self._over(size + part, part):
                     raise refusal

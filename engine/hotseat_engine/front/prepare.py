@@ -1,8 +1,11 @@
 """Everything before the first grant: find the device, fetch and check the model, size it. Blocks."""
 
+import hashlib
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.contract import format_size
@@ -59,5 +62,16 @@ def prepare(options: Options, image_fd: int, progress: Callable[[str], None]) ->
         setup,
         tokenizer,
         checkpoint.end_tokens | own_end,
-        checkpoint.source.revision or checkpoint.source.name,
+        _identity(setup.weight_files),
     )
+
+
+def _identity(weight_files: list[str]) -> str:
+    """A folder's name says nothing of what is in it now, so the files are sampled."""
+    digest = hashlib.blake2b()
+    for path in map(Path, weight_files):
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            for offset in range(0, size, size // 32 + 1):
+                digest.update(os.pread(file.fileno(), 256, offset))
+    return digest.hexdigest()

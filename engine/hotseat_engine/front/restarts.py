@@ -5,15 +5,15 @@ import secrets
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Crash, Problem
-from hotseat_engine.core.pulse import Pulse
+from hotseat_engine.core.pulse import BEAT_SECONDS, Pulse
 
 log = logging.getLogger(__name__)
 
 # The pauses after deaths in a row that no request explains. After these the replica says `Failed`.
 _QUICK_PAUSES = (0.0, 0.0, 0.5, 1.0)
 _LONGEST_PAUSE = 60
-# A worker that has made a token, or has been up this long, ends a row of deaths.
-_SOUND_SECONDS = 10.0
+# A token ends a row of deaths. So does a worker that dies idle, after ten seconds' worth of beats.
+_SOUND_BEATS = 10 / BEAT_SECONDS
 _REPORTED = 8
 
 
@@ -31,8 +31,8 @@ class Restarts:
         log.error("%s: %s", crash.reason, crash.message)
         self.crashes = (*self.crashes, crash)[-_REPORTED:]
 
-    def count(self, fault: Problem, uptime: float) -> tuple[float, bool]:
+    def count(self, fault: Problem, pulse: Pulse) -> tuple[float, bool]:
         """For a death that no request explains: the pause before the next try, and if it is `Failed`."""
-        self.in_a_row = 1 if uptime > _SOUND_SECONDS else self.in_a_row + 1
+        self.in_a_row = 1 if pulse.doing == "idle" and pulse.count > _SOUND_BEATS else self.in_a_row + 1
         late = self.in_a_row - (len(_QUICK_PAUSES) if fault.transient else 0)
         return (min(2**late, _LONGEST_PAUSE), True) if late > 0 else (_QUICK_PAUSES[self.in_a_row - 1], False)

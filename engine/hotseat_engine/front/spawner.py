@@ -46,10 +46,16 @@ class Spawner:
             )
 
     async def _ask(self, address: str) -> int:
-        self._process.send_signal(signal.SIGCONT)
         self._channel.send(address.encode())
-        async with asyncio.timeout(_START_SECONDS):
-            answer = await asyncio.get_running_loop().sock_recv(self._channel, 32)
-        if not answer:
+        answer = asyncio.ensure_future(asyncio.get_running_loop().sock_recv(self._channel, 32))
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                while not answer.done():
+                    # No watchdog is on it, so a stop signal is simply undone.
+                    self._process.send_signal(signal.SIGCONT)
+                    await asyncio.wait([answer], timeout=1)
+        finally:
+            answer.cancel()
+        if not answer.result():
             raise OSError("the process that forks them has ended; the log says why")
-        return int(answer)
+        return int(answer.result())

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +13,6 @@ from hotseat_engine.contract import Problem, State, format_size
 from hotseat_engine.core.messages import Failing, Load, Loaded, Resize, Resized, Stats, Stepped
 from hotseat_engine.core.pulse import Pulse, read_pulse, write_pulse
 from hotseat_engine.core.setup import Setup
-from hotseat_engine.front.blame import may_be_a_requests_doing
 from hotseat_engine.front.journal import Journal
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.process import WorkerProcess
@@ -61,7 +59,6 @@ class Supervisor:
         self._filled = 0
         self._filling: int | None = None
         self._loading = False
-        self._loaded_at = math.inf
         self._fallback: Problem | None = None
         self._out_of_memory: Problem | None = None
         self._may_grow = True
@@ -110,7 +107,7 @@ class Supervisor:
                     self._changed()
 
     async def _run_worker(self) -> Problem | None:
-        self._loading, self._filling, self._loaded_at = True, self.footprint.minimum, math.inf
+        self._loading, self._filling = True, self.footprint.minimum
         self._woken = time.monotonic()
         write_pulse(self._pulse_fd, Pulse())
         setup = replace(self._setup, footprint=self.footprint, image_written=self.loaded)
@@ -144,9 +141,9 @@ class Supervisor:
         self.restarts.report(fault, pulse)
         self._metrics.died(fault.reason)
         self.wants_load = True
-        if may_be_a_requests_doing(fault) and self._journal.blame(pulse.requests, fault):
+        if self._journal.blame(pulse.requests, fault):
             return
-        pause, failed = self.restarts.count(fault, uptime=time.monotonic() - self._loaded_at)
+        pause, failed = self.restarts.count(fault, pulse)
         if failed:
             self.failure, self.wants_load = fault, False
         self._changed()
@@ -169,7 +166,7 @@ class Supervisor:
                     )
                 case Loaded(footprint, problem):
                     self.footprint, self._fallback = footprint, problem
-                    self._loading, self._loaded_at = False, time.monotonic()
+                    self._loading = False
                     self._filling = footprint.minimum
                     self._journal.connect(worker.send)
                     self._resize(worker, self._grant)

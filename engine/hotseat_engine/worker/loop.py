@@ -43,8 +43,10 @@ class Loop:
         self._setup = setup = load.setup
         self._pulse_fd, self._beats = load.pulse_fd, itertools.count(1)
         self._runner = Runner(setup)
-        # A worker that cannot run any step then dies here, where no request takes the blame.
-        self._runner.run([Piece([0], 0, [0], Sampling())])
+        # A fault that any prefill, batch or decode would meet ends it here, where no request is blamed.
+        prefill, decode = Piece([0, 0], 0, [0], Sampling()), Piece([0], 0, [0], Sampling(temperature=1.0))
+        self._runner.run([prefill, decode])
+        self._runner.run([decode])
         self._grant = self._runner.footprint.minimum
         self._scheduler = Scheduler(
             block_size=setup.footprint.block_size,

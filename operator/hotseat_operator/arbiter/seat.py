@@ -24,6 +24,7 @@ class Seat:
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
         self._turn_ended = -math.inf
+        self._crashed = False
         self._serving_since: float | None = None
 
     def hear(self, report: Report | None, now: float) -> None:
@@ -36,8 +37,10 @@ class Seat:
             self._since = now - report.demand.waited
         elif before is None or before.demand.requests or before.demand.load != report.demand.load:
             self._since = now
-        # A wake that found no memory is as far as its turn will get, so others may have theirs.
-        if not report.serving and not (report.problem and report.problem.reason == "OutOfMemory"):
+        self._crashed |= before is not None and report.crashes[-1:] != before.crashes[-1:]
+        # A turn that has met a crash, or a lack of memory, may never bear fruit, so nobody waits for that.
+        futile = self._crashed or (report.problem and report.problem.reason == "OutOfMemory")
+        if not report.serving and not futile:
             self._serving_since = None
         elif self._serving_since is None:
             self._serving_since = now
@@ -62,6 +65,8 @@ class Seat:
     def plan(self, contender: Contender, target: int, now: float) -> None:
         if target < contender.floor <= contender.grant:
             self._turn_ended = now
+        if contender.grant < contender.floor:
+            self._crashed, self._serving_since = False, None
         self.target = target
 
     def tell(self, order: Order, now: float) -> None:

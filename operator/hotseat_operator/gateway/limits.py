@@ -1,11 +1,12 @@
 """Bounds what clients can make the gateway hold. It keeps each body to the end, for retries."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, format_size
+from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, UNSENT_SECONDS, format_size
 from hotseat_operator.gateway.errors import Refused
 
 MAX_OPEN_REQUESTS = 16384
@@ -22,7 +23,7 @@ class Limits:
         self._requests += 1
         try:
             self._check(request.content_length or 0, request.content_length or 0)
-            async for part in request.content.iter_any():
+            while part := await _next_part(request):
                 self._check(len(body) + len(part), len(part))
                 body += part
                 self._bytes += len(part)
@@ -37,3 +38,12 @@ class Limits:
         if self._requests > MAX_OPEN_REQUESTS or self._bytes + more > MAX_OPEN_BYTES:
             held = f"{self._requests - 1} open requests of {format_size(self._bytes)}"
             raise Refused.saying(429, f"the gateway is full, with {held}", "queue_full")
+
+
+async def _next_part(request: web.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(request.content.readany(), UNSENT_SECONDS)
+    except TimeoutError:
+        raise Refused.saying(408, "the rest of the request did not arrive") from None
+    except web.RequestPayloadError as error:
+        raise Refused.saying(400, f"cannot read the body: {' '.join(str(error).split())}") from None

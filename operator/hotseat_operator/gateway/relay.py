@@ -40,9 +40,14 @@ class _Exchange:
     # Since when it has been without a replica.
     since: float = field(default_factory=time.monotonic)
     losses: int = 0
+    had_replica: bool = False
+
+    def note_departure(self) -> None:
+        self.had_replica, self.since = True, time.monotonic()
 
     def note_loss(self, *, progressed: bool) -> None:
-        self.losses, self.since = 1 if progressed else self.losses + 1, time.monotonic()
+        self.note_departure()
+        self.losses = 1 if progressed else self.losses + 1
         if self.losses >= _LOSSES:
             raise Refused.saying(
                 502, f"{_LOSSES} replicas in a row were lost with this request", "replica_lost"
@@ -55,9 +60,18 @@ class Relay:
         self._client = client
         self._failovers = failovers
         self._limits = Limits()
+        self._handlers: set[asyncio.Task[object]] = set()
         self._open: Counter[str] = Counter()
 
+    def abort(self) -> None:
+        """Ends every open request at once."""
+        for task in self._handlers:
+            task.cancel()
+
     async def handle(self, request: web.Request) -> web.StreamResponse:
+        if task := asyncio.current_task():
+            self._handlers.add(task)
+            task.add_done_callback(self._handlers.discard)
         async with self._limits.body_of(request) as body:
             exchange = _parse(request, body)
             if exchange.stream is None:
@@ -91,12 +105,12 @@ class Relay:
                     if refused.code not in TRY_ELSEWHERE:
                         raise
                     if refused.code == DRAINING:
-                        exchange.since = time.monotonic()
+                        exchange.note_departure()
                     else:
                         refusals.append(refused)
             if refusals and len(refusals) == len(model.status.replicas):
                 raise refusals[0]
-            _refuse_if_hopeless(model, waited=time.monotonic() - exchange.since)
+            _refuse_if_hopeless(model, exchange)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._directory.change(model.key), _RETRY_SECONDS)
             model = self._resolve(model.key)
@@ -159,6 +173,7 @@ class Relay:
             if stream is None:
                 return web.Response(body=await answer.read(), content_type="application/json")
             if error := await stream.copy(answer):
+                exchange.note_departure()
                 raise Refused.by_replica(503, error)
             return stream.response
 
@@ -179,11 +194,14 @@ def _parse(request: web.Request, body: bytearray) -> _Exchange:
     )
 
 
-def _refuse_if_hopeless(model: ModelDeployment, waited: float) -> None:
+def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:
+    waited = time.monotonic() - exchange.since
     ready = find(model.status.conditions, "Ready")
     name, cause = model.metadata.name, ready.message if ready and not ready.holds else "no replica answers"
     stalled = ready and not ready.holds and not holds(model.status.conditions, "Progressing")
-    if ready and stalled and ready.reason not in RESTARTING:
+    # A request that has lost its replica waits for a replacement that is in trouble too, which may pass.
+    awaited = exchange.had_replica and model.status.replicas
+    if ready and stalled and not awaited and ready.reason not in RESTARTING:
         raise Refused.saying(503, f"model {name} is not available: {cause}", "model_unavailable")
     if waited > model.spec.sharing.timeout_seconds:
         raise Refused.saying(503, f"model {name} had no replica for {waited:.0f} s: {cause}", "timeout")

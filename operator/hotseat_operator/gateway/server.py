@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 import aiohttp
 from aiohttp import web
@@ -20,24 +20,26 @@ from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import openai_errors
 from hotseat_operator.gateway.relay import MODEL, Relay
 
+_DRAIN_SECONDS = 300.0
+
 
 @contextlib.asynccontextmanager
 async def gateway(
-    directory: Directory, host: str, port: int, *, drain_seconds: float, routes: Iterable[web.RouteDef] = ()
-) -> AsyncIterator[None]:
-    """Serves inside the `with`. On the way out, open requests get `drain_seconds` to finish."""
+    directory: Directory, host: str, port: int, *, routes: Iterable[web.RouteDef] = ()
+) -> AsyncIterator[Callable[[], None]]:
+    """Serves inside the `with`, and drains on the way out. What it gives ends all open requests."""
     allow_many_connections()
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket)
     async with aiohttp.ClientSession(connector=connector) as client:
-        app = _application(directory, client)
+        app, relay = _application(directory, client)
         app.add_routes(routes)
         runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_SECONDS
         )
         await runner.setup()
         try:
             await web.TCPSite(runner, host or None, port, backlog=2048).start()
-            yield
+            yield relay.abort
         finally:
             await runner.cleanup()
 
@@ -52,7 +54,7 @@ def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return probed
 
 
-def _application(directory: Directory, client: aiohttp.ClientSession) -> web.Application:
+def _application(directory: Directory, client: aiohttp.ClientSession) -> tuple[web.Application, Relay]:
     started, registry = int(time.time()), CollectorRegistry()
     ProcessCollector(registry=registry)
     answered = Counter(
@@ -85,4 +87,4 @@ def _application(directory: Directory, client: aiohttp.ClientSession) -> web.App
     app.on_response_prepare.append(count)
     app.add_routes([web.get("/v1/models", models), web.get("/health", health), web.get("/metrics", metrics)])
     app.add_routes(web.post(path, relay.handle) for path in ("/v1/chat/completions", "/v1/completions"))
-    return app
+    return app, relay

@@ -9,8 +9,6 @@ from hotseat_operator.kube.cluster import parse_model
 from hotseat_operator.kube.mirror import Mirror, key_of
 from hotseat_operator.kube.watch import watching
 
-_DRAIN_SECONDS = 300.0
-
 
 async def run_gateway(port: int) -> None:
     directory = Directory()
@@ -24,6 +22,6 @@ async def run_gateway(port: int) -> None:
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
 
         async def serve() -> None:
-            await serving.enter_async_context(gateway(directory, "", port, drain_seconds=_DRAIN_SECONDS))
+            await serving.enter_async_context(gateway(directory, "", port))
 
         await watching(client, [Mirror(MODELS, changed)], serve)

@@ -30,18 +30,20 @@ async def up(
     state_dir: Path,
     show: Callable[[Overview], None],
 ) -> None:
-    stopping, changed = asyncio.Event(), asyncio.Event()
+    """SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
+    stopping, hurrying, changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
-    def stop() -> None:
+    def stop(number: int) -> None:
+        if number != signal.SIGTERM or stopping.is_set():
+            hurrying.set()
         stopping.set()
         changed.set()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
     devices = await choose_devices(device_flags)
-    with run_folder(
-        state_dir, [device.uuid for device in devices.values() if device.kind == "cuda"]
-    ) as folder:
+    gpus = [device.uuid for device in devices.values() if device.kind == "cuda"]
+    with run_folder(state_dir, gpus) as folder:
         machine = Machine(models, devices, folder, changed.set)
 
         async def status(request: web.Request) -> web.Response:
@@ -50,8 +52,8 @@ async def up(
         async with contextlib.AsyncExitStack() as serving:
             routes = [web.get(STATUS_PATH, status)]
             try:
-                await serving.enter_async_context(
-                    gateway(machine.directory, host, port, drain_seconds=0.1, routes=routes)
+                abort = await serving.enter_async_context(
+                    gateway(machine.directory, host, port, routes=routes)
                 )
             except OSError as error:
                 raise CannotStart(
@@ -65,7 +67,14 @@ async def up(
                     changed.clear()
                     show(machine.overview())
                 # Requests end first, so that the engines have none to drain.
+                aborting = tasks.create_task(_once_set(hurrying, abort))
                 await serving.aclose()
+                aborting.cancel()
                 running.cancel()
     if not stopping.is_set():
         raise CannotStart("no model can be served")
+
+
+async def _once_set(event: asyncio.Event, action: Callable[[], None]) -> None:
+    await event.wait()
+    action()

@@ -84,7 +84,7 @@ def test_a_suspect_shares_no_step_until_it_is_cleared():
     bench.add([1, 1], 2)
     bench.add([2] * 3, 3, apart_until=5)
     bench.finish()
-    assert bench.batches[:4] == [[3], [1], [2, 1], [1]]
+    assert bench.batches[:4] == [[2], [3], [1], [1]]
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -127,12 +127,20 @@ def test_a_stream_outlives_harm_to_every_process_under_its_front(undisturbed, en
     assert (len(reports(engine)), len(engine.descendants())) == (1, 2)
 
 
-def test_a_poison_request_alone_gets_a_500(undisturbed, engine, saboteur):
-    saboteur.plan({"seed": 5, "segfault": True})
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"segfault": True}, "signal 11"),
+        ({"error": "CUDA error: unspecified launch failure"}, "launch failure"),
+    ],
+    ids=["a segfault", "what looks like a sick GPU"],
+)
+def test_a_poison_request_alone_gets_a_500(undisturbed, engine, saboteur, fault, words):
+    saboteur.plan({"seed": 5} | fault, PACE)
     outcomes = hundred(engine, 12)
     poison = outcomes.pop(5)
     assert (poison.status_code, poison.code) == (500, "poison")
-    assert "signal 11" in poison.message
+    assert words in poison.message
     assert outcomes == undisturbed[:5] + undisturbed[6:12]
     assert len(reports(engine)) == 4
 
@@ -171,18 +179,34 @@ def test_a_sleeper_whose_worker_died_does_not_say_that_it_is_well(undisturbed, e
     engine.http("/sleep", b"")
     engine.worker.kill()
     wait_for(lambda: health(engine) == (503, "Pending"))
+    assert engine.http("/is_sleeping")[0] == 503
     assert 'state="Pending"} 1.0' in engine.http("/metrics")[1]
     assert engine.http("/wake_up", b"")[0] == 200
     assert (health(engine), ask(engine.api, 1)) == ((200, "Awake"), undisturbed[1])
 
 
-def test_a_worker_that_cannot_stay_up_fails_the_model_until_the_cause_goes(undisturbed, engine, saboteur):
-    saboteur.plan({"error": "CUDA error: unspecified launch failure"})
-    for refusal in hundred(engine, 11)[::5]:
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"error": "CUDA error: unspecified launch failure"}, "GPUFault"),
+        # The worker's own first steps are too small to meet this one, which every request does.
+        ({"tokens": 8, "error": "CUDA error: an illegal memory access was encountered"}, "ProgramFault"),
+    ],
+)
+def test_a_worker_that_cannot_stay_up_fails_the_model_until_the_cause_goes(
+    undisturbed, engine, saboteur, fault, reason
+):
+    engine.http("/sleep", b"")
+    saboteur.plan(fault)
+    with ThreadPoolExecutor(1) as pool:
+        outcomes = pool.submit(hundred, engine, 11)
+        wait_for(lambda: engine.metric("vllm:num_requests_waiting") == 11)
+        engine.http("/wake_up", b"")
+    assert all(fault["error"] in str(outcome) for outcome in outcomes.result())
+    for refusal in outcomes.result()[::5]:
         assert (refusal.status_code, refusal.response.headers["Retry-After"]) == (503, "5")
-        assert "a sign of a sick GPU" in refusal.message
     assert health(engine) == (503, "Failed")
-    assert {report.partition(":")[0] for report in reports(engine)} == {"GPUFault"}
+    assert {report.partition(":")[0] for report in reports(engine)} == {reason}
     saboteur.plan()
     engine.wait_until(lambda: health(engine) == (200, "Awake"))
     assert ask(engine.api, 1) == undisturbed[1]

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 
+from hotseat_engine.contract import Crash
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
 from tests.operator.arbiter.world import CAPACITY
@@ -59,6 +61,18 @@ def test_a_silent_replica_that_is_in_nobodys_way_is_left_alone(world):
     world.step()
     world.now += SILENCE_SECONDS + 1
     assert world.operator.silent() == []
+
+
+def test_a_replica_that_crashes_in_its_turn_does_not_keep_the_gpu(world):
+    world.engines["a"].requests = 1
+    waking = msgspec.structs.replace(world.engines["a"].report(world.now), serving=False)
+    world.operator.hear("a", waking)
+    world.ask("b")
+    world.settle("b")
+    assert world.take_orders("a") == []
+    world.operator.hear("a", msgspec.structs.replace(waking, crashes=(Crash("1", "WorkerStuck", ""),)))
+    world.settle("b")
+    assert world.take_orders("a")[-1].bytes < waking.footprint.minimum
 
 
 def test_nobody_is_killed_for_a_ledger_that_cannot_be_written(world):

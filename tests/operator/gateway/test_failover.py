@@ -1,6 +1,7 @@
 """The gateway carries a request past the end of its engine, on another replica or on the replacement."""
 
 import json
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -103,3 +104,20 @@ def test_the_gateways_marks_are_enough_to_resume_anywhere_even_without_a_seed(up
     assert ":mark" not in up.http("/v1/completions", body | {"model": "m"})[1]
     assert engine.http("/v1/completions", body | {"prompt": "b", "hotseat_resume": resume})[0] == 409
     assert engine.http("/v1/completions", body | {"hotseat_resume": resume | {"tokens": [999]}})[0] == 400
+
+
+def test_a_body_that_cannot_be_decoded_is_a_400(up):
+    assert up.http("/v1/completions", {"model": "m"}, **{"Content-Encoding": "gzip"})[0] == 400
+
+
+def test_sigterm_lets_a_stream_finish_and_ctrl_c_does_not_wait_for_another(up, saboteur):
+    expected = ask(up.api, 2, tokens=100)
+    saboteur.plan(PACE)
+    with ThreadPoolExecutor(1) as pool:
+        endless = pool.submit(ask, up.api, 1, tokens=4000)
+        busy_front(up)
+        assert ask(up.api, 2, tokens=100, on_chunk=at_chunk(5, up.process.terminate)) == expected
+        assert up.process.poll() is None
+        up.process.send_signal(signal.SIGINT)
+        assert up.process.wait(30) == 0
+        assert endless.exception()

@@ -1,5 +1,6 @@
 """Wraps the runner of each worker that starts with this folder on PYTHONPATH. See tests/sabotage.py."""
 
+import contextlib
 import ctypes
 import dataclasses
 import json
@@ -24,7 +25,8 @@ def _take(when, pieces=()):
             and sum(len(piece.tokens) for piece in pieces) >= fault.get("tokens", 0)
             and done.stat().st_size < fault.get("times", float("inf"))
         ):
-            with done.open("a") as tally:
+            # In a Pod the plan is on a read-only volume.
+            with contextlib.suppress(OSError), done.open("a") as tally:
                 tally.write("x")
             return fault
     return {}
