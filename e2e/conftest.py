@@ -35,6 +35,12 @@ def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
         scratch=tmp_path_factory.mktemp("cluster"),
     )
     cluster.kubectl("get", "--raw", "/version", "--request-timeout=20s")
+    if cluster.is_outside and "hotseat.dev" in cluster.kubectl(
+        "get", "hotseat", "-A", "-o", "name", check=False
+    ):
+        pytest.exit(
+            f"{context} is using Hotseat, and the tests would delete its models. Name another cluster.", 4
+        )
     yield cluster
     cluster.close()
 

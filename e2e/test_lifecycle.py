@@ -147,6 +147,15 @@ def test_a_deleted_pod_is_replaced_and_its_booking_freed(cluster, home, gateway,
     assert max(map(product.booked, leases)) <= CAPACITY
 
 
+def test_the_agent_sees_which_pods_still_have_processes(cluster, home):
+    uids = [product.engines(cluster, home, "steady")[0]["metadata"]["uid"], "no-such-pod"]
+    script = f"from hotseat_operator.health.pods import *; print(*without_processes({uids}))"
+    answer = cluster.kubectl(
+        "exec", "daemonset/hotseat-agent", "-n", NAMESPACE, "--", "python3", "-c", script
+    )
+    assert answer.split() == ["no-such-pod"]
+
+
 def test_swaps_go_on_after_a_lost_lease_and_a_new_operator_and_a_delete_cleans_up(cluster, home, gateway):
     deploy(cluster, home, "second")
     pods = product.engines(cluster, home)

@@ -39,6 +39,8 @@ class Arbiter:
         self.lease: Lease | None = None
         self.ledger: Ledger | None = None
         self._certain = False
+        self._started = clock()
+        self._unseated: dict[str, float] = {}
         self._term: int | None = None
         self._platform = platform
         self._clock = clock
@@ -50,7 +52,8 @@ class Arbiter:
 
     def unseat(self, name: str) -> None:
         """Its booking stays until the platform says that it has ended."""
-        self.seats.pop(name, None)
+        if self.seats.pop(name, None):
+            self._unseated[name] = self._clock()
         self.poke()
 
     def hear(self, name: str, report: Report | None) -> None:
@@ -78,6 +81,20 @@ class Arbiter:
             return []
         limit = self._clock() - SILENCE_SECONDS
         return [name for name, seat in self.seats.items() if (seat.silent_since or math.inf) < limit]
+
+    def unaccounted(self) -> list[str]:
+        """Replicas whose bytes have been out of reach for twice as long as it takes to get one killed."""
+        entries = self.ledger.replicas if self.ledger and self._certain else {}
+        since = {
+            name: self.seats[name].silent_since
+            if name in self.seats
+            else self._unseated.get(name, self._started)
+            for name, entry in entries.items()
+            if entry.booking
+        }
+        return [
+            name for name, when in since.items() if (when or math.inf) < self._clock() - 2 * SILENCE_SECONDS
+        ]
 
     async def run(self, changed: Callable[[Ledger | None], None]) -> None:
         """Runs until cancelled or `Deposed`. `changed` hears of each write, with the ledger before it."""
@@ -147,6 +164,7 @@ class Arbiter:
         for name, entry in ledger.replicas.items():
             if name not in self.seats and self._platform.ended(self.gpu, entry.uid):
                 ledger = ledgers.released(ledger, name)
+        self._unseated = {name: when for name, when in self._unseated.items() if name in ledger.replicas}
         return msgspec.structs.replace(ledger, capacity=self.capacity)
 
     def _planned(self, ledger: Ledger) -> tuple[dict[str, int], float]:

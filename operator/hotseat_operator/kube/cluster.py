@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # Status follows a swap this much later, so that it is off the swap's path and a burst is one write.
 STATUS_DELAY_SECONDS = 0.5
+# The reason for which a GPU is cordoned while a Pod on it will not die.
+UNDEAD = "PodWillNotEnd"
 
 
 def parse_model(body: Object) -> ModelDeployment | None:
@@ -93,7 +95,9 @@ class Cluster:
     def in_service(self, name: str) -> SharedGPU | None:
         """The GPU, if replicas may stay on it."""
         gpu = self.pooled(name)
-        return gpu if gpu and not gpu.spec.unschedulable and holds(gpu.status.conditions, "Healthy") else None
+        if gpu is None or gpu.spec.unschedulable or not holds(gpu.status.conditions, "Healthy"):
+            return None
+        return None if any(condition.reason == UNDEAD for condition in gpu.status.conditions) else gpu
 
     def sites(self, *, besides: list[Object]) -> list[Site]:
         """The GPUs that take new replicas, with their residents other than these Pods."""

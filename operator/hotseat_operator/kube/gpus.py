@@ -4,7 +4,7 @@ from hotseat_operator.api.conditions import Condition
 from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
 from hotseat_operator.kube import events
 from hotseat_operator.kube.client import PODS
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.cluster import UNDEAD, Cluster
 from hotseat_operator.kube.gpu_status import write_share
 from hotseat_operator.kube.pod_state import is_leaving
 
@@ -24,7 +24,15 @@ async def _write_status(cluster: Cluster, name: str) -> None:
     lease = fleet.lease(name)
     if lease is None:
         return
-    if gpu.spec.unschedulable:
+    pods = cluster.pods.objects
+    undead = [
+        each for each in fleet.arbiters[name].unaccounted() if each not in pods or is_leaving(pods[each])
+    ]
+    if undead:
+        cordoned = Condition.of(
+            "Cordoned", True, UNDEAD, f"Pod {undead[0]} was deleted, and may still hold memory"
+        )
+    elif gpu.spec.unschedulable:
         cordoned = Condition.of("Cordoned", True, "Administrator", "spec.unschedulable is set")
     else:
         cordoned = Condition.of("Cordoned", False, "InService")

@@ -12,10 +12,18 @@ import pytest
 from tests.asking import ask
 from tests.processes import engine_alone, gone, wait_for
 
+# Each chunk repeats the name, so that a short stream overflows every socket buffer.
+LONG_NAME = "n" * 50_000
+
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory, tiny_model):
-    flags = ["--device=cpu:64Mi", "--max-open-requests=3", "--enable-sleep-mode"]
+    flags = [
+        "--device=cpu:64Mi",
+        "--max-open-requests=3",
+        "--enable-sleep-mode",
+        f"--served-model-name={LONG_NAME}",
+    ]
     with engine_alone(tmp_path_factory.mktemp("engine"), tiny_model, *flags) as engine:
         yield engine
 
@@ -24,7 +32,6 @@ def engine(tmp_path_factory, tiny_model):
 def posted(engine, body=b"", length=None):
     """A connection that has sent a request, and reads only when told to."""
     with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         client.settimeout(60)
         client.connect(("127.0.0.1", int(engine.url.rpartition(":")[2])))
         head = f"POST /v1/completions HTTP/1.1\r\nHost: m\r\nContent-Length: {length or len(body)}\r\n\r\n"
@@ -54,8 +61,9 @@ def test_a_full_queue_is_a_429_until_there_is_room(engine):
 
 
 def test_a_client_that_stops_reading_stalls_nobody_and_holds_no_kv(engine):
-    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
-    with posted(engine, json.dumps(body).encode()):
+    body = {"model": LONG_NAME, "prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    made = engine.metric("vllm:generation_tokens_total")
+    with posted(engine, json.dumps(body).encode()) as client:
         wait_for(lambda: engine.metric("vllm:num_requests_running") == 1)
         assert ask(engine.api, 0).completion_tokens == 24
         wait_for(
@@ -63,6 +71,9 @@ def test_a_client_that_stops_reading_stalls_nobody_and_holds_no_kv(engine):
                 engine.metric("vllm:num_requests_running") + engine.metric("vllm:kv_cache_usage_perc") == 0
             )
         )
+        assert engine.metric("vllm:generation_tokens_total") < made + 500, "the rest has yet to be read"
+        with client.makefile("rb") as lines:
+            assert b"data: [DONE]\n" in lines
 
 
 def test_sigkill_leaves_no_process_file_socket_or_shared_memory(engine):

@@ -166,10 +166,8 @@ def test_the_footprint_is_measured_among_neighbours_and_torch_is_held_to_it(tmp_
         assert CONTEXT + RESIDENT < footprint.overhead < setup.footprint.overhead // 2
         assert PEAK < footprint.activations <= setup.footprint.activations
         assert runtime.limit == RESIDENT + footprint.activations
-        assert (
-            replace(setup.footprint, overhead=footprint.overhead, activations=footprint.activations)
-            == footprint
-        )
+        measured = {"overhead": footprint.overhead, "activations": footprint.activations}
+        assert replace(setup.footprint, resident=RESIDENT, **measured) == footprint
 
 
 @pytest.mark.parametrize("listing", ["refused", "unknown", "a twin", "too little"])

@@ -89,7 +89,10 @@ def test_a_deleted_pod_stays_booked_until_its_end_is_attested(world):
     world.operator.unseat("a")
     world.ask("b")
     assert world.keeps_out("b")
-    assert world.operator.departed() == ["a"]
+    assert (world.operator.departed(), world.operator.unaccounted()) == (["a"], [])
+    world.now += 2 * SILENCE_SECONDS
+    assert world.keeps_out("b")
+    assert world.operator.unaccounted() == ["a"]
     world.end("a")
     world.settle()
     assert world.engines["b"].awake
