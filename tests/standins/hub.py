@@ -26,7 +26,7 @@ def hub(folder):
             if revision not in ("main", COMMIT):
                 return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
             if api:
-                files = [{"rfilename": each.name, "size": each.stat().st_size} for each in folder.iterdir()]
+                files = [{"rfilename": each.name} for each in folder.iterdir()]
                 return self.answer(
                     200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
                 )

@@ -1,6 +1,7 @@
 """A model on the Hugging Face hub, or in its local cache."""
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,10 +30,11 @@ class Hub:
         self._asked = revision
         self.revision: str | None = revision
         with self._explained():
-            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+            info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         self.revision = info.sha
-        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        self.files = frozenset(file for file in self._sizes if "/" not in file)
+        self.files = frozenset(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+        # Of weight files, from their headers, since mirrors of the hub may list no sizes.
+        self._sizes: Counter[str] = Counter()
 
     def path(self, file: str) -> Path:
         with self._explained():
@@ -43,6 +45,7 @@ class Hub:
             header = HfApi().parse_safetensors_file_metadata(
                 self.name, file, revision=self.revision, timeout=_TIMEOUT_SECONDS
             )
+        self._sizes[file] = max((info.data_offsets[1] for info in header.tensors.values()), default=0)
         return {name: TensorHeader(info.dtype, tuple(info.shape)) for name, info in header.tensors.items()}
 
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
@@ -53,7 +56,7 @@ class Hub:
                 super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
 
             def display(self, *args: Any, **kwargs: Any) -> None:
-                progress(done + int(self.n), total)
+                progress(min(done + int(self.n), total), total)
 
         for file in files:
             with self._explained():

@@ -1,0 +1,31 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.models import write_tiny_model
+from tests.standins.hub import hub
+
+# The hub's client reads its settings once, so this needs a process of its own.
+DOWNLOAD = """
+from hotseat_engine.checkpoint.hub import Hub
+source, seen = Hub("org/open", "main"), []
+shards = sorted(file for file in source.files if file.endswith(".safetensors"))
+for shard in shards:
+    source.tensors(shard)
+source.fetch(shards, lambda done, total: seen.append([done, total]))
+print(seen)
+"""
+
+
+def test_a_download_tells_its_progress_over_all_shards(tmp_path):
+    model = write_tiny_model(tmp_path / "model", inner=4096, shards=2)
+    with hub(model) as (endpoint, _):
+        environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        seen = json.loads(subprocess.check_output([sys.executable, "-c", DOWNLOAD], env=environment))
+    size = sum(file.stat().st_size for file in model.glob("*.safetensors"))
+    assert seen == sorted(seen)
+    assert seen[0][0] == 0
+    assert seen[-1] == pytest.approx([size, size], rel=0.01)
