@@ -20,7 +20,9 @@ def hub(folder):
         def do_GET(self):
             path = self.path.partition("?")[0]
             api = re.fullmatch(r"/api/models/(org/\w+)/revision/(\w+)", path)
-            repo, revision, *file = (api or re.fullmatch(r"/(org/\w+)/resolve/(\w+)/(.+)", path)).groups()
+            if not (route := api or re.fullmatch(r"/(org/\w+)/resolve/(\w+)/(.+)", path)):
+                return self.answer(404, {})
+            repo, revision, *file = route.groups()
             if repo not in ("org/open", "org/gated"):
                 return self.answer(401, {"X-Error-Code": "RepoNotFound"})
             if revision not in ("main", COMMIT):

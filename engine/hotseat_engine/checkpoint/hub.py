@@ -49,19 +49,20 @@ class Hub:
         return {name: TensorHeader(info.dtype, tuple(info.shape)) for name, info in header.tensors.items()}
 
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
-        total, done = sum(self._sizes[file] for file in files), 0
+        total, done, size = sum(self._sizes[file] for file in files), 0, 0
 
         class Reporter(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs | {"file": io.StringIO(), "disable": False})
 
             def display(self, *args: Any, **kwargs: Any) -> None:
-                progress(min(done + int(self.n), total), total)
+                progress(done + min(int(self.n), size), total)
 
         for file in files:
+            size = self._sizes[file]
             with self._explained():
                 path = hf_hub_download(self.name, file, revision=self.revision, tqdm_class=Reporter)
-            done += self._sizes[file]
+            done += size
         folder = Path(path).parent
         # Files are fetched by commit, which leaves the cache unable to resolve a branch while offline.
         if self._asked != self.revision:
