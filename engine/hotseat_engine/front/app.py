@@ -1,6 +1,6 @@
 """The HTTP application: the OpenAI routes, and those that tell of the engine itself."""
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -11,7 +11,7 @@ from hotseat_engine.front.answers import refused
 from hotseat_engine.front.limits import Limits
 from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.routes import openai_routes, require_key
+from hotseat_engine.front.routes import keyed_router, openai_routes
 
 
 def application(replica: Replica) -> FastAPI:
@@ -60,10 +60,7 @@ def application(replica: Replica) -> FastAPI:
 
 
 def _sleep_routes(replica: Replica) -> APIRouter:
-    async def authorized(request: Request) -> None:
-        require_key(replica.options.api_key, request)
-
-    router = APIRouter(dependencies=[Depends(authorized)])
+    router = keyed_router(replica.options.api_key)
 
     @router.post("/sleep")
     async def sleep() -> Response:

@@ -19,17 +19,19 @@ from hotseat_engine.front.shapes import ChatRequest, CompletionRequest, Conversa
 _COMPLETION_TOKENS = 16
 
 
-def require_key(keys: list[str] | None, request: Request) -> None:
-    given = request.headers.get("authorization", "").encode()
-    if keys and not sum(secrets.compare_digest(given, f"Bearer {key}".encode()) for key in keys):
-        raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+def keyed_router(keys: list[str] | None) -> APIRouter:
+    """Its routes need one of these bearer tokens, if there are any."""
+
+    async def require_key(request: Request) -> None:
+        given = request.headers.get("authorization", "").encode()
+        if keys and not sum(secrets.compare_digest(given, f"Bearer {key}".encode()) for key in keys):
+            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    return APIRouter(dependencies=[Depends(require_key)])
 
 
 def openai_routes(replica: Replica) -> APIRouter:
     names, started = replica.options.names, int(time.time())
-
-    async def authorized(request: Request) -> None:
-        require_key(replica.options.api_key, request)
 
     def model_of(body: ModelRequest) -> str:
         if body.model and body.model not in names:
@@ -37,7 +39,7 @@ def openai_routes(replica: Replica) -> APIRouter:
             raise Refusal(404, message, param="model", code="model_not_found")
         return body.model or names[0]
 
-    router = APIRouter(dependencies=[Depends(authorized)])
+    router = keyed_router(replica.options.api_key)
 
     @router.get("/v1/models")
     async def models() -> Response:

@@ -140,8 +140,8 @@ class _Table:
 
     def start_turn(self, waiter: Contender) -> bool:
         others = [each for each in self._contenders if each is not waiter]
-        working = [each for each in others if each.busy and self.has_turn(each)]
-        resting = [each for each in others if not (each.busy and self.has_turn(each))]
+        working = [each for each in others if self._uses_turn(each)]
+        resting = [each for each in others if not self._uses_turn(each)]
         yields = {
             each.name: math.inf if each.name in self._starting else each.yields_to(waiter) for each in working
         }
@@ -170,6 +170,9 @@ class _Table:
             share = max(self._free, 0) // (len(working) - done)
             self.grants[each.name] = each.footprint.used(min(self.grants[each.name] + share, each.ceiling))
 
+    def _uses_turn(self, contender: Contender) -> bool:
+        return contender.busy and self.has_turn(contender)
+
     def _kept(self, contender: Contender) -> int:
         """Its grant, less what it has no use for."""
         if not contender.has_worker and not (contender.busy and contender.grant >= contender.floor):
@@ -188,7 +191,7 @@ class _Table:
 
     def _spare(self, others: list[Contender]) -> Iterator[_Offer]:
         """What can be had without slowing anybody's requests, cheapest first: KV, and then weights."""
-        resting = [each for each in others if not (each.busy and self.has_turn(each))]
+        resting = [each for each in others if not self._uses_turn(each)]
         yield from ((each, each.wanted) for each in others)
         yield from ((each, each.footprint.dozing) for each in resting)
         yield from ((each, each.footprint.overhead) for each in resting)
