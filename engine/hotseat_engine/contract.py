@@ -1,4 +1,4 @@
-"""What an engine and the operator's side say to each other: sizes, grants, reports and stream marks.
+"""What an engine and the operator's side say to each other: footprints, grants, reports and stream marks.
 
 This is the only engine module that the operator imports. The arbiter dials `CONTROL_PATH` on the
 engine's control port and both sides send JSON over that WebSocket. Fields may be added, with defaults;
@@ -8,10 +8,6 @@ anything else needs a new `PROTOCOL`.
 import enum
 import hashlib
 import math
-import re
-import resource
-from decimal import Decimal
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -302,35 +298,3 @@ class Progress(msgspec.Struct):
 class Resume(msgspec.Struct, frozen=True):
     origin: Origin
     choices: dict[int, Progress]
-
-
-_UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
-_UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
-SIZE_PATTERN = r"^([0-9]{1,15}(?:\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$"
-
-
-def parse_size(text: str) -> int:
-    """Reads a Kubernetes quantity such as `900Mi`."""
-    match = re.fullmatch(SIZE_PATTERN, text)
-    if match is None:
-        raise ValueError(f"{text!r} is not a size; write it like 900Mi or 20Gi")
-    return int(Decimal(match[1]) * _UNITS[match[2] or ""])
-
-
-def format_size(size: int) -> str:
-    for unit in ("Ti", "Gi", "Mi", "Ki"):
-        if size >= _UNITS[unit]:
-            return f"{size / _UNITS[unit]:.1f}".removesuffix(".0") + unit
-    return str(size)
-
-
-def default_cpu_memory() -> int:
-    """The size of a CPU device that was given none: half of the available memory."""
-    kibibytes = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
-    return int(kibibytes) // 2048 * 2**20
-
-
-def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files would refuse clients long before any limit of ours."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -10,8 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from hotseat_engine.contract import parse_size
 from hotseat_engine.speculation import Speculation, speculation_from
+from hotseat_shared.sizes import parse_size
 
 STEP_TIMEOUT = 20.0
 _MOST_RANKS = 64

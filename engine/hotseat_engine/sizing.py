@@ -5,11 +5,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint, inspect
-from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, format_size
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.footprint import BLOCK_SIZE, estimate
 from hotseat_engine.options import Options
+from hotseat_shared.sizes import format_size
 
 # A step is not interrupted, so its length bounds how late a sleep begins.
 _BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}

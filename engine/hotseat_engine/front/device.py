@@ -5,9 +5,11 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from hotseat_engine.contract import DeviceKind, default_cpu_memory, parse_size
+from hotseat_engine.contract import DeviceKind
 from hotseat_engine.errors import Unservable
 from hotseat_engine.gpus import gpu_index
+from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.sizes import parse_size
 
 log = logging.getLogger(__name__)
 

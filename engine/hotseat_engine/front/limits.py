@@ -5,8 +5,9 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, UNSENT_SECONDS, format_size
+from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, UNSENT_SECONDS
 from hotseat_engine.front.refusal import Refusal, refused
+from hotseat_shared.sizes import format_size
 
 
 class Limits:

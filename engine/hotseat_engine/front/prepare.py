@@ -10,7 +10,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
-from hotseat_engine.contract import format_size
 from hotseat_engine.core.grammar import Vocabulary, write_vocabulary
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
@@ -21,6 +20,7 @@ from hotseat_engine.front.openai.shapes import Defaults
 from hotseat_engine.front.text import Tokenizer
 from hotseat_engine.options import Options
 from hotseat_engine.sizing import batch_tokens, checkpoint_of, fitted, model_size
+from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
 

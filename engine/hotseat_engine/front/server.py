@@ -12,12 +12,12 @@ from signal import SIGINT, SIGTERM
 
 import uvicorn
 
-from hotseat_engine.contract import allow_many_connections
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.app import application
 from hotseat_engine.front.control import control_port
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.options import Options
+from hotseat_shared.host import allow_many_connections
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from hotseat_engine.contract import format_size
+from hotseat_shared.sizes import format_size
 
 
 class _Record(msgspec.Struct):

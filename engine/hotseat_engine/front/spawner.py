@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 
-from hotseat_engine.lineage import adopt_orphans
+from hotseat_shared.lineage import adopt_orphans
 
 # For importing torch from a cold, slow disk.
 _START_SECONDS = 600

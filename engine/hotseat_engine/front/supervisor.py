@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hotseat_engine.contract import Problem, State, format_size
+from hotseat_engine.contract import Problem, State
 from hotseat_engine.core.messages import (
     WRONG_NUMBERS,
     Failing,
@@ -31,6 +31,7 @@ from hotseat_engine.front.ranks import Ranks
 from hotseat_engine.front.restarts import Restarts
 from hotseat_engine.front.spawner import Spawner
 from hotseat_engine.front.watchdog import until_stuck
+from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
 

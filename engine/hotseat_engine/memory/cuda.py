@@ -8,10 +8,10 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from hotseat_engine.contract import format_size
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.host import host_memory
+from hotseat_shared.sizes import format_size
 
 
 class DriverError(RuntimeError):

@@ -10,8 +10,8 @@ from typing import BinaryIO, Protocol
 import torch
 from torch import Tensor
 
-from hotseat_engine.contract import format_size
 from hotseat_engine.errors import Unservable
+from hotseat_shared.sizes import format_size
 
 # Offsets in the image, each with its bytes.
 Parts = Iterable[tuple[int, Tensor]]

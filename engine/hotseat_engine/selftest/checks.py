@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hotseat_engine.contract import format_size
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.selftest.swap import time_swap, timed
@@ -19,6 +18,7 @@ from hotseat_engine.worker.trials import trials_of
 from hotseat_engine.worker.warmup import graph_error
 from hotseat_kernels.trials import TOLERANCE, distance
 from hotseat_kernels.twins import TWINS
+from hotseat_shared.sizes import format_size
 
 REPEATS = 5
 

@@ -21,9 +21,9 @@ import zmq
 from hotseat_engine.core.grammar import read_vocabulary
 from hotseat_engine.core.messages import Failing
 from hotseat_engine.errors import Unservable
-from hotseat_engine.lineage import die_with, name_process
 from hotseat_engine.worker.faults import diagnose, is_lost_peer
 from hotseat_shared import logs
+from hotseat_shared.lineage import die_with, name_process
 
 # How long a rank that has lost another leaves it to the front to find the one that went first.
 _BYSTANDER_SECONDS = 2.0

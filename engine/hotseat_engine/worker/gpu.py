@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.contract import Footprint, Problem, format_size
+from hotseat_engine.contract import Footprint, Problem
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import WRONG_NUMBERS
 from hotseat_engine.core.setup import Setup
@@ -22,6 +22,7 @@ from hotseat_engine.worker.meter import held_bytes
 from hotseat_engine.worker.model import Model
 from hotseat_engine.worker.shelf import Shelf
 from hotseat_engine.worker.warmup import rehearse, speed_up
+from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
 # CUDA loads a kernel's code when it is first used, and cuBLAS picks other kernels for other shapes.

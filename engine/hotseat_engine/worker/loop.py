@@ -9,7 +9,7 @@ import msgspec
 import zmq
 from llguidance import LLTokenizer
 
-from hotseat_engine.contract import OUT_OF_MEMORY, Problem, format_size
+from hotseat_engine.contract import OUT_OF_MEMORY, Problem
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import (
     Abort,
@@ -36,6 +36,7 @@ from hotseat_engine.worker.peers import Peers
 from hotseat_engine.worker.relay import Leader, follow
 from hotseat_engine.worker.speculator import Speculator
 from hotseat_engine.worker.steering import first_picks
+from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem, format_size
+from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
 from hotseat_engine.core.batch import Move, Piece, Stretch
 from hotseat_engine.core.messages import WRONG_NUMBERS
 from hotseat_engine.core.setup import Setup
@@ -23,6 +23,7 @@ from hotseat_engine.worker.guide import Guide
 from hotseat_engine.worker.model import Model
 from hotseat_engine.worker.peers import ALONE, Peers
 from hotseat_engine.worker.steering import first_picks, score_prompts
+from hotseat_shared.sizes import format_size
 
 
 class Runner:

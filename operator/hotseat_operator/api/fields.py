@@ -10,7 +10,7 @@ from pydantic import GetJsonSchemaHandler as JsonHandler
 from pydantic.alias_generators import to_camel
 from pydantic_core import CoreSchema, core_schema
 
-from hotseat_engine.contract import SIZE_PATTERN, parse_size
+from hotseat_shared.sizes import SIZE_PATTERN, parse_size
 
 GROUP = "hotseat.dev"
 VERSION = "v1alpha1"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import Field, model_validator
 
-from hotseat_engine.contract import ModelSize, Sizing, parse_size
+from hotseat_engine.contract import ModelSize, Sizing
 from hotseat_operator.api.conditions import Conditions
 from hotseat_operator.api.fields import (
     DNS_LABEL,
@@ -20,6 +20,7 @@ from hotseat_operator.api.fields import (
     matching,
     seconds,
 )
+from hotseat_shared.sizes import parse_size
 
 _SOURCE = (
     r"^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$"

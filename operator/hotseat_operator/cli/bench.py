@@ -71,11 +71,11 @@ def serve(
     output: Output = Format.TEXT,
 ) -> None:
     """Measure latency and throughput under load."""
-    from hotseat_engine.contract import allow_many_connections
     from hotseat_operator.bench.client import Failure, connected
     from hotseat_operator.bench.prompts import random_prompts, read_prompts
     from hotseat_operator.bench.serve import Load, put_under_load, warm_up
     from hotseat_operator.cli.bench_tables import show_served
+    from hotseat_shared.host import allow_many_connections
 
     async def measure() -> "Served":
         lines = read_prompts(prompts, chat=chat) if prompts else []

@@ -199,8 +199,8 @@ def agent(
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Publish this node's devices as SharedGPUs, and watch their health."""
-    from hotseat_engine.contract import parse_size
     from hotseat_operator.kube.agent import run_agent
+    from hotseat_shared.sizes import parse_size
 
     logs.configure(log_format)
     sizes = [parse_size(size) for size in cpu_device or []]

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from hotseat_engine.contract import format_size
 from hotseat_operator.api.overview import ModelOverview, Overview
 from hotseat_operator.cli.keys import KEY_VARIABLE
 from hotseat_operator.cli.tables import title
 from hotseat_operator.policy.summary import UNDER_WAY
+from hotseat_shared.sizes import format_size
 
 # Outside a terminal there is no spinner, and a download gets a line this often.
 _LINE_SECONDS = 3.0

@@ -13,12 +13,12 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from hotseat_engine.contract import parse_size
 from hotseat_operator.api.fields import Duration, seconds
 from hotseat_operator.api.model_deployment import Sharing, Spec
 from hotseat_operator.cli.console import Format, Output, fail, note
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.simulator.costs import Costs
+from hotseat_shared.sizes import parse_size
 
 
 class TimeUnit(enum.StrEnum):

@@ -6,8 +6,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hotseat_engine.contract import State, format_size
+from hotseat_engine.contract import State
 from hotseat_operator.api.overview import ModelOverview, Overview
+from hotseat_shared.sizes import format_size
 
 
 def overview_tables(overview: Overview) -> RenderableType:

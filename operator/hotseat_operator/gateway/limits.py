@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
-from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, UNSENT_SECONDS, format_size
+from hotseat_engine.contract import MAX_BODY_BYTES, MAX_OPEN_BYTES, UNSENT_SECONDS
 from hotseat_operator.gateway.errors import Refused
+from hotseat_shared.sizes import format_size
 
 MAX_OPEN_REQUESTS = 16384
 

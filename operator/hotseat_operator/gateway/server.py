@@ -12,7 +12,6 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
-from hotseat_engine.contract import allow_many_connections
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import openai_errors, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
@@ -21,6 +20,7 @@ from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import GENERATING_PATHS, TOKENIZING_PATHS, Relay
 from hotseat_operator.gateway.views import Gpus, views
+from hotseat_shared.host import allow_many_connections
 
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 

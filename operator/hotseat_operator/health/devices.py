@@ -4,9 +4,10 @@ import re
 import uuid
 from dataclasses import dataclass
 
-from hotseat_engine.contract import DeviceKind, format_size, parse_size
+from hotseat_engine.contract import DeviceKind
 from hotseat_operator.api.shared_gpu import Status
 from hotseat_operator.health.reading import Field, Reading
+from hotseat_shared.sizes import format_size, parse_size
 
 # Kept back on every GPU, for fragmentation and for what an engine cannot count.
 MARGIN_BYTES = 512 * 2**20

@@ -7,7 +7,6 @@ import os
 import signal
 from functools import partial
 
-from hotseat_engine.contract import allow_many_connections
 from hotseat_operator.api.metrics import GpuMetrics, ModelMetrics
 from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.arbiter.arbiter import Deposed
@@ -29,6 +28,7 @@ from hotseat_operator.kube.settings import Settings
 from hotseat_operator.kube.sites import Sites
 from hotseat_operator.kube.upgrades import Upgrades
 from hotseat_operator.kube.watch import watching
+from hotseat_shared.host import allow_many_connections
 
 _METRICS_PORT = 8080
 _FIRST_REPORTS_SECONDS = 5.0

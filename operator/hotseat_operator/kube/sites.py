@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hotseat_engine.contract import parse_size
 from hotseat_operator.kube import events, labels
 from hotseat_operator.kube.builders import bounds
 from hotseat_operator.kube.client import Object
@@ -16,6 +15,7 @@ from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.pod_state import is_leaving
 from hotseat_operator.policy import rebalance
 from hotseat_operator.policy.placement import Site
+from hotseat_shared.sizes import parse_size
 
 # How old the residents' usage may be. Working out every GPU for every placement would take quadratic time.
 _FRESH_SECONDS = 3.0

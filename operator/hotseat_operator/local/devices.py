@@ -5,12 +5,13 @@ import re
 import socket
 from collections.abc import Iterable
 
-from hotseat_engine.contract import default_cpu_memory, parse_size
 from hotseat_operator.api.shared_gpu import gpu_name
 from hotseat_operator.health.devices import Device, cpu_device, device_of
 from hotseat_operator.health.probe import NOT_INSTALLED, Prober
 from hotseat_operator.health.reading import Field
 from hotseat_operator.local.errors import CannotStart
+from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.sizes import parse_size
 
 
 def node_name() -> str:

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import ctypes
+import functools
 import os
 import shutil
-import signal
 import socket
 import sysconfig
 from asyncio.subprocess import DEVNULL, PIPE, Process
@@ -15,11 +14,10 @@ from hotseat_engine.contract import Sizing
 from hotseat_operator.api.engine_flags import size_flags
 from hotseat_operator.api.model_deployment import Spec
 from hotseat_operator.policy.sizing import sizing_from
+from hotseat_shared.lineage import die_with
 
 HOST = "127.0.0.1"
 _EXIT_SECONDS = 5.0
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
 _promised: set[int] = set()
 
 
@@ -36,7 +34,7 @@ async def engine(flags: list[str], environment: dict[str, str]) -> AsyncIterator
         stderr=PIPE,
         limit=2**24,
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=functools.partial(die_with, os.getpid()),
     )
     try:
         yield process

@@ -4,11 +4,12 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem, format_size
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL, SharedGPU
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import Usage
+from hotseat_shared.sizes import format_size
 
 # A length that has to be lowered leaves this share of the GPU for sleeping neighbours' overhead.
 _NEIGHBOURS_SHARE = 0.1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from hotseat_engine.contract import ModelSize, Problem, format_size
+from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.fields import API_VERSION
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.policy.placement import Resident, Site, place
@@ -18,6 +18,7 @@ from hotseat_operator.simulator.costs import Costs
 from hotseat_operator.simulator.engine import Engine
 from hotseat_operator.simulator.gpu import Change, Gpu, InOrderGpu
 from hotseat_operator.simulator.trace import Request, Unusable
+from hotseat_shared.sizes import format_size
 
 # Longer than any trace. With this maxWait no waiter is ever due, so the policy pauses nobody.
 _FOR_EVER = 1e10

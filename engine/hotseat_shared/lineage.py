@@ -1,4 +1,4 @@
-"""Ties the engine's processes together, through Linux's prctl."""
+"""Ties a process to its parent and its children, through Linux's prctl."""
 
 import ctypes
 import os
