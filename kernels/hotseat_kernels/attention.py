@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotseat_kernels import tiles
 from hotseat_kernels.interface import Paging
 
 # Decodes are split along their keys until there are about this many programs, a few for each SM.
@@ -22,7 +23,15 @@ _LOG2_E = math.log2(math.e)
 
 
 @triton.jit
+def _nothing_yet(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    # The top is finite, since a row's window may begin after the first tile, and inf - inf is NaN.
+    top = tl.full([q.shape[0]], -1e30, tl.float32)
+    return tl.zeros(q.shape, tl.float32), top, tl.zeros([q.shape[0]], tl.float32)
+
+
+@triton.jit
 def _scan(
+    so_far: tl.tuple,
     q: tl.tensor,
     last: tl.tensor,
     keys: tl.tensor,
@@ -38,19 +47,18 @@ def _scan(
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Attends each row of `q` to the positions from `start` to its `last`, which lies before `stop`.
 
-    Returns the weighted sum of values, the top score, and the sum of weights relative to that score.
+    Goes on from, and returns, the weighted sum of values, the top score, and the sum of weights relative to
+    that score. Unless `MASKED`, the positions are whole tiles, and every row sees them all.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
-    weighted = tl.zeros(q.shape, tl.float32)
-    # Finite, since a row's window may begin after the first tile, and inf - inf is NaN.
-    top = tl.full([q.shape[0]], -1e30, tl.float32)
-    mass = tl.zeros([q.shape[0]], tl.float32)
+    weighted, top, mass = so_far
     for first in range(start, stop, KEYS):
         positions = first + tl.arange(0, KEYS)
-        written = positions < stop
+        written = positions < stop if MASKED else tl.full([KEYS], True, tl.int1)
         blocks = tl.load(table + positions // BLOCK_SIZE, written, 0)
         at = (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE)[:, None] * ROW + dims
         # Unwritten rows are never loaded: a weight of zero would not cancel their NaN.
@@ -60,10 +68,11 @@ def _scan(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
-        visible = positions[None, :] <= last
-        if WINDOW:
-            visible &= positions[None, :] > last - WINDOW
-        scores = tl.where(visible, scores, float("-inf"))
+        if MASKED:
+            visible = positions[None, :] <= last
+            if WINDOW:
+                visible &= positions[None, :] > last - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
         decay = tl.exp2(top - new_top)
@@ -97,8 +106,9 @@ def _prefill(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program for each tile of a sequence's queries, and each head."""
-    first, head, sequence = tl.program_id(0) * QUERIES, tl.program_id(1), decodes + tl.program_id(2)
+    """A program for each head and tile of a sequence's queries. The last tiles take longest, so go first."""
+    head, sequence = tl.program_id(0), decodes + tl.program_id(2)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     first_token = tl.load(query_starts + sequence)
     count = (tl.load(query_starts + sequence + 1) - first_token).to(tl.int32)
     if first < count:
@@ -107,25 +117,21 @@ def _prefill(
         dims = tl.arange(0, WIDTH)[None, :]
         at = ((first_token + own) * KV_HEADS * GROUP + head) * DIM + dims
         real = (own < count) & (dims < DIM)
-        stop = tl.minimum(length - count + first + QUERIES, length)
-        kv_head = head // GROUP * DIM
+        q, past = tl.load(queries + at, real, 0.0), length - count + first
+        keys, values = keys + head // GROUP * DIM, values + head // GROUP * DIM
+        last, table = tl.minimum(length - count + own, length - 1), tables + tl.load(table_starts + sequence)
+        # Masks are needed from here on. Without a window, all the queries see all that lies before.
+        edge = (tl.maximum(past + 1 - WINDOW, 0) if WINDOW else past) // KEYS * KEYS
+        so_far = _nothing_yet(q)
+        if not WINDOW:
+            so_far = _scan(
+                so_far, q, last, keys, values, table, 0, edge, scale,
+                CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, False,
+            )  # fmt: skip
         weighted, _, mass = _scan(
-            tl.load(queries + at, real, 0.0),
-            tl.minimum(length - count + own, length - 1),
-            keys + kv_head,
-            values + kv_head,
-            tables + tl.load(table_starts + sequence),
-            tl.maximum(length - count + first + 1 - WINDOW, 0) // KEYS * KEYS if WINDOW else 0,
-            stop,
-            scale,
-            CAP,
-            WINDOW,
-            KV_HEADS * DIM,
-            DIM,
-            BLOCK_SIZE,
-            BLOCK_STRIDE,
-            KEYS,
-        )
+            so_far, q, last, keys, values, table, edge, tl.minimum(past + QUERIES, length), scale,
+            CAP, WINDOW, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
+        )  # fmt: skip
         tl.store(out + at, weighted / mass[:, None], real)
 
 
@@ -162,23 +168,12 @@ def _decode(
     heads = (sequence * KV_HEADS + kv_head) * GROUP + members
     dims = tl.arange(0, WIDTH)[None, :]
     real = (members[:, None] < GROUP) & (dims < DIM)
+    q = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
     weighted, top, mass = _scan(
-        tl.load(queries + heads[:, None] * DIM + dims, real, 0.0),
-        stop - 1,
-        keys + kv_head * DIM,
-        values + kv_head * DIM,
-        tables + tl.load(table_starts + sequence),
-        oldest + split * span,
-        stop,
-        scale,
-        CAP,
-        0,
-        KV_HEADS * DIM,
-        DIM,
-        BLOCK_SIZE,
-        BLOCK_STRIDE,
-        KEYS,
-    )
+        _nothing_yet(q), q, stop - 1, keys + kv_head * DIM, values + kv_head * DIM,
+        tables + tl.load(table_starts + sequence), oldest + split * span, stop, scale,
+        CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
+    )  # fmt: skip
     # A split past the sequence's end has no mass and the lowest top, and so stores zeros that weigh nothing.
     mass = tl.where(mass == 0, 1.0, mass)
     parts = heads * splits + split
@@ -227,35 +222,28 @@ class Attention:
             paging.block_size,
             paging.block_stride,
         )
-        query_tile, key_tile, warps = _tiling(width, queries.dtype)
         scale *= _LOG2_E
         if decodes:
+            tile = tiles.decode(width, queries.dtype)
             splits = min(triton.cdiv(_PROGRAMS, decodes * kv_heads), _MOST_SPLITS)
             partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
             sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
             where = (paging.lengths, paging.table_starts, paging.tables)
             _decode[(decodes, kv_heads, splits)](
-                queries, keys, values, partials, sizes, *where, scale, *shape, _tile(group), key_tile,
-                num_warps=warps, num_stages=2,
+                queries, keys, values, partials, sizes, *where, scale, *shape,
+                max(_tile(group), tile.rows), tile.columns, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
             _merge[(decodes * heads,)](partials, sizes, out, splits, dim, width, _MOST_SPLITS)
         if prefills:
             # ptxas spills narrow heads to save registers unless it is given all, and the widest if it is.
-            registers = 255 if width <= 256 else None
-            _prefill[(triton.cdiv(paging.longest_query, query_tile), heads, prefills)](
+            tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
+            _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
                 queries, keys, values, out, paging.lengths, paging.query_starts, paging.table_starts,
-                paging.tables, decodes, scale, *shape, query_tile, key_tile,
-                num_warps=warps, num_stages=2, maxnreg=registers,
+                paging.tables, decodes, scale, *shape, tile.rows, tile.columns,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
         return out
 
 
 def _tile(size: int) -> int:
     return max(int(triton.next_power_of_2(size)), _LEAST_TILE)
-
-
-def _tiling(width: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """Queries and keys in a tile, and warps: chosen to spill no register from sm_80 to sm_120."""
-    if dtype == torch.float32 or width > 256:
-        return 16, 16, 8
-    return (64, 64, 4) if width <= 64 else (64, 32, 4) if width <= 128 else (16, 32, 8)

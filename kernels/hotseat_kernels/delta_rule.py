@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotseat_kernels import tiles
 from hotseat_kernels.interface import Recurrence
-
-_RUN = 16
 
 
 @triton.jit(do_not_specialize=["tokens", "first_row"])
@@ -34,6 +33,7 @@ def _delta_rule(
     VALUE_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dims, run = tl.arange(0, WIDTH), tl.program_id(2) * RUN + tl.arange(0, RUN)
@@ -49,7 +49,7 @@ def _delta_rule(
     replayed = tl.load(replays + sequence).to(tl.int32)
     kept = count - tl.load(drafts + sequence).to(tl.int32)
     key_head = head // (HEADS // KEY_HEADS)
-    for turn in range(replayed + count):
+    for turn in tl.range(replayed + count, num_stages=STAGES):
         at = tl.where(turn < replayed, tokens + sequence * SPARE + turn, first_token + turn - replayed)
         source = qkv + at * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
         q = _unit(source + key_head * KEY_DIM + dims, is_key)
@@ -78,10 +78,11 @@ class DeltaRule:
         step, heads, key_dim = self._recurrence, gates.shape[2], states.shape[1]
         value_dim = (qkv.shape[1] - 2 * key_heads * key_dim) // heads
         sequences, blocks = step.tables.shape
-        out = qkv.new_empty(step.tokens, heads, value_dim)
-        _delta_rule[(sequences, heads, triton.cdiv(value_dim, _RUN))](
+        out, tile = qkv.new_empty(step.tokens, heads, value_dim), tiles.delta_rule()
+        _delta_rule[(sequences, heads, triton.cdiv(value_dim, tile.rows))](
             qkv, gates, states, out, step.query_starts, step.starts, step.replays, step.drafts, step.tables,
             step.tokens, first_row, step.spare, blocks, step.block_stride,
-            key_heads, heads, key_dim, value_dim, triton.next_power_of_2(key_dim), _RUN, num_warps=2,
+            key_heads, heads, key_dim, value_dim, triton.next_power_of_2(key_dim), tile.rows, tile.stages,
+            num_warps=tile.warps,
         )  # fmt: skip
         return out

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotseat_kernels import tiles
 from hotseat_kernels.gate import gate
 from hotseat_kernels.interface import Activation
 
@@ -29,17 +30,19 @@ def _grouped(
     DEPTH: tl.constexpr,
 ) -> None:
     """`out[choice] = weights[its expert] @ x[choice // SHARING]`. `starts` divides `order` by expert."""
+    # Programs that read the same choices run together, and so share them in the cache.
+    program, across = tl.program_id(0) // tl.cdiv(OUTER, COLUMNS), tl.program_id(0) % tl.cdiv(OUTER, COLUMNS)
     each = tl.arange(0, ALL)
     counts = tl.load(starts + each + 1, each < EXPERTS, 0) - tl.load(starts + each, each < EXPERTS, 0)
-    tiles = tl.cdiv(counts.to(tl.int32), ROWS)
-    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    programs = tl.cdiv(counts.to(tl.int32), ROWS)
+    before = tl.cumsum(programs, 0) <= program
     expert = tl.sum(before.to(tl.int32), 0)
     if expert < EXPERTS:
-        tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)
+        tile = program - tl.sum(tl.where(before, programs, 0), 0)
         places = tl.load(starts + expert) + tile * ROWS + tl.arange(0, ROWS)
         taken = places < tl.load(starts + expert + 1)
         choices = tl.load(order + places, taken, 0)
-        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        columns = across * COLUMNS + tl.arange(0, COLUMNS)
         depth = tl.arange(0, DEPTH)
         left = x + (choices // SHARING)[:, None] * INNER + depth[None, :]
         right = weights + (expert.to(tl.int64) * OUTER + columns)[None, :] * INNER + depth[:, None]
@@ -58,16 +61,16 @@ def experts(
     (tokens, top_k), count = chosen.shape, len(gate_up)
     ranked, order = chosen.flatten().sort()
     starts = torch.searchsorted(ranked, torch.arange(count + 1, device=x.device))
-    rows, columns, depth = (16, 64, 32) if x.dtype == torch.float32 else (64, 64, 64)
-    tiles = len(order) // rows + min(count, len(order))
+    tile, depth = tiles.experts(x.dtype), 128 // x.itemsize
+    programs = len(order) // tile.rows + min(count, len(order))
 
     def product(left: Tensor, weights: Tensor, sharing: int) -> Tensor:
         _, outer, inner = weights.shape
         # Zeros stay where the expert is another rank's.
         out = x.new_zeros(len(order), outer)
-        _grouped[(tiles, triton.cdiv(outer, columns))](
+        _grouped[(programs * triton.cdiv(outer, tile.columns),)](
             left, weights, out, order, starts, count, triton.next_power_of_2(count), sharing, outer, inner,
-            rows, columns, depth, num_warps=4, num_stages=3,
+            tile.rows, tile.columns, depth, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 

@@ -54,7 +54,7 @@ class Runtime(TorchFunctionMode):
         self.driver = Driver()
         self.device = self.limit = None
         self.replays = self.cached = 0
-        self._transfers = []
+        self._transfers, self._pinned = [], {}
         # What NVML lists: this process under a pid that is not its own, and a neighbour.
         self.processes = lambda: {
             70001: CONTEXT + RESIDENT + self.cached + self.driver.used,
@@ -65,13 +65,19 @@ class Runtime(TorchFunctionMode):
         kwargs = {name: _on_host(value) for name, value in (kwargs or {}).items()}
         if function is torch.Tensor.copy_ and kwargs.get("non_blocking"):
             within_arena = len({each.untyped_storage().data_ptr() for each in args}) == 1
-            assert within_arena or any(map(self.driver.is_pinned, args))
+            pinned = (
+                self.driver.is_pinned(x) or x.untyped_storage().data_ptr() in self._pinned for x in args
+            )
+            assert within_arena or any(pinned)
             # The transfer reads its source as late as it may.
             self._transfers.append(args)
             self.driver.busy = 1
             return args[0]
         # torch's CPU build cannot pin.
-        kwargs.pop("pin_memory", None)
+        if kwargs.pop("pin_memory", None):
+            pinned = function(*args, **kwargs)
+            self._pinned[pinned.data_ptr()] = pinned
+            return pinned
         if function is torch.nn.functional.linear:
             self.cached, self.driver.busy = PEAK, 1
         return function(*map(_on_host, args), **kwargs)

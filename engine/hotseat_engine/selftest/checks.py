@@ -1,39 +1,27 @@
 """The checks and timings of a loaded model, each a row of the selftest's table."""
 
-import re
-import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.setup import Setup
-from hotseat_engine.selftest.swap import time_swap, timed
+from hotseat_engine.selftest.gauges import median_time, memory_used
+from hotseat_engine.selftest.kernel_rows import Ceilings
+from hotseat_engine.selftest.table import Row, duration
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampler import sample
-from hotseat_engine.worker.trials import trials_of
 from hotseat_engine.worker.warmup import graph_error
 from hotseat_kernels.trials import TOLERANCE, distance
 from hotseat_kernels.twins import TWINS
 from hotseat_shared.sizes import format_size
 
-REPEATS = 5
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    result: str
-    # None for a figure that has no right value.
-    passed: bool | None = None
-
 
 class Checks:
-    def __init__(self, setup: Setup, runner: Runner) -> None:
+    def __init__(self, setup: Setup, runner: Runner, ceilings: Ceilings) -> None:
         self._setup = setup
+        self._ceilings = ceilings
         self._runner = runner
         self._model = runner.model
         self._on_gpu = setup.device != "cpu"
@@ -59,8 +47,6 @@ class Checks:
             yield Row(name, f"{format_size(booked)}, estimated {format_size(estimate)}", booked <= estimate)
         if model.kernels is not FUSED:
             return
-        for name, trial in trials_of(model.decoder, model.arena.memory.device):
-            yield self._close(f"{name} against its twin", distance(trial(FUSED), trial(TWINS)))
         fused = self._whole_prompt()
         model.kernels = TWINS
         plain = self._whole_prompt()
@@ -89,38 +75,35 @@ class Checks:
         model, most = self._model, self._setup.footprint.max_num_seqs
         prompt = [Piece(self._prompt, 0, self._table(0), Sampling())]
         seconds = self._median(lambda: self._runner.run(prompt))
-        yield Row(
-            f"prefill of {self._length}", f"{seconds * 1e3:.1f} ms, {self._length / seconds:.0f} tokens/s"
-        )
+        yield Row(f"prefill of {self._length}", f"{duration(seconds)}, {self._length / seconds:.0f} tokens/s")
         # The sequences' past is noise, which takes as long to attend to as any.
         model.decoder.cache[: model.blocks].normal_()
-        for count in (1, most):
+        for count in sorted({1, min(16, most), most}):
             yield self._decode_speed(count)
 
     def _decode_speed(self, count: int) -> Row:
         pieces = [Piece([i], self._length - 1, self._table(i), Sampling()) for i in range(count)]
         seconds = self._median(lambda: self._runner.run(pieces))
-        result = f"{seconds * 1e3:.1f} ms, {count / seconds:.0f} tokens/s"
+        result = f"{duration(seconds)}, {count / seconds:.0f} tokens/s"
         if self._model.graphs is not None:
-            result += f"; eager {self._median(lambda: self._model.logits(pieces, eager=True)) * 1e3:.1f} ms"
+            result += f"; eager {duration(self._median(lambda: self._model.logits(pieces, eager=True)))}"
+        footprint, spec = self._setup.footprint, self._setup.spec
+        # Only the embedding is not read whole.
+        weights = footprint.weights - spec.vocab_size * spec.hidden_size * self._model.decoder.cache.itemsize
+        moved = weights + count * footprint.blocks_for(self._length) * footprint.block_bytes
+        result += f", floor {duration(moved / self._ceilings.moved)}"
         return Row(f"decode of {count} at length {self._length}", result)
 
     def _sleep(self) -> Iterator[Row]:
         runner, footprint = self._runner, self._runner.footprint
         before = self._whole_prompt()
-        held, used = self._model.arena.size, self._memory_used()
+        held, used = self._model.arena.size, memory_used(on_gpu=self._on_gpu)
         runner.resize(footprint.overhead)
-        returned = used - self._memory_used()
-        result = f"returns {format_size(max(returned, 0))} of {format_size(held)}"
-        yield Row("sleep", result, returned >= 0.9 * held)
-
-        times = time_swap(runner, 0, REPEATS, on_gpu=self._on_gpu)
+        returned = used - memory_used(on_gpu=self._on_gpu)
+        result = f"{format_size(max(returned, 0))} of {format_size(held)}"
+        yield Row("sleep returns the memory", result, returned >= 0.9 * held)
+        runner.resize(footprint.minimum)
         yield Row("same logits after a wake", "bit for bit", torch.equal(before, self._whole_prompt()))
-        copy = f"plain {'pinned ' if self._on_gpu else ''}copy of {format_size(times.moved)}"
-        yield Row(copy, f"{times.plain * 1e3:.1f} ms, {times.moved / times.plain / 1e9:.1f} GB/s")
-        for name, seconds in (("wake", times.wake), ("swap: a sleep and a wake", times.sleep + times.wake)):
-            yield Row(name, f"{seconds * 1e3:.1f} ms, {seconds / times.plain:.2f} times a plain copy")
-        yield Row("target", "a swap within 1.15 times" if self._on_gpu else "a wake within 1.3 times")
 
     def _whole_prompt(self) -> Tensor:
         return self._model.logits([Piece(self._prompt, 0, self._table(0), Sampling())]).cpu()
@@ -132,17 +115,5 @@ class Checks:
     def _close(self, name: str, error: float) -> Row:
         return Row(name, f"off by {error:.1e}", error <= TOLERANCE[self._model.decoder.cache.dtype])
 
-    def _memory_used(self) -> int:
-        if self._on_gpu:
-            free, total = torch.cuda.mem_get_info()
-            return total - free
-        return anonymous_memory()
-
     def _median(self, work: Callable[[], object]) -> float:
-        return statistics.median(timed(work, on_gpu=self._on_gpu) for _ in range(REPEATS))
-
-
-def anonymous_memory() -> int:
-    """This process's RssAnon."""
-    (kibibytes,) = re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+        return median_time(work, on_gpu=self._on_gpu)

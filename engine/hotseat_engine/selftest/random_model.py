@@ -1,17 +1,23 @@
 """Makes a model of any shape on the spot, from random numbers."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from hotseat_engine.contract import DeviceKind
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.models.footprint import estimate
-from hotseat_engine.models.layout import stored_shapes
+from hotseat_engine.models.layout import layout, stored_shapes
 from hotseat_engine.models.rope import rope_from
 from hotseat_engine.models.spec import Attention, DType, Layer, Mlp, ModelSpec
 from hotseat_engine.models.weights import TORCH_DTYPES
+
+# A large matrix repeats this many numbers. It is prime, so that no two rows are alike.
+_PERIOD = 1_048_573
 
 
 def llama_shaped(
@@ -39,15 +45,28 @@ def llama_shaped(
 
 
 def write_weights(spec: ModelSpec, folder: Path) -> list[str]:
-    """Matrices keep their input's scale, so that activations stay near 1 at any depth."""
-    random = torch.Generator().manual_seed(0)
-    tensors = {}
-    for name, shape in stored_shapes(spec).items():
-        noise = torch.randn(shape, generator=random)
-        values = 1 + noise / 10 if len(shape) == 1 else noise / shape[-1] ** 0.5
-        tensors[name] = values.to(TORCH_DTYPES[spec.dtype])
+    random, dtype = torch.Generator().manual_seed(0), TORCH_DTYPES[spec.dtype]
+    tensors = {name: _weight(shape, dtype, random) for name, shape in stored_shapes(spec).items()}
     save_file(tensors, folder / "model.safetensors")
     return [str(folder / "model.safetensors")]
+
+
+def random_parts(spec: ModelSpec) -> Iterator[tuple[int, Tensor]]:
+    """A weight image that needs no checkpoint, and so no disk."""
+    random = torch.Generator().manual_seed(0)
+    for weight, offset in layout(spec).weights:
+        dtype = TORCH_DTYPES[weight.dtype]
+        given = torch.tensor(weight.constants, dtype=dtype)
+        values = given if weight.constants else _weight(weight.shape, dtype, random)
+        yield offset, values.flatten().view(torch.uint8)
+
+
+def _weight(shape: tuple[int, ...], dtype: torch.dtype, random: torch.Generator) -> Tensor:
+    """Matrices keep their input's scale, so that activations stay near 1 at any depth."""
+    count = math.prod(shape)
+    noise = torch.randn(min(count, _PERIOD), generator=random)
+    values = 1 + noise / 10 if len(shape) == 1 else noise / shape[-1] ** 0.5
+    return values.to(dtype).repeat(-(-count // _PERIOD))[:count].view(shape)
 
 
 def setup_for(

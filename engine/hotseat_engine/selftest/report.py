@@ -1,52 +1,115 @@
-"""Loads the selftest's model, and prints its table a row at a time, so that a crash shows where it was."""
+"""Chooses the selftest's sizes for a device, and runs its parts in order."""
 
-import tempfile
+from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
 
+from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
-from hotseat_engine.selftest.checks import REPEATS, Checks, Row
-from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.weights import TORCH_DTYPES
+from hotseat_engine.selftest import gauges
+from hotseat_engine.selftest.checks import Checks
+from hotseat_engine.selftest.kernel_rows import Ceilings, kernel_rows
+from hotseat_engine.selftest.loads import Sizes
+from hotseat_engine.selftest.random_model import llama_shaped, random_parts, setup_for
+from hotseat_engine.selftest.swap import swap_rows
+from hotseat_engine.selftest.table import Row
 from hotseat_engine.worker.runner import Runner
+from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.sizes import format_size
 
-# Four layers of an 8B model on a GPU, and eight of a 135M one on the CPU.
-GPU_MODEL = llama_shaped(
-    "bfloat16", vocab=49152, hidden=4096, inner=14336, layers=4, heads=32, kv_heads=8, head_dim=128
+
+@dataclass(frozen=True)
+class Scale:
+    kernels: Sizes
+    model: ModelSpec
+    length: int
+    sequences: int
+
+
+# The shape of Llama 3 8B on a GPU, and eight layers of a 135M model on the CPU.
+ON_GPU = Scale(
+    Sizes(),
+    llama_shaped(
+        "bfloat16", vocab=128256, hidden=4096, inner=14336, layers=32, heads=32, kv_heads=8, head_dim=128
+    ),
+    length=1024,
+    sequences=128,
 )
-CPU_MODEL = llama_shaped(
-    "bfloat16", vocab=16384, hidden=576, inner=1536, layers=8, heads=9, kv_heads=3, head_dim=64
+ON_CPU = Scale(
+    Sizes(tokens=64, sequences=4, hidden=576, inner=1536, experts=16, expert_hidden=576, expert_inner=128),
+    llama_shaped("bfloat16", vocab=16384, hidden=576, inner=1536, layers=8, heads=9, kv_heads=3, head_dim=64),
+    length=128,
+    sequences=16,
 )
-LIMITS = {"max_model_len": 256, "max_num_seqs": 16, "max_batch_tokens": 256}
 
 
 def selftest(device: str | None) -> bool:
     """Whether every check passed. With no device named, it takes the first GPU, or else the CPU."""
-    device = device or ("cuda:0" if torch.cuda.is_available() else "cpu")
-    spec = CPU_MODEL if device == "cpu" else GPU_MODEL
-    print(
-        f"A random {spec.dtype} model of {spec.layers} layers, {spec.hidden_size} wide, on {device} with "
-        f"torch {torch.__version__}. Times are medians of {REPEATS}.",
-        flush=True,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        setup = setup_for(spec, write_weights(spec, Path(folder)), device, **LIMITS)
-        try:
-            runner = Runner(setup)
-        except Unservable as error:
-            return _show(Row("start", str(error), passed=False))
-    if device == "cpu":
-        _show(Row("device", f"{torch.get_num_threads()} threads; Triton kernels and graphs need a GPU"))
-    else:
-        _show(Row("device", torch.cuda.get_device_name()))
-    with closing(runner):
-        failures = sum(not _show(row) for row in Checks(setup, runner).rows())
+    failures = 0
+    for row in _rows(device or ("cuda:0" if torch.cuda.is_available() else "cpu")):
+        print(row, flush=True)
+        failures += row.passed is False
     print(f"Checks failed: {failures}." if failures else "All checks passed.")
     return not failures
 
 
-def _show(row: Row) -> bool:
-    verdict = {True: "ok", False: "FAIL", None: ""}[row.passed]
-    print(f"{verdict:<5} {row.name:<40} {row.result}", flush=True)
-    return row.passed is not False
+def _rows(name: str) -> Iterator[Row]:
+    try:
+        yield from _on_cpu() if name == "cpu" else _on_gpu(name)
+    except Unservable as error:
+        yield Row("start", str(error), passed=False)
+
+
+def _on_cpu() -> Iterator[Row]:
+    yield Row("device", f"{torch.get_num_threads()} CPU threads; Triton kernels and graphs need a GPU")
+    yield from _on(torch.device("cpu"), ON_CPU, _setup(ON_CPU, ON_CPU.model, "cpu"))
+
+
+def _on_gpu(name: str) -> Iterator[Row]:
+    from hotseat_engine.worker.gpu import find_gpu
+
+    device = torch.device("cuda", find_gpu(name))
+    torch.cuda.set_device(device.index)
+    yield Row("device", torch.cuda.get_device_name())
+    # Each of the two processes pins the weights.
+    free, host = torch.cuda.mem_get_info()[0], default_cpu_memory() // 2
+    setup = _setup(ON_GPU, ON_GPU.model, name)
+    while len(layers := setup.spec.layers) > 1 and (
+        setup.footprint.maximum + setup.footprint.overhead > free or setup.footprint.weights > host
+    ):
+        setup = _setup(ON_GPU, replace(setup.spec, layers=layers[:-1]), name)
+    yield from _on(device, ON_GPU, setup)
+
+
+def _on(device: torch.device, scale: Scale, setup: Setup) -> Iterator[Row]:
+    spec, dtype = setup.spec, TORCH_DTYPES[setup.spec.dtype]
+    yield Row("method", f"torch {torch.__version__}, {spec.dtype}, medians of {gauges.REPEATS}")
+    ceilings = Ceilings.of(scale.kernels, dtype, device)
+    copy, product = f"{ceilings.moved / 1e9:.0f} GB/s", f"{ceilings.operations / 1e12:.3g} TFLOP/s"
+    yield Row("floors", f"a copy moves {copy}, and a matrix product does {product}")
+    yield Row("kernels", f"a prefill of {scale.kernels.tokens}, and {scale.kernels.sequences} such decodes")
+    yield from kernel_rows(scale.kernels, dtype, device, ceilings)
+    if device.type == "cuda":
+        # The runner caps the allocator, and would count this cache as its own.
+        torch.cuda.empty_cache()
+    layers = f"{len(spec.layers)} of {len(scale.model.layers)} layers"
+    yield Row("random model", f"{format_size(setup.footprint.weights)}: {layers}, {spec.hidden_size} wide")
+    with closing(Runner(setup, parts=random_parts(spec))) as runner:
+        yield from Checks(setup, runner, ceilings).rows()
+        yield from swap_rows(setup, runner)
+
+
+def _setup(scale: Scale, spec: ModelSpec, device: str) -> Setup:
+    return setup_for(
+        spec,
+        [],
+        device,
+        max_model_len=scale.length,
+        max_num_seqs=scale.sequences,
+        max_batch_tokens=scale.length,
+    )

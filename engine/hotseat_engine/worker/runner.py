@@ -13,6 +13,7 @@ from hotseat_engine.core.messages import WRONG_NUMBERS
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import Arena, OutOfMemory
+from hotseat_engine.memory.image import Parts
 from hotseat_engine.models.collectives import ALONE as NO_OTHERS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
@@ -32,12 +33,14 @@ class Runner:
     Where there are `peers`, every rank makes the same calls in the same order, and gets the same answers.
     """
 
-    def __init__(self, setup: Setup, peers: Peers = ALONE) -> None:
+    def __init__(self, setup: Setup, peers: Peers = ALONE, parts: Parts | None = None) -> None:
+        """`parts` are weights to take in place of the checkpoint's."""
         limit_threads(ranks=peers.count)
         self._peers = peers
         estimate = setup.footprint
         self._device = open_device(setup.device)
-        image = self._device.image(setup, image_parts(setup.spec, setup.weight_files, setup.drafter_files))
+        parts = parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files)
+        image = self._device.image(setup, parts)
         self._host_pool = (
             self._device.host_pool(estimate.host_kv)
             if estimate.host_kv

@@ -8,7 +8,7 @@ import pytest
 
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.host import HostBacking
-from hotseat_engine.selftest.checks import anonymous_memory
+from hotseat_engine.selftest.gauges import anonymous_memory
 from tests.standins.cuda_process import exit_code, in_cuda_process
 
 CHUNK = 2**21

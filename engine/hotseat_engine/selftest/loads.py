@@ -1,0 +1,163 @@
+"""Work for each kernel at the shapes of real models, large enough to time, with the least that it needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.models.footprint import BLOCK_SIZE
+from hotseat_kernels.interface import Paging, Recurrence
+from hotseat_kernels.trials import Trial
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    kv: int
+    size: int
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Granite 8B's dense layers, each of Gemma 4 31B's kinds of attention, and Qwen3-Next's layers."""
+
+    # Of a prefill, and of each of the `sequences` that decode.
+    tokens: int = 4096
+    sequences: int = 64
+    hidden: int = 4096
+    inner: int = 12800
+    heads: dict[str, Heads] = field(
+        default_factory=lambda: {
+            "Granite": Heads(32, 8, 128),
+            "Gemma sliding": Heads(32, 16, 256, window=1024),
+            "Gemma full": Heads(32, 4, 512),
+            "Qwen3-Next": Heads(16, 2, 256),
+        }
+    )
+    # `kv` counts its key heads.
+    delta: Heads = Heads(32, 16, 128)
+    experts: int = 512
+    top_k: int = 10
+    expert_hidden: int = 2048
+    expert_inner: int = 512
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    run: Trial
+    # Bytes that it must read or write, and operations in matrix products.
+    moved: int
+    operations: int = 0
+    # What a run changes and the next one would read.
+    state: Tensor | None = None
+
+
+class Loads:
+    def __init__(self, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> None:
+        self._sizes, self._dtype, self._device = sizes, dtype, device
+
+    def __iter__(self) -> Iterator[Load]:
+        sizes = self._sizes
+        yield self._add_norm()
+        yield self._gate()
+        yield self._rope_write(next(iter(sizes.heads.values())))
+        for model, heads in sizes.heads.items():
+            yield self.attention(f"decode attention, {model}", heads, sizes.sequences, 1)
+            yield self.attention(f"prefill attention, {model}", heads, 1, sizes.tokens)
+        for step, sequences, each in (("decode", sizes.sequences, 1), ("prefill", 1, sizes.tokens)):
+            yield self.experts(f"experts, {step}", sequences * each)
+            yield self.delta_rule(f"delta_rule, {step}", sequences, each)
+
+    def _add_norm(self) -> Load:
+        x, update = self._normal(2, self._sizes.tokens, self._sizes.hidden)
+        scales = self._normal(self._sizes.hidden)
+        return Load("add_norm", lambda kernels: kernels.add_norm(x, update, 1.0, scales, 1e-5), 4 * x.nbytes)
+
+    def _gate(self) -> Load:
+        gate_up = self._normal(self._sizes.tokens, 2 * self._sizes.inner)
+        return Load("gate", lambda kernels: [kernels.gate(gate_up, "silu")], gate_up.nbytes * 3 // 2)
+
+    def _rope_write(self, heads: Heads) -> Load:
+        tokens = self._sizes.tokens
+        qkv = self._normal(tokens, (heads.count + 2 * heads.kv) * heads.size)
+        angles = self._normal(tokens, heads.size // 2).float()
+        rotation, rows = (angles.cos(), angles.sin()), self._shuffled(tokens)
+        keys, values = self._normal(2, tokens, heads.kv, heads.size)
+        return Load(
+            "rope_write",
+            lambda kernels: [kernels.rope_write(qkv, rotation, None, keys, values, rows)],
+            2 * qkv.nbytes,
+        )
+
+    def attention(self, name: str, heads: Heads, sequences: int, each: int) -> Load:
+        """`each` tokens at the end of each sequence."""
+        length = self._sizes.tokens
+        blocks, starts = -(-length // BLOCK_SIZE), torch.arange(sequences + 1, device=self._device)
+        cache = self._normal(sequences * blocks * 2 * BLOCK_SIZE, heads.kv, heads.size)
+        paging = Paging(
+            lengths=starts.new_full((sequences,), length),
+            query_starts=starts * each,
+            table_starts=starts[:-1] * blocks,
+            tables=self._shuffled(sequences * blocks),
+            decodes=sequences if each == 1 else 0,
+            longest_query=each,
+            block_size=BLOCK_SIZE,
+            block_stride=2 * BLOCK_SIZE,
+            window=heads.window,
+        )
+        queries = self._normal(sequences * each, heads.count, heads.size)
+        seen = [min(stop + 1, heads.window or length) for stop in range(length - each, length)]
+        rows = sequences * min(seen[0] + each - 1, length)
+        return Load(
+            name,
+            lambda kernels: [
+                kernels.attention(paging)(queries, cache, cache[BLOCK_SIZE:], heads.size**-0.5, 0.0)
+            ],
+            2 * queries.nbytes + 2 * rows * cache[0].nbytes,
+            4 * sequences * sum(seen) * heads.count * heads.size,
+        )
+
+    def experts(self, name: str, tokens: int) -> Load:
+        sizes = self._sizes
+        count, hidden, inner = sizes.experts, sizes.expert_hidden, sizes.expert_inner
+        gate_up = self._normal(count, 2 * inner, hidden).mul_(hidden**-0.5)
+        down, x = self._normal(count, hidden, inner).mul_(inner**-0.5), self._normal(tokens, hidden)
+        shares, chosen = self._normal(tokens, count).topk(sizes.top_k)
+        return Load(
+            name,
+            lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, "silu")],
+            2 * x.nbytes + len(set(chosen.flatten().tolist())) * 3 * down[0].nbytes,
+            6 * chosen.numel() * hidden * inner,
+        )
+
+    def delta_rule(self, name: str, sequences: int, each: int) -> Load:
+        heads, starts = self._sizes.delta, torch.arange(sequences + 1, device=self._device)
+        rows, tokens = heads.count * heads.size, sequences * each
+        qkv = self._normal(tokens, 2 * heads.kv * heads.size + rows)
+        gates = self._normal(tokens, 2, heads.count).float().sigmoid()
+        states = self._normal(sequences * rows, heads.size).float()
+        step = Recurrence(
+            query_starts=starts * each,
+            starts=starts.new_ones(sequences),
+            replays=starts.new_zeros(sequences),
+            drafts=starts.new_zeros(sequences),
+            tables=self._shuffled(sequences).unsqueeze(1),
+            tokens=tokens,
+            spare=0,
+            block_stride=rows,
+        )
+        return Load(
+            name,
+            lambda kernels: [kernels.delta_rule(step)(qkv, gates, states, 0, heads.kv)],
+            2 * states.nbytes + qkv.nbytes + tokens * rows * qkv.itemsize,
+            state=states,
+        )
+
+    def _shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, device=self._device)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self._dtype, device=self._device)
