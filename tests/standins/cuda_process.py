@@ -20,6 +20,14 @@ import pytest
 
 from tests.standins import libcuda
 
+_PRELOADED = [
+    "torch._dynamo",
+    "pytest",
+    "tests.standins.interpreter",
+    "hotseat_engine.worker.gpu",
+    "tests.engine.tiny",
+]
+
 
 @functools.cache
 def _context():
@@ -29,7 +37,7 @@ def _context():
     atexit.register(shutil.rmtree, folder)
     libcuda.build(folder)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "triton", "pytest", "cuda.bindings.driver"])
+    context.set_forkserver_preload(_PRELOADED)
     path = os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")]))
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1", LD_LIBRARY_PATH=path, OMP_NUM_THREADS="1"):
         multiprocessing.forkserver.ensure_running()

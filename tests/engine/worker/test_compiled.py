@@ -36,13 +36,9 @@ def resources(kernel, folder):
 def test_kernels_compile_within_shared_memory_and_without_spills(name, capability, tmp_path):
     with compiled_for(capability) as kernels:
         warm_up(meta_model(SPECS[name]))
-    names = sorted(kernel.name for kernel in kernels.values())
-    dense = ["_add_norm", "_decode", "_gate", "_merge", "_prefill", "_rope_write"]
-    assert names == (
-        sorted([*dense * 2, "_delta_rule", "_grouped", "_grouped"])
-        if name == "every kind of layer"
-        else dense
-    )
+    dense = {"_add_norm", "_decode", "_gate", "_merge", "_prefill", "_rope_write"}
+    sparse = {"_delta_rule", "_grouped"} if name == "qwen3-next" else set()
+    assert {kernel.name for kernel in kernels.values()} == dense | sparse
     for kernel in kernels.values():
         used = resources(kernel, tmp_path)
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name
@@ -50,7 +46,7 @@ def test_kernels_compile_within_shared_memory_and_without_spills(name, capabilit
         assert not re.search(r"mma\S*tf32", kernel.asm["ptx"]), kernel.name
 
 
-@pytest.mark.parametrize("name", ["heads-of-80-no-rope", "every kind of layer"])
+@pytest.mark.parametrize("name", SPECS)
 def test_a_warmed_model_compiles_nothing_while_it_serves(name):
     model = meta_model(SPECS[name])
     model.kernels = FUSED
