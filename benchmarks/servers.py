@@ -1,4 +1,4 @@
-"""Hotseat and its peers on loopback, each with room for one of two copies of SmolLM2-135M in bfloat16."""
+"""Hotseat and its peers on loopback, with SmolLM2-135M in bfloat16. Of two copies, each has room for one."""
 
 import contextlib
 import io
@@ -34,10 +34,10 @@ def _get(server, path):
 
 
 @contextlib.contextmanager
-def hotseat(folder, **spec):
+def hotseat(folder, names=NAMES, device="cpu:400Mi", **spec):
     file = folder / "models.yaml"
     file.write_text(
-        yaml.safe_dump_all(manifest(name, model=SMOL_135M, maxModelLen=LENGTH, **spec) for name in NAMES)
+        yaml.safe_dump_all(manifest(name, model=SMOL_135M, maxModelLen=LENGTH, **spec) for name in names)
     )
 
     def awake():
@@ -45,8 +45,10 @@ def hotseat(folder, **spec):
         return [each["name"] for each in models if each["replicas"][0]["state"] in ("Awake", "Dozing")]
 
     with contextlib.ExitStack() as stack:
-        up = stack.enter_context(serving(folder, "hotseat", "up", "-f", file, "--device=cpu:400Mi"))
-        up.wait_until(lambda: [each["ready"] for each in _get(up, "/status")["models"]] == [True, True])
+        up = stack.enter_context(serving(folder, "hotseat", "up", "-f", file, f"--device={device}"))
+        up.wait_until(
+            lambda: [each["ready"] for each in _get(up, "/status")["models"]] == [True] * len(names)
+        )
         yield Subject(up, awake)
         # It prints its log as it ends, which is of use only after an error.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -70,18 +72,29 @@ def llama_cpp(folder, program, ggufs, more_flags=()):
 
 
 @contextlib.contextmanager
-def ollama(folder, program, ggufs, *, chat):
+def llama_cpp_alone(folder, program, ggufs, *, slots, threads):
+    """One model, and no router in front of it."""
+    (gguf,), port = ggufs, free_port()
+    flags = ["--host", "127.0.0.1", "--port", port, "--model", gguf, "--alias", NAMES[0], "--offline"]
+    flags += ["--parallel", slots, "--ctx-size", slots * LENGTH, "--threads", threads]
+    with _peer(folder / "llama.log", port, [program, *flags], {"LLAMA_CACHE": str(folder)}) as server:
+        yield Subject(server, lambda: NAMES[:1])
+
+
+@contextlib.contextmanager
+def ollama(folder, program, ggufs, *, chat, slots=1, threads=THREADS):
     port = free_port()
     environment = {"HOME": str(folder), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
     environment |= {"OLLAMA_MODELS": str(folder / "ollama"), "OLLAMA_MAX_LOADED_MODELS": "1"}
+    environment["OLLAMA_NUM_PARALLEL"] = str(slots)
 
     def loaded():
         return [each["name"].partition(":")[0] for each in _get(server, "/api/ps")["models"]]
 
     with _peer(folder / "ollama.log", port, [program, "serve"], environment) as server:
-        for name, gguf in zip(NAMES, ggufs, strict=True):
+        for name, gguf in zip(NAMES, ggufs, strict=False):
             lines = [f"FROM {gguf.resolve()}", f"SYSTEM {SYSTEM}" if chat else "TEMPLATE {{ .Prompt }}"]
-            lines += [f"PARAMETER num_ctx {LENGTH}", f"PARAMETER num_thread {THREADS}"]
+            lines += [f"PARAMETER num_ctx {LENGTH}", f"PARAMETER num_thread {threads}"]
             (folder / "Modelfile").write_text("\n".join(lines))
             command = [program, "create", name, "-f", folder / "Modelfile"]
             subprocess.run(command, env=os.environ | environment, check=True, capture_output=True)
