@@ -1,17 +1,25 @@
 """Expert products in plain torch, one expert after another. It reads their counts on the host."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hotseat_kernels.gate_twin import gate
-from hotseat_kernels.interface import Activation
+from hotseat_kernels.interface import Activation, Product
+from hotseat_kernels.linear_twin import linear
 
 
 def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, shares: Tensor, activation: Activation
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    activation: Activation,
+    linear: Product = linear,
+    gate: Callable[[Tensor, Activation], Tensor] = gate,
 ) -> Tensor:
     tokens, top_k = chosen.shape
     ranked, order = chosen.flatten().sort()

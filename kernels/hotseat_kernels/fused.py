@@ -6,9 +6,11 @@ from hotseat_kernels.delta_rule import DeltaRule
 from hotseat_kernels.experts import experts
 from hotseat_kernels.gate import gate
 from hotseat_kernels.interface import Kernels
+from hotseat_kernels.linear_twin import linear
 from hotseat_kernels.rope_write import rope_write
 
 FUSED = Kernels(
+    linear=linear,
     add_norm=add_norm,
     norm=norm,
     gate=gate,

@@ -6,7 +6,7 @@ of its table. Other rows may be unmapped or hold NaN, so nothing may be computed
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, Protocol
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Paging:
+class Sequences:
     """A step's sequences: first `decodes` of one token each, then the prefills. All tensors are int64."""
 
     # [sequences]: the positions in the cache, this step's included.
@@ -26,6 +26,16 @@ class Paging:
     tables: Tensor
     decodes: int
     longest_query: int
+
+    def paging(self, block_size: int, block_stride: int, window: int) -> "Paging":
+        own = {field.name: getattr(self, field.name) for field in fields(Sequences)}
+        return Paging(**own, block_size=block_size, block_stride=block_stride, window=window)
+
+
+@dataclass(frozen=True)
+class Paging(Sequences):
+    """Those sequences, as one kind of layer finds them in the cache."""
+
     block_size: int
     block_stride: int
     # A token sees this many positions, its own included. 0: all.
@@ -80,6 +90,11 @@ class HeadNorms:
     values: bool
 
 
+class Product(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[tokens, inputs] times [outputs, inputs], as [tokens, outputs]."""
+
+
 class AddNorm(Protocol):
     def __call__(
         self, residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float
@@ -131,6 +146,7 @@ class DeltaRule(Protocol):
 
 @dataclass(frozen=True)
 class Kernels:
+    linear: Product
     add_norm: AddNorm
     # The RMS norm along the last axis, given its weight and epsilon. Any norm's weight may be float32.
     norm: Callable[[Tensor, Tensor, float], Tensor]

@@ -6,9 +6,11 @@ from hotseat_kernels.delta_rule_twin import DeltaRule
 from hotseat_kernels.experts_twin import experts
 from hotseat_kernels.gate_twin import gate
 from hotseat_kernels.interface import Kernels
+from hotseat_kernels.linear_twin import linear
 from hotseat_kernels.rope_write_twin import rope_write
 
 TWINS = Kernels(
+    linear=linear,
     add_norm=add_norm,
     norm=norm,
     gate=gate,

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.layers.linear import Embedding, Head
@@ -37,6 +36,7 @@ class Drafter:
             else:
                 # It asks from that token's position, which has no KV yet.
                 inputs = replace(inputs, positions=inputs.positions + 1)
-            x = linear(torch.cat((x, states), dim=1), tensors["entry"])
+            x = kernels.linear(torch.cat((x, states), dim=1), tensors["entry"])
         hidden = self.stack(x, Step(inputs, kernels)).index_select(0, inputs.picks)
-        return self._head(hidden), linear(hidden, tensors["exit"]) if spec.role == "assistant" else hidden
+        state = kernels.linear(hidden, tensors["exit"]) if spec.role == "assistant" else hidden
+        return self._head(hidden, kernels), state

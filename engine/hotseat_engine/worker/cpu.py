@@ -1,6 +1,7 @@
 """The CPU as a device: a host arena, an image in a file, and as many threads as may run."""
 
 import contextlib
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -14,7 +15,11 @@ from hotseat_engine.core.setup import Setup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
 from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
 from hotseat_engine.worker.collectives import Gloo
+from hotseat_engine.worker.graphs import padding
 from hotseat_engine.worker.model import Model
+from hotseat_kernels.twins import TWINS
+
+log = logging.getLogger(__name__)
 
 
 class Cpu:
@@ -40,7 +45,7 @@ class Cpu:
         return host_memory(size)
 
     def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
-        return setup.footprint, None
+        return setup.footprint, _compile_kernels(model) if setup.spec.dtype == "bfloat16" else None
 
     def verify(self, model: Model) -> None:
         """A plain copy needs no proof, and a probe would take longer than the wake."""
@@ -53,6 +58,22 @@ class Cpu:
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _compile_kernels(model: Model) -> Problem | None:
+    """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
+    try:
+        # Imported late, so that no other worker loads LLVM.
+        from hotseat_kernels.cpu.compiled import COMPILED
+
+        model.kernels = COMPILED
+        # So that the first request does not wait for the compiler.
+        model.logits([padding(1)])
+    except Exception as error:
+        model.kernels, outcome = TWINS, "serving with plain torch, without compiled kernels"
+        log.warning("%s", outcome, exc_info=error)
+        return Problem("KernelsFailed", f"{outcome}: {error}")
+    return None
 
 
 def limit_threads(root: Path = Path("/"), ranks: int = 1) -> None:

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.cpu.compiled import COMPILED
 from hotseat_kernels.trials import distance
 from tests.engine.references import TINY_MODELS, save_tiny
 from tests.engine.tiny import GREEDY, generate, on_ranks, prompts, setup_of
@@ -88,6 +89,16 @@ def test_weights_are_converted_to_the_asked_type(name, dtype, tolerance, saved):
     (logits,) = on_ranks(setup_of(folder, dtype), logits_at_cuts)
     assert logits.dtype == getattr(torch, dtype)
     assert distance([logits], [expected]) < tolerance
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "gemma 4 with experts and eyes"])
+def test_logits_equal_transformers_through_the_kernels_compiled_for_the_cpu(name, saved):
+    def work(model):
+        model.kernels = COMPILED
+        return logits_at_cuts(model)
+
+    folder, expected = saved(name)
+    assert distance(on_ranks(setup_of(folder), work), [expected]) < 1e-4
 
 
 def download(name):

@@ -1,10 +1,17 @@
-"""How many threads a worker takes."""
+"""How many threads a worker takes, and which kernels."""
 
+import sys
 from unittest import mock
 
 import pytest
+import torch
 
+from hotseat_engine.core.batch import Piece
 from hotseat_engine.worker.cpu import limit_threads
+from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.trials import TOLERANCE, distance
+from hotseat_kernels.twins import TWINS
+from tests.engine.tiny import GREEDY, prompts, tiny_setup
 
 
 @pytest.mark.parametrize(
@@ -36,3 +43,18 @@ def test_threads_stay_within_the_cgroups_quota(cgroup, files, threads, tmp_path,
         monkeypatch.setenv("OMP_NUM_THREADS", "7")
         limit_threads(tmp_path)
     set_threads.assert_called_once_with(threads)
+
+
+def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_twins(tmp_path, monkeypatch):
+    setup = tiny_setup(tmp_path, dtype="bfloat16")
+    compiled = Runner(setup)
+    assert compiled.model.kernels is not TWINS
+    assert compiled.problem is None
+
+    monkeypatch.setitem(sys.modules, "hotseat_kernels.cpu.compiled", None)
+    plain = Runner(setup)
+    assert plain.model.kernels is TWINS
+    assert plain.problem.reason == "KernelsFailed"
+
+    pieces = [Piece(*prompts(11), 0, [1], GREEDY)]
+    assert distance([compiled.logits(pieces)], [plain.logits(pieces)]) < TOLERANCE[torch.bfloat16]

@@ -8,7 +8,7 @@ from hotseat_engine.models.block_plan import BlockPlan
 from hotseat_engine.models.layers.linear import Linear, Tensors
 from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.spec import Attention
-from hotseat_kernels.interface import Attend, HeadNorms, Paging, Rotation
+from hotseat_kernels.interface import Attend, HeadNorms, Rotation
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,16 @@ class AttentionLayer:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         """This rank's term of the update."""
-        spec, pages = self.spec, self.pages
+        spec, pages, kernels = self.spec, self.pages, step.kernels
         rotation = step.once(("rotation", id(self.frequencies)), self._rotation)
         rows = step.once(("rows", pages.block_stride), pages.rows) if spec.reads is None else None
         attend = step.once(("attention", pages.block_stride, spec.window), self._attention)
-        queries = step.kernels.rope_write(self._qkv(x), rotation, self.norms, pages.keys, pages.values, rows)
+        qkv = self._qkv(x, kernels)
+        queries = kernels.rope_write(qkv, rotation, self.norms, pages.keys, pages.values, rows)
         attended = attend(queries, pages.keys, pages.values, spec.scale, spec.cap).flatten(1)
-        return self._out(attended.mul_(self._gates(x).sigmoid_()) if self._gates else attended)
+        if self._gates:
+            attended.mul_(self._gates(x, kernels).sigmoid_())
+        return self._out(attended, kernels)
 
     def _rotation(self, step: Step) -> Rotation | None:
         if self.frequencies is None:
@@ -56,16 +59,5 @@ class AttentionLayer:
         return angles.cos(), angles.sin()
 
     def _attention(self, step: Step) -> Attend:
-        inputs = step.inputs
-        paging = Paging(
-            lengths=inputs.lengths,
-            query_starts=inputs.query_starts,
-            table_starts=inputs.table_starts,
-            tables=inputs.tables,
-            decodes=inputs.decodes,
-            longest_query=inputs.longest_query,
-            block_size=self.pages.block_size,
-            block_stride=self.pages.block_stride,
-            window=self.spec.window,
-        )
+        paging = step.inputs.paging(self.pages.block_size, self.pages.block_stride, self.spec.window)
         return step.kernels.attention(paging)

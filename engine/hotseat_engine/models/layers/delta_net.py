@@ -89,7 +89,7 @@ class DeltaNetLayer:
             channels + 2 * self.heads,
             plan.input_rows * plan.width,
         )
-        entered = self._entry(x)
+        entered = self._entry(x, step.kernels)
         recent = states.index_select(0, homes).view(-1, room)[:, :width].to(x.dtype)
         inputs = torch.cat((x.new_zeros(1, width), entered[:, :width], recent))
         kept = pad(inputs.index_select(0, history.kept).float(), (0, room - width))
@@ -104,4 +104,4 @@ class DeltaNetLayer:
         qkv, gates = silu(convolved).to(x.dtype), torch.stack((keep, b.sigmoid()), dim=1)
         read = history.delta_rule(qkv, gates, states, plan.first_matrix_row(self._index), self.key_heads)
         normed = step.kernels.norm(read, self.head_norm, self._eps).flatten(1)
-        return self._out(normed.mul_(silu(entered[:, width:])))
+        return self._out(normed.mul_(silu(entered[:, width:])), step.kernels)

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.layers.linear import Linear, Tensors
@@ -17,8 +16,8 @@ class MlpLayer:
         self._opening = tensors.get("opening")
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        out = self.down(kernels.gate(self._gate_up(x), self._activation))
-        return out if self._opening is None else out.mul_(linear(x, self._opening).sigmoid_())
+        out = self.down(kernels.gate(self._gate_up(x, kernels), self._activation), kernels)
+        return out if self._opening is None else out.mul_(kernels.linear(x, self._opening).sigmoid_())
 
 
 class ExpertsLayer:
@@ -50,13 +49,13 @@ class Feed:
         if mlp and experts and self._model.sandwich_norms:
             return self._side_by_side(x, mlp(normed, kernels), experts, kernels)
         terms = [mlp(normed, kernels)] if mlp else []
-        terms += [experts(normed, experts.router(normed), kernels)] if experts else []
+        terms += [experts(normed, experts.router(normed, kernels), kernels)] if experts else []
         return self._sum(sum(terms[1:], terms[0]))
 
     def _side_by_side(self, x: Tensor, dense: Tensor, experts: ExpertsLayer, kernels: Kernels) -> Tensor:
         def norm(values: Tensor, name: str) -> Tensor:
             return kernels.norm(values, self._tensors[name], self._model.norm_eps)
 
-        scores = experts.router(norm(x, "router_norm").mul_(x.shape[1] ** -0.5))
+        scores = experts.router(norm(x, "router_norm").mul_(x.shape[1] ** -0.5), kernels)
         sparse = experts(norm(x, "experts_norm"), scores, kernels)
         return norm(self._sum(dense), "after_mlp").add_(norm(self._sum(sparse), "after_experts"))

@@ -8,28 +8,18 @@ from torch.nn.functional import embedding
 
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.spec import ModelSpec
+from hotseat_kernels.interface import Kernels
+from hotseat_kernels.twins import TWINS
 
 Tensors = Mapping[str, Tensor]
-
-# A CPU without bfloat16 instructions takes as long for each further row of a product as for the first.
-_WIDENED = set() if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {torch.bfloat16}
-_WIDEN_FROM_ROWS, _WIDEN_AT_ONCE = 8, 2**20
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not x.is_cpu or x.dtype not in _WIDENED or len(x) < _WIDEN_FROM_ROWS:
-        return torch.nn.functional.linear(x, weight, bias)
-    wide, parts = x.float(), torch.split(weight, max(_WIDEN_AT_ONCE // weight.shape[1], 1))
-    product = torch.cat([wide @ part.float().T for part in parts], dim=-1)
-    return (product if bias is None else product.add_(bias)).to(x.dtype)
 
 
 class Linear:
     def __init__(self, tensors: Tensors, name: str) -> None:
         self.weight, self._bias = tensors[name], tensors.get(f"{name}.bias")
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self._bias)
+    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return kernels.linear(x, self.weight, self._bias)
 
 
 class Embedding:
@@ -53,8 +43,8 @@ class Head:
         self._spec, self._collectives = spec, collectives
         self._weight = tensors["embedding" if spec.tied_embeddings else "head"]
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        spec, logits = self._spec, linear(hidden, self._weight)
+    def __call__(self, hidden: Tensor, kernels: Kernels = TWINS) -> Tensor:
+        spec, logits = self._spec, kernels.linear(hidden, self._weight)
         if spec.shard.ranks > 1:
             if not len(hidden):
                 return logits.new_empty(0, spec.vocab_size)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hotseat_engine.models.block_plan import BlockPlan
 from hotseat_engine.models.collectives import Collectives
@@ -58,8 +57,8 @@ class Stack:
                 update = kernels.norm(update, own["after_feed"], eps)
             if embeddings is not None:
                 x = x + update
-                gate_up = torch.cat((linear(x, own["embedding_gate"]), embeddings[:, index]), dim=1)
-                update = linear(kernels.gate(gate_up, spec.activation), own["embedding_out"])
+                gate_up = torch.cat((kernels.linear(x, own["embedding_gate"]), embeddings[:, index]), dim=1)
+                update = kernels.linear(kernels.gate(gate_up, spec.activation), own["embedding_out"])
                 update = kernels.norm(update, own["after_embedding"], eps)
             if spec.layer_scalars:
                 x, update = x * own["scalar"], update * own["scalar"]
@@ -68,7 +67,9 @@ class Stack:
     def _embeddings(self, embedded: Tensor, step: Step) -> Tensor:
         """[tokens, layers, size]"""
         spec, shape = self.spec, (len(embedded), len(self.layers), -1)
-        projected = linear(embedded, self.tensors["layer_projection"]).mul_(spec.hidden_size**-0.5)
+        projected = step.kernels.linear(embedded, self.tensors["layer_projection"]).mul_(
+            spec.hidden_size**-0.5
+        )
         normed = step.kernels.norm(projected.view(shape), self.tensors["layer_norm"], spec.norm_eps)
         return normed.add_(self._layer_embedding(step.inputs.tokens).view(shape)).mul_(0.5**0.5)
 

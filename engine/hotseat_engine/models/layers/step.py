@@ -6,14 +6,14 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface import Kernels, Sequences
 
 Shared = TypeVar("Shared")
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """All tensors are int64. Sequences of one token come first."""
+class Inputs(Sequences):
+    """The step's sequences, and their tokens. All tensors are int64."""
 
     # Each [tokens]: the token, its position in its sequence, and the block that holds that position.
     tokens: Tensor
@@ -21,13 +21,6 @@ class Inputs:
     blocks: Tensor
     # The tokens whose successors are wanted, as indices into the above.
     picks: Tensor
-    # These are as in `Paging`.
-    lengths: Tensor
-    query_starts: Tensor
-    table_starts: Tensor
-    tables: Tensor
-    decodes: int
-    longest_query: int
     # Empty unless the model has a recurrent state: each sequence's drafts, and then its state's blocks.
     drafts: Tensor
     state_tables: Tensor

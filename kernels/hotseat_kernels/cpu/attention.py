@@ -1,0 +1,116 @@
+"""Paged attention, which reads the cache where it lies. A task is a token's group of heads."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hotseat_kernels import attention_twin, linear_twin
+from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
+from hotseat_kernels.cpu.launch import Kernel
+from hotseat_kernels.interface import Attend, Paging
+
+# From this many queries, torch draws level. With bfloat16 instructions it would be ahead.
+_LONG_QUERY = 128
+
+
+def attention(paging: Paging) -> Attend:
+    if linear_twin.CPU_HAS_BFLOAT16 and paging.longest_query >= _LONG_QUERY:
+        return attention_twin.Attention(paging)
+    # Of each token: how many positions end with its own, and where its table begins.
+    ends, table_starts = paging.lengths, paging.table_starts
+    if paging.longest_query > 1:
+        owners = torch.repeat_interleave(paging.query_starts.diff())
+        ends = (ends - paging.query_starts[1:])[owners] + torch.arange(1, len(owners) + 1)
+        table_starts = table_starts[owners]
+    positions = int(ends.sum())
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float) -> Tensor:
+        out, (tokens, heads, dim), kv_heads = torch.empty_like(queries), queries.shape, keys.shape[1]
+        _attend(
+            positions * heads * dim,
+            queries,
+            keys,
+            values,
+            ends,
+            table_starts,
+            paging.tables,
+            out,
+            tokens,
+            paging.block_stride,
+            kv_heads=kv_heads,
+            group=heads // kv_heads,
+            dim=dim,
+            block_size=paging.block_size,
+            window=paging.window,
+            scale=scale,
+            cap=cap,
+        )
+        return out
+
+    return attend
+
+
+@Kernel
+def _attend(
+    code: Code,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    ends: Pointer,
+    table_starts: Pointer,
+    tables: Pointer,
+    out: Pointer,
+    tokens: Number,
+    block_stride: Number,
+    *,
+    kv_heads: int,
+    group: int,
+    dim: int,
+    block_size: int,
+    window: int,
+    scale: float,
+    cap: float,
+) -> None:
+    """A softmax, a block at a time. Each head keeps its highest score, and sums that are scaled to it."""
+    width = kv_heads * dim
+    wide, sums = code.scratch(group * dim), code.scratch(group * dim)
+    highest, totals = code.scratch(group), code.scratch(group)
+    scores, block_keys, block_values = (code.scratch(block_size * size) for size in (1, dim, dim))
+    for task in code.tasks(tokens * kv_heads):
+        token, kv_head = task // kv_heads, task % kv_heads
+        end, table, own = ends[token], tables + table_starts[token], task * (group * dim)
+        start = (end - window).at_least(0) if window else code.integer(0)
+        for head in code.range(0, group):
+            (wide + head * dim).store((queries + own + head * dim).load(dim) * scale)
+            (sums + head * dim).store(code.full(0.0, dim))
+            (highest + head).store(code.full(-math.inf))
+            (totals + head).store(code.full(0.0))
+        for entry in code.range(start // block_size, (end + block_size - 1) // block_size):
+            first = (start - entry * block_size).at_least(0)
+            count = (end - entry * block_size).at_most(block_size) - first
+            rows = (table[entry] * block_stride + first) * width + kv_head * dim
+            for i in code.range(0, count):
+                (block_keys + i * dim).store((keys + rows + i * width).load(dim))
+                (block_values + i * dim).store((values + rows + i * width).load(dim))
+            for head in code.range(0, group):
+                query = (wide + head * dim).load(dim)
+                scores.store(code.full(-math.inf, block_size))
+                for i in code.range(0, count):
+                    (scores + i).store((query * (block_keys + i * dim).load(dim)).sum())
+                row = scores.load(block_size)
+                if cap:
+                    row = (row * (2 / cap)).sigmoid() * (2 * cap) - cap
+                before = highest[head]
+                high = row.max().at_least(before)
+                scores.store((row - high).exp())
+                fade = (code.full(0.0, 1) + before - high).exp().sum()
+                summed, total = Variable((sums + head * dim).load(dim) * fade), Variable(totals[head] * fade)
+                for i in code.range(0, count):
+                    summed.now += (block_values + i * dim).load(dim) * scores[i]
+                    total.now += scores[i]
+                (sums + head * dim).store(summed.now)
+                (highest + head).store(high)
+                (totals + head).store(total.now)
+        for head in code.range(0, group):
+            (out + own + head * dim).store((sums + head * dim).load(dim) / totals[head])

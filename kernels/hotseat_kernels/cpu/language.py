@@ -1,0 +1,237 @@
+"""What a CPU kernel is written in. Each operation adds to the code, and computes nothing yet.
+
+A number is an int64, a float32, or a vector of any count of float32 lanes, which LLVM fits to the registers.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from llvmlite import ir
+
+INT, WORD, HALF_WORD, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
+ADDRESS = ir.PointerType()
+_STORED = {torch.int64: INT, torch.float32: FLOAT, torch.bfloat16: HALF_WORD}
+# Products and sums may fuse. NaN and infinity keep their meaning.
+_FUSING = ("contract",)
+_CHUNK = 64
+
+
+def _operator(of_ints: str, of_floats: str = "") -> Callable[["Number", "Number | float"], "Number"]:
+    def operate(self: "Number", other: "Number | float") -> "Number":
+        builder, operands = self.code.builder, (self.value, self.like(other).value)
+        if self.value.type == INT:
+            return Number(self.code, getattr(builder, of_ints)(*operands))
+        return Number(self.code, getattr(builder, of_floats)(*operands, flags=_FUSING))
+
+    return operate
+
+
+@dataclass(frozen=True)
+class Number:
+    code: "Code"
+    value: Any
+
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__, __floordiv__, __mod__ = _operator("", "fdiv"), _operator("udiv"), _operator("urem")
+
+    def __lt__(self, other: "Number | float") -> "Number":
+        builder = self.code.builder
+        compare = builder.icmp_signed if self.value.type == INT else builder.fcmp_ordered
+        return Number(self.code, compare("<", self.value, self.like(other).value))
+
+    def equals(self, other: int) -> "Number":
+        return Number(self.code, self.code.builder.icmp_signed("==", self.value, INT(other)))
+
+    def like(self, other: "Number | float") -> "Number":
+        """`other` in this one's type, and in each of its lanes."""
+        kind = self.value.type
+        if not isinstance(other, Number):
+            return Number(self.code, ir.Constant(kind, other))
+        if other.value.type == kind:
+            return other
+        first = self.code.builder.insert_element(ir.Constant(kind, 0.0), other.value, WORD(0))
+        return Number(self.code, first).lanes([0] * kind.count)
+
+    def lanes(self, which: Sequence[int]) -> "Number":
+        picks = ir.Constant(ir.VectorType(WORD, len(which)), list(which))
+        return Number(self.code, self.code.builder.shuffle_vector(self.value, self.value, picks))
+
+    def at_most(self, bound: "Number | float") -> "Number":
+        return self._unless(self.like(bound) < self, bound)
+
+    def at_least(self, bound: "Number | float") -> "Number":
+        return self._unless(self < bound, bound)
+
+    def sum(self) -> "Number":
+        name = f"llvm.vector.reduce.fadd.v{self.value.type.count}f32"
+        return Number(self.code, self.code.call(name, FLOAT, FLOAT(-0.0), self.value, flags=("reassoc",)))
+
+    def max(self) -> "Number":
+        name = f"llvm.vector.reduce.fmax.v{self.value.type.count}f32"
+        return Number(self.code, self.code.call(name, FLOAT, self.value))
+
+    def rsqrt(self) -> "Number":
+        return self.like(1.0) / Number(self.code, self.code.call("llvm.sqrt.f32", FLOAT, self.value))
+
+    def exp(self) -> "Number":
+        """Of a vector. It levels off at ±60, so that no product with it is a slow subnormal number."""
+        builder, words = self.code.builder, ir.VectorType(WORD, self.value.type.count)
+        x = self.at_least(-60.0).at_most(60.0)
+        # This sum is rounded to a whole number, and its last bits are the exponent of 2 to that power.
+        shift = 1.5 * 2**23 + 127
+        shifted = x * math.log2(math.e) + shift
+        power = builder.shl(builder.bitcast(shifted.value, words), ir.Constant(words, 23))
+        rest, series = x - (shifted - shift) * math.log(2), x.like(0.0)
+        for order in reversed(range(7)):
+            series = series * rest + 1 / math.factorial(order)
+        return series * Number(self.code, builder.bitcast(power, self.value.type))
+
+    def sigmoid(self) -> "Number":
+        return self.like(1.0) / ((self * -1.0).exp() + 1.0)
+
+    def _unless(self, condition: "Number", other: "Number | float") -> "Number":
+        chosen = self.code.builder.select(condition.value, self.like(other).value, self.value)
+        return Number(self.code, chosen)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    code: "Code"
+    address: Any
+    dtype: torch.dtype
+
+    def __add__(self, offset: Number | int) -> "Pointer":
+        steps = [self.code.integer(offset).value]
+        address = self.code.builder.gep(self.address, steps, source_etype=_STORED[self.dtype])
+        return replace(self, address=address)
+
+    def __getitem__(self, index: Number | int) -> Number:
+        """One int64 or float32."""
+        return Number(self.code, (self + index)._read(_STORED[self.dtype]))
+
+    def load(self, lanes: int) -> Number:
+        read = self._read(ir.VectorType(_STORED[self.dtype], lanes))
+        if self.dtype == torch.float32:
+            return Number(self.code, read)
+        builder, words = self.code.builder, ir.VectorType(WORD, lanes)
+        return self._floats(builder.shl(builder.zext(read, words), ir.Constant(words, 16)))
+
+    def load_alternate(self, lanes: int, odd: bool) -> Number:
+        """Every other one of `2 * lanes` bfloat16 numbers, which takes half the work of `load`."""
+        builder, words = self.code.builder, ir.VectorType(WORD, lanes)
+        read = self._read(words)
+        mask, shift = ir.Constant(words, 0xFFFF0000), ir.Constant(words, 16)
+        return self._floats(builder.and_(read, mask) if odd else builder.shl(read, shift))
+
+    def store(self, number: Number) -> None:
+        """Only a vector can be stored as bfloat16. It is rounded to the nearest, and a tie to even."""
+        builder, value = self.code.builder, number.value
+        if self.dtype == torch.bfloat16:
+            words = ir.VectorType(WORD, value.type.count)
+            bits, shift = builder.bitcast(value, words), ir.Constant(words, 16)
+            is_odd = builder.and_(builder.lshr(bits, shift), ir.Constant(words, 1))
+            raised = builder.add(builder.add(bits, is_odd), ir.Constant(words, 0x7FFF))
+            is_nan = builder.fcmp_unordered("uno", value, value)
+            rounded = builder.select(is_nan, ir.Constant(words, 0x7FC0), builder.lshr(raised, shift))
+            value = builder.trunc(rounded, ir.VectorType(HALF_WORD, words.count))
+        builder.store(value, self.address, align=self.dtype.itemsize)
+
+    def prefetch(self) -> None:
+        """Any address will do: it never faults."""
+        self.code.call("llvm.prefetch.p0", ir.VoidType(), self.address, WORD(0), WORD(2), WORD(1))
+
+    def _read(self, kind: Any) -> Any:
+        return self.code.builder.load(self.address, typ=kind, align=self.dtype.itemsize)
+
+    def _floats(self, words: Any) -> Number:
+        return Number(self.code, self.code.builder.bitcast(words, ir.VectorType(FLOAT, words.type.count)))
+
+
+class Variable:
+    """A number that a loop or a branch changes."""
+
+    def __init__(self, first: Number) -> None:
+        self._code, self._kind = first.code, first.value.type
+        with first.code.builder.goto_entry_block():
+            self._slot = first.code.builder.alloca(self._kind)
+        self.now = first
+
+    @property
+    def now(self) -> Number:
+        return Number(self._code, self._code.builder.load(self._slot, typ=self._kind))
+
+    @now.setter
+    def now(self, number: Number) -> None:
+        self._code.builder.store(number.value, self._slot)
+
+
+class Code:
+    """The function that each thread runs. A `for` over one of its loops runs once, and writes that loop."""
+
+    def __init__(self, function: Any, arguments: int) -> None:
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.words = Pointer(self, function.args[0], torch.int64)
+        self._next_task = (self.words + arguments).address
+        # The entry block is left to the variables.
+        self.builder.branch(start := function.append_basic_block())
+        self.builder.position_at_end(start)
+
+    def integer(self, number: Number | int) -> Number:
+        return number if isinstance(number, Number) else Number(self, INT(number))
+
+    def full(self, number: float, lanes: int = 0) -> Number:
+        return Number(self, ir.Constant(ir.VectorType(FLOAT, lanes) if lanes else FLOAT, number))
+
+    def scratch(self, size: Number | int) -> Pointer:
+        """Floats on this thread's stack. Take them outside any loop."""
+        address = self.builder.alloca(FLOAT, self.integer(size).value)
+        address.align, address.type = 64, ADDRESS
+        return Pointer(self, address, torch.float32)
+
+    def when(self, condition: Number) -> AbstractContextManager[None]:
+        return cast(AbstractContextManager[None], self.builder.if_then(condition.value))
+
+    def range(self, start: Number | int, stop: Number | int, step: int = 1) -> Iterator[Number]:
+        index = Variable(self.integer(start))
+        for now in self._loop(lambda: index.now, stop):
+            yield now
+            index.now = now + step
+
+    def tasks(self, count: Number | int) -> Iterator[Number]:
+        """Each goes to the first thread that is free. A kernel has one such loop."""
+        builder, counter = self.builder, self._next_task
+        return self._loop(
+            lambda: Number(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count
+        )
+
+    def chunks(self, size: int) -> Iterator[tuple[Number | int, int]]:
+        """Covers a row with vectors: where each begins, and its lanes."""
+        if whole := size - size % _CHUNK:
+            yield from ((at, _CHUNK) for at in self.range(0, whole, _CHUNK))
+        if size > whole:
+            yield whole, size - whole
+
+    def forget_loads(self) -> None:
+        """What is loaded again after this is read again, and so takes no register meanwhile."""
+        self.builder.fence("seq_cst", "singlethread")
+
+    def call(self, name: str, result: Any, *arguments: Any, flags: Sequence[str] = ()) -> Any:
+        module, kind = self.builder.module, ir.FunctionType(result, [each.type for each in arguments])
+        function = module.globals.get(name) or ir.Function(module, kind, name)
+        return self.builder.call(function, arguments, fastmath=flags)
+
+    def _loop(self, following: Callable[[], Number], stop: Number | int) -> Iterator[Number]:
+        builder = self.builder
+        head, body, end = (builder.append_basic_block() for _ in "hbe")
+        builder.branch(head)
+        builder.position_at_end(head)
+        index = following()
+        builder.cbranch((index < stop).value, body, end)
+        builder.position_at_end(body)
+        yield index
+        builder.branch(head)
+        builder.position_at_end(end)

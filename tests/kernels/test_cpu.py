@@ -1,0 +1,88 @@
+"""The kernels that are compiled for the CPU, against their twins and against exact products."""
+
+import math
+
+import pytest
+import torch
+
+from hotseat_engine.memory.host import HostBacking
+from hotseat_kernels import linear_twin
+from hotseat_kernels.cpu.compiled import COMPILED
+from hotseat_kernels.trials import TOLERANCE, HeadShapes, Trials, distance
+from hotseat_kernels.twins import TWINS
+from tests.kernels.cases import SHAPES, STEPS
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def three_threads_and_no_bfloat16_instructions(monkeypatch):
+    monkeypatch.setattr(linear_twin, "CPU_HAS_BFLOAT16", False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def before_a_fault(x):
+    """A copy, behind whose last byte nothing is mapped."""
+    backing = HostBacking(2**22, 2**21)
+    backing.map(0)
+    return backing.memory[2**21 - x.nbytes : 2**21].view(x.dtype).view(x.shape).copy_(x)
+
+
+@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "delta rule"])
+def test_kernels_match_their_twins(shape):
+    for index, trial in enumerate(SHAPES[shape](Trials(torch.bfloat16, CPU), torch.bfloat16, CPU)):
+        assert distance(trial(COMPILED), trial(TWINS)) < TOLERANCE[torch.bfloat16] / 3, index
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_attention_matches_its_twin(step):
+    trial = Trials(torch.float32, CPU).attention(HeadShapes(2, 1, 16, 16, 32), STEPS[step])
+    assert distance(trial(COMPILED), trial(TWINS)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("counts", "width", "rows"),
+    [
+        (range(10), 48, 25),
+        ([1, 48, 49, 103], 576, 211),
+        # Too wide for a whole batch on the stack.
+        ([33], 16400, 13),
+        # The twin's: no whole vectors, no whole block, and weights that it widens in parts.
+        ([2, 9], 40, 24),
+        ([2], 16, 1),
+        ([9], 520, 2017),
+    ],
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors(counts, width, rows, biased):
+    weight, bias = normal(rows, width), before_a_fault(normal(rows)) if biased else None
+    weight = before_a_fault(weight) if weight.nbytes <= 2**21 else weight
+    for count in counts:
+        x = before_a_fault(normal(count, width))
+        exact = x.double() @ weight.double().T + (bias if biased else 0)
+        torch.testing.assert_close(COMPILED.linear(x, weight, bias), exact.bfloat16(), atol=1e-3, rtol=2**-7)
+
+
+def test_results_are_rounded_as_torch_rounds_them():
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).view(-1, 8)
+    total, _ = COMPILED.add_norm(x, x.roll(3), 0.5, normal(8), 1e-2)
+    expected = (x.double() + x.roll(3).double() * 0.5).float().bfloat16()
+    torch.testing.assert_close(total, expected, atol=1e-38, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_an_activation_is_right_far_from_zero_and_passes_nan_on(activation):
+    gates = torch.cat((torch.linspace(-100, 100, 1001), torch.tensor([-1e9, 1e9, math.nan]))).view(-1, 4)
+    gate_up = torch.cat((gates, torch.ones_like(gates)), dim=1)
+    torch.testing.assert_close(
+        *(each.gate(gate_up, activation) for each in (COMPILED, TWINS)), equal_nan=True
+    )
+
+
+def test_a_tensor_with_gaps_is_refused():
+    with pytest.raises(ValueError, match="contiguous"):
+        COMPILED.gate(normal(4, 32)[:, :16], "silu")
