@@ -99,7 +99,7 @@ class Model:
             sampled = sum(1 + piece.drafts for piece in pieces if piece.sampling is not None)
             score(hidden[sampled:])
             hidden = hidden[:sampled]
-        return self.decoder.logits(hidden)
+        return self.decoder.logits(hidden, self.kernels)
 
     def states(self, piece: int) -> Tensor:
         """The final state of each token of this piece of the last step, [tokens, hidden]."""
