@@ -86,13 +86,17 @@ def _attend(
             (sums + head * dim).store(code.full(0.0, dim))
             (highest + head).store(code.full(-math.inf))
             (totals + head).store(code.full(0.0))
-        for entry in code.range(start // block_size, (end + block_size - 1) // block_size):
+        last = (end - 1) // block_size
+        for entry in code.range(start // block_size, last + 1):
             first = (start - entry * block_size).at_least(0)
             count = (end - entry * block_size).at_most(block_size) - first
             rows = (table[entry] * block_stride + first) * width + kv_head * dim
+            ahead = table[(entry + 1).at_most(last)] * block_stride * width + kv_head * dim
             for i in code.range(0, count):
-                (block_keys + i * dim).store((keys + rows + i * width).load(dim))
-                (block_values + i * dim).store((values + rows + i * width).load(dim))
+                for half, block in ((keys, block_keys), (values, block_values)):
+                    (block + i * dim).store((half + rows + i * width).load(dim))
+                    for line in range(0, dim, 32):
+                        (half + ahead + i * width + line).prefetch()
             for head in code.range(0, group):
                 query = (wide + head * dim).load(dim)
                 scores.store(code.full(-math.inf, block_size))

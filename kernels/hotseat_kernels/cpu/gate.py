@@ -11,7 +11,7 @@ from hotseat_kernels.interface import Activation
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     tokens, width = gate_up.shape
-    out = gate_up.new_empty((tokens, width // 2))
+    out = gate_up.new_empty(tokens, width // 2)
     _gate(tokens * width, gate_up, out, tokens, inner=width // 2, activation=activation)
     return out
 

@@ -23,7 +23,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outrun = linear_twin.CPU_HAS_BFLOAT16 and count > _INPUTS
     if outrun or width % _STEP or rows < _BLOCK or not x.dtype == weight.dtype == torch.bfloat16:
         return linear_twin.linear(x, weight, bias)
-    out = x.new_empty((count, rows))
+    out = x.new_empty(count, rows)
     batch = min(max(_BATCH_NUMBERS // width // _INPUTS, 1) * _INPUTS, _BATCH)
     parts = _PARTS_PER_THREAD * torch.get_num_threads()
     _linear(count * width * rows, x.contiguous(), weight, bias, out, count, width, rows, batch, parts)

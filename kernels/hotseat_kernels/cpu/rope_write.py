@@ -17,7 +17,7 @@ def rope_write(
 ) -> Tensor:
     (tokens, width), (_, kv_heads, dim) = qkv.shape, keys.shape
     heads = width // dim - (0 if rows is None else 2 * kv_heads)
-    out = qkv.new_empty((tokens, heads, dim))
+    out = qkv.new_empty(tokens, heads, dim)
     _rope_write(
         tokens * width,
         qkv,
