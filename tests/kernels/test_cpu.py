@@ -1,7 +1,11 @@
 """The kernels that are compiled for the CPU, against their twins and against exact products."""
 
 import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -81,6 +85,22 @@ def test_an_activation_is_right_far_from_zero_and_passes_nan_on(activation):
     torch.testing.assert_close(
         *(each.gate(gate_up, activation) for each in (COMPILED, TWINS)), equal_nan=True
     )
+
+
+def test_callers_on_several_threads_each_get_their_own_product():
+    weight, inputs = normal(600, 64), [normal(count, 64) for count in range(1, 9)]
+    with ThreadPoolExecutor(4) as pool:
+        products = list(pool.map(lambda x: COMPILED.linear(x, weight), inputs * 50))
+    assert distance(products, [TWINS.linear(x, weight) for x in inputs] * 50) < 1e-2
+
+
+def test_helpers_fall_asleep_when_there_is_no_work():
+    COMPILED.linear(normal(8, 64), normal(600, 64))
+    helpers = [psutil.Process(each.native_id) for each in threading.enumerate() if each.name == "kernels"]
+    assert len(helpers) >= 2
+    # The test's time limit ends this if they spin.
+    while any(helper.status() != psutil.STATUS_SLEEPING for helper in helpers):
+        time.sleep(0.01)
 
 
 def test_a_tensor_with_gaps_is_refused():

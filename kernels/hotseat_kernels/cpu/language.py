@@ -172,10 +172,9 @@ class Variable:
 class Code:
     """The function that each thread runs. A `for` over one of its loops runs once, and writes that loop."""
 
-    def __init__(self, function: Any, arguments: int) -> None:
+    def __init__(self, function: Any) -> None:
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.words = Pointer(self, function.args[0], torch.int64)
-        self._next_task = (self.words + arguments).address
         # The entry block is left to the variables.
         self.builder.branch(start := function.append_basic_block())
         self.builder.position_at_end(start)
@@ -197,16 +196,14 @@ class Code:
 
     def range(self, start: Number | int, stop: Number | int, step: int = 1) -> Iterator[Number]:
         index = Variable(self.integer(start))
-        for now in self._loop(lambda: index.now, stop):
+        for now in self.loop(lambda: index.now, stop):
             yield now
             index.now = now + step
 
     def tasks(self, count: Number | int) -> Iterator[Number]:
-        """Each goes to the first thread that is free. A kernel has one such loop."""
-        builder, counter = self.builder, self._next_task
-        return self._loop(
-            lambda: Number(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count
-        )
+        """Each goes to the first thread that is free. The first word counts them, for one such loop."""
+        builder, counter = self.builder, self.words.address
+        return self.loop(lambda: Number(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count)
 
     def chunks(self, size: int) -> Iterator[tuple[Number | int, int]]:
         """Covers a row with vectors: where each begins, and its lanes."""
@@ -224,7 +221,8 @@ class Code:
         function = module.globals.get(name) or ir.Function(module, kind, name)
         return self.builder.call(function, arguments, fastmath=flags)
 
-    def _loop(self, following: Callable[[], Number], stop: Number | int) -> Iterator[Number]:
+    def loop(self, following: Callable[[], Number], stop: Number | int) -> Iterator[Number]:
+        """Goes on while the next of `following` is below `stop`."""
         builder = self.builder
         head, body, end = (builder.append_basic_block() for _ in "hbe")
         builder.branch(head)

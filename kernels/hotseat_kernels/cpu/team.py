@@ -1,0 +1,78 @@
+"""The threads that share a kernel's tasks.
+
+OpenMP would wait for every thread at each of a step's hundreds of calls, so that one busy core halves the
+speed of the rest. Here a caller offers tickets, sets to work, and waits only for those who took one.
+"""
+
+import ctypes
+import threading
+
+from llvmlite import ir
+
+from hotseat_kernels.cpu.compiler import Compiled
+from hotseat_kernels.cpu.language import ADDRESS, INT, WORD, Code, Number, Variable
+
+# The words that all share: the call, and two semaphores with a cache line each.
+_FUNCTION, _ARGUMENT, _HELPERS, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
+# Tries before a sleep. A helper yields its core between them, and spans the gap between two steps.
+_HELPER_TRIES, _CALLER_TRIES = 2_000, 30_000
+
+
+class Team:
+    def __init__(self) -> None:
+        self._shared = (ctypes.c_int64 * _WORDS)()
+        for semaphore in (_TICKETS, _FINISHED):
+            ctypes.CDLL(None).sem_init(ctypes.byref(self._shared, 8 * semaphore), 0, 0)
+        self._lead, self._help = Compiled(_lead), Compiled(_help)
+        self._lock, self._started = threading.Lock(), 0
+
+    def run(self, function: Compiled, argument: int, threads: int) -> None:
+        """Calls `function` on this thread, and on those of the others that come in time."""
+        shared = self._shared
+        with self._lock:
+            while self._started < threads - 1:
+                threading.Thread(target=lambda: self._help.call(shared), name="kernels", daemon=True).start()
+                self._started += 1
+            shared[_FUNCTION], shared[_ARGUMENT], shared[_HELPERS] = function.address, argument, threads - 1
+            self._lead.call(shared)
+
+
+def _lead(code: Code) -> None:
+    helpers = code.words[_HELPERS]
+    for _ in code.range(0, helpers):
+        _semaphore(code, "sem_post", _TICKETS)
+    _work(code)
+    for _ in code.range(0, helpers):
+        # A ticket is either taken back, or its holder is waited for.
+        with code.when(_semaphore(code, "sem_trywait", _TICKETS) < 0):
+            _take(code, _FINISHED, _CALLER_TRIES, yields=False)
+
+
+def _help(code: Code) -> None:
+    for _ in code.loop(lambda: code.integer(0), 1):
+        _take(code, _TICKETS, _HELPER_TRIES, yields=True)
+        _work(code)
+        _semaphore(code, "sem_post", _FINISHED)
+
+
+def _work(code: Code) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [ADDRESS])
+    function = code.builder.inttoptr(code.words[_FUNCTION].value, kind.as_pointer())
+    code.builder.call(function, [code.builder.inttoptr(code.words[_ARGUMENT].value, ADDRESS)])
+
+
+def _take(code: Code, semaphore: int, tries: int, *, yields: bool) -> None:
+    result, left = Variable(_semaphore(code, "sem_trywait", semaphore)), Variable(code.integer(tries))
+    for _ in code.loop(lambda: result.now, 0):
+        left.now -= 1
+        if yields:
+            code.call("sched_yield", WORD)
+        result.now = _semaphore(code, "sem_trywait", semaphore)
+        with code.when(result.now < 0), code.when(left.now < 0):
+            # A signal ends this early, and then the loop goes on.
+            result.now = _semaphore(code, "sem_wait", semaphore)
+
+
+def _semaphore(code: Code, operation: str, semaphore: int) -> Number:
+    """0, or -1 where it fails."""
+    return Number(code, code.builder.sext(code.call(operation, WORD, (code.words + semaphore).address), INT))
