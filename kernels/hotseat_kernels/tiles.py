@@ -6,6 +6,7 @@ None spills a register or outgrows shared memory, from sm_80 to sm_120.
 from typing import NamedTuple
 
 import torch
+import triton
 
 
 class Tiles(NamedTuple):
@@ -19,16 +20,21 @@ class Tiles(NamedTuple):
 
 def prefill(width: int, dtype: torch.dtype) -> Tiles:
     """Queries and keys, for heads of this width."""
-    if dtype == torch.float32 or width > 256:
+    if dtype == torch.float32:
         return Tiles(16, 16, 8, 2)
-    return (
-        Tiles(64, 64, 4, 2) if width <= 64 else Tiles(64, 32, 4, 2) if width <= 128 else Tiles(16, 32, 8, 2)
-    )
+    if width > 256:
+        return Tiles(32, 16, 8, 2)
+    # Its matrix instructions take 64 rows for each four warps, and their operands from shared memory.
+    if _is_hopper():
+        return Tiles(128, 64 if width <= 128 else 32, 8, 3)
+    return Tiles(64, 32, 4 if width <= 128 else 8, 3)
 
 
 def decode(width: int, dtype: torch.dtype) -> Tiles:
-    """The least heads of a group, and keys."""
-    return prefill(width, dtype)._replace(rows=16)
+    """The least heads of a group, and keys. The third stage reads the table ahead of the keys."""
+    if dtype == torch.float32 or width > 256:
+        return Tiles(16, 16, 8, 2)
+    return Tiles(16, 64, 4, 3) if width <= 64 else Tiles(16, 32, 4 if width <= 128 else 8, 3)
 
 
 def experts(dtype: torch.dtype) -> Tiles:
@@ -37,5 +43,12 @@ def experts(dtype: torch.dtype) -> Tiles:
 
 
 def delta_rule() -> Tiles:
-    """Values of a head, and tokens."""
-    return Tiles(16, 1, 2, 1)
+    """Values of a head, and tokens. One warp sums without shared memory."""
+    return Tiles(8, 1, 1, 3)
+
+
+def _is_hopper() -> bool:
+    """The interpreter has no GPU to ask."""
+    return bool(
+        triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
+    )

@@ -67,9 +67,10 @@ def test_a_warmed_model_compiles_nothing_while_it_serves(name):
     assert set(kernels) == warmed
 
 
-def test_prefill_uses_hoppers_matrix_instructions_and_attention_loads_16_bytes_at_once():
+@pytest.mark.parametrize("model", ["granite-8b", "qwen3-next"])
+def test_prefill_uses_hoppers_matrix_instructions_and_attention_loads_16_bytes_at_once(model):
     with compiled_for(90) as kernels:
-        warm_up(meta_model(SPECS["granite-8b"]))
+        warm_up(meta_model(SPECS[model]))
     ptx = {kernel.name: kernel.asm["ptx"] for kernel in kernels.values()}
     assert "wgmma.mma_async" in ptx["_prefill"]
     for name in ("_prefill", "_decode"):
