@@ -41,6 +41,10 @@ class BlockPool:
     def usage(self) -> float:
         return self.used / max(self.size - 1, 1)
 
+    @property
+    def moving(self) -> bool:
+        return bool(self._moves)
+
     def has(self, key: bytes) -> bool:
         return key in self._block_of or key in self._host
 

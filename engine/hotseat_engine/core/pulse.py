@@ -3,6 +3,7 @@
 A message would not do: the last one is lost with the process that had yet to send it.
 """
 
+import itertools
 import os
 from typing import Literal
 
@@ -10,16 +11,32 @@ import msgspec
 
 # An idle worker beats this often, and its front looks as often.
 BEAT_SECONDS = 0.25
+Doing = Literal["loading", "idle", "resizing", "stepping"]
 
 
 class Pulse(msgspec.Struct, frozen=True, array_like=True):
     # Rises with every beat.
     count: int = 0
-    doing: Literal["loading", "idle", "resizing", "stepping"] = "loading"
+    doing: Doing = "loading"
     # The step's requests, how many prompt tokens it computes, and its longest sequence.
     requests: list[int] = []
     prefill_tokens: int = 0
     longest: int = 0
+
+
+class Heart:
+    """The worker's end."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._beats = itertools.count(1)
+
+    def beat(
+        self, doing: Doing, requests: list[int] | None = None, prefill_tokens: int = 0, longest: int = 0
+    ) -> None:
+        write_pulse(
+            self._descriptor, Pulse(next(self._beats), doing, requests or [], prefill_tokens, longest)
+        )
 
 
 def write_pulse(descriptor: int, pulse: Pulse) -> None:

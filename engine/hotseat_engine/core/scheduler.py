@@ -37,7 +37,6 @@ class Scheduler:
         self._prefix_caching = prefix_caching and not state_blocks
         self._state_blocks = state_blocks
         self._draft_tokens = draft_tokens
-        self._unrecorded: Batch = []
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -58,7 +57,6 @@ class Scheduler:
 
     def resize(self, blocks: int) -> None:
         """Vacates every block from `blocks` on. It parks only the sequences that the rest cannot hold."""
-        self._rewind()
         while self.pool.used > max(blocks - 1, 0):
             self._park(self._running[-1])
         if places := self.pool.resize(blocks):
@@ -67,19 +65,6 @@ class Scheduler:
                 sequence.state = [places.get(block, block) for block in sequence.state]
 
     def schedule(self, max_tokens: int) -> Batch:
-        self._rewind()
-        self._unrecorded = self._schedule(max_tokens)
-        return self._unrecorded
-
-    def _rewind(self) -> None:
-        """A step that failed can be run again over its KV, but it may have advanced states."""
-        if self._state_blocks:
-            for sequence, _ in self._unrecorded:
-                sequence.computed = 0
-                self._discard(sequence, sequence.keys)
-        self._unrecorded = []
-
-    def _schedule(self, max_tokens: int) -> Batch:
         batch: Batch = []
         budget = max_tokens
         while budget and (len(batch) < len(self._running) or self._admit()):
@@ -94,16 +79,47 @@ class Scheduler:
             budget -= len(batch[-1][1].tokens)
         return batch
 
+    def schedule_ahead(self, before: Batch) -> tuple[Batch, list[int]]:
+        """The step after `before`, whose picks are not known yet, and which of them each piece is to be fed.
+
+        It is empty unless that step would only decode the same sequences, in blocks that are to spare.
+        """
+        batch: Batch = []
+        rows, running = [], 0
+        for row, (sequence, piece) in enumerate(before):
+            if sequence.finished:
+                continue
+            running += 1
+            order, length = sequence.order, len(sequence.tokens)
+            if piece.sampling is None or length < order.apart_until:
+                return [], []
+            if length + 1 < order.limit:
+                batch.append(
+                    (sequence, Piece([0], length, sequence.blocks, piece.sampling, state=sequence.state))
+                )
+                rows.append(row)
+        full = [sequence for sequence, piece in batch if len(piece.blocks) * self._block_size <= piece.start]
+        if running < len(self._running) or len(full) > self.pool.available:
+            return [], []
+        if self._waiting and (len(batch) < running or self._admissible()):
+            return [], []
+        for sequence in full:
+            sequence.blocks.append(self.pool.take())
+        return batch, rows
+
     def record(self, batch: Batch, picked: list[int | None]) -> list[Token]:
         """Takes in a step's results: one token for each piece that sampled. Drafts count for nothing."""
-        self._unrecorded = []
         results = []
         picks = iter(picked)
         for sequence, piece in batch:
-            sequence.computed += len(piece.tokens) - piece.drafts
-            sequence.reached = max(sequence.reached, sequence.computed)
-            self._computed += len(piece.tokens) - piece.drafts
+            count = len(piece.tokens) - piece.drafts
+            self._computed += count
             token = next(picks) if piece.sampling else None
+            if sequence.finished:
+                # The step ran ahead of the one that ended it.
+                continue
+            sequence.computed += count
+            sequence.reached = max(sequence.reached, sequence.computed)
             if token is not None or not piece.sampling:
                 self._remember(sequence, piece)
             if piece.sampling:
@@ -114,6 +130,13 @@ class Scheduler:
                 if finish:
                     self.remove(sequence.order.request)
         return results
+
+    def rewind(self, failed: Batch) -> None:
+        """A step that failed can be run again over its KV, but it may have advanced states."""
+        if self._state_blocks:
+            for sequence, _ in failed:
+                sequence.computed = 0
+                self._discard(sequence, sequence.keys)
 
     def room_for_drafts(self, sequence: Sequence) -> int:
         """How many could follow its tokens: each needs its KV, and a token after it within the limit."""
@@ -127,15 +150,20 @@ class Scheduler:
         self._preemptions = self._computed = 0
         return stats
 
-    def _admit(self) -> bool:
-        """Starts the next waiting sequence, if there are blocks for all of it."""
+    def _admissible(self) -> tuple[list[bytes], int] | None:
+        """The cached prefix of the next waiting sequence, if it has a place and blocks for all of it."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
-            return False
+            return None
         sequence = self._waiting[0]
         hits, computed = self._cached_prefix(sequence)
-        needed = self._blocks_for(sequence) + self._state_blocks
-        if needed - sum(map(self.pool.in_use, hits)) > self.pool.available:
+        needed = self._blocks_for(sequence) + self._state_blocks - sum(map(self.pool.in_use, hits))
+        return (hits, computed) if needed <= self.pool.available else None
+
+    def _admit(self) -> bool:
+        """Starts the next waiting sequence, if it can."""
+        if (prefix := self._admissible()) is None:
             return False
+        sequence, (hits, computed) = self._waiting[0], prefix
         state = sequence.state_keys(self._state_blocks)
         if state and (computed != sequence.computed or not computed or not all(map(self.pool.has, state))):
             self._discard(sequence, sequence.keys)

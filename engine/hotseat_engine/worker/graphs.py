@@ -12,6 +12,7 @@ from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
 from hotseat_engine.worker.inputs import capacity, pack
+from hotseat_engine.worker.transfers import upload
 from hotseat_kernels.interface import Kernels
 
 # A step of more tokens keeps the GPU busy for longer than its launches take.
@@ -44,10 +45,10 @@ class PaddedStep:
         self._data = decoder.cache.new_zeros(capacity(largest * width, tables), dtype=torch.int64)
         self.output = decoder.cache.new_zeros(largest * width, decoder.spec.hidden_size)
 
-    def load(self, pieces: list[Piece], size: int, blocks: int) -> Inputs:
+    def load(self, pieces: list[Piece], size: int, blocks: int, fed: Tensor | None = None) -> Inputs:
         packed = pack(pieces + [padding(self.width)] * (size - len(pieces)), self._decoder, blocks)
-        self._data[: len(packed.data)].copy_(packed.data)
-        return packed.inputs(self._data)
+        self._data[: len(packed.data)].copy_(upload(packed.data, self._data.device))
+        return packed.inputs(self._data, fed)
 
     def compute(self, inputs: Inputs) -> None:
         """All that a graph holds. The head stays outside, so that logits are not resident in a sleeper."""
@@ -77,13 +78,13 @@ class DecodeGraphs:
                     step.compute(inputs)
         torch.cuda.synchronize()
 
-    def hidden(self, pieces: list[Piece], blocks: int) -> Tensor | None:
+    def hidden(self, pieces: list[Piece], blocks: int, fed: Tensor | None = None) -> Tensor | None:
         width = len(pieces[0].tokens)
         step = self.steps.get(width)
         alike = all(len(p.tokens) == 1 + p.drafts == width and p.sampling is not None for p in pieces)
         if step is None or not alike or len(pieces) > step.sizes[-1]:
             return None
         size = step.sizes[bisect.bisect_left(step.sizes, len(pieces))]
-        step.load(pieces, size, blocks)
+        step.load(pieces, size, blocks, fed)
         self._graphs[width, size].replay()
         return step.output[: len(pieces) * width]

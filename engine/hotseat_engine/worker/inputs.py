@@ -23,9 +23,14 @@ class Packed:
     # Where each piece's tokens lie among the step's.
     spans: list[slice]
 
-    def inputs(self, data: Tensor) -> Inputs:
-        """Views of `data`, a copy on the device. Steps with the same counts get the same views."""
+    def inputs(self, data: Tensor, fed: Tensor | None = None) -> Inputs:
+        """Views of `data`, a copy on the device. Steps with the same counts get the same views.
+
+        `fed` is written over the first tokens.
+        """
         fields = {name: data[where] for name, where in self.fields.items()}
+        if fed is not None:
+            fields["tokens"][: len(fed)].copy_(fed)
         return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query)
 
 

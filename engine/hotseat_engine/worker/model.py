@@ -14,6 +14,7 @@ from hotseat_engine.memory.image import Image
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.worker.inputs import pack
 from hotseat_engine.worker.rate import CopyRate
+from hotseat_engine.worker.transfers import upload
 from hotseat_kernels.twins import TWINS
 
 # A wake's transfers to a GPU are this many chunks each, so it makes about 25 of them.
@@ -21,7 +22,7 @@ _RUN_CHUNKS = 4
 
 
 class Graphs(Protocol):
-    def hidden(self, pieces: list[Piece], blocks: int) -> Tensor | None:
+    def hidden(self, pieces: list[Piece], blocks: int, fed: Tensor | None) -> Tensor | None:
         """The final states of a step, or None if no graph fits it."""
 
 
@@ -77,17 +78,24 @@ class Model:
 
     @torch.inference_mode()
     def logits(
-        self, pieces: list[Piece], *, eager: bool = False, score: Callable[[Tensor], None] | None = None
+        self,
+        pieces: list[Piece],
+        *,
+        eager: bool = False,
+        score: Callable[[Tensor], None] | None = None,
+        fed: Tensor | None = None,
     ) -> Tensor:
         """Runs one step, and returns a row for each piece that has a `sampling`, and for each of its drafts.
 
         `score` is given a final state for each of the pieces' targets, whose logits would be too many.
+        `fed` is on the device, and replaces the tokens of pieces that have one each.
         """
         self._states = None
-        hidden = None if eager or score or self.graphs is None else self.graphs.hidden(pieces, self.blocks)
+        graphs = None if eager or score else self.graphs
+        hidden = graphs.hidden(pieces, self.blocks, fed) if graphs else None
         if hidden is None:
             packed = pack(pieces, self.decoder, self.blocks)
-            inputs = packed.inputs(packed.data.to(self.arena.memory.device))
+            inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
             every, spans = self.decoder.hidden(inputs, self.kernels), packed.spans
             hidden = every.index_select(0, inputs.picks)
         else:
@@ -119,7 +127,7 @@ class Model:
         if states is not None:
             own = zip(packed.spans, torch.split(states, [len(piece.tokens) for piece in pieces]), strict=True)
             states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0].start)])
-        inputs = packed.inputs(packed.data.to(self.arena.memory.device))
+        inputs = packed.inputs(upload(packed.data, self.arena.memory.device))
         return self.decoder.drafter(inputs, states, self.kernels)
 
     def _refill(self, size: int) -> None:

@@ -44,9 +44,11 @@ class Leader(Runner):
             socket.bind(f"{address}-{rank}")
         super().__init__(setup, peers)
 
-    def logits(self, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> Tensor:
+    def logits(
+        self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
+    ) -> Tensor:
         self._relay(Run(pieces))
-        return super().logits(pieces, guides)
+        return super().logits(pieces, guides, fed)
 
     def draft(self, stretches: list[Stretch]) -> list[list[int]]:
         self._relay(Draft(stretches))

@@ -115,12 +115,14 @@ class Runner:
         return first_picks(self.logits(pieces, guides), pieces, guides) if pieces else []
 
     @torch.inference_mode()
-    def logits(self, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> Tensor:
+    def logits(
+        self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
+    ) -> Tensor:
         """One step, without its picks: a row for each piece with a `sampling`, and one for each draft."""
-        decoder, guided = self.model.decoder, zip(pieces, guides or [None] * len(pieces), strict=True)
-        scored = [(piece, guide) for piece, guide in guided if piece.targets]
+        decoder = self.model.decoder
+        scored = [(piece, guides[i] if guides else None) for i, piece in enumerate(pieces) if piece.targets]
         score = partial(score_prompts, head=decoder.logits, vocabulary=decoder.spec.vocab_size, pieces=scored)
-        logits = self.model.logits(pieces, score=score if scored else None)
+        logits = self.model.logits(pieces, score=score if scored else None, fed=fed)
         # Where nothing will be picked, a fault must still show in its own step.
         if self._peers.rank or not len(logits):
             self._device.synchronize()

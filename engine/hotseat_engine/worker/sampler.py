@@ -11,11 +11,13 @@ import struct
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hotseat_engine.core.batch import Sampling
 from hotseat_engine.models.footprint import sampled_together
+from hotseat_engine.worker.transfers import Download, upload
 
 # Below the first, sampling is greedy. Above the second, float32 would overflow.
 _COLDEST, _HOTTEST = 1e-6, 1e30
@@ -23,80 +25,119 @@ _COLDEST, _HOTTEST = 1e-6, 1e30
 _SHORTLIST = 256
 
 
+class Picks:
+    """A token for each row of some logits, on the device and on its way to the host."""
+
+    def __init__(self, tokens: Tensor, best: Tensor) -> None:
+        self._tokens = tokens
+        # float32 holds any token exactly.
+        self._download = Download(torch.stack((tokens.float(), best.float())))
+
+    def arrived(self) -> bool:
+        return self._download.arrived()
+
+    def read(self) -> list[int | None]:
+        """Waits for them. A row with NaN or no finite best has None."""
+        tokens, best = self._download.wait().tolist()
+        return [int(token) if math.isfinite(top) else None for token, top in zip(tokens, best, strict=True)]
+
+    def on_device(self, rows: list[int]) -> Tensor:
+        """Those of some rows, which ascend. Even a row that reads as None has a real token here."""
+        if len(rows) == len(self._tokens):
+            return self._tokens
+        return self._tokens.index_select(0, _on(self._tokens, rows, np.int64))
+
+
 def sample(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> list[int | None]:
-    """One token for each row of `logits`, or None where the row has NaN or no finite best."""
+    return draw(logits, samplings, positions).read()
+
+
+@torch.inference_mode()
+def draw(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> Picks:
+    """Only launches work, and reads nothing back from a GPU."""
     best, tokens = logits.max(dim=1)
-    rows = [row for row, sampling in enumerate(samplings) if not _is_greedy(sampling)]
-    together = sampled_together(logits.shape[1], "cuda" if logits.is_cuda else "cpu")
+    rows = [row for row, s in enumerate(samplings) if s.temperature >= _COLDEST and s.top_k != 1]
+    if not rows:
+        return Picks(tokens, best)
+    vocab = logits.shape[1]
+    keys = [_key(samplings[row].seed, positions[row]) for row in rows]
+    index, keys_there = _on(logits, [rows, keys], np.int64)
+    noise = exponentials(keys_there, 2 * (math.isqrt(vocab - 1) + 1))
+    together = sampled_together(vocab, "cpu" if logits.is_cpu else "cuda")
     for first in range(0, len(rows), together):
-        some = rows[first : first + together]
-        index = torch.tensor(some, device=logits.device)
-        # [rows, vocab], at most 0. A broken row is drawn from like any other, and its pick dropped.
-        scores = (
-            logits.index_select(0, index).float().sub_(best[index, None]).nan_to_num_(0.0, 0.0, -math.inf)
-        )
-        weights = _weights(scores, [samplings[row] for row in some])
-        tokens[index] = _race(weights, [_key(samplings[row].seed, positions[row]) for row in some])
-    picked, sound = torch.stack((tokens, best.isfinite())).tolist()
-    return [token if ok else None for token, ok in zip(picked, sound, strict=True)]
+        some = slice(first, first + together)
+        own = index[some]
+        tops = best.index_select(0, own).unsqueeze(1)
+        weights = _weights(logits.index_select(0, own), tops, [samplings[row] for row in rows[some]])
+        tokens.index_copy_(0, own, _race(weights, noise[some]))
+    return Picks(tokens, best)
 
 
-def _is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < _COLDEST or sampling.top_k == 1
+def _on(like: Tensor, values: ArrayLike, dtype: type) -> Tensor:
+    return upload(torch.from_numpy(np.array(values, dtype)), like.device)
 
 
-def _weights(scores: Tensor, samplings: list[Sampling]) -> Tensor:
+def _weights(logits: Tensor, best: Tensor, samplings: list[Sampling]) -> Tensor:
     """Probabilities up to a factor, with zero for the tokens that min-p, top-k and then top-p cut."""
-    vocab, device = scores.shape[1], scores.device
-    temperatures = torch.tensor([[min(s.temperature, _HOTTEST)] for s in samplings], device=device)
-    weights = (scores / temperatures).exp_()
-    if any(s.min_p for s in samplings):
-        unlikely = weights < torch.tensor([[s.min_p] for s in samplings], device=device)
-        weights.masked_fill_(unlikely, 0.0)
-        scores.masked_fill_(unlikely, -math.inf)
+    vocab = logits.shape[1]
     top_ks = [min(s.top_k or vocab, vocab) for s in samplings]
-    if min(top_ks) == vocab and all(s.top_p >= 1 for s in samplings):
+    columns = [[min(s.temperature, _HOTTEST) for s in samplings], [s.min_p for s in samplings]]
+    temperatures, min_p = _on(logits, columns, np.float32).unsqueeze(2)
+
+    def weigh(some: Tensor) -> Tensor:
+        # A broken row is drawn from like any other, and its pick dropped.
+        scores = some.to(torch.float32, copy=True).sub_(best).nan_to_num_(0.0, 0.0, -math.inf)
+        weights = scores.div_(temperatures).exp_()
+        return weights.masked_fill_(weights < min_p, 0.0) if any(s.min_p for s in samplings) else weights
+
+    weights = weigh(logits)
+    # How many of each row's best tokens may be kept, if it is cut at all.
+    reaches = [k if k < vocab or s.top_p < 1 else 0 for k, s in zip(top_ks, samplings, strict=True)]
+    if not any(reaches):
         return weights
-    top_k = torch.tensor(top_ks, device=device)[:, None]
-    top_p = torch.tensor([[s.top_p] for s in samplings], dtype=torch.float64, device=device)
-    whole = (top_k == vocab) & (top_p >= 1)
-    total = weights.sum(dim=1, keepdim=True)
+    top_k = _on(logits, top_ks, np.int64).unsqueeze(1)
+    top_p = _on(logits, [s.top_p for s in samplings], np.float64).unsqueeze(1)
+    by_p, total = top_p < 1, weights.sum(dim=1, keepdim=True)
 
     def cut(width: int) -> tuple[Tensor, Tensor]:
-        """The best scores, and how many of them are kept: all, if the cut may lie further on."""
-        ranked = _best(scores, width)
-        mass = (ranked / temperatures).exp_().cumsum(dim=1, dtype=torch.float64)
+        """The best logits, and how many tokens are kept: `width` or more, if the cut may lie further on."""
+        ranked = _best(logits, width)
+        mass = weigh(ranked).cumsum(dim=1, dtype=torch.float64)
         within_k = torch.where(top_k < width, mass.gather(1, top_k.clamp(max=width) - 1), total)
-        needed = 1 + (mass < top_p * within_k).sum(dim=1, keepdim=True)
-        known = (top_p < 1) & ((top_k < width) | (top_k == vocab))
-        return ranked, torch.where(known, needed.minimum(top_k), top_k).clamp_(max=width)
+        needed = 1 + torch.searchsorted(mass, top_p * within_k)
+        known = by_p & ((top_k < width) | (top_k == vocab))
+        return ranked, torch.where(known, needed.minimum(top_k), top_k)
 
-    ranked, kept = cut(min(_SHORTLIST, vocab))
-    if vocab > _SHORTLIST and ((kept == _SHORTLIST) & ~whole).any():
-        ranked, kept = cut(vocab)
+    # To see whether a shortlist has done, the host would have to wait for a GPU.
+    enough = min(max(reaches) + 1, vocab)
+    width = min(_SHORTLIST, enough) if logits.is_cpu else enough
+    ranked, kept = cut(width)
+    if width < enough and ((kept >= width) & (by_p | (top_k < vocab))).any():
+        ranked, kept = cut(width := enough)
     # Ties, which 16-bit logits are full of, go to the lower token, as in a greedy pick.
-    worst = ranked.gather(1, kept - 1)
-    tied = scores == worst
+    worst = ranked.gather(1, kept.clamp(max=width) - 1).masked_fill_(kept == vocab, -math.inf)
+    tied = logits == worst
     spare = kept - (ranked > worst).sum(dim=1, keepdim=True)
-    dropped = (scores < worst) | (tied & (tied.cumsum(dim=1, dtype=torch.int32) > spare.int()))
-    return weights.masked_fill_(dropped & ~whole, 0.0)
+    dropped = (logits < worst) | (tied & (tied.cumsum(dim=1, dtype=torch.int32) > spare.int()))
+    return weights.masked_fill_(dropped, 0.0)
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
-    if count == scores.shape[1] and scores.is_cpu:
+def _best(logits: Tensor, count: int) -> Tensor:
+    if count < logits.shape[1]:
+        return logits.topk(count, dim=1).values
+    if logits.is_cpu:
         # NumPy's sort is vectorized, and carries no indices along.
-        return torch.from_numpy(np.sort(scores.numpy())).flip(1)
-    return scores.topk(count, dim=1).values
+        return torch.from_numpy(np.sort(logits.float().numpy())).flip(1).to(logits.dtype)
+    return logits.sort(dim=1, descending=True).values
 
 
-def _race(weights: Tensor, keys: list[int]) -> Tensor:
-    rows, vocab = weights.shape
-    side = math.isqrt(vocab - 1) + 1
+def _race(weights: Tensor, noise: Tensor) -> Tensor:
+    (rows, vocab), side = weights.shape, noise.shape[1] // 2
     runs = pad(weights, (0, side * side - vocab)).view(rows, side, side)
-    among, within = exponentials(torch.tensor(keys, device=weights.device), 2 * side).chunk(2, dim=1)
+    among, within = noise.chunk(2, dim=1)
     run = (runs.sum(dim=2) / among).argmax(dim=1)
-    members = runs[torch.arange(rows, device=weights.device), run]
-    return run * side + (members / within).argmax(dim=1)
+    members = runs.gather(1, run.view(rows, 1, 1).expand(rows, 1, side)).squeeze(1)
+    return (members / within).argmax(dim=1).add_(run, alpha=side)
 
 
 def _key(seed: int, position: int) -> int:

@@ -12,10 +12,15 @@ from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import Score
 from hotseat_engine.models.footprint import sampled_together
 from hotseat_engine.worker.guide import Guide
-from hotseat_engine.worker.sampler import sample
+from hotseat_engine.worker.sampler import Picks, draw, sample
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
 _LEAST_LOGPROB = -9999.0
+
+
+def plain_picks(logits: Tensor, pieces: list[Piece]) -> Picks:
+    """For pieces that all sample, and have neither drafts nor guides. It does not wait for the device."""
+    return draw(logits, *_wanted(pieces))
 
 
 def first_picks(logits: Tensor, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> list[int | None]:
@@ -31,8 +36,7 @@ def first_picks(logits: Tensor, pieces: list[Piece], guides: Sequence[Guide | No
 @torch.inference_mode()
 def pick(logits: Tensor, pieces: list[Piece], guides: list[Guide | None]) -> list[int | None]:
     """`pieces` and `guides` go with the rows of `logits`. A guide that wants a score is given it."""
-    samplings = [piece.sampling or Sampling() for piece in pieces]
-    positions = [piece.start + len(piece.tokens) - piece.drafts for piece in pieces]
+    samplings, positions = _wanted(pieces)
     plain = [Sampling() if guide else sampling for sampling, guide in zip(samplings, guides, strict=True)]
     tokens = sample(logits, plain, positions)
     guided = [(row, guide) for row, guide in enumerate(guides) if guide]
@@ -68,6 +72,12 @@ def score_prompts(
                 # By position, since a step may be repeated.
                 guide.prompt_scores[at : at + len(targets)] = filter(None, scored)
             done += len(targets)
+
+
+def _wanted(pieces: list[Piece]) -> tuple[list[Sampling], list[int]]:
+    """How each piece's token is to be picked, and its position."""
+    samplings = [piece.sampling or Sampling() for piece in pieces]
+    return samplings, [piece.start + len(piece.tokens) - piece.drafts for piece in pieces]
 
 
 def _together(vocabulary: int, like: Tensor) -> int:

@@ -52,6 +52,8 @@ class Machine:
                 self.device[block] = after[first:stop]
             picked += [following(after)] if piece.sampling else []
             self.computed += len(piece.tokens)
+        if fails:
+            self.scheduler.rewind(batch)
         for token in [] if fails else self.scheduler.record(batch, picked):
             self.made[token.request].append(token.token)
         return bool(batch)
@@ -99,5 +101,5 @@ def test_a_resumed_request_whose_step_fails_can_be_paused_and_resumed_again():
 
     scheduler.add(Generate(0, list(range(40)), 90, frozenset(), Sampling(), 0, None))
     assert (resume_for(512), step(512), resume_for(512)) == (0, 40, 41)
-    scheduler.schedule(512)
+    scheduler.rewind(scheduler.schedule(512))
     assert (step(5), resume_for(5)) == (0, 5)

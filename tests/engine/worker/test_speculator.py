@@ -160,7 +160,7 @@ def test_sampled_answers_keep_the_models_distribution(models):
     accepted = sum(verdict.accepted for verdict in worker.verdicts)
     assert draws / 10 < accepted < len(worker.verdicts) - draws / 10
 
-    runner, chances = Runner(replace(worker.prepared.setup, image_fd=None)), {(): 1.0}
+    runner, chances = Runner(replace(worker.setup, image_fd=None)), {(): 1.0}
     for _ in range(3):
         best = {
             made: runner.logits([Piece([*prompt, *made], 0, [1], Sampling())])[0].topk(top_k)

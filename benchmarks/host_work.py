@@ -1,0 +1,168 @@
+"""The host's work for a decode step of 128 sequences, in a worker's real loop.
+
+On the CPU the model is left out, and the work is timed by part. With `--device cuda:0` a random model runs,
+and the time from one step to the next stands beside the GPU's own time for a step.
+"""
+
+import argparse
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from hotseat_engine.core.batch import Sampling
+from hotseat_engine.core.messages import Abort
+from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
+from hotseat_engine.worker import stepper
+from hotseat_engine.worker.runner import Runner
+from tests.engine.worker.inprocess import worker_with
+
+SEQUENCES, STEPS, BATCH_TOKENS = 128, 96, 8192
+# Room for the tokens that the first sequences make while the last are still in prefill.
+OUTPUT = 1024
+SAMPLINGS = {"greedy": {}, "temperature": {"temperature": 0.8}, "top-p": {"temperature": 0.8, "top_p": 0.95}}
+LEAST = {"vocab": 64, "hidden": 8, "inner": 8, "layers": 1, "heads": 1, "kv_heads": 1, "head_dim": 8}
+REAL = {"vocab": 49152, "hidden": 2048, "inner": 8192, "heads": 32, "kv_heads": 8, "head_dim": 64}
+PARTS = {
+    "schedule": [(Scheduler, "schedule"), (Scheduler, "schedule_ahead")],
+    "inputs": [(Runner, "logits")],
+    "picks": [(stepper, "plain_picks")],
+    "results": [(stepper.Stepper, "land")],
+}
+
+
+@contextlib.contextmanager
+def worker_on(device, shape, longest):
+    spec = llama_shaped("float32" if device == "cpu" else "bfloat16", **shape)
+    limits = {"max_model_len": longest + OUTPUT, "max_num_seqs": SEQUENCES, "max_batch_tokens": BATCH_TOKENS}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        worker_with(setup_for(spec, write_weights(spec, Path(folder)), device, **limits)) as worker,
+    ):
+        yield worker
+
+
+@contextlib.contextmanager
+def decoding(worker, length, queued, sampling):
+    """Inside, every place is taken by a sequence that decodes. Gives the host's seconds for each prompt."""
+    draw, vocabulary = random.Random(), range(worker.setup.spec.vocab_size)
+    orders = [
+        worker.order(draw.choices(vocabulary, k=length), OUTPUT, Sampling(seed=seed, **SAMPLINGS[sampling]))
+        for seed in range(SEQUENCES + queued)
+    ]
+    for order in orders:
+        worker.send(order)
+    began = time.perf_counter()
+    while len(worker.tokens()) < SEQUENCES:
+        worker.loop.advance()
+    yield (time.perf_counter() - began) / SEQUENCES
+    assert not any(token.finish for token in worker.tokens())
+    for order in orders:
+        worker.send(Abort(order.request))
+    while worker.loop.advance():
+        pass
+    worker.tokens()
+
+
+def step_time(worker):
+    """In milliseconds: the median of means over 16 steps, in which each sequence fills one block."""
+
+    def mean():
+        began = time.perf_counter()
+        for _ in range(16):
+            worker.loop.advance()
+        return (time.perf_counter() - began) / 16 * 1e3
+
+    return statistics.median(mean() for _ in range(STEPS // 16))
+
+
+def part_times(worker):
+    spent = Counter()
+
+    def timed(part, function):
+        def call(*arguments):
+            began = time.perf_counter()
+            result = function(*arguments)
+            spent[part] += time.perf_counter() - began
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for part, places in PARTS.items():
+            for owner, name in places:
+                stack.enter_context(mock.patch.object(owner, name, timed(part, getattr(owner, name))))
+        whole = step_time(worker)
+    return [*(spent[part] / STEPS * 1e3 for part in PARTS), whole]
+
+
+def device_time(worker):
+    """Of a step's work alone: the GPU is kept busy until all of it has been launched."""
+    runner, times = worker.loop.runner, []
+    with mock.patch.object(runner, "logits", wraps=runner.logits) as logits:
+        worker.loop.advance()
+    pieces = logits.call_args.args[0]
+    for _ in range(9):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(40_000_000)
+        start.record()
+        stepper.plain_picks(runner.logits(pieces), pieces)
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop))
+    return statistics.median(times)
+
+
+def row(*cells):
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|")
+
+
+def table(*names):
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def without_the_model():
+    def hidden(decoder, inputs, kernels):
+        return torch.zeros(len(inputs.tokens), LEAST["hidden"])
+
+    cases = [(256, 0, name) for name in SAMPLINGS] + [(2560, 0, "greedy"), (25600, 0, "greedy")]
+    cases += [(256, 1000, "greedy"), (256, 10000, "greedy")]
+    table("Prompt", "Queued", "Sampling", *map(str.title, PARTS), "A step, ms", "A prompt, ms")
+    with mock.patch.object(Decoder, "hidden", hidden), worker_on("cpu", LEAST, 25600) as worker:
+        for case in cases:
+            with decoding(worker, *case) as prompt_seconds:
+                row(*case, *part_times(worker), prompt_seconds * 1e3)
+
+
+def on_a_gpu(device, layers):
+    table("Prompt", "Sampling", "The GPU's own, ms", "A step", "A step, with none run ahead")
+    with worker_on(device, REAL | {"layers": layers}, 2560) as worker:
+        for length, sampling in ((length, name) for length in (256, 2560) for name in SAMPLINGS):
+            with decoding(worker, length, 0, sampling):
+                ahead, own = step_time(worker), device_time(worker)
+                with mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])):
+                    row(length, sampling, own, ahead, step_time(worker))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--layers", type=int, default=16, help="of the model on a GPU, 61M parameters each")
+    arguments = parser.parse_args()
+    if arguments.device == "cpu":
+        without_the_model()
+    else:
+        on_a_gpu(arguments.device, arguments.layers)
+
+
+if __name__ == "__main__":
+    main()

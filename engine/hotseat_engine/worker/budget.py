@@ -1,0 +1,35 @@
+"""How many tokens a step may hold. That is halved when one runs out of memory, and slowly restored."""
+
+import logging
+import time
+
+from hotseat_engine.core.pulse import BEAT_SECONDS
+
+log = logging.getLogger(__name__)
+
+# It doubles again after each run of this many good steps.
+_CALM_STEPS = 100
+# How often a step of one token may run out of memory in a row, a beat apart, before the worker gives up.
+_LEAST_STEP_TRIES = 20
+
+
+class Budget:
+    def __init__(self, most: int) -> None:
+        self.tokens = self._most = most
+        self._good_steps = self._failed_tries = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return self._failed_tries >= _LEAST_STEP_TRIES
+
+    def fitted(self) -> None:
+        self._good_steps, self._failed_tries = self._good_steps + 1, 0
+        if self._good_steps % _CALM_STEPS == 0:
+            self.tokens = min(2 * self.tokens, self._most)
+
+    def ran_out(self, tokens: int) -> None:
+        self.tokens, self._good_steps = max(tokens // 2, 1), 0
+        log.warning("a step of %d tokens ran out of memory; going on with %d", tokens, self.tokens)
+        if tokens == 1:
+            self._failed_tries += 1
+            time.sleep(BEAT_SECONDS)

@@ -1,0 +1,136 @@
+"""Steps: schedule, run, record. While the device runs one, the host launches the next and reports the last.
+
+A step that is launched before the picks of the one before it are read runs *ahead*, and is *fed* those picks
+on the device. It only decodes that step's sequences, and orders wait until no step is in flight.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hotseat_engine.core.messages import Stepped, Token, Verdict
+from hotseat_engine.core.pulse import Heart
+from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.core.sequence import Batch
+from hotseat_engine.core.setup import Setup
+from hotseat_engine.worker.budget import Budget
+from hotseat_engine.worker.faults import is_out_of_memory
+from hotseat_engine.worker.guide import Guides
+from hotseat_engine.worker.runner import Runner
+from hotseat_engine.worker.sampler import Picks
+from hotseat_engine.worker.speculator import Speculator
+from hotseat_engine.worker.steering import first_picks, plain_picks
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A step that is launched and not yet recorded. Each of its pieces has a pick."""
+
+    batch: Batch
+    picks: Picks
+
+
+class Stepper:
+    def __init__(
+        self,
+        setup: Setup,
+        runner: Runner,
+        scheduler: Scheduler,
+        guides: Guides,
+        heart: Heart,
+        send: Callable[[Stepped], None],
+    ) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._guides = guides
+        self._heart = heart
+        self._send = send
+        self._alone = setup.ranks == 1
+        self._budget = Budget(setup.max_batch_tokens)
+        self._speculator = (
+            Speculator(setup.speculation, runner, scheduler, guides) if setup.speculation else None
+        )
+        self.flight: Flight | None = None
+
+    def start(self) -> bool:
+        """Runs a step on an idle device, and may leave it in flight. False if there is nothing to run."""
+        batch = self._scheduler.schedule(self._budget.tokens)
+        self.move_blocks()
+        if batch:
+            now = time.monotonic()
+            for sequence, _ in batch:
+                sequence.began = sequence.began or now
+            self._run(batch)
+        return bool(batch)
+
+    def follow(self, flight: Flight) -> None:
+        """Lands the step in flight, and launches the next one ahead of that if it can."""
+        batch, rows = self._scheduler.schedule_ahead(flight.batch)
+        # Tokens that are there already are not kept waiting, and a copy of blocks would wait for them anyway.
+        if not batch or flight.picks.arrived() or self._scheduler.pool.moving:
+            # If a sequence has ended, its place is worth more than this batch.
+            if any(token.finish for token in self.land()) or not batch:
+                return
+            self.move_blocks()
+        self._run(batch, lambda: flight.picks.on_device(rows))
+
+    def land(self) -> list[Token]:
+        """Waits for the step in flight, if there is one, and records and reports it."""
+        flight, self.flight = self.flight, None
+        if flight is None:
+            return []
+        tokens = self._scheduler.record(flight.batch, flight.picks.read())
+        self.report(tokens, [])
+        return tokens
+
+    def report(self, tokens: list[Token], verdicts: list[Verdict]) -> None:
+        copied = self._runner.model.copied
+        self._send(Stepped(tokens, self._scheduler.stats(), copied, verdicts))
+        copied.clear()
+
+    def move_blocks(self) -> None:
+        if moves := self._scheduler.pool.moves():
+            self._heart.beat("resizing")
+            self._runner.move(moves)
+
+    def _run(self, batch: Batch, fed: Callable[[], Tensor | None] = lambda: None) -> None:
+        pieces = [piece for _, piece in batch]
+        guides = [self._guides.ready.get(sequence.order.request) for sequence, _ in batch]
+        # Other ranks, a drafter and a guide each need a token on the host before its successor is computed.
+        plain = self._alone and not self._speculator and not any(guides) and all(p.sampling for p in pieces)
+        # Until the step in flight has landed the pulse is that one's, which names these requests too.
+        if self.flight is None:
+            self._beat(batch)
+        try:
+            logits = self._runner.logits(pieces, guides, fed())
+            picks = plain_picks(logits, pieces) if plain else first_picks(logits, pieces, guides)
+        except Exception as error:
+            # Any other error may have poisoned the context, and other ranks are left in a collective.
+            if not is_out_of_memory(error) or not self._alone or self._budget.exhausted:
+                raise
+            self.land()
+            self._scheduler.rewind(batch)
+            self._budget.ran_out(sum(len(piece.tokens) for piece in pieces))
+            return
+        self._budget.fitted()
+        if isinstance(picks, Picks):
+            if self.flight is not None:
+                self.land()
+                self._beat(batch)
+            self.flight = Flight(batch, picks)
+            return
+        tokens = list(map(self._guides.accept, self._scheduler.record(batch, picks)))
+        more, verdicts = self._speculator.verify(batch, logits) if self._speculator else ([], [])
+        self.report(tokens + more, verdicts)
+        # The drafter's own take their room.
+        del logits
+        if self._speculator:
+            self._speculator.propose(batch)
+
+    def _beat(self, batch: Batch) -> None:
+        requests = [sequence.order.request for sequence, _ in batch]
+        prefill = sum([len(piece.tokens) for _, piece in batch if len(piece.tokens) - piece.drafts > 1])
+        longest = max([piece.start + len(piece.tokens) for _, piece in batch])
+        self._heart.beat("stepping", requests, prefill, longest)
