@@ -1,7 +1,7 @@
 """The host's work for a decode step of 128 sequences, in a worker's real loop.
 
-On the CPU the model is left out, and the work is timed by part. With `--device cuda:0` a random model runs,
-and the time from one step to the next stands beside the GPU's own time for a step.
+On the CPU the model is left out, and the loop's CPU time is given by part. With `--device cuda:0` a random model
+runs, and the time from one step to the next stands beside the GPU's own time for a step.
 """
 
 import argparse
@@ -60,10 +60,10 @@ def decoding(worker, length, queued, sampling):
     ]
     for order in orders:
         worker.send(order)
-    began = time.perf_counter()
+    began = time.thread_time()
     while len(worker.tokens()) < SEQUENCES:
         worker.loop.advance()
-    yield (time.perf_counter() - began) / SEQUENCES
+    yield (time.thread_time() - began) / SEQUENCES
     assert not any(token.finish for token in worker.tokens())
     for order in orders:
         worker.send(Abort(order.request))
@@ -72,14 +72,14 @@ def decoding(worker, length, queued, sampling):
     worker.tokens()
 
 
-def step_time(worker):
+def step_time(worker, clock=time.perf_counter):
     """In milliseconds: the median of means over 16 steps, in which each sequence fills one block."""
 
     def mean():
-        began = time.perf_counter()
+        began = clock()
         for _ in range(16):
             worker.loop.advance()
-        return (time.perf_counter() - began) / 16 * 1e3
+        return (clock() - began) / 16 * 1e3
 
     return statistics.median(mean() for _ in range(STEPS // 16))
 
@@ -89,9 +89,9 @@ def part_times(worker):
 
     def timed(part, function):
         def call(*arguments):
-            began = time.perf_counter()
+            began = time.thread_time()
             result = function(*arguments)
-            spent[part] += time.perf_counter() - began
+            spent[part] += time.thread_time() - began
             return result
 
         return call
@@ -100,7 +100,7 @@ def part_times(worker):
         for part, places in PARTS.items():
             for owner, name in places:
                 stack.enter_context(mock.patch.object(owner, name, timed(part, getattr(owner, name))))
-        whole = step_time(worker)
+        whole = step_time(worker, time.thread_time)
     return [*(spent[part] / STEPS * 1e3 for part in PARTS), whole]
 
 

@@ -1,6 +1,7 @@
 """What the scheduler hands to the runner for one step."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -20,22 +21,23 @@ class Sampling(msgspec.Struct, frozen=True):
     min_p: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed. Frozen, it would take four times as long to make, and a step makes one for each sequence.
+@dataclass(slots=True)
 class Piece:
     """One sequence's share of a step: `tokens` sit at positions `start` onwards."""
 
     tokens: list[int]
     start: int
     # The sequence's KV blocks, in order, covering at least `start + len(tokens)` positions.
-    blocks: list[int]
+    blocks: Sequence[int]
     # None while more of the prompt is to come, and no token is picked.
     sampling: Sampling | None
     # Where the prompt is scored: for its first tokens, the one that follows each.
-    targets: list[int] = field(default_factory=list)
+    targets: Sequence[int] = ()
     # The last of `tokens` that are guesses. The next piece may start at any of them, or after all.
     drafts: int = 0
     # The blocks of the sequence's recurrent state, if the model has one.
-    state: list[int] = field(default_factory=list)
+    state: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,7 @@ class Stretch:
     tokens: list[int]
     start: int
     # They cover the drafts too.
-    blocks: list[int]
+    blocks: Sequence[int]
     sampling: Sampling
     # How many drafts to make, which may be none.
     wanted: int

@@ -5,6 +5,7 @@ import heapq
 import itertools
 from array import array
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 
 from hotseat_engine.core.batch import Move
 from hotseat_engine.core.offload import HostPool
@@ -94,7 +95,7 @@ class BlockPool:
         if key in self._block_of:
             self._forget(self._block_of[key])
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Last first: a block is of no use once the one before it has left the cache.
         for block in reversed(blocks):
             self._users[block] -= 1

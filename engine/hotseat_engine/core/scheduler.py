@@ -1,13 +1,13 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict
 from dataclasses import replace
 
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.core.blocks import BlockPool, block_key
 from hotseat_engine.core.messages import Finish, Generate, Stats, Token
-from hotseat_engine.core.sequence import Batch, Sequence
+from hotseat_engine.core.sequence import Batch, Sequence, table
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
@@ -38,20 +38,24 @@ class Scheduler:
         self._state_blocks = state_blocks
         self._draft_tokens = draft_tokens
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()
+        # In order. Any of them may be aborted, which must not take a search.
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: list[Sequence] = []
         self._preemptions = self._computed = 0
         self._others_waited = True
 
     def add(self, order: Generate) -> None:
         sequence = self._sequences[order.request] = Sequence(order, list(order.tokens))
-        self._waiting.append(sequence)
+        self._waiting[sequence] = None
 
     def remove(self, request: int) -> None:
         sequence = self._sequences.pop(request, None)
         if sequence is not None:
             sequence.finished = True
-            (self._running if sequence.blocks else self._waiting).remove(sequence)
+            if sequence.blocks:
+                self._running.remove(sequence)
+            else:
+                del self._waiting[sequence]
             self.pool.release(sequence.blocks + sequence.state)
             self._discard(sequence, [] if self._prefix_caching else sequence.keys)
 
@@ -61,8 +65,8 @@ class Scheduler:
             self._park(self._running[-1])
         if places := self.pool.resize(blocks):
             for sequence in self._running:
-                sequence.blocks = [places.get(block, block) for block in sequence.blocks]
-                sequence.state = [places.get(block, block) for block in sequence.state]
+                sequence.blocks = table(places.get(block, block) for block in sequence.blocks)
+                sequence.state = table(places.get(block, block) for block in sequence.state)
 
     def schedule(self, max_tokens: int) -> Batch:
         batch: Batch = []
@@ -120,7 +124,8 @@ class Scheduler:
                 continue
             sequence.computed += count
             sequence.reached = max(sequence.reached, sequence.computed)
-            if token is not None or not piece.sampling:
+            filled = sequence.computed % self._block_size < count
+            if filled and (token is not None or not piece.sampling):
                 self._remember(sequence, piece)
             if piece.sampling:
                 finish = self._append(sequence, token)
@@ -154,7 +159,7 @@ class Scheduler:
         """The cached prefix of the next waiting sequence, if it has a place and blocks for all of it."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
             return None
-        sequence = self._waiting[0]
+        sequence = next(iter(self._waiting))
         hits, computed = self._cached_prefix(sequence)
         needed = self._blocks_for(sequence) + self._state_blocks - sum(map(self.pool.in_use, hits))
         return (hits, computed) if needed <= self.pool.available else None
@@ -163,19 +168,19 @@ class Scheduler:
         """Starts the next waiting sequence, if it can."""
         if (prefix := self._admissible()) is None:
             return False
-        sequence, (hits, computed) = self._waiting[0], prefix
+        sequence, (hits, computed) = self._waiting.popitem(last=False)[0], prefix
         state = sequence.state_keys(self._state_blocks)
         if state and (computed != sequence.computed or not computed or not all(map(self.pool.has, state))):
             self._discard(sequence, sequence.keys)
             hits, state, computed = [], [], 0
         shared = self.pool.share(hits + state)
-        sequence.blocks, sequence.computed = shared[: len(hits)], computed
-        sequence.state = shared[len(hits) :] or [self.pool.take() for _ in range(self._state_blocks)]
+        sequence.blocks, sequence.computed = table(shared[: len(hits)]), computed
+        sequence.state = table(shared[len(hits) :] or [self.pool.take() for _ in range(self._state_blocks)])
         # Those blocks are about to be written to.
         self._discard(sequence, [])
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        self._running.append(self._waiting.popleft())
+        self._running.append(sequence)
         return True
 
     def _extend(self, sequence: Sequence) -> bool:
@@ -216,8 +221,9 @@ class Scheduler:
         for block, key in zip(sequence.state, sequence.state_keys(self._state_blocks), strict=True):
             self.pool.remember(block, key)
         self.pool.release(sequence.blocks + sequence.state)
-        sequence.blocks, sequence.state = [], []
-        self._waiting.appendleft(sequence)
+        sequence.blocks, sequence.state = table(), table()
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
 
     def _discard(self, sequence: Sequence, keys: list[bytes]) -> None:
         """Drops these keys, and those of what it was parked with."""

@@ -1,10 +1,17 @@
 """A request as the scheduler holds it: its tokens, how far they are computed, and where that lies."""
 
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.core.messages import Generate
 from hotseat_engine.core.ngram import Lookup
+
+
+def table(blocks: Iterable[int] = ()) -> "array[int]":
+    """Every step copies all of its sequences' blocks, and an array's are copied at the speed of memory."""
+    return array("q", blocks)
 
 
 @dataclass(eq=False, slots=True)
@@ -13,9 +20,9 @@ class Sequence:
     tokens: list[int]
     # How many of the tokens have their KV in `blocks`; while it is parked, how many had.
     computed: int = 0
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=table)
     # The blocks of its recurrent state, if the model has one.
-    state: list[int] = field(default_factory=list)
+    state: "array[int]" = field(default_factory=table)
     # The prefix-cache keys of its first full blocks.
     keys: list[bytes] = field(default_factory=list)
     # What the prefix cache gave it when it first ran.
@@ -39,11 +46,11 @@ class Sequence:
 
     def piece(self, budget: int) -> Piece:
         tokens = self.tokens[self.computed : self.computed + budget]
-        last = self.computed + len(tokens) == len(self.tokens)
+        stop = self.computed + len(tokens)
         # The scores leave with its first token.
-        unscored = self.order.scores_prompt and len(self.tokens) == len(self.order.tokens)
-        targets = self.order.tokens[self.computed + 1 :][: len(tokens)] if unscored else []
-        sampling = self.order.sampling if last else None
+        unscored = len(self.tokens) == len(self.order.tokens) and self.order.scores_prompt
+        targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
+        sampling = self.order.sampling if stop == len(self.tokens) else None
         return Piece(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
 
     def confirms(self, piece: Piece) -> bool:

@@ -1,5 +1,7 @@
 """Packs a step's pieces into one array of integers, which reaches the device in one transfer."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -20,8 +22,8 @@ class Packed:
     fields: dict[str, slice]
     decodes: int
     longest_query: int
-    # Where each piece's tokens lie among the step's.
-    spans: list[slice]
+    # Where each piece's tokens begin among the step's.
+    firsts: list[int]
 
     def inputs(self, data: Tensor, fed: Tensor | None = None) -> Inputs:
         """Views of `data`, a copy on the device. Steps with the same counts get the same views.
@@ -40,59 +42,51 @@ def pack(pieces: list[Piece], decoder: Decoder, blocks: int, *, drafter: bool = 
     A piece that samples has a pick for the token before its drafts, and for each of them.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
-    order = sorted(range(len(pieces)), key=lambda i: len(pieces[i].tokens) > 1)
-    tokens: list[int] = []
-    tables: list[int] = []
-    states: list[int] = []
-    lengths, query_starts, table_starts, stops = [], [0], [], {}
-    for i in order:
-        piece = pieces[i]
-        length = piece.start + len(piece.tokens)
+    order = np.argsort([len(piece.tokens) > 1 for piece in pieces], kind="stable")
+    tokens, tables, states = array("q"), array("q"), array("q")
+    counts, lengths, table_starts = [], [], []
+    for piece in (ordered := [pieces[i] for i in order.tolist()]):
+        count = len(piece.tokens)
+        length = piece.start + count
         if not 0 <= piece.start < length <= len(piece.blocks) * size:
             raise ValueError(f"positions {piece.start} to {length} are not within {len(piece.blocks)} blocks")
-        if not 0 <= piece.drafts <= min(len(piece.tokens) - 1, decoder.spec.draft_tokens):
+        if piece.drafts and not 0 < piece.drafts <= min(count - 1, decoder.spec.draft_tokens):
             raise ValueError(f"{piece.drafts} drafts are more than the piece or the model has room for")
         if state_blocks:
-            states += _state(piece, state_blocks)
+            states.extend(_state(piece, state_blocks))
+        counts.append(count)
         lengths.append(length)
         table_starts.append(len(tables))
-        tables += piece.blocks[: -(-length // size)]
-        tokens += piece.tokens
-        query_starts.append(len(tokens))
-        stops[i] = len(tokens)
+        tables.extend(piece.blocks[: -(-length // size)])
+        tokens.fromlist(piece.tokens)
 
-    token_ids = _checked(tokens, decoder.spec.vocab_size, "token")
     block_ids = _checked(tables, blocks, "block")
-    counts = np.diff(query_starts)
-    positions = np.arange(len(tokens)) + np.repeat(np.subtract(lengths, query_starts[1:]), counts)
-    own_blocks = block_ids[np.repeat(table_starts, counts) + positions // size]
-    spans = [slice(stops[i] - len(piece.tokens), stops[i]) for i, piece in enumerate(pieces)]
-    picks: list[int] = []
-    for piece, span in zip(pieces, spans, strict=True):
-        picks += range(span.stop - 1 - piece.drafts, span.stop) if piece.sampling else ()
-    for piece, span in zip(pieces, spans, strict=True):
-        picks += range(span.start, span.start + len(piece.targets))
+    query_starts = np.array(list(accumulate(counts, initial=0)))
+    # For each token, the place of its piece in `ordered`.
+    owners = np.arange(len(pieces)).repeat(counts)
+    positions = np.arange(len(tokens)) + (lengths - query_starts[1:])[owners]
+    firsts = query_starts[order.argsort()].tolist()
     arrays: dict[str, list[int] | np.ndarray] = {
-        "tokens": token_ids,
+        "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
         "positions": positions,
-        "blocks": own_blocks,
-        "picks": picks,
+        "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
+        "picks": _picks(pieces, firsts),
         "lengths": lengths,
         "query_starts": query_starts,
         "table_starts": table_starts,
-        "drafts": [pieces[i].drafts for i in order] if states else [],
+        "drafts": [piece.drafts for piece in ordered] if states else [],
         "state_tables": _checked(states, blocks, "block") if states else [],
         "tables": block_ids,
     }
     # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-    starts = list(accumulate((len(array) + len(array) % 2 for array in arrays.values()), initial=0))
+    starts = list(accumulate((len(each) + len(each) % 2 for each in arrays.values()), initial=0))
     data = np.zeros(starts.pop(), dtype=np.int64)
     fields = {}
-    for (name, array), start in zip(arrays.items(), starts, strict=True):
-        fields[name] = slice(start, start + len(array))
-        data[fields[name]] = array
+    for (name, values), start in zip(arrays.items(), starts, strict=True):
+        fields[name] = slice(start, start + len(values))
+        data[fields[name]] = values
     fields["tables"] = slice(starts[-1], None)
-    return Packed(torch.from_numpy(data), fields, int((counts == 1).sum()), int(counts.max()), spans)
+    return Packed(torch.from_numpy(data), fields, counts.count(1), max(counts), firsts)
 
 
 def capacity(tokens: int, table_entries: int) -> int:
@@ -100,7 +94,19 @@ def capacity(tokens: int, table_entries: int) -> int:
     return 8 * (tokens + 2) + table_entries + 2
 
 
-def _state(piece: Piece, blocks: int) -> list[int]:
+def _picks(pieces: list[Piece], firsts: list[int]) -> list[int]:
+    sampled: list[int] = []
+    scored: list[int] = []
+    for piece, first in zip(pieces, firsts, strict=True):
+        if piece.sampling:
+            stop = first + len(piece.tokens)
+            sampled += range(stop - 1 - piece.drafts, stop) if piece.drafts else (stop - 1,)
+        if piece.targets:
+            scored += range(first, first + len(piece.targets))
+    return sampled + scored
+
+
+def _state(piece: Piece, blocks: int) -> Sequence[int]:
     """Padding and probes, which lie in block 0, have their state there too."""
     if not piece.state and piece.blocks[0] == 0:
         return [0] * blocks
@@ -109,10 +115,10 @@ def _state(piece: Piece, blocks: int) -> list[int]:
     return piece.state
 
 
-def _checked(values: list[int], limit: int, kind: str) -> np.ndarray:
+def _checked(values: "array[int]", limit: int, kind: str) -> np.ndarray:
     """On a GPU a stray index would poison the context, and with it every other request."""
-    array = np.array(values, dtype=np.int64)
-    if array.min() < 0 or array.max() >= limit:
+    indices = np.frombuffer(values, np.int64)
+    if indices.min() < 0 or indices.max() >= limit:
         stray = next(value for value in values if not 0 <= value < limit)
         raise ValueError(f"{kind} {stray} is out of range: there are {limit}")
-    return array
+    return indices

@@ -73,7 +73,7 @@ class Loop:
                 self._idle()
 
     def advance(self) -> bool:
-        """Takes the orders that have come, and sees one step to its end. False if there was nothing to run."""
+        """Takes the orders that have come, and sees one step to its end. False if there was none."""
         stepper = self._stepper
         if stepper.flight is None:
             while self._socket.poll(0):

@@ -43,8 +43,8 @@ class Model:
         self.copied: Counter[str] = Counter()
         self._synchronize = synchronize
         self._block_bytes = decoder.plan.size
-        # The last step's final states and each piece's place in them, if the drafter goes on from those.
-        self._states: tuple[Tensor, list[slice]] | None = None
+        # The last step's final states, its pieces and where each begins, if the drafter goes on from those.
+        self._states: tuple[Tensor, list[Piece], list[int]] | None = None
 
     @property
     def blocks(self) -> int:
@@ -96,13 +96,12 @@ class Model:
         if hidden is None:
             packed = pack(pieces, self.decoder, self.blocks)
             inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
-            every, spans = self.decoder.hidden(inputs, self.kernels), packed.spans
+            every, firsts = self.decoder.hidden(inputs, self.kernels), packed.firsts
             hidden = every.index_select(0, inputs.picks)
         else:
-            width = len(pieces[0].tokens)
-            every, spans = hidden, [slice(first, first + width) for first in range(0, len(hidden), width)]
+            every, firsts = hidden, list(range(0, len(hidden), len(pieces[0].tokens)))
         if (drafter := self.decoder.spec.drafter) and drafter.role != "model":
-            self._states = every, spans
+            self._states = every, pieces, firsts
         if score:
             sampled = sum(1 + piece.drafts for piece in pieces if piece.sampling is not None)
             score(hidden[sampled:])
@@ -113,8 +112,8 @@ class Model:
         """The final state of each token of this piece of the last step, [tokens, hidden]."""
         if self._states is None:
             raise ValueError("final states are kept only for a drafter, and until the next step or resize")
-        every, spans = self._states
-        return every[spans[piece]]
+        every, pieces, firsts = self._states
+        return every.narrow(0, firsts[piece], len(pieces[piece].tokens))
 
     @torch.inference_mode()
     def draft(self, pieces: list[Piece], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -125,8 +124,10 @@ class Model:
         assert self.decoder.drafter is not None
         packed = pack(pieces, self.decoder, self.blocks, drafter=True)
         if states is not None:
-            own = zip(packed.spans, torch.split(states, [len(piece.tokens) for piece in pieces]), strict=True)
-            states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0].start)])
+            own = zip(
+                packed.firsts, torch.split(states, [len(piece.tokens) for piece in pieces]), strict=True
+            )
+            states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0])])
         inputs = packed.inputs(upload(packed.data, self.arena.memory.device))
         return self.decoder.drafter(inputs, states, self.kernels)
 

@@ -68,7 +68,8 @@ class Leader(Runner):
 
     def _relay(self, call: Call) -> None:
         if self._followers:
-            data = msgspec.msgpack.encode(call)
+            # Tables of blocks are arrays.
+            data = msgspec.msgpack.encode(call, enc_hook=list)
             for socket in self._followers:
                 socket.send(data)
 

@@ -110,7 +110,7 @@ def _steered(scores: Tensor, guides: tuple[Guide, ...]) -> Tensor:
     return scores
 
 
-def _scores(logits: Tensor, tokens: list[int], counts: list[int | None]) -> list[Score | None]:
+def _scores(logits: Tensor, tokens: Sequence[int], counts: list[int | None]) -> list[Score | None]:
     """Of the model's own distribution, before any steering, as in vLLM. A count of None wants no score."""
     if all(count is None for count in counts):
         return [None] * len(tokens)

@@ -22,7 +22,7 @@ class Worker:
     def __init__(self, setup, loop, link, pulse_fd):
         self.setup, self.loop, self._link, self.pulse_fd = setup, loop, link, pulse_fd
         self.footprint = setup.footprint
-        self.verdicts, self.steps = [], 0
+        self.verdicts, self.steps, self.stats = [], 0, None
         self._requests = itertools.count()
 
     def send(self, order):
@@ -41,6 +41,7 @@ class Worker:
             if isinstance(message := msgspec.msgpack.decode(self._link.recv(), type=ToFront), Stepped):
                 self.verdicts += message.verdicts
                 tokens += message.tokens
+                self.stats = message.stats
         return tokens
 
     def answers(self, orders, between_steps=lambda: None):

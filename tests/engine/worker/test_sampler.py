@@ -2,12 +2,13 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from hotseat_engine.core.batch import Sampling
-from hotseat_engine.worker.sampler import exponentials, sample
+from hotseat_engine.worker.sampler import draw, exponentials, sample
 
 
 def normal(*shape):
@@ -61,18 +62,30 @@ def test_seeds_are_as_independent_as_positions():
 
 
 def test_a_pick_does_not_depend_on_the_rest_of_the_batch():
-    draw, logits = random.Random(0), normal(48, 50_000).bfloat16() * 3
+    chance, logits = random.Random(0), normal(48, 50_000).bfloat16() * 3
     samplings = [
         Sampling(
-            draw.choice([0, 0.5, 2]),
-            draw.choice([1, 0.9, 0.2]),
-            draw.choice([0, 0, 5, 900]),
-            draw.getrandbits(63),
+            chance.choice([0, 0.5, 2]),
+            chance.choice([1, 0.9, 0.2]),
+            chance.choice([0, 0, 5, 900]),
+            chance.getrandbits(63),
         )
         for _ in logits
     ]
     alone = [sample(logits[i : i + 1], [samplings[i]], [i])[0] for i in range(48)]
     assert sample(logits, samplings, list(range(48))) == alone
+    # As on a GPU, which has no shortlist.
+    with mock.patch("hotseat_engine.worker.sampler._SHORTLIST", math.inf):
+        assert sample(logits, samplings, list(range(48))) == alone
+
+
+@pytest.mark.parametrize(
+    "cut", [{}, {"top_p": 0.9}, {"top_k": 900}, {"top_k": 5, "top_p": 0.5, "min_p": 0.1}]
+)
+def test_a_draw_reads_nothing_back_from_a_device(cut):
+    """On the meta device a read raises."""
+    picks = draw(torch.empty(3, 5000, device="meta"), [Sampling(), *[Sampling(1.0, **cut)] * 2], [0, 1, 2])
+    assert picks.on_device([0, 2]).shape == (2,)
 
 
 def test_rounding_in_the_logits_does_not_change_picks():
@@ -104,7 +117,9 @@ def test_a_row_with_nan_or_overflow_gets_no_token_and_harms_no_other(sampling, d
     logits = normal(4, 500).to(dtype)
     sound = sample(logits, [sampling] * 4, [0] * 4)
     logits[1, 77], logits[2, 5] = math.nan, math.inf
-    assert sample(logits, [sampling] * 4, [0] * 4) == [sound[0], None, None, sound[3]]
+    picks = draw(logits, [sampling] * 4, [0] * 4)
+    assert picks.read() == [sound[0], None, None, sound[3]]
+    assert set(picks.on_device([1, 2]).tolist()) <= set(range(500))
 
 
 def test_the_noise_is_splitmix64():

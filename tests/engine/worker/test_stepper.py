@@ -1,0 +1,153 @@
+"""Steps that run ahead change no answer. The device is the CPU, with picks that are slow to arrive."""
+
+import contextlib
+import itertools
+import math
+import random
+from collections import Counter, defaultdict
+from unittest import mock
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from hotseat_engine.core.batch import Sampling
+from hotseat_engine.core.messages import Abort, Resize, Steering
+from hotseat_engine.core.pulse import read_pulse
+from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.worker.model import Model
+from hotseat_engine.worker.transfers import Download
+from tests.engine.references import save_tiny
+from tests.engine.tiny import setup_of, tiny_setup, with_host_kv
+from tests.engine.worker.inprocess import worker_with
+
+POISON = 13
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """Its logits are not numbers after one token."""
+    setup = tiny_setup(tmp_path_factory.mktemp("plain"), shape={"vocab": 40, "layers": 1}, max_blocks=7)
+    tensors = load_file(file := setup.weight_files[0])
+    tensors["model.embed_tokens.weight"][POISON] = math.nan
+    save_file(tensors, f"{file}.poisoned")
+    return with_host_kv(replace(setup, weight_files=[f"{file}.poisoned"]), 3)
+
+
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recurrent")
+    save_tiny("qwen3-next", folder, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    setup = setup_of(folder, limits={"max_model_len": 64, "max_batch_tokens": 24})
+    return with_host_kv(setup, 3 + setup.footprint.state_blocks)
+
+
+@contextlib.contextmanager
+def watched(worker, arrived, fails=lambda: False):
+    """Gives a log of launches, as `fed` or `run`, and of each `wait` for picks."""
+    log, logits, wait = [], Model.logits, Download.wait
+
+    def launch(model, pieces, **options):
+        log.append("run" if options["fed"] is None else "fed")
+        assert len(read_pulse(worker.pulse_fd).requests) >= len(pieces)
+        rows = logits(model, pieces, **options)
+        if fails():
+            # As late as can be, when states have been advanced.
+            log.append("failed")
+            raise torch.OutOfMemoryError("out of memory")
+        return rows
+
+    def waiting(download):
+        log.append("wait")
+        return wait(download)
+
+    with (
+        mock.patch.object(Model, "logits", launch),
+        mock.patch.multiple(Download, arrived=lambda _: arrived(), wait=waiting),
+        mock.patch("hotseat_engine.worker.budget._CALM_STEPS", 2),
+        mock.patch("hotseat_engine.worker.budget.BEAT_SECONDS", 0),
+    ):
+        yield log
+
+
+def random_orders(worker, draw):
+    """Some share a prefix, and they end by their length, by a stop token or by NaN."""
+    shared, orders = draw.choices(range(POISON), k=20), []
+    for seed in range(6):
+        prompt = shared[: draw.choice([0, 17, 20])] + draw.choices(range(POISON), k=draw.randint(1, 14))
+        sampling = Sampling(draw.choice([0, 1, 2]), draw.choice([1, 0.9]), seed=seed)
+        steering = Steering(len(prompt), frequency_penalty=1.0) if draw.random() < 0.1 else None
+        stop = draw.sample(range(40), draw.choice([0, 3]))
+        orders.append(worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, steering=steering))
+    return orders
+
+
+def disturbed(worker, orders, draw):
+    """The answers to orders that come one by one, among aborts and resizes. An aborted one is cut short."""
+    footprint, made, unsent, ended = worker.footprint, defaultdict(list), list(orders), set()
+    while len(ended) < len(orders):
+        chance = draw.random()
+        if chance < 0.2 and unsent:
+            worker.send(unsent.pop(0))
+        elif 0.2 < chance < 0.21 and made:
+            ended.add(request := draw.choice(list(made)))
+            worker.send(Abort(request))
+        elif 0.3 < chance < 0.35:
+            worker.send(Resize(draw.choice([footprint.overhead, footprint.minimum])))
+            worker.send(Resize(footprint.maximum))
+        worker.loop.advance()
+        for token in worker.tokens():
+            made[token.request].append((token.token, token.finish))
+            ended |= {token.request} if token.finish else set()
+    while worker.loop.advance():
+        pass
+    worker.tokens()
+    return [made[order.request] for order in orders]
+
+
+@pytest.mark.parametrize(("model", "seeds"), [("plain", 20), ("recurrent", 4)])
+def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model, seeds, request):
+    setup, seen = request.getfixturevalue(model), Counter()
+    with worker_with(setup) as calm, worker_with(setup) as worker:
+        for draw in map(random.Random, range(seeds)):
+            orders = random_orders(worker, draw)
+            with mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])):
+                expected = [[(token.token, token.finish) for token in each] for each in calm.answers(orders)]
+            with watched(worker, lambda d=draw: d.random() < 0.2, lambda d=draw: d.random() < 0.03) as log:
+                answers = disturbed(worker, orders, draw)
+            for answer, whole in zip(answers, expected, strict=True):
+                assert answer == whole[: len(answer)]
+            assert worker.stats.kv_usage == 0, "a block has leaked"
+            seen.update([*itertools.pairwise(log), *(answer[-1][1] for answer in answers)])
+    assert seen["fed", "wait"] > 5 * seeds
+    assert all(seen[each] for each in [("fed", "failed"), "stop", "length", None])
+    assert model == "recurrent" or seen["error"]
+
+
+@pytest.mark.parametrize(
+    ("arrived", "expected"),
+    [(False, "run fed wait fed wait wait"), (True, "run wait fed wait fed wait")],
+    ids=["a device that is still busy", "one that has finished"],
+)
+def test_a_step_is_launched_before_a_wait_for_picks_but_after_those_that_are_there(plain, arrived, expected):
+    with worker_with(plain) as worker, watched(worker, lambda: arrived) as log:
+        worker.answers([worker.order([1, 2], 3)])
+    assert log == expected.split()
+
+
+def test_no_step_is_launched_past_an_order(plain):
+    with worker_with(plain) as worker, watched(worker, lambda: False) as log:
+        worker.send(worker.order([1, 2], 9))
+        worker.loop.advance()
+        worker.send(Resize(worker.footprint.overhead))
+        while worker.loop.advance():
+            pass
+        assert (log, len(worker.tokens())) == (["run", "fed", "wait", "wait"], 2)
+        assert worker.loop.runner.model.arena.size == 0
+
+
+def test_a_place_that_a_stop_token_frees_is_taken_in_the_very_next_step(plain):
+    with worker_with(replace(plain, footprint=replace(plain.footprint, max_num_seqs=1))) as worker:
+        worker.answers([worker.order([1, 2], 9, stop=range(40)), worker.order([3], 1)])
+    assert worker.steps == 2

@@ -1,0 +1,60 @@
+"""That steps overlap with the host's work, which only hardware can show."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from hotseat_engine.core.batch import Sampling
+from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.worker.transfers import Download
+from tests.engine.tiny import prompts, tiny_setup
+from tests.engine.worker.inprocess import worker_with
+
+pytestmark = pytest.mark.gpu
+SHAPE = {"vocab": 5000, "hidden": 512, "inner": 1024, "layers": 4, "heads": 8, "kv_heads": 2, "head_dim": 64}
+LIMITS = {"max_model_len": 128, "max_num_seqs": 8, "max_batch_tokens": 256}
+SAMPLINGS = [
+    Sampling(),
+    Sampling(1.0, seed=1),
+    Sampling(1.0, top_p=0.9, seed=2),
+    Sampling(1.0, top_k=20, min_p=0.01, seed=3),
+]
+# Some 10 ms, which is longer than the host takes to launch a step.
+BUSY_CYCLES = 20_000_000
+
+
+def tokens_of(worker, between_steps=lambda: None):
+    """The sequences end one after another."""
+    starts = zip(prompts(40, 1, 13, 7), SAMPLINGS, strict=True)
+    orders = [worker.order(start, 20 + 7 * i, sampling) for i, (start, sampling) in enumerate(starts)]
+    return [[token.token for token in answer] for answer in worker.answers(orders, between_steps)]
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_decoding_never_synchronizes_and_gives_the_tokens_of_a_loop_that_does(eager, tmp_path):
+    setup = tiny_setup(
+        tmp_path, "cuda:0", shape=SHAPE, limits=LIMITS, enforce_eager=eager, prefix_caching=False
+    )
+    waits, wait = [], Download.wait
+
+    def noting(download):
+        # After these picks there is other work in the stream, unless the wait is for all of it.
+        picks = wait(download)
+        waits.append(not torch.cuda.current_stream().query())
+        return picks
+
+    def keep_busy():
+        torch.cuda.set_sync_debug_mode("error")
+        torch.cuda._sleep(BUSY_CYCLES)
+
+    with worker_with(setup) as worker:
+        assert worker.loop.runner.problem is None
+        with mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])):
+            expected = tokens_of(worker)
+        try:
+            with mock.patch.object(Download, "wait", noting):
+                assert tokens_of(worker, keep_busy) == expected
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum(waits) > len(waits) / 2
