@@ -1,7 +1,7 @@
 """The host's work for a decode step of 128 sequences, in a worker's real loop.
 
-On the CPU the model is left out, and the loop's CPU time is given by part. With `--device cuda:0` a random model
-runs, and the time from one step to the next stands beside the GPU's own time for a step.
+On the CPU the model is left out, and the loop's CPU time is given by part. With `--device cuda:0` a
+random model runs, and the time from one step to the next stands beside the GPU's own time for a step.
 """
 
 import argparse

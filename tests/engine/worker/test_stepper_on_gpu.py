@@ -39,21 +39,24 @@ def test_decoding_never_synchronizes_and_gives_the_tokens_of_a_loop_that_does(ea
     waits, wait = [], Download.wait
 
     def noting(download):
-        # After these picks there is other work in the stream, unless the wait is for all of it.
-        picks = wait(download)
-        waits.append(not torch.cuda.current_stream().query())
-        return picks
+        # The next step has been launched, and the GPU has yet to finish this one.
+        waits.append(launches.call_count == len(waits) + 2 and not download.arrived())
+        return wait(download)
 
     def keep_busy():
         torch.cuda.set_sync_debug_mode("error")
         torch.cuda._sleep(BUSY_CYCLES)
 
     with worker_with(setup) as worker:
-        assert worker.loop.runner.problem is None
+        runner = worker.loop.runner
+        assert runner.problem is None
         with mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])):
             expected = tokens_of(worker)
         try:
-            with mock.patch.object(Download, "wait", noting):
+            with (
+                mock.patch.object(Download, "wait", noting),
+                mock.patch.object(runner, "logits", wraps=runner.logits) as launches,
+            ):
                 assert tokens_of(worker, keep_busy) == expected
         finally:
             torch.cuda.set_sync_debug_mode("default")
