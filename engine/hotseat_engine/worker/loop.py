@@ -6,7 +6,7 @@ import msgspec
 import zmq
 from llguidance import LLTokenizer
 
-from hotseat_engine.contract import OUT_OF_MEMORY, Problem, format_size
+from hotseat_engine.contract import OUT_OF_MEMORY, Problem
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import (
     Abort,
@@ -27,6 +27,7 @@ from hotseat_engine.worker.guide import Guides
 from hotseat_engine.worker.peers import Peers
 from hotseat_engine.worker.relay import Leader, follow
 from hotseat_engine.worker.stepper import Stepper
+from hotseat_shared.sizes import format_size
 
 _COMPILE_POLL_MILLISECONDS = 2
 
