@@ -6,6 +6,7 @@ random model runs, and the time from one step to the next stands beside the GPU'
 
 import argparse
 import contextlib
+import gc
 import random
 import statistics
 import tempfile
@@ -19,7 +20,10 @@ import torch
 from hotseat_engine.core.batch import Sampling
 from hotseat_engine.core.messages import Abort
 from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.memory.host import trim_heap
 from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.models.layers.linear import Head
+from hotseat_engine.selftest.gauges import anonymous_memory
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker import stepper
 from hotseat_engine.worker.runner import Runner
@@ -47,29 +51,37 @@ def worker_on(device, shape, longest):
         tempfile.TemporaryDirectory() as folder,
         worker_with(setup_for(spec, write_weights(spec, Path(folder)), device, **limits)) as worker,
     ):
+        # As in a worker, where the collector never visits the modules.
+        gc.freeze()
         yield worker
 
 
 @contextlib.contextmanager
 def decoding(worker, length, queued, sampling):
-    """Inside, every place is taken by a sequence that decodes. Gives the host's seconds for each prompt."""
-    draw, vocabulary = random.Random(), range(worker.setup.spec.vocab_size)
-    orders = [
-        worker.order(draw.choices(vocabulary, k=length), OUTPUT, Sampling(seed=seed, **SAMPLINGS[sampling]))
-        for seed in range(SEQUENCES + queued)
-    ]
-    for order in orders:
-        worker.send(order)
+    """Inside, every place is taken by a sequence that decodes. Gives the ms and Mi that this has taken."""
+    draw, vocabulary, requests = random.Random(), range(worker.setup.spec.vocab_size), []
+    # It maps its KV.
+    worker.loop.advance()
+    before = memory()
+    for seed in range(SEQUENCES + queued):
+        prompt = draw.choices(vocabulary, k=length)
+        worker.send(order := worker.order(prompt, OUTPUT, Sampling(seed=seed, **SAMPLINGS[sampling])))
+        requests.append(order.request)
     began = time.thread_time()
     while len(worker.tokens()) < SEQUENCES:
         worker.loop.advance()
-    yield (time.thread_time() - began) / SEQUENCES
+    yield (time.thread_time() - began) * 1e3, (memory() - before) / 2**20
     assert not any(token.finish for token in worker.tokens())
-    for order in orders:
-        worker.send(Abort(order.request))
+    for request in requests:
+        worker.send(Abort(request))
     while worker.loop.advance():
         pass
     worker.tokens()
+
+
+def memory():
+    trim_heap()
+    return anonymous_memory()
 
 
 def step_time(worker, clock=time.perf_counter):
@@ -132,15 +144,23 @@ def table(*names):
 
 def without_the_model():
     def hidden(decoder, inputs, kernels):
-        return torch.zeros(len(inputs.tokens), LEAST["hidden"])
+        return inputs.tokens
 
+    def head(_, picked, *kernels):
+        return logits[: len(picked)]
+
+    logits = torch.zeros(SEQUENCES, LEAST["vocab"])
     cases = [(256, 0, name) for name in SAMPLINGS] + [(2560, 0, "greedy"), (25600, 0, "greedy")]
     cases += [(256, 1000, "greedy"), (256, 10000, "greedy")]
-    table("Prompt", "Queued", "Sampling", *map(str.title, PARTS), "A step, ms", "A prompt, ms")
-    with mock.patch.object(Decoder, "hidden", hidden), worker_on("cpu", LEAST, 25600) as worker:
-        for case in cases:
-            with decoding(worker, *case) as prompt_seconds:
-                row(*case, *part_times(worker), prompt_seconds * 1e3)
+    table("Prompt", "Queued", "Sampling", *map(str.title, PARTS), "A step, ms", "All prompts, ms", "Mi")
+    for case in cases:
+        with (
+            mock.patch.object(Decoder, "hidden", hidden),
+            mock.patch.object(Head, "__call__", head),
+            worker_on("cpu", LEAST, case[0]) as worker,
+            decoding(worker, *case) as intake,
+        ):
+            row(*case, *part_times(worker), *intake)
 
 
 def on_a_gpu(device, layers):

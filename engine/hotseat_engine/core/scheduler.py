@@ -1,12 +1,12 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
-import itertools
 from collections import OrderedDict
 from dataclasses import replace
 
 from hotseat_engine.core.batch import Piece
-from hotseat_engine.core.blocks import BlockPool, block_key
-from hotseat_engine.core.messages import Finish, Generate, Stats, Token
+from hotseat_engine.core.blocks import BlockPool
+from hotseat_engine.core.cache import Cache, Prefix
+from hotseat_engine.core.messages import Generate, Stats, Token
 from hotseat_engine.core.sequence import Batch, Sequence, table
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
@@ -14,12 +14,7 @@ _DRAFTING_SHARE = 0.75
 
 
 class Scheduler:
-    """First come, first served. When KV runs out the newest sequence is parked.
-
-    A parked sequence leaves its KV to the cache, and later computes again only what has left that. A
-    recurrent state is good at one position alone, so such a sequence shares no prefix, and resumes with all
-    of its blocks or from its start.
-    """
+    """First come, first served. When KV runs out the newest sequence is parked."""
 
     def __init__(
         self,
@@ -32,10 +27,8 @@ class Scheduler:
         draft_tokens: int = 0,
     ) -> None:
         self.pool = BlockPool(host_slots)
-        self._block_size = block_size
+        self._cache = Cache(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
         self._max_num_seqs = max_num_seqs
-        self._prefix_caching = prefix_caching and not state_blocks
-        self._state_blocks = state_blocks
         self._draft_tokens = draft_tokens
         self._sequences: dict[int, Sequence] = {}
         # In order. Any of them may be aborted, which must not take a search.
@@ -56,13 +49,12 @@ class Scheduler:
                 self._running.remove(sequence)
             else:
                 del self._waiting[sequence]
-            self.pool.release(sequence.blocks + sequence.state)
-            self._discard(sequence, [] if self._prefix_caching else sequence.keys)
+            self._cache.release(sequence)
 
     def resize(self, blocks: int) -> None:
         """Vacates every block from `blocks` on. It parks only the sequences that the rest cannot hold."""
         while self.pool.used > max(blocks - 1, 0):
-            self._park(self._running[-1])
+            self._park_newest()
         if places := self.pool.resize(blocks):
             for sequence in self._running:
                 sequence.blocks = table(places.get(block, block) for block in sequence.blocks)
@@ -98,18 +90,12 @@ class Scheduler:
             if piece.sampling is None or length < order.apart_until:
                 return [], []
             if length + 1 < order.limit:
-                batch.append(
-                    (sequence, Piece([0], length, sequence.blocks, piece.sampling, state=sequence.state))
-                )
+                if not self._cache.grow(sequence, length + 1):
+                    return [], []
+                batch.append((sequence, sequence.following()))
                 rows.append(row)
-        full = [sequence for sequence, piece in batch if len(piece.blocks) * self._block_size <= piece.start]
-        if running < len(self._running) or len(full) > self.pool.available:
-            return [], []
-        if self._waiting and (len(batch) < running or self._admissible()):
-            return [], []
-        for sequence in full:
-            sequence.blocks.append(self.pool.take())
-        return batch, rows
+        others = running < len(self._running) or (self._waiting and (len(batch) < running or self._offer()))
+        return ([], []) if others else (batch, rows)
 
     def record(self, batch: Batch, picked: list[int | None]) -> list[Token]:
         """Takes in a step's results: one token for each piece that sampled. Drafts count for nothing."""
@@ -124,11 +110,10 @@ class Scheduler:
                 continue
             sequence.computed += count
             sequence.reached = max(sequence.reached, sequence.computed)
-            filled = sequence.computed % self._block_size < count
-            if filled and (token is not None or not piece.sampling):
-                self._remember(sequence, piece)
+            if token is not None or not piece.sampling:
+                self._cache.remember(sequence, piece.start)
             if piece.sampling:
-                finish = self._append(sequence, token)
+                finish = sequence.append(token)
                 results.append(
                     Token(sequence.order.request, token, finish, sequence.cached or 0, sequence.began)
                 )
@@ -137,17 +122,15 @@ class Scheduler:
         return results
 
     def rewind(self, failed: Batch) -> None:
-        """A step that failed can be run again over its KV, but it may have advanced states."""
-        if self._state_blocks:
-            for sequence, _ in failed:
-                sequence.computed = 0
-                self._discard(sequence, sequence.keys)
+        """Readies a batch whose step has failed to be scheduled again."""
+        for sequence, _ in failed:
+            self._cache.rewind(sequence)
 
     def room_for_drafts(self, sequence: Sequence) -> int:
         """How many could follow its tokens: each needs its KV, and a token after it within the limit."""
         if sequence.finished or len(sequence.tokens) > sequence.computed + 1:
             return 0
-        reach = min(len(sequence.blocks) * self._block_size, sequence.order.limit - 1)
+        reach = min(self._cache.room(sequence), sequence.order.limit - 1)
         return max(min(self._draft_tokens, reach - len(sequence.tokens)), 0)
 
     def stats(self) -> Stats:
@@ -155,29 +138,17 @@ class Scheduler:
         self._preemptions = self._computed = 0
         return stats
 
-    def _admissible(self) -> tuple[list[bytes], int] | None:
-        """The cached prefix of the next waiting sequence, if it has a place and blocks for all of it."""
+    def _offer(self) -> Prefix | None:
+        """What the next waiting sequence would start from, if it can start."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
             return None
-        sequence = next(iter(self._waiting))
-        hits, computed = self._cached_prefix(sequence)
-        needed = self._blocks_for(sequence) + self._state_blocks - sum(map(self.pool.in_use, hits))
-        return (hits, computed) if needed <= self.pool.available else None
+        return self._cache.offer(next(iter(self._waiting)))
 
     def _admit(self) -> bool:
-        """Starts the next waiting sequence, if it can."""
-        if (prefix := self._admissible()) is None:
+        if (prefix := self._offer()) is None:
             return False
-        sequence, (hits, computed) = self._waiting.popitem(last=False)[0], prefix
-        state = sequence.state_keys(self._state_blocks)
-        if state and (computed != sequence.computed or not computed or not all(map(self.pool.has, state))):
-            self._discard(sequence, sequence.keys)
-            hits, state, computed = [], [], 0
-        shared = self.pool.share(hits + state)
-        sequence.blocks, sequence.computed = table(shared[: len(hits)]), computed
-        sequence.state = table(shared[len(hits) :] or [self.pool.take() for _ in range(self._state_blocks)])
-        # Those blocks are about to be written to.
-        self._discard(sequence, [])
+        sequence, _ = self._waiting.popitem(last=False)
+        self._cache.admit(sequence, prefix)
         if sequence.cached is None:
             sequence.cached = sequence.computed
         self._running.append(sequence)
@@ -185,14 +156,9 @@ class Scheduler:
 
     def _extend(self, sequence: Sequence) -> bool:
         """Gives a running sequence blocks for all its tokens. False if it had to give way itself."""
-        while len(sequence.blocks) < self._blocks_for(sequence):
-            if self.pool.available:
-                sequence.blocks.append(self.pool.take())
-                continue
-            newest = self._running[-1]
-            self._park(newest)
+        while not self._cache.grow(sequence, len(sequence.tokens)):
             self._preemptions += 1
-            if newest is sequence:
+            if self._park_newest() is sequence:
                 return False
         return True
 
@@ -203,72 +169,15 @@ class Scheduler:
             return piece
         # For these drafts, the token after them, and the next drafts, which a drafter writes KV for.
         reach = len(sequence.tokens) + len(sequence.drafts) + 1 + self._draft_tokens
-        while self.pool.available and len(sequence.blocks) * self._block_size < min(
-            reach, sequence.order.limit
-        ):
-            sequence.blocks.append(self.pool.take())
+        self._cache.grow(sequence, min(reach, sequence.order.limit))
         share = int(_DRAFTING_SHARE * max_tokens) // len(self._running) - 1
         count = min(self.room_for_drafts(sequence), share, budget - len(piece.tokens))
         drafts = sequence.drafts[: max(count, 0)]
         return replace(piece, tokens=piece.tokens + drafts, drafts=len(drafts))
 
-    def _park(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        full, rest = divmod(sequence.computed, self._block_size)
-        keys = [self._key(sequence, index) for index in range(full)] + [sequence.tail_key] * bool(rest)
-        for block, key in zip(sequence.blocks, keys, strict=False):
-            self.pool.remember(block, key)
-        for block, key in zip(sequence.state, sequence.state_keys(self._state_blocks), strict=True):
-            self.pool.remember(block, key)
-        self.pool.release(sequence.blocks + sequence.state)
-        sequence.blocks, sequence.state = table(), table()
+    def _park_newest(self) -> Sequence:
+        sequence = self._running.pop()
+        self._cache.park(sequence)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
-
-    def _discard(self, sequence: Sequence, keys: list[bytes]) -> None:
-        """Drops these keys, and those of what it was parked with."""
-        for key in (sequence.tail_key, *sequence.state_keys(self._state_blocks), *keys):
-            self.pool.discard(key)
-
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[bytes], int]:
-        """The keys of its first blocks that need no computing, and how many tokens those hold."""
-        # The last token is always computed, for its logits, and so is each that has yet to be scored.
-        most = (
-            min(len(sequence.tokens) - 1, sequence.reached)
-            if sequence.order.scores_prompt
-            else len(sequence.tokens) - 1
-        )
-        keys = (self._key(sequence, index) for index in range(most // self._block_size))
-        hits = list(itertools.takewhile(self.pool.has, keys))
-        if len(hits) == sequence.computed // self._block_size and self.pool.has(sequence.tail_key):
-            return [*hits, sequence.tail_key], sequence.computed
-        return hits, len(hits) * self._block_size
-
-    def _remember(self, sequence: Sequence, piece: Piece) -> None:
-        if self._prefix_caching:
-            for index in range(piece.start // self._block_size, sequence.computed // self._block_size):
-                self.pool.remember(sequence.blocks[index], self._key(sequence, index))
-
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys = sequence.keys
-        # Without a prefix cache a sequence's keys are its own, and serve only to resume it.
-        root = b"" if self._prefix_caching else b"%d:" % sequence.order.request
-        while len(keys) <= index:
-            start = len(keys) * self._block_size
-            keys.append(
-                block_key(keys[-1] if keys else root, sequence.tokens[start : start + self._block_size])
-            )
-        return keys[index]
-
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._block_size)
-
-    @staticmethod
-    def _append(sequence: Sequence, token: int | None) -> Finish | None:
-        if token is None:
-            return "error"
-        sequence.tokens.append(token)
-        sequence.drafts = []
-        if token in sequence.order.stop_tokens:
-            return "stop"
-        return "length" if len(sequence.tokens) >= sequence.order.limit else None
+        return sequence

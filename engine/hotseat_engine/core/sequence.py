@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hotseat_engine.core.batch import Piece
-from hotseat_engine.core.messages import Generate
+from hotseat_engine.core.messages import Finish, Generate
 from hotseat_engine.core.ngram import Lookup
 
 
@@ -35,15 +35,6 @@ class Sequence:
     drafts: list[int] = field(default_factory=list)
     lookup: Lookup | None = None
 
-    @property
-    def tail_key(self) -> bytes:
-        """Names the part-filled block that it was parked with, which no other sequence can use."""
-        return b"tail of %d" % self.order.request
-
-    def state_keys(self, blocks: int) -> list[bytes]:
-        """Likewise, the state that it was parked with."""
-        return [b"state %d of %d" % (index, self.order.request) for index in range(blocks)]
-
     def piece(self, budget: int) -> Piece:
         tokens = self.tokens[self.computed : self.computed + budget]
         stop = self.computed + len(tokens)
@@ -52,6 +43,19 @@ class Sequence:
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.order.sampling if stop == len(self.tokens) else None
         return Piece(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
+
+    def following(self) -> Piece:
+        """Decodes the token that a step in flight is picking, which is fed to it in the place of this 0."""
+        return Piece([0], len(self.tokens), self.blocks, self.order.sampling, state=self.state)
+
+    def append(self, token: int | None) -> Finish | None:
+        if token is None:
+            return "error"
+        self.tokens.append(token)
+        self.drafts = []
+        if token in self.order.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self.order.limit else None
 
     def confirms(self, piece: Piece) -> bool:
         """Its newest token is the draft that `piece` had in that place, so that step has computed it."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hotseat_engine.core.batch import Piece
@@ -17,7 +16,7 @@ from hotseat_engine.models.layers.step import Inputs
 @dataclass(frozen=True)
 class Packed:
     # int64, on the host: the fields one after another, and last the tables, whose length varies.
-    data: Tensor
+    data: np.ndarray
     # Where each field lies in `data`.
     fields: dict[str, slice]
     decodes: int
@@ -86,7 +85,7 @@ def pack(pieces: list[Piece], decoder: Decoder, blocks: int, *, drafter: bool = 
         fields[name] = slice(start, start + len(values))
         data[fields[name]] = values
     fields["tables"] = slice(starts[-1], None)
-    return Packed(torch.from_numpy(data), fields, counts.count(1), max(counts), firsts)
+    return Packed(data, fields, counts.count(1), max(counts), firsts)
 
 
 def capacity(tokens: int, table_entries: int) -> int:

@@ -11,7 +11,6 @@ import struct
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -45,7 +44,7 @@ class Picks:
         """Those of some rows, which ascend. Even a row that reads as None has a real token here."""
         if len(rows) == len(self._tokens):
             return self._tokens
-        return self._tokens.index_select(0, _on(self._tokens, rows, np.int64))
+        return self._tokens.index_select(0, upload(rows, self._tokens.device))
 
 
 def sample(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> list[int | None]:
@@ -60,11 +59,9 @@ def draw(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> Pic
     if not rows:
         return Picks(tokens, best)
     vocab = logits.shape[1]
-    keys = [_key(samplings[row].seed, positions[row]) for row in rows]
-    index, keys_there = _on(logits, [rows, keys], np.int64)
-    noise = exponentials(keys_there, 2 * (math.isqrt(vocab - 1) + 1))
-    together = sampled_together(vocab, "cpu" if logits.is_cpu else "cuda")
-    for first in range(0, len(rows), together):
+    index, keys = upload([rows, [_key(samplings[row].seed, positions[row]) for row in rows]], logits.device)
+    noise = exponentials(keys, 2 * (math.isqrt(vocab - 1) + 1))
+    for first in range(0, len(rows), together := rows_together(vocab, logits)):
         some = slice(first, first + together)
         own = index[some]
         tops = best.index_select(0, own).unsqueeze(1)
@@ -73,16 +70,16 @@ def draw(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> Pic
     return Picks(tokens, best)
 
 
-def _on(like: Tensor, values: ArrayLike, dtype: type) -> Tensor:
-    return upload(torch.from_numpy(np.array(values, dtype)), like.device)
+def rows_together(vocabulary: int, like: Tensor) -> int:
+    return sampled_together(vocabulary, "cpu" if like.is_cpu else "cuda")
 
 
 def _weights(logits: Tensor, best: Tensor, samplings: list[Sampling]) -> Tensor:
     """Probabilities up to a factor, with zero for the tokens that min-p, top-k and then top-p cut."""
-    vocab = logits.shape[1]
+    vocab, device = logits.shape[1], logits.device
     top_ks = [min(s.top_k or vocab, vocab) for s in samplings]
     columns = [[min(s.temperature, _HOTTEST) for s in samplings], [s.min_p for s in samplings]]
-    temperatures, min_p = _on(logits, columns, np.float32).unsqueeze(2)
+    temperatures, min_p = upload(columns, device, np.float32).unsqueeze(2)
 
     def weigh(some: Tensor) -> Tensor:
         # A broken row is drawn from like any other, and its pick dropped.
@@ -95,8 +92,8 @@ def _weights(logits: Tensor, best: Tensor, samplings: list[Sampling]) -> Tensor:
     reaches = [k if k < vocab or s.top_p < 1 else 0 for k, s in zip(top_ks, samplings, strict=True)]
     if not any(reaches):
         return weights
-    top_k = _on(logits, top_ks, np.int64).unsqueeze(1)
-    top_p = _on(logits, [s.top_p for s in samplings], np.float64).unsqueeze(1)
+    top_k = upload(top_ks, device).unsqueeze(1)
+    top_p = upload([s.top_p for s in samplings], device, np.float64).unsqueeze(1)
     by_p, total = top_p < 1, weights.sum(dim=1, keepdim=True)
 
     def cut(width: int) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import Score
-from hotseat_engine.models.footprint import sampled_together
 from hotseat_engine.worker.guide import Guide
-from hotseat_engine.worker.sampler import Picks, draw, sample
+from hotseat_engine.worker.sampler import Picks, draw, rows_together, sample
+from hotseat_engine.worker.transfers import upload
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
 _LEAST_LOGPROB = -9999.0
@@ -29,7 +29,8 @@ def first_picks(logits: Tensor, pieces: list[Piece], guides: Sequence[Guide | No
     if not sampled:
         return []
     if len(logits) > len(sampled):
-        logits = logits[list(accumulate((pieces[index].drafts + 1 for index in sampled[:-1]), initial=0))]
+        rows = list(accumulate((pieces[index].drafts + 1 for index in sampled[:-1]), initial=0))
+        logits = logits[upload(rows, logits.device)]
     return pick(logits, [pieces[i] for i in sampled], [guides[i] if guides else None for i in sampled])
 
 
@@ -38,18 +39,19 @@ def pick(logits: Tensor, pieces: list[Piece], guides: list[Guide | None]) -> lis
     """`pieces` and `guides` go with the rows of `logits`. A guide that wants a score is given it."""
     samplings, positions = _wanted(pieces)
     plain = [Sampling() if guide else sampling for sampling, guide in zip(samplings, guides, strict=True)]
-    tokens = sample(logits, plain, positions)
+    # Not read yet, so that the guides work out their masks while the device runs the step.
+    picks, tokens = draw(logits, plain, positions), {}
     guided = [(row, guide) for row, guide in enumerate(guides) if guide]
-    for first in range(0, len(guided), together := _together(logits.shape[1], logits)):
+    for first in range(0, len(guided), together := rows_together(logits.shape[1], logits)):
         rows, some = zip(*guided[first : first + together], strict=True)
-        raw = logits[list(rows)]
+        raw = logits[upload(rows, logits.device)]
         steered = _steered(raw.to(torch.float32, copy=True), some)
         picked = sample(steered, [samplings[row] for row in rows], [positions[row] for row in rows])
         wanted = [guide.steering.logprobs for guide in some]
         scored = _scores(raw, [token or 0 for token in picked], wanted)
         for row, guide, token, score in zip(rows, some, picked, scored, strict=True):
             tokens[row], guide.score = None if guide.error else token, score
-    return tokens
+    return [tokens.get(row, token) for row, token in enumerate(picks.read())]
 
 
 def score_prompts(
@@ -62,7 +64,7 @@ def score_prompts(
 
     A rank that has no guides only takes its part in the head.
     """
-    done, together = 0, _together(vocabulary, hidden)
+    done, together = 0, rows_together(vocabulary, hidden)
     for piece, guide in pieces:
         for first in range(0, len(piece.targets), together):
             targets, at = piece.targets[first : first + together], piece.start + first
@@ -80,16 +82,12 @@ def _wanted(pieces: list[Piece]) -> tuple[list[Sampling], list[int]]:
     return samplings, [piece.start + len(piece.tokens) - piece.drafts for piece in pieces]
 
 
-def _together(vocabulary: int, like: Tensor) -> int:
-    return sampled_together(vocabulary, "cuda" if like.is_cuda else "cpu")
-
-
 def _steered(scores: Tensor, guides: tuple[Guide, ...]) -> Tensor:
     """In vLLM's order: the bias, and then the repetition, frequency and presence penalties."""
     device, vocabulary = scores.device, scores.shape[1]
 
     def tensor(values: Iterable[float], dtype: type) -> Tensor:
-        return torch.from_numpy(np.fromiter(values, dtype)).to(device)
+        return upload(np.fromiter(values, dtype), device, dtype)
 
     for row, guide in zip(scores, guides, strict=True):
         steering = guide.steering
@@ -105,8 +103,8 @@ def _steered(scores: Tensor, guides: tuple[Guide, ...]) -> Tensor:
                 steering.frequency_penalty * counts + steering.presence_penalty
             )
         if (bits := guide.allowed(vocabulary)) is not None:
-            forbidden = np.unpackbits(~bits, count=vocabulary, bitorder="little").view(np.bool_)
-            row.masked_fill_(torch.from_numpy(forbidden).to(device), -math.inf)
+            forbidden = np.unpackbits(~bits, count=vocabulary, bitorder="little")
+            row.masked_fill_(upload(forbidden, device, np.bool_), -math.inf)
     return scores
 
 

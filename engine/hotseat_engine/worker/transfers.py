@@ -3,11 +3,14 @@
 From or to memory that is not pinned, a copy would. torch reuses a pinned buffer only once its copy has ended.
 """
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
-def upload(host: Tensor, device: torch.device) -> Tensor:
+def upload(values: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
+    host = torch.from_numpy(np.asarray(values, dtype))
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 

@@ -45,17 +45,25 @@ def recurrent(tmp_path_factory):
 
 @contextlib.contextmanager
 def watched(worker, arrived, fails=lambda: False):
-    """Gives a log of launches, as `fed` or `run`, and of each `wait` for picks."""
-    log, logits, wait = [], Model.logits, Download.wait
+    """Gives a log of launches, as `fed` or `run`, and of each `wait` for picks.
+
+    Also the logits by seed and position, which show a wrong state or block that the tokens might hide.
+    """
+    log, computed, logits, wait = [], {}, Model.logits, Download.wait
 
     def launch(model, pieces, **options):
         log.append("run" if options["fed"] is None else "fed")
         assert len(read_pulse(worker.pulse_fd).requests) >= len(pieces)
+        assert not worker.loop._scheduler.pool.moving
         rows = logits(model, pieces, **options)
         if fails():
             # As late as can be, when states have been advanced.
             log.append("failed")
             raise torch.OutOfMemoryError("out of memory")
+        places = [
+            (piece.sampling.seed, piece.start + len(piece.tokens)) for piece in pieces if piece.sampling
+        ]
+        computed.update(zip(places, rows.nan_to_num(), strict=True))
         return rows
 
     def waiting(download):
@@ -68,17 +76,21 @@ def watched(worker, arrived, fails=lambda: False):
         mock.patch("hotseat_engine.worker.budget._CALM_STEPS", 2),
         mock.patch("hotseat_engine.worker.budget.BEAT_SECONDS", 0),
     ):
-        yield log
+        yield log, computed
+
+
+def now_and_then(draw, chance):
+    return lambda: draw.random() < chance
 
 
 def random_orders(worker, draw):
     """Some share a prefix, and they end by their length, by a stop token or by NaN."""
-    shared, orders = draw.choices(range(POISON), k=20), []
+    shared, vocabulary, orders = draw.choices(range(POISON), k=20), worker.setup.spec.vocab_size, []
     for seed in range(6):
         prompt = shared[: draw.choice([0, 17, 20])] + draw.choices(range(POISON), k=draw.randint(1, 14))
         sampling = Sampling(draw.choice([0, 1, 2]), draw.choice([1, 0.9]), seed=seed)
         steering = Steering(len(prompt), frequency_penalty=1.0) if draw.random() < 0.1 else None
-        stop = draw.sample(range(40), draw.choice([0, 3]))
+        stop = draw.sample(range(vocabulary), draw.choice([0, vocabulary // 12]))
         orders.append(worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, steering=steering))
     return orders
 
@@ -112,16 +124,20 @@ def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model
     with worker_with(setup) as calm, worker_with(setup) as worker:
         for draw in map(random.Random, range(seeds)):
             orders = random_orders(worker, draw)
-            with mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])):
+            with (
+                mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])),
+                watched(calm, lambda: True) as (_, right),
+            ):
                 expected = [[(token.token, token.finish) for token in each] for each in calm.answers(orders)]
-            with watched(worker, lambda d=draw: d.random() < 0.2, lambda d=draw: d.random() < 0.03) as log:
+            with watched(worker, now_and_then(draw, 0.2), now_and_then(draw, 0.03)) as (log, found):
                 answers = disturbed(worker, orders, draw)
             for answer, whole in zip(answers, expected, strict=True):
                 assert answer == whole[: len(answer)]
+            assert all(found[at].allclose(right[at], atol=1e-4) for at in found.keys() & right.keys())
             assert worker.stats.kv_usage == 0, "a block has leaked"
             seen.update([*itertools.pairwise(log), *(answer[-1][1] for answer in answers)])
     assert seen["fed", "wait"] > 5 * seeds
-    assert all(seen[each] for each in [("fed", "failed"), "stop", "length", None])
+    assert seen.keys() >= {("fed", "failed"), "stop", "length", None}
     assert model == "recurrent" or seen["error"]
 
 
@@ -131,13 +147,13 @@ def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model
     ids=["a device that is still busy", "one that has finished"],
 )
 def test_a_step_is_launched_before_a_wait_for_picks_but_after_those_that_are_there(plain, arrived, expected):
-    with worker_with(plain) as worker, watched(worker, lambda: arrived) as log:
+    with worker_with(plain) as worker, watched(worker, lambda: arrived) as (log, _):
         worker.answers([worker.order([1, 2], 3)])
     assert log == expected.split()
 
 
 def test_no_step_is_launched_past_an_order(plain):
-    with worker_with(plain) as worker, watched(worker, lambda: False) as log:
+    with worker_with(plain) as worker, watched(worker, lambda: False) as (log, _):
         worker.send(worker.order([1, 2], 9))
         worker.loop.advance()
         worker.send(Resize(worker.footprint.overhead))
