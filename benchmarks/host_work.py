@@ -149,6 +149,7 @@ def without_the_model():
     def head(_, picked, *kernels):
         return logits[: len(picked)]
 
+    torch.set_num_threads(1)
     logits = torch.zeros(SEQUENCES, LEAST["vocab"])
     cases = [(256, 0, name) for name in SAMPLINGS] + [(2560, 0, "greedy"), (25600, 0, "greedy")]
     cases += [(256, 1000, "greedy"), (256, 10000, "greedy")]

@@ -68,8 +68,10 @@ class Stepper:
     def follow(self, flight: Flight) -> None:
         """Lands the step in flight, and launches the next one ahead of that if it can."""
         batch, rows = self._scheduler.schedule_ahead(flight.batch)
-        # Tokens that are there already are not kept waiting, and a copy of blocks would wait for them anyway.
-        if not batch or flight.picks.arrived() or self._scheduler.pool.moving:
+        # Tokens are not kept waiting if they are there, nor for a launch without a graph, which is most of a
+        # step. A copy of blocks would wait for them anyway.
+        slow = self._runner.model.graphs is None or self._scheduler.pool.moving
+        if not batch or flight.picks.arrived() or slow:
             # If a sequence has ended, its place is worth more than this batch.
             if any(token.finish for token in self.land()) or not batch:
                 return

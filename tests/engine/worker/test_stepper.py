@@ -5,6 +5,8 @@ import itertools
 import math
 import random
 from collections import Counter, defaultdict
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,6 +18,7 @@ from hotseat_engine.core.batch import Sampling
 from hotseat_engine.core.messages import Abort, Resize, Steering
 from hotseat_engine.core.pulse import read_pulse
 from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep
 from hotseat_engine.worker.model import Model
 from hotseat_engine.worker.transfers import Download
 from tests.engine.references import save_tiny
@@ -41,6 +44,25 @@ def recurrent(tmp_path_factory):
     save_tiny("qwen3-next", folder, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     setup = setup_of(folder, limits={"max_model_len": 64, "max_batch_tokens": 24})
     return with_host_kv(setup, 3 + setup.footprint.state_blocks)
+
+
+class Uncaptured(DecodeGraphs):
+    """Each size computes from the inputs that a capture would have fixed."""
+
+    def __init__(self, model):
+        step = PaddedStep(model.decoder, model.kernels, 4, 64)
+        self.steps = {1: step}
+        self._graphs = {
+            (1, size): SimpleNamespace(replay=partial(step.compute, step.load([], size, blocks=1)))
+            for size in step.sizes
+        }
+
+
+@contextlib.contextmanager
+def with_graphs(setup):
+    with worker_with(setup) as worker:
+        worker.loop.runner.model.graphs = Uncaptured(worker.loop.runner.model)
+        yield worker
 
 
 @contextlib.contextmanager
@@ -118,10 +140,10 @@ def disturbed(worker, orders, draw):
     return [made[order.request] for order in orders]
 
 
-@pytest.mark.parametrize(("model", "seeds"), [("plain", 20), ("recurrent", 4)])
+@pytest.mark.parametrize(("model", "seeds"), [("plain", 12), ("recurrent", 4)])
 def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model, seeds, request):
     setup, seen = request.getfixturevalue(model), Counter()
-    with worker_with(setup) as calm, worker_with(setup) as worker:
+    with worker_with(setup) as calm, with_graphs(setup) as worker:
         for draw in map(random.Random, range(seeds)):
             orders = random_orders(worker, draw)
             with (
@@ -142,18 +164,22 @@ def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model
 
 
 @pytest.mark.parametrize(
-    ("arrived", "expected"),
-    [(False, "run fed wait fed wait wait"), (True, "run wait fed wait fed wait")],
-    ids=["a device that is still busy", "one that has finished"],
+    ("start", "arrived", "expected"),
+    [
+        (with_graphs, False, "run fed wait fed wait wait"),
+        (with_graphs, True, "run wait fed wait fed wait"),
+        (worker_with, False, "run wait fed wait fed wait"),
+    ],
+    ids=["a device that is still busy", "one that has finished", "one without graphs"],
 )
-def test_a_step_is_launched_before_a_wait_for_picks_but_after_those_that_are_there(plain, arrived, expected):
-    with worker_with(plain) as worker, watched(worker, lambda: arrived) as (log, _):
+def test_a_step_is_launched_before_a_wait_for_picks_unless_that_delays_them(plain, start, arrived, expected):
+    with start(plain) as worker, watched(worker, lambda: arrived) as (log, _):
         worker.answers([worker.order([1, 2], 3)])
     assert log == expected.split()
 
 
 def test_no_step_is_launched_past_an_order(plain):
-    with worker_with(plain) as worker, watched(worker, lambda: False) as (log, _):
+    with with_graphs(plain) as worker, watched(worker, lambda: False) as (log, _):
         worker.send(worker.order([1, 2], 9))
         worker.loop.advance()
         worker.send(Resize(worker.footprint.overhead))

@@ -60,4 +60,4 @@ def test_decoding_never_synchronizes_and_gives_the_tokens_of_a_loop_that_does(ea
                 assert tokens_of(worker, keep_busy) == expected
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum(waits) > len(waits) / 2
+    assert sum(waits) == 0 if eager else sum(waits) > len(waits) / 2
