@@ -5,17 +5,20 @@ from dataclasses import replace
 from io import StringIO
 from unittest import mock
 
+import torch
+
 from hotseat_engine.memory.host import HostBacking
-from hotseat_engine.selftest import gauges, neighbour, report, selftest
-from hotseat_engine.selftest.loads import Heads, Sizes
+from hotseat_engine.selftest import gauges, kernel_rows, neighbour, report, selftest
+from hotseat_engine.selftest.loads import Heads, Load, Sizes
 from hotseat_engine.selftest.random_model import llama_shaped
+from hotseat_kernels.twins import TWINS
 from tests.engine.tiny import TINY
 from tests.standins.cuda_process import in_cuda_process
 from tests.standins.cuda_runtime import cuda_runtime
 
 LEAST = report.Scale(
     Sizes(3, 1, 16, 16, {"tiny": Heads(1, 1, 16, window=2)}, Heads(1, 1, 8), 2, 1, 16, 16),
-    llama_shaped("float16", **TINY | {"layers": 1, "heads": 1}),
+    llama_shaped("float16", **TINY | {"heads": 1}),
     length=8,
     sequences=2,
 )
@@ -52,6 +55,7 @@ def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
         cuda_runtime(),
         mock.patch.object(report, "ON_GPU", LEAST),
         mock.patch.object(gauges, "REPEATS", 1),
+        mock.patch.object(report, "default_cpu_memory", lambda: 0),
         mock.patch.object(neighbour, "obey", obey_on_the_stand_ins),
         redirect_stdout(table),
     ):
@@ -59,4 +63,13 @@ def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
     assert passed == [True, False], table.getvalue()
     for row in ("prefill attention", "graph against eager", "a sleeper's residue"):
         assert f"ok    {row}" in table.getvalue()
-    assert "FAIL  start" in table.getvalue()
+    assert all(part in table.getvalue() for part in ("1 of 2 layers", "FAIL  start"))
+
+
+def test_a_kernel_that_does_not_compile_fails_its_row_and_says_why():
+    def run(kernels):
+        if kernels is not TWINS:
+            raise RuntimeError("a listing\nno C compiler")
+
+    row = kernel_rows.fused_row(Load("gate", run, 1), torch.float16, "")
+    assert (row.passed, row.result) == (False, "no C compiler")

@@ -9,7 +9,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITFunction, KernelInterface
 
 
 def diverted(launch):
@@ -31,8 +31,8 @@ def compiled_for(capability):
 
     def launch(kernel, grid, arguments, options):
         assert all(0 < size <= limit for size, limit in zip(grid, (2**31 - 1, 65535, 65535), strict=False))
-        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-        kernels[compiled.hash] = compiled
+        if compiled := kernel.run(*arguments, grid=grid, warmup=True, **options):
+            kernels[compiled.hash] = compiled
 
     driver = SimpleNamespace(
         # Triton caches by device, so each target gets one of its own.
@@ -42,6 +42,18 @@ def compiled_for(capability):
     )
     with mock.patch.object(type(triton.runtime.driver), "active", driver), diverted(launch):
         yield kernels
+
+
+@contextlib.contextmanager
+def specializations():
+    """Yields what Triton would have compiled so far, without the time that it takes."""
+    asked = set()
+    with (
+        # No other test compiles for this target, so Triton has nothing cached for it.
+        compiled_for(89),
+        mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: asked.add((kernel, key))),
+    ):
+        yield asked
 
 
 class BreaksCapture(Exception):

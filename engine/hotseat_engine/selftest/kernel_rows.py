@@ -42,14 +42,14 @@ def kernel_rows(sizes: Sizes, dtype: torch.dtype, device: torch.device, ceilings
     torch.manual_seed(0)
     for load in Loads(sizes, dtype, device):
         floor = f"floor {duration(ceilings.floor(load))}"
-        yield _on_gpu(load, dtype, floor) if device.type == "cuda" else _on_cpu(load, floor)
+        yield fused_row(load, dtype, floor) if device.type == "cuda" else plain_row(load, floor)
 
 
-def _on_cpu(load: Load, floor: str) -> Row:
+def plain_row(load: Load, floor: str) -> Row:
     return Row(load.name, f"torch {duration(_seconds(lambda: load.run(TWINS), on_gpu=False))}, {floor}")
 
 
-def _on_gpu(load: Load, dtype: torch.dtype, floor: str) -> Row:
+def fused_row(load: Load, dtype: torch.dtype, floor: str) -> Row:
     from hotseat_kernels.fused import FUSED
 
     before = None if load.state is None else load.state.clone()

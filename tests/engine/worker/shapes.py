@@ -19,17 +19,19 @@ def odd_attention(spec):
 
 def each_kind_of_layer(name):
     _, spec = published(name)
-    return replace(spec, layers=tuple(dict.fromkeys(spec.layers)), draft_tokens=2)
+    # A layer that reads another's KV knows it by its place.
+    kept = 1 + max(map(spec.layers.index, spec.layers))
+    return replace(spec, layers=spec.layers[:kept], draft_tokens=2)
 
 
 SPECS = {
     "qwen3-next": each_kind_of_layer("Qwen3-Next-80B-A3B"),
     "gemma-4-31b": each_kind_of_layer("gemma-4-31B"),
     "granite-8b": llama_shaped(
-        "bfloat16", vocab=49159, hidden=4096, inner=12800, layers=40, heads=32, kv_heads=8, head_dim=128
+        "bfloat16", vocab=49159, hidden=4096, inner=12800, layers=2, heads=32, kv_heads=8, head_dim=128
     ),
     "smollm2-135m-float32": llama_shaped(
-        "float32", vocab=49152, hidden=576, inner=1536, layers=30, heads=9, kv_heads=3, head_dim=64
+        "float32", vocab=49152, hidden=576, inner=1536, layers=2, heads=9, kv_heads=3, head_dim=64
     ),
     "capped-heads-of-80": odd_attention(
         llama_shaped(

@@ -57,8 +57,15 @@ def be_rank(rank, folder, files, expected):
         assert runtime.driver.used == 0
         assert generate(runner, prompts(5, 2), 3) == expected
 
+        runner.close()
+        with mock.patch.object(fused, "FUSED", None if rank else TWINS):
+            runner = Runner(setup, peers)
+        assert (runner.problem.reason, runner.model.graphs) == ("KernelsFailed", None)
+        assert "another rank's check failed" in runner.problem.message
+        assert generate(runner, prompts(5, 2), 3) == expected
 
-def test_gpu_ranks_book_the_larger_measure_and_wake_together_or_not_at_all(tmp_path):
+
+def test_gpu_ranks_book_the_larger_measure_and_wake_and_fall_back_together(tmp_path):
     files = write_weights(SPEC, tmp_path)
     expected = generate(Runner(setup_for(SPEC, files, "cpu", **LIMITS)), prompts(5, 2), 3)
     given = {"folder": tmp_path, "files": files, "expected": expected}

@@ -12,8 +12,8 @@ from hotseat_engine.worker.graphs import PaddedStep, graph_sizes
 from hotseat_engine.worker.trials import trials_of
 from hotseat_kernels.fused import FUSED
 from tests.engine.tiny import GREEDY
-from tests.engine.worker.shapes import SPECS, meta_model
-from tests.standins.launches import compiled_for
+from tests.engine.worker.shapes import SPECS, each_kind_of_layer, meta_model
+from tests.standins.launches import compiled_for, specializations
 
 # The most shared memory that a thread block may ask for, in KiB.
 SHARED_MEMORY = {80: 163, 90: 227, 120: 99}
@@ -46,11 +46,11 @@ def test_kernels_compile_within_shared_memory_and_without_spills(name, capabilit
         assert not re.search(r"mma\S*tf32", kernel.asm["ptx"]), kernel.name
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", [*SPECS, "Qwen3-VL-235B-A22B", "gemma-4-26B-A4B", "gemma-4-E2B"])
 def test_a_warmed_model_compiles_nothing_while_it_serves(name):
-    model = meta_model(SPECS[name])
+    model = meta_model(SPECS.get(name) or each_kind_of_layer(name))
     model.kernels = FUSED
-    with compiled_for(90) as kernels:
+    with specializations() as kernels:
         warm_up(model)
         warmed = set(kernels)
         step = PaddedStep(model.decoder, FUSED, 512, 8208)
@@ -64,7 +64,7 @@ def test_a_warmed_model_compiles_nothing_while_it_serves(name):
                     model.logits(
                         [Piece([1] * count, 8192, [1] * 640, GREEDY, state=state) for count in counts]
                     )
-    assert set(kernels) == warmed
+    assert warmed and kernels == warmed
 
 
 @pytest.mark.parametrize("model", ["granite-8b", "qwen3-next"])
