@@ -40,9 +40,14 @@ def holds(conditions: list[Condition], type: str) -> bool:
     return condition is not None and condition.holds
 
 
+def timestamp() -> str:
+    """Now, as Kubernetes writes a time."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def stamped(new: list[Condition], old: list[Condition], generation: int | None = None) -> list[Condition]:
     """The new conditions, each with the time at which its status last changed."""
-    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    now = timestamp()
     since = {(condition.type, condition.status): condition.last_transition_time for condition in old}
     return [
         condition.model_copy(

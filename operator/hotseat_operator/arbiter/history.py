@@ -1,19 +1,16 @@
-"""What a replica's past says of it: how busy it is, which waits overran, and what its wakes cost."""
+"""What a replica's past says of it: how busy it is, and which of its waits overran."""
 
 import bisect
 import math
 from collections import deque
 
-from hotseat_engine.contract import Report, State
-from hotseat_operator.policy.contender import Contender
+from hotseat_engine.contract import Report
 from hotseat_operator.policy.usage import MISS_SECONDS, Usage
 
 # Past demand fades by a factor of e in this time: slowly, to span lulls, and quickly, to show them.
 FADE_SECONDS, NOW_SECONDS = 2400.0, 30.0
 # The policy aims just short of maxWait, so jitter alone takes some waits a little past it.
 _TOLERANCE = 1.1
-# An engine's first token comes after one step, which prefills at most this many. The rest take as long each.
-_STEP_TOKENS = 4096
 
 
 class History:
@@ -68,34 +65,3 @@ class History:
     def _faded(self, share: float, seconds: float, now: float) -> float:
         kept = math.exp((self._noted - now) / seconds)
         return share * kept + self._has_requests * (1 - kept)
-
-
-class Wakes:
-    """Splits each wake into the start of a worker, the copy, and the way from there to a token."""
-
-    def __init__(self) -> None:
-        self.wake_seconds = self.resume_seconds = self.start_seconds = 0.0
-        self._waking: Contender | None = None
-        self._awake_at: float | None = None
-
-    def begin(self, waiter: Contender) -> None:
-        self._waking, self._awake_at = waiter, None
-
-    def hear(self, report: Report, now: float) -> None:
-        waking = self._waking
-        if waking is None or report.state != State.AWAKE:
-            return
-        if self._awake_at is None:
-            self._awake_at = now
-        if not report.serving:
-            return
-        self._waking, resume = None, now - self._awake_at
-        if tokens := min(report.demand.tokens, _STEP_TOKENS):
-            self.resume_seconds = resume / tokens
-            resume = self.resume_seconds * report.demand.tokens
-        if not waking.has_worker:
-            self.start_seconds = report.wake_seconds
-        if report.copy_rate:
-            self.wake_seconds = waking.missing / report.copy_rate + resume
-        else:
-            self.wake_seconds = report.wake_seconds if waking.has_worker else resume

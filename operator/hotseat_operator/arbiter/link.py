@@ -7,37 +7,13 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 
-from hotseat_engine.contract import (
-    CONTROL_PATH,
-    HEARTBEAT_SECONDS,
-    OLDEST_PROTOCOL,
-    PROTOCOL,
-    Evict,
-    Order,
-    Patience,
-    Problem,
-    Report,
-)
+from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, Evict, Order, Patience, Problem, Report
+from hotseat_operator.api import protocol
 from hotseat_operator.arbiter.platform import Member
 
 log = logging.getLogger(__name__)
 
 _REDIAL_SECONDS = (0.05, 1.0)
-_decoder = msgspec.json.Decoder(Report)
-
-
-class _Versioned(msgspec.Struct):
-    protocol: int
-
-
-def _read(data: bytes) -> Report:
-    """The version comes first, since the rest of another version's report may have any shape."""
-    if not OLDEST_PROTOCOL <= (spoken := msgspec.json.decode(data, type=_Versioned).protocol) <= PROTOCOL:
-        raise ValueError(
-            f"it speaks protocol {spoken}, and this operator {OLDEST_PROTOCOL} to {PROTOCOL}. "
-            "Use the engine image of this release."
-        )
-    return _decoder.decode(data)
 
 
 class Link:
@@ -75,7 +51,7 @@ class Link:
                 except* ValueError as errors:
                     message = f"cannot understand replica {self.member.name}: {errors.exceptions[0]}"
                     log.error("%s", message)
-                    self.trouble = Problem("ProtocolMismatch", message)
+                    self.trouble = Problem(protocol.MISMATCH, message)
                     pause = 10 * longest
                 if self._outbox is not None:
                     self._outbox = None
@@ -95,7 +71,7 @@ class Link:
             sending = tasks.create_task(_drain(self._outbox, channel))
             async for message in channel:
                 if message.type == aiohttp.WSMsgType.BINARY:
-                    report, self.trouble = _read(message.data), None
+                    report, self.trouble = protocol.read(message.data, Report), None
                     self._hear(report)
             sending.cancel()
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
-from hotseat_operator.arbiter.history import History, Wakes
+from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.wakes import Wakes
 from hotseat_operator.policy.contender import Contender
 
 RESEND_SECONDS = 1.0

@@ -10,16 +10,15 @@ from typing import Annotated
 
 import typer
 import yaml
-from pydantic import ValidationError
 from rich.console import Console
 
 from hotseat_operator.api.fields import DNS_LABEL
-from hotseat_operator.api.gpu_health import CordonRequest, HealthSettings
+from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.manifests import read_manifests
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.cli import bench
+from hotseat_operator.cli import bench, in_cluster
 from hotseat_operator.cli.console import DEFAULT_PORT, Format, Output, fail, note
-from hotseat_operator.cli.hooks import hook
+from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ClientKey, ServerKeys, server_keys
 from hotseat_operator.cli.simulate import simulate
 from hotseat_shared import logs
@@ -32,8 +31,6 @@ app = typer.Typer(
 )
 app.add_typer(bench.app, name="bench")
 
-_IN_CLUSTER = "In-cluster processes"
-
 
 Files = Annotated[
     list[Path], typer.Option("--filename", "-f", help="A manifest, a folder of them, or - for stdin.")
@@ -42,11 +39,6 @@ MoreFiles = Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="[F
 Url = Annotated[str | None, typer.Option(help=f"Of `hotseat up`. Default: port {DEFAULT_PORT} here.")]
 InCluster = Annotated[str | None, typer.Option(help="Talk to a cluster instead.")]
 Gpu = Annotated[str, typer.Argument(help="Its name, as `hotseat status` shows it, or its UUID.")]
-LogFormat = Annotated[Format, typer.Option(envvar=logs.FORMAT_VARIABLE)]
-Health = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="A setting of the health watch, like cleanPeriod=1m."),
-]
 
 
 @app.command()
@@ -72,7 +64,7 @@ def up(
     from hotseat_operator.local.errors import CannotStart
     from hotseat_operator.local.state_dir import default_state_dir
 
-    models, settings = _models([*files, *(more_files or [])]), _health_settings(health)
+    models, settings = _models([*files, *(more_files or [])]), health_settings(health)
     for model in models:
         if model.spec.pod_template or model.spec.hf_token_secret_ref:
             note(
@@ -175,55 +167,9 @@ def validate(files: Files, more_files: MoreFiles = None, output: Output = Format
         print(yaml.safe_dump_all(manifests, sort_keys=False), end="")
 
 
-@app.command(rich_help_panel=_IN_CLUSTER)
-def operator(
-    settings: Annotated[str, typer.Option(help="JSON, which the chart makes from its values.")],
-    log_format: LogFormat = Format.TEXT,
-) -> None:
-    """Reconcile ModelDeployments and arbitrate the GPUs."""
-    from hotseat_operator.kube.operator import run_operator
-    from hotseat_operator.kube.settings import Settings
-
-    logs.configure(log_format)
-    asyncio.run(run_operator(Settings.model_validate_json(settings)))
-
-
-@app.command(rich_help_panel=_IN_CLUSTER)
-def agent(
-    node: Annotated[str, typer.Option(envvar="NODE_NAME")],
-    namespace: Annotated[str, typer.Option(help="Hotseat's own, where its heartbeat goes.")],
-    health: Health = None,
-    cpu_device: Annotated[
-        list[str] | None, typer.Option(help="Publish a CPU device of this size, not GPUs.")
-    ] = None,
-    log_format: LogFormat = Format.TEXT,
-) -> None:
-    """Publish this node's devices as SharedGPUs, and watch their health."""
-    from hotseat_operator.kube.agent import run_agent
-    from hotseat_shared.sizes import parse_size
-
-    logs.configure(log_format)
-    sizes = [parse_size(size) for size in cpu_device or []]
-    asyncio.run(run_agent(node, namespace, sizes, _health_settings(health)))
-
-
-@app.command(rich_help_panel=_IN_CLUSTER)
-def gateway(
-    port: int = DEFAULT_PORT,
-    metrics_port: Annotated[int, typer.Option(help="Serves /metrics alone, with no key.")] = 8081,
-    api_key_dir: Annotated[Path | None, typer.Option(help="Each line of each file here is a key.")] = None,
-    watch_namespace: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
-    log_format: LogFormat = Format.TEXT,
-) -> None:
-    """Serve every model in the cluster at one OpenAI endpoint."""
-    from hotseat_operator.kube.gateway import run_gateway
-
-    logs.configure(log_format)
-    asyncio.run(run_gateway(port, metrics_port, api_key_dir, watch_namespace or []))
-
-
 app.command()(simulate)
-app.command(rich_help_panel=_IN_CLUSTER)(hook)
+for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cluster.hook):
+    app.command(rich_help_panel="In-cluster processes")(command)
 
 
 def main() -> None:
@@ -237,19 +183,3 @@ def _models(files: list[Path]) -> list[ModelDeployment]:
     if manifests.errors:
         fail(*manifests.errors)
     return manifests.models
-
-
-def _health_settings(flags: list[str] | None) -> HealthSettings:
-    values = {name: value for name, _, value in (flag.partition("=") for flag in flags or [])}
-    known = HealthSettings().dump()
-    if unknown := values.keys() - known.keys():
-        fail(f"--health {min(unknown)} is not a setting; those are: {', '.join(known)}")
-    try:
-        return HealthSettings.model_validate(values, strict=False)
-    except ValidationError as error:
-        fail(
-            *(
-                f"--health {each['loc'][0]}: {each['msg'].removeprefix('Value error, ')}"
-                for each in error.errors()
-            )
-        )

@@ -1,1 +1,1 @@
-"""The cluster adapter: kopf handlers, Pods and Services, the Lease store and the node agent."""
+"""The cluster adapter: the operator, the node agent, and what the gateway and the command read."""

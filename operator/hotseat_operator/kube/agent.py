@@ -11,19 +11,19 @@ from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import NODE_LABEL, SharedGPU, gpu_labels, gpu_name, label_value
 from hotseat_operator.health.devices import Device, cpu_device
 from hotseat_operator.health.measured import MeasuredWatch
-from hotseat_operator.health.pods import without_processes
 from hotseat_operator.kube.client import GPUS, LEASES, NODES, ApiError, Client, Object
 from hotseat_operator.kube.exporter import exporting
 from hotseat_operator.kube.gpu_status import write_share
 from hotseat_operator.kube.heartbeats import heartbeat
 from hotseat_operator.kube.mirror import Mirror
+from hotseat_operator.kube.processes import without_processes
 from hotseat_operator.kube.watch import watching
 
 log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 2.0
 _BEATS_IN_A_TIMEOUT = 4
-_MANAGER = "hotseat-agent"
+_FIELD_MANAGER = "hotseat-agent"
 _METRICS_PORT = 8080
 
 
@@ -104,7 +104,7 @@ class Agent:
         (last, told), fault = self._beaten, self._watch.node_fault
         if time.monotonic() >= last + self._beat_seconds or fault != told:
             lease = heartbeat(self._namespace, self._node, fault, await self._owners())
-            await self._client.apply(LEASES, lease, _MANAGER)
+            await self._client.apply(LEASES, lease, _FIELD_MANAGER)
             self._beaten = (time.monotonic(), fault)
 
     def _attest(self, departed: list[str]) -> set[str]:
@@ -117,7 +117,7 @@ class Agent:
         metadata = {"name": name, "labels": gpu_labels(self._node, device.product)}
         log.info("publishing %s: %s, %s", name, device.product, device.memory)
         return await self._client.apply(
-            GPUS, {"metadata": metadata | {"ownerReferences": await self._owners()}}, _MANAGER
+            GPUS, {"metadata": metadata | {"ownerReferences": await self._owners()}}, _FIELD_MANAGER
         )
 
     async def _owners(self) -> list[Object]:
@@ -130,5 +130,5 @@ class Agent:
             "health": watched.history.health.dump() if watched else None,
             "endedPods": [uid for uid in gpu.status.departed_pods if uid in ended],
         }
-        if written := await write_share(self._client, _MANAGER, gpu, ours):
+        if written := await write_share(self._client, _FIELD_MANAGER, gpu, ours):
             self.mirror.put(written)

@@ -1,8 +1,6 @@
 """A model's Pods and Service, as manifests. Pure."""
 
 import functools
-import hashlib
-import json
 import math
 import secrets
 from pathlib import Path
@@ -20,6 +18,8 @@ from hotseat_operator.kube import labels
 from hotseat_operator.kube.client import MODELS, Object
 from hotseat_operator.kube.control_key import control_token
 from hotseat_operator.kube.gpu_access import NO_GPU, RESTRICTED_CONTAINER, RESTRICTED_POD, injection, on_nodes
+from hotseat_operator.kube.inputs import engine_inputs, sizing_inputs
+from hotseat_operator.kube.members import CONTROL_PORT, Bounds
 from hotseat_operator.kube.settings import Settings
 from hotseat_operator.kube.storage import CACHE_CLAIM, uses_cache
 from hotseat_operator.policy.placement import Placement, host_memory
@@ -28,7 +28,6 @@ from hotseat_shared.logs import FORMAT_VARIABLE
 
 CONTAINER = "engine"
 HTTP_PORT = 8000
-CONTROL_PORT = 8001
 _STATE_DIR = Path("/state")
 _CACHE_MOUNT = "/cache"
 # A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
@@ -37,56 +36,13 @@ _SIZING_SECONDS = 600
 _MiB = 2**20
 
 
-class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    floor: int = 0
-    min_memory: int | None = None
-    max_memory: int | None = None
-    always_awake: bool = False
-    overhead: int = 0
-    host_memory: int = 0
-    # It does not fit beside its predecessor, which must go before it can load.
-    displaces: bool = False
-
-
-def bounds(pod: Object) -> Bounds:
-    try:
-        return msgspec.json.decode(labels.annotation(pod, labels.BOUNDS), type=Bounds)
-    except msgspec.DecodeError:
-        return Bounds()
-
-
-def sizing_inputs(model: ModelDeployment) -> str:
-    spec = model.spec
-    token = spec.hf_token_secret_ref.dump() if spec.hf_token_secret_ref else None
-    return _digest(size_flags(spec), spec.model, token, spec.pod_template)
-
-
-def engine_inputs(model: ModelDeployment) -> str:
-    """Pods are replaced when this changes. How a model shares its GPU is not part of it."""
-    spec = model.spec
-    return _digest(
-        sizing_inputs(model),
-        model.served_names,
-        [spec.sharing.sleep_level, spec.drain_timeout],
-        [spec.gpu.count, spec.gpu.min_memory, spec.gpu.max_memory, spec.sharing.always_awake],
-    )
-
-
-def release(settings: Settings, control_key: bytes) -> str:
-    """And when this does, one at a time on each GPU."""
-    cache = [settings.model_cache.enabled, settings.model_cache.fs_group]
-    chosen = [settings.images.engine, settings.gpu.dump(), settings.hub.dump(), cache, settings.log_format]
-    return _digest(chosen, control_token(control_key, ""))
-
-
 def device_flag(gpu: SharedGPU) -> str:
     return engine_device(gpu.status.device_kind, gpu.status.uuid, gpu.status.capacity_bytes)
 
 
 def sizing_pod(
-    model: ModelDeployment, settings: Settings, made_by: str, nodes: list[str], commit: str | None
+    model: ModelDeployment, settings: Settings, release: str, nodes: list[str], commit: str | None
 ) -> Object:
-    """`made_by` is the `release`."""
     pinned = model.spec.model_copy(update={"revision": commit or model.spec.revision})
     args = [*size_flags(pinned), "--output=/dev/termination-log"]
     spec = {
@@ -98,7 +54,7 @@ def sizing_pod(
         "metadata": {
             "annotations": {
                 labels.INPUTS: sizing_inputs(model),
-                labels.RELEASE: made_by,
+                labels.RELEASE: release,
                 labels.NODE: ",".join(nodes),
             }
         },
@@ -121,6 +77,7 @@ def sizing_pod(
 def engine_pod(
     model: ModelDeployment,
     settings: Settings,
+    release: str,
     control_key: bytes,
     size: ModelSize,
     placement: Placement,
@@ -177,7 +134,7 @@ def engine_pod(
             "labels": {labels.GPU: label_value(gpu.metadata.name), labels.NODE: label_value(gpu.status.node)},
             "annotations": {
                 labels.INPUTS: engine_inputs(model),
-                labels.RELEASE: release(settings, control_key),
+                labels.RELEASE: release,
                 labels.GPU: ",".join(placement.gpus),
                 labels.DEVICE: ",".join(devices),
                 labels.BOUNDS: msgspec.json.encode(placed_for).decode(),
@@ -284,7 +241,3 @@ def metadata(model: ModelDeployment, role: str) -> Object:
         "annotations": {labels.MODEL: name},
         "ownerReferences": [MODELS.reference(name, uid) | {"controller": True}],
     }
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]

@@ -10,6 +10,7 @@ import aiohttp
 import yaml
 from kubernetes import aio
 
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.fields import API_VERSION
 
 Object = dict[str, Any]
@@ -63,6 +64,13 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def refusal(what: str, error: ApiError) -> Problem:
+    """An error that trying again will not mend, as a condition. Any other is raised."""
+    if error.status not in (400, 403, 422):
+        raise error
+    return Problem(f"{what}Refused", f"the API server refused the model's {what}: {error}"[:1000])
 
 
 class Client:

@@ -2,8 +2,8 @@
 
 import logging
 import secrets
-from datetime import UTC, datetime
 
+from hotseat_operator.api.conditions import timestamp
 from hotseat_operator.kube.client import EVENTS, ApiError, Client, Object
 from hotseat_operator.kube.mirror import key_of
 
@@ -15,7 +15,7 @@ async def record(
 ) -> None:
     """Of all Events about an object with the same `once`, only the first is recorded."""
     log.log(logging.WARNING if warning else logging.INFO, "%s: %s: %s", key_of(about), reason, message)
-    metadata, now = about["metadata"], datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    metadata, now = about["metadata"], timestamp()
     subject = {name: metadata[name] for name in ("namespace", "name", "uid") if name in metadata}
     prefix = metadata["name"][:200].rstrip("-.")
     event = {

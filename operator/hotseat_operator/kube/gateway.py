@@ -12,9 +12,9 @@ from hotseat_operator.gateway.leaving import Leaving
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
 from hotseat_operator.kube.client import GPUS, MODELS, Client, Kind, Object
-from hotseat_operator.kube.cluster import parse_model
 from hotseat_operator.kube.exporter import exporting
 from hotseat_operator.kube.mirror import Mirror, key_of
+from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.kube.watch import watching
 
 _NAMESPACES = Kind("v1", "Namespace")

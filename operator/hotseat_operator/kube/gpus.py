@@ -3,7 +3,7 @@
 from hotseat_operator.api.conditions import stamped
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
-from hotseat_operator.kube import events
+from hotseat_operator.kube import events, labels
 from hotseat_operator.kube.client import PODS
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.gpu_status import write_share
@@ -52,7 +52,7 @@ async def _write_status(cluster: Cluster, gpu: SharedGPU) -> None:
         "bookings": [booking.dump() for booking in fleet.bookings(name)],
         "departedPods": arbiter.departed(),
     }
-    if written := await write_share(cluster.client, "hotseat-operator", gpu, ours):
+    if written := await write_share(cluster.client, labels.FIELD_MANAGER, gpu, ours):
         cluster.gpu_objects.put(written)
         for reason, message, warning in news(gpu, assessment):
             await events.record(cluster.client, written, reason, message, warning=warning)

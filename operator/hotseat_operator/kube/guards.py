@@ -3,8 +3,9 @@
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube import builders, labels
-from hotseat_operator.kube.client import ApiError, Object
-from hotseat_operator.kube.cluster import Cluster, refusal
+from hotseat_operator.kube.client import ApiError, Object, refusal
+from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.members import CONTROL_PORT
 from hotseat_operator.kube.mirror import Mirror, key_of
 from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.summary import ReplicaFacts
@@ -47,7 +48,7 @@ def _network_policy(model: ModelDeployment, settings: Settings) -> Object | None
         "podSelector": {"matchLabels": builders.engine_selector(model)},
         "policyTypes": ["Ingress"],
         "ingress": [
-            {"from": [ours("operator")], "ports": [{"protocol": "TCP", "port": builders.CONTROL_PORT}]},
+            {"from": [ours("operator")], "ports": [{"protocol": "TCP", "port": CONTROL_PORT}]},
             {"from": clients, "ports": [{"protocol": "TCP", "port": builders.HTTP_PORT}]},
         ],
     }
@@ -63,12 +64,12 @@ async def _keep(
     }
     existing = mirror.objects.get(key_of({"metadata": metadata}))
     try:
-        if spec is None and existing and labels.label(existing, labels.MODEL_UID) == uid:
+        if spec is None and existing and labels.model_uid(existing) == uid:
             await cluster.client.delete(mirror.kind, existing)
         elif spec and (existing is None or existing["spec"] != spec):
             mirror.put(
                 await cluster.client.apply(
-                    mirror.kind, {"metadata": metadata, "spec": spec}, "hotseat-operator"
+                    mirror.kind, {"metadata": metadata, "spec": spec}, labels.FIELD_MANAGER
                 )
             )
     except ApiError as error:

@@ -10,10 +10,10 @@ import aiohttp
 from hotseat_engine.contract import Problem
 from hotseat_operator.kube import election, labels
 from hotseat_operator.kube.client import DEPLOYMENTS, GPUS, LEASES, MODELS, PODS, Client
-from hotseat_operator.kube.cluster import parse_model
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.pod_state import is_leaving
 from hotseat_operator.kube.settings import Settings
+from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.policy.summary import summarize
 
 log = logging.getLogger(__name__)

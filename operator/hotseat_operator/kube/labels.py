@@ -1,21 +1,24 @@
 """The labels and annotations on what the operator makes."""
 
 from hotseat_operator.api.fields import GROUP
+from hotseat_operator.api.shared_gpu import NODE_LABEL
 from hotseat_operator.kube.client import Object
 
+# The name under which the API server files the fields that the operator applies.
+FIELD_MANAGER = "hotseat-operator"
 # On all of it: engine, sizing or reservation for a Pod, ledger or agent for a Lease, else model.
 ROLE = f"{GROUP}/role"
 MODEL = f"{GROUP}/model"
 MODEL_UID = f"{GROUP}/model-uid"
 # As a label these are cut to 63 characters, and as an annotation whole. The label has only the first GPU.
 GPU = f"{GROUP}/gpu"
-NODE = f"{GROUP}/node"
+NODE = NODE_LABEL
 
 # A hash of the part of its model's spec that a Pod was made from, and one of the chart's part.
 INPUTS = f"{GROUP}/inputs"
 RELEASE = f"{GROUP}/release"
 DEVICE = f"{GROUP}/device"
-# The memory that it was placed for. It keeps to that when its model's spec changes.
+# Its `members.Bounds`, as JSON.
 BOUNDS = f"{GROUP}/bounds"
 LEDGER = f"{GROUP}/ledger"
 # On an agent's Lease: why it cannot read its node's GPUs.
@@ -35,3 +38,12 @@ def annotation(body: Object, name: str) -> str:
 def gpus(pod: Object) -> list[str]:
     """An engine's, in the order of its ranks."""
     return annotation(pod, GPU).split(",")
+
+
+def model_uid(part: Object) -> str:
+    """That of the model whose Pod, Service or other part this is."""
+    return label(part, MODEL_UID)
+
+
+def model_key(part: Object) -> str:
+    return f"{part['metadata']['namespace']}/{annotation(part, MODEL)}"

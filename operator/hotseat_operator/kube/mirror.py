@@ -30,7 +30,7 @@ class Mirror:
     def __init__(
         self,
         kind: Kind,
-        listener: Callable[[Object, bool], None],
+        listener: Callable[[Object, bool], None] = lambda body, gone: None,
         *,
         labels: str | None = None,
         namespaces: Iterable[str] = (),
@@ -41,7 +41,7 @@ class Mirror:
         # None named means all.
         self.namespaces = tuple(sorted(set(namespaces)))
         self.objects: dict[str, Object] = {}
-        self._listener = listener
+        self.listener = listener
         self._group_by = group_by
         self._groups: defaultdict[str, dict[str, Object]] = defaultdict(dict)
         # By UID: its last version, and when it went. One that only lost a label can come back.
@@ -65,10 +65,15 @@ class Mirror:
         return sorted(members, key=lambda body: (body["metadata"]["creationTimestamp"], key_of(body)))
 
     def put(self, body: Object) -> None:
+        if stored := self.store(body):
+            self.listener(stored, False)
+
+    def store(self, body: Object) -> Object | None:
+        """As `put`, but the listener does not hear of it. None if it is no news."""
         key, uid = key_of(body), body["metadata"]["uid"]
         known = self.objects.get(key)
         if self._deleted.get(uid, (0,))[0] >= _version(body) or (known and _version(known) >= _version(body)):
-            return
+            return None
         if known and known["metadata"]["uid"] != uid:
             self.remove(known, _version(body))
         self._forget(key)
@@ -81,7 +86,7 @@ class Mirror:
             name: value for name, value in body["metadata"].items() if name != "managedFields"
         }
         self.objects[key] = self._groups[self._group_by(body)][key] = body
-        self._listener(body, False)
+        return body
 
     def remove(self, body: Object, as_of: int = 0) -> None:
         key, uid = key_of(body), body["metadata"]["uid"]
@@ -89,7 +94,7 @@ class Mirror:
         self._deleted[uid] = (version, time.monotonic())
         if known and known["metadata"]["uid"] == uid and _version(known) <= version:
             self._forget(key)
-            self._listener(body, True)
+            self.listener(body, True)
 
     async def refresh(self, client: Client) -> None:
         """Lists everything. A watch that had to start over never tells of what was deleted meanwhile."""

@@ -5,8 +5,8 @@ from hotseat_operator.api.conditions import find
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.pod_template import template_fault
 from hotseat_operator.kube import builders, events, labels
-from hotseat_operator.kube.client import MODELS, ApiError, Object
-from hotseat_operator.kube.cluster import Cluster, refusal
+from hotseat_operator.kube.client import MODELS, ApiError, Object, refusal
+from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.guards import guard
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.placer import Placer

@@ -2,7 +2,7 @@
 
 from hotseat_operator.api.conditions import Condition, find, stamped
 from hotseat_operator.health.verdicts import node_remedy
-from hotseat_operator.kube import events
+from hotseat_operator.kube import events, labels
 from hotseat_operator.kube.client import NODES
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.pod_state import conditions_of
@@ -24,7 +24,7 @@ async def show_node_fault(cluster: Cluster, name: str) -> None:
     (condition,) = stamped([condition], conditions_of(node))
     if condition != before:
         patch = {"metadata": {"name": name}, "status": {"conditions": [condition.dump()]}}
-        cluster.nodes.put(await cluster.client.apply(NODES, patch, "hotseat-operator"))
+        cluster.nodes.put(await cluster.client.apply(NODES, patch, labels.FIELD_MANAGER))
         await events.record(
             cluster.client, node, condition.reason, condition.message, warning=condition.holds
         )

@@ -13,6 +13,7 @@ from hotseat_operator.arbiter.arbiter import Deposed
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.health.metrics import HealthMetrics
 from hotseat_operator.kube import metrics
+from hotseat_operator.kube.changes import Changes
 from hotseat_operator.kube.client import DEPLOYMENTS, Client, Object
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.control_key import load_key
@@ -90,7 +91,7 @@ async def _lead(cluster: Cluster, owner: Object) -> None:
             tasks.create_task(cluster.gpu_queue.run(partial(reconcile_gpu, cluster), workers=4))
             tasks.create_task(cluster.model_queue.run(one_model, workers=8))
 
-    async with Fleet.running(cluster.platform, cluster.heard) as cluster.fleet:
+    async with Fleet.running(cluster.platform, Changes(cluster).heard) as cluster.fleet:
         await watching(cluster.client, cluster.mirrors, reconcile)
 
 

@@ -3,15 +3,15 @@
 from datetime import UTC, datetime
 
 from hotseat_operator.api.gpu_health import CordonRequest
-from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.overview import GpuOverview, ModelOverview, Overview
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube.client import GPUS, MODELS, ApiError, Client
+from hotseat_operator.kube.stored import parse_model
 
 
 async def cluster_overview(client: Client, namespace: str | None = None) -> Overview:
     """Someone who asks for one namespace may have no right to the GPUs, and then gets none."""
-    models = map(ModelDeployment.model_validate, (await client.list(MODELS, namespace=namespace))["items"])
+    models = filter(None, map(parse_model, (await client.list(MODELS, namespace=namespace))["items"]))
     try:
         gpus = list(map(SharedGPU.model_validate, (await client.list(GPUS))["items"]))
     except ApiError as error:

@@ -12,7 +12,8 @@ from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.sites import Sites
 from hotseat_operator.kube.storage import Reach, claims_in
 from hotseat_operator.policy.cordon import only_place
-from hotseat_operator.policy.placement import Placement, Site, eligible
+from hotseat_operator.policy.placement import Placement, eligible
+from hotseat_operator.policy.site import Site
 from hotseat_operator.policy.summary import RESERVING
 
 # A node that could not take a model's Pod is passed over for this long.

@@ -4,6 +4,8 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube import builders, labels
 from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.inputs import engine_inputs
+from hotseat_operator.kube.members import bounds
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.pod_state import base_url, is_leaving, is_ready, trouble
 from hotseat_operator.policy.cordon import eviction, sickest
@@ -15,7 +17,7 @@ class Replicas:
     def __init__(self, cluster: Cluster, model: ModelDeployment) -> None:
         self._cluster = cluster
         self._model = model
-        self._inputs = builders.engine_inputs(model)
+        self._inputs = engine_inputs(model)
         self._served = {each.pod for each in model.status.replicas if each.has_served}
 
     def staying(self) -> list[Object]:
@@ -59,5 +61,5 @@ class Replicas:
     def standing(self, pod: Object) -> Standing:
         facts, gpus = self.facts(pod), list(map(self._cluster.pooled, labels.gpus(pod)))
         # Only once its engine is up, so that a bad image or a failed download costs the old one nothing.
-        crowds = builders.bounds(pod).displaces and facts.report is not None and facts.report.demand.load
+        crowds = bounds(pod).displaces and facts.report is not None and facts.report.demand.load
         return Standing.of(facts, sickest(filter(None, gpus)) if all(gpus) else None, crowds=crowds)

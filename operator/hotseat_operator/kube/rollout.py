@@ -101,7 +101,14 @@ class Rollout:
                 return placement
             gpus, displaces = [cluster.gpus[name] for name in placement.gpus], isinstance(beside, Problem)
             pod = builders.engine_pod(
-                model, cluster.settings, cluster.control_key, size, placement, gpus, displaces=displaces
+                model,
+                cluster.settings,
+                cluster.release,
+                cluster.control_key,
+                size,
+                placement,
+                gpus,
+                displaces=displaces,
             )
             if refused := await cluster.create_pod(pod):
                 return refused

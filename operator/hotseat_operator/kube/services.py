@@ -3,8 +3,8 @@
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube import builders, labels
-from hotseat_operator.kube.client import SERVICES, ApiError, Object
-from hotseat_operator.kube.cluster import Cluster, refusal
+from hotseat_operator.kube.client import SERVICES, ApiError, Object, refusal
+from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.mirror import key_of
 
 
@@ -18,7 +18,7 @@ async def expose(cluster: Cluster, model: ModelDeployment) -> Problem | None:
         existing = services.objects.get(key_of(wanted)) or await client.get(SERVICES, namespace, name)
         if existing is None:
             services.put(await client.create(SERVICES, wanted))
-        elif labels.label(existing, labels.MODEL_UID) != model.metadata.uid:
+        elif labels.model_uid(existing) != model.metadata.uid:
             message = f"Service {name} belongs to something else. Delete it, or set spec.serviceName."
             return Problem("ServiceNameTaken", message)
         elif _routing(existing) != _routing(wanted):

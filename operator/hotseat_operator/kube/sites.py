@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hotseat_operator.kube import events, labels
-from hotseat_operator.kube.builders import bounds
 from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.members import bounds
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.pod_state import is_leaving
 from hotseat_operator.policy import rebalance
-from hotseat_operator.policy.placement import Site
+from hotseat_operator.policy.site import Site
 from hotseat_shared.sizes import parse_size
 
 # How old the residents' usage may be. Working out every GPU for every placement would take quadratic time.

@@ -9,6 +9,7 @@ from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
 from hotseat_operator.kube import builders, labels
 from hotseat_operator.kube.client import PODS, Object
 from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.inputs import sizing_inputs
 from hotseat_operator.kube.placer import Placer
 from hotseat_operator.kube.pod_state import has_finished, is_leaving, termination, trouble, unschedulable_for
 from hotseat_operator.policy.sizing import retry_delay, sizing_from
@@ -24,7 +25,7 @@ class Sizer:
         self._cluster = cluster
         self._model = model
         self._placer = placer
-        self._inputs = builders.sizing_inputs(model)
+        self._inputs = sizing_inputs(model)
         known = model.status.sizing
         # An upgrade has the model sized again, but must not move it to its branch's latest commit.
         self._earlier = known if known and known.inputs == self._inputs else None

@@ -18,8 +18,8 @@ from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.local import engines
 from hotseat_operator.local.gpus import Gpus
+from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.replica import Replica
-from hotseat_operator.local.store import MemoryPlatform
 from hotseat_operator.policy import rebalance
 from hotseat_operator.policy.cordon import (
     eviction,
@@ -29,8 +29,9 @@ from hotseat_operator.policy.cordon import (
     suspicion,
     takes_replicas,
 )
-from hotseat_operator.policy.placement import Placement, Resident, Site, eligible, host_memory, place
+from hotseat_operator.policy.placement import Placement, eligible, host_memory, place
 from hotseat_operator.policy.rollout import Standing, to_retire
+from hotseat_operator.policy.site import Resident, Site
 from hotseat_operator.policy.sizing import retry_delay
 from hotseat_operator.policy.summary import SIZING, ReplicaFacts, summarize
 

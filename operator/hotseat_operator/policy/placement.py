@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
-from hotseat_operator.api.shared_gpu import PRODUCT_LABEL, SharedGPU
+from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
+from hotseat_operator.policy.site import Resident, Site
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import Usage
 from hotseat_shared.sizes import format_size
@@ -15,58 +16,7 @@ from hotseat_shared.sizes import format_size
 _NEIGHBOURS_SHARE = 0.1
 # Lowered below this, a model would be of no use, and is refused instead.
 _SHORTEST = 256
-# Even a replica that has been idle is taken to be busy for this share of the time.
-_LEAST_BUSY = 0.01
-# GPUs are short in peaks, which are taken to bring this many times the average of requests.
-_PEAK = 3
 _MiB = 2**20
-
-
-@dataclass(frozen=True)
-class Resident:
-    model: str
-    # What it needs in a turn.
-    floor: int
-    always_awake: bool
-    # The replica's own name, and what it holds while it sleeps.
-    name: str = ""
-    overhead: int = 0
-    usage: Usage = field(default_factory=Usage)
-    # It has other GPUs too, and computes alone.
-    wide: bool = False
-
-
-@dataclass(frozen=True)
-class Site:
-    """A GPU that takes new replicas."""
-
-    name: str
-    kind: DeviceKind
-    capacity: int
-    labels: dict[str, str]
-    residents: tuple[Resident, ...] = ()
-    node: str = ""
-    # What its node has left for another replica. None if that is not known.
-    free_host_memory: int | None = None
-
-    @classmethod
-    def of(cls, gpu: SharedGPU, residents: list[Resident], free_host_memory: int | None) -> "Site":
-        name, status = gpu.metadata.name, gpu.status
-        facts = (status.device_kind, status.capacity_bytes, gpu.metadata.labels)
-        return cls(name, *facts, tuple(residents), status.node, free_host_memory)
-
-    def turn_of(self, resident: Resident) -> int:
-        """The bytes that a turn keeps from others."""
-        return self.capacity if resident.wide else resident.floor
-
-    def burden(self, resident: Resident) -> float:
-        """The bytes that a resident asks of it in a peak."""
-        busy = 1.0 if resident.always_awake else 1 - (1 - max(resident.usage.busy, _LEAST_BUSY)) ** _PEAK
-        return resident.overhead + busy * (self.turn_of(resident) - resident.overhead)
-
-    def crowding(self, more: float = 0.0) -> float:
-        """The share of it that its residents ask for, with this many bytes more."""
-        return (sum(map(self.burden, self.residents)) + more) / max(self.capacity, 1)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.conditions import find
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.policy.placement import Placement, Resident, Site, options, place, siblings
+from hotseat_operator.policy.placement import Placement, options, place, siblings
+from hotseat_operator.policy.site import Resident, Site
 from hotseat_operator.policy.usage import MANY_MISSES
 
 # How often to ask for a move.

@@ -3,6 +3,7 @@
 import msgspec
 
 from hotseat_engine.contract import PROTOCOL, Problem, Sizing
+from hotseat_operator.api import protocol
 
 _USAGE_STATUS = 2
 
@@ -10,7 +11,9 @@ _USAGE_STATUS = 2
 def sizing_from(output: str, complaint: str, status: int) -> Sizing:
     """`output` is its JSON if it got that far, and `complaint` what else it said."""
     try:
-        sizing = msgspec.json.decode(output, type=Sizing)
+        return protocol.read(output, Sizing)
+    except protocol.OtherProtocol as error:
+        return Sizing(PROTOCOL, problem=Problem(protocol.MISMATCH, f"cannot understand the engine: {error}"))
     except msgspec.DecodeError:
         last_line = (complaint.strip().splitlines() or [f"it ended with status {status}"])[-1]
         cause = last_line.partition("error: ")[2] if status == _USAGE_STATUS else ""
@@ -19,10 +22,6 @@ def sizing_from(output: str, complaint: str, status: int) -> Sizing:
         return Sizing(
             PROTOCOL, problem=Problem("SizingFailed", f"sizing failed: {last_line}", transient=True)
         )
-    if sizing.protocol != PROTOCOL:
-        message = f"the engine speaks protocol {sizing.protocol}, and this operator {PROTOCOL}"
-        return Sizing(PROTOCOL, problem=Problem("VersionMismatch", message))
-    return sizing
 
 
 def retry_delay(problem: Problem, failures: int) -> int:

@@ -11,7 +11,8 @@ _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING,
 SIZING = Problem("Sizing", "reading the model's config and sizes", transient=True)
 UPGRADE_QUEUED = Problem("UpgradeQueued", "it is upgraded after others on its GPU", transient=True)
 RESERVING = Problem("Reserving", "a GPU has lost its reservation, which is being made again", transient=True)
-UNDER_WAY = {SIZING.reason, RESERVING.reason, UPGRADE_QUEUED.reason, "Starting", "Loading"}
+_STARTING = Problem("Starting", "its engine is starting")
+UNDER_WAY = {SIZING.reason, RESERVING.reason, UPGRADE_QUEUED.reason, _STARTING.reason, "Loading"}
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 
@@ -47,7 +48,7 @@ class ReplicaFacts:
         """Why it is not ready."""
         report = self.report
         if report is None:
-            return self.trouble or Problem("Starting", "its engine is starting")
+            return self.trouble or _STARTING
         if report.state == State.FAILED and report.problem:
             return report.problem
         waits = "waiting for its turn to load" if report.state == State.PENDING else "loading its weights"
@@ -79,7 +80,7 @@ def summarize(
     # A cause that needs a person is told before one that will pass.
     cause = min(causes, key=lambda each: each.reason in UNDER_WAY, default=None)
     if cause is None and not done:
-        cause = Problem("Starting", "its engine is starting")
+        cause = _STARTING
     stalled = cause if cause and cause.reason not in UNDER_WAY else None
     faults = [replica.report.problem for replica in ready if replica.report and replica.report.problem]
     faults += [replica.lateness for replica in ready if replica.lateness]

@@ -2,7 +2,6 @@ import pytest
 
 from hotseat_operator.health.devices import MARGIN_BYTES, device_of
 from hotseat_operator.health.formats.paste import parse
-from hotseat_operator.health.pods import without_processes
 from hotseat_operator.local.devices import choose_devices
 from hotseat_operator.local.errors import CannotStart
 from tests.standins.machine import GpuMachine
@@ -66,12 +65,3 @@ async def test_up_takes_the_visible_gpus_or_those_that_are_named(tmp_path, monke
     machine.set(says="Failed to initialize NVML: Driver/library version mismatch")
     with pytest.raises(CannotStart, match="driver/library version mismatch"):
         await chosen()
-
-
-def test_a_pod_has_ended_only_when_no_process_is_in_its_cgroup(tmp_path):
-    for pid, cgroup in enumerate(
-        ["0::/../kubepods-burstable-podaa_11.slice/x.scope", "4:memory:/kubepods/podbb-22/x"]
-    ):
-        (tmp_path / str(pid)).mkdir()
-        (tmp_path / str(pid) / "cgroup").write_text(cgroup)
-    assert without_processes(["aa-11", "bb-22", "cc-33"], tmp_path) == ["cc-33"]

@@ -2,8 +2,9 @@ import pytest
 
 from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, token_digest
 from hotseat_operator.api.shared_gpu import SharedGPU
-from hotseat_operator.kube.builders import engine_inputs, engine_pod, sizing_pod
+from hotseat_operator.kube.builders import engine_pod, sizing_pod
 from hotseat_operator.kube.control_key import control_token
+from hotseat_operator.kube.inputs import engine_inputs
 from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.placement import Placement
 from tests.operator.resources import model
@@ -30,7 +31,9 @@ SIZES = footprint(2**34)
 
 def pod(**spec):
     size = ModelSize("llama", "bfloat16", "c0ffee", SIZES, SIZES)
-    return engine_pod(model(**spec), SETTINGS, b"key", size, Placement("n-1", SIZES, SIZES.minimum), [GPU])
+    return engine_pod(
+        model(**spec), SETTINGS, "release", b"key", size, Placement("n-1", SIZES, SIZES.minimum), [GPU]
+    )
 
 
 def environment(built):
@@ -123,7 +126,7 @@ def test_a_pod_on_two_gpus_is_given_both_and_shared_memory():
     size = ModelSize("llama", "bfloat16", None, SIZES, SIZES)
     second = GPU.model_copy(update={"status": GPU.status.model_copy(update={"uuid": "GPU-2"})})
     placement = Placement("n-1", SIZES, SIZES.minimum, ("n-2",))
-    built = engine_pod(model(gpu={"count": 2}), SETTINGS, b"key", size, placement, [GPU, second])
+    built = engine_pod(model(gpu={"count": 2}), SETTINGS, "release", b"key", size, placement, [GPU, second])
     assert environment(built)["NVIDIA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
     assert {"--device=GPU-1", "--device=GPU-2"} <= set(built["spec"]["containers"][0]["args"])
     assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in built["spec"]["volumes"]

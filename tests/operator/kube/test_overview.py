@@ -13,7 +13,8 @@ from tests.operator.resources import manifest
 
 async def listing(request):
     if request.path == "/apis/hotseat.dev/v1alpha1/namespaces/red/modeldeployments":
-        return web.json_response({"metadata": {}, "items": [manifest("coder", "red")]})
+        # As in an upgrade, the CRD is later than the command.
+        return web.json_response({"metadata": {}, "items": [manifest("coder", "red", laterField=1)]})
     return web.json_response({"message": "forbidden"}, status=403)
 
 

@@ -5,7 +5,8 @@ import pytest
 
 from hotseat_engine.contract import Footprint, ModelSize
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
-from hotseat_operator.policy.placement import Resident, Site, host_memory, place
+from hotseat_operator.policy.placement import host_memory, place
+from hotseat_operator.policy.site import Resident, Site
 from hotseat_operator.policy.usage import Usage
 from tests.operator.resources import model
 

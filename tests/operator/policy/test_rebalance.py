@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from hotseat_engine.contract import Problem
-from hotseat_operator.policy.placement import Resident
 from hotseat_operator.policy.rebalance import CALM_SECONDS, STAY_SECONDS, Mover, rebalance
+from hotseat_operator.policy.site import Resident
 from hotseat_operator.policy.usage import Usage
 from tests.operator.policy.test_placement import FOOTPRINT, SIZE, GiB, site
 from tests.operator.resources import model

@@ -1,4 +1,4 @@
-"""Leases in memory. Engines do not outlive `hotseat up`, so neither need their ledger."""
+"""The arbiter's platform on one machine. Engines do not outlive `hotseat up`, so its Leases are in memory."""
 
 import uuid
 from dataclasses import replace

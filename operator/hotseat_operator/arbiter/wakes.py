@@ -1,0 +1,38 @@
+"""What a replica's wakes cost, as its reports show."""
+
+from hotseat_engine.contract import Report, State
+from hotseat_operator.policy.contender import Contender
+
+# An engine's first token comes after one step, which prefills at most this many. The rest take as long each.
+_STEP_TOKENS = 4096
+
+
+class Wakes:
+    """Splits each wake into the start of a worker, the copy, and the way from there to a token."""
+
+    def __init__(self) -> None:
+        self.wake_seconds = self.resume_seconds = self.start_seconds = 0.0
+        self._waking: Contender | None = None
+        self._awake_at: float | None = None
+
+    def begin(self, waiter: Contender) -> None:
+        self._waking, self._awake_at = waiter, None
+
+    def hear(self, report: Report, now: float) -> None:
+        waking = self._waking
+        if waking is None or report.state != State.AWAKE:
+            return
+        if self._awake_at is None:
+            self._awake_at = now
+        if not report.serving:
+            return
+        self._waking, resume = None, now - self._awake_at
+        if tokens := min(report.demand.tokens, _STEP_TOKENS):
+            self.resume_seconds = resume / tokens
+            resume = self.resume_seconds * report.demand.tokens
+        if not waking.has_worker:
+            self.start_seconds = report.wake_seconds
+        if report.copy_rate:
+            self.wake_seconds = waking.missing / report.copy_rate + resume
+        else:
+            self.wake_seconds = report.wake_seconds if waking.has_worker else resume
