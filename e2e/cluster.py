@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import pytest
 
 from e2e.models import CLAIM, ModelVolume
+from e2e.reader import Reader
 
 Manifest = dict[str, Any]
 T = TypeVar("T")
@@ -49,6 +50,9 @@ class Cluster:
     scratch: Path
     _forwards: dict[tuple[str, str], PortForward] = field(default_factory=dict, repr=False)
 
+    def __post_init__(self) -> None:
+        self._reader = Reader(self.kubectl_command(), self.scratch)
+
     @classmethod
     def from_environment(cls, scratch: Path) -> "Cluster":
         kubeconfig, context, operator, engine = (os.environ[name] for name in REQUIRED)
@@ -68,9 +72,12 @@ class Cluster:
     def is_outside(self) -> bool:
         return self.state is None
 
+    def kubectl_command(self, *args: str | Path) -> list[str | Path]:
+        return ["kubectl", "--kubeconfig", self.kubeconfig, "--context", self.context, *args]
+
     def kubectl(self, *args: str | Path, input: str | None = None, check: bool = True) -> str:
         """Standard output. With `check=False`, a failure adds its standard error instead of raising."""
-        return _run(self._kubectl(*args), input, check)
+        return _run(self.kubectl_command(*args), input, check)
 
     def helm(self, *args: str | Path, check: bool = True) -> str:
         return _run(
@@ -81,6 +88,8 @@ class Cluster:
         self, kind: str, name: str | None = None, namespace: str | None = None, selector: str | None = None
     ) -> Manifest:
         """One object, or a list with `items`. A list without a namespace spans them all."""
+        if found := self._reader.get(kind, name, namespace, selector):
+            return found
         scope = ["--all-namespaces"] if name is None and namespace is None else _in(namespace)
         which = ([name] if name else []) + (["--selector", selector] if selector else [])
         return json.loads(self.kubectl("get", kind, *which, *scope, "--output", "json"))
@@ -99,6 +108,8 @@ class Cluster:
             last: object
             try:
                 if last := predicate():
+                    # The gateway and the Events follow a change a moment behind a poll.
+                    time.sleep(0.1)
                     return last
             except (CommandFailed, LookupError) as error:
                 last = error
@@ -143,15 +154,13 @@ class Cluster:
         return self.models.ref(model)
 
     def close(self) -> None:
+        self._reader.close()
         for forward in self._forwards.values():
             forward.process.kill()
             forward.process.wait()
 
-    def _kubectl(self, *args: str | Path) -> list[str | Path]:
-        return ["kubectl", "--kubeconfig", self.kubeconfig, "--context", self.context, *args]
-
     def _forward(self, namespace: str, name: str) -> PortForward:
-        command = self._kubectl(
+        command = self.kubectl_command(
             "port-forward", f"service/{name}", ":80", "--address=127.0.0.1", *_in(namespace)
         )
         log = self.scratch / f"port-forward-{namespace}-{name}.log"
@@ -172,7 +181,9 @@ def _in(namespace: str | None) -> list[str]:
 
 
 def _run(command: list[str | Path], input: str | None, check: bool) -> str:
-    result = subprocess.run(command, input=input or "", capture_output=True, text=True)
+    # Collecting garbage is a third of a short Go program's work.
+    environment = os.environ | {"GOGC": "off", "GOMEMLIMIT": "512MiB"}
+    result = subprocess.run(command, input=input or "", capture_output=True, text=True, env=environment)
     if result.returncode == 0:
         return result.stdout
     if check:

@@ -148,16 +148,6 @@ def watched(
     cluster: Cluster, path: str, wanted: Callable[[Manifest], object] = bool
 ) -> Iterator[list[Manifest]]:
     """Collects each version of each object at a path, inside the `with`. A deleted one ends with `gone`."""
-    command = [
-        "kubectl",
-        "--kubeconfig",
-        cluster.kubeconfig,
-        "--context",
-        cluster.context,
-        "get",
-        "--raw",
-        path,
-    ]
     versions = []
 
     def collect() -> None:
@@ -165,7 +155,7 @@ def watched(
             if wanted(event["object"]):
                 versions.append(event["object"] | {"gone": event["type"] == "DELETED"})
 
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
+    with subprocess.Popen(cluster.kubectl_command("get", "--raw", path), stdout=subprocess.PIPE) as watch:
         reader = threading.Thread(target=collect)
         reader.start()
         try:

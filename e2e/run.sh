@@ -4,8 +4,8 @@ export E2E_CLUSTER=${E2E_CLUSTER:-hotseat-e2e}
 source "$(dirname "$0")/harness/settings.sh"
 cd "$REPO"
 pytest=(.venv/bin/pytest --override-ini testpaths=e2e)
-# These mostly wait, for Leases to run out and the like. A whole run gives them a second cluster, beside the rest.
-WAITING=(e2e/test_{survival,day_two,tenants,placement}.py)
+# These mostly wait, for Leases to run out and the like, or need no cluster. A whole run gives them a second one.
+WAITING=(e2e/test_{survival,day_two,tenants,placement,monitoring,status_page}.py)
 
 [ -z "${E2E_KUBECONFIG:-}${E2E_CONTEXT:-}" ] || exec "${pytest[@]}" "$@"
 
@@ -30,19 +30,17 @@ trap 'exit 130' INT
 trap 'exit 143' TERM
 for cluster in "${clusters[@]}"; do E2E_CLUSTER=$cluster "$HARNESS/down.sh"; done   # what a killed run left
 "$HARNESS/build.sh"
-for cluster in "${clusters[@]}"; do
-  E2E_CLUSTER=$cluster "$HARNESS/up.sh" 8>&- || {   # conftest.py does the same for a test that fails
-    E2E_CLUSTER=$cluster "$HARNESS/diagnose.sh"
-    exit 1
-  }
-done
+"$HARNESS/up.sh" 8>&- || { "$HARNESS/diagnose.sh"; exit 1; }   # conftest.py does the same for a test that fails
 if [ $# != 0 ]; then
   "$HARNESS/enter.sh" "${pytest[@]}" "$@" 8>&-
   exit
 fi
 
-log=$STATE-2/pytest.log status=0
-E2E_CLUSTER=$E2E_CLUSTER-2 setsid "$HARNESS/enter.sh" "${pytest[@]}" --durations=10 "${WAITING[@]}" >"$log" 2>&1 8>&- &
+# The second cluster starts while the first is tested.
+log=$STATE-2.log status=0
+# shellcheck disable=SC2016  # the inner shell expands them
+E2E_CLUSTER=$E2E_CLUSTER-2 setsid bash -c '"$0/up.sh" || { "$0/diagnose.sh"; exit 1; }; exec "$0/enter.sh" "$@"' \
+  "$HARNESS" "${pytest[@]}" --durations=10 "${WAITING[@]}" >"$log" 2>&1 8>&- &
 second=$!
 "$HARNESS/enter.sh" "${pytest[@]}" --durations=10 "${WAITING[@]/#/--ignore=}" 8>&- || status=1
 wait $second || status=1

@@ -63,9 +63,8 @@ class Fleet:
         )
 
     def metrics(self):
-        (pod,) = json.loads(self.cluster.kubectl("get", *OPERATOR, "-o", "json"))["items"]
-        path = f"/api/v1/namespaces/{NAMESPACE}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
-        return self.cluster.kubectl("get", "--raw", path)
+        (pod,) = product.pods_of(self.cluster, "operator")
+        return product.fetch(self.cluster, pod, 8080, "/metrics")
 
 
 @pytest.fixture(scope="module")

@@ -70,9 +70,19 @@ mkdir -p "$TOOLS"
 exec 9>"$TOOLS/lock"
 flock 9
 install_debian_packages
-cached buildah from_conda_forge buildah skopeo
-cached kubernetes from_conda_forge kubernetes-{server,node,client}=1.34 kubernetes-helm runc cni-plugins coredns
-# Debian 12's containerd ignores CDI, and its etcd lacks watch progress.
-cached trixie from_debian_13 containerd etcd-server
-cached prometheus from_debian_13 prometheus promtool
-cached grpc from_pypi 'grpcio>=1.60,<2' 'grpcio-tools>=1.60,<2'
+# Side by side, since each mostly uses one core or none.
+{
+  cached buildah from_conda_forge buildah skopeo
+  cached kubernetes from_conda_forge kubernetes-{server,node,client}=1.34 kubernetes-helm runc cni-plugins coredns
+} &
+fetching=($!)
+{
+  # Debian 12's containerd ignores CDI, and its etcd lacks watch progress.
+  cached trixie from_debian_13 containerd etcd-server
+  cached prometheus from_debian_13 prometheus promtool
+  cached grpc from_pypi 'grpcio>=1.60,<2' 'grpcio-tools>=1.60,<2'
+} &
+fetching+=($!)
+status=0
+for job in "${fetching[@]}"; do wait "$job" || status=1; done
+exit $status
