@@ -15,7 +15,7 @@ from e2e.programs import program
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.health.measured import MeasuredWatch
 from tests.models import write_tiny_model
-from tests.operator.local.test_up import status, write
+from tests.operator.local.machines import status, write
 from tests.operator.resources import manifest
 from tests.processes import ROOT, Server, free_port, serving
 

@@ -11,7 +11,7 @@ from selenium.webdriver.support.select import Select
 
 from e2e.programs import program
 from tests.models import write_tiny_model
-from tests.operator.local.test_up import write
+from tests.operator.local.machines import write
 from tests.operator.resources import manifest
 from tests.processes import run, serving, wait_for
 

@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs, so that the others start quickly."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -173,7 +174,13 @@ for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cl
 
 
 def main() -> None:
-    app()
+    # Modules are never garbage, and looking through them again and again takes a quarter of a start.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    try:
+        app()
+    finally:
+        gc.freeze()
 
 
 def _models(files: list[Path]) -> list[ModelDeployment]:

@@ -8,6 +8,7 @@ import shutil
 import socket
 import sysconfig
 from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 
 from hotseat_engine.contract import Sizing
@@ -49,10 +50,22 @@ async def engine(flags: list[str], environment: dict[str, str]) -> AsyncIterator
             await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
 
 
-async def size(spec: Spec) -> Sizing:
-    async with engine(size_flags(spec), {}) as process:
-        output, complaint = await process.communicate()
-        return sizing_from(output.decode(), complaint.decode(errors="replace"), await process.wait())
+class Sizer:
+    """Models that are sized with the same flags share one run, unless it fails."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, ...], Sizing] = {}
+        self._locks: defaultdict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def size(self, spec: Spec) -> Sizing:
+        flags = tuple(size_flags(spec))
+        async with self._locks[flags]:
+            if flags not in self._known or self._known[flags].problem:
+                async with engine(list(flags), {}) as process:
+                    output, complaint = await process.communicate()
+                    status = await process.wait()
+                self._known[flags] = sizing_from(output.decode(), complaint.decode(errors="replace"), status)
+            return self._known[flags]
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from hotseat_operator.api.overview import GpuOverview, ModelOverview, Overview
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.local import engines
+from hotseat_operator.local.engines import Sizer
 from hotseat_operator.local.gpus import Gpus
 from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.replica import Replica
@@ -62,6 +62,7 @@ class Machine:
         self._owners: dict[str, _Model] = {}
         self._suspicions: dict[str, str | None] = {}
         self._mover = rebalance.Mover()
+        self._sizer = Sizer()
         self._fleet: Fleet
 
     async def run(self, fleet: Fleet) -> None:
@@ -149,7 +150,7 @@ class Machine:
             model.unplaced = sites
             return None
         failures = 0
-        while (sizing := await engines.size(spec)).problem:
+        while (sizing := await self._sizer.size(spec)).problem:
             model.unplaced, failures = sizing.problem, failures + 1
             self._publish(model)
             await asyncio.sleep(retry_delay(sizing.problem, failures))

@@ -6,8 +6,9 @@ import yaml
 from hotseat_operator.api.crds import files
 from hotseat_operator.api.manifests import read_manifests
 from tests.operator.api.cases import BAD, FORMS, GOOD
+from tests.operator.commands import hotseat
 from tests.operator.resources import manifest
-from tests.processes import ROOT, run
+from tests.processes import ROOT
 
 PLAIN = yaml.safe_dump(manifest())
 
@@ -92,8 +93,7 @@ def test_a_mistake_is_explained(read, content, words):
 
 
 def test_validate_prints_the_defaults_or_fails(tmp_path):
-    good = run(
-        "hotseat",
+    good = hotseat(
         "validate",
         "-f",
         "-",
@@ -103,8 +103,8 @@ def test_validate_prints_the_defaults_or_fails(tmp_path):
     )
     spec = json.loads(good.stdout)["items"][0]["spec"]
     assert (spec["servedNames"], spec["replicas"], spec["sharing"]["timeout"]) == (["m"], 1, "60m")
-    bad = run("hotseat", "validate", "-f", ROOT / "examples", tmp_path / "absent.yaml")
-    assert (bad.returncode, bad.stdout) == (1, "")
+    bad = hotseat("validate", "-f", ROOT / "examples", tmp_path / "absent.yaml")
+    assert (bad.exit_code, bad.stdout) == (1, "")
     assert "absent.yaml: No such file" in bad.stderr
 
 

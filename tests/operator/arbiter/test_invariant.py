@@ -40,8 +40,9 @@ class Storm:
         self.lost_a_ledger = False
 
     def blow(self, events):
-        for name in self.random.choices(list(self.RATES), list(self.RATES.values()), k=events):
-            getattr(self, f"do_{name}")()
+        happenings = [getattr(self, f"do_{name}") for name in self.RATES]
+        for happen in self.random.choices(happenings, list(self.RATES.values()), k=events):
+            happen()
             self.world.check()
             if not self.lost_a_ledger:
                 assert self.world.ledger.booked <= CAPACITY

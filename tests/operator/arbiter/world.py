@@ -1,5 +1,6 @@
 """A GPU with real arbiters and real fences on it. Memory, messages and the Lease move only when told to."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from tests.operator.sizes import footprint
 
 CAPACITY = 100
 TERMS = Terms(max_wait=1.0)
+# A storm reads the ledger after every event, and few events change it.
+decode = functools.lru_cache(ledgers.decode)
 
 
 class Engine:
@@ -129,7 +132,7 @@ class World:
 
     @property
     def ledger(self):
-        return ledgers.decode(self.lease.ledger, self.lease.uid)
+        return decode(self.lease.ledger, self.lease.uid)
 
     def booking(self, name):
         return self.ledger.replicas[name].booking

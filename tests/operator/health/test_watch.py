@@ -14,6 +14,7 @@ from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.verdicts import findings
 from hotseat_operator.health.watch import HealthWatch
+from tests.operator.commands import hotseat
 from tests.operator.health.test_formats import SAMPLES
 from tests.processes import run
 from tests.standins.machine import GpuMachine
@@ -127,9 +128,9 @@ async def test_xids_come_from_nvml_and_a_faulty_gpu_is_let_go_for_its_reset(mach
 def test_the_command_judges_this_machine_or_a_file_and_says_so_by_its_status(machine, tmp_path):
     assert run("hotseat", "health").returncode == 0
     machine.set(1, power="ERR!")
-    result = run("hotseat", "health", "-o", "json")
+    result = hotseat("health", "-o", "json")
     gpu = json.loads(result.stdout)["gpus"][1]
-    assert (result.returncode, gpu["index"], gpu["uuid"], gpu["busId"], gpu["verdict"]) == (
+    assert (result.exit_code, gpu["index"], gpu["uuid"], gpu["busId"], gpu["verdict"]) == (
         1,
         1,
         machine.uuids[1],
@@ -137,13 +138,13 @@ def test_the_command_judges_this_machine_or_a_file_and_says_so_by_its_status(mac
         "faulty",
     )
 
-    shown = run("hotseat", "health", "-", input=SAMPLES["table.txt"]).stdout
+    shown = hotseat("health", "-", input=SAMPLES["table.txt"]).stdout
     assert "1 00000000:2A:00.0 NVIDIA H100 PCIe faulty nvidia-smi shows ERR! for power" in " ".join(
         shown.split()
     )
     assert "GPU 1, 4: " in shown
     for refused, words in [
-        (run("hotseat", "health", "-", input="hello"), "does not look like"),
-        (run("hotseat", "health", tmp_path), "Is a directory"),
+        (hotseat("health", "-", input="hello"), "does not look like"),
+        (hotseat("health", tmp_path), "Is a directory"),
     ]:
-        assert (refused.returncode, words in refused.stderr, refused.stdout) == (2, True, "")
+        assert (refused.exit_code, words in refused.stderr, refused.stdout) == (2, True, "")

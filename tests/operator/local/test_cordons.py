@@ -9,9 +9,11 @@ import pytest
 
 from tests.asking import ask
 from tests.models import write_tiny_model
-from tests.operator.local.test_up import status, write
+from tests.operator.commands import hotseat
+from tests.operator.local.machines import status, write
 from tests.operator.resources import manifest
 from tests.processes import free_port, run, serving
+from tests.sabotage import Sabotage
 from tests.standins.machine import GpuMachine
 
 LAUNCH_FAILURE = {"error": "CUDA error: unspecified launch failure"}
@@ -84,28 +86,31 @@ def test_a_model_flees_sick_gpus_says_when_it_cannot_and_comes_back(tmp_path):
 
         machine.sabotage.plan()
         fronts, uuid = up.descendants("serve"), machine.uuids[second]
-        refused = run("hotseat", "uncordon", machine.uuids[first], "--url", up.url)
+        refused = hotseat("uncordon", machine.uuids[first], "--url", up.url)
         assert "stays out of service: nvidia-smi shows ERR! for power" in refused.stdout
-        assert run("hotseat", "uncordon", uuid, "--was-reset", "--url", up.url).returncode == 0
+        assert hotseat("uncordon", uuid, "--was-reset", "--url", up.url).exit_code == 0
         up.wait_until(lambda: cordoned(up) == [first])
         assert (answers(up), up.descendants("serve")) == (expected, fronts)
 
 
 def test_a_person_cordons_a_device_under_streams_and_that_outlasts_a_restart(tmp_path):
-    command = arguments(tmp_path, "--device=cpu:64Mi", "--device=cpu:64Mi")
-    with serving(tmp_path, *command) as up:
+    command, sabotage = arguments(tmp_path, "--device=cpu:64Mi", "--device=cpu:64Mi"), Sabotage(tmp_path)
+    with serving(tmp_path, *command, **sabotage.environment) as up:
         up.wait_until(lambda: up.http("/health")[0] == 200)
         expected = answers(up)
-        done = run("hotseat", "cordon", "cpu-0", "--url", up.url)
+        # Slow streams are open all the time too, and leave the cores to the engine that is starting.
+        sabotage.plan({"sleep": 0.03})
+        done = hotseat("cordon", "cpu-0", "--url", up.url)
         assert (done.stdout, up.url in done.stderr) == ("cpu-0 cordoned\n", True)
         while len(status(up)["models"][0]["replicas"]) > 1:
             assert answers(up) == expected
+        sabotage.plan()
         assert (gpu_of_the_model(up), answers(up)) == (1, expected)
-        unknown = run("hotseat", "cordon", "cpu-7", "--url", up.url)
-        assert (unknown.returncode, "there are: cpu-0, cpu-1" in unknown.stderr) == (1, True)
+        unknown = hotseat("cordon", "cpu-7", "--url", up.url)
+        assert (unknown.exit_code, "there are: cpu-0, cpu-1" in unknown.stderr) == (1, True)
     with serving(tmp_path, *command) as up:
         assert up.wait_until(lambda: cordoned(up)) == [0]
-        assert run("hotseat", "uncordon", "cpu-0", "--url", up.url).stdout == "cpu-0 uncordoned\n"
+        assert hotseat("uncordon", "cpu-0", "--url", up.url).stdout == "cpu-0 uncordoned\n"
 
     (record,) = (tmp_path / "state" / "gpus").iterdir()
     assert json.loads(record.read_text())["spec"] == {"unschedulable": False}
@@ -119,5 +124,5 @@ def test_a_person_cordons_a_device_under_streams_and_that_outlasts_a_restart(tmp
     [("cleanperiod=1m", "those are: probeInterval"), ("cleanPeriod=60", "cleanPeriod: must be a duration")],
 )
 def test_a_bad_health_setting_is_named(tmp_path, flag, words):
-    refused = run("hotseat", "up", "-f", write(tmp_path, manifest()), "--health", flag)
-    assert (refused.returncode, words in refused.stderr) == (1, True)
+    refused = hotseat("up", "-f", write(tmp_path, manifest()), "--health", flag)
+    assert (refused.exit_code, words in refused.stderr) == (1, True)

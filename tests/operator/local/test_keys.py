@@ -3,18 +3,13 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
-from hotseat_operator.cli.main import app
-from tests.operator.local.test_up import write
+from tests.operator.commands import hotseat
+from tests.operator.local.machines import write
 from tests.operator.resources import manifest
 from tests.processes import serving
 
 KEY = "open-sesame"
-
-
-def hotseat(*arguments, key=None):
-    return CliRunner().invoke(app, list(map(str, arguments)), env={"HOTSEAT_API_KEY": key})
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +41,9 @@ def test_the_gateway_and_the_engine_log_a_request_under_one_id(up):
 
 def test_status_and_cordons_need_a_key_too(up):
     for command in (["status"], ["cordon", "cpu-0"]):
-        refused = hotseat(*command, "--url", up.url, key="wrong")
+        refused = hotseat(*command, "--url", up.url, HOTSEAT_API_KEY="wrong")
         assert (refused.exit_code, "--api-key or HOTSEAT_API_KEY" in refused.stderr) == (1, True)
-    assert "Awake" in hotseat("status", "--url", up.url, key=KEY).stdout
+    assert "Awake" in hotseat("status", "--url", up.url, HOTSEAT_API_KEY=KEY).stdout
     assert hotseat("uncordon", "cpu-0", "--url", up.url, "--api-key", KEY).stdout == "cpu-0 uncordoned\n"
 
 
@@ -60,12 +55,16 @@ def test_no_engine_and_no_log_has_a_key(up):
 
 @pytest.mark.parametrize(("flags", "key"), [(["--api-key", " "], None), ([], "")])
 def test_an_empty_key_never_means_an_open_gateway(tmp_path, flags, key):
-    refused = hotseat("up", "-f", write(tmp_path, manifest()), f"--state-dir={tmp_path}", *flags, key=key)
+    refused = hotseat(
+        "up", "-f", write(tmp_path, manifest()), f"--state-dir={tmp_path}", *flags, HOTSEAT_API_KEY=key
+    )
     assert (refused.exit_code, "is empty" in refused.stderr) == (1, True)
 
 
 def test_a_misspelt_limit_is_refused_without_showing_its_key(tmp_path):
-    refused = hotseat("up", "-f", write(tmp_path, manifest()), f"--state-dir={tmp_path}", key=f"{KEY} ns=a")
+    refused = hotseat(
+        "up", "-f", write(tmp_path, manifest()), f"--state-dir={tmp_path}", HOTSEAT_API_KEY=f"{KEY} ns=a"
+    )
     assert (refused.exit_code, "namespaces=" in refused.stderr, KEY in refused.stderr) == (1, True, False)
 
 

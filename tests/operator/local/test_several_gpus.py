@@ -2,24 +2,19 @@
 
 import pytest
 
-from hotseat_operator.api.gpu_health import CordonRequest, HealthSettings
-from hotseat_operator.health.devices import cpu_device
-from hotseat_operator.local.devices import node_name
-from hotseat_operator.local.gpus import Gpus
 from tests.asking import ask
 from tests.models import write_tiny_model
-from tests.operator.local.test_up import states, status, write
+from tests.operator.commands import hotseat
+from tests.operator.local.machines import cordon_beforehand, states, status, write
 from tests.operator.resources import manifest
-from tests.processes import run, serving
+from tests.processes import serving
 
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):
     """A third device is cordoned. No two models fit on one together."""
     folder = tmp_path_factory.mktemp("up")
-    (folder / "state").mkdir()
-    spare = Gpus({"cpu-2": cpu_device(node_name(), 2, 2**20)}, HealthSettings(), folder / "state")
-    spare.set_cordon("cpu-2", CordonRequest(unschedulable=True))
+    cordon_beforehand(folder, 2)
     common = {"model": str(write_tiny_model(folder / "m", inner=8192)), "maxModelLen": 512}
     common["sharing"] = {"maxWait": "300ms"}
     file = write(
@@ -57,8 +52,8 @@ def test_a_two_gpu_model_swaps_with_two_one_gpu_models(up):
 
 def test_a_cordon_of_one_of_its_gpus_moves_it(up):
     before = answer(up, "wide")
-    assert run("hotseat", "uncordon", "cpu-2", "--url", up.url).returncode == 0
-    assert run("hotseat", "cordon", "cpu-1", "--url", up.url).returncode == 0
+    assert hotseat("uncordon", "cpu-2", "--url", up.url).exit_code == 0
+    assert hotseat("cordon", "cpu-1", "--url", up.url).exit_code == 0
     assert answer(up, "wide") == before
     up.wait_until(lambda: places(up)["wide"] == [["cpu-0", "cpu-2"]])
     assert answer(up, "wide") == before

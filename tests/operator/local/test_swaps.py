@@ -6,9 +6,10 @@ import pytest
 
 from tests.asking import ask
 from tests.models import write_tiny_model
-from tests.operator.local.test_up import states, status, write
+from tests.operator.commands import hotseat
+from tests.operator.local.machines import states, status, write
 from tests.operator.resources import manifest
-from tests.processes import run, serving
+from tests.processes import serving
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,8 @@ def test_an_idle_model_is_stopped_stays_ready_and_answers_as_before(up):
 
 def test_each_round_of_bench_swap_is_a_turn(up):
     turns = status(up)["gpus"][0]["transitions"]
-    result = run("hotseat", "bench", "swap", "--url", up.url, "--rounds=6", "--completions", "-o", "json")
+    result = hotseat("bench", "swap", "--url", up.url, "--rounds=6", "--completions", "-o", "json")
     shown = json.loads(result.stdout)
-    assert (result.returncode, shown["models"], shown["switches"], shown["failures"]) == (0, ["a", "b"], 6, 0)
+    assert (result.exit_code, shown["models"], shown["switches"], shown["failures"]) == (0, ["a", "b"], 6, 0)
     assert 0 < shown["switchSeconds"]["p50"] <= shown["switchSeconds"]["p99"]
     assert status(up)["gpus"][0]["transitions"] >= turns + 6

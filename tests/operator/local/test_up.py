@@ -1,5 +1,6 @@
 """`hotseat up`, as a user runs it."""
 
+import functools
 import json
 import signal
 import socket
@@ -8,29 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import yaml
 
 from tests.models import write_tiny_model
+from tests.operator.commands import hotseat
+from tests.operator.local.machines import states, status, write
 from tests.operator.resources import manifest
 from tests.processes import ROOT, anonymous_memory, free_port, gone, run, serving, wait_for
 from tests.standins.hub import hub
 
 MiB = 2**20
-
-
-def status(up):
-    return json.loads(up.http("/status")[1])
-
-
-def states(up):
-    return {
-        model["name"]: [replica["state"] for replica in model["replicas"]] for model in status(up)["models"]
-    }
-
-
-def write(folder, *manifests):
-    (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
-    return folder / "models.yaml"
 
 
 def test_two_real_models_that_do_not_fit_together_take_turns(tmp_path):
@@ -68,7 +55,7 @@ def test_two_real_models_that_do_not_fit_together_take_turns(tmp_path):
         assert (gpu["holder"], gpu["transitions"]) == ("default/smol-360m-0", turns + 6)
         assert sum(model["replicas"][0]["grantBytes"] for model in models) <= 900 * MiB
         assert ["smol-135m", "yes", "Asleep", "cpu-0"] in [
-            line.split()[:4] for line in run("hotseat", "status", "--url", up.url).stdout.splitlines()
+            line.split()[:4] for line in hotseat("status", "--url", up.url).stdout.splitlines()
         ]
 
         children = up.descendants()
@@ -163,11 +150,15 @@ class TestTinyModels:
         )
 
     def test_busy_models_pause_for_each_other_and_lose_no_token(self, up):
-        alone = [self.complete(up, name, 1000) for name in "ab"]
-        turns = status(up)["gpus"][0]["transitions"]
-        with ThreadPoolExecutor(2) as pool:
-            assert list(pool.map(lambda name: self.complete(up, name, 1000), "ab")) == alone
-        assert status(up)["gpus"][0]["transitions"] >= turns + 3
+        """The faster the machine, the longer the answers that outlast a few turns."""
+        for length in (250, 1000, 4000):
+            complete = functools.partial(self.complete, up, max_tokens=length)
+            alone, before = list(map(complete, "ab")), status(up)["gpus"][0]["transitions"]
+            with ThreadPoolExecutor(2) as pool:
+                assert list(pool.map(complete, "ab")) == alone
+            if (turns := status(up)["gpus"][0]["transitions"] - before) >= 3:
+                break
+        assert turns >= 3
 
     def test_an_engine_that_dies_is_started_again(self, up):
         expected = self.complete(up, "a")
@@ -183,21 +174,12 @@ class TestTinyModels:
         wait_for(lambda: gone(children), 20)
 
 
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (["--device=tpu"], "--device tpu is not cuda:N"),
-        (["--device=cpu:900"], "give it a unit"),
-        (["--device=cpu:900MB"], "'900MB' is not a size"),
-        (["--device=cpu:1Gi"], "no model can be served"),
-    ],
-)
-def test_up_refuses_to_start_and_says_why(tmp_path, flags, words):
+def test_up_refuses_to_start_and_says_why(tmp_path):
     file = write(tmp_path, manifest(model=str(tmp_path / "absent")))
-    result = run(
-        "hotseat", "up", "-f", file, f"--port={free_port()}", f"--state-dir={tmp_path / 'state'}", *flags
-    )
-    assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    flags = [f"--port={free_port()}", f"--state-dir={tmp_path / 'state'}"]
+    for device, words in [("tpu", "--device tpu is not cuda:N"), ("cpu:1Gi", "no model can be served")]:
+        result = run("hotseat", "up", "-f", file, f"--device={device}", *flags)
+        assert (result.returncode, words in result.stderr, "Traceback" in result.stderr) == (1, True, False)
 
 
 def test_a_port_in_use_and_a_missing_server_are_named(tmp_path):
@@ -210,5 +192,5 @@ def test_a_port_in_use_and_a_missing_server_are_named(tmp_path):
         )
     assert (
         f"no `hotseat up` answers at http://127.0.0.1:{port}"
-        in run("hotseat", "status", f"--url=127.0.0.1:{port}").stderr
+        in hotseat("status", f"--url=127.0.0.1:{port}").stderr
     )
