@@ -1,10 +1,7 @@
 """The README's example: two real models that do not fit together take turns on one device."""
 
 import json
-import subprocess
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -12,6 +9,7 @@ import yaml
 
 from e2e import product
 from e2e.product import NAMESPACE, ROOT, say
+from tests.processes import run
 
 CAPACITY = 900 * 2**20
 NAMES = ["smol-135m", "smol-360m"]
@@ -102,18 +100,8 @@ def test_kubectl_and_hotseat_status_show_who_holds_the_device(cluster, models):
 
     cluster.wait_for(lambda: states() == [["True", "Awake"], ["True", "Asleep"]], what="the columns")
     cluster.wait_for(lambda: f"{models}/{NAMES[0]}" in cluster.kubectl("get", "sgpu"), what="the holder")
-    hotseat = Path(sysconfig.get_path("scripts"), "hotseat")
-    command = [
-        hotseat,
-        "status",
-        "-o",
-        "json",
-        "--kubeconfig",
-        cluster.kubeconfig,
-        "--context",
-        cluster.context,
-    ]
-    status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    target = ["--kubeconfig", cluster.kubeconfig, "--context", cluster.context]
+    status = json.loads(run("hotseat", "status", "-o", "json", *target).stdout)
     (gpu,) = status["gpus"]
     assert (gpu["name"], gpu["capacityBytes"]) == (lease(cluster)["metadata"]["name"], CAPACITY)
     assert [model["replicas"][0]["gpus"] for model in status["models"] if model["ready"]] == [

@@ -110,7 +110,7 @@ class Client:
         except aiohttp.ClientConnectorError as error:
             raise Failure(f"cannot reach {url}: {error.strerror}. Is the server running?") from error
         except aiohttp.ClientError as error:
-            raise Failure(f"{url} broke off: {error or type(error).__name__}") from error
+            raise Failure(f"{url} broke off: {str(error) or type(error).__name__}") from error
         except msgspec.DecodeError as error:
             raise Failure(f"{url} does not answer as an OpenAI server does: {error}") from error
 

@@ -128,8 +128,9 @@ def simulate(
 ) -> None:
     """Replay a trace through the real policy in virtual time, to see how many GPUs it needs."""
     from hotseat_operator.simulator import timeline as drawing
+    from hotseat_operator.simulator.figures import as_json, as_tables
     from hotseat_operator.simulator.replay import Scenario
-    from hotseat_operator.simulator.study import Study, as_json, as_tables
+    from hotseat_operator.simulator.study import Study
     from hotseat_operator.simulator.trace import Unusable, read_trace
 
     if gpus is None and target is None:

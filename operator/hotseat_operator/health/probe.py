@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from hotseat_operator.health.formats import paste
+from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.reading import Field, Reading, Sighting, merged
 
-NOT_INSTALLED = "nvidia-smi is not installed"
 _POLL_SECONDS = 0.02
 _MOST_BYTES = 16 * 2**20
 

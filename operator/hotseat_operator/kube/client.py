@@ -183,7 +183,7 @@ class Client:
             )
             content = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(0, f"no answer from {self.server}: {error or 'timed out'}") from error
+            raise ApiError(0, f"no answer from {self.server}: {str(error) or 'timed out'}") from error
         try:
             answer: Object = json.loads(content)
         except ValueError:

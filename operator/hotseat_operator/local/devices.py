@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 from hotseat_operator.api.shared_gpu import gpu_name
 from hotseat_operator.health.devices import Device, cpu_device, device_of
-from hotseat_operator.health.probe import NOT_INSTALLED, Prober
+from hotseat_operator.health.formats.lines import NOT_INSTALLED
+from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.reading import Field
 from hotseat_operator.local.errors import CannotStart
 from hotseat_shared.host import default_cpu_memory

@@ -4,6 +4,7 @@ import re
 
 from hotseat_operator.health.reading import BUS_ID, UUID, Field, Reading
 
+NOT_INSTALLED = "nvidia-smi is not installed"
 # As in "GPU0000:C2:00.0", "GPU 0000:C2:00.0" and "GPU1: 0000:C2:00.0".
 _NO_HANDLE = re.compile(
     r"Unable to determine the device handle for GPU ?"
@@ -30,9 +31,9 @@ _NODE_FAULTS = {
     r"t communicate with the NVIDIA driver|NVML: Driver Not Loaded": "the NVIDIA driver is not running",
     r"couldn.t find libnvidia-ml|NVML (Shared )?Library Not Found": "NVIDIA's management library is missing",
     r"nvidia-smi.?: (command )?not found|ommand.{1,14}nvidia-smi.? not found|command not found: nvidia-smi": (
-        "nvidia-smi is not installed"
+        NOT_INSTALLED
     ),
-    r"nvidia-smi.? is not recognized|nvidia-smi.{0,3}: executable file not": "nvidia-smi is not installed",
+    r"nvidia-smi.? is not recognized|nvidia-smi.{0,3}: executable file not": NOT_INSTALLED,
     r"(?m)No devices were found[.\s]{0,80}$": "no devices were found",
     r"NVRM: (RmInitAdapter failed|None of the NVIDIA devices were init)": "the driver cannot start a GPU",
     r"Failed to initialize NVML(: [A-Z][\w /]{0,60})?|NVIDIA-SMI has failed because[\w ]{0,80}": "{}",
