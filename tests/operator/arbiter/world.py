@@ -226,11 +226,13 @@ class World:
         return self.engines[name].fence.grant < self.engines[name].footprint.minimum
 
     def check(self):
-        holding = {name: each.lingering + max(each.held, each.mapping) for name, each in self.engines.items()}
-        assert sum(holding.values()) <= CAPACITY, f"over capacity: {holding}"
-        # Whatever is granted could be mapped at any moment.
-        granted = {name: max(holding[name], each.fence.grant) for name, each in self.engines.items()}
-        assert sum(granted.values()) <= CAPACITY, f"granted over capacity: {granted}"
+        held = granted = 0
+        for each in self.engines.values():
+            holding = each.lingering + max(each.held, each.mapping)
+            # Whatever is granted could be mapped at any moment.
+            held, granted = held + holding, granted + max(holding, each.fence.grant)
+        assert held <= CAPACITY, f"over capacity: {held}"
+        assert granted <= CAPACITY, f"granted over capacity: {granted}"
 
     def _seat(self, operator, name):
         operator.seat(Member(name, name, "gpu", TERMS, None), lambda order: self.orders.append((name, order)))
