@@ -1,5 +1,6 @@
 """A GPU with real arbiters and real fences on it. Memory, messages and the Lease move only when told to."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from tests.operator.sizes import footprint
 
 CAPACITY = 100
 TERMS = Terms(max_wait=1.0)
+# A storm reads the ledger after every event, and few events change it.
+decode = functools.lru_cache(ledgers.decode)
 
 
 class Engine:
@@ -129,7 +132,7 @@ class World:
 
     @property
     def ledger(self):
-        return ledgers.decode(self.lease.ledger, self.lease.uid)
+        return decode(self.lease.ledger, self.lease.uid)
 
     def booking(self, name):
         return self.ledger.replicas[name].booking
@@ -223,11 +226,13 @@ class World:
         return self.engines[name].fence.grant < self.engines[name].footprint.minimum
 
     def check(self):
-        holding = {name: each.lingering + max(each.held, each.mapping) for name, each in self.engines.items()}
-        assert sum(holding.values()) <= CAPACITY, f"over capacity: {holding}"
-        # Whatever is granted could be mapped at any moment.
-        granted = {name: max(holding[name], each.fence.grant) for name, each in self.engines.items()}
-        assert sum(granted.values()) <= CAPACITY, f"granted over capacity: {granted}"
+        held = granted = 0
+        for each in self.engines.values():
+            holding = each.lingering + max(each.held, each.mapping)
+            # Whatever is granted could be mapped at any moment.
+            held, granted = held + holding, granted + max(holding, each.fence.grant)
+        assert held <= CAPACITY, f"over capacity: {held}"
+        assert granted <= CAPACITY, f"granted over capacity: {granted}"
 
     def _seat(self, operator, name):
         operator.seat(Member(name, name, "gpu", TERMS, None), lambda order: self.orders.append((name, order)))
