@@ -135,5 +135,5 @@ def test_greedy_tokens_of_a_real_model_equal_transformers_in_float32(name):
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for start, ours in zip(starts, continuations, strict=True):
         with torch.inference_mode():
-            logits = reference(torch.tensor([start + ours]), use_cache=False).logits[0]
-        assert ours == logits[len(start) - 1 : -1].argmax(dim=1).tolist()
+            logits = reference(torch.tensor([start + ours[:-1]]), use_cache=False, logits_to_keep=16).logits
+        assert ours == logits[0].argmax(dim=1).tolist()
