@@ -88,14 +88,14 @@ def test_an_activation_is_right_far_from_zero_and_passes_nan_on(activation):
 
 
 def test_callers_on_several_threads_each_get_their_own_product():
-    weight, inputs = normal(600, 64), [normal(count, 64) for count in range(1, 9)]
+    weight, inputs = normal(2100, 64), [normal(count, 64) for count in range(1, 9)]
     with ThreadPoolExecutor(4) as pool:
         products = list(pool.map(lambda x: COMPILED.linear(x, weight), inputs * 50))
     assert distance(products, [TWINS.linear(x, weight) for x in inputs] * 50) < 1e-2
 
 
 def test_helpers_fall_asleep_when_there_is_no_work():
-    COMPILED.linear(normal(8, 64), normal(600, 64))
+    COMPILED.linear(normal(8, 64), normal(2100, 64))
     helpers = [psutil.Process(each.native_id) for each in threading.enumerate() if each.name == "kernels"]
     assert len(helpers) >= 2
     # The test's time limit ends this if they spin.

@@ -14,7 +14,7 @@ from hotseat_kernels.cpu.team import Team
 
 _TEAM = Team()
 # Numbers to work on, below which another thread would come too late to help.
-_SHARED_FROM = 2**15
+_SHARED_FROM = 2**17
 
 
 class Kernel:

@@ -14,7 +14,7 @@ _STEP = 2 * _LANES
 _BLOCK = 12
 # Inputs are widened in batches of at most this many, and this many numbers, since they go on the stack.
 _BATCH, _BATCH_NUMBERS = 48, 2**18
-_PARTS_PER_THREAD = 4
+_PARTS_PER_THREAD = 2
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -53,12 +53,13 @@ def _linear(
             _widen(code, x + first * width, wide, inputs, width)
             widened.now = first + inputs
         tiles = (inputs + _INPUTS - 1) // _INPUTS
-        # The next block is fetched at the pace at which this one is worked through.
+        # Weights are fetched at the pace at which they are worked through, and no sooner than need be.
+        lead = (tiles * _ROWS).at_most(_BLOCK) * width
         pace = (tiles + (_ROWS * _STEP - 1)) // tiles
         for block in code.range(blocks * part // parts, blocks * (part + 1) // parts):
             # The last block may overlap the one before.
             row = (block * _BLOCK).at_most(rows - _BLOCK)
-            own, ahead = weight + row * width, Variable(width * _BLOCK)
+            own, ahead = weight + row * width, Variable(lead)
             for at in code.range(0, inputs, _INPUTS):
                 held = (inputs - at).at_most(_INPUTS)
                 for size in range(1, _INPUTS + 1):
