@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip would compile every file, on one core. These are most of them, and no start of a server waits for them.
+UNUSED := /(tests?|testing|hypothesis|mpmath|mypyc?|networkx|openai|selenium|setuptools|sympy|trio|lexers)/
+UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
 .PHONY: install run test pytest lint chaos bench e2e generate lock
 
@@ -8,8 +11,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[engine,dev]'
-	@# pip would compile every file, on one core.
-	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/|/testing/|/models/.*/(modeling|modular|image|video)_' .venv/lib
+	-$(BIN)/python -m compileall -qq -j0 -x '$(UNUSED)' .venv/lib
 	touch $@
 
 run: install

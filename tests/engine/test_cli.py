@@ -1,43 +1,48 @@
 """`hotseat-engine size`, and how `serve` refuses to start."""
 
+import contextlib
 import json
 import socket
+import sys
 
 import pytest
+from huggingface_hub import constants
 
+from hotseat_engine import cli
 from tests.processes import engine_alone, free_port, run
 from tests.standins.hub import COMMIT, TOKEN, hub
 
 
 @pytest.fixture
-def size(tmp_path):
-    def size(endpoint, model, *flags, **environment):
-        result = run(
-            "hotseat-engine",
-            "size",
-            model,
-            *flags,
-            HF_ENDPOINT=endpoint,
-            HF_HOME=str(tmp_path),
-            HF_HUB_CACHE=str(tmp_path),
-            **environment,
-        )
-        return result.returncode, json.loads(result.stdout)
+def size(tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, where the hub's client has already read its settings."""
 
+    def size(endpoint, *arguments, token=""):
+        files = endpoint + constants.HUGGINGFACE_CO_URL_TEMPLATE.removeprefix(constants.ENDPOINT)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setenv("HF_TOKEN", token)
+        monkeypatch.setattr(sys, "argv", ["hotseat-engine", "size", *arguments])
+        capsys.readouterr()
+        failed = False
+        try:
+            cli.main()
+        except SystemExit as exit:
+            failed = exit.code.startswith("hotseat-engine: error: ")
+        return failed, json.loads(capsys.readouterr().out)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(cli, "_importing_without_torch", contextlib.nullcontext)
     return size
 
 
-def test_size_resolves_the_revision_and_downloads_no_weights(tiny_model, size):
+def test_size_resolves_the_revision_and_downloads_no_weights(tiny_model, tmp_path):
+    arguments = ["hf://org/gated", "--max_model_len", "100", "--dtype=half", "--kv_offloading_size=.5"]
+    homes = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     with hub(tiny_model) as (endpoint, sent):
-        status, sizing = size(
-            endpoint,
-            "hf://org/gated",
-            "--max_model_len",
-            "100",
-            "--dtype=half",
-            "--kv_offloading_size=.5",
-            HF_TOKEN=TOKEN,
-        )
+        result = run("hotseat-engine", "size", *arguments, HF_ENDPOINT=endpoint, HF_TOKEN=TOKEN, **homes)
+    status, sizing = result.returncode, json.loads(result.stdout)
     assert (status, sizing["size"]["revision"], sizing["size"]["dtype"]) == (0, COMMIT, "float16")
     assert sent == ["config.json"]
     cpu, cuda = sizing["size"]["cpu"], sizing["size"]["cuda"]
@@ -58,8 +63,8 @@ def test_size_resolves_the_revision_and_downloads_no_weights(tiny_model, size):
 )
 def test_size_says_why_it_cannot(tiny_model, size, arguments, reason, words):
     with hub(tiny_model) as (endpoint, _):
-        status, sizing = size(endpoint, *arguments)
-    assert (status, sizing["problem"]["reason"], sizing["problem"]["transient"]) == (1, reason, False)
+        failed, sizing = size(endpoint, *arguments)
+    assert (failed, sizing["problem"]["reason"], sizing["problem"]["transient"]) == (True, reason, False)
     assert words in sizing["problem"]["message"]
 
 
@@ -67,7 +72,7 @@ def test_without_the_hub_a_whole_cached_copy_serves_and_a_part_is_worth_another_
     tiny_model, tmp_path, size
 ):
     with hub(tiny_model) as (endpoint, _):
-        size(endpoint, "org/gated", HF_TOKEN=TOKEN)
+        size(endpoint, "org/gated", token=TOKEN)
         with engine_alone(
             tmp_path, "org/open", "--device=cpu:8Mi", HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path)
         ):
