@@ -4,7 +4,7 @@ BIN := .venv/bin
 UNUSED := /(tests?|testing|hypothesis|mpmath|mypyc?|networkx|openai|selenium|setuptools|sympy|trio|lexers)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
-.PHONY: install run test pytest lint chaos bench e2e generate lock
+.PHONY: install run test pytest lint chaos bench e2e chart generate lock
 
 install: .venv/installed
 
@@ -38,6 +38,14 @@ bench: install
 
 e2e: install
 	e2e/run.sh
+
+# Needs helm. The second run has every optional part.
+chart:
+	helm lint --strict --kube-version 1.30.0 charts/hotseat
+	helm lint --strict --kube-version 1.30.0 charts/hotseat --set gateway.apiKeySecret=keys,gpu.injection=cdi \
+		--set 'watchNamespaces={team-a},networkPolicies.enabled=true,modelCache.enabled=true' \
+		--set monitoring.podMonitors=true,monitoring.alerts=true,monitoring.dashboard=true
+	helm package --destination dist charts/hotseat
 
 generate: install
 	$(BIN)/python -m hotseat_operator.api.crds .

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,7 +22,10 @@ from hotseat_shared import logs
 
 log = logging.getLogger(__name__)
 
-_EXTRA = "pip install '.[engine]' in Hotseat's checkout"
+_EXTRA = (
+    "Install Hotseat with its extra [engine], as pip install --constraint constraints.txt '.[engine]' "
+    "does in a checkout."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +35,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> None:
     parser = _Parser(prog="hotseat-engine", description="Hotseat's inference engine.", allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('hotseat')}")
+    commands = parser.add_subparsers(dest="command", metavar="{serve,size,selftest}", required=True)
     serve = commands.add_parser("serve", help="serve a model over the OpenAI API", allow_abbrev=False)
     size = commands.add_parser("size", help="print a model's footprint, as JSON", allow_abbrev=False)
     for command in (serve, size):
@@ -57,7 +62,7 @@ def main() -> None:
     except Unservable as error:
         sys.exit(f"hotseat-engine: error: {error}")
     except ModuleNotFoundError as error:
-        sys.exit(f"hotseat-engine: error: {error.name} is not installed; run {_EXTRA}")
+        sys.exit(f"hotseat-engine: error: {error.name} is not installed. {_EXTRA}")
 
 
 def _options(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> Options:
