@@ -22,11 +22,6 @@ from hotseat_shared import logs
 
 log = logging.getLogger(__name__)
 
-_EXTRA = (
-    "Install Hotseat with its extra [engine], as pip install --constraint constraints.txt '.[engine]' "
-    "does in a checkout."
-)
-
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -61,8 +56,6 @@ def main() -> None:
                 _selftest(arguments["device"])
     except Unservable as error:
         sys.exit(f"hotseat-engine: error: {error}")
-    except ModuleNotFoundError as error:
-        sys.exit(f"hotseat-engine: error: {error.name} is not installed. {_EXTRA}")
 
 
 def _options(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> Options:
@@ -79,17 +72,17 @@ def _options(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> Opti
 def _serve(options: Options) -> None:
     # A container's first process ignores the signal until it has a handler, and the imports take seconds.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    with _importing_without_torch():
+    with _needing_the_extra(), _importing_without_torch():
         from hotseat_engine.front.server import serve
 
     serve(options)
 
 
 def _size(output: Path | None, options: Options) -> None:
-    with _importing_without_torch():
-        from hotseat_engine.sizing import checkpoint_of, model_size
-
     try:
+        with _needing_the_extra(), _importing_without_torch():
+            from hotseat_engine.sizing import checkpoint_of, model_size
+
         sizing = Sizing(PROTOCOL, size=model_size(checkpoint_of(options), options))
     except Unservable as error:
         sizing = Sizing(PROTOCOL, problem=error.problem)
@@ -102,9 +95,22 @@ def _size(output: Path | None, options: Options) -> None:
 
 
 def _selftest(device: str | None) -> None:
-    from hotseat_engine.selftest import selftest
+    with _needing_the_extra():
+        from hotseat_engine.selftest import selftest
 
     sys.exit(0 if selftest("cpu" if device and device.startswith("cpu") else device) else 1)
+
+
+@contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Unservable(
+            "NotInstalled",
+            f"the engine needs {error.name}, which is not installed. "
+            "Install Hotseat with the extra [engine]: in a checkout, pip install '.[engine]'",
+        ) from error
 
 
 @contextmanager

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import socket
+import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from huggingface_hub import constants
@@ -112,3 +114,24 @@ def test_serve_refuses_a_port_in_use_and_a_newer_state_folder(tiny_model, tmp_pa
         assert (tmp_path / "format").read_text() == "1\n"
         (tmp_path / "format").write_text("2\n")
         assert "has format 2, and this version reads 1" in run("hotseat-engine", *arguments).stderr
+
+
+WITHOUT_THE_EXTRA = """
+import sys
+sys.modules.update(dict.fromkeys(["fastapi", "huggingface_hub", "numpy", "torch", "transformers", "uvicorn"]))
+from hotseat_engine.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize("arguments", [["serve", "/model"], ["size", "/model"], ["selftest"]])
+def test_without_the_extra_each_command_says_what_to_install(arguments):
+    command = [sys.executable, "-c", WITHOUT_THE_EXTRA, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n"), "extra [engine]" in result.stderr) == (1, 1, True)
+    if "size" in arguments:
+        assert json.loads(result.stdout)["problem"]["transient"] is False, "`hotseat up` would try for ever"
+
+
+def test_it_tells_its_version():
+    assert run("hotseat-engine", "--version").stdout == f"hotseat-engine {version('hotseat')}\n"
