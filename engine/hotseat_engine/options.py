@@ -167,7 +167,7 @@ def _key(text: str) -> str:
 
 def _template(text: str) -> str:
     try:
-        return text if "{" in text else Path(text).read_text()
+        return text if "{" in text else Path(text).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"it is neither a template nor a file of one: {error}") from error
 

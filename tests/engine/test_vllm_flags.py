@@ -31,6 +31,11 @@ def test_lengths_may_be_short(options, text, tokens):
     assert options("m", "--max-model-len", text).max_model_len == tokens
 
 
+def test_a_template_saved_on_windows_brings_no_stray_characters(options, tmp_path):
+    (tmp_path / "chat.jinja").write_text("é\n{{ messages }}", encoding="utf-8-sig", newline="\r\n")
+    assert options("m", "--chat-template", str(tmp_path / "chat.jinja")).chat_template == "é\n{{ messages }}"
+
+
 def test_the_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(options, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "sesame")
     assert (options("m").api_key, options("m", "--api-key", "a_b", "c").api_key) == (["sesame"], ["a_b", "c"])
