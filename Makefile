@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # pip would compile every file, on one core. These are most of them, and no start of a server waits for them.
-UNUSED := /(tests?|testing|hypothesis|mpmath|mypyc?|networkx|openai|selenium|setuptools|sympy|trio|lexers)/
+UNUSED := /(tests?|testing|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|trio|lexers)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
 .PHONY: install run test pytest lint chaos bench e2e chart generate lock
@@ -10,6 +10,8 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	@# The pip that comes with Python 3.11 takes three times as long to resolve these.
+	$(BIN)/pip install --quiet --no-compile 'pip>=26'
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[engine,dev]'
 	-$(BIN)/python -m compileall -qq -j0 -x '$(UNUSED)' .venv/lib
 	touch $@
