@@ -44,9 +44,11 @@ class Leader(Runner):
             socket.bind(f"{address}-{rank}")
         super().__init__(setup, peers)
 
-    def logits(self, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> Tensor:
+    def logits(
+        self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
+    ) -> Tensor:
         self._relay(Run(pieces))
-        return super().logits(pieces, guides)
+        return super().logits(pieces, guides, fed)
 
     def draft(self, stretches: list[Stretch]) -> list[list[int]]:
         self._relay(Draft(stretches))
@@ -66,7 +68,8 @@ class Leader(Runner):
 
     def _relay(self, call: Call) -> None:
         if self._followers:
-            data = msgspec.msgpack.encode(call)
+            # Tables of blocks are arrays.
+            data = msgspec.msgpack.encode(call, enc_hook=list)
             for socket in self._followers:
                 socket.send(data)
 

@@ -13,6 +13,7 @@ from hotseat_engine.core.messages import WRONG_NUMBERS
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import Arena, OutOfMemory
+from hotseat_engine.memory.image import Parts
 from hotseat_engine.models.collectives import ALONE as NO_OTHERS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
@@ -32,12 +33,14 @@ class Runner:
     Where there are `peers`, every rank makes the same calls in the same order, and gets the same answers.
     """
 
-    def __init__(self, setup: Setup, peers: Peers = ALONE) -> None:
+    def __init__(self, setup: Setup, peers: Peers = ALONE, parts: Parts | None = None) -> None:
+        """`parts` are weights to take in place of the checkpoint's."""
         limit_threads(ranks=peers.count)
         self._peers = peers
         estimate = setup.footprint
         self._device = open_device(setup.device)
-        image = self._device.image(setup, image_parts(setup.spec, setup.weight_files, setup.drafter_files))
+        parts = parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files)
+        image = self._device.image(setup, parts)
         self._host_pool = (
             self._device.host_pool(estimate.host_kv)
             if estimate.host_kv
@@ -116,12 +119,14 @@ class Runner:
         return first_picks(self.logits(pieces, guides), pieces, guides) if pieces else []
 
     @torch.inference_mode()
-    def logits(self, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> Tensor:
+    def logits(
+        self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
+    ) -> Tensor:
         """One step, without its picks: a row for each piece with a `sampling`, and one for each draft."""
-        decoder, guided = self.model.decoder, zip(pieces, guides or [None] * len(pieces), strict=True)
-        scored = [(piece, guide) for piece, guide in guided if piece.targets]
+        decoder = self.model.decoder
+        scored = [(piece, guides[i] if guides else None) for i, piece in enumerate(pieces) if piece.targets]
         score = partial(score_prompts, head=decoder.logits, vocabulary=decoder.spec.vocab_size, pieces=scored)
-        logits = self.model.logits(pieces, score=score if scored else None)
+        logits = self.model.logits(pieces, score=score if scored else None, fed=fed)
         # Where nothing will be picked, a fault must still show in its own step.
         if self._peers.rank or not len(logits):
             self._device.synchronize()
