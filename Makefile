@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # pip would compile every file, on one core. These are most of them, and no start of a server waits for them.
-UNUSED := /(tests?|testing|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|trio|lexers)/
+UNUSED := /(tests?|testing/_internal|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|lexers)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
 .PHONY: install run test pytest lint chaos bench e2e chart generate lock
