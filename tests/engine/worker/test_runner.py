@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from hotseat_engine.core.batch import Move, Piece, Sampling
 from hotseat_engine.errors import Unservable
-from hotseat_engine.selftest.checks import anonymous_memory
+from hotseat_engine.selftest.gauges import anonymous_memory
 from hotseat_engine.worker.runner import Runner
 from tests.engine.tiny import GREEDY, generate, prompts, tiny_setup
 
