@@ -29,7 +29,9 @@ from hotseat_engine.worker import stepper
 from hotseat_engine.worker.runner import Runner
 from tests.engine.worker.inprocess import worker_with
 
-SEQUENCES, STEPS, BATCH_TOKENS = 128, 96, 8192
+SEQUENCES, BATCH_TOKENS = 128, 8192
+# In a round each sequence fills one block.
+ROUNDS, STEPS = 12, 16
 # Room for the tokens that the first sequences make while the last are still in prefill.
 OUTPUT = 1024
 SAMPLINGS = {"greedy": {}, "temperature": {"temperature": 0.8}, "top-p": {"temperature": 0.8, "top_p": 0.95}}
@@ -84,20 +86,21 @@ def memory():
     return anonymous_memory()
 
 
-def step_time(worker, clock=time.perf_counter):
-    """In milliseconds: the median of means over 16 steps, in which each sequence fills one block."""
+def round_time(worker, clock):
+    """Milliseconds a step."""
+    began = clock()
+    for _ in range(STEPS):
+        worker.loop.advance()
+    return (clock() - began) / STEPS * 1e3
 
-    def mean():
-        began = clock()
-        for _ in range(16):
-            worker.loop.advance()
-        return (clock() - began) / 16 * 1e3
 
-    return statistics.median(mean() for _ in range(STEPS // 16))
+def step_time(worker):
+    return statistics.median(round_time(worker, time.perf_counter) for _ in range(ROUNDS))
 
 
 def part_times(worker):
-    spent = Counter()
+    """Of the fastest round, which other processes have disturbed the least."""
+    spent, rounds = Counter(), []
 
     def timed(part, function):
         def call(*arguments):
@@ -112,15 +115,19 @@ def part_times(worker):
         for part, places in PARTS.items():
             for owner, name in places:
                 stack.enter_context(mock.patch.object(owner, name, timed(part, getattr(owner, name))))
-        whole = step_time(worker, time.thread_time)
-    return [*(spent[part] / STEPS * 1e3 for part in PARTS), whole]
+        for _ in range(ROUNDS):
+            spent.clear()
+            whole = round_time(worker, time.thread_time)
+            rounds.append([*(spent[part] / STEPS * 1e3 for part in PARTS), whole])
+    return min(rounds, key=lambda times: times[-1])
 
 
 def device_time(worker):
     """Of a step's work alone: the GPU is kept busy until all of it has been launched."""
     runner, times = worker.loop.runner, []
     with mock.patch.object(runner, "logits", wraps=runner.logits) as logits:
-        worker.loop.advance()
+        while not logits.called:
+            worker.loop.advance()
     pieces = logits.call_args.args[0]
     for _ in range(9):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -165,13 +172,15 @@ def without_the_model():
 
 
 def on_a_gpu(device, layers):
-    table("Prompt", "Sampling", "The GPU's own, ms", "A step", "A step, with none run ahead")
+    # The GPU's own time is taken twice, since the sequences grow meanwhile.
+    table("Prompt", "Sampling", "A step, ms", "The GPU's own", "With none run ahead", "The GPU's own")
     with worker_on(device, REAL | {"layers": layers}, 2560) as worker:
         for length, sampling in ((length, name) for length in (256, 2560) for name in SAMPLINGS):
             with decoding(worker, length, 0, sampling):
                 ahead, own = step_time(worker), device_time(worker)
                 with mock.patch.object(Scheduler, "schedule_ahead", lambda *_: ([], [])):
-                    row(length, sampling, own, ahead, step_time(worker))
+                    in_turn, own_later = step_time(worker), device_time(worker)
+            row(length, sampling, ahead, own, in_turn, own_later)
 
 
 def main():

@@ -94,8 +94,8 @@ class Scheduler:
                     return [], []
                 batch.append((sequence, sequence.following()))
                 rows.append(row)
-        others = running < len(self._running) or (self._waiting and (len(batch) < running or self._offer()))
-        return ([], []) if others else (batch, rows)
+        admits = self._waiting and (len(batch) < running or self._offer())
+        return ([], []) if admits or running < len(self._running) else (batch, rows)
 
     def record(self, batch: Batch, picked: list[int | None]) -> list[Token]:
         """Takes in a step's results: one token for each piece that sampled. Drafts count for nothing."""

@@ -120,12 +120,12 @@ def _weights(logits: Tensor, best: Tensor, samplings: list[Sampling]) -> Tensor:
 
 
 def _best(logits: Tensor, count: int) -> Tensor:
-    if count < logits.shape[1]:
+    if count <= _SHORTLIST:
         return logits.topk(count, dim=1).values
     if logits.is_cpu:
         # NumPy's sort is vectorized, and carries no indices along.
-        return torch.from_numpy(np.sort(logits.float().numpy())).flip(1).to(logits.dtype)
-    return logits.sort(dim=1, descending=True).values
+        return torch.from_numpy(np.sort(logits.float().numpy())).flip(1)[:, :count].to(logits.dtype)
+    return logits.sort(dim=1, descending=True).values[:, :count]
 
 
 def _race(weights: Tensor, noise: Tensor) -> Tensor:
