@@ -17,7 +17,7 @@ from hotseat_operator.health.devices import MARGIN_BYTES
 from tests.asking import ask
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
-from tests.processes import run, serving
+from tests.processes import run, serving, wait_for
 
 # What the awake model leaves to the other: enough for a context, and little for weights.
 LEFT = 1600 * 2**20
@@ -59,8 +59,7 @@ def measure(up):
         return json.loads(up.http("/status")[1])["models"]
 
     began = time.monotonic()
-    up.wait_until(lambda: any(model["ready"] for model in models()))
-    up.wait_until(lambda: all(model["ready"] for model in models()))
+    wait_for(lambda: [model["ready"] for model in models()] == [True, True], seconds=600)
     print(f"both ready after {time.monotonic() - began:.0f} s")
     swap = bench(up, "swap")
     print(f"switch: {milliseconds(swap['switchSeconds'])}; with none: {milliseconds(swap['warmSeconds'])}")

@@ -9,8 +9,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from triton.compiler.errors import CompilationError
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.testing import do_bench_cudagraph
 
 from hotseat_engine.selftest.loads import Loads, Sizes
@@ -51,7 +50,7 @@ def compile_some(first, step):
     """Fills Triton's cache."""
     every = [(function, each, loads[0]) for function, some, loads in sweeps(Sizes(16, 1)) for each in some]
     for function, choice, load in every[first::step]:
-        with choosing(function, choice), contextlib.suppress(OutOfResources, CompilationError):
+        with choosing(function, choice), contextlib.suppress(OutOfResources, PTXASError):
             load().run(FUSED)
 
 
@@ -62,8 +61,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}: microseconds for each load. All choices are on standard error.")
     for function, some, makers in sweeps(SIZES):
         loads, times = [make() for make in makers], {}
+        # They are timed on another stream.
+        torch.cuda.synchronize()
         for choice in some:
-            with choosing(function, choice), contextlib.suppress(OutOfResources):
+            with choosing(function, choice), contextlib.suppress(OutOfResources, PTXASError):
                 runs = (partial(load.run, FUSED) for load in loads)
                 times[choice] = [round(1e3 * do_bench_cudagraph(run, rep=2)) for run in runs]
         print(function, loads[0].name, *(f"{tuple(each)} {times[each]}" for each in times), file=sys.stderr)

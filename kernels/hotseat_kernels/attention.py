@@ -16,7 +16,8 @@ from hotseat_kernels.interface import Paging
 
 # Decodes are split along their keys until there are about this many programs, a few for each SM.
 _PROGRAMS = 512
-_MOST_SPLITS = 32
+# Even a large batch is split, or its longest sequence would be left running alone.
+_LEAST_SPLITS, _MOST_SPLITS = 4, 32
 # The least size of each side of a `tl.dot`.
 _LEAST_TILE = 16
 _LOG2_E = math.log2(math.e)
@@ -225,7 +226,7 @@ class Attention:
         scale *= _LOG2_E
         if decodes:
             tile = tiles.decode(width, queries.dtype)
-            splits = min(triton.cdiv(_PROGRAMS, decodes * kv_heads), _MOST_SPLITS)
+            splits = min(max(triton.cdiv(_PROGRAMS, decodes * kv_heads), _LEAST_SPLITS), _MOST_SPLITS)
             partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
             sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
             where = (paging.lengths, paging.table_starts, paging.tables)

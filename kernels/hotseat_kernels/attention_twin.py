@@ -93,9 +93,10 @@ class Attention:
 
     def _prefill(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, out: Tensor) -> None:
         count, past = q.shape[0], k.shape[0] - q.shape[0]
-        # All as [kv_heads, group, positions, head_dim].
-        q, out = q.permute(1, 2, 0, 3), out.permute(1, 2, 0, 3)
-        k, v = (x.transpose(0, 1).unsqueeze(1).expand(-1, q.shape[1], -1, -1) for x in (k, v))
+        # All as [group, kv_heads, positions, head_dim]. Were keys repeated along the second axis, SDPA on
+        # CUDA would give the 65th query the first one's mask (pytorch#191937).
+        q, out = q.permute(2, 1, 0, 3), out.permute(2, 1, 0, 3)
+        k, v = (x.transpose(0, 1).expand(len(q), -1, -1, -1) for x in (k, v))
         for first in range(0, count, QUERY_TILE):
             stop = min(first + QUERY_TILE, count)
             seen = past + stop

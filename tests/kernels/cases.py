@@ -74,5 +74,5 @@ def _assert_match(trials, dtype):
 STEPS = {
     "decodes around a block's and a tile's end": [(1, n) for n in (15, 16, 17, 64, 65)],
     "a decode with several tiles in each split": [(1, 4200)],
-    "decodes beside prefills": [(1, 40), (1, 2), (64, 64), (65, 200), (2, 129)],
+    "decodes beside prefills": [(1, 40), (1, 2), (64, 64), (65, 200), (2, 129), (129, 150)],
 }

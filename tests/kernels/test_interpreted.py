@@ -1,5 +1,7 @@
 """Every Triton kernel against its twin, in Triton's interpreter, which gets bfloat16 wrong."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -24,6 +26,12 @@ def test_kernels_match_their_twins(shape, dtype):
 @in_cuda_process
 def test_attention_matches_its_twin(step):
     assert_attention_matches(STEPS[step], torch.float16, "cpu")
+
+
+@in_cuda_process
+def test_prefill_matches_its_twin_with_the_tiles_of_gpus_other_than_hopper():
+    with mock.patch("hotseat_kernels.tiles._is_hopper", lambda: False):
+        assert_attention_matches([(65, 200), (2, 129)], torch.float16, "cpu")
 
 
 @in_cuda_process

@@ -53,7 +53,7 @@ class Runtime(TorchFunctionMode):
         super().__init__()
         self.driver = Driver()
         self.device = self.limit = None
-        self.replays = self.cached = 0
+        self.replays = self.cached = self.workspaces = 0
         self._transfers, self._pinned = [], {}
         # What NVML lists: this process under a pid that is not its own, and a neighbour.
         self.processes = lambda: {
@@ -78,9 +78,16 @@ class Runtime(TorchFunctionMode):
             pinned = function(*args, **kwargs)
             self._pinned[pinned.data_ptr()] = pinned
             return pinned
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            # Where heads share their keys' memory, CUDA gives a lone last query the first's mask.
+            assert args[1].shape[1] == 1 or args[1].stride(1)
         if function is torch.nn.functional.linear:
             self.cached, self.driver.busy = PEAK, 1
         return function(*map(_on_host, args), **kwargs)
+
+    def new_stream(self):
+        """Each has a cuBLAS workspace, which stays until all are cleared."""
+        self.workspaces += 1
 
     def synchronize(self):
         while self._transfers:
@@ -119,7 +126,7 @@ def cuda_runtime():
         "set_per_process_memory_fraction": lambda fraction: setattr(
             runtime, "limit", round(fraction * TOTAL)
         ),
-        "Stream": object,
+        "Stream": runtime.new_stream,
         "stream": contextlib.nullcontext,
         "graph_pool_handle": object,
         "CUDAGraph": lambda: Graph(runtime),
@@ -145,6 +152,9 @@ def cuda_runtime():
             torch._C,
             "_construct_storage_from_data_pointer",
             lambda at, on, size: construct(at, _on_host(on), size),
+        ),
+        mock.patch.object(
+            torch._C, "_cuda_clearCublasWorkspaces", lambda: setattr(runtime, "workspaces", 0), create=True
         ),
         runtime,
     ):

@@ -116,6 +116,8 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def close(self) -> None:
+        # In torch 2.11 a stream's cuBLAS workspace outlives its graphs, and would count against the next cap.
+        torch._C._cuda_clearCublasWorkspaces()
         self.trim()
         self._cleanup.close()
 

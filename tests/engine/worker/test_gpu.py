@@ -123,7 +123,7 @@ def test_sleep_frees_the_gpu_and_the_same_graphs_serve_after_the_wake(level, tmp
             assert (driver.used, runtime.cached) == (kept, 0)
             assert generate(runner, prompts(3), 3) == before
         runner.close()
-        assert driver.used == driver.reserved == driver.pinned == 0
+        assert driver.used == driver.reserved == driver.pinned == runtime.workspaces == 0
     assert before == on_the_cpu(setup, prompts(3), 3)
 
 

@@ -46,7 +46,7 @@ def test_attention_matches_its_twin(step, dtype):
     assert_attention_matches(STEPS[step], dtype, "cuda")
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, 0.9, 50, seed=7)])
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, 0.9, 50, seed=7), Sampling(1.0, 0.9, seed=7)])
 def test_a_gpu_named_by_uuid_gives_the_cpus_tokens_in_float32(sampling, setup):
     starts = prompts(40, 1, 13, 7, 22)
     expected = generate(Runner(replace(setup, device="cpu")), starts, 12, sampling=sampling)

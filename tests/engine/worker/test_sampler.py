@@ -88,6 +88,16 @@ def test_a_draw_reads_nothing_back_from_a_device(cut):
     assert picks.on_device([0, 2]).shape == (2,)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gpus_way_to_cut_gives_the_cpus_picks(dtype):
+    logits = torch.randn(60, 3000, generator=torch.Generator().manual_seed(0)).to(dtype)
+    cuts = [{"top_p": 0.9}, {"top_p": 0.05}, {"top_k": 700}, {"top_k": 20, "top_p": 0.5}, {}]
+    samplings = [Sampling(1.0, seed=row, **cuts[row % len(cuts)]) for row in range(60)]
+    expected = sample(logits, samplings, [0] * 60)
+    with mock.patch.object(torch.Tensor, "is_cpu", new=False):
+        assert sample(logits, samplings, [0] * 60) == expected
+
+
 def test_rounding_in_the_logits_does_not_change_picks():
     logits = normal(2, 20_000)
     assert draws(logits[0], Sampling(1.0), 500) == draws(logits[0] + 1e-4 * logits[1], Sampling(1.0), 500)
