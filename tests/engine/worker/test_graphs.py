@@ -86,7 +86,7 @@ def captured(step, pieces, size):
         launches.append((kernel.__name__, grid, fixed, options))
 
     inputs = step.load(pieces, size, blocks=1000)
-    with rules, diverted(launch):
+    with rules, diverted(launch), mock.patch("hotseat_kernels.tiles._is_hopper", lambda: True):
         step.compute(inputs)
     return launches, [field.data_ptr() for field in (inputs.tokens, inputs.positions, inputs.picks)]
 
