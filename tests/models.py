@@ -10,6 +10,8 @@ SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE_350M = "ibm-granite/granite-4.0-350m"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+# ASCII's are the first tokens.
+_PRINTABLE = 94
 
 
 def write_tokenizer(folder):
@@ -25,8 +27,11 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_tiny_model(folder, *, seed=0, inner=64, shards=1, **config):
-    """A Llama whose tokens are bytes, in float32. It has 768 bytes of weights for each of `inner`."""
+def write_tiny_model(folder, *, seed=0, inner=64, shards=1, legible=False, **config):
+    """A Llama whose tokens are bytes, in float32. It has 768 bytes of weights for each of `inner`.
+
+    If it is `legible`, each greedy token is a printable character, and so an event of its own in a stream.
+    """
     write_tokenizer(folder)
     hidden, random = 32, np.random.default_rng(seed)
     config = {
@@ -59,6 +64,8 @@ def write_tiny_model(folder, *, seed=0, inner=64, shards=1, **config):
         * np.float32(shape[-1] ** -0.5 if shape[1:] else 1)
         for name, shape in shapes.items()
     }
+    if legible:
+        tensors["lm_head.weight"][_PRINTABLE:] = 0
     names = (
         [f"model-{shard + 1}-of-{shards}.safetensors" for shard in range(shards)]
         if shards > 1
