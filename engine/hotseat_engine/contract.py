@@ -21,15 +21,6 @@ CONTROL_PATH = "/control"
 DIGEST_VARIABLE = "HOTSEAT_CONTROL_DIGEST"
 # Both sides ping this often, and hang up on a peer that misses the answer.
 HEARTBEAT_SECONDS = 10.0
-# The largest request that an engine or the gateway takes: several million tokens of text.
-MAX_BODY_BYTES = 32 * 2**20
-# The bodies of all its open requests together.
-MAX_OPEN_BYTES = 2**30
-# A client that sends nothing of its body for this long gets a 408.
-UNSENT_SECONDS = 60.0
-# A waiting stream gets a comment this often, and one whose client reads nothing for this long is dropped.
-KEEP_ALIVE_SECONDS = 5.0
-UNREAD_SECONDS = 300.0
 # The reason of a crash that is a sign of a sick GPU.
 GPU_FAULT = "GPUFault"
 # With those that a worker meets as it starts on one.

@@ -48,7 +48,7 @@ class Allowance:
         self._look_again()
 
     def settle(self) -> None:
-        """Called at every token, so it touches a file only when something has to change."""
+        """Called at every change, so it touches a file only when something has to change."""
         share, (least, most) = self._share, self._wanted()
         self.grant = min(self.grant, most)
         if least and self.grant < most and not self._retry:

@@ -4,18 +4,19 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES
-from hotseat_engine.front.limits import Limits
+from hotseat_engine.front.limits import Limited
 from hotseat_engine.front.openai.routes import openai_routes
 from hotseat_engine.front.openai.spec import with_bodies
-from hotseat_engine.front.refusal import Refusal, refused
+from hotseat_engine.front.refused import refused
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.request_ids import RequestIds
 from hotseat_engine.front.sleep_routes import sleep_routes
+from hotseat_shared.refusal import Refusal
 
 
 class _Application(FastAPI):
@@ -25,7 +26,7 @@ class _Application(FastAPI):
 
 def application(replica: Replica) -> FastAPI:
     app = _Application(title="Hotseat engine", docs_url=None, redoc_url=None)
-    app.add_middleware(Limits, max_requests=replica.options.max_open_requests)
+    app.add_middleware(Limited, max_requests=replica.options.max_open_requests)
     app.add_middleware(RequestIds)
     app.include_router(openai_routes(replica))
     if replica.options.enable_sleep_mode and not replica.managed:
@@ -57,7 +58,7 @@ def application(replica: Replica) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        replica.metrics.describe(
+        text = replica.metrics.scrape(
             replica.state,
             replica.report().footprint,
             grant=replica.grant,
@@ -65,6 +66,6 @@ def application(replica: Replica) -> FastAPI:
             requests=len(replica.journal.entries),
             degraded=replica.problem is not None,
         )
-        return Response(generate_latest(replica.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,15 +12,35 @@ from msgspec.structs import replace
 from hotseat_engine.contract import Problem
 from hotseat_engine.core.messages import Abort, Generate, Token, ToWorker
 from hotseat_engine.front.blame import Suspicion
-from hotseat_engine.front.refusal import Refusal
+from hotseat_shared.refusal import Refusal
+
+
+class Unread:
+    """What a client has yet to read. The choices of one request share it."""
+
+    def __init__(self) -> None:
+        self._items: deque[Token | Refusal] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+
+    def put(self, item: Token | Refusal) -> None:
+        self._items.append(item)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def take(self) -> Token | Refusal | None:
+        return self._items.popleft() if self._items else None
+
+    async def wait(self) -> None:
+        if not self._items:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
 
 
 @dataclass(eq=False)
 class Entry:
     order: Generate
     made: list[int]
-    # What its client has yet to read. The choices of one request share it.
-    unread: asyncio.Queue[Token | Refusal]
+    unread: Unread
     arrived: float = field(default_factory=time.monotonic)
     suspicion: Suspicion = field(default_factory=Suspicion)
 
@@ -49,7 +70,7 @@ class Journal:
         for entry in sorted(self.entries.values(), key=lambda entry: entry.suspicion.deaths):
             self._tell(entry.continuation())
 
-    def open(self, order: Generate, made: list[int], unread: asyncio.Queue[Token | Refusal]) -> Entry:
+    def open(self, order: Generate, made: list[int], unread: Unread) -> Entry:
         """The journal numbers the request. `made` is what another replica has made of it."""
         entry = Entry(replace(order, request=next(self._ids)), list(made), unread)
         self.entries[entry.order.request] = entry
@@ -64,7 +85,7 @@ class Journal:
 
     def refuse(self, entries: list[Entry], refusal: Refusal) -> None:
         for entry in entries:
-            entry.unread.put_nowait(refusal)
+            entry.unread.put(refusal)
             self._drop(entry)
         if entries:
             self._changed()
@@ -80,14 +101,17 @@ class Journal:
         return any(entry.suspicion.explains for entry in entries)
 
     def record(self, tokens: list[Token]) -> None:
+        before = len(self.entries)
         for token in tokens:
             if entry := self.entries.get(token.request):
                 if token.token is not None:
                     entry.made.append(token.token)
                     self._made += 1
-                entry.unread.put_nowait(token)
+                entry.unread.put(token)
                 if token.finish:
                     del self.entries[token.request]
+        if len(self.entries) < before:
+            self._changed()
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.order.request]

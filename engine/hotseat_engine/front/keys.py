@@ -4,7 +4,7 @@ import secrets
 
 from fastapi import APIRouter, Depends, Request
 
-from hotseat_engine.front.refusal import Refusal
+from hotseat_shared.refusal import Refusal
 
 
 def keyed_router(keys: list[str] | None) -> APIRouter:

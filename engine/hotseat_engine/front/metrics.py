@@ -1,16 +1,21 @@
 """The engine's Prometheus metrics. Those that mean the same as vLLM's have its names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import Metric
 
 from hotseat_engine.contract import Footprint, State
 from hotseat_engine.core.messages import Stats, Verdict
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 60, 160, 640)
-
-
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+# Older dashboards and routers know these by other names.
+_EARLIER_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+}
 
 
 @dataclass
@@ -28,7 +33,7 @@ class Timing:
 
 class Metrics:
     def __init__(self, model: str) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._model = model
 
@@ -49,7 +54,6 @@ class Metrics:
         self._copied = Counter(
             "hotseat_copied_bytes", "Weights and KV copied", ["model_name", "kind"], registry=registry
         )
-        self._old_kv_usage = gauge("vllm:gpu_cache_usage_perc", "The earlier name of kv_cache_usage_perc")
         self._cache = Gauge(
             "vllm:cache_config_info", "The KV cache", ["block_size", "num_gpu_blocks"], registry=registry
         )
@@ -58,12 +62,7 @@ class Metrics:
         self._prefix_hits = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache")
         self._generation_tokens = counter("vllm:generation_tokens", "Tokens made")
         self._first_token = histogram("vllm:time_to_first_token_seconds", "From arrival to the first token")
-        self._gaps = [
-            histogram("vllm:inter_token_latency_seconds", "From one token to the next"),
-            histogram(
-                "vllm:time_per_output_token_seconds", "The earlier name of inter_token_latency_seconds"
-            ),
-        ]
+        self._gaps = histogram("vllm:inter_token_latency_seconds", "From one token to the next")
         self._per_token = histogram("vllm:request_time_per_output_token_seconds", "A request's mean gap")
         self._queue = histogram("vllm:request_queue_time_seconds", "From arrival to the first step")
         self._prefill = histogram(
@@ -100,13 +99,12 @@ class Metrics:
         self._finished = Counter(
             "vllm:request_success", "Finished requests", ["model_name", "finished_reason"], registry=registry
         )
-        self._batch = 0
+        self._stats = Stats()
 
     def stepped(self, stats: Stats) -> None:
-        self._batch = stats.running
-        self._kv_usage.set(stats.kv_usage)
-        self._old_kv_usage.set(stats.kv_usage)
-        self._preemptions.inc(stats.preemptions)
+        self._stats = stats
+        if stats.preemptions:
+            self._preemptions.inc(stats.preemptions)
         self._computed.inc(stats.computed)
 
     def verified(self, verdicts: list[Verdict]) -> None:
@@ -137,8 +135,7 @@ class Metrics:
     def made(self, timing: Timing, now: float, *, began: float, cached: int) -> None:
         self._generation_tokens.inc()
         if timing.tokens:
-            for gaps in self._gaps:
-                gaps.observe(now - timing.latest)
+            self._gaps.observe(now - timing.latest)
         else:
             timing.began, timing.first = began, now
             self._first_token.observe(now - timing.arrived)
@@ -159,7 +156,7 @@ class Metrics:
         if timing.tokens > 1:
             self._per_token.observe((timing.latest - timing.first) / (timing.tokens - 1))
 
-    def describe(
+    def scrape(
         self,
         state: State,
         footprint: Footprint | None,
@@ -168,15 +165,27 @@ class Metrics:
         held: int,
         requests: int,
         degraded: bool,
-    ) -> None:
-        """Brings the gauges up to date, for a scrape."""
+    ) -> bytes:
+        """Brings the gauges up to date, and gives all in Prometheus's text format."""
         self._cache.clear()
         if footprint:
             self._cache.labels(footprint.block_size, max(footprint.blocks(held) - 1, 0)).set(1)
         for each in State:
             self._state.labels(self._model, each).set(each == state)
+        self._kv_usage.set(self._stats.kv_usage)
         self._grant.set(grant)
         self._held.set(held)
         self._degraded.set(degraded)
-        self._running.set(min(self._batch, requests))
-        self._waiting.set(max(requests - self._batch, 0))
+        self._running.set(min(self._stats.running, requests))
+        self._waiting.set(max(requests - self._stats.running, 0))
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            yield metric
+            if name := _EARLIER_NAMES.get(metric.name):
+                earlier = Metric(name, f"The earlier name of {metric.name}", metric.type)
+                earlier.samples = [
+                    each._replace(name=each.name.replace(metric.name, name)) for each in metric.samples
+                ]
+                yield earlier

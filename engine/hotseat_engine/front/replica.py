@@ -26,15 +26,16 @@ from hotseat_engine.front.fence import Fence
 from hotseat_engine.front.journal import Entry, Journal
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.solo import Solo
 from hotseat_engine.front.state_dir import StateDir
 from hotseat_engine.front.supervisor import Supervisor
 from hotseat_engine.options import Options
+from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)
 
 _PREPARE_BACKOFF_SECONDS = (5, 15, 60, 300)
+_REVIEW_SECONDS = 0.25
 
 
 class Replica:
@@ -102,7 +103,7 @@ class Replica:
         with share or contextlib.nullcontext():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(supervisor.run())
-                tasks.create_task(self._expire_requests())
+                tasks.create_task(self._review_requests())
                 if self.solo:
                     await self.solo.start()
 
@@ -214,13 +215,14 @@ class Replica:
     def _waited(self, entry: Entry) -> float:
         return 0.0 if self._was_awake else time.monotonic() - max(entry.arrived, self._last_awake)
 
-    async def _expire_requests(self) -> None:
+    async def _review_requests(self) -> None:
+        """Time alone makes them late, and their tokens raise the demand for KV."""
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(_REVIEW_SECONDS)
             entries = self.journal.entries.values()
             late = itertools.takewhile(lambda entry: self._waited(entry) > self._patience, entries)
             self.journal.refuse(list(late), self._timed_out())
-            if entries and self._refusal():
+            if entries:
                 self._changed()
 
     async def _patiently(self, condition: Callable[[], bool]) -> None:

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hotseat_engine.front.keys import keyed_router
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.solo import TAGS, Mode, Solo
+from hotseat_shared.refusal import Refusal
 
 _LARGEST_BODY = 4096
 _LEVELS, _MODES, _TAGS = (1, 2), get_args(Mode), sorted(TAGS)

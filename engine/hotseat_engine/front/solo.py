@@ -10,9 +10,9 @@ from hotseat_engine.contract import OUT_OF_MEMORY, READY_STATES, Problem, State
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.allowance import Allowance
 from hotseat_engine.front.journal import Journal
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.supervisor import Supervisor
 from hotseat_engine.options import Options
+from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

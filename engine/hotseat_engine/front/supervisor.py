@@ -199,14 +199,9 @@ class Supervisor:
         """Ranks other than 0 say nothing but their last words."""
         while True:
             match await ranks.workers[rank].receive():
-                case Stepped(tokens, stats, copied, verdicts):
-                    self._journal.record(tokens)
-                    self._metrics.stepped(stats)
-                    self._metrics.copied(copied)
-                    self._metrics.verified(verdicts)
-                    if tokens:
-                        self.restarts.in_a_row = 0
-                        self._serve()
+                case Stepped() as step:
+                    self._stepped(step)
+                    continue
                 case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
                     needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
                     ranks.kill(
@@ -227,6 +222,18 @@ class Supervisor:
                 case Failing(problem):
                     ranks.kill(problem, rank)
             self._changed()
+
+    def _stepped(self, step: Stepped) -> None:
+        """Most steps change nothing that anyone waits for, and then nobody is told."""
+        self._journal.record(step.tokens)
+        self._metrics.stepped(step.stats)
+        self._metrics.copied(step.copied)
+        self._metrics.verified(step.verdicts)
+        if step.tokens:
+            self.restarts.in_a_row = 0
+            if not self.serving:
+                self._serve()
+                self._changed()
 
     def _resize(self, ranks: Ranks, grant: int) -> None:
         reach = max(self._filled, self.footprint.minimum) + _GROWTH_CHUNKS * self.footprint.chunk

@@ -9,7 +9,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.refusal import Refusal
+from hotseat_shared.refusal import Refusal
 
 # Enough earlier tokens for a decoder to know whether the next begins with a space.
 _CONTEXT = 4

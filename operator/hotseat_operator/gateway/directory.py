@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Container
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.gateway.errors import Refused
 from hotseat_operator.gateway.timeline import Timeline
+from hotseat_shared.refusal import Refusal
 
 # A name that a namespace has given up leads to no other for this long, since its model may be coming back.
 HOLD_SECONDS = 30.0
@@ -63,13 +63,13 @@ class Directory:
         if len(found) == 1:
             return found[0]
         if name == _UNNAMED:
-            raise Refused.saying(400, "model is required; GET /v1/models lists them", param="model")
+            raise Refusal(400, "model is required; GET /v1/models lists them", param="model")
         if found:
             cause = f"is ambiguous; use one of: {', '.join(model.key for model in found)}"
         else:
             known = ", ".join(name for name, _ in self.listing(reach)[:100])
             cause = f"does not exist; known models: {known or 'none'}"
-        raise Refused.saying(404, f"model {name[:253]} {cause}", "model_not_found", "model")
+        raise Refusal(404, f"model {name[:253]} {cause}", param="model", code="model_not_found")
 
     async def addressee(self, name: str, reach: Container[str]) -> ModelDeployment:
         """The model that a request goes to. It waits while the name is held for another namespace."""

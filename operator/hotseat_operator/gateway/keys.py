@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from hotseat_operator.api.fields import DNS_LABEL
-from hotseat_operator.gateway.errors import Refused
+from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def requiring(keys: Keys | None) -> Middleware:
 
 def need_unlimited(reach: Container[str], what: str) -> None:
     if reach is not EVERYWHERE:
-        raise Refused.saying(403, f"{what} needs a key that is not limited to namespaces", "limited_api_key")
+        raise Refusal(403, f"{what} needs a key that is not limited to namespaces", code="limited_api_key")
 
 
 def _guard_metrics(request: web.Request, keys: Sequence[Key]) -> None:
@@ -124,6 +124,6 @@ def _reach(request: web.Request, keys: Sequence[Key]) -> Container[str]:
     given = hashlib.sha256(token.strip().encode(errors="surrogateescape")).digest()
     matches = [key.namespaces for key in keys if secrets.compare_digest(given, key.digest)]
     if scheme.lower() != "bearer" or not matches:
-        raise Refused.saying(401, "the API key is missing or wrong", "invalid_api_key")
+        raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
     # A key that is listed both with a limit and without one keeps the limit.
     return {namespace for each in matches for namespace in each or ()} or EVERYWHERE

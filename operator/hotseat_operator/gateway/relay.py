@@ -10,19 +10,21 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from hotseat_engine.contract import DRAINING, KEEP_ALIVE_SECONDS, MARKS_HEADER, RESUME_FIELD, TRY_ELSEWHERE
+from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD, TRY_ELSEWHERE
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.errors import Refused
 from hotseat_operator.gateway.keys import REACH
-from hotseat_operator.gateway.limits import Limits
-from hotseat_operator.gateway.record import CLIENT_GONE, RECORD, Recorder
-from hotseat_operator.gateway.stream import ClientGone, Stream
+from hotseat_operator.gateway.record import RECORD, Recorder
+from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.summary import RESTARTING, speed
+from hotseat_shared.events import KEEP_ALIVE_SECONDS, event
+from hotseat_shared.limits import Limits, in_time
 from hotseat_shared.logs import REQUEST_ID_HEADER
+from hotseat_shared.refusal import Refusal
 
+MAX_OPEN_REQUESTS = 16384
 _RETRY_SECONDS = 0.25
 # A request that has been on this many lost replicas, with no token between, may be what ends them.
 _LOSSES = 8
@@ -54,8 +56,8 @@ class _Exchange:
         self.note_departure()
         self.losses = 1 if progressed else self.losses + 1
         if self.losses >= _LOSSES:
-            raise Refused.saying(
-                502, f"{_LOSSES} replicas in a row were lost with this request", "replica_lost"
+            raise Refusal(
+                502, f"{_LOSSES} replicas in a row were lost with this request", code="replica_lost"
             )
 
 
@@ -68,7 +70,7 @@ class Relay:
         self._directory = directory
         self._client = client
         self._recorder = recorder
-        self._limits = Limits()
+        self._limits = Limits(MAX_OPEN_REQUESTS)
         self._handlers: set[asyncio.Task[object]] = set()
         self._open: Counter[str] = Counter()
 
@@ -81,27 +83,27 @@ class Relay:
         if task := asyncio.current_task():
             self._handlers.add(task)
             task.add_done_callback(self._handlers.discard)
-        async with self._limits.body_of(request) as body:
+        with self._limits.admitted(request.content_length or 0) as count:
+            # It is kept to the end, for another replica.
+            body = bytearray()
+            while not request.content.at_eof():
+                count(part := await in_time(request.content.readany()))
+                body += part
             exchange = _parse(request, body)
             if exchange.stream is None:
                 return await self._answer(exchange)
-            try:
-                await self._answer_streamed(exchange, exchange.stream)
-            except ClientGone:
-                request[RECORD].refused = CLIENT_GONE
+            await self._answer_streamed(exchange, exchange.stream)
             return exchange.stream.response
 
     async def _answer_streamed(self, exchange: _Exchange, stream: Stream) -> None:
-        keeping_alive = asyncio.create_task(stream.keep_alive())
-        try:
-            await self._answer(exchange)
-        except Refused as refused:
-            if not stream.response.prepared:
-                raise
-            exchange.request[RECORD].refused = refused.status, refused.code
-            await stream.write(b"data: " + refused.body + b"\n\n")
-        finally:
-            keeping_alive.cancel()
+        async with stream.open():
+            try:
+                await self._answer(exchange)
+            except Refusal as refusal:
+                if not stream.response.prepared:
+                    raise
+                exchange.request[RECORD].refused = refusal.status, refusal.code
+                await stream.write(event(refusal.body))
 
     async def _answer(self, exchange: _Exchange) -> web.StreamResponse:
         """Holds the request while no replica is up. A sleeping replica holds it by itself."""
@@ -114,13 +116,13 @@ class Relay:
                 try:
                     if answer := await self._attempt(exchange, model, url):
                         return answer
-                except Refused as refused:
-                    if refused.code not in TRY_ELSEWHERE:
+                except Refusal as refusal:
+                    if refusal.code not in TRY_ELSEWHERE:
                         raise
-                    if refused.code == DRAINING:
+                    if refusal.code == DRAINING:
                         exchange.note_departure()
                     else:
-                        refusals.append(refused)
+                        refusals.append(refusal)
             if refusals and len(refusals) == len(model.status.replicas):
                 raise refusals[0]
             _refuse_if_hopeless(model, exchange)
@@ -177,14 +179,14 @@ class Relay:
                 cause = (
                     "has an --api-key of its own, and the gateway passes on no key; take it out of its args"
                 )
-                raise Refused.saying(403, f"model {model.metadata.name} {cause}")
+                raise Refusal(403, f"model {model.metadata.name} {cause}")
             if answer.status != 200:
-                raise Refused.by_replica(answer.status, await answer.read())
+                raise Refusal.heard(answer.status, await answer.read())
             if stream is None:
                 return web.Response(body=await answer.read(), content_type="application/json")
             if error := await stream.copy(answer):
                 exchange.note_departure()
-                raise Refused.by_replica(503, error)
+                raise Refusal.heard(503, error)
             return stream.response
 
 
@@ -192,11 +194,11 @@ def _parse(request: web.Request, body: bytearray) -> _Exchange:
     try:
         fields = _fields.decode(body)
     except (ValueError, RecursionError) as error:
-        raise Refused.saying(400, f"the body is not a JSON object: {error}") from None
+        raise Refusal(400, f"the body is not a JSON object: {error}") from None
     try:
         name = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
     except ValueError:
-        raise Refused.saying(400, "model must be a string", param="model") from None
+        raise Refusal(400, "model must be a string", param="model") from None
     streamed = request.path in GENERATING_PATHS and bytes(fields.get("stream", b"")) == b"true"
     return _Exchange(request, name or "", fields, Stream(request) if streamed else None)
 
@@ -213,6 +215,6 @@ def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:
         and stalled
         and (ready.reason == NO_GPU_IN_SERVICE or not (awaited or ready.reason in RESTARTING))
     ):
-        raise Refused.saying(503, f"model {name} is not available: {cause}", "model_unavailable")
+        raise Refusal(503, f"model {name} is not available: {cause}", code="model_unavailable")
     if waited > model.spec.sharing.timeout_seconds:
-        raise Refused.saying(503, f"model {name} had no replica for {waited:.0f} s: {cause}", "timeout")
+        raise Refusal(503, f"model {name} had no replica for {waited:.0f} s: {cause}", code="timeout")

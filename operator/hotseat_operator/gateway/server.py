@@ -7,13 +7,12 @@ from collections.abc import AsyncIterator, Callable, Iterable
 
 import aiohttp
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.errors import openai_errors, screening_expect
+from hotseat_operator.gateway.errors import MALFORMED, openai_errors, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
 from hotseat_operator.gateway.leaving import DRAIN_SECONDS, Leaving
 from hotseat_operator.gateway.page import signing_in
@@ -22,11 +21,9 @@ from hotseat_operator.gateway.relay import GENERATING_PATHS, TOKENIZING_PATHS, R
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_shared.host import allow_many_connections
 
-_MALFORMED = (HttpProcessingError, web.RequestPayloadError)
-
 log = logging.getLogger(__name__)
 # aiohttp's report of a malformed request quotes the line at fault, which may hold a key.
-log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], _MALFORMED)))
+log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], MALFORMED)))
 
 
 @contextlib.asynccontextmanager

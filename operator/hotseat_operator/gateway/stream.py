@@ -1,87 +1,107 @@
 """A stream as its client has had it: the tokens so far, from which any replica can go on."""
 
-import asyncio
 import contextlib
-import time
+from collections.abc import AsyncIterator
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
-from hotseat_engine.contract import KEEP_ALIVE_SECONDS, MARK, UNREAD_SECONDS, Mark, Origin, Progress, Resume
-from hotseat_operator.gateway.record import RECORD
+from hotseat_engine.contract import MARK, Mark, Origin, Progress, Resume
+from hotseat_operator.gateway.record import CLIENT_GONE, RECORD
+from hotseat_shared.events import HEADERS, EventWriter
 
-_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
 _MARKED = b"\n\n" + MARK
 _marks = msgspec.json.Decoder(Mark)
 
 
-class ClientGone(Exception):
-    pass
+class _ClientGone(Exception):
+    """aiohttp's own error for that would pass for a lost replica."""
 
 
 class Stream:
     def __init__(self, request: web.Request) -> None:
-        self.response = web.StreamResponse(headers=_HEADERS)
+        self.response = web.StreamResponse(headers=HEADERS)
         self.tokens = 0
         self._choices: dict[int, Progress] = {}
         self._origin: Origin | None = None
         self._request = request
-        self._writing = asyncio.Lock()
-        self._written = time.monotonic()
+        self._writer = EventWriter(self._send)
 
     @property
     def resume(self) -> Resume | None:
         return Resume(self._origin, self._choices) if self._origin else None
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Write inside the `with`. It ends early if the client has gone, or has stopped reading."""
+        try:
+            async with self._writer.kept_alive():
+                yield
+        except (_ClientGone, TimeoutError):
+            self._request[RECORD].refused = CLIENT_GONE
+            if self._request.transport:
+                self._request.transport.abort()
+
+    async def write(self, events: bytes) -> None:
+        try:
+            await self._writer.write(events)
+        except ConnectionError as error:
+            raise _ClientGone from error
 
     async def copy(self, answer: aiohttp.ClientResponse) -> bytes | None:
         """Passes on what a mark vouches for, to the stream's end. Returns the error if the replica declined.
 
         Raises `aiohttp.ClientError` if the replica is lost. Events after its last mark are then never sent.
         """
-        unmarked, searched = bytearray(), 0
-        async for data in answer.content.iter_any():
-            unmarked += data
-            while (at := unmarked.find(_MARKED, searched)) >= 0 and (
-                end := unmarked.find(b"\n\n", at + 2)
-            ) >= 0:
-                events, mark = bytes(unmarked[: at + 2]), _marks.decode(unmarked[at + len(_MARKED) : end])
-                del unmarked[: end + 2]
-                searched = 0
+        runs = _Runs()
+        while data := await answer.content.readany():
+            passed, last, error = [], False, None
+            for events, mark in runs.completed_by(data):
+                last = mark.last
                 if mark.declined:
-                    return events.removeprefix(b"data: ").strip()
-                self._origin = self._origin or mark.origin
-                progress = self._choices.setdefault(mark.choice, Progress())
-                progress.tokens += mark.tokens
-                progress.finished |= mark.finished
-                self.tokens += len(mark.tokens)
-                self._request[RECORD].note_output()
-                await self.write(events)
-                if mark.last:
-                    return None
-            # One event may be megabytes, which are not searched again.
-            searched = at if at >= 0 else max(len(unmarked) - len(_MARKED), 0)
+                    error = bytes(events).removeprefix(b"data: ").strip()
+                else:
+                    self._note(mark)
+                    passed.append(events)
+            if passed:
+                await self.write(b"".join(passed))
+            if last:
+                # A connection is used again only if its answer was read to the end, which follows at once.
+                with contextlib.suppress(aiohttp.ClientError):
+                    await answer.content.readany()
+                return error
         raise aiohttp.ClientPayloadError("the stream ended before its last mark")
 
-    async def keep_alive(self) -> None:
-        """Runs until cancelled, so that a client that waits for a replica does not look idle."""
-        with contextlib.suppress(ClientGone):
-            while True:
-                await asyncio.sleep(self._written + KEEP_ALIVE_SECONDS - time.monotonic())
-                if time.monotonic() >= self._written + KEEP_ALIVE_SECONDS:
-                    await self.write(b": waiting\n\n")
+    def _note(self, mark: Mark) -> None:
+        if not self.tokens and (mark.tokens or mark.last):
+            self._request[RECORD].note_output()
+        self._origin = self._origin or mark.origin
+        progress = self._choices.setdefault(mark.choice, Progress())
+        progress.tokens += mark.tokens
+        progress.finished |= mark.finished
+        self.tokens += len(mark.tokens)
 
-    async def write(self, events: bytes) -> None:
-        try:
-            async with self._writing, asyncio.timeout(UNREAD_SECONDS):
-                await self.response.prepare(self._request)
-                await self.response.write(events)
-                self._written = time.monotonic()
-        except (ConnectionError, TimeoutError) as error:
-            if self._request.transport:
-                self._request.transport.abort()
-            raise ClientGone from error
+    async def _send(self, events: bytes) -> None:
+        if not self.response.prepared:
+            await self.response.prepare(self._request)
+        await self.response.write(events)
+
+
+class _Runs:
+    """Cuts a replica's stream, in whatever pieces it arrives, into runs of events, each with its mark."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+        self._searched = 0
+
+    def completed_by(self, data: bytes) -> list[tuple[bytearray, Mark]]:
+        rest, runs, start = self._rest, [], 0
+        rest += data
+        while (at := rest.find(_MARKED, self._searched)) >= 0 and (end := rest.find(b"\n\n", at + 2)) >= 0:
+            runs.append((rest[start : at + 2], _marks.decode(rest[at + len(_MARKED) : end])))
+            start = self._searched = end + 2
+        # One event may be megabytes, which are not searched again.
+        self._searched = (at if at >= 0 else max(len(rest) - len(_MARKED), start)) - start
+        del rest[:start]
+        return runs

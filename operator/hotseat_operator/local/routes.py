@@ -7,10 +7,10 @@ from pydantic import ValidationError
 
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.overview import GPUS_PATH
-from hotseat_operator.gateway.errors import Refused
 from hotseat_operator.gateway.keys import REACH, need_unlimited
 from hotseat_operator.local.gpus import Gpus
 from hotseat_operator.local.machine import Machine
+from hotseat_shared.refusal import Refusal
 
 
 def routes(machine: Machine, gpus: Gpus) -> list[web.RouteDef]:
@@ -18,13 +18,13 @@ def routes(machine: Machine, gpus: Gpus) -> list[web.RouteDef]:
         name = request.match_info["name"]
         need_unlimited(request[REACH], "a cordon")
         if not _is_from_this_machine(request):
-            raise Refused.saying(403, "a GPU can be cordoned only from the machine that `hotseat up` runs on")
+            raise Refusal(403, "a GPU can be cordoned only from the machine that `hotseat up` runs on")
         if name not in gpus.by_name:
-            raise Refused.saying(404, f"there is no GPU {name}; there are: {', '.join(gpus.by_name)}")
+            raise Refusal(404, f"there is no GPU {name}; there are: {', '.join(gpus.by_name)}")
         try:
             gpus.set_cordon(name, CordonRequest.model_validate_json(await request.read()))
         except ValidationError:
-            raise Refused.saying(400, 'the body must be like {"unschedulable": true}') from None
+            raise Refusal(400, 'the body must be like {"unschedulable": true}') from None
         return web.json_response(text=machine.overview().model_dump_json(by_alias=True))
 
     # Not POST, which any web page may send to a local port.

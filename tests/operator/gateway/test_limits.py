@@ -1,19 +1,20 @@
 """The gateway alone, before a model that never starts."""
 
 import asyncio
+import contextlib
 
 import aiohttp
 import pytest
 
-from hotseat_operator.gateway import limits
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.server import gateway
+from hotseat_shared import limits
 from tests.operator.resources import model
 from tests.processes import free_port
 
 
-@pytest.fixture
-async def client():
+@contextlib.asynccontextmanager
+async def connected():
     directory, port = Directory(), free_port()
     directory.put(model(sharing={"timeout": "1s"}))
     async with (
@@ -28,23 +29,23 @@ async def status(client, **body):
         return answer.status
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_OPEN_REQUESTS", 2), ("MAX_OPEN_BYTES", 30)])
-async def test_what_is_over_a_limit_gets_a_429_and_the_rest_wait_for_their_timeout(
-    client, monkeypatch, limit, value
-):
-    monkeypatch.setattr(limits, limit, value)
-    for _ in range(2):
-        assert sorted(await asyncio.gather(*(status(client, json={"model": "m"}) for _ in range(3)))) == [
-            429,
-            503,
-            503,
-        ]
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [("hotseat_operator.gateway.relay.MAX_OPEN_REQUESTS", 2), ("hotseat_shared.limits.MAX_OPEN_BYTES", 30)],
+)
+async def test_what_is_over_a_limit_gets_a_429_and_the_rest_wait_for_their_timeout(monkeypatch, limit, value):
+    monkeypatch.setattr(limit, value)
+    async with connected() as client:
+        for _ in range(2):
+            statuses = await asyncio.gather(*(status(client, json={"model": "m"}) for _ in range(3)))
+            assert sorted(statuses) == [429, 503, 503]
 
 
-async def test_a_body_that_stops_coming_is_a_408(client, monkeypatch):
+async def test_a_body_that_stops_coming_is_a_408(monkeypatch):
     async def stalling():
         yield b"{"
         await asyncio.sleep(60)
 
     monkeypatch.setattr(limits, "UNSENT_SECONDS", 0.1)
-    assert await status(client, data=stalling()) == 408
+    async with connected() as client:
+        assert await status(client, data=stalling()) == 408

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from hotseat_operator.cli.main import app
-from hotseat_operator.gateway import stream
+from hotseat_shared import events
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.test_keys import keyed
 
@@ -85,7 +85,7 @@ async def test_a_request_is_open_until_it_ends_and_then_counts_by_how_it_did(mon
         while await metric("open_requests") != count:
             await asyncio.sleep(0.01)
 
-    monkeypatch.setattr(stream, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(events, "KEEP_ALIVE_SECONDS", 0.01)
     async with running() as fleet:
         fleet.apply("a/m")
         for streamed in (True, False):

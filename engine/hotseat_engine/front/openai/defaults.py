@@ -8,8 +8,8 @@ from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.openai.parsing import parse
 from hotseat_engine.front.openai.shapes import Defaults
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.options import Options
+from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

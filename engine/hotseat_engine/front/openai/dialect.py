@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.text import Tokenizer
+from hotseat_shared.refusal import Refusal
 
 
 @dataclass(frozen=True)

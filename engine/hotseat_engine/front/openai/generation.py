@@ -1,16 +1,15 @@
 """One request under way: its choices in the journal, and their tokens as they come."""
 
-import asyncio
 import time
 from typing import Any
 
 from hotseat_engine.core.messages import Token
-from hotseat_engine.front.journal import Entry
+from hotseat_engine.front.journal import Entry, Unread
 from hotseat_engine.front.metrics import Timing
 from hotseat_engine.front.openai.choice import Choice, Delta
 from hotseat_engine.front.openai.job import Job
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.replica import Replica
+from hotseat_shared.refusal import Refusal
 
 
 class Generation:
@@ -24,7 +23,7 @@ class Generation:
         self._prompt_tokens = job.prompt_tokens
         self._grammar_param = grammar_param
         self._cached: dict[int, int] = {}
-        self._unread: asyncio.Queue[Token | Refusal] = asyncio.Queue()
+        self._unread = Unread()
         self._open: dict[int, tuple[Entry, Choice, Timing]] = {}
         most = replica.options.max_open_requests
         if self._journal.entries and len(self._journal.entries) + len(choices) > most:
@@ -48,15 +47,25 @@ class Generation:
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }
 
-    async def next(self) -> Delta:
-        """What the next token of any choice brings, which may be no text. It is safe to cancel."""
-        while True:
-            token = await self._unread.get()
+    async def news(self) -> None:
+        """Waits until there may be something to take."""
+        await self._unread.wait()
+
+    def take(self) -> Delta | None:
+        """What the next token of any choice brings, which may be no text. None if no token waits."""
+        while self._open and (token := self._unread.take()):
             if isinstance(token, Refusal):
                 raise token
             # The worker runs on until it hears that a stop string has ended a choice.
             if token.request in self._open:
-                break
+                return self._delta(token)
+        return None
+
+    def close(self) -> None:
+        for entry, _, _ in self._open.values():
+            self._journal.close(entry)
+
+    def _delta(self, token: Token) -> Delta:
         if token.token is None:
             if token.error:
                 message = f"the grammar is too complex to follow here: {token.error.splitlines()[0][:300]}"
@@ -72,7 +81,3 @@ class Generation:
             self._metrics.finished(timing, "stop" if delta.finish == "tool_calls" else delta.finish)
             self._journal.close(self._open.pop(token.request)[0])
         return delta
-
-    def close(self) -> None:
-        for entry, _, _ in self._open.values():
-            self._journal.close(entry)

@@ -12,7 +12,7 @@ import msgspec
 from hotseat_engine.front.grammar_check import SECONDS, Checked
 from hotseat_engine.front.openai.constraints import Form
 from hotseat_engine.front.openai.parsing import bad
-from hotseat_engine.front.refusal import Refusal
+from hotseat_shared.refusal import Refusal
 
 _REMEMBERED = 64
 _AT_ONCE = 8

@@ -12,7 +12,7 @@ from hotseat_engine.core.messages import Generate, Steering
 from hotseat_engine.front.openai.parsing import bad
 from hotseat_engine.front.openai.shapes import MOST_CHOICES, ChatRequest, GenerationRequest
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.refusal import Refusal
+from hotseat_shared.refusal import Refusal
 
 # OpenAI's default for a text completion. A chat goes on to the end of its context.
 _COMPLETION_TOKENS = 16

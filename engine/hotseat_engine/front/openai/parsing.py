@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from hotseat_engine.front.refusal import Refusal
+from hotseat_shared.refusal import Refusal
 
 T = TypeVar("T")
 # A list that stops at its first fault. A megabyte of them would otherwise take a gigabyte to describe.

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 
 from hotseat_engine.contract import MARKS_HEADER
 from hotseat_engine.front.keys import keyed_router
-from hotseat_engine.front.openai.answers import Answer
+from hotseat_engine.front.openai.answers import StreamedAnswer, WholeAnswer
 from hotseat_engine.front.openai.choice import Choice
 from hotseat_engine.front.openai.constraints import ToolUse, answer_form, grammar_of, tool_use
 from hotseat_engine.front.openai.generation import Generation
@@ -33,8 +33,8 @@ from hotseat_engine.front.openai.shapes import (
 from hotseat_engine.front.openai.spec import takes
 from hotseat_engine.front.openai.writing import Writer
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.refusal import Refusal
 from hotseat_engine.front.replica import Replica
+from hotseat_shared.refusal import Refusal
 
 _Prompted = tuple[list[list[int]], Expected]
 
@@ -73,7 +73,11 @@ def openai_routes(replica: Replica) -> APIRouter:
         choices = await asyncio.to_thread(making) if body.resume or body.echo else making()
         generation = Generation(replica, job, choices, form.param if form else None)
         writer = Writer(prepared.tokenizer, body, job.origin.id)
-        return Answer(generation, writer, body, known(body.model), marked=MARKS_HEADER in request.headers)
+        if not body.stream:
+            return WholeAnswer(generation, writer, body, known(body.model))
+        return StreamedAnswer(
+            generation, writer, body, known(body.model), marked=MARKS_HEADER in request.headers
+        )
 
     @router.get("/v1/models")
     async def models() -> Response:

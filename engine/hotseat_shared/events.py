@@ -1,0 +1,61 @@
+"""Server-sent events, as the front and the gateway write them to a client."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+# A silent stream gets this comment this often. A client that reads nothing for too long is dropped.
+WAITING = b": waiting\n\n"
+KEEP_ALIVE_SECONDS = 5.0
+UNREAD_SECONDS = 300.0
+
+
+def event(data: bytes) -> bytes:
+    return b"data: " + data + b"\n\n"
+
+
+class EventWriter:
+    """A write sets no timer, since there is one for each token. The keep-alive finds one that is stuck."""
+
+    def __init__(self, send: Callable[[bytes], Awaitable[None]], keep_alive: bytes = WAITING) -> None:
+        self._send = send
+        self._keep_alive = keep_alive
+        self._writing = asyncio.Lock()
+        self._due = time.monotonic() + KEEP_ALIVE_SECONDS
+
+    async def write(self, events: bytes) -> None:
+        async with self._writing:
+            await self._write(events)
+
+    @contextlib.asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """Write inside the `with`. It ends in a `TimeoutError` if the client has stopped reading."""
+        async with asyncio.timeout(None) as patience:
+            keeping = asyncio.create_task(self._keep(patience))
+            try:
+                yield
+            finally:
+                keeping.cancel()
+
+    async def _keep(self, patience: asyncio.Timeout) -> None:
+        # The server cancels the request of a client that has gone.
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(self._due - time.monotonic())
+                patience.reschedule(asyncio.get_running_loop().time() + UNREAD_SECONDS)
+                async with self._writing:
+                    if time.monotonic() >= self._due:
+                        await self._write(self._keep_alive)
+                if patience.expired():
+                    return
+                patience.reschedule(None)
+
+    async def _write(self, events: bytes) -> None:
+        await self._send(events)
+        self._due = time.monotonic() + KEEP_ALIVE_SECONDS

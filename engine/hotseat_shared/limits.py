@@ -1,0 +1,63 @@
+"""Bounds what clients can make the front or the gateway hold. What is over a bound is refused at once."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+from hotseat_shared.refusal import Refusal
+from hotseat_shared.sizes import format_size
+
+# The largest request: several million tokens of text.
+MAX_BODY_BYTES = 32 * 2**20
+# The bodies of all open requests together.
+MAX_OPEN_BYTES = 2**30
+# A client that sends nothing of its body for this long gets a 408.
+UNSENT_SECONDS = 60.0
+
+T = TypeVar("T")
+
+
+class Limits:
+    def __init__(self, max_requests: int) -> None:
+        self._max_requests = max_requests
+        self._requests = self._bytes = 0
+
+    @contextlib.contextmanager
+    def admitted(self, stated: int) -> Iterator[Callable[[bytes], None]]:
+        """A request counts inside the `with`, as does each part of its body that is passed to what it gives.
+
+        `stated` is the length that the request announces.
+        """
+        size = 0
+
+        def count(part: bytes) -> None:
+            nonlocal size
+            self._check(size + len(part), len(part))
+            size += len(part)
+            self._bytes += len(part)
+
+        self._check(stated, stated)
+        if self._requests >= self._max_requests:
+            raise Refusal(429, f"the queue is full, with {self._requests} open requests", code="queue_full")
+        self._requests += 1
+        try:
+            yield count
+        finally:
+            self._requests -= 1
+            self._bytes -= size
+
+    def _check(self, size: int, more: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise Refusal(413, f"the request is larger than {format_size(MAX_BODY_BYTES)}")
+        if self._bytes + more > MAX_OPEN_BYTES:
+            raise Refusal(429, f"open requests already hold {format_size(self._bytes)}", code="queue_full")
+
+
+async def in_time(part: Awaitable[T]) -> T:
+    """The next part of a request's body."""
+    try:
+        async with asyncio.timeout(UNSENT_SECONDS):
+            return await part
+    except TimeoutError:
+        raise Refusal(408, "the rest of the request did not arrive") from None
