@@ -12,8 +12,8 @@ import zmq
 from hotseat_engine.core.batch import Sampling
 from hotseat_engine.core.grammar import read_vocabulary
 from hotseat_engine.core.messages import Generate, Load, Resize, Stepped, ToFront
+from hotseat_engine.front.channel import new_address
 from hotseat_engine.front.prepare import prepare
-from hotseat_engine.front.process import new_address
 from hotseat_engine.options import Options, add_flags
 from hotseat_engine.worker.loop import Loop
 from hotseat_engine.worker.peers import ALONE
