@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 from tests.models import write_tiny_model
+from tests.sabotage import Sabotage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -23,3 +24,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def saboteur(tmp_path_factory):
+    return Sabotage(tmp_path_factory.mktemp("sabotage"))

@@ -67,6 +67,13 @@ def anonymous_memory(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024
 
 
+def total(metrics, name, **labels):
+    """The sum of the samples with this name and these labels. It is polled, so it parses no others."""
+    lines = [line for line in metrics.splitlines() if line.startswith((f"{name}{{", f"{name} "))]
+    samples = [each for family in text_string_to_metric_families("\n".join(lines)) for each in family.samples]
+    return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+
 @dataclass
 class Server:
     process: subprocess.Popen
@@ -76,7 +83,11 @@ class Server:
     @property
     def api(self):
         """It never retries, so that a lost request fails the test."""
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+        # There is no TLS here, and loading certificates would take 50 ms each time.
+        http = openai.DefaultHttpxClient(verify=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120, http_client=http
+        )
 
     def http(self, path, body=None, **headers):
         """The status and the text. A body is posted as JSON, or as it is if it is bytes."""
@@ -90,9 +101,8 @@ class Server:
             with error:
                 return error.code, error.read().decode()
 
-    def metric(self, name):
-        families = text_string_to_metric_families(self.http("/metrics")[1])
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+    def metric(self, name, **labels):
+        return total(self.http("/metrics")[1], name, **labels)
 
     def descendants(self, word=""):
         """Those with this word in their command line."""

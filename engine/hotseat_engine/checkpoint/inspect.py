@@ -1,6 +1,5 @@
 """Reads a model's config and safetensors headers, and refuses by name what the engine cannot run."""
 
-import copy
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
-from transformers import AutoConfig
 
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.hub import Hub, cached
+from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.source import Source, TensorHeader
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors, few
 from hotseat_engine.errors import Unservable
@@ -204,8 +203,7 @@ def _spec(
             "Use its bfloat16, float16 or float32 release.",
         )
     try:
-        # By type and not from the folder, so that a model's own Python code never runs.
-        return families[kind](AutoConfig.for_model(**copy.deepcopy(config)), given)
+        return families[kind](config_of(config), given)
     except Unservable as error:
         raise Unservable(error.problem.reason, f"model {source.name}: {error}") from error
     except Exception as error:

@@ -1,36 +1,24 @@
-"""One worker process and the ZMQ socket to it."""
+"""One worker process, from its start until it has been reaped."""
 
 import asyncio
 import contextlib
 import os
-import secrets
 import signal
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
-import zmq
-import zmq.asyncio
-
 from hotseat_engine.contract import Problem
-from hotseat_engine.core.messages import ToFront, ToWorker
+from hotseat_engine.front.channel import Channel
 from hotseat_engine.front.spawner import Spawner
 
 KILLED = "WorkerKilled"
 
-_decoder: msgspec.msgpack.Decoder[ToFront] = msgspec.msgpack.Decoder(ToFront)
-
-
-def new_address() -> str:
-    """An abstract address leaves no file behind. It has no permissions either, so filter its socket."""
-    return f"ipc://@hotseat-{secrets.token_hex(12)}"
-
 
 class WorkerProcess:
-    def __init__(self, pid: int, socket: zmq.asyncio.Socket) -> None:
+    def __init__(self, pid: int, channel: Channel) -> None:
         self._pid = pid
-        self._socket = socket
+        self.channel = channel
         # Its status, once it has been reaped. A pool's threads could all be waiting for other ranks.
         reaper = ThreadPoolExecutor(1)
         self.ended = asyncio.wrap_future(reaper.submit(_reap, pid))
@@ -40,24 +28,13 @@ class WorkerProcess:
     @contextlib.asynccontextmanager
     async def running(cls, spawner: Spawner) -> AsyncIterator["WorkerProcess"]:
         """On the way out the worker is killed and reaped, so its memory is known to be free."""
-        address = new_address()
-        with zmq.asyncio.Context.instance().socket(zmq.PAIR) as socket:
-            socket.hwm = socket.linger = 0
-            socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
-            socket.bind(address)
-            worker = cls(await spawner.spawn(address), socket)
+        with contextlib.closing(Channel()) as channel:
+            worker = cls(await spawner.spawn(channel.address), channel)
             try:
                 yield worker
             finally:
                 worker.kill()
                 await asyncio.shield(worker.ended)
-
-    def send(self, order: ToWorker) -> None:
-        # Queued in order until the worker has connected.
-        self._socket.send(msgspec.msgpack.encode(order))
-
-    async def receive(self) -> ToFront:
-        return _decoder.decode(await self._socket.recv())
 
     def kill(self) -> None:
         if not self.ended.done():

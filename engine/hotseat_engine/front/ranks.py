@@ -31,7 +31,7 @@ class Ranks:
             yield ranks
 
     def send(self, order: ToWorker) -> None:
-        self.workers[0].send(order)
+        self.workers[0].channel.send(order)
 
     def kill(self, fault: Problem | None, culprit: int | None = None) -> None:
         """The first cause counts, and a death that has already happened goes before it."""

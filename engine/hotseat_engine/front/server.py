@@ -14,7 +14,6 @@ import uvicorn
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.app import application
-from hotseat_engine.front.control import control_port
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.options import Options
 from hotseat_shared.host import allow_many_connections
@@ -65,6 +64,9 @@ async def _run(replica: Replica) -> int:
     status = 0
     async with contextlib.AsyncExitStack() as stack:
         if options.control_port is not None:
+            # Here, so that an engine run alone does not import aiohttp.
+            from hotseat_engine.front.control import control_port
+
             await stack.enter_async_context(
                 control_port(replica, _listen(options.host, options.control_port))
             )

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,12 +22,13 @@ from hotseat_engine.core.messages import (
     Shelved,
     Stats,
     Stepped,
+    ToFront,
 )
 from hotseat_engine.core.pulse import Pulse, read_pulse, write_pulse
 from hotseat_engine.core.setup import Setup
+from hotseat_engine.front.channel import new_address
 from hotseat_engine.front.journal import Journal
 from hotseat_engine.front.metrics import Metrics
-from hotseat_engine.front.process import new_address
 from hotseat_engine.front.ranks import Ranks
 from hotseat_engine.front.restarts import Restarts
 from hotseat_engine.front.spawner import Spawner
@@ -147,8 +149,9 @@ class Supervisor:
                 attending = [tasks.create_task(self._watch(ranks))]
                 for setup, worker in zip(self._setups, ranks.workers, strict=True):
                     known = replace(setup, footprint=self.footprint, checksum=self._checksum)
-                    worker.send(Load(known, self._pulse_fd, self._rendezvous_fd, relay))
-                    attending.append(tasks.create_task(self._listen(ranks, setup.rank)))
+                    worker.channel.send(Load(known, self._pulse_fd, self._rendezvous_fd, relay))
+                    hear = partial(self._hear, ranks, setup.rank)
+                    attending.append(tasks.create_task(worker.channel.listen(hear)))
                 self._changed()
                 await ranks.lose_one()
                 for task in attending:
@@ -195,33 +198,32 @@ class Supervisor:
         log.warning("%s", self._speculation_off.message)
         self._setups = [replace(setup, speculation=None) for setup in self._setups]
 
-    async def _listen(self, ranks: Ranks, rank: int) -> None:
+    def _hear(self, ranks: Ranks, rank: int, message: ToFront) -> None:
         """Ranks other than 0 say nothing but their last words."""
-        while True:
-            match await ranks.workers[rank].receive():
-                case Stepped() as step:
-                    self._stepped(step)
-                    continue
-                case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
-                    needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
-                    ranks.kill(
-                        Problem("DoesNotFit", f"as measured it needs {needs} of {has}. Lower maxModelLen."),
-                        rank,
-                    )
-                case Loaded(footprint, problem, checksum):
-                    self.footprint, self._fallback, self._checksum = footprint, problem, checksum
-                    self._loading = False
-                    self._filling = footprint.minimum
-                    self._journal.connect(ranks.send)
-                    self._resize(ranks, self._grant)
-                case Resized(grant, problem, copy_rate):
-                    self.copy_rate = copy_rate
-                    self._resized(grant, problem)
-                case Shelved(problem):
-                    self._note_shelved(problem)
-                case Failing(problem):
-                    ranks.kill(problem, rank)
-            self._changed()
+        match message:
+            case Stepped() as step:
+                self._stepped(step)
+                return
+            case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
+                needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
+                ranks.kill(
+                    Problem("DoesNotFit", f"as measured it needs {needs} of {has}. Lower maxModelLen."),
+                    rank,
+                )
+            case Loaded(footprint, problem, checksum):
+                self.footprint, self._fallback, self._checksum = footprint, problem, checksum
+                self._loading = False
+                self._filling = footprint.minimum
+                self._journal.connect(ranks.send)
+                self._resize(ranks, self._grant)
+            case Resized(grant, problem, copy_rate):
+                self.copy_rate = copy_rate
+                self._resized(grant, problem)
+            case Shelved(problem):
+                self._note_shelved(problem)
+            case Failing(problem):
+                ranks.kill(problem, rank)
+        self._changed()
 
     def _stepped(self, step: Stepped) -> None:
         """Most steps change nothing that anyone waits for, and then nobody is told."""

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer
 
+from hotseat_engine.checkpoint.pretrained import tokenizer_in
 from hotseat_engine.errors import Unservable
 from hotseat_shared.refusal import Refusal
 
@@ -25,7 +25,7 @@ class Tokenizer:
     def __init__(self, folder: Path, template: str | None = None) -> None:
         """`template` replaces the model's own chat template."""
         try:
-            self._pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._pretrained = tokenizer_in(folder)
             self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
         except Exception as error:
             raise Unservable(

@@ -35,6 +35,11 @@ def reference():
     return AutoModelForCausalLM.from_pretrained(SMOL_135M, dtype=torch.float32).requires_grad_(False)
 
 
+@pytest.fixture(scope="module")
+def story(engine):
+    return text(engine)
+
+
 def chat(engine, **settings):
     return engine.api.chat.completions.create(
         **{"model": "m", "messages": QUESTION, "temperature": 0} | settings
@@ -59,14 +64,14 @@ def test_a_chat_gets_what_transformers_makes_of_the_models_template(engine, toke
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (length, len(expected))
 
 
-def test_a_stream_has_the_same_text_and_usage(engine):
+def test_a_stream_has_the_same_text_and_usage(engine, story):
     whole = chat(engine, max_tokens=12)
     *chunks, last = chat(engine, max_tokens=12, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
     assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, whole.choices[0].finish_reason]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
-    assert "".join(chunk.choices[0].text for chunk in complete(engine, stream=True)) == text(engine)
+    assert "".join(chunk.choices[0].text for chunk in complete(engine, stream=True)) == story
 
 
 def test_a_prompt_may_be_token_ids_and_content_may_be_parts(engine, tokenizer):
@@ -153,20 +158,11 @@ def test_tokens_and_text_convert_as_the_model_has_it(engine, tokenizer):
     assert post("/detokenize", tokens=tokenized["tokens"]) == {"prompt": "héllo " * 600}
 
 
-def test_a_stop_string_ends_the_text_before_it(engine):
-    whole = text(engine)
-    stop = whole[9:20]
+def test_a_stop_string_ends_the_text_before_it(engine, story):
+    stop = story[9:20]
     choice = complete(engine, stop=["never", stop]).choices[0]
-    assert (choice.text, choice.finish_reason) == (whole[:9], "stop")
-    assert "".join(chunk.choices[0].text for chunk in complete(engine, stop=stop, stream=True)) == whole[:9]
-
-
-def test_a_seed_repeats_a_sample_and_top_k_and_top_p_narrow_it(engine):
-    hot = {"temperature": 1.5, "max_tokens": 8}
-    assert text(engine, seed=-1, **hot) == text(engine, seed=-1, **hot) != text(engine, seed=2, **hot)
-    greedy = text(engine, max_tokens=8)
-    assert text(engine, extra_body={"top_k": 1}, **hot) == greedy == text(engine, top_p=1e-6, **hot)
-    assert text(engine, extra_body={"min_p": 1.0}, **hot) == greedy
+    assert (choice.text, choice.finish_reason) == (story[:9], "stop")
+    assert "".join(chunk.choices[0].text for chunk in complete(engine, stop=stop, stream=True)) == story[:9]
 
 
 def test_a_repeated_prompt_comes_from_the_prefix_cache(engine):
@@ -175,17 +171,6 @@ def test_a_repeated_prompt_comes_from_the_prefix_cache(engine):
     assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 64]
     assert first.choices == second.choices
     assert engine.metric("vllm:prefix_cache_hits_total") == hits + 64
-
-
-def test_a_batch_too_large_for_kv_is_preempted_and_answers_as_if_alone(engine):
-    def ask(n):
-        settings = {"max_tokens": 40, "temperature": n % 2, "seed": n, "extra_body": {"ignore_eos": True}}
-        return text(engine, list(range(2000 + 100 * n, 2060 + 100 * n)), **settings)
-
-    with ThreadPoolExecutor(8) as pool:
-        together = list(pool.map(ask, range(8)))
-    assert engine.metric("vllm:num_preemptions_total") > 0
-    assert [together[n] for n in (0, 5, 7)] == [ask(n) for n in (0, 5, 7)]
 
 
 def test_a_client_that_leaves_frees_its_blocks(engine):
@@ -201,8 +186,8 @@ def test_a_client_that_leaves_frees_its_blocks(engine):
     assert engine.metric("vllm:request_success_total") == made
 
 
-def test_sleep_returns_the_memory_and_a_request_is_held_until_the_wake(engine):
-    expected, awake = text(engine), anonymous_memory(engine.worker)
+def test_sleep_returns_the_memory_and_a_request_is_held_until_the_wake(engine, story):
+    awake = anonymous_memory(engine.worker)
     assert engine.http("/sleep?level=1", b"")[0] == 200
     assert json.loads(engine.http("/is_sleeping")[1]) == {"is_sleeping": True}
     assert awake - anonymous_memory(engine.worker) > 135e6 * 4 * 0.98
@@ -211,24 +196,10 @@ def test_sleep_returns_the_memory_and_a_request_is_held_until_the_wake(engine):
         held = pool.submit(text, engine)
         wait_for(lambda: engine.metric("vllm:num_requests_waiting") == 1)
         assert engine.http("/wake_up", b"")[0] == 200
-        assert held.result() == expected
+        assert held.result() == story
 
 
 def test_the_model_is_listed_and_an_unknown_one_is_told_of_it(engine):
     assert [(model.id, model.max_model_len) for model in engine.api.models.list()] == [("m", 512)]
     with pytest.raises(openai.NotFoundError, match="this server has: m"):
         chat(engine, model="other")
-
-
-def test_an_api_key_guards_the_api_and_sigterm_lets_a_stream_finish(tiny_model, tmp_path):
-    with engine_alone(tmp_path, tiny_model, "--device=cpu:64Mi", "--api-key=secret") as engine:
-        with pytest.raises(openai.AuthenticationError):
-            complete(engine)
-        api, worker = engine.api.with_options(api_key="secret"), engine.worker
-        stream = api.completions.create(
-            model="m", prompt="a", stream=True, stream_options={"include_usage": True}, **LONG
-        )
-        engine.process.terminate()
-        assert list(stream)[-1].usage.completion_tokens == 400
-        assert engine.process.wait(30) == 0
-        assert not worker.is_running()

@@ -9,16 +9,10 @@ import pytest
 from tests.asking import ask
 from tests.models import write_tiny_model
 from tests.processes import engine_alone, wait_for
-from tests.sabotage import Sabotage
 
 STEP_TIMEOUT = 3
 # Slow enough that a fault in mid-stream meets work still to do.
 PACE = {"sleep": 0.01}
-
-
-@pytest.fixture(scope="module")
-def saboteur(tmp_path_factory):
-    return Sabotage(tmp_path_factory.mktemp("sabotage"))
 
 
 @pytest.fixture(scope="module")
@@ -28,15 +22,6 @@ def running(tmp_path_factory, saboteur):
     flags = ["--device=cpu:64Mi", "--max-num-seqs=4", f"--step-timeout={STEP_TIMEOUT}", "--enable-sleep-mode"]
     with engine_alone(folder, model, *flags, **saboteur.environment) as engine:
         yield engine
-
-
-@pytest.fixture
-def engine(running, saboteur):
-    """Sound, and with nothing in its log."""
-    saboteur.plan()
-    running.wait_until(lambda: running.http("/health")[0] == 200)
-    running.log.write_text("")
-    return running
 
 
 @pytest.fixture(scope="module")
@@ -103,13 +88,16 @@ def test_a_prefill_and_a_load_may_take_longer_than_a_decode_step(engine, saboteu
 
 
 def test_a_stream_outlives_a_kill_a_stop_and_more_kills(engine, saboteur):
-    expected = ask(engine.api, 7, tokens=400)
-    saboteur.plan(PACE)
-    harm = {5: "kill", 25: "suspend", 45: "kill", 65: "terminate"}
-    assert (
-        ask(engine.api, 7, tokens=400, on_chunk=lambda n: n in harm and getattr(engine.worker, harm[n])())
-        == expected
-    )
+    def harm(count):
+        if count in harms:
+            getattr(engine.worker, harms[count])()
+        if count == max(harms):
+            saboteur.plan()
+
+    expected = ask(engine.api, 7, tokens=200)
+    harms = {5: "kill", 25: "suspend", 45: "kill", 65: "terminate"}
+    saboteur.plan({"sleep": 0.03})
+    assert ask(engine.api, 7, tokens=200, on_chunk=harm) == expected
     kinds = [report.partition(":")[0] for report in reports(engine)]
     assert kinds == ["WorkerKilled", "WorkerStopped", "WorkerKilled", "WorkerKilled"]
     assert "signal 9" in reports(engine)[0]

@@ -8,23 +8,16 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from hotseat_engine.contract import State
 from tests.engine.front.controlled import OVERHEAD, MiB, dialled, started
 from tests.models import write_tiny_model
 from tests.processes import anonymous_memory
-from tests.sabotage import Sabotage
 
 PROMPT, TOKENS = 900, 60
 # What one request takes: its last token is never an input.
 WORK = PROMPT + TOKENS - 1
 level_1_only = pytest.mark.parametrize("running", [1], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def saboteur(tmp_path_factory):
-    return Sabotage(tmp_path_factory.mktemp("sabotage"))
 
 
 @pytest.fixture(scope="module", params=[1, 2])
@@ -37,10 +30,17 @@ def running(request, tmp_path_factory, saboteur):
         yield server_and_url
 
 
+@pytest.fixture(scope="module")
+def undisturbed():
+    """By seed, what a new worker with room to spare has answered. Both engines have the same model."""
+    return {}
+
+
 class Client:
-    def __init__(self, engine, api, saboteur):
+    def __init__(self, engine, api, saboteur, undisturbed):
         self.engine, self.sizes = engine, engine.report.footprint
-        self._api, self._saboteur = api, saboteur
+        self.count = engine.server.metric
+        self._api, self._saboteur, self._undisturbed = api, saboteur, undisturbed
 
     async def ask(self, seed, tokens=TOKENS, length=PROMPT):
         prompt = random.Random(seed).choices(range(256), k=length)
@@ -67,18 +67,16 @@ class Client:
 
     async def restart(self, grant):
         """A new worker has no cache."""
-        await self.engine.grant(0)
+        if self.engine.report.loaded:
+            await self.engine.grant(0)
         await self.engine.offer(grant)
         await self.ask(0, 1, 1)
 
     async def undisturbed(self, seeds):
-        await self.restart(self.sizes.maximum)
-        return await self.texts(seeds)
-
-    def count(self, name, **labels):
-        families = text_string_to_metric_families(self.engine.server.http("/metrics")[1])
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        if unknown := [seed for seed in seeds if seed not in self._undisturbed]:
+            await self.restart(self.sizes.maximum)
+            self._undisturbed.update(zip(unknown, await self.texts(unknown), strict=True))
+        return [self._undisturbed[seed] for seed in seeds]
 
     def counter(self, name, **labels):
         """Counts from now on."""
@@ -87,14 +85,13 @@ class Client:
 
 
 @pytest.fixture
-async def client(running, saboteur):
+async def client(running, saboteur, undisturbed):
     server, _ = running
     async with (
         dialled(*running) as engine,
         openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as api,
     ):
-        client = Client(engine, api, saboteur)
-        await engine.grant(client.sizes.minimum)
+        client = Client(engine, api, saboteur, undisturbed)
         await client.restart(client.sizes.minimum)
         yield client
 

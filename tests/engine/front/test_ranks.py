@@ -15,7 +15,6 @@ from tests.asking import ask, at_once
 from tests.engine.references import save_tiny
 from tests.engine.worker.inprocess import worker_of
 from tests.processes import engine_alone, gone, wait_for
-from tests.sabotage import Sabotage
 
 RANKS, MEMORY, STEP_TIMEOUT = 4, 64 * 2**20, 4
 SCHEMA = {
@@ -34,11 +33,6 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def saboteur(folder):
-    return Sabotage(folder)
-
-
-@pytest.fixture(scope="module")
 def running(folder, saboteur):
     flags = [f"-tp={RANKS}", "--enable-expert-parallel", f"--device=cpu:{MEMORY}", "--enable-sleep-mode"]
     flags += [f"--step-timeout={STEP_TIMEOUT}", "--kv-offloading-size=0.01", "--wake-timeout=1"]
@@ -47,14 +41,6 @@ def running(folder, saboteur):
         processes = engine.descendants()
         engine.process.kill()
         wait_for(lambda: gone(processes))
-
-
-@pytest.fixture
-def engine(running, saboteur):
-    saboteur.plan()
-    running.wait_until(lambda: running.http("/health")[0] == 200)
-    running.log.write_text("")
-    return running
 
 
 @pytest.fixture(scope="module")

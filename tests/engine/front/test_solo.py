@@ -14,7 +14,6 @@ import pytest
 from tests.asking import ask
 from tests.models import write_tiny_model
 from tests.processes import BIN, Server, free_port, serving, wait_for
-from tests.sabotage import Sabotage
 
 ROUNDS = 100
 # Each model has 12Mi of weights.
@@ -31,11 +30,6 @@ def folder(tmp_path_factory):
     (folder / "models--org--a" / "refs").mkdir()
     (folder / "models--org--a" / "refs" / "main").write_text("abc123")
     return folder
-
-
-@pytest.fixture(scope="module")
-def saboteur(folder):
-    return Sabotage(folder)
 
 
 @pytest.fixture(scope="module")

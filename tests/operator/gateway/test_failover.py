@@ -1,23 +1,20 @@
 """The gateway carries a request past the end of its engine, on another replica or on the replacement."""
 
+import asyncio
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import yaml
 
 from tests.asking import ask
+from tests.crowd import crowd
 from tests.operator.resources import manifest
 from tests.processes import serving, wait_for, workers_of
-from tests.sabotage import Sabotage
 
 PACE = {"sleep": 0.01}
-
-
-@pytest.fixture(scope="module")
-def saboteur(tmp_path_factory):
-    return Sabotage(tmp_path_factory.mktemp("sabotage"))
 
 
 @pytest.fixture(scope="module")
@@ -154,6 +151,23 @@ def test_a_stream_whose_tokens_have_no_text_is_kept_alive(up, saboteur):
     saboteur.plan({"sleep": 0.5})
     unseen = {"prompt": "a", "logit_bias": {256: 100}, "ignore_eos": True, "max_tokens": 11, "stream": True}
     assert engine.http("/v1/completions", unseen)[1].startswith(": waiting")
+
+
+async def test_1000_streams_are_open_at_once_and_each_gets_its_own_answer(up):
+    def all_are_open():
+        return sum(each["requests"] for each in replicas(up)) == 1000
+
+    prompts, workers = [f"Question {number}" for number in range(8)], up.workers
+    expected = [each.text for each in await crowd(up.url, prompts, 4)]
+    assert len(set(expected)) > 1
+    for worker in workers:
+        worker.suspend()
+    answers = asyncio.create_task(crowd(up.url, prompts * 125, 4))
+    await asyncio.to_thread(wait_for, all_are_open)
+    assert up.metric("hotseat_gateway_open_requests") == 1000
+    for worker in filter(psutil.Process.is_running, workers):
+        worker.resume()
+    assert [each.text for each in await answers] == expected * 125
 
 
 def test_a_body_that_cannot_be_decoded_is_a_400(up):

@@ -6,13 +6,13 @@ import logging
 import re
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from hotseat_operator.cli.main import app
 from hotseat_shared import events
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.test_keys import keyed
+from tests.processes import total
 
 
 @pytest.fixture
@@ -75,11 +75,7 @@ async def test_the_client_and_the_replica_get_the_same_id(given, kept):
 
 async def test_a_request_is_open_until_it_ends_and_then_counts_by_how_it_did(monkeypatch):
     async def metric(name, **labels):
-        families = text_string_to_metric_families((await fleet.call("/metrics"))[1])
-        samples = (
-            each for family in families for each in family.samples if labels.items() <= each.labels.items()
-        )
-        return sum(each.value for each in samples if each.name == f"hotseat_gateway_{name}")
+        return total((await fleet.call("/metrics"))[1], f"hotseat_gateway_{name}", **labels)
 
     async def until_open(count):
         while await metric("open_requests") != count:

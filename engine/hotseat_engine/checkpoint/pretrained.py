@@ -1,0 +1,26 @@
+"""All that the engine takes from transformers: a model's config, and its tokenizer with the chat template.
+
+Neither runs a model's own Python code.
+"""
+
+import copy
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+# That package's `__init__` reads the source of every model again, to offer names that `transformers` itself
+# has already. This takes a sixth of a front's start. Its modules import as well from an empty package.
+if not transformers.is_torch_available() and (_spec := importlib.util.find_spec("transformers.models")):
+    sys.modules.setdefault(_spec.name, importlib.util.module_from_spec(_spec))
+
+
+def config_of(fields: dict[str, Any]) -> Any:
+    """With the defaults of its `model_type`."""
+    return transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+
+
+def tokenizer_in(folder: Path) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
