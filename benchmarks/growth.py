@@ -1,7 +1,8 @@
 """How time and memory grow with ten times the prompt, the queue or the open streams; and a token's cost.
 
 Every request is a stream through the gateway. Memory is how far a process's resident peak has risen since it
-was warmed up. Each answer of a crowd must be what its prompt gets in a small batch.
+was warmed up. A crowd has all arrived before the worker begins, and each answer must be what its prompt gets
+in a small batch.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks.tiny import tiny
-from tests.crowd import crowd
+from tests.crowd import crowd, held_crowd
 
 PROMPTS = [f"Question {number}" for number in range(8)]
 # About a GPU's, so that each token is written by itself.
@@ -27,10 +28,10 @@ def peak_bytes(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def measured(up, batches, tokens):
+def measured(up, work):
     """The answers, the seconds that passed, and each process's CPU seconds."""
     before, began = list(map(cpu_seconds, up.processes.values())), time.monotonic()
-    answers = [each for prompts in batches for each in asyncio.run(crowd(up.gateway.url, prompts, tokens))]
+    answers = asyncio.run(work)
     used = [cpu_seconds(each) - start for each, start in zip(up.processes.values(), before, strict=True)]
     return answers, max(each.ended for each in answers) - began, used
 
@@ -51,12 +52,16 @@ def show(up, name, seconds, used, resident):
     print(f"| {name} | {seconds:.2f} s |", *cells, flush=True)
 
 
+async def in_turn(up, prompts):
+    return [each for text in prompts for each in await crowd(up.gateway.url, [text], 4)]
+
+
 def prompt():
     with tiny(length=16384, batch=8) as up:
         _, resident = warm_up(up, 4)
         for length in (1600, 16000):
             texts = ["".join(random.Random(length + seed).choices("abcdef ", k=length)) for seed in range(3)]
-            _, seconds, used = measured(up, [[text] for text in texts], 4)
+            _, seconds, used = measured(up, in_turn(up, texts))
             show(up, f"3 prompts of {length:,} tokens, in turn", seconds, used, resident)
 
 
@@ -64,7 +69,7 @@ def crowds(name, sizes, *, batch, tokens, together):
     with tiny(length=256, batch=batch) as up:
         expected, resident = warm_up(up, tokens)
         for size in sizes:
-            answers, seconds, used = measured(up, [(PROMPTS * size)[:size]], tokens)
+            answers, seconds, used = measured(up, held_crowd(up.gateway, (PROMPTS * size)[:size], tokens))
             assert [each.text for each in answers] == (expected * size)[:size], "an answer is wrong"
             if together:
                 last_began, first_ended = (
@@ -76,11 +81,11 @@ def crowds(name, sizes, *, batch, tokens, together):
 
 
 def queue():
-    crowds("A queue of {:,}, in batches of 8", (300, 3000), batch=8, tokens=4, together=False)
+    crowds("A queue of {:,}, in batches of 8", (200, 2000), batch=8, tokens=4, together=False)
 
 
 def streams():
-    crowds("{:,} open streams of 200 tokens", (100, 1000), batch=1000, tokens=200, together=True)
+    crowds("{:,} open streams of 100 tokens", (100, 1000), batch=1000, tokens=100, together=True)
 
 
 def token():
@@ -89,7 +94,7 @@ def token():
         warm_up(up, 4)
         up.saboteur.plan({"sleep": STEP_SECONDS})
         for size in (1, 16, 128):
-            _, seconds, used = measured(up, [(PROMPTS * size)[:size]], tokens := 300)
+            _, seconds, used = measured(up, crowd(up.gateway.url, (PROMPTS * size)[:size], tokens := 300))
             cells = [f"{1e6 * cpu / (size * tokens):.0f} µs |" for cpu in used[:2]]
             print(f"| {size} | {size * tokens / seconds:,.0f} |", *cells, flush=True)
 

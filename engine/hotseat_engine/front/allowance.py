@@ -13,11 +13,11 @@ _WAITING_SECONDS, _GROWING_SECONDS = 0.01, 1.0
 
 class Allowance:
     def __init__(
-        self, share: Shares, largest: int, supervisor: Supervisor, changed: Callable[[], None]
+        self, shares: Shares, largest: int, supervisor: Supervisor, changed: Callable[[], None]
     ) -> None:
         self.grant = 0
         self.goal = State.AWAKE
-        self._share = share
+        self._shares = shares
         self._largest = largest
         self._supervisor = supervisor
         self._changed = changed
@@ -49,16 +49,16 @@ class Allowance:
 
     def settle(self) -> None:
         """Called at every change, so it touches a file only when something has to change."""
-        share, (least, most) = self._share, self._wanted()
+        shares, (least, most) = self._shares, self._wanted()
         self.grant = min(self.grant, most)
         if least and self.grant < most and not self._retry:
-            self._shortage = share.grow(least, most)
+            self._shortage = shares.grow(least, most)
             if not self._shortage:
-                self.grant = min(share.booking, most)
+                self.grant = min(shares.booking, most)
         if self.grant >= least:
             self._shortage = None
         # A first load may measure more than it booked. Neighbours must know, whether or not that fits.
-        booked = share.set(max(self.grant, self._supervisor.held))
+        booked = shares.set(max(self.grant, self._supervisor.held))
         waiting = self.lack is not None or not booked
         if (waiting or (least and self.grant < most)) and not self._retry:
             pause = _WAITING_SECONDS if waiting else _GROWING_SECONDS

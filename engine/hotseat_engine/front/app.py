@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES
 from hotseat_engine.front.limits import Limited
+from hotseat_engine.front.openai.openapi import with_bodies
 from hotseat_engine.front.openai.routes import openai_routes
-from hotseat_engine.front.openai.spec import with_bodies
 from hotseat_engine.front.refused import refused
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.request_ids import RequestIds

@@ -26,7 +26,7 @@ class Device:
     # Engines that run alone and have the same label share the device.
     label: str
 
-    def share(self, utilization: float | None) -> int:
+    def most(self, utilization: float | None) -> int:
         """The most that an engine takes when it runs alone. A CPU device's size is a budget already."""
         return int(self.memory * (utilization or (_GPU_UTILIZATION if self.kind == "cuda" else 1)))
 
@@ -89,4 +89,4 @@ def _cpus(names: list[str]) -> list[Device]:
 def room(devices: list[Device], utilization: float | None) -> int:
     """The most that each rank may take."""
     labels = [device.label for device in devices]
-    return min(device.share(utilization) // labels.count(device.label) for device in devices)
+    return min(device.most(utilization) // labels.count(device.label) for device in devices)

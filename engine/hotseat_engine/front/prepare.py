@@ -17,7 +17,7 @@ from hotseat_engine.front.device import Device, find_devices, room
 from hotseat_engine.front.openai.defaults import defaults_of
 from hotseat_engine.front.openai.dialect import Dialect
 from hotseat_engine.front.openai.shapes import Defaults
-from hotseat_engine.front.text import Tokenizer
+from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.options import Options
 from hotseat_engine.sizing import batch_tokens, checkpoint_of, fitted, model_size
 from hotseat_shared.sizes import format_size

@@ -87,20 +87,20 @@ class Replica:
         """Runs until cancelled. Alone, it raises `Unservable` for a model that cannot start."""
         prepared = await self._prepare()
         self.prepared, self._unprepared, self._progress = prepared, None, ""
-        share = None if self.managed else self._state_dir.shares(prepared, self.options)
+        shares = None if self.managed else self._state_dir.shares(prepared, self.options)
         self._supervisor = supervisor = Supervisor(
             prepared.setups,
             self.journal,
             self.metrics,
-            inherited=[*self._inherited, *(share.descriptors if share else [])],
+            inherited=[*self._inherited, *(shares.descriptors if shares else [])],
             step_timeout=self.options.step_timeout,
             changed=self._changed,
         )
-        if share:
-            allowance = Allowance(share, prepared.setup.largest_grant, supervisor, self._changed)
+        if shares:
+            allowance = Allowance(shares, prepared.setup.largest_grant, supervisor, self._changed)
             self.solo = Solo(self.options, allowance, supervisor, self.journal, self.until)
         self._changed()
-        with share or contextlib.nullcontext():
+        with shares or contextlib.nullcontext():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(supervisor.run())
                 tasks.create_task(self._review_requests())

@@ -18,7 +18,7 @@ _WAKE_RATE, _LOAD_RATE = 50e6, 10e6
 _LOAD_TIMEOUTS = 30
 
 
-def allowance(pulse: Pulse, setup: Setup, step_timeout: float, last_step: float) -> float:
+def time_allowed(pulse: Pulse, setup: Setup, step_timeout: float, last_step: float) -> float:
     """The seconds for which a running worker may do this without a beat."""
     weights = setup.footprint.weights
     if pulse.doing == "loading":
@@ -48,6 +48,6 @@ async def until_stuck(
             last, silent = pulse or last, 0.0
             continue
         silent += passed
-        if not stopped and silent >= allowance(pulse, setup, step_timeout, last_step):
+        if not stopped and silent >= time_allowed(pulse, setup, step_timeout, last_step):
             message = f"the worker made no progress for {silent:.0f} s"
             return Problem("WorkerStuck", message, transient=True), None if setup.ranks > 1 else 0

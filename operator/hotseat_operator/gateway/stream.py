@@ -4,15 +4,12 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import aiohttp
-import msgspec
 from aiohttp import web
 
-from hotseat_engine.contract import MARK, Mark, Origin, Progress, Resume
+from hotseat_engine.contract import Mark, Origin, Progress, Resume
 from hotseat_operator.gateway.record import CLIENT_GONE, RECORD
+from hotseat_operator.gateway.runs import Runs
 from hotseat_shared.events import HEADERS, EventWriter
-
-_MARKED = b"\n\n" + MARK
-_marks = msgspec.json.Decoder(Mark)
 
 
 class _ClientGone(Exception):
@@ -54,7 +51,7 @@ class Stream:
 
         Raises `aiohttp.ClientError` if the replica is lost. Events after its last mark are then never sent.
         """
-        runs = _Runs()
+        runs = Runs()
         while data := await answer.content.readany():
             passed, last, error = [], False, None
             for events, mark in runs.completed_by(data):
@@ -86,22 +83,3 @@ class Stream:
         if not self.response.prepared:
             await self.response.prepare(self._request)
         await self.response.write(events)
-
-
-class _Runs:
-    """Cuts a replica's stream, in whatever pieces it arrives, into runs of events, each with its mark."""
-
-    def __init__(self) -> None:
-        self._rest = bytearray()
-        self._searched = 0
-
-    def completed_by(self, data: bytes) -> list[tuple[bytearray, Mark]]:
-        rest, runs, start = self._rest, [], 0
-        rest += data
-        while (at := rest.find(_MARKED, self._searched)) >= 0 and (end := rest.find(b"\n\n", at + 2)) >= 0:
-            runs.append((rest[start : at + 2], _marks.decode(rest[at + len(_MARKED) : end])))
-            start = self._searched = end + 2
-        # One event may be megabytes, which are not searched again.
-        self._searched = (at if at >= 0 else max(len(rest) - len(_MARKED), start)) - start
-        del rest[:start]
-        return runs

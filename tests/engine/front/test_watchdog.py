@@ -1,5 +1,5 @@
 from hotseat_engine.core.pulse import BEAT_SECONDS, Pulse
-from hotseat_engine.front.watchdog import allowance
+from hotseat_engine.front.watchdog import time_allowed
 from hotseat_engine.options import STEP_TIMEOUT
 from tests.engine.tiny import tiny_setup
 
@@ -8,7 +8,7 @@ def test_the_deadline_fits_the_step_and_by_default_catches_a_decode_within_30_se
     setup = tiny_setup(tmp_path)
 
     def seconds(doing, prefill=0, last_step=0.7):
-        return allowance(Pulse(1, doing, [1], prefill), setup, STEP_TIMEOUT, last_step)
+        return time_allowed(Pulse(1, doing, [1], prefill), setup, STEP_TIMEOUT, last_step)
 
     assert seconds("stepping") + 2 * BEAT_SECONDS < 30
     assert (

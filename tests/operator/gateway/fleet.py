@@ -73,9 +73,9 @@ class Fleet:
 
 
 @contextlib.asynccontextmanager
-async def running(keys=None):
+async def running(keys=None, answer=_answer):
     app = web.Application()
-    app.router.add_post("/{namespace}/{name}/{path:.*}", _answer)
+    app.router.add_post("/{namespace}/{name}/{path:.*}", answer)
     async with TestServer(app, access_log=None) as replicas:
         fleet = Fleet(f"http://127.0.0.1:{replicas.port}")
         async with gateway(

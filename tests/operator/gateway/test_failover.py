@@ -1,16 +1,14 @@
 """The gateway carries a request past the end of its engine, on another replica or on the replacement."""
 
-import asyncio
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import yaml
 
 from tests.asking import ask
-from tests.crowd import crowd
+from tests.crowd import crowd, held_crowd
 from tests.operator.resources import manifest
 from tests.processes import serving, wait_for, workers_of
 
@@ -154,20 +152,10 @@ def test_a_stream_whose_tokens_have_no_text_is_kept_alive(up, saboteur):
 
 
 async def test_1000_streams_are_open_at_once_and_each_gets_its_own_answer(up):
-    def all_are_open():
-        return sum(each["requests"] for each in replicas(up)) == 1000
-
-    prompts, workers = [f"Question {number}" for number in range(8)], up.workers
+    prompts = [f"Question {number}" for number in range(8)]
     expected = [each.text for each in await crowd(up.url, prompts, 4)]
     assert len(set(expected)) > 1
-    for worker in workers:
-        worker.suspend()
-    answers = asyncio.create_task(crowd(up.url, prompts * 125, 4))
-    await asyncio.to_thread(wait_for, all_are_open)
-    assert up.metric("hotseat_gateway_open_requests") == 1000
-    for worker in filter(psutil.Process.is_running, workers):
-        worker.resume()
-    assert [each.text for each in await answers] == expected * 125
+    assert [each.text for each in await held_crowd(up, prompts * 125, 4)] == expected * 125
 
 
 def test_a_body_that_cannot_be_decoded_is_a_400(up):

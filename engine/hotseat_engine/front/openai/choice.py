@@ -7,7 +7,8 @@ from itertools import accumulate
 from hotseat_engine.core.messages import Generate, Score, Token
 from hotseat_engine.front.openai.reply import Expected, Part, Reply
 from hotseat_engine.front.openai.shapes import ChatRequest, GenerationRequest
-from hotseat_engine.front.text import TextStream, Tokenizer
+from hotseat_engine.front.openai.text import TextStream
+from hotseat_engine.front.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from hotseat_engine.front.openai.constraints import ToolUse, answer_form, gramma
 from hotseat_engine.front.openai.generation import Generation
 from hotseat_engine.front.openai.grammars import Grammars
 from hotseat_engine.front.openai.job import Job, check_ids, job_for
+from hotseat_engine.front.openai.openapi import takes
 from hotseat_engine.front.openai.parsing import parse
 from hotseat_engine.front.openai.prompts import expected_after, rendered, tokens_of
 from hotseat_engine.front.openai.reply import Expected
@@ -30,7 +31,6 @@ from hotseat_engine.front.openai.shapes import (
     TokenizeChat,
     TokenizeText,
 )
-from hotseat_engine.front.openai.spec import takes
 from hotseat_engine.front.openai.writing import Writer
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica

@@ -4,7 +4,7 @@ from typing import Any
 
 from hotseat_engine.front.openai.choice import Delta, Scored, call_id
 from hotseat_engine.front.openai.shapes import ChatRequest, GenerationRequest
-from hotseat_engine.front.text import Tokenizer
+from hotseat_engine.front.tokenizer import Tokenizer
 
 
 class Writer:

@@ -10,7 +10,7 @@ from hotseat_engine.front.openai.constraints import ToolUse, grammar_of
 from hotseat_engine.front.openai.conversation import Function
 from hotseat_engine.front.openai.dialect import FORMATS, Dialect
 from hotseat_engine.front.openai.reply import Expected, Reply
-from hotseat_engine.front.text import Tokenizer
+from hotseat_engine.front.tokenizer import Tokenizer
 from tests.models import write_tiny_model
 
 THINK = ("<think>", "</think>")

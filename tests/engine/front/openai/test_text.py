@@ -3,7 +3,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotseat_engine.front.text import TextStream, Tokenizer
+from hotseat_engine.front.openai.text import TextStream
+from hotseat_engine.front.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

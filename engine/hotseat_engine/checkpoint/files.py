@@ -1,0 +1,83 @@
+"""Opens a model wherever it is, and reads its JSON files and safetensors headers."""
+
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hotseat_engine.checkpoint.folder import Folder
+from hotseat_engine.checkpoint.hub import Hub, cached
+from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.tensors import Headers, few
+from hotseat_engine.errors import Unservable
+
+_INDEX = "model.safetensors.index.json"
+T = TypeVar("T")
+
+
+def opened(model: str, revision: str, read: Callable[[Source], T]) -> T:
+    with readable():
+        if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
+            return read(Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision))
+        repo = model.removeprefix("hf://")
+        try:
+            return read(Hub(repo, revision))
+        except Unservable as error:
+            # Where the hub cannot be reached, a whole copy in the cache stands in for it.
+            with suppress(Unservable):
+                if error.problem.transient and (kept := cached(repo, revision)):
+                    return read(kept)
+            raise
+
+
+@contextmanager
+def readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unservable("ModelUnreadable", f"cannot read the model: {error}", transient=True) from error
+
+
+def read_json(source: Source, file: str) -> dict[str, Any]:
+    if file not in source.files:
+        gguf = any(name.endswith(".gguf") for name in source.files)
+        advice = "; GGUF is not supported, so use the model's safetensors release" if gguf else ""
+        raise Unservable("InvalidModel", f"model {source.name} has no {file}{advice}")
+    try:
+        content = json.loads(source.path(file).read_bytes(), object_hook=_with_floats)
+    except ValueError as error:
+        raise Unservable("InvalidModel", f"{file} of model {source.name} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise Unservable("InvalidModel", f"{file} of model {source.name} is not a JSON object")
+    return content
+
+
+def _with_floats(fields: dict[str, Any]) -> Any:
+    """transformers writes an infinite number as an object, which JSON allows."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
+def weight_files_of(source: Source) -> list[str]:
+    if "model.safetensors" in source.files:
+        return ["model.safetensors"]
+    if _INDEX in source.files:
+        shards = read_json(source, _INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise Unservable("InvalidModel", f"{_INDEX} of model {source.name} has no weight_map")
+        files = sorted(set(map(str, shards.values())))
+        if missing := [file for file in files if file not in source.files]:
+            raise Unservable("CorruptWeights", f"model {source.name} lacks weight files: {few(missing)}")
+        return files
+    if files := sorted(file for file in source.files if file.endswith(".safetensors")):
+        return files
+    raise Unservable("InvalidModel", f"model {source.name} has no safetensors weights, the only format read")
+
+
+def read_headers(source: Source, files: list[str]) -> Headers:
+    # A large model has a hundred files, and each costs round trips to the hub.
+    with ThreadPoolExecutor(8) as pool:
+        return {
+            name: header for headers in pool.map(source.tensors, files) for name, header in headers.items()
+        }
