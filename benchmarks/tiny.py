@@ -31,7 +31,8 @@ def tiny(*, length, batch):
         folder = Path(scratch)
         model = write_tiny_model(folder / "model", legible=True, max_position_embeddings=length)
         file, saboteur = folder / "m.yaml", Sabotage(folder)
-        file.write_text(yaml.safe_dump(manifest(model=str(model), args=[f"--max-num-seqs={batch}"])))
+        flags = [f"--max-num-seqs={batch}", "--step-timeout=120"]
+        file.write_text(yaml.safe_dump(manifest(model=str(model), args=flags)))
         arguments = ["up", "-f", file, "--device=cpu:256Mi"]
         up = stack.enter_context(
             serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **saboteur.environment)

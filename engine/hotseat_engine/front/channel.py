@@ -28,7 +28,8 @@ class Channel:
 
     def __init__(self) -> None:
         self.address = new_address()
-        self._socket = socket = zmq.Context.instance().socket(zmq.PAIR)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        self._socket = socket
         socket.hwm = socket.linger = 0
         socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
         socket.bind(self.address)

@@ -13,15 +13,17 @@ start() {
   until curl -s "http://127.0.0.1:$2/health" >&2; do kill -0 $!; sleep 0.2; done
 }
 
+# One curl makes two calls in turn, since its start takes longer than they do.
 put_to_sleep() {
-  curl -fsS -X POST "http://127.0.0.1:$1/sleep" -d '{"level": 1}'
-  [[ $(curl -fsS "http://127.0.0.1:$1/is_sleeping") == *true* ]]
+  local said
+  said=$(curl --fail-early -fsS -X POST "http://127.0.0.1:$1/sleep" -d '{"level": 1}' \
+    --next -fsS "http://127.0.0.1:$1/is_sleeping")
+  [[ $said == *true* ]]
 }
 
-wake() { curl -fsS -X POST "http://127.0.0.1:$1/wake_up"; }
-
-ask() {
-  curl -fsS -w '\n' "http://127.0.0.1:$1/v1/completions" -H 'Content-Type: application/json' \
+wake_and_ask() {
+  curl --fail-early -fsS -X POST "http://127.0.0.1:$1/wake_up" \
+    --next -fsS -w '\n' "http://127.0.0.1:$1/v1/completions" -H 'Content-Type: application/json' \
     -d '{"model": "m", "prompt": "Who has the device?", "temperature": 0, "max_tokens": 3}'
 }
 
@@ -29,20 +31,18 @@ start "$model_a" "$a" "$@"
 put_to_sleep "$a"
 start "$model_b" "$b" "$@"
 put_to_sleep "$b"
-wake "$b"
+curl -fsS -X POST "http://127.0.0.1:$b/wake_up"
 
 for _ in $(seq "$rounds"); do
   put_to_sleep "$b"
-  wake "$a"
-  ask "$a"
+  wake_and_ask "$a"
 
-  wake "$b" &
+  wake_and_ask "$b" &
   waking=$!
   # Once the wake is known to wait, the order of the two calls is no matter of luck.
   until [[ $(curl -s "http://127.0.0.1:$b/health") == *"is free"* ]]; do kill -0 $waking; done
   put_to_sleep "$a"
   wait $waking
-  ask "$b"
 done
 echo done
 wait

@@ -18,9 +18,8 @@ PACE = {"sleep": 0.01}
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, tiny_model, saboteur):
     folder = tmp_path_factory.mktemp("up")
-    (folder / "m.yaml").write_text(
-        yaml.safe_dump(manifest(model=str(tiny_model), replicas=2, drainTimeout="100ms"))
-    )
+    model = manifest(model=str(tiny_model), replicas=2, drainTimeout="100ms", args=["--step-timeout=120"])
+    (folder / "m.yaml").write_text(yaml.safe_dump(model))
     arguments = ["up", "-f", folder / "m.yaml", "--device=cpu:16Mi", "--device=cpu:16Mi"]
     with serving(folder, "hotseat", *arguments, **saboteur.environment) as up:
         yield up
