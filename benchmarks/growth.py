@@ -15,7 +15,7 @@ from benchmarks.tiny import tiny
 from tests.crowd import crowd, held_crowd
 
 PROMPTS = [f"Question {number}" for number in range(8)]
-# About a GPU's, so that each token is written by itself.
+# Steps are slowed by about a GPU's step, so that each token is written by itself.
 STEP_SECONDS = 0.01
 
 
@@ -92,11 +92,15 @@ def token():
     print("\n| Streams | Tokens a second | CPU for a token: gateway | Front |\n| --- | --- | --- | --- |")
     with tiny(length=512, batch=128) as up:
         warm_up(up, 4)
-        up.saboteur.plan({"sleep": STEP_SECONDS})
-        for size in (1, 16, 128):
+        for size, pause in ((1, STEP_SECONDS), (16, STEP_SECONDS), (128, STEP_SECONDS), (128, 0)):
+            up.saboteur.plan({"sleep": pause})
             _, seconds, used = measured(up, crowd(up.gateway.url, (PROMPTS * size)[:size], tokens := 300))
             cells = [f"{1e6 * cpu / (size * tokens):.0f} µs |" for cpu in used[:2]]
-            print(f"| {size} | {size * tokens / seconds:,.0f} |", *cells, flush=True)
+            print(
+                f"| {size}{'' if pause else ', unslowed'} | {size * tokens / seconds:,.0f} |",
+                *cells,
+                flush=True,
+            )
 
 
 def main():

@@ -124,7 +124,8 @@ class Chaos:
         return successor
 
 
-def run(folder, *, requests, faults, seed):
+def run(folder, *, requests, faults, seed, pause=0.0):
+    """A stopped front takes some 20 s to be noticed. Meanwhile, clients `pause` between their requests."""
     manifests = [
         manifest(
             name,
@@ -140,7 +141,7 @@ def run(folder, *, requests, faults, seed):
     sabotage = Sabotage(folder)
     with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
         up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
-        outcome = _storm(up, Chaos(up, sabotage), requests, faults, random.Random(seed))
+        outcome = _storm(up, Chaos(up, sabotage), requests, faults, random.Random(seed), pause)
         processes = up.descendants()
         up.process.terminate()
         up.process.wait(60)
@@ -149,9 +150,11 @@ def run(folder, *, requests, faults, seed):
         return outcome
 
 
-def _storm(up, chaos, requests, faults, chance):
+def _storm(up, chaos, requests, faults, chance, pause):
     outcome, api = Outcome(), up.api.with_options(timeout=300)
     lock, calm_again, deadline = threading.Lock(), threading.Event(), time.monotonic() + LONGEST_SECONDS
+    no_lull = threading.Event()
+    no_lull.set()
     watched = {"hotseat up": psutil.Process(up.process.pid), f"front of {SPARED}": chaos.front(SPARED)}
 
     def answer(model, seed, stream=True):
@@ -166,6 +169,7 @@ def _storm(up, chaos, requests, faults, chance):
         # Each keeps to one model, so that a model in trouble does not draw all the load off the others.
         cases = [case for case in CASES if case[0] == MODELS[number % len(MODELS)]]
         while (outcome.requests < requests or not calm_again.is_set()) and time.monotonic() < deadline:
+            no_lull.wait(pause)
             case = chance.choice(cases)
             try:
                 if answer(*case, stream=chance.random() < 0.75) != expected[case]:
@@ -191,7 +195,10 @@ def _storm(up, chaos, requests, faults, chance):
                 time.sleep(chance.uniform(0.2, 1))
                 with contextlib.suppress(psutil.NoSuchProcess):
                     harmed = getattr(chaos, kind)(model)
+                    if kind == "stop_front":
+                        no_lull.clear()
                     wait_for(lambda harmed=harmed: gone([harmed]))
+                    no_lull.set()
                 outcome.faults[kind] += 1
         finally:
             calm_again.set()

@@ -29,6 +29,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            proxy_headers=False,
             # Longer than clients keep idle connections, so that it is never the one to close under a request.
             timeout_keep_alive=120,
             timeout_graceful_shutdown=math.ceil(replica.options.drain_timeout) + 2,

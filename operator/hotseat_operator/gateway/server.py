@@ -43,7 +43,7 @@ async def gateway(
     allow_many_connections()
     recorder = recorder or Recorder()
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket)
-    async with aiohttp.ClientSession(connector=connector) as client:
+    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as client:
         relay = Relay(directory, client, recorder, keyed=keys is not None)
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in (*GENERATING_PATHS, *TOKENIZING_PATHS))

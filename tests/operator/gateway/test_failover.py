@@ -12,7 +12,8 @@ from tests.crowd import crowd, held_crowd
 from tests.operator.resources import manifest
 from tests.processes import serving, wait_for, workers_of
 
-PACE = {"sleep": 0.01}
+# Slow enough that harm in mid-stream meets work still to do.
+PACE = {"sleep": 0.04}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def at_chunk(number, harm):
 
 @pytest.mark.parametrize("how", ["kill", "terminate"], ids=["killed", "out of time to drain"])
 def test_a_stream_goes_on_on_another_replica(up, saboteur, how):
-    expected = ask(up.api, 1, tokens=300)
+    expected = ask(up.api, 1, tokens=100)
     saboteur.plan(PACE)
     fronts = []
 
@@ -59,7 +60,7 @@ def test_a_stream_goes_on_on_another_replica(up, saboteur, how):
         fronts.append(busy_front(up))
         getattr(fronts[0], how)()
 
-    assert ask(up.api, 1, tokens=300, on_chunk=at_chunk(10, harm)) == expected
+    assert ask(up.api, 1, tokens=100, on_chunk=at_chunk(10, harm)) == expected
     assert not fronts[0].is_running()
 
 
@@ -107,8 +108,8 @@ def test_choices_tool_calls_grammars_and_scores_go_on_after_a_crash_and_on_anoth
 def test_when_all_replicas_die_requests_wait_for_the_replacements(up, saboteur):
     def all_kinds(on_chunk=lambda count: None):
         with ThreadPoolExecutor(8) as pool:
-            others = pool.map(lambda seed: ask(up.api, seed, tokens=200, stream=seed > 2), range(1, 8))
-            return [ask(up.api, 0, tokens=200, on_chunk=on_chunk), *others]
+            others = pool.map(lambda seed: ask(up.api, seed, tokens=90, stream=seed > 2), range(1, 8))
+            return [ask(up.api, 0, tokens=90, on_chunk=on_chunk), *others]
 
     expected, failovers = all_kinds(), up.metric("hotseat_gateway_failovers_total")
     saboteur.plan(PACE)
@@ -152,9 +153,9 @@ def test_a_stream_whose_tokens_have_no_text_is_kept_alive(up, saboteur):
 
 async def test_1000_streams_are_open_at_once_and_each_gets_its_own_answer(up):
     prompts = [f"Question {number}" for number in range(8)]
-    expected = [each.text for each in await crowd(up.url, prompts, 4)]
+    expected = [each.text for each in await crowd(up.url, prompts, 2)]
     assert len(set(expected)) > 1
-    assert [each.text for each in await held_crowd(up, prompts * 125, 4)] == expected * 125
+    assert [each.text for each in await held_crowd(up, prompts * 125, 2)] == expected * 125
 
 
 def test_a_body_that_cannot_be_decoded_is_a_400(up):
@@ -162,12 +163,12 @@ def test_a_body_that_cannot_be_decoded_is_a_400(up):
 
 
 def test_sigterm_lets_a_stream_finish_and_ctrl_c_does_not_wait_for_another(up, saboteur):
-    expected = ask(up.api, 2, tokens=100)
+    expected = ask(up.api, 2, tokens=40)
     saboteur.plan(PACE)
     with ThreadPoolExecutor(1) as pool:
         endless = pool.submit(ask, up.api, 1, tokens=4000)
         busy_front(up)
-        assert ask(up.api, 2, tokens=100, on_chunk=at_chunk(5, up.process.terminate)) == expected
+        assert ask(up.api, 2, tokens=40, on_chunk=at_chunk(5, up.process.terminate)) == expected
         assert up.process.poll() is None
         up.process.send_signal(signal.SIGINT)
         assert up.process.wait(30) == 0

@@ -99,7 +99,7 @@ class GenerationRequest(ModelRequest, Defaults):
     skip_special_tokens: bool = True
     echo: bool = False
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: _Schema | None = None
