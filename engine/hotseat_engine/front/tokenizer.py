@@ -66,7 +66,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         # The batch call lets go of the GIL, so a long prompt does not stall other streams.
-        ids: list[int] = self._backend.encode_batch([text], add_special_tokens=special)[0].ids
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return ids
 
     def decode(self, tokens: list[int]) -> str:

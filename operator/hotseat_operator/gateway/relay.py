@@ -29,8 +29,8 @@ _RETRY_SECONDS = 0.25
 # A request that has been on this many lost replicas, with no token between, may be what ends them.
 _LOSSES = 8
 # An answer that is not streamed may be silent for long. A stream has keep-alives, so its silence is a loss.
-_WHOLE = aiohttp.ClientTimeout(sock_connect=3)
-_STREAMED = aiohttp.ClientTimeout(sock_connect=3, sock_read=6 * KEEP_ALIVE_SECONDS)
+_WHOLE = aiohttp.ClientTimeout()
+_STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
 # Only `model` and `stream` are read. The other fields pass through byte for byte.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions")
@@ -145,7 +145,7 @@ class Relay:
         self._open[url] += 1
         try:
             return await self._pass_on(exchange, model, url)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        except aiohttp.ClientConnectorError:
             return None
         except aiohttp.ClientError as error:
             progressed = exchange.stream is not None and exchange.stream.tokens > tokens

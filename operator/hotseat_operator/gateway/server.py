@@ -2,15 +2,14 @@
 
 import contextlib
 import logging
-import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 
-import aiohttp
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
+from hotseat_operator.gateway.connections import replica_client
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import MALFORMED, openai_errors, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
@@ -42,8 +41,7 @@ async def gateway(
     """Serves inside the `with`, and drains on the way out. What it gives ends all open requests."""
     allow_many_connections()
     recorder = recorder or Recorder()
-    connector = aiohttp.TCPConnector(limit=0, socket_factory=_probed_socket)
-    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as client:
+    async with replica_client() as client:
         relay = Relay(directory, client, recorder, keyed=keys is not None)
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in (*GENERATING_PATHS, *TOKENIZING_PATHS))
@@ -61,16 +59,6 @@ async def gateway(
             yield relay.abort
         finally:
             await runner.cleanup()
-
-
-def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A Pod that vanishes with its node sends no reset. TCP's probes notice within 25 s."""
-    probed = socket.socket(*address[:3])
-    probed.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_USER_TIMEOUT: 25_000}
-    for option, value in options.items():
-        probed.setsockopt(socket.IPPROTO_TCP, option, value)
-    return probed
 
 
 def _application(recorder: Recorder, keys: Keys | None, collectors: Iterable[Collector]) -> web.Application:

@@ -1,0 +1,44 @@
+"""The gateway's connections to replicas. A Pod that vanishes with its node sends no reset, so TCP watches.
+
+A timer in the event loop would also run out when a burst of requests delays the loop, and add to that burst.
+"""
+
+import contextlib
+import socket
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
+
+# For how long a replica may acknowledge nothing: when it is dialled, and from then on.
+CONNECT_MILLISECONDS = 3_000
+_SILENT_MILLISECONDS = 25_000
+
+
+def replica_client() -> aiohttp.ClientSession:
+    connector = _Connector(limit=0, socket_factory=_probed_socket)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        connection = await super().connect(*args, **kwargs)
+        # One that has been lost already fails when it is used.
+        if connection.transport:
+            with contextlib.suppress(OSError):
+                connected = connection.transport.get_extra_info("socket")
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENT_MILLISECONDS)
+        return connection
+
+
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    probed = socket.socket(*address[:3])
+    probed.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options = {
+        socket.TCP_KEEPIDLE: 10,
+        socket.TCP_KEEPINTVL: 5,
+        socket.TCP_USER_TIMEOUT: CONNECT_MILLISECONDS,
+    }
+    for option, value in options.items():
+        probed.setsockopt(socket.IPPROTO_TCP, option, value)
+    return probed
