@@ -14,6 +14,7 @@ from hotseat_engine.memory.image import Image
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.worker.inputs import pack
 from hotseat_engine.worker.rate import CopyRate
+from hotseat_engine.worker.transfers import upload
 from hotseat_kernels.twins import TWINS
 
 # A wake's transfers to a GPU are this many chunks each, so it makes about 25 of them.
@@ -21,7 +22,7 @@ _RUN_CHUNKS = 4
 
 
 class Graphs(Protocol):
-    def hidden(self, pieces: list[Piece], blocks: int) -> Tensor | None:
+    def hidden(self, pieces: list[Piece], blocks: int, fed: Tensor | None) -> Tensor | None:
         """The final states of a step, or None if no graph fits it."""
 
 
@@ -42,8 +43,8 @@ class Model:
         self.copied: Counter[str] = Counter()
         self._synchronize = synchronize
         self._block_bytes = decoder.plan.size
-        # The last step's final states and each piece's place in them, if the drafter goes on from those.
-        self._states: tuple[Tensor, list[slice]] | None = None
+        # The last step's final states, its pieces and where each begins, if the drafter goes on from those.
+        self._states: tuple[Tensor, list[Piece], list[int]] | None = None
 
     @property
     def blocks(self) -> int:
@@ -77,24 +78,30 @@ class Model:
 
     @torch.inference_mode()
     def logits(
-        self, pieces: list[Piece], *, eager: bool = False, score: Callable[[Tensor], None] | None = None
+        self,
+        pieces: list[Piece],
+        *,
+        eager: bool = False,
+        score: Callable[[Tensor], None] | None = None,
+        fed: Tensor | None = None,
     ) -> Tensor:
         """Runs one step, and returns a row for each piece that has a `sampling`, and for each of its drafts.
 
         `score` is given a final state for each of the pieces' targets, whose logits would be too many.
+        `fed` is on the device, and replaces the tokens of pieces that have one each.
         """
         self._states = None
-        hidden = None if eager or score or self.graphs is None else self.graphs.hidden(pieces, self.blocks)
+        graphs = None if eager or score else self.graphs
+        hidden = graphs.hidden(pieces, self.blocks, fed) if graphs else None
         if hidden is None:
             packed = pack(pieces, self.decoder, self.blocks)
-            inputs = packed.inputs(packed.data.to(self.arena.memory.device))
-            every, spans = self.decoder.hidden(inputs, self.kernels), packed.spans
+            inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
+            every, firsts = self.decoder.hidden(inputs, self.kernels), packed.firsts
             hidden = every.index_select(0, inputs.picks)
         else:
-            width = len(pieces[0].tokens)
-            every, spans = hidden, [slice(first, first + width) for first in range(0, len(hidden), width)]
+            every, firsts = hidden, list(range(0, len(hidden), len(pieces[0].tokens)))
         if (drafter := self.decoder.spec.drafter) and drafter.role != "model":
-            self._states = every, spans
+            self._states = every, pieces, firsts
         if score:
             sampled = sum(1 + piece.drafts for piece in pieces if piece.sampling is not None)
             score(hidden[sampled:])
@@ -105,8 +112,8 @@ class Model:
         """The final state of each token of this piece of the last step, [tokens, hidden]."""
         if self._states is None:
             raise ValueError("final states are kept only for a drafter, and until the next step or resize")
-        every, spans = self._states
-        return every[spans[piece]]
+        every, pieces, firsts = self._states
+        return every.narrow(0, firsts[piece], len(pieces[piece].tokens))
 
     @torch.inference_mode()
     def draft(self, pieces: list[Piece], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -117,9 +124,11 @@ class Model:
         assert self.decoder.drafter is not None
         packed = pack(pieces, self.decoder, self.blocks, drafter=True)
         if states is not None:
-            own = zip(packed.spans, torch.split(states, [len(piece.tokens) for piece in pieces]), strict=True)
-            states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0].start)])
-        inputs = packed.inputs(packed.data.to(self.arena.memory.device))
+            own = zip(
+                packed.firsts, torch.split(states, [len(piece.tokens) for piece in pieces]), strict=True
+            )
+            states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0])])
+        inputs = packed.inputs(upload(packed.data, self.arena.memory.device))
         return self.decoder.drafter(inputs, states, self.kernels)
 
     def _refill(self, size: int) -> None:

@@ -1,0 +1,54 @@
+"""The sizes that kernels are compiled with. `benchmarks/tiles.py` times the choices on a GPU.
+
+None spills a register or outgrows shared memory, from sm_80 to sm_120.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Tiles(NamedTuple):
+    """A program's rows, the columns that it takes at a time, and how it is launched."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def prefill(width: int, dtype: torch.dtype) -> Tiles:
+    """Queries and keys, for heads of this width."""
+    if dtype == torch.float32:
+        return Tiles(16, 16, 8, 2)
+    if width > 256:
+        return Tiles(32, 16, 8, 2)
+    # Its matrix instructions take 64 rows for each four warps, and their operands from shared memory.
+    if _is_hopper():
+        return Tiles(128, 64 if width <= 128 else 32, 8, 3)
+    return Tiles(64, 32, 4 if width <= 128 else 8, 3)
+
+
+def decode(width: int, dtype: torch.dtype) -> Tiles:
+    """The least heads of a group, and keys. The third stage reads the table ahead of the keys."""
+    if dtype == torch.float32 or width > 256:
+        return Tiles(16, 16, 8, 2)
+    return Tiles(16, 64, 4, 3) if width <= 64 else Tiles(16, 32, 4 if width <= 128 else 8, 3)
+
+
+def experts(dtype: torch.dtype) -> Tiles:
+    """Choices of one expert, and its columns."""
+    return Tiles(16 if dtype == torch.float32 else 64, 64, 4, 3)
+
+
+def delta_rule() -> Tiles:
+    """Values of a head, and tokens. One warp sums without shared memory."""
+    return Tiles(8, 1, 1, 3)
+
+
+def _is_hopper() -> bool:
+    """The interpreter has no GPU to ask."""
+    return bool(
+        triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
+    )
