@@ -94,6 +94,10 @@ class Reply:
         )
 
     def _content(self, last: bool) -> bool:
+        if not self._openers:
+            self._emit("content", self._text)
+            self._text = ""
+            return False
         opener = self._until("content", self._openers, last)
         return opener is not None and self._go(self._between, self._text)
 
@@ -166,7 +170,7 @@ class Reply:
                 len(text) - n for each in markers for n in range(1, len(each)) if text.endswith(each[:n])
             )
             at = min(begun, default=at)
-        if marker or (markers and not last):
+        if marker or not last:
             at = len(text[:at].rstrip())
         self._emit(kind, text[:at])
         self._text = text[at:]

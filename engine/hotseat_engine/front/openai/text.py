@@ -43,6 +43,8 @@ class TextStream:
             self._unread.append(token)
         old, new = len(self._held), self._decode(last)
         text, self.last_length = self._held + new, len(new)
+        if not self._stops:
+            return new
         # One that was whole before it was allowed to stop does not count later.
         found = [(text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops if may_stop]
         if met := [each for each in found if each[0] >= 0]:
@@ -62,7 +64,7 @@ class TextStream:
         return new
 
     def _safe_length(self, text: str) -> int:
-        longest = max(map(len, self._stops), default=0)
+        longest = max(map(len, self._stops))
         for at in range(max(len(text) - longest + 1, 0), len(text)):
             if any(stop.startswith(text[at:]) for stop in self._stops):
                 return at
