@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.cpu.compiled import COMPILED
 from hotseat_kernels.trials import distance
 from tests.engine.references import TINY_MODELS, save_tiny
 from tests.engine.tiny import GREEDY, generate, on_ranks, prompts, setup_of
@@ -90,6 +91,16 @@ def test_weights_are_converted_to_the_asked_type(name, dtype, tolerance, saved):
     assert distance([logits], [expected]) < tolerance
 
 
+@pytest.mark.parametrize("name", ["qwen3-next", "gemma 4 with experts and eyes"])
+def test_logits_equal_transformers_through_the_kernels_compiled_for_the_cpu(name, saved):
+    def work(model):
+        model.kernels = COMPILED
+        return logits_at_cuts(model)
+
+    folder, expected = saved(name)
+    assert distance(on_ranks(setup_of(folder), work), [expected]) < 1e-4
+
+
 def download(name):
     wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
     try:
@@ -124,5 +135,5 @@ def test_greedy_tokens_of_a_real_model_equal_transformers_in_float32(name):
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for start, ours in zip(starts, continuations, strict=True):
         with torch.inference_mode():
-            logits = reference(torch.tensor([start + ours]), use_cache=False).logits[0]
-        assert ours == logits[len(start) - 1 : -1].argmax(dim=1).tolist()
+            logits = reference(torch.tensor([start + ours[:-1]]), use_cache=False, logits_to_keep=16).logits
+        assert ours == logits[0].argmax(dim=1).tolist()
