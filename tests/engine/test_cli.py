@@ -133,5 +133,6 @@ def test_without_the_extra_each_command_says_what_to_install(arguments):
         assert json.loads(result.stdout)["problem"]["transient"] is False, "`hotseat up` would try for ever"
 
 
-def test_it_tells_its_version():
-    assert run("hotseat-engine", "--version").stdout == f"hotseat-engine {version('hotseat')}\n"
+@pytest.mark.parametrize("program", ["hotseat", "hotseat-engine"])
+def test_each_command_tells_its_version(program):
+    assert run(program, "--version").stdout == f"{program} {version('hotseat')}\n"

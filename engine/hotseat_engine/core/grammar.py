@@ -5,6 +5,8 @@ import os
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from hotseat_shared.memory_file import memory_file
+
 
 class Vocabulary(msgspec.Struct, frozen=True):
     # As the `tokenizers` library serializes it.
@@ -15,7 +17,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
 
 def write_vocabulary(vocabulary: Vocabulary) -> int:
-    descriptor = os.memfd_create("hotseat-vocabulary")
+    descriptor = memory_file("hotseat-vocabulary")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         file.write(msgspec.msgpack.encode(vocabulary))
     return descriptor

@@ -33,6 +33,7 @@ from hotseat_engine.front.ranks import Ranks
 from hotseat_engine.front.restarts import Restarts
 from hotseat_engine.front.spawner import Spawner
 from hotseat_engine.front.watchdog import until_stuck
+from hotseat_shared.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,8 @@ class Supervisor:
         self.serving = False
         self.wake_seconds = self.copy_rate = 0.0
         self.restarts = Restarts()
-        self._pulse_fd = os.memfd_create("hotseat-pulse")
-        self._rendezvous_fd = os.memfd_create("hotseat-rendezvous")
+        self._pulse_fd = memory_file("hotseat-pulse")
+        self._rendezvous_fd = memory_file("hotseat-rendezvous")
         self._journal = journal
         self._metrics = metrics
         self._spawner = Spawner([*inherited, self._pulse_fd, self._rendezvous_fd], self._setup.vocabulary_fd)

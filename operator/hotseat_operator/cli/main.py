@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib.metadata
 import json
 import logging
 import os
@@ -31,6 +32,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(bench.app, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hotseat {importlib.metadata.version('hotseat')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print it and exit.")
+    ] = False,
+) -> None:
+    """Takes the flags that come before any command."""
 
 
 Files = Annotated[

@@ -12,6 +12,7 @@ from dataclasses import replace
 from hotseat_operator.health.formats import paste
 from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.reading import Field, Reading, Sighting, merged
+from hotseat_shared.memory_file import memory_file
 
 _POLL_SECONDS = 0.02
 _MOST_BYTES = 16 * 2**20
@@ -74,7 +75,7 @@ class Prober:
         if self._is_running():
             raise hung
         # A file and not a pipe, which a process that will not die would keep open.
-        with os.fdopen(os.memfd_create("nvidia-smi"), "rb") as output:
+        with os.fdopen(memory_file("nvidia-smi"), "rb") as output:
             try:
                 self._process = process = subprocess.Popen(
                     ["nvidia-smi", *arguments],

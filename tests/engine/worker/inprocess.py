@@ -16,6 +16,7 @@ from hotseat_engine.core.messages import Generate, Load, Resize, Stepped, ToFron
 from hotseat_engine.options import Options, add_flags
 from hotseat_engine.worker.loop import Loop
 from hotseat_engine.worker.peers import ALONE
+from hotseat_shared.memory_file import memory_file
 
 
 class Worker:
@@ -60,7 +61,7 @@ class Worker:
 @contextlib.contextmanager
 def worker_with(setup, vocabulary=None):
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, pulse := os.memfd_create("pulse"))
+        stack.callback(os.close, pulse := memory_file("pulse"))
         ours, theirs = (stack.enter_context(zmq.Context.instance().socket(zmq.PAIR)) for _ in range(2))
         ours.hwm = theirs.hwm = ours.linger = theirs.linger = 0
         ours.bind(address := f"inproc://{uuid.uuid4()}")
@@ -81,7 +82,7 @@ def worker_of(model, *flags):
     arguments = vars(parser.parse_args([str(model), "--device=cpu:256Mi", *flags]))
     del arguments["named_model"]
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, image := os.memfd_create("image"))
+        stack.callback(os.close, image := memory_file("image"))
         setup = prepare(Options(**arguments), [image], lambda _: None).setup
         stack.callback(os.close, setup.vocabulary_fd)
         yield stack.enter_context(worker_with(setup, read_vocabulary(setup.vocabulary_fd)))
