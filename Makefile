@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip would compile every file, on one core. These are most of them, and no start of a server waits for them.
+UNUSED := /(tests?|testing/_internal|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|lexers)/
+UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
-.PHONY: install run test pytest lint chaos bench e2e generate lock
+.PHONY: install run test pytest lint chaos bench e2e chart generate lock
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	@# The pip that comes with Python 3.11 takes three times as long to resolve these.
+	$(BIN)/pip install --quiet --no-compile 'pip>=26'
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[engine,dev]'
-	@# pip would compile every file, on one core.
-	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/|/testing/|/models/.*/(modeling|modular|image|video)_' .venv/lib
+	-$(BIN)/python -m compileall -qq -j0 -x '$(UNUSED)' .venv/lib
 	touch $@
 
 run: install
@@ -36,6 +40,14 @@ bench: install
 
 e2e: install
 	e2e/run.sh
+
+# Needs helm. The second run has every optional part.
+chart:
+	helm lint --strict --kube-version 1.30.0 charts/hotseat
+	helm lint --strict --kube-version 1.30.0 charts/hotseat --set gateway.apiKeySecret=keys,gpu.injection=cdi \
+		--set 'watchNamespaces={team-a},networkPolicies.enabled=true,modelCache.enabled=true' \
+		--set monitoring.podMonitors=true,monitoring.alerts=true,monitoring.dashboard=true
+	helm package --destination dist charts/hotseat
 
 generate: install
 	$(BIN)/python -m hotseat_operator.api.crds .

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,16 +22,18 @@ from hotseat_engine.core.messages import (
     Shelved,
     Stats,
     Stepped,
+    ToFront,
 )
 from hotseat_engine.core.pulse import Pulse, read_pulse, write_pulse
 from hotseat_engine.core.setup import Setup
+from hotseat_engine.front.channel import new_address
 from hotseat_engine.front.journal import Journal
 from hotseat_engine.front.metrics import Metrics
-from hotseat_engine.front.process import new_address
 from hotseat_engine.front.ranks import Ranks
 from hotseat_engine.front.restarts import Restarts
 from hotseat_engine.front.spawner import Spawner
 from hotseat_engine.front.watchdog import until_stuck
+from hotseat_shared.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -60,8 +63,8 @@ class Supervisor:
         self.serving = False
         self.wake_seconds = self.copy_rate = 0.0
         self.restarts = Restarts()
-        self._pulse_fd = os.memfd_create("hotseat-pulse")
-        self._rendezvous_fd = os.memfd_create("hotseat-rendezvous")
+        self._pulse_fd = memory_file("hotseat-pulse")
+        self._rendezvous_fd = memory_file("hotseat-rendezvous")
         self._journal = journal
         self._metrics = metrics
         self._spawner = Spawner([*inherited, self._pulse_fd, self._rendezvous_fd], self._setup.vocabulary_fd)
@@ -147,8 +150,9 @@ class Supervisor:
                 attending = [tasks.create_task(self._watch(ranks))]
                 for setup, worker in zip(self._setups, ranks.workers, strict=True):
                     known = replace(setup, footprint=self.footprint, checksum=self._checksum)
-                    worker.send(Load(known, self._pulse_fd, self._rendezvous_fd, relay))
-                    attending.append(tasks.create_task(self._listen(ranks, setup.rank)))
+                    worker.channel.send(Load(known, self._pulse_fd, self._rendezvous_fd, relay))
+                    hear = partial(self._hear, ranks, setup.rank)
+                    attending.append(tasks.create_task(worker.channel.listen(hear)))
                 self._changed()
                 await ranks.lose_one()
                 for task in attending:
@@ -195,38 +199,44 @@ class Supervisor:
         log.warning("%s", self._speculation_off.message)
         self._setups = [replace(setup, speculation=None) for setup in self._setups]
 
-    async def _listen(self, ranks: Ranks, rank: int) -> None:
+    def _hear(self, ranks: Ranks, rank: int, message: ToFront) -> None:
         """Ranks other than 0 say nothing but their last words."""
-        while True:
-            match await ranks.workers[rank].receive():
-                case Stepped(tokens, stats, copied, verdicts):
-                    self._journal.record(tokens)
-                    self._metrics.stepped(stats)
-                    self._metrics.copied(copied)
-                    self._metrics.verified(verdicts)
-                    if tokens:
-                        self.restarts.in_a_row = 0
-                        self._serve()
-                case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
-                    needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
-                    ranks.kill(
-                        Problem("DoesNotFit", f"as measured it needs {needs} of {has}. Lower maxModelLen."),
-                        rank,
-                    )
-                case Loaded(footprint, problem, checksum):
-                    self.footprint, self._fallback, self._checksum = footprint, problem, checksum
-                    self._loading = False
-                    self._filling = footprint.minimum
-                    self._journal.connect(ranks.send)
-                    self._resize(ranks, self._grant)
-                case Resized(grant, problem, copy_rate):
-                    self.copy_rate = copy_rate
-                    self._resized(grant, problem)
-                case Shelved(problem):
-                    self._note_shelved(problem)
-                case Failing(problem):
-                    ranks.kill(problem, rank)
-            self._changed()
+        match message:
+            case Stepped() as step:
+                self._stepped(step)
+                return
+            case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
+                needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
+                ranks.kill(
+                    Problem("DoesNotFit", f"as measured it needs {needs} of {has}. Lower maxModelLen."),
+                    rank,
+                )
+            case Loaded(footprint, problem, checksum):
+                self.footprint, self._fallback, self._checksum = footprint, problem, checksum
+                self._loading = False
+                self._filling = footprint.minimum
+                self._journal.connect(ranks.send)
+                self._resize(ranks, self._grant)
+            case Resized(grant, problem, copy_rate):
+                self.copy_rate = copy_rate
+                self._resized(grant, problem)
+            case Shelved(problem):
+                self._note_shelved(problem)
+            case Failing(problem):
+                ranks.kill(problem, rank)
+        self._changed()
+
+    def _stepped(self, step: Stepped) -> None:
+        """Most steps change nothing that anyone waits for, and then nobody is told."""
+        self._journal.record(step.tokens)
+        self._metrics.stepped(step.stats)
+        self._metrics.copied(step.copied)
+        self._metrics.verified(step.verdicts)
+        if step.tokens:
+            self.restarts.in_a_row = 0
+            if not self.serving:
+                self._serve()
+                self._changed()
 
     def _resize(self, ranks: Ranks, grant: int) -> None:
         reach = max(self._filled, self.footprint.minimum) + _GROWTH_CHUNKS * self.footprint.chunk
