@@ -124,8 +124,7 @@ class Chaos:
         return successor
 
 
-def run(folder, *, requests, faults, seed, pause=0.0):
-    """A stopped front takes some 20 s to be noticed. Meanwhile, clients `pause` between their requests."""
+def run(folder, *, requests, faults, seed):
     manifests = [
         manifest(
             name,
@@ -141,7 +140,7 @@ def run(folder, *, requests, faults, seed, pause=0.0):
     sabotage = Sabotage(folder)
     with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
         up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
-        outcome = _storm(up, Chaos(up, sabotage), requests, faults, random.Random(seed), pause)
+        outcome = _storm(up, Chaos(up, sabotage), requests, faults, random.Random(seed))
         processes = up.descendants()
         up.process.terminate()
         up.process.wait(60)
@@ -150,11 +149,9 @@ def run(folder, *, requests, faults, seed, pause=0.0):
         return outcome
 
 
-def _storm(up, chaos, requests, faults, chance, pause):
+def _storm(up, chaos, requests, faults, chance):
     outcome, api = Outcome(), up.api.with_options(timeout=300)
     lock, calm_again, deadline = threading.Lock(), threading.Event(), time.monotonic() + LONGEST_SECONDS
-    no_lull = threading.Event()
-    no_lull.set()
     watched = {"hotseat up": psutil.Process(up.process.pid), f"front of {SPARED}": chaos.front(SPARED)}
 
     def answer(model, seed, stream=True):
@@ -169,7 +166,6 @@ def _storm(up, chaos, requests, faults, chance, pause):
         # Each keeps to one model, so that a model in trouble does not draw all the load off the others.
         cases = [case for case in CASES if case[0] == MODELS[number % len(MODELS)]]
         while (outcome.requests < requests or not calm_again.is_set()) and time.monotonic() < deadline:
-            no_lull.wait(pause)
             case = chance.choice(cases)
             try:
                 if answer(*case, stream=chance.random() < 0.75) != expected[case]:
@@ -195,10 +191,7 @@ def _storm(up, chaos, requests, faults, chance, pause):
                 time.sleep(chance.uniform(0.2, 1))
                 with contextlib.suppress(psutil.NoSuchProcess):
                     harmed = getattr(chaos, kind)(model)
-                    if kind == "stop_front":
-                        no_lull.clear()
                     wait_for(lambda harmed=harmed: gone([harmed]))
-                    no_lull.set()
                 outcome.faults[kind] += 1
         finally:
             calm_again.set()

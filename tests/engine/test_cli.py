@@ -54,6 +54,12 @@ def test_size_resolves_the_revision_and_downloads_no_weights(tiny_model, tmp_pat
     assert cuda["overhead"] > 2**30 > cpu["overhead"]
 
 
+def test_size_exits_with_1_and_its_reason_when_it_cannot(tiny_model, tmp_path):
+    with hub(tiny_model) as (endpoint, _):
+        result = run("hotseat-engine", "size", "org/gated", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path))
+    assert (result.returncode, json.loads(result.stdout)["problem"]["reason"]) == (1, "ModelGated")
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason", "words"),
     [

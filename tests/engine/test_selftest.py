@@ -27,7 +27,7 @@ LEAST = report.Scale(
 def test_the_cpu_passes(capsys):
     assert selftest("cpu")
     table = capsys.readouterr().out
-    for part in ("decode attention, Granite", "ok    sleep", "swap of two processes", "All checks passed"):
+    for part in ("decode attention, Granite", "ok    sleep", "times the plain copy", "All checks passed"):
         assert part in table
 
 

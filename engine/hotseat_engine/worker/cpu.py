@@ -67,8 +67,9 @@ def _compile_kernels(model: Model) -> Problem | None:
         from hotseat_kernels.cpu.compiled import COMPILED
 
         model.kernels = COMPILED
-        # So that the first request does not wait for the compiler.
-        model.logits([padding(1)])
+        # A rank that gave up in mid-step would leave the others in a collective.
+        if model.decoder.spec.shard.ranks == 1:
+            model.logits([padding(1)])
     except Exception as error:
         model.kernels, outcome = TWINS, "serving with plain torch, without compiled kernels"
         log.warning("%s", outcome, exc_info=error)

@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from hotseat_kernels import attention_twin, linear_twin
+from hotseat_kernels import attention_twin
 from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface import Attend, Paging
 
-# From this many queries, torch draws level. With bfloat16 instructions it would be ahead.
+# From this many queries torch is ahead, since it reads the keys once for them all.
 _LONG_QUERY = 128
 
 
 def attention(paging: Paging) -> Attend:
-    if linear_twin.CPU_HAS_BFLOAT16 and paging.longest_query >= _LONG_QUERY:
+    if paging.longest_query >= _LONG_QUERY:
         return attention_twin.Attention(paging)
     # Of each token: how many positions end with its own, and where its table begins.
     ends, table_starts = paging.lengths, paging.table_starts

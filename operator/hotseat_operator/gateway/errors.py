@@ -17,14 +17,13 @@ _Outermost = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
+    # No name here outlives its clause: a kept error's traceback would hold the body until a collection.
     except Refusal as error:
-        refusal = error
+        return _recorded(request, error)
     except web.HTTPClientError as error:
-        refusal = Refusal(error.status, f"{error.reason}: {request.method} {request.path}")
+        return _recorded(request, Refusal(error.status, f"{error.reason}: {request.method} {request.path}"))
     except MALFORMED as error:
-        refusal = Refusal(400, f"cannot read the body: {' '.join(str(error).split())[:200]}")
-    request[RECORD].refused = refusal.status, refusal.code
-    return _refused(refusal)
+        return _recorded(request, Refusal(400, f"cannot read the body: {' '.join(str(error).split())[:200]}"))
 
 
 def screening_expect(handler: _Outermost) -> _Outermost:
@@ -36,6 +35,11 @@ def screening_expect(handler: _Outermost) -> _Outermost:
         return _refused(Refusal(417, "Expect can only be 100-continue"))
 
     return screened
+
+
+def _recorded(request: web.Request, refusal: Refusal) -> web.Response:
+    request[RECORD].refused = refusal.status, refusal.code
+    return _refused(refusal)
 
 
 def _refused(refusal: Refusal) -> web.Response:

@@ -21,121 +21,110 @@ def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), inner=65536, max_position_embeddings=16384)
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory, model, saboteur):
-    """It has never had a grant when the first test begins, and the last test that has it ends it."""
-    with started(
-        tmp_path_factory.mktemp("engine"), model, "--step-timeout=3", **saboteur.environment
-    ) as server_and_url:
-        yield server_and_url
-
-
-@pytest.fixture
-async def engine(running):
-    async with dialled(*running) as engine:
-        yield engine
-
-
-async def test_the_state_follows_the_bytes_and_a_held_request_is_demand(engine, running):
-    server, url = running
-    sizes = engine.report.footprint
-    assert (engine.report.state, engine.report.demand.load) == (State.PENDING, True)
-    assert (server.workers, server.http("/health")[0]) == ([], 503)
-    await engine.grant(sizes.minimum)
-    expected, awake = await engine.ask(), anonymous_memory(server.worker)
-
-    for grant, state in [
-        (sizes.dozing, State.DOZING),
-        (28 * MiB, State.ASLEEP),
-        (OVERHEAD, State.ASLEEP),
-        (0, State.STOPPED),
-    ]:
-        assert (await engine.grant(grant)).state == state
-        if state == State.ASLEEP:
-            assert awake - anonymous_memory(server.worker) > sizes.weights - (grant - OVERHEAD) - 4 * MiB
-        assert bool(server.workers) == (state != State.STOPPED)
-        assert server.http("/health")[0] == 200
-        held = engine.ask()
-        demand = (await engine.until(lambda report: report.demand.requests == 1)).demand
-        assert demand.tokens >= 13
-        assert not held.done()
-        await engine.grant(sizes.minimum)
-        assert await held == expected
-
-    await engine.grant(OVERHEAD)
-    await engine.send(Patience(0.3))
-    with pytest.raises(openai.InternalServerError, match="did not get its device") as refusal:
-        await engine.ask()
-    assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (503, "5")
-
-    await engine.send(Patience(60))
-    async with aiohttp.ClientSession() as client:
-        async with client.post(
-            f"{server.url}/v1/completions", json={"prompt": "a", "stream": True}
-        ) as stream:
-            assert await stream.content.readline() == b": waiting\n"
+async def test_the_state_follows_the_bytes_and_a_held_request_is_demand(tmp_path, model):
+    with started(tmp_path, model) as (server, url):
+        async with dialled(server, url) as engine:
+            sizes = engine.report.footprint
+            assert (engine.report.state, engine.report.demand.load) == (State.PENDING, True)
+            assert (server.workers, server.http("/health")[0]) == ([], 503)
             await engine.grant(sizes.minimum)
-            assert (await stream.read()).endswith(b"data: [DONE]\n\n")
-        for token in (None, "", "an earlier Pod's at this address", token_digest("me")):
-            headers = {} if token is None else {"Authorization": f"Bearer {token}"}
-            with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
-                await client.ws_connect(url, headers=headers)
+            expected, awake = await engine.ask(), anonymous_memory(server.worker)
+
+            for grant, state in [
+                (sizes.dozing, State.DOZING),
+                (28 * MiB, State.ASLEEP),
+                (OVERHEAD, State.ASLEEP),
+                (0, State.STOPPED),
+            ]:
+                assert (await engine.grant(grant)).state == state
+                if state == State.ASLEEP:
+                    assert (
+                        awake - anonymous_memory(server.worker) > sizes.weights - (grant - OVERHEAD) - 4 * MiB
+                    )
+                assert bool(server.workers) == (state != State.STOPPED)
+                assert server.http("/health")[0] == 200
+                held = engine.ask()
+                demand = (await engine.until(lambda report: report.demand.requests == 1)).demand
+                assert demand.tokens >= 13
+                assert not held.done()
+                await engine.grant(sizes.minimum)
+                assert await held == expected
+
+            await engine.grant(OVERHEAD)
+            await engine.send(Patience(0.3))
+            with pytest.raises(openai.InternalServerError, match="did not get its device") as refusal:
+                await engine.ask()
+            assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (503, "5")
+
+            await engine.send(Patience(60))
+            async with aiohttp.ClientSession() as client:
+                async with client.post(
+                    f"{server.url}/v1/completions", json={"prompt": "a", "stream": True}
+                ) as stream:
+                    assert await stream.content.readline() == b": waiting\n"
+                    await engine.grant(sizes.minimum)
+                    assert (await stream.read()).endswith(b"data: [DONE]\n\n")
+                for token in (None, "", "an earlier Pod's at this address", token_digest("me")):
+                    headers = {} if token is None else {"Authorization": f"Bearer {token}"}
+                    with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+                        await client.ws_connect(url, headers=headers)
 
 
-async def test_a_request_goes_on_through_a_pause_and_through_a_workers_death(engine, saboteur):
-    server = engine.server
-    minimum = engine.report.footprint.minimum
-    await engine.grant(minimum)
-    expected = await engine.ask(40)
-    made = server.metric("vllm:generation_tokens_total")
-    saboteur.plan({"sleep": 0.2})
-    answer = engine.ask(40)
-    await asyncio.to_thread(wait_for, lambda: server.metric("vllm:generation_tokens_total") > made)
-    assert (await engine.grant(OVERHEAD)).demand.requests == 1
-    await engine.grant(minimum)
-    server.worker.kill()
-    report = await engine.until(lambda report: report.state != State.AWAKE)
-    assert report.holdings["gpu"].claim == minimum, "a worker's death frees nothing"
-    assert report.demand.requests == 1
-    saboteur.plan()
-    assert await answer == expected
-    assert server.metric("hotseat_worker_deaths_total") == 1
+async def test_a_request_goes_on_through_a_pause_and_through_a_workers_death(tmp_path, model):
+    with started(tmp_path, model) as (server, url):
+        async with dialled(server, url) as engine:
+            minimum = engine.report.footprint.minimum
+            await engine.grant(minimum)
+            expected = await engine.ask(300)
+            made = server.metric("vllm:generation_tokens_total")
+            answer = engine.ask(300)
+            await asyncio.to_thread(wait_for, lambda: server.metric("vllm:generation_tokens_total") > made)
+            assert (await engine.grant(OVERHEAD)).demand.requests == 1
+            await engine.grant(minimum)
+            server.worker.kill()
+            report = await engine.until(lambda report: report.state != State.AWAKE)
+            assert report.holdings["gpu"].claim == minimum, "a worker's death frees nothing"
+            assert report.demand.requests == 1
+            assert await answer == expected
+            assert server.metric("hotseat_worker_deaths_total") == 1
 
 
-async def test_stale_grants_are_refused_and_a_worker_that_will_not_shrink_is_killed(engine):
-    server = engine.server
-    minimum, first = engine.report.footprint.minimum, engine.report.incarnation
-    await engine.grant(minimum)
-    await engine.send(Grant("gpu", first, engine.epoch - 1, 0))
-    await engine.send(Grant("gpu", "another incarnation", 99, 0))
-    assert (await engine.attach("two")).incarnation != first
-    await engine.send(Grant("gpu", first, 99, 0))
-    holding = (await engine.attach("three")).holdings["gpu"]
-    assert (holding.epoch, holding.grant, engine.report.state) == (0, minimum, State.AWAKE)
+async def test_stale_grants_are_refused_and_a_worker_that_will_not_shrink_is_killed(tmp_path, model):
+    with started(tmp_path, model, "--step-timeout=3") as (server, url):
+        async with dialled(server, url) as engine:
+            minimum, first = engine.report.footprint.minimum, engine.report.incarnation
+            await engine.grant(minimum)
+            await engine.send(Grant("gpu", first, engine.epoch - 1, 0))
+            await engine.send(Grant("gpu", "another incarnation", 99, 0))
+            assert (await engine.attach("two")).incarnation != first
+            await engine.send(Grant("gpu", first, 99, 0))
+            holding = (await engine.attach("three")).holdings["gpu"]
+            assert (holding.epoch, holding.grant, engine.report.state) == (0, minimum, State.AWAKE)
 
-    await engine.grant(OVERHEAD)
-    worker = server.worker
-    worker.suspend()
-    await engine.offer(minimum)
-    assert (await engine.offer(OVERHEAD)).holdings["gpu"].claim == minimum, "a mapping is in flight"
-    await engine.until(lambda report: report.holdings["gpu"].claim == OVERHEAD)
-    assert not worker.is_running()
+            await engine.grant(OVERHEAD)
+            worker = server.worker
+            worker.suspend()
+            await engine.offer(minimum)
+            assert (await engine.offer(OVERHEAD)).holdings["gpu"].claim == minimum, "a mapping is in flight"
+            await engine.until(lambda report: report.holdings["gpu"].claim == OVERHEAD)
+            assert not worker.is_running()
 
 
-async def test_a_new_front_answers_nothing_until_the_old_one_and_its_worker_are_gone(engine, model):
-    old, folder = engine.server, engine.server.log.parent
-    await engine.grant(engine.report.footprint.minimum)
-    worker = old.worker
-    assert str(folder / "state" / "workers.lock") in [file.path for file in worker.open_files()]
-    with started(folder, model) as (new, url):
-        new.wait_until(lambda: "waiting for an earlier engine" in new.log.read_text())
-        with pytest.raises(OSError, match="refused"):
-            new.http("/livez")
-        old.process.send_signal(signal.SIGKILL)
-        async with dialled(new, url) as successor:
-            assert gone([worker])
-            assert successor.report.holdings["gpu"].claim == 0
-    assert sorted(file.name for file in (folder / "state").iterdir()) == ["format", "workers.lock"]
+async def test_a_new_front_answers_nothing_until_the_old_one_and_its_worker_are_gone(tmp_path, model):
+    with started(tmp_path, model) as (old, url):
+        async with dialled(old, url) as engine:
+            await engine.grant(engine.report.footprint.minimum)
+        worker = old.worker
+        assert str(tmp_path / "state" / "workers.lock") in [file.path for file in worker.open_files()]
+        with started(tmp_path, model) as (new, url):
+            new.wait_until(lambda: "waiting for an earlier engine" in new.log.read_text())
+            with pytest.raises(OSError, match="refused"):
+                new.http("/livez")
+            old.process.send_signal(signal.SIGKILL)
+            async with dialled(new, url) as engine:
+                assert gone([worker])
+                assert engine.report.holdings["gpu"].claim == 0
+    assert sorted(file.name for file in (tmp_path / "state").iterdir()) == ["format", "workers.lock"]
 
 
 async def test_a_model_that_cannot_load_says_why_and_recovers_when_mended(tmp_path, tiny_model):

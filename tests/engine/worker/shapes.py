@@ -24,9 +24,15 @@ def each_kind_of_layer(name):
     return replace(spec, layers=spec.layers[:kept], draft_tokens=2)
 
 
+def with_a_capped_layer(spec):
+    """As Gemma 2's are."""
+    first = spec.layers[0]
+    return replace(spec, layers=(replace(first, mixer=replace(first.mixer, cap=50.0)), *spec.layers[1:]))
+
+
 SPECS = {
     "qwen3-next": each_kind_of_layer("Qwen3-Next-80B-A3B"),
-    "gemma-4-31b": each_kind_of_layer("gemma-4-31B"),
+    "gemma-4-31b": with_a_capped_layer(each_kind_of_layer("gemma-4-31B")),
     "granite-8b": llama_shaped(
         "bfloat16", vocab=49159, hidden=4096, inner=12800, layers=2, heads=32, kv_heads=8, head_dim=128
     ),

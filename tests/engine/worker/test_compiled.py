@@ -39,6 +39,7 @@ def test_kernels_compile_within_shared_memory_and_without_spills(name, capabilit
     dense = {"_add_norm", "_decode", "_gate", "_merge", "_prefill", "_rope_write"}
     sparse = {"_delta_rule", "_grouped"} if name == "qwen3-next" else set()
     assert {kernel.name for kernel in kernels.values()} == dense | sparse
+    assert len(kernels) == {"qwen3-next": 10, "gemma-4-31b": 13}.get(name, len(dense))
     for kernel in kernels.values():
         used = resources(kernel, tmp_path)
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name

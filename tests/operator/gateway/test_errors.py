@@ -1,0 +1,23 @@
+import gc
+import weakref
+from types import SimpleNamespace
+
+from hotseat_operator.gateway.errors import openai_errors
+from hotseat_operator.gateway.record import RECORD
+from hotseat_shared.refusal import Refusal
+
+
+async def test_what_a_refused_request_held_is_freed_without_a_collection():
+    held = []
+
+    async def handle(request):
+        body = {"a body"}
+        held.append(weakref.ref(body))
+        raise Refusal(404, "no such model")
+
+    gc.disable()
+    try:
+        answer = await openai_errors({RECORD: SimpleNamespace()}, handle)
+        assert (answer.status, held[0]()) == (404, None)
+    finally:
+        gc.enable()
