@@ -36,7 +36,7 @@ chaos: install
 	$(BIN)/python -m tests.chaos
 
 bench: install
-	for name in restart_pause wake turns decision shapes; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in restart_pause wake turns host_work gateway_delay growth decision shapes; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 e2e: install
 	e2e/run.sh
