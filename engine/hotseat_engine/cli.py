@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,9 +27,21 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
+class _Version(argparse.Action):
+    """argparse's own would have every start search the installed packages."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(parser.prog, version("hotseat"))
+        parser.exit()
+
+
 def main() -> None:
     parser = _Parser(prog="hotseat-engine", description="Hotseat's inference engine.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('hotseat')}")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="show the version and exit"
+    )
     commands = parser.add_subparsers(dest="command", metavar="{serve,size,selftest}", required=True)
     serve = commands.add_parser("serve", help="serve a model over the OpenAI API", allow_abbrev=False)
     size = commands.add_parser("size", help="print a model's footprint, as JSON", allow_abbrev=False)

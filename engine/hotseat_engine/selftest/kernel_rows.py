@@ -8,6 +8,7 @@ import torch
 from hotseat_engine.selftest.gauges import median_time, timed
 from hotseat_engine.selftest.loads import Load, Loads, Sizes
 from hotseat_engine.selftest.table import Row, duration
+from hotseat_engine.worker.fallback import cause_of
 from hotseat_kernels.trials import TOLERANCE, distance
 from hotseat_kernels.twins import TWINS
 
@@ -60,7 +61,7 @@ def fused_row(load: Load, dtype: torch.dtype, floor: str) -> Row:
         error = distance(load.run(FUSED), expected)
     except Exception as failure:
         # A worker would serve on the plain path, so the other rows still say something.
-        return Row(load.name, (str(failure).strip() or repr(failure)).splitlines()[-1], passed=False)
+        return Row(load.name, cause_of(failure), passed=False)
     fused = duration(_seconds(lambda: load.run(FUSED), on_gpu=True))
     plain = duration(_seconds(lambda: load.run(TWINS), on_gpu=True))
     return Row(load.name, f"off by {error:.0e}; {fused}, torch {plain}, {floor}", error <= TOLERANCE[dtype])

@@ -1,7 +1,6 @@
 """The CPU as a device: a host arena, an image in a file, and as many threads as may run."""
 
 import contextlib
-import logging
 import math
 import os
 from collections.abc import Iterator
@@ -15,11 +14,10 @@ from hotseat_engine.core.setup import Setup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
 from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
 from hotseat_engine.worker.collectives import Gloo
+from hotseat_engine.worker.fallback import fall_back
 from hotseat_engine.worker.graphs import padding
 from hotseat_engine.worker.model import Model
 from hotseat_kernels.twins import TWINS
-
-log = logging.getLogger(__name__)
 
 
 class Cpu:
@@ -71,9 +69,8 @@ def _compile_kernels(model: Model) -> Problem | None:
         if model.decoder.spec.shard.ranks == 1:
             model.logits([padding(1)])
     except Exception as error:
-        model.kernels, outcome = TWINS, "serving with plain torch, without compiled kernels"
-        log.warning("%s", outcome, exc_info=error)
-        return Problem("KernelsFailed", f"{outcome}: {error}")
+        model.kernels = TWINS
+        return fall_back("KernelsFailed", "serving with plain torch, without compiled kernels", error)
     return None
 
 

@@ -1,6 +1,5 @@
 """What a GPU does before it serves: checks its fast paths, and rehearses its largest steps."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +12,7 @@ from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import Generate, Steering
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.worker.fallback import fall_back
 from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep, padding
 from hotseat_engine.worker.guide import Guide
 from hotseat_engine.worker.model import Model
@@ -21,8 +21,6 @@ from hotseat_engine.worker.trials import trials_of
 from hotseat_kernels.interface import Kernels
 from hotseat_kernels.trials import TOLERANCE, distance
 from hotseat_kernels.twins import TWINS
-
-log = logging.getLogger(__name__)
 
 
 class Mismatch(Exception):
@@ -38,9 +36,7 @@ def speed_up(setup: Setup, model: Model) -> Problem | None:
             kernels = _checked_kernels(model.decoder)
         model.kernels = kernels
     except Exception as error:
-        return _fall_back(
-            "KernelsFailed", "serving with plain torch, without Triton kernels or graphs", error
-        )
+        return fall_back("KernelsFailed", "serving with plain torch, without Triton kernels or graphs", error)
     if not setup.enforce_eager:
         try:
             with _on_every_rank(model.decoder):
@@ -52,7 +48,7 @@ def speed_up(setup: Setup, model: Model) -> Problem | None:
                     _require(f"the graph for {size} of width {width}", off, model.decoder)
         except Exception as error:
             model.graphs = None
-            return _fall_back("GraphsFailed", "serving without CUDA graphs", error)
+            return fall_back("GraphsFailed", "serving without CUDA graphs", error)
     return None
 
 
@@ -172,10 +168,3 @@ def _checked_kernels(decoder: Decoder) -> Kernels:
 def _require(name: str, error: float, decoder: Decoder) -> None:
     if error > TOLERANCE[decoder.cache.dtype]:
         raise Mismatch(f"{name} is off by {error:.2g}")
-
-
-def _fall_back(reason: str, outcome: str, error: Exception) -> Problem:
-    log.warning("%s", outcome, exc_info=error)
-    # A compiler's error ends with its cause, after a listing of the source.
-    cause = (str(error).strip() or type(error).__name__).splitlines()[-1][:300]
-    return Problem(reason, f"{outcome}: {cause}")

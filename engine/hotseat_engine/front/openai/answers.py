@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ _ROLE = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finis
 _encode = msgspec.json.Encoder().encode
 
 
-class Answer(Response):
+class Answer(Response, ABC):
     """It ends, and closes its generation, when its client has gone or has stopped reading."""
 
     def __init__(
@@ -60,9 +61,9 @@ class Answer(Response):
                 async with asyncio.timeout(UNREAD_SECONDS):
                     await response(scope, receive, send)
 
+    @abstractmethod
     async def _answer(self, send: Send) -> Response | None:
         """Sends the answer, or returns it."""
-        raise NotImplementedError
 
     async def _choice(self, deltas: list[Delta]) -> dict[str, Any]:
         if sum(len(delta.scores) for delta in deltas) > _FEW_SCORES:

@@ -1,5 +1,6 @@
 """OpenAI's request bodies, with vLLM's additions, as far as the engine honours them."""
 
+from abc import abstractmethod
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -134,9 +135,9 @@ class GenerationRequest(ModelRequest, Defaults):
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
     @property
+    @abstractmethod
     def alternatives(self) -> int | None:
         """How many of the likeliest tokens it wants with each log probability; None if it wants none."""
-        raise NotImplementedError
 
     def over(self, defaults: Defaults) -> Self:
         unset = defaults.model_fields_set - self.model_fields_set - {"max_tokens"}
