@@ -101,7 +101,9 @@ def test_kubectl_and_hotseat_status_show_who_holds_the_device(cluster, models):
     cluster.wait_for(lambda: states() == [["True", "Awake"], ["True", "Asleep"]], what="the columns")
     cluster.wait_for(lambda: f"{models}/{NAMES[0]}" in cluster.kubectl("get", "sgpu"), what="the holder")
     target = ["--kubeconfig", cluster.kubeconfig, "--context", cluster.context]
-    status = json.loads(run("hotseat", "status", "-o", "json", *target).stdout)
+    shown = run("hotseat", "status", "-o", "json", *target)
+    assert shown.returncode == 0, shown.stderr
+    status = json.loads(shown.stdout)
     (gpu,) = status["gpus"]
     assert (gpu["name"], gpu["capacityBytes"]) == (lease(cluster)["metadata"]["name"], CAPACITY)
     assert [model["replicas"][0]["gpus"] for model in status["models"] if model["ready"]] == [
