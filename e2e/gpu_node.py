@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from e2e import faults
 from e2e.cluster import Cluster
 from e2e.standins import gpus
 
@@ -30,16 +33,45 @@ class GpuNode:
         return json.loads(self.file.read_text())
 
     def write(self, description: dict[str, Any]) -> None:
-        """Replaces the description, and waits until the node offers that many GPUs."""
+        """Replaces the description, and waits until the node and the cluster are as it says."""
+        before = self.read()
         gpus.write(self.file, description)
-        count = str(len(description["gpus"]))
+        if description["stack"] != before["stack"]:
+            self._set_up(description["stack"])
+        count = str(len(gpus.advertised(description)))
         self.cluster.wait_for(
             lambda: self.cluster.get("node", self.name)["status"]["allocatable"]["nvidia.com/gpu"] == count,
             what=f"{self.name} to offer {count} GPUs",
         )
+
+    def set(self, **entries: Any) -> None:
+        self.write(self.read() | entries)
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:
         description = self.read()
         yield description
         self.write(description)
+
+    @contextmanager
+    def changed(self, **entries: Any) -> Iterator[None]:
+        before = self.read()
+        try:
+            self.set(**entries)
+            yield
+        finally:
+            self.write(before)
+
+    def _set_up(self, stack: str) -> None:
+        """Does what the GPU Operator does when its policy changes."""
+        has_specs = stack in gpus.WITH_CDI
+        self.cluster.wait_for(
+            lambda: faults.on_node(self.name, "ls", "/run/cdi").count(".json") == 2 * has_specs,
+            what="the CDI specs",
+        )
+        wanted = gpus.STACKS[stack]
+        if unwanted := set(gpus.STACKS["cdi"]) - set(wanted):
+            self.cluster.kubectl("delete", "runtimeclass", *unwanted, "--ignore-not-found")
+        classes = yaml.safe_load(Path(gpus.__file__).with_name("runtime-classes.yaml").read_text())["items"]
+        if wanted:
+            self.cluster.apply([each for each in classes if each["metadata"]["name"] in wanted])

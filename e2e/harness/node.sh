@@ -93,19 +93,17 @@ TOML
   start containerd containerd --config "$HERE/containerd.toml"
 }
 
-# containerd takes CDI devices from device plug-ins, but not from a Pod's annotations. So the default
-# handler passes those to a program that does, as an NRI plug-in would on a real node.
+# Both handlers are the stand-in for NVIDIA's toolkit. It sees the Pod's annotations, as an NRI plug-in would.
 gpu_handlers() {
-  cat <<TOML
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+  local handler
+  for handler in runc nvidia; do
+    cat <<TOML
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.$handler]
   runtime_type = "io.containerd.runc.v2"
-  pod_annotations = ["cdi.k8s.io/*", "nvidia.cdi.k8s.io/*"]
-  options.BinaryName = "$HERE/runtimes/annotations"
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia]
-  runtime_type = "io.containerd.runc.v2"
-  pod_annotations = ["cdi.k8s.io/*", "nvidia.cdi.k8s.io/*"]
-  options.BinaryName = "$HERE/runtimes/nvidia"
+  pod_annotations = ["nvidia.cdi.k8s.io", "nvidia.cdi.k8s.io/*"]
+  options.BinaryName = "$HERE/runtimes/$handler"
 TOML
+  done
 }
 
 start_kubelet() {
@@ -137,9 +135,9 @@ YAML
 start_standins() {
   local runtime
   mkdir "$HERE/runtimes"
-  for runtime in annotations nvidia; do ln -s "$STANDINS/runtime.sh" "$HERE/runtimes/$runtime"; done
+  for runtime in runc nvidia; do ln -s "$STANDINS/runtime.sh" "$HERE/runtimes/$runtime"; done
   install -m 755 "$STANDINS/nvidia_smi.py" "$HERE/nvidia-smi"
-  start device-plugin "$STANDIN_PYTHON" -B "$STANDINS/device_plugin.py" "$HERE/gpus/gpus.json" "$HERE/nvidia-smi"
+  start device-plugin "$STANDIN_PYTHON" -B "$STANDINS/device_plugin.py" "$HERE"
 }
 
 export STANDIN_PYTHON=$TOOLS/grpc/bin/python   # runtime.sh inherits it through containerd

@@ -45,6 +45,6 @@ done
 wait_for kubectl get serviceaccount default
 for node in "${NODES[@]}"; do wait_for schedulable "$node"; done
 wait_for offers_gpus
-kubectl apply --filename "$STANDINS/runtime-class.yaml" >/dev/null
-kubectl label node "$GPU_NODE" nvidia.com/gpu.present=true >/dev/null
+kubectl apply --filename "$STANDINS/runtime-classes.yaml" >/dev/null
+kubectl label node "$GPU_NODE" nvidia.com/gpu.{present,deploy.client,deploy.device-plugin}=true >/dev/null
 say "cluster $E2E_CLUSTER is ready"

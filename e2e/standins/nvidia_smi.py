@@ -18,7 +18,6 @@ from xml.etree import ElementTree
 Gpu = dict[str, Any]
 
 INJECTED_FILE = Path("/run/nvidia-standin/gpus.json")
-DRIVER_VERSION = "570.124.04"
 POWER_LIMIT = "300.00 W"
 UNITS = {"memory": "MiB", "power": "W", "fan": "%", "utilization": "%"}
 
@@ -42,7 +41,7 @@ def read_node() -> dict[str, Any]:
 def visible_gpus(node: dict[str, Any]) -> list[Gpu]:
     everything = os.environ.get("STANDIN_GPUS")
     visible = [gpu for gpu in node["gpus"] if everything or Path(f"/dev/nvidia{gpu['minor']}").exists()]
-    return [gpu | {"index": str(index)} for index, gpu in enumerate(visible)]
+    return [gpu | {"index": str(index), "driver": node["driver"]} for index, gpu in enumerate(visible)]
 
 
 def without_the_lost(gpus: list[Gpu], *, stop: bool) -> list[Gpu]:
@@ -55,7 +54,11 @@ def without_the_lost(gpus: list[Gpu], *, stop: bool) -> list[Gpu]:
     return [gpu for gpu in gpus if not gpu.get("lost")]
 
 
-def as_table(gpus: list[Gpu]) -> str:
+def mig_mode(gpu: Gpu) -> str:
+    return "Enabled" if gpu["migSlices"] else "Disabled"
+
+
+def as_table(gpus: list[Gpu], driver: str) -> str:
     def cell(text: str) -> str:
         number = re.fullmatch(r"(P?\d+)(?:\.\d+)? ?(\S?)", text)
         return number[1] + number[2] if number else "N/A" if text == "N/A" else "ERR!"
@@ -64,7 +67,7 @@ def as_table(gpus: list[Gpu]) -> str:
     lines = [
         time.ctime(),
         rule,
-        f"| NVIDIA-SMI {DRIVER_VERSION:<22} Driver Version: {DRIVER_VERSION:<38}|",
+        f"| NVIDIA-SMI {driver:<22} Driver Version: {driver:<38}|",
         rule,
     ]
     for gpu in gpus:
@@ -74,7 +77,7 @@ def as_table(gpus: list[Gpu]) -> str:
         lines += [
             f"| {gpu['index']:>3}  {gpu['product']:<30} On  | {gpu['busId']:>18} Off | {0:>20} |",
             f"|{fan:>4} {heat:>5} {state:>4} {power:>16} /  300W | {used:>22} | {load:>7} {'Default':>12} |",
-            f"|{'':41}|{'':24}| {'Disabled':>20} |",
+            f"|{'':41}|{'':24}| {mig_mode(gpu):>20} |",
             rule,
         ]
     return "\n".join(lines)
@@ -98,7 +101,8 @@ def csv_fields(gpu: Gpu) -> dict[str, str]:
         "gpu_name": gpu["product"],
         "pci.bus_id": gpu["busId"],
         "gpu_bus_id": gpu["busId"],
-        "driver_version": DRIVER_VERSION,
+        "driver_version": gpu["driver"],
+        "compute_cap": gpu.get("computeCapability", "8.0"),
         **{f"memory.{name}": size for name, size in memory(gpu).items()},
         "power.draw": reading(gpu["power"]),
         "power.limit": POWER_LIMIT,
@@ -132,7 +136,7 @@ def xml_fields(gpu: Gpu) -> dict[str, Any]:
         "product_brand": "NVIDIA",
         "product_architecture": "Ampere",
         "persistence_mode": "Enabled",
-        "mig_mode": {"current_mig": "Disabled", "pending_mig": "Disabled"},
+        "mig_mode": {"current_mig": mig_mode(gpu), "pending_mig": mig_mode(gpu)},
         "mig_devices": "None",
         "uuid": gpu["uuid"],
         "minor_number": gpu["minor"],
@@ -176,9 +180,9 @@ def fill(parent: ElementTree.Element, fields: dict[str, Any]) -> None:
             child.text = str(value)
 
 
-def as_xml(gpus: list[Gpu]) -> str:
+def as_xml(gpus: list[Gpu], driver: str) -> str:
     log = ElementTree.Element("nvidia_smi_log")
-    fill(log, {"timestamp": time.ctime(), "driver_version": DRIVER_VERSION, "cuda_version": "12.8"})
+    fill(log, {"timestamp": time.ctime(), "driver_version": driver, "cuda_version": "13.2"})
     fill(log, {"attached_gpus": len(gpus)})
     for gpu in gpus:
         fill(ElementTree.SubElement(log, "gpu", id=gpu["busId"]), xml_fields(gpu))
@@ -206,7 +210,7 @@ def main() -> None:
         fail("No devices were found", 6)
     gpus = without_the_lost(gpus, stop=node.get("stopsAtLostGpu", False) and not arguments.list_gpus)
     if not (arguments.list_gpus or arguments.query or arguments.query_gpu):
-        print(as_table(gpus))
+        print(as_table(gpus, node["driver"]))
         return
     # As under driver 470, for which nothing shows that another format tells of it.
     gpus = [gpu | {"power": "61.50 W"} if gpu["power"] == "ERR!" else gpu for gpu in gpus]
@@ -214,7 +218,7 @@ def main() -> None:
     if arguments.list_gpus:
         print("\n".join(f"GPU {gpu['index']}: {gpu['product']} (UUID: {gpu['uuid']})" for gpu in gpus))
     elif arguments.query and arguments.xml_format:
-        print(as_xml(gpus))
+        print(as_xml(gpus, node["driver"]))
     elif arguments.query_gpu:
         print(as_csv(gpus, arguments.query_gpu.split(","), arguments.format.split(",")))
     else:
