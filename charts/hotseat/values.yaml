@@ -21,21 +21,25 @@ pool:
   gpusPerNode: null
   # For a cluster without GPUs: each selected node offers CPU devices of these sizes instead, like [900Mi].
   cpuDevices: []
-  # For agent, reservation, sizing and engine Pods.
+  # For agent, reservation, probe, sizing and engine Pods.
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 gpu:
-  # How a Pod that requests no GPU is given one by its UUID.
-  # runtimeClass: through NVIDIA_VISIBLE_DEVICES. cdi: through an annotation that an NRI plug-in reads.
-  injection: runtimeClass
-  # Empty where NVIDIA's runtime is the default one.
+  # How a Pod that requests no GPU is given one by its UUID. auto: a probe Pod tries the other three on each node.
+  # runtimeClass: the UUID in NVIDIA_VISIBLE_DEVICES (CDI off). runtimeClassCdi: its CDI name there (CDI on).
+  # cdi: its CDI name in an annotation (the NRI plug-in).
+  injection: auto
+  # The class of NVIDIA's runtime. Under auto it is used if it exists. Empty where that runtime is the default one.
   runtimeClassName: nvidia
   cdi:
     # The annotation's name is this and the container's name.
     annotationPrefix: nvidia.cdi.k8s.io/container.
-    # Its value is this, =, and the GPU's UUID.
+    # The CDI kind whose device `all` the agent asks for.
     kind: management.nvidia.com/gpu
+    # The CDI kind that has a device for each UUID, for engines.
+    # Empty: k8s.device-plugin.nvidia.com/gpu, or `kind` if you have changed that.
+    deviceKind: ""
 
 # The namespaces whose ModelDeployments are run. They must exist. Empty: all.
 watchNamespaces: []
@@ -107,6 +111,8 @@ operator:
     requests: {cpu: 100m, memory: 192Mi}
 
 agent:
+  # Beside the pool's. With {nvidia.com/gpu.deploy.client: "true"}, a driver upgrade waits for the agent to end.
+  nodeSelector: {}
   # For its container.
   resources:
     requests: {cpu: 10m, memory: 128Mi}

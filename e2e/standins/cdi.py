@@ -45,7 +45,9 @@ def write_specs(minors: dict[str, int] | None, folder: Path) -> None:
         spec = {
             "cdiVersion": "0.5.0",
             "kind": kind,
-            "devices": [{"name": name, "containerEdits": edits_for(own, folder)} for name, own in named.items()],
+            "devices": [
+                {"name": name, "containerEdits": edits_for(own, folder)} for name, own in named.items()
+            ],
             # Or NVIDIA's runtime would go on to inject what the image's own variable asks for.
             "containerEdits": {"env": ["NVIDIA_VISIBLE_DEVICES=void"]},
         }

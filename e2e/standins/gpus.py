@@ -48,7 +48,9 @@ def advertised(node: dict[str, Any]) -> dict[str, int]:
     """The device plug-in's ids for nvidia.com/gpu, each with its GPU's minor. Its MIG strategy is `single`."""
     devices = {}
     for gpu in node["gpus"]:
-        slices = [f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, gpu['uuid'] + str(n))}" for n in range(gpu["migSlices"])]
+        slices = [
+            f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, gpu['uuid'] + str(n))}" for n in range(gpu["migSlices"])
+        ]
         replicas = [f"::{n}" for n in range(node["replicas"])] if node["replicas"] > 1 else [""]
         devices |= {name + replica: gpu["minor"] for name in slices or [gpu["uuid"]] for replica in replicas}
     return devices

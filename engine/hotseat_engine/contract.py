@@ -23,16 +23,25 @@ DIGEST_VARIABLE = "HOTSEAT_CONTROL_DIGEST"
 HEARTBEAT_SECONDS = 10.0
 # The reason of a crash that is a sign of a sick GPU.
 GPU_FAULT = "GPUFault"
+# The reason of an engine that does not see the GPU that it was told to use.
+GPU_NOT_FOUND = "GPUNotFound"
 # With those that a worker meets as it starts on one.
-SICK_GPU_SIGNS = frozenset({GPU_FAULT, "GPUNotFound", "GPUUnavailable"})
+SICK_GPU_SIGNS = frozenset({GPU_FAULT, GPU_NOT_FOUND, "GPUUnavailable"})
 # The reason of a crash or a problem where the device had less memory free than the grant promised.
 OUT_OF_MEMORY = "OutOfMemory"
+# The least compute capability, as in sm_80, with bfloat16 and with tensor cores that Triton uses.
+FAST_CAPABILITY = 80
 
 DeviceKind = Literal["cpu", "cuda"]
 
 
 def token_digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="surrogateescape")).hexdigest()
+
+
+def keeps_image_on_disk(kind: DeviceKind, sleep_level: int, *, converted: bool) -> bool:
+    """A pinned image dies with its worker. It is worth a copy on disk only if making it takes a conversion."""
+    return kind == "cpu" or sleep_level == 2 or converted
 
 
 class State(enum.StrEnum):
@@ -148,6 +157,10 @@ class ModelSize(msgspec.Struct, frozen=True):
     revision: str | None
     cpu: Footprint
     cuda: Footprint
+    # The weight files that are fetched from the hub, a drafter's included. Earlier releases did not say.
+    download_bytes: int | None = None
+    # Its weights are stored in another dtype than they are served in.
+    converted: bool = False
 
     def on(self, kind: DeviceKind) -> Footprint:
         return self.cpu if kind == "cpu" else self.cuda
@@ -159,6 +172,18 @@ class Sizing(msgspec.Struct, frozen=True, omit_defaults=True):
     protocol: int
     size: ModelSize | None = None
     problem: Problem | None = None
+
+
+class Toolchain(msgspec.Struct, frozen=True):
+    """The output of `python -m hotseat_engine.worker.toolchain`, which `hotseat doctor` reads."""
+
+    torch: str
+    # The CUDA that torch is built for, if any, and the compute capabilities that it has code for.
+    cuda: str | None
+    capabilities: list[int]
+    triton: str
+    # Why Triton could not build its launcher.
+    compiler_fault: str | None
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):

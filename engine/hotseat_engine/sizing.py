@@ -46,6 +46,8 @@ def model_size(checkpoint: Checkpoint, options: Options) -> ModelSize:
         revision=checkpoint.source.revision,
         cpu=_footprint(checkpoint, options, "cpu"),
         cuda=_footprint(checkpoint, options, "cuda"),
+        download_bytes=checkpoint.download_bytes,
+        converted=checkpoint.converted,
     )
 
 

@@ -1,5 +1,7 @@
 {{- $this := list . "agent" }}
 {{- $gpus := not .Values.pool.cpuDevices }}
+{{- /* Under auto it asks in both ways, and the operator adds the runtime class if that exists. */}}
+{{- $auto := eq .Values.gpu.injection "auto" }}
 {{- $cdi := eq .Values.gpu.injection "cdi" }}
 {{ include "hotseat.account" $this }}
 rules:
@@ -23,7 +25,7 @@ spec:
     metadata:
       labels:
         {{- include "hotseat.selector" "agent" | nindent 8 }}
-      {{- if and $gpus $cdi }}
+      {{- if and $gpus (or $cdi $auto) }}
       annotations:
         {{ .Values.gpu.cdi.annotationPrefix }}agent: {{ .Values.gpu.cdi.kind }}=all
       {{- end }}
@@ -31,10 +33,23 @@ spec:
       {{- include "hotseat.pod" $this | nindent 6 }}
       # To see that a force-deleted engine's processes have ended, before its memory goes to another.
       hostPID: true
-      nodeSelector: {{ include "hotseat.labels" .Values.pool.nodeSelector }}
+      nodeSelector: {{ include "hotseat.labels" (merge (dict) (.Values.agent.nodeSelector | default dict) .Values.pool.nodeSelector) }}
       tolerations: {{ toJson .Values.pool.tolerations }}
-      {{- if and $gpus (not $cdi) .Values.gpu.runtimeClassName }}
+      {{- if and $gpus (not (or $cdi $auto)) .Values.gpu.runtimeClassName }}
       runtimeClassName: {{ .Values.gpu.runtimeClassName }}
+      {{- end }}
+      {{- if $gpus }}
+      # It keeps the GPUs open to hear their Xids, so it leaves a node whose driver or MIG layout is changing.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  {{- range list "client" "device-plugin" }}
+                  - key: nvidia.com/gpu.deploy.{{ . }}
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change]
+                  {{- end }}
       {{- end }}
       containers:
         - {{ include "hotseat.container" $this | indent 10 | trim }}

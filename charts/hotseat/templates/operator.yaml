@@ -5,6 +5,7 @@ rules:
   - {apiGroups: [hotseat.dev], resources: [sharedgpus/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
@@ -23,9 +24,11 @@ rules:
 {{ include "hotseat.role" $this }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [hotseat-control-key], verbs: [get, patch]}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [hotseat-operator], verbs: [get]}
+  # To give the agent its runtime class.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [hotseat-agent], verbs: [patch]}
 ---
 # The operator fills it.
 apiVersion: v1

@@ -54,5 +54,8 @@ class Folder:
                 "Download or copy it again.",
             ) from error
 
+    def download_bytes(self, files: list[str]) -> int:
+        return 0
+
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
         return self._root

@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from hotseat_engine.checkpoint import partial_files
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.source import Source, TensorHeader
 from hotseat_engine.errors import Unservable
@@ -48,8 +49,12 @@ class Hub:
         self._sizes[file] = max((info.data_offsets[1] for info in header.tensors.values()), default=0)
         return {name: TensorHeader(info.dtype, tuple(info.shape)) for name, info in header.tensors.items()}
 
+    def download_bytes(self, files: list[str]) -> int:
+        return sum(self._sizes[file] for file in files)
+
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
-        total, done, size = sum(self._sizes[file] for file in files), 0, 0
+        partial_files.remove_abandoned()
+        total, done, size = self.download_bytes(files), 0, 0
 
         class Reporter(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -45,6 +45,12 @@ class Checkpoint:
     # Where `spec.drafter` has a checkpoint of its own.
     drafter: "Checkpoint | None" = None
 
+    @property
+    def download_bytes(self) -> int:
+        return self.source.download_bytes(self.weight_files) + (
+            self.drafter.download_bytes if self.drafter else 0
+        )
+
     def download(self, progress: Callable[[int, int], None]) -> Path:
         """The folder with every file that serving needs, its weights checked where they now lie."""
         folder = self.source.fetch([*sorted(_SMALL_FILES & self.source.files), *self.weight_files], progress)

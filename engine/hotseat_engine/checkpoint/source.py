@@ -26,5 +26,8 @@ class Source(Protocol):
     def tensors(self, file: str) -> dict[str, TensorHeader]:
         """The header of a safetensors file, without its weights."""
 
+    def download_bytes(self, files: list[str]) -> int:
+        """What `fetch` would write to an empty cache for these weight files, once their headers are read."""
+
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
         """A folder that has these files. `progress` hears of bytes done and bytes in all."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
+from hotseat_engine.contract import keeps_image_on_disk
 from hotseat_engine.core.grammar import Vocabulary, write_vocabulary
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
@@ -61,8 +62,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     ends = checkpoint.end_tokens | (set() if tokenizer.end_token is None else {tokenizer.end_token})
     size = checkpoint.spec.vocab_size
     vocabulary = Vocabulary(tokenizer.serialized(), size, sorted(token for token in ends if token < size))
-    # A pinned image dies with its worker. It is worth a copy on disk only if making it takes a conversion.
-    on_disk = kind == "cpu" or options.sleep_level == 2 or checkpoint.converted
+    on_disk = keeps_image_on_disk(kind, options.sleep_level, converted=checkpoint.converted)
     setup = Setup(
         spec=checkpoint.spec,
         weight_files=weight_files,

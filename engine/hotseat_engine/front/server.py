@@ -12,6 +12,7 @@ from signal import SIGINT, SIGTERM
 
 import uvicorn
 
+from hotseat_engine.checkpoint import partial_files
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.app import application
 from hotseat_engine.front.replica import Replica
@@ -55,6 +56,7 @@ def serve(options: Options) -> None:
     replica = Replica(options)
     with asyncio.Runner() as runner:
         status = runner.run(_run(replica))
+        partial_files.remove_own()
         sys.stderr.flush()
         os._exit(status)
 

@@ -10,6 +10,16 @@ from hotseat_operator.api.gpu_health import Fault, Health, Verdict
 
 NODE_LABEL = f"{GROUP}/node"
 PRODUCT_LABEL = f"{GROUP}/product"
+# Each is also a value of the chart's `gpu.injection`. They are in the order of preference.
+InjectionMethod = Literal["runtimeClass", "runtimeClassCdi", "cdi"]
+# The type of the condition that says whether engines may use the GPU, health apart.
+POOLED = "Pooled"
+
+
+class Injection(Observed):
+    method: InjectionMethod
+    """As the chart's value gpu.injection names it."""
+    runtime_class_name: str = ""
 
 
 class Spec(Observed):
@@ -42,6 +52,8 @@ class Status(Observed):
     """Changes when an engine meets a sign of a sick GPU. The agent then probes at once."""
     reservation: str | None = None
     """The Pod that keeps other workloads off it. A GPU without one is not in the pool."""
+    injection: Injection | None = None
+    """How an engine's Pod is given it, as a probe Pod has found. Only with the chart's gpu.injection: auto."""
     holder: str | None = None
     """The replica that last got the turn."""
     transitions: int = 0

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hotseat_operator.cli.console import DEFAULT_PORT, Format, fail
+from hotseat_operator.cli.doctor import show
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_shared import logs
 
@@ -71,10 +72,12 @@ def hook(which: Hook, settings: SettingsJson) -> None:
         async with Client.in_cluster() as client:
             if which == Hook.UNINSTALL:
                 await hooks.stop_engines(client, chosen)
-            elif faults := await hooks.check(client, chosen):
-                fail(*faults)
-            else:
-                print("An operator leads, the pool has a GPU, and the gateway answers.")
+                return
+            checks, passed = await hooks.check(client, chosen)
+        show(checks)
+        if not passed:
+            fail(*(check.message for check in checks if check.result == "failed"))
+        print("An operator leads, the pool has a GPU, and the gateway answers.")
 
     logs.configure()
     asyncio.run(run(Settings.model_validate_json(settings)))

@@ -6,7 +6,6 @@ import importlib.metadata
 import json
 import logging
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -14,12 +13,12 @@ import typer
 import yaml
 from rich.console import Console
 
-from hotseat_operator.api.fields import DNS_LABEL
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.manifests import read_manifests
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.cli import bench, in_cluster
-from hotseat_operator.cli.console import DEFAULT_PORT, Format, Output, fail, note
+from hotseat_operator.cli.console import DEFAULT_PORT, Format, Output, check_namespace, fail, note
+from hotseat_operator.cli.doctor import doctor
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ClientKey, ServerKeys, server_keys
 from hotseat_operator.cli.simulate import simulate
@@ -118,8 +117,7 @@ def status(
     from hotseat_operator.cli.status import status
     from hotseat_operator.cli.targets import chosen
 
-    if namespace is not None and not re.fullmatch(DNS_LABEL, namespace):
-        fail(f"--namespace {namespace!r} must be lower-case letters, digits and -")
+    check_namespace(namespace)
     target = chosen(url, api_key, kubeconfig, context, namespace)
     asyncio.run(status(target, namespace, json=output == Format.JSON, watch=watch))
 
@@ -184,6 +182,7 @@ def validate(files: Files, more_files: MoreFiles = None, output: Output = Format
         print(yaml.safe_dump_all(manifests, sort_keys=False), end="")
 
 
+app.command()(doctor)
 app.command()(simulate)
 for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cluster.hook):
     app.command(rich_help_panel="In-cluster processes")(command)

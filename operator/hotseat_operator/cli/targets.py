@@ -27,6 +27,10 @@ class Target:
     set_cordon: Callable[[str, CordonRequest], Awaitable[object]]
 
 
+def names_a_cluster(kubeconfig: str | None, context: str | None) -> bool:
+    return bool(kubeconfig or context) or Path(sys.argv[0]).name == "kubectl-hotseat"
+
+
 @contextlib.asynccontextmanager
 async def chosen(
     url: str | None,
@@ -38,7 +42,7 @@ async def chosen(
     """Names it on standard error. If it cannot be reached, the command fails with the reason."""
     if url and (kubeconfig or context):
         fail("--url names a `hotseat up`, and --kubeconfig or --context a cluster; give one of them")
-    cluster = kubeconfig or context or (Path(sys.argv[0]).name == "kubectl-hotseat" and not url)
+    cluster = not url and names_a_cluster(kubeconfig, context)
     address = url or f"127.0.0.1:{DEFAULT_PORT}"
     async with _cluster(kubeconfig, context, namespace) if cluster else _up(address, key) as target:
         Console(stderr=True).print(target.name, style="dim", markup=False, highlight=False, soft_wrap=True)

@@ -49,6 +49,14 @@ class Device:
         }
 
 
+@dataclass(frozen=True)
+class Census:
+    """How many GPUs nvidia-smi lists on a machine, and how many of those MIG splits."""
+
+    listed: int
+    split: int
+
+
 def cpu_device(node: str, index: int, size: int) -> Device:
     stable = uuid.uuid5(uuid.NAMESPACE_DNS, f"cpu-{index}.{node}.hotseat.dev")
     return Device("cpu", index, str(stable), "cpu", format_size(size), size)

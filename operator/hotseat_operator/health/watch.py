@@ -12,7 +12,7 @@ from pathlib import Path
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.gpu_health import Health, HealthSettings
 from hotseat_operator.health import history
-from hotseat_operator.health.devices import Device, device_of, is_split
+from hotseat_operator.health.devices import Census, Device, device_of, is_split
 from hotseat_operator.health.history import History, Moment
 from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.reading import Field, Reading, Sighting
@@ -42,6 +42,8 @@ class HealthWatch:
         # By UUID.
         self.gpus: dict[str, Watched] = {}
         self.node_fault: str | None = None
+        # None until nvidia-smi has answered.
+        self.census: Census | None = None
         self._settings = settings
         self._changed = changed
         self._prober = Prober(seconds(settings.probe_timeout))
@@ -100,6 +102,9 @@ class HealthWatch:
             )
         if not sighting.node_fault:
             self._listed = {reading.uuid for reading in sighting.gpus}
+            # A GPU that has dropped out of the list still counts.
+            listed = max(len(sighting.gpus), len(self.gpus))
+            self.census = Census(listed, sum(map(is_split, sighting.gpus)))
         for reading in sighting.gpus:
             if (device := device_of(reading)) and (discover or device.uuid in self.gpus):
                 self.adopt(device, None)

@@ -46,8 +46,8 @@ class Agent:
         self._due = asyncio.Event()
         self._watch = MeasuredWatch(settings, self._due.set)
         self._beat_seconds = seconds(settings.agent_timeout) / _BEATS_IN_A_TIMEOUT
-        # When the last heartbeat was, and the node's fault as it told it.
-        self._beaten: tuple[float, str | None] = (-math.inf, None)
+        # When the last heartbeat was, and what it told.
+        self._beaten: tuple[float, object] = (-math.inf, None)
         # Since when each departed Pod has had no process.
         self._quiet_since: dict[str, float] = {}
 
@@ -101,11 +101,11 @@ class Agent:
 
     async def _beat(self) -> None:
         """After the rest, so that it also says that the rest is current."""
-        (last, told), fault = self._beaten, self._watch.node_fault
-        if time.monotonic() >= last + self._beat_seconds or fault != told:
-            lease = heartbeat(self._namespace, self._node, fault, await self._owners())
+        (last, told), fault, census = self._beaten, self._watch.node_fault, self._watch.census
+        if time.monotonic() >= last + self._beat_seconds or (fault, census) != told:
+            lease = heartbeat(self._namespace, self._node, fault, await self._owners(), census)
             await self._client.apply(LEASES, lease, _FIELD_MANAGER)
-            self._beaten = (time.monotonic(), fault)
+            self._beaten = (time.monotonic(), (fault, census))
 
     def _attest(self, departed: list[str]) -> set[str]:
         """It takes two rounds: a kubelet that has yet to hear of the deletion restarts containers."""

@@ -12,16 +12,23 @@ from hotseat_operator.api.engine_flags import CLAIM_MOUNT, claim_of, serve_flags
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.pod_template import merged
-from hotseat_operator.api.shared_gpu import SharedGPU, label_value
+from hotseat_operator.api.shared_gpu import Injection, SharedGPU, label_value
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.kube import labels
 from hotseat_operator.kube.client import MODELS, Object
 from hotseat_operator.kube.control_key import control_token
-from hotseat_operator.kube.gpu_access import NO_GPU, RESTRICTED_CONTAINER, RESTRICTED_POD, injection, on_nodes
+from hotseat_operator.kube.gpu_access.injection import NO_GPU, with_gpus
 from hotseat_operator.kube.inputs import engine_inputs, sizing_inputs
 from hotseat_operator.kube.members import CONTROL_PORT, Bounds
+from hotseat_operator.kube.pod_parts import (
+    KEEPS_ITS_NODE,
+    MAY_BE_EVICTED,
+    RESTRICTED_CONTAINER,
+    RESTRICTED_POD,
+    on_nodes,
+)
 from hotseat_operator.kube.settings import Settings
-from hotseat_operator.kube.storage import CACHE_CLAIM, uses_cache
+from hotseat_operator.kube.storage import CACHE_CLAIM, disk_needed, uses_cache
 from hotseat_operator.policy.placement import Placement, host_memory
 from hotseat_operator.policy.terms import Terms
 from hotseat_shared.logs import FORMAT_VARIABLE
@@ -33,6 +40,7 @@ _CACHE_MOUNT = "/cache"
 # A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
 _LINGER_SECONDS = 3
 _SIZING_SECONDS = 600
+_DISK = "ephemeral-storage"
 _MiB = 2**20
 
 
@@ -67,7 +75,7 @@ def sizing_pod(
         "sizing",
         _pod_name(model, "size-"),
         defaults,
-        [own, injection(settings, CONTAINER, [])],
+        [own, with_gpus(settings.gpu, None, CONTAINER, [])],
     )
     # The template's other containers would keep it from ever ending.
     del pod["spec"]["containers"][1:]
@@ -82,9 +90,11 @@ def engine_pod(
     size: ModelSize,
     placement: Placement,
     gpus: list[SharedGPU],
+    injection: Injection | None,
     *,
     displaces: bool = False,
 ) -> Object:
+    """`injection` is None for CPU devices."""
     name, gpu, devices = _pod_name(model), gpus[0], list(map(device_flag, gpus))
     token = control_token(control_key, f"{model.metadata.namespace}/{name}")
     args = serve_flags(
@@ -100,8 +110,14 @@ def engine_pod(
     )
     memory = host_memory(model.spec, placement, gpu.status.device_kind)
     probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
+    requests = {"memory": memory, _DISK: disk_needed(model, settings, size, gpu.status.device_kind)}
+    # Kubernetes takes a limit in the template for the request, and would refuse a request above it.
+    if _DISK in _template_limits(model):
+        del requests[_DISK]
     defaults = {
-        "resources": {"requests": {"memory": f"{math.ceil(memory / _MiB)}Mi"}},
+        "resources": {
+            "requests": {name: f"{math.ceil(each / _MiB)}Mi" for name, each in requests.items() if each}
+        },
         "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 600},
         "readinessProbe": probe | {"periodSeconds": 1, "failureThreshold": 10},
         # A front that has frozen cannot drain, so it gets no time to.
@@ -137,14 +153,21 @@ def engine_pod(
                 labels.RELEASE: release,
                 labels.GPU: ",".join(placement.gpus),
                 labels.DEVICE: ",".join(devices),
+                labels.INJECTION: injection.method if injection else None,
                 labels.BOUNDS: msgspec.json.encode(placed_for).decode(),
             },
         },
         "spec": on_nodes([gpu.status.node])
         | {"restartPolicy": "Always", "terminationGracePeriodSeconds": grace, "containers": [container]},
     }
-    uuids = [each.status.uuid for each in gpus if each.status.device_kind == "cuda"]
-    return _pod(model, settings, "engine", name, defaults, [own, injection(settings, CONTAINER, uuids)])
+    given = with_gpus(settings.gpu, injection, CONTAINER, [each.status.uuid for each in gpus])
+    return _pod(model, settings, "engine", name, defaults, [own, given])
+
+
+def _template_limits(model: ModelDeployment) -> Object:
+    containers = (model.spec.pod_template.get("spec") or {}).get("containers") or []
+    engine: Object = next((each for each in containers if each.get("name") == CONTAINER), {})
+    return (engine.get("resources") or {}).get("limits") or {}
 
 
 def engine_selector(model: ModelDeployment) -> dict[str, str]:
@@ -204,8 +227,9 @@ def _pod(
         "securityContext": RESTRICTED_CONTAINER,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    disruption = KEEPS_ITS_NODE if role == "engine" else MAY_BE_EVICTED
     base = {
-        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": CONTAINER}},
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": CONTAINER} | disruption},
         "spec": RESTRICTED_POD
         | {
             "containers": [container],

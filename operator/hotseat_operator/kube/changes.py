@@ -7,6 +7,8 @@ from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube import heartbeats, labels
 from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import STATUS_DELAY_SECONDS, Cluster
+from hotseat_operator.kube.gpu_access.detection import AGENT
+from hotseat_operator.kube.gpu_access.injection import runtime_class
 from hotseat_operator.kube.members import member_of
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.pod_state import has_ended, is_leaving
@@ -33,6 +35,7 @@ class Changes:
         self._cluster = cluster
         self._fitness: dict[str, _Fitness] = {}
         cluster.nodes.listener = self._node_changed
+        cluster.runtime_classes.listener = self._runtime_class_changed
         cluster.gpu_objects.listener = self._gpu_changed
         cluster.model_objects.listener = self._model_changed
         cluster.pods.listener = self._pod_changed
@@ -57,17 +60,26 @@ class Changes:
                 cluster.gpu_queue.add(name, STATUS_DELAY_SECONDS)
 
     def _node_changed(self, body: Object, gone: bool) -> None:
+        cluster, name = self._cluster, body["metadata"]["name"]
         if gone:
-            self._cluster.heartbeats.forget(body["metadata"]["name"])
-        self._touch_node(body["metadata"]["name"])
+            cluster.heartbeats.forget(name)
+            cluster.injections.forget(name)
+        self._choose_runtime_class()
+        cluster.node_changed(name)
 
-    def _touch_node(self, node: str) -> None:
-        cluster = self._cluster
-        cluster.node_queue.add(node)
-        for name, gpu in cluster.gpus.items():
-            if gpu.status.node == node:
-                cluster.gpu_queue.add(name)
-                cluster.offer_changed(name)
+    def _runtime_class_changed(self, body: Object, gone: bool) -> None:
+        self._choose_runtime_class()
+        for node in self._cluster.nodes.objects:
+            self._cluster.node_queue.add(node)
+
+    def _choose_runtime_class(self) -> None:
+        cluster, nodes = self._cluster, self._cluster.nodes.objects
+        chosen = runtime_class(cluster.settings.gpu, cluster.runtime_classes.objects, nodes.values())
+        if chosen != cluster.injections.runtime_class:
+            cluster.injections.runtime_class = chosen
+            cluster.agent_queue.add(AGENT)
+            for node in nodes:
+                cluster.node_changed(node)
 
     def _gpu_changed(self, body: Object, gone: bool) -> None:
         cluster = self._cluster
@@ -78,9 +90,12 @@ class Changes:
             cluster.fleet.drop_gpu(name)
         else:
             cluster.gpus[name] = gpu
+            cluster.injections.recall(gpu.status.node, gpu.status.injection)
             cluster.fleet.set_gpu(name, gpu.status.capacity_bytes, eviction(gpu))
             if before is None or _besides_turns(before) != _besides_turns(gpu):
                 cluster.gpu_queue.add(name, STATUS_DELAY_SECONDS)
+                # The node's probe may have been waiting for a healthy GPU.
+                cluster.node_queue.add(gpu.status.node)
         if before and before.fault and (gone or (gpu.fault, gpu.spec) != (before.fault, before.spec)):
             # The breaker may have closed.
             for other in (other for other, each in cluster.gpus.items() if each.fault):
@@ -103,8 +118,8 @@ class Changes:
 
     def _pod_changed(self, pod: Object, gone: bool) -> None:
         role = labels.label(pod, labels.ROLE)
-        if role == "reservation":
-            self._touch_node(labels.annotation(pod, labels.NODE))
+        if role in labels.NODE_ROLES:
+            self._cluster.node_changed(labels.annotation(pod, labels.NODE))
             return
         if role == "engine":
             self._enrol(pod, gone=gone)
@@ -142,7 +157,7 @@ class Changes:
             cluster.review_models()
         elif labels.label(lease, labels.ROLE) == heartbeats.ROLE:
             if not gone and cluster.heartbeats.hear(lease):
-                self._touch_node(labels.annotation(lease, labels.NODE))
+                cluster.node_changed(labels.annotation(lease, labels.NODE))
         elif gone and (arbiter := cluster.fleet.arbiters.get(lease["metadata"]["name"])):
             arbiter.doubt()
 

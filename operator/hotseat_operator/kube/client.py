@@ -29,7 +29,7 @@ class Kind:
 
     @property
     def plural(self) -> str:
-        return re.sub("cys$", "cies", f"{self.name.lower()}s")
+        return re.sub("sss$", "sses", re.sub("cys$", "cies", f"{self.name.lower()}s"))
 
     def path(self, namespace: str | None, name: str | None = None) -> str:
         root = "/apis/" if "/" in self.api_version else "/api/"
@@ -48,9 +48,12 @@ GPUS = Kind(API_VERSION, "SharedGPU")
 PODS = Kind("v1", "Pod")
 SERVICES = Kind("v1", "Service")
 NODES = Kind("v1", "Node")
+NAMESPACES = Kind("v1", "Namespace")
 EVENTS = Kind("v1", "Event")
 LEASES = Kind("coordination.k8s.io/v1", "Lease")
 DEPLOYMENTS = Kind("apps/v1", "Deployment")
+DAEMON_SETS = Kind("apps/v1", "DaemonSet")
+RUNTIME_CLASSES = Kind("node.k8s.io/v1", "RuntimeClass")
 SECRETS = Kind("v1", "Secret")
 CLAIMS = Kind("v1", "PersistentVolumeClaim")
 VOLUMES = Kind("v1", "PersistentVolume")
@@ -66,11 +69,12 @@ class ApiError(Exception):
         self.status = status
 
 
-def refusal(what: str, error: ApiError) -> Problem:
+def refusal(what: str, error: ApiError, subject: str = "") -> Problem:
     """An error that trying again will not mend, as a condition. Any other is raised."""
     if error.status not in (400, 403, 422):
         raise error
-    return Problem(f"{what}Refused", f"the API server refused the model's {what}: {error}"[:1000])
+    subject = subject or f"the model's {what}"
+    return Problem(f"{what}Refused", f"the API server refused {subject}: {error}"[:1000])
 
 
 class Client:

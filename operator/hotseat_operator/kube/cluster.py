@@ -19,13 +19,16 @@ from hotseat_operator.kube.client import (
     NETWORK_POLICIES,
     NODES,
     PODS,
+    RUNTIME_CLASSES,
     SERVICES,
     ApiError,
     Client,
     Object,
     refusal,
 )
-from hotseat_operator.kube.gpu_access import gpu_count, reserved_uuid
+from hotseat_operator.kube.gpu_access import nodes
+from hotseat_operator.kube.gpu_access.injections import Injections
+from hotseat_operator.kube.gpu_access.reservation import reserved_uuid
 from hotseat_operator.kube.inputs import release_of
 from hotseat_operator.kube.mirror import Mirror, key_of
 from hotseat_operator.kube.platform import ClusterPlatform
@@ -52,6 +55,10 @@ class Cluster:
         self.platform = ClusterPlatform(client, settings, lambda name: self.gpus.get(name))
         self.fleet: Fleet
         self.model_queue, self.gpu_queue, self.node_queue = WorkQueue(), WorkQueue(), WorkQueue()
+        self.agent_queue = WorkQueue()
+        self.injections = Injections(settings.gpu)
+        # For each node that lacks reservations, why.
+        self.reservation_faults: dict[str, Problem] = {}
         self.heartbeats = heartbeats.Heartbeats(seconds(settings.health.agent_timeout))
         self.mover = Mover()
         self.placing = asyncio.Lock()
@@ -63,6 +70,7 @@ class Cluster:
         self.gpus: dict[str, SharedGPU] = {}
         pool = ",".join(f"{name}={value}" for name, value in settings.pool.node_selector.items())
         self.nodes = Mirror(NODES, labels=pool or None)
+        self.runtime_classes = Mirror(RUNTIME_CLASSES)
         self.gpu_objects = Mirror(GPUS)
         tenants, home = settings.watch_namespaces, [settings.namespace]
         ours = partial(Mirror, labels=labels.ROLE, namespaces=tenants, group_by=labels.model_uid)
@@ -83,7 +91,7 @@ class Cluster:
     @property
     def mirrors(self) -> list[Mirror]:
         parts = [self.pods, self.services, self.budgets, self.network_policies]
-        return [self.nodes, self.gpu_objects, self.model_objects, *parts, self.leases]
+        return [self.runtime_classes, self.nodes, self.gpu_objects, self.model_objects, *parts, self.leases]
 
     @property
     def uninstalling(self) -> bool:
@@ -95,11 +103,13 @@ class Cluster:
     def is_of_another_release(self, pod: Object) -> bool:
         return labels.annotation(pod, labels.RELEASE) != self.release
 
-    def reservations(self, node: str) -> list[Object]:
-        return self.pods.group(f"{self.settings.namespace}/reservation/{node}")
+    def pods_on(self, node: str, role: str) -> list[Object]:
+        """Its reservations, or its probe."""
+        return self.pods.group(f"{self.settings.namespace}/{role}/{node}")
 
     def reservation(self, gpu: SharedGPU) -> str | None:
-        holding = (pod for pod in self.reservations(gpu.status.node) if reserved_uuid(pod) == gpu.status.uuid)
+        reservations = self.pods_on(gpu.status.node, "reservation")
+        holding = (pod for pod in reservations if reserved_uuid(pod) == gpu.status.uuid)
         return next((pod["metadata"]["name"] for pod in holding), None)
 
     def pooled(self, name: str) -> SharedGPU | None:
@@ -126,9 +136,8 @@ class Cluster:
         ]
 
     def is_draining(self, name: str) -> bool:
-        """The GPU's node is cordoned, so that nothing else can be given the GPU."""
         node = self._node_of(name)
-        return node is not None and bool(node["spec"].get("unschedulable"))
+        return node is not None and nodes.is_draining(node)
 
     def is_cut_off(self, name: str) -> bool:
         """The GPU's node is not heard by the API server."""
@@ -141,8 +150,45 @@ class Cluster:
     def node_faults(self) -> dict[str, str | None]:
         """For each node that should have GPUs. That an agent finds none on another is no fault."""
         with_gpus = {gpu.status.node for gpu in self.gpus.values()}
-        with_gpus |= {name for name, node in self.nodes.objects.items() if gpu_count(node)}
+        with_gpus |= {name for name, node in self.nodes.objects.items() if nodes.gpu_count(node)}
         return {node: fault for node, fault in self.heartbeats.faults.items() if node in with_gpus}
+
+    def unreadable(self, node: str) -> Problem | None:
+        """Why the agent on a node of the pool cannot read its GPUs, and what to change."""
+        if not (fault := self.node_faults().get(node)):
+            return None
+        return nodes.unreadable(
+            self.nodes.objects[node], fault, self.settings.namespace, self.injections.runtime_class
+        )
+
+    def pool_fault(self, node: str) -> Problem | None:
+        """Why a node's GPUs are not reserved, or cannot be given to engines."""
+        return self.reservation_faults.get(node) or self.injections.failures.get(node)
+
+    def first_node_fault(self) -> str | None:
+        """For a model that finds no GPU in service."""
+        unreadable = (
+            name for name, fault in self.node_faults().items() if fault and name in self.nodes.objects
+        )
+        for name in sorted({*self.reservation_faults, *self.injections.failures, *unreadable}):
+            if fault := self.pool_fault(name) or self.unreadable(name):
+                return f"On node {name}: {fault.message}"
+        return None
+
+    def node_changed(self, node: str) -> None:
+        """Has the node and its GPUs looked at again."""
+        self.node_queue.add(node)
+        for name, gpu in self.gpus.items():
+            if gpu.status.node == node:
+                self.gpu_queue.add(name)
+                self.offer_changed(name)
+
+    async def delete_pod(self, pod: Object) -> None:
+        answer = await self.client.delete(PODS, pod)
+        if answer and answer["metadata"].get("deletionGracePeriodSeconds"):
+            self.pods.put(answer)
+        else:
+            self.pods.remove(answer if answer and "uid" in answer["metadata"] else pod)
 
     async def create_pod(self, pod: Object) -> Problem | None:
         try:
@@ -164,7 +210,8 @@ class Cluster:
         gpu = self.in_service(name)
         if gpu is None or not takes_replicas(gpu) or self.fleet.lease(name) is None:
             return False
-        return not self.is_cut_off(name) and not self.is_draining(name)
+        injects = gpu.status.node not in self.injections.failures
+        return injects and not self.is_cut_off(name) and not self.is_draining(name)
 
     def offer_changed(self, name: str) -> None:
         """Has every model looked at again, if this GPU is now usable in another way."""
@@ -176,6 +223,7 @@ class Cluster:
             eviction(gpu),
             self.takes_replicas(name),
             self.is_cut_off(name),
+            self.injections.on(gpu.status.node),
         )
         if offer != (before := self._offers.pop(name, None)):
             self.unsettled.add(name)
@@ -198,5 +246,5 @@ class Cluster:
 
 def _pod_group(pod: Object) -> str:
     role = labels.label(pod, labels.ROLE)
-    owner = labels.annotation(pod, labels.NODE) if role == "reservation" else labels.model_uid(pod)
+    owner = labels.annotation(pod, labels.NODE) if role in labels.NODE_ROLES else labels.model_uid(pod)
     return f"{pod['metadata']['namespace']}/{role}/{owner}"

@@ -1,7 +1,7 @@
 """Reconciles a SharedGPU: its conditions and who holds it, and the end of replicas that keep silent."""
 
-from hotseat_operator.api.conditions import stamped
-from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.api.conditions import Condition, stamped
+from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
 from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
 from hotseat_operator.kube import events, labels
 from hotseat_operator.kube.client import PODS
@@ -41,12 +41,16 @@ async def _write_status(cluster: Cluster, gpu: SharedGPU) -> None:
         silence=cluster.heartbeats.silence(gpu.status.node, was_silent=has_reason(gpu, AGENT_SILENT)),
         undead=next((each for each in overdue if each not in pods or is_leaving(pods[each])), None),
     )
-    conditions = stamped([assessment.healthy, assessment.cordoned], gpu.status.conditions)
+    on_cuda, injections = gpu.status.device_kind == "cuda", cluster.injections
+    pooled = [_pooled(cluster, gpu)] if on_cuda else []
+    conditions = stamped([assessment.healthy, assessment.cordoned, *pooled], gpu.status.conditions)
+    injection = injections.on(gpu.status.node) if on_cuda and injections.detects else None
     ours = {
         "conditions": [condition.dump() for condition in conditions],
         "remedy": assessment.remedy,
         "suspicion": suspicion(map(fleet.report, arbiter.seats)),
         "reservation": cluster.reservation(gpu),
+        "injection": injection.dump() if injection else None,
         "holder": lease.holder,
         "transitions": lease.transitions,
         "bookings": [booking.dump() for booking in fleet.bookings(name)],
@@ -56,6 +60,22 @@ async def _write_status(cluster: Cluster, gpu: SharedGPU) -> None:
         cluster.gpu_objects.put(written)
         for reason, message, warning in news(gpu, assessment):
             await events.record(cluster.client, written, reason, message, warning=warning)
+
+
+def _pooled(cluster: Cluster, gpu: SharedGPU) -> Condition:
+    node, reservation = gpu.status.node, cluster.reservation(gpu)
+    if (
+        fault := cluster.injections.failures.get(node)
+        if reservation
+        else cluster.reservation_faults.get(node)
+    ):
+        return Condition.of(POOLED, False, fault.reason, fault.message)
+    if reservation:
+        return Condition.of(POOLED, True, "Reserved")
+    message = (
+        "no reservation holds it yet. Another workload may have it, or the chart's pool values leave it out"
+    )
+    return Condition.of(POOLED, False, "NotReserved", message)
 
 
 async def _kill_the_silent(cluster: Cluster, name: str) -> None:

@@ -3,21 +3,30 @@
 import time
 from datetime import UTC, datetime
 
+from hotseat_operator.health.devices import Census
 from hotseat_operator.kube import labels
 from hotseat_operator.kube.client import Object
 
 ROLE = "agent"
 
 
-def heartbeat(namespace: str, node: str, fault: str | None, owners: list[Object]) -> Object:
+def heartbeat(
+    namespace: str, node: str, fault: str | None, owners: list[Object], census: Census | None = None
+) -> Object:
+    counts = {labels.LISTED_GPUS: str(census.listed), labels.SPLIT_GPUS: str(census.split)} if census else {}
     metadata = {
         "namespace": namespace,
         "name": f"agent.{node}"[:253].rstrip("-."),
         "labels": {labels.ROLE: ROLE},
-        "annotations": {labels.NODE: node, labels.NODE_FAULT: fault or ""},
+        "annotations": {labels.NODE: node, labels.NODE_FAULT: fault or ""} | counts,
         "ownerReferences": owners,
     }
     return {"metadata": metadata, "spec": {"holderIdentity": node, "renewTime": lease_time()}}
+
+
+def census_of(lease: Object) -> Census | None:
+    counts = [labels.annotation(lease, name) for name in (labels.LISTED_GPUS, labels.SPLIT_GPUS)]
+    return Census(*map(int, counts)) if all(map(str.isdecimal, counts)) else None
 
 
 def lease_time() -> str:
@@ -30,6 +39,8 @@ class Heartbeats:
 
     def __init__(self, timeout: float) -> None:
         self.faults: dict[str, str | None] = {}
+        # The latest of each node. It stands while an agent that has just started has none yet.
+        self.census: dict[str, Census] = {}
         self._timeout = timeout
         self._heard: dict[str, float] = {}
         # Those whose Lease has been seen to change. As it was first found, it may be of any age.
@@ -44,6 +55,8 @@ class Heartbeats:
         known = node in self.faults
         news = node not in self._renewing or self.patience(node) <= 0 or fault != self.faults[node]
         self._heard[node], self.faults[node] = time.monotonic(), fault
+        if (census := census_of(lease)) and census != self.census.get(node):
+            self.census[node], news = census, True
         if known:
             self._renewing.add(node)
         return news
@@ -59,4 +72,5 @@ class Heartbeats:
     def forget(self, node: str) -> None:
         self._heard.pop(node, None)
         self.faults.pop(node, None)
+        self.census.pop(node, None)
         self._renewing.discard(node)

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
 
 import aiohttp
 
 from hotseat_engine.contract import Problem
-from hotseat_operator.kube import election, labels
-from hotseat_operator.kube.client import DEPLOYMENTS, GPUS, LEASES, MODELS, PODS, Client
+from hotseat_operator.api.checks import Check
+from hotseat_operator.kube import labels
+from hotseat_operator.kube.client import DEPLOYMENTS, LEASES, MODELS, PODS, Client
+from hotseat_operator.kube.doctor.checks import check_installation
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.pod_state import is_leaving
 from hotseat_operator.kube.settings import Settings
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 # Both well within the five minutes that helm waits.
 _DRAIN_SECONDS, _GONE_SECONDS = 180, 210.0
 _CHECK_SECONDS = 120.0
+# `helm test` shows the other checks too, but a pool serves with a node or two amiss.
+_DECISIVE = {"leader", "pool", "probe", "gateway"}
 
 
 async def stop_engines(client: Client, settings: Settings) -> None:
@@ -54,42 +57,22 @@ async def stop_engines(client: Client, settings: Settings) -> None:
             )
 
 
-async def check(client: Client, settings: Settings) -> list[str]:
-    """What is wrong with the installation, after each part has had a while to start."""
-
-    async def leader() -> str | None:
-        first = await client.get(LEASES, settings.namespace, election.LEASE)
-        await asyncio.sleep(4)
-        second = await client.get(LEASES, settings.namespace, election.LEASE)
-        renewed = second and second != first and second["spec"].get("holderIdentity")
-        return None if renewed else "no operator leads. Read the logs of deployment/hotseat-operator."
-
-    async def pool() -> str | None:
-        statuses = [gpu.get("status", {}) for gpu in (await client.list(GPUS))["items"]]
-        if any(
-            each.get("conditions") and (each.get("reservation") or each["deviceKind"] == "cpu")
-            for each in statuses
-        ):
-            return None
-        return "the pool has no GPU. Check the chart's pool values, and the logs of daemonset/hotseat-agent."
-
-    async def gateway() -> str | None:
-        try:
-            async with aiohttp.request(
-                "GET",
-                f"http://hotseat-gateway.{settings.namespace}.svc/health",
-                raise_for_status=True,
-                timeout=aiohttp.ClientTimeout(5),
-            ):
-                return None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return f"the gateway does not answer: {str(error) or 'timed out'}"
-
-    return list(filter(None, await asyncio.gather(*map(_patiently, (leader, pool, gateway)))))
-
-
-async def _patiently(probe: Callable[[], Awaitable[str | None]]) -> str | None:
+async def check(client: Client, settings: Settings) -> tuple[list[Check], bool]:
+    """The doctor's checks and the gateway's, after each part has had a while to start, and if they pass."""
     deadline = time.monotonic() + _CHECK_SECONDS
-    while (fault := await probe()) and time.monotonic() < deadline:
+    while True:
+        checks = [*await check_installation(client, settings), await _gateway(settings)]
+        failed = {check.name for check in checks if check.result == "failed"} & _DECISIVE
+        # If only a probe has failed, all has started, and waiting changes nothing.
+        if failed <= {"probe"} or time.monotonic() > deadline:
+            return checks, not failed
         await asyncio.sleep(1)
-    return fault
+
+
+async def _gateway(settings: Settings) -> Check:
+    url = f"http://hotseat-gateway.{settings.namespace}.svc/health"
+    try:
+        async with aiohttp.request("GET", url, raise_for_status=True, timeout=aiohttp.ClientTimeout(5)):
+            return Check.ok("gateway", "it answers")
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return Check.failed("gateway", f"the gateway does not answer: {str(error) or 'timed out'}")

@@ -1,13 +1,14 @@
 """The labels and annotations on what the operator makes."""
 
 from hotseat_operator.api.fields import GROUP
-from hotseat_operator.api.shared_gpu import NODE_LABEL
+from hotseat_operator.api.shared_gpu import NODE_LABEL, label_value
 from hotseat_operator.kube.client import Object
 
 # The name under which the API server files the fields that the operator applies.
 FIELD_MANAGER = "hotseat-operator"
-# On all of it: engine, sizing or reservation for a Pod, ledger or agent for a Lease, else model.
+# On all of it: engine, sizing, reservation or probe for a Pod, ledger or agent for a Lease, else model.
 ROLE = f"{GROUP}/role"
+NODE_ROLES = ("reservation", "probe")
 MODEL = f"{GROUP}/model"
 MODEL_UID = f"{GROUP}/model-uid"
 # As a label these are cut to 63 characters, and as an annotation whole. The label has only the first GPU.
@@ -18,11 +19,16 @@ NODE = NODE_LABEL
 INPUTS = f"{GROUP}/inputs"
 RELEASE = f"{GROUP}/release"
 DEVICE = f"{GROUP}/device"
+# The method by which an engine is given its GPUs.
+INJECTION = f"{GROUP}/injection"
 # Its `members.Bounds`, as JSON.
 BOUNDS = f"{GROUP}/bounds"
 LEDGER = f"{GROUP}/ledger"
 # On an agent's Lease: why it cannot read its node's GPUs.
 NODE_FAULT = f"{GROUP}/node-fault"
+# And how many GPUs nvidia-smi lists there, and how many of those MIG splits.
+LISTED_GPUS = f"{GROUP}/listed-gpus"
+SPLIT_GPUS = f"{GROUP}/split-gpus"
 # The name and role of a Lease. While it exists, the operator starts no engine.
 UNINSTALLING = "uninstalling"
 
@@ -33,6 +39,16 @@ def label(body: Object, name: str) -> str:
 
 def annotation(body: Object, name: str) -> str:
     return str(body["metadata"].get("annotations", {}).get(name, ""))
+
+
+def on_node(node: str, role: str, name: str, owner: Object) -> Object:
+    """The metadata of a Pod that belongs to a node, and to no model."""
+    return {
+        "name": name[:253].rstrip("-."),
+        "labels": {ROLE: role, NODE: label_value(node)},
+        "annotations": {NODE: node},
+        "ownerReferences": [owner],
+    }
 
 
 def gpus(pod: Object) -> list[str]:

@@ -1,30 +1,37 @@
-"""Shows on a Node that its GPUs cannot be read. No GPU is to blame for that, and nothing is tainted."""
+"""Shows on a Node that its GPUs cannot be read, or cannot be pooled. Nothing is tainted."""
 
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import Condition, find, stamped
-from hotseat_operator.health.verdicts import node_remedy
 from hotseat_operator.kube import events, labels
 from hotseat_operator.kube.client import NODES
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.pod_state import conditions_of
 
-TYPE = "HotseatGPUFault"
+GPU_FAULT, POOL_FAULT = "HotseatGPUFault", "HotseatPoolFault"
+# What each says once its fault has passed.
+_CLEARED = {
+    GPU_FAULT: Problem("GPUsReadable", "nvidia-smi answers"),
+    POOL_FAULT: Problem("GPUsPooled", "nothing keeps its GPUs out of the pool"),
+}
 
 
-async def show_node_fault(cluster: Cluster, name: str) -> None:
-    node, faults = cluster.nodes.objects.get(name), cluster.node_faults()
-    if node is None or name not in faults:
+async def show_node_faults(cluster: Cluster, name: str) -> None:
+    """A node that has never had a fault has no condition for it."""
+    if (node := cluster.nodes.objects.get(name)) is None:
         return
-    fault, before = faults[name], find(conditions_of(node), TYPE)
-    if fault:
-        condition = Condition.of(TYPE, True, "GPUsUnreadable", f"{fault}. {node_remedy(fault)}")
-    elif before:
-        condition = Condition.of(TYPE, False, "GPUsReadable", "nvidia-smi answers")
-    else:
-        return
-    (condition,) = stamped([condition], conditions_of(node))
-    if condition != before:
-        patch = {"metadata": {"name": name}, "status": {"conditions": [condition.dump()]}}
+    before, conditions = conditions_of(node), []
+    for type, fault in ((GPU_FAULT, cluster.unreadable(name)), (POOL_FAULT, cluster.pool_fault(name))):
+        known = find(before, type)
+        if known and type == GPU_FAULT and name not in cluster.heartbeats.faults:
+            conditions.append(known)
+        elif fault or known:
+            said = fault or _CLEARED[type]
+            conditions.append(Condition.of(type, fault is not None, said.reason, said.message))
+    conditions = stamped(conditions, before)
+    if news := [condition for condition in conditions if condition not in before]:
+        patch = {"metadata": {"name": name}, "status": {"conditions": [each.dump() for each in conditions]}}
         cluster.nodes.put(await cluster.client.apply(NODES, patch, labels.FIELD_MANAGER))
+    for condition in news:
         await events.record(
             cluster.client, node, condition.reason, condition.message, warning=condition.holds
         )

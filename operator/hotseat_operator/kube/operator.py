@@ -19,12 +19,13 @@ from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.control_key import load_key
 from hotseat_operator.kube.election import Election
 from hotseat_operator.kube.exporter import exporting
+from hotseat_operator.kube.gpu_access.detection import AGENT, Detector, reconcile_agent
+from hotseat_operator.kube.gpu_access.pool import Pool
 from hotseat_operator.kube.gpus import reconcile_gpu
 from hotseat_operator.kube.liveness import answering_probes
 from hotseat_operator.kube.models import reconcile_model
-from hotseat_operator.kube.node_condition import show_node_fault
+from hotseat_operator.kube.node_condition import show_node_faults
 from hotseat_operator.kube.pod_state import is_ready
-from hotseat_operator.kube.pool import Pool
 from hotseat_operator.kube.settings import Settings
 from hotseat_operator.kube.sites import Sites
 from hotseat_operator.kube.upgrades import Upgrades
@@ -74,19 +75,22 @@ async def _stand(election: Election, cluster: Cluster, owner: Object) -> None:
 
 
 async def _lead(cluster: Cluster, owner: Object) -> None:
-    pool = Pool(cluster, owner | {"controller": True})
+    owner = owner | {"controller": True}
+    pool, detector = Pool(cluster, owner), Detector(cluster, owner)
 
     async def reconcile_node(name: str) -> float | None:
-        again = await pool.reconcile(name)
-        await show_node_fault(cluster, name)
-        return again
+        pauses = [await pool.reconcile(name), await detector.reconcile(name)]
+        await show_node_faults(cluster, name)
+        return min(filter(None, pauses), default=None)
 
     async def reconcile() -> None:
         await _first_reports(cluster)
         sites = Sites(cluster)
         one_model = partial(reconcile_model, cluster, sites, Upgrades(cluster))
+        cluster.agent_queue.add(AGENT)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(sites.keep_balanced())
+            tasks.create_task(cluster.agent_queue.run(partial(reconcile_agent, cluster), workers=1))
             tasks.create_task(cluster.node_queue.run(reconcile_node, workers=2))
             tasks.create_task(cluster.gpu_queue.run(partial(reconcile_gpu, cluster), workers=4))
             tasks.create_task(cluster.model_queue.run(one_model, workers=8))

@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube.client import Object
@@ -78,7 +80,8 @@ class Placer:
     def _usable(self, sites: list[Site]) -> list[Site] | Problem:
         usable, nodes = eligible(self._model, sites), self._cluster.nodes.objects
         if isinstance(usable, Problem):
-            return usable
+            cause = None if sites else self._cluster.first_node_fault()
+            return replace(usable, message=f"the pool has no GPU in service. {cause}") if cause else usable
         selector = (self._model.spec.pod_template.get("spec") or {}).get("nodeSelector")
         if selector:
             usable = [

@@ -7,6 +7,7 @@ from hotseat_operator.api.conditions import Condition, find
 from hotseat_operator.kube.client import Object
 
 _PASSING = {"ContainerCreating", "PodInitializing"}
+_NOT_STARTED = {"CreateContainerError", "RunContainerError", "StartError"}
 
 
 def is_leaving(body: Object) -> bool:
@@ -61,14 +62,28 @@ def trouble(pod: Object) -> Problem | None:
     if scheduled and not scheduled.holds:
         reason = "NoHostMemory" if "Insufficient memory" in scheduled.message else "Unschedulable"
         return Problem(reason, f"Pod {name} cannot be scheduled: {scheduled.message}")
-    for container in _containers(pod):
-        waiting = container.get("state", {}).get("waiting", {})
-        if waiting.get("reason") and waiting["reason"] not in _PASSING:
-            last_words = (
-                container.get("lastState", {}).get("terminated", {}).get("message", "").strip()[-500:]
-            )
-            return Problem(waiting["reason"], f"Pod {name}: {last_words or waiting.get('message', '')}")
-    return None
+    return next(filter(None, (waiting_trouble(pod, each["name"]) for each in _containers(pod))), None)
+
+
+def waiting_trouble(pod: Object, name: str) -> Problem | None:
+    """Why this container waits, where that takes more than a moment to pass."""
+    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    waiting = container.get("state", {}).get("waiting", {})
+    if not waiting.get("reason") or waiting["reason"] in _PASSING:
+        return None
+    last_words = container.get("lastState", {}).get("terminated", {}).get("message", "").strip()[-500:]
+    return Problem(
+        waiting["reason"], f"Pod {pod['metadata']['name']}: {last_words or waiting.get('message', '')}"
+    )
+
+
+def failed_starts(pod: Object, name: str) -> int:
+    """How often the runtime has tried this container, if it could not create or start it the last time."""
+    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    state = container.get("state", {})
+    last = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
+    reasons = {state.get("waiting", {}).get("reason"), last.get("reason")}
+    return 1 + container["restartCount"] if "running" not in state and reasons & _NOT_STARTED else 0
 
 
 def conditions_of(body: Object) -> list[Condition]:

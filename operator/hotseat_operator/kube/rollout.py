@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from functools import partial
 
-from hotseat_engine.contract import ModelSize, Problem
+from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube import builders, events, labels
-from hotseat_operator.kube.client import PODS, Object
+from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.placer import Placer
-from hotseat_operator.kube.pod_state import age, has_finished, unschedulable_for
+from hotseat_operator.kube.pod_state import age, failed_starts, has_finished, unschedulable_for
 from hotseat_operator.kube.replicas import Replicas
 from hotseat_operator.kube.sizing import Sizer
 from hotseat_operator.kube.upgrades import Upgrades
 from hotseat_operator.policy.placement import Placement
 from hotseat_operator.policy.rollout import to_retire
-from hotseat_operator.policy.summary import UPGRADE_QUEUED
+from hotseat_operator.policy.summary import PROBING, UPGRADE_QUEUED
 
 # A Pod that has failed, or that its node cannot take, is replaced no sooner. Meanwhile it shows the cause.
 _REPLACE_SECONDS = 30.0
@@ -56,12 +56,28 @@ class Rollout:
         node, heard = cluster.gpus[gpus[0]].status.node, cluster.fleet.report(key_of(pod))
         if has_finished(pod) and age(pod) > _REPLACE_SECONDS:
             return f"it has ended: {pod['status'].get('message', pod['status']['phase'])}"
+        if self._was_injected_wrongly(pod, node, heard):
+            return f"node {node} now gives a Pod its GPU in another way"
         if (unschedulable_for(pod) or 0) > _REPLACE_SECONDS and self._fits_elsewhere(node):
             self.placer.shun(node)
             return f"node {node} cannot take it"
         if cluster.is_cut_off(gpus[0]) and not heard and self._fits_elsewhere(node):
             return f"node {node} is not ready, and the engine does not answer"
         return None
+
+    def _was_injected_wrongly(self, pod: Object, node: str, report: Report | None) -> bool:
+        """An engine that has not got its GPU has the node probed again, and goes if that finds another way."""
+        cluster, failures = self.cluster, failed_starts(pod, builders.CONTAINER)
+        missing = report is not None and report.problem is not None and report.problem.reason == GPU_NOT_FOUND
+        if not (failures or missing) or not (method := labels.annotation(pod, labels.INJECTION)):
+            return False
+        if (known := cluster.injections.on(node)) is None:
+            return False
+        if (known.method, known.runtime_class_name) != (method, pod["spec"].get("runtimeClassName", "")):
+            return True
+        if cluster.injections.doubt(node, (pod["metadata"]["uid"], failures)):
+            cluster.node_queue.add(node)
+        return False
 
     async def _retire(self) -> None:
         pods = {pod["metadata"]["name"]: pod for pod in self.replicas.staying()}
@@ -100,6 +116,10 @@ class Rollout:
             if isinstance(placement, Problem):
                 return placement
             gpus, displaces = [cluster.gpus[name] for name in placement.gpus], isinstance(beside, Problem)
+            on_cuda = gpus[0].status.device_kind == "cuda"
+            injection = cluster.injections.on(gpus[0].status.node) if on_cuda else None
+            if on_cuda and injection is None:
+                return PROBING
             pod = builders.engine_pod(
                 model,
                 cluster.settings,
@@ -108,6 +128,7 @@ class Rollout:
                 size,
                 placement,
                 gpus,
+                injection,
                 displaces=displaces,
             )
             if refused := await cluster.create_pod(pod):
@@ -125,11 +146,7 @@ class Rollout:
 
     async def _delete(self, pod: Object, why: str) -> None:
         cluster = self.cluster
-        answer = await cluster.client.delete(PODS, pod)
-        if answer and answer["metadata"].get("deletionGracePeriodSeconds"):
-            cluster.pods.put(answer)
-        else:
-            cluster.pods.remove(answer if answer and "uid" in answer["metadata"] else pod)
+        await cluster.delete_pod(pod)
         await events.record(
             cluster.client, self.body, "Retired", f"Pod {pod['metadata']['name']} leaves: {why}"
         )

@@ -4,18 +4,31 @@ from typing import Any, Literal
 
 from hotseat_operator.api.fields import Model
 from hotseat_operator.api.gpu_health import HealthSettings
+from hotseat_operator.api.shared_gpu import InjectionMethod
 from hotseat_operator.policy.caps import Caps
+
+# The container toolkit's CDI kind has the one device `all`. The device plug-in's has one for each UUID.
+_MANAGEMENT_KIND = "management.nvidia.com/gpu"
+_DEVICE_KIND = "k8s.device-plugin.nvidia.com/gpu"
 
 
 class Cdi(Model):
-    annotation_prefix: str
-    kind: str
+    annotation_prefix: str = "nvidia.cdi.k8s.io/container."
+    kind: str = _MANAGEMENT_KIND
+    device_kind: str = ""
+
+    @property
+    def engine_kind(self) -> str:
+        """A `kind` of the user's own, such as nvidia.com/gpu from nvidia-ctk, has both `all` and the UUIDs."""
+        return self.device_kind or (_DEVICE_KIND if self.kind == _MANAGEMENT_KIND else self.kind)
 
 
-class Injection(Model):
-    injection: Literal["runtimeClass", "cdi"]
-    runtime_class_name: str
-    cdi: Cdi
+class GpuSettings(Model):
+    """The defaults are the chart's, for `hotseat doctor` before an install."""
+
+    injection: Literal["auto"] | InjectionMethod = "auto"
+    runtime_class_name: str = "nvidia"
+    cdi: Cdi = Cdi()
 
 
 class Pool(Model):
@@ -61,7 +74,7 @@ class Settings(Model):
     reservation_priority_class: str
     images: Images
     pool: Pool
-    gpu: Injection
+    gpu: GpuSettings
     health: HealthSettings = HealthSettings()
     # None named means all.
     watch_namespaces: list[str] = []

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from urllib.parse import quote
 
+from hotseat_engine.contract import DeviceKind, ModelSize, keeps_image_on_disk
 from hotseat_operator.api.engine_flags import claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Requirement
 from hotseat_operator.kube import labels
@@ -12,6 +13,8 @@ from hotseat_operator.kube.settings import Settings
 
 CACHE_CLAIM = "hotseat-model-cache"
 _KNOWN_SECONDS = 60.0
+# Tokenizers, compiled kernels and logs.
+_SMALL_FILES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Reach:
 
 def uses_cache(model: ModelDeployment, settings: Settings) -> bool:
     return settings.model_cache.enabled and not model.spec.model.startswith(("pvc://", "file://", "/"))
+
+
+def disk_needed(model: ModelDeployment, settings: Settings, size: ModelSize, kind: DeviceKind) -> int:
+    """What an engine keeps in its emptyDir. It is 0 for a model that an earlier release's engine sized."""
+    if size.download_bytes is None:
+        return 0
+    downloads = 0 if uses_cache(model, settings) else size.download_bytes
+    on_disk = keeps_image_on_disk(kind, model.spec.sharing.sleep_level, converted=size.converted)
+    return downloads + on_disk * model.spec.gpu.count * size.on(kind).weights + _SMALL_FILES
 
 
 def claims_in(pod: Object) -> list[str]:

@@ -8,7 +8,7 @@ from hotseat_engine.contract import SICK_GPU_SIGNS, Problem, Report
 from hotseat_operator.api.conditions import Condition, find, holds
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.gpu_health import Fault, Health, HealthSettings
-from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
 
 # The reasons of conditions that are not a fault's own.
 ADMINISTRATOR = "Administrator"
@@ -152,6 +152,8 @@ def only_place(gpu: SharedGPU, model: str) -> Problem:
         why = f"is cordoned: {'a Pod on it will not end' if cordoned.reason == UNDEAD else cordoned.message}"
     elif healthy and not healthy.holds:
         why = f"is not known to be healthy: {healthy.message}"
+    elif (pooled := find(gpu.status.conditions, POOLED)) and not pooled.holds:
+        why = f"cannot be used: {pooled.message}"
     else:
         why = "takes no replicas just now"
     message = f"model {model} fits on no GPU in service. It would on {gpu.metadata.name}, which {why}"

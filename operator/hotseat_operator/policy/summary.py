@@ -11,8 +11,9 @@ _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING,
 SIZING = Problem("Sizing", "reading the model's config and sizes", transient=True)
 UPGRADE_QUEUED = Problem("UpgradeQueued", "it is upgraded after others on its GPU", transient=True)
 RESERVING = Problem("Reserving", "a GPU has lost its reservation, which is being made again", transient=True)
+PROBING = Problem("Probing", "a probe Pod is finding out how its node gives a Pod a GPU", transient=True)
 _STARTING = Problem("Starting", "its engine is starting")
-UNDER_WAY = {SIZING.reason, RESERVING.reason, UPGRADE_QUEUED.reason, _STARTING.reason, "Loading"}
+UNDER_WAY = {*(each.reason for each in (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, _STARTING)), "Loading"}
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, token_digest
-from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.api.shared_gpu import Injection, SharedGPU
 from hotseat_operator.kube.builders import engine_pod, sizing_pod
 from hotseat_operator.kube.control_key import control_token
 from hotseat_operator.kube.inputs import engine_inputs
@@ -29,10 +29,20 @@ GPU = SharedGPU(api_version="hotseat.dev/v1alpha1", kind="SharedGPU", metadata={
 SIZES = footprint(2**34)
 
 
-def pod(**spec):
+BY_UUID = Injection(method="runtimeClass", runtime_class_name="nvidia")
+
+
+def pod(injection=BY_UUID, **spec):
     size = ModelSize("llama", "bfloat16", "c0ffee", SIZES, SIZES)
     return engine_pod(
-        model(**spec), SETTINGS, "release", b"key", size, Placement("n-1", SIZES, SIZES.minimum), [GPU]
+        model(**spec),
+        SETTINGS,
+        "release",
+        b"key",
+        size,
+        Placement("n-1", SIZES, SIZES.minimum),
+        [GPU],
+        injection,
     )
 
 
@@ -126,7 +136,9 @@ def test_a_pod_on_two_gpus_is_given_both_and_shared_memory():
     size = ModelSize("llama", "bfloat16", None, SIZES, SIZES)
     second = GPU.model_copy(update={"status": GPU.status.model_copy(update={"uuid": "GPU-2"})})
     placement = Placement("n-1", SIZES, SIZES.minimum, ("n-2",))
-    built = engine_pod(model(gpu={"count": 2}), SETTINGS, "release", b"key", size, placement, [GPU, second])
+    built = engine_pod(
+        model(gpu={"count": 2}), SETTINGS, "release", b"key", size, placement, [GPU, second], BY_UUID
+    )
     assert environment(built)["NVIDIA_VISIBLE_DEVICES"] == "GPU-1,GPU-2"
     assert {"--device=GPU-1", "--device=GPU-2"} <= set(built["spec"]["containers"][0]["args"])
     assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in built["spec"]["volumes"]

@@ -205,6 +205,22 @@ spec:
               reservation:
                 type: string
                 description: The Pod that keeps other workloads off it. A GPU without one is not in the pool.
+              injection:
+                properties:
+                  method:
+                    description: As the chart's value gpu.injection names it.
+                    enum:
+                    - runtimeClass
+                    - runtimeClassCdi
+                    - cdi
+                    type: string
+                  runtimeClassName:
+                    type: string
+                required:
+                - method
+                type: object
+                description: 'How an engine''s Pod is given it, as a probe Pod has found. Only with the chart''s gpu.injection:
+                  auto.'
               holder:
                 type: string
                 description: The replica that last got the turn.

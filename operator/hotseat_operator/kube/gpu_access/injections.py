@@ -1,0 +1,66 @@
+"""What the operator knows of how each node gives a Pod its GPU."""
+
+from collections.abc import Hashable
+
+from hotseat_engine.contract import Problem
+from hotseat_operator.api.shared_gpu import Injection
+from hotseat_operator.kube.gpu_access.injection import candidates, runtime_class
+from hotseat_operator.kube.settings import GpuSettings
+
+
+class Injections:
+    """Under `gpu.injection: auto` it holds the probes' findings, which SharedGPUs keep for the next leader.
+
+    `detection.py` fills it. Under any other value the one way that the value names is taken on trust.
+    """
+
+    def __init__(self, settings: GpuSettings) -> None:
+        self._settings = settings
+        self.detects = settings.injection == "auto"
+        # The class of every Pod that gets a GPU, or "" for none.
+        self.runtime_class = runtime_class(settings, {}, [])
+        # For each node on which no way works, why.
+        self.failures: dict[str, Problem] = {}
+        self._found: dict[str, Injection | None] = {}
+        self._doubted: set[str] = set()
+        self._evidence: dict[str, set[Hashable]] = {}
+
+    @property
+    def candidates(self) -> list[Injection]:
+        return candidates(self._settings, self.runtime_class)
+
+    def on(self, node: str) -> Injection | None:
+        """None until a probe has found a way with the present runtime class."""
+        if not self.detects:
+            return self.candidates[0]
+        found = self._found.get(node)
+        return found if found and found.runtime_class_name == self.runtime_class else None
+
+    def needs_probe(self, node: str) -> bool:
+        return self.on(node) is None or node in self._doubted
+
+    def recall(self, node: str, stored: Injection | None) -> None:
+        if stored:
+            self._found.setdefault(node, stored)
+
+    def record(self, node: str, found: Injection | Problem) -> None:
+        self._doubted.discard(node)
+        if isinstance(found, Problem):
+            self._found[node], self.failures[node] = None, found
+        else:
+            self._found[node] = found
+            self.failures.pop(node, None)
+
+    def doubt(self, node: str, evidence: Hashable) -> bool:
+        """An engine did not get its GPU. True if that is news, and the node is to be probed again."""
+        seen = self._evidence.setdefault(node, set())
+        if not self.detects or evidence in seen:
+            return False
+        seen.add(evidence)
+        self._doubted.add(node)
+        return True
+
+    def forget(self, node: str) -> None:
+        for known in (self._found, self.failures, self._evidence):
+            known.pop(node, None)
+        self._doubted.discard(node)

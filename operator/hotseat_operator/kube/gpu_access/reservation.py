@@ -1,0 +1,40 @@
+"""The Pod that holds one GPU for the pool, and says which one it got."""
+
+import re
+
+from hotseat_operator.api.pod_template import merged
+from hotseat_operator.kube.client import Object
+from hotseat_operator.kube.gpu_access.nodes import GPU_RESOURCE
+from hotseat_operator.kube.pod_parts import shell_container, shell_pod_spec
+from hotseat_operator.kube.pod_state import has_finished, is_leaving, termination
+from hotseat_operator.kube.settings import Settings
+
+_ASK = "ask"
+
+
+def reservation_spec(settings: Settings, node: str, runtime_class: str) -> Object:
+    """Its init container learns which GPU it got, and kubelet hands that one on to the main container."""
+
+    def container(name: str, script: str) -> Object:
+        limits = {"resources": {"limits": {GPU_RESOURCE: "1"}}}
+        return dict(merged(shell_container(settings, name, script), limits))
+
+    ask = "nvidia-smi --query-gpu=uuid --format=csv,noheader >/dev/termination-log 2>&1"
+    return shell_pod_spec(settings, node, runtime_class) | {
+        "initContainers": [container(_ASK, ask)],
+        "containers": [container("hold", "trap exit TERM; sleep infinity & wait")],
+    }
+
+
+def reserved_uuid(pod: Object) -> str | None:
+    """The GPU that a reservation holds. One that sees several has not been given any in particular."""
+    asked = termination(pod, _ASK)
+    if asked is None or is_leaving(pod) or has_finished(pod):
+        return None
+    uuids = uuids_in(asked.get("message", ""))
+    return uuids[0] if len(uuids) == 1 else None
+
+
+def uuids_in(output: str) -> list[str]:
+    """Those that begin a line of nvidia-smi's answer. An error may name one too, further on."""
+    return re.findall(r"^GPU-[0-9a-fA-F-]+", output, re.MULTILINE)
