@@ -36,7 +36,5 @@ def driver_check(where: str, version: str, cuda: int, needed_by: str) -> Check:
         )
     if int(major) >= least:
         return Check.ok("driver", f"{where} has driver {version}")
-    return Check.failed(
-        "driver",
-        f"{where} has driver {version}, and {needed_by} CUDA {cuda} needs {least} or later. Upgrade the driver.",
-    )
+    need = f"{needed_by} CUDA {cuda} needs {least} or later"
+    return Check.failed("driver", f"{where} has driver {version}, and {need}. Upgrade the driver.")

@@ -53,7 +53,7 @@ class Status(Observed):
     reservation: str | None = None
     """The Pod that keeps other workloads off it. A GPU without one is not in the pool."""
     injection: Injection | None = None
-    """How an engine's Pod is given it, as a probe Pod has found. Only with the chart's gpu.injection: auto."""
+    """How an engine's Pod is given it, as a probe Pod has found under the chart's gpu.injection: auto."""
     holder: str | None = None
     """The replica that last got the turn."""
     transitions: int = 0

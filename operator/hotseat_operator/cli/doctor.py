@@ -44,7 +44,7 @@ def doctor(
         checks = asyncio.run(_check_cluster(kubeconfig, context, namespace, _labels(node_selector), image))
     elif namespace or node_selector or image:
         fail(
-            "--namespace, --node-selector and --image are for a cluster; name one with --kubeconfig or --context"
+            "--namespace, --node-selector and --image need a cluster; name one with --kubeconfig or --context"
         )
     else:
         from hotseat_operator.local.doctor import check_machine

@@ -11,20 +11,18 @@ from hotseat_operator.gateway.keys import FolderKeys
 from hotseat_operator.gateway.leaving import Leaving
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
-from hotseat_operator.kube.client import GPUS, MODELS, Client, Kind, Object
+from hotseat_operator.kube.client import GPUS, MODELS, NAMESPACES, Client, Object
 from hotseat_operator.kube.exporter import exporting
 from hotseat_operator.kube.mirror import Mirror, key_of
 from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.kube.watch import watching
-
-_NAMESPACES = Kind("v1", "Namespace")
 
 
 class Follower:
     def __init__(self, watched: Iterable[str] = ()) -> None:
         self.directory = Directory()
         self.mirrors = [
-            Mirror(_NAMESPACES, lambda body, gone: self.directory.namespaces.add(key_of(body))),
+            Mirror(NAMESPACES, lambda body, gone: self.directory.namespaces.add(key_of(body))),
             Mirror(MODELS, self._model_changed, namespaces=watched),
             Mirror(GPUS, self._gpu_changed),
         ]

@@ -64,11 +64,8 @@ async def _write_status(cluster: Cluster, gpu: SharedGPU) -> None:
 
 def _pooled(cluster: Cluster, gpu: SharedGPU) -> Condition:
     node, reservation = gpu.status.node, cluster.reservation(gpu)
-    if (
-        fault := cluster.injections.failures.get(node)
-        if reservation
-        else cluster.reservation_faults.get(node)
-    ):
+    faults = cluster.injections.failures if reservation else cluster.reservation_faults
+    if fault := faults.get(node):
         return Condition.of(POOLED, False, fault.reason, fault.message)
     if reservation:
         return Condition.of(POOLED, True, "Reserved")

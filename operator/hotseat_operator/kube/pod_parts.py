@@ -1,4 +1,4 @@
-"""The parts that all of the operator's Pods share: their restrictions, their node, and what may evict them."""
+"""What all of the operator's Pods share: their restrictions, their node, and what may evict them."""
 
 from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.settings import Settings
@@ -11,7 +11,7 @@ RESTRICTED_POD = {
 RESTRICTED_CONTAINER = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
-# Karpenter does not see that `matchFields` ties a Pod to its node, and no pending Pod of ours brings one back.
+# Karpenter does not see that `matchFields` ties a Pod to its node, and our pending Pods bring no node back.
 KEEPS_ITS_NODE = {"karpenter.sh/do-not-disrupt": "true", _SAFE_TO_EVICT: "false"}
 # Without this, an emptyDir or the lack of a controller would keep the cluster autoscaler off the node.
 MAY_BE_EVICTED = {_SAFE_TO_EVICT: "true"}

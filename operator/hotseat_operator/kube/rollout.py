@@ -66,7 +66,7 @@ class Rollout:
         return None
 
     def _was_injected_wrongly(self, pod: Object, node: str, report: Report | None) -> bool:
-        """An engine that has not got its GPU has the node probed again, and goes if that finds another way."""
+        """An engine without its GPU has the node probed again, and goes if that finds another way."""
         cluster, failures = self.cluster, failed_starts(pod, builders.CONTAINER)
         missing = report is not None and report.problem is not None and report.problem.reason == GPU_NOT_FOUND
         if not (failures or missing) or not (method := labels.annotation(pod, labels.INJECTION)):

@@ -19,7 +19,7 @@ class Cdi(Model):
 
     @property
     def engine_kind(self) -> str:
-        """A `kind` of the user's own, such as nvidia.com/gpu from nvidia-ctk, has both `all` and the UUIDs."""
+        """A `kind` of the user's own, such as nvidia-ctk's nvidia.com/gpu, has both `all` and the UUIDs."""
         return self.device_kind or (_DEVICE_KIND if self.kind == _MANAGEMENT_KIND else self.kind)
 
 

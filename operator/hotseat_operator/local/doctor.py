@@ -1,4 +1,4 @@
-"""`hotseat doctor` for one machine: its driver, its GPUs, torch's build, and the compiler that Triton needs."""
+"""`hotseat doctor` for one machine: its driver, its GPUs, torch's build and Triton's compiler."""
 
 import subprocess
 import sys
@@ -22,10 +22,7 @@ class _NoAnswer(Exception):
 def check_machine() -> list[Check]:
     """What only a GPU needs is no failure on a machine that has none."""
     try:
-        toolchain = msgspec.json.decode(
-            _output([sys.executable, "-P", "-m", "hotseat_engine.worker.toolchain"], _IMPORT_SECONDS),
-            type=Toolchain,
-        )
+        toolchain = read_toolchain()
     except (_NoAnswer, msgspec.DecodeError) as error:
         advice = "Install Hotseat with the extra [engine]: in a checkout, pip install '.[engine]'"
         toolchain, unusable = None, Check.failed("torch", f"the engine cannot load it ({error}). {advice}")
@@ -34,6 +31,12 @@ def check_machine() -> list[Check]:
     if toolchain is None:
         return [driver, *gpus, unusable]
     return [driver, _torch(toolchain, has_gpus=has_gpus), _compiler(toolchain, has_gpus=has_gpus), *gpus]
+
+
+def read_toolchain() -> Toolchain:
+    """In a process of its own, since the operator's package never imports torch."""
+    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.toolchain"]
+    return msgspec.json.decode(_output(command, _IMPORT_SECONDS), type=Toolchain)
 
 
 def _driver(toolchain: Toolchain | None) -> tuple[Check, bool]:
@@ -65,7 +68,8 @@ def _compiler(toolchain: Toolchain, *, has_gpus: bool) -> Check:
         return Check.ok("compiler", f"Triton {toolchain.triton} can build its launcher")
     message = (
         f"Triton cannot build its launcher ({toolchain.compiler_fault}), so a GPU would serve on the slow "
-        "reference kernels. Install gcc and Python's headers (on Debian: gcc libc6-dev python3-dev), or set CC."
+        "reference kernels. Install gcc and Python's headers (on Debian: gcc libc6-dev python3-dev), "
+        "or set CC."
     )
     return (Check.failed if has_gpus else Check.warning)("compiler", message)
 

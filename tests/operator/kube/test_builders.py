@@ -32,8 +32,8 @@ SIZES = footprint(2**34)
 BY_UUID = Injection(method="runtimeClass", runtime_class_name="nvidia")
 
 
-def pod(injection=BY_UUID, **spec):
-    size = ModelSize("llama", "bfloat16", "c0ffee", SIZES, SIZES)
+def pod(injection=BY_UUID, download_bytes=None, **spec):
+    size = ModelSize("llama", "bfloat16", "c0ffee", SIZES, SIZES, download_bytes)
     return engine_pod(
         model(**spec),
         SETTINGS,
@@ -72,6 +72,43 @@ def test_the_pinned_image_is_in_the_memory_request():
         for level in (1, 2)
     ]
     assert requests == [{"memory": f"{(16 + 2) * 1024}Mi"}, {"memory": "2048Mi"}]
+
+
+@pytest.mark.parametrize(
+    ("spec", "mebibytes"),
+    [
+        ({}, 16 * 1024 + 256),
+        ({"sharing": {"sleepLevel": 2}}, 32 * 1024 + 256),
+        ({"model": "pvc://models/m", "download_bytes": 0}, 256),
+    ],
+)
+def test_the_download_and_a_copy_on_disk_are_in_the_disk_request(spec, mebibytes):
+    (container,) = pod(**{"download_bytes": 2**34} | spec)["spec"]["containers"]
+    assert container["resources"]["requests"]["ephemeral-storage"] == f"{mebibytes}Mi"
+
+
+def test_a_templates_disk_limit_is_not_passed_by_our_request():
+    limited = {"name": "engine", "resources": {"limits": {"ephemeral-storage": "1Gi"}}}
+    (container,) = pod(download_bytes=2**34, podTemplate={"spec": {"containers": [limited]}})["spec"][
+        "containers"
+    ]
+    assert "ephemeral-storage" not in container["resources"]["requests"]
+
+
+def test_an_engine_keeps_its_node_from_autoscalers_unless_its_template_says_otherwise():
+    keeps = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    assert keeps.items() <= pod()["metadata"]["annotations"].items()
+    gives_way = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+    sizing = sizing_pod(model(), SETTINGS, "release", ["n"], None)
+    for built in (sizing, pod(podTemplate={"metadata": {"annotations": gives_way}})):
+        assert gives_way.items() <= built["metadata"]["annotations"].items()
+
+
+def test_an_engine_on_a_cpu_asks_for_no_gpu():
+    built = pod(injection=None)
+    assert environment(built)["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert "runtimeClassName" not in built["spec"]
+    assert None not in built["metadata"]["annotations"].values()
 
 
 def test_a_pod_template_adds_to_the_pod_but_cannot_change_its_gpu_or_node():

@@ -95,7 +95,10 @@ def _nodes(survey: Survey) -> Iterator[Check]:
     selector = ",".join(f"{name}={value}" for name, value in survey.settings.pool.node_selector.items())
     if not survey.nodes:
         others = [node for node in survey.every_node if gpu_nodes.has_gpus(node)]
-        advice = "Install NVIDIA's GPU Operator with its device plug-in (DRA alone will not do), or set pool.cpuDevices."
+        advice = (
+            "Install NVIDIA's GPU Operator with its device plug-in (DRA alone will not do), "
+            "or set pool.cpuDevices."
+        )
         if others:
             advice = (
                 gpu_nodes.platform_advice(others[0])
@@ -184,7 +187,10 @@ def _reservations(survey: Survey, gpus: list[SharedGPU]) -> Iterator[Check]:
         if fault and fault.holds:
             yield Check.failed("reservations", fault.message)
         elif held < wanted:
-            advice = "The others wait for their agent, or for the workloads that use them. To share the node, set pool.gpusPerNode."
+            advice = (
+                "The others wait for their agent, or for the workloads that use them. "
+                "To share the node, set pool.gpusPerNode."
+            )
             yield Check.warning(
                 "reservations", f"{held} of {wanted} GPUs on node {name} are reserved. {advice}"
             )

@@ -121,7 +121,8 @@ class _Waiter:
             problem = trouble(pod)
             if problem and "Image" in problem.reason:
                 raise _Stuck(
-                    f"its image cannot be pulled: {problem.message}. Before an install, name one with --image."
+                    f"its image cannot be pulled: {problem.message}. "
+                    "Before an install, name one with --image."
                 )
             if (found := read(pod)) is not None:
                 return found

@@ -32,7 +32,7 @@ def candidates(gpu: GpuSettings, class_name: str) -> list[Injection]:
 
 
 def with_gpus(gpu: GpuSettings, injection: Injection | None, container: str, uuids: list[str]) -> Object:
-    """The part of a Pod that gives `container` these GPUs and no others. Without an injection it gets none."""
+    """The part of a Pod that gives `container` these GPUs and no others. With no injection it gets none."""
     part: Object = {"metadata": {"annotations": {}}, "spec": {}}
     visible, qualified = "void", ",".join(f"{gpu.cdi.engine_kind}={uuid}" for uuid in uuids)
     match injection and injection.method:

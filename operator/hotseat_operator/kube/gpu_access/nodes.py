@@ -87,8 +87,8 @@ def platform_advice(node: Object) -> str | None:
     """What to change on a platform whose defaults give no GPU to a Pod that requests none."""
     if "Bottlerocket" in node.get("status", {}).get("nodeInfo", {}).get("osImage", ""):
         return (
-            "Bottlerocket ignores NVIDIA_VISIBLE_DEVICES in unprivileged containers. In the node's user data, "
-            "set settings.nvidia-container-runtime.visible-devices-envvar-when-unprivileged = true."
+            "Bottlerocket ignores NVIDIA_VISIBLE_DEVICES in unprivileged containers. In the node's user "
+            "data, set settings.nvidia-container-runtime.visible-devices-envvar-when-unprivileged = true."
         )
     opt_out = "gke-no-default-nvidia-gpu-device-plugin"
     if label(node, "cloud.google.com/gke-accelerator") and label(node, opt_out) != "true":
@@ -108,8 +108,8 @@ def agent_advice(node: Object, namespace: str, runtime_class: str) -> str:
         )
     else:
         general = (
-            f"With the GPU Operator's NRI plug-in, add {namespace} to NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES in "
-            "its toolkit.env, and restart daemonset/hotseat-agent. Otherwise set gpu.runtimeClassName to the "
-            "class of NVIDIA's runtime."
+            f"With the GPU Operator's NRI plug-in, add {namespace} to NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES "
+            "in its toolkit.env, and restart daemonset/hotseat-agent. Otherwise set gpu.runtimeClassName to "
+            "the class of NVIDIA's runtime."
         )
     return platform_advice(node) or general
