@@ -48,6 +48,7 @@ class Cluster:
     models: ModelVolume
     state: Path | None  # the harness's folder for this cluster; None for an outside one
     scratch: Path
+    release: tuple[dict[str, Any], Path] | None = None  # the values and the chart of the installed Hotseat
     _forwards: dict[tuple[str, str], PortForward] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import openai
 
-from e2e.cluster import Cluster, Manifest
+from e2e.cluster import Cluster, CommandFailed, Manifest
+from tests.processes import run
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "charts" / "hotseat"
@@ -18,7 +19,13 @@ LEDGER = "hotseat.dev/ledger"
 
 
 def install(cluster: Cluster, values: dict, chart: Path = CHART) -> None:
-    """With one operator and one gateway, unless the values say otherwise: each takes seconds to start."""
+    """With one operator and one gateway, unless the values say otherwise: each takes seconds to start.
+
+    It costs nothing if these values are installed already, so a test can begin by asking for those it needs.
+    """
+    if cluster.release == (values, chart):
+        return
+    cluster.release = None
     images = {"operator": cluster.images.operator, "engine": cluster.images.engine}
     defaults = {"images": images, "operator": {"replicas": 1}, "gateway": {"replicas": 1}}
     file = cluster.scratch / "values.json"
@@ -28,6 +35,17 @@ def install(cluster: Cluster, values: dict, chart: Path = CHART) -> None:
     cluster.helm("upgrade", "--install", "hotseat", chart, "-n", NAMESPACE, "--create-namespace", "-f", file)
     for workload in ("deployment/hotseat-operator", "deployment/hotseat-gateway", "daemonset/hotseat-agent"):
         cluster.kubectl("rollout", "status", workload, "-n", NAMESPACE, "--timeout=180s")
+    cluster.release = (values, chart)
+
+
+def remove(cluster: Cluster) -> None:
+    """Whatever there is of Hotseat and its models."""
+    cluster.release = None
+    cluster.kubectl("delete", "modeldeployments", "--all", "--all-namespaces", check=False)
+    cluster.helm("uninstall", "hotseat", "-n", NAMESPACE, "--no-hooks", check=False)
+    cluster.kubectl("delete", "pod", "hotseat-test", "-n", NAMESPACE, check=False)
+    cluster.wait_for(lambda: not cluster.get("pods", namespace=NAMESPACE)["items"], 120, "our Pods to go")
+    cluster.kubectl("delete", "sharedgpus", "--all", check=False)
 
 
 @contextmanager
@@ -36,11 +54,44 @@ def installed(cluster: Cluster, values: dict, chart: Path = CHART) -> Iterator[N
         install(cluster, values, chart)
         yield
     finally:
-        cluster.kubectl("delete", "modeldeployments", "--all", "--all-namespaces", check=False)
-        cluster.helm("uninstall", "hotseat", "-n", NAMESPACE, "--no-hooks", check=False)
-        cluster.kubectl("delete", "pod", "hotseat-test", "-n", NAMESPACE, check=False)
-        cluster.wait_for(lambda: not cluster.get("pods", namespace=NAMESPACE)["items"], 120, "our Pods to go")
-        cluster.kubectl("delete", "sharedgpus", "--all", check=False)
+        remove(cluster)
+
+
+def remove_models(cluster: Cluster, namespace: str, *, but: str = "") -> None:
+    """Waits until their Pods have gone too."""
+    models = {name_of(model) for model in cluster.get("hsmd", namespace=namespace)["items"]} - {but}
+    if models:
+        cluster.kubectl("delete", "hsmd", *models, "-n", namespace)
+    others = f"hotseat.dev/model,hotseat.dev/model!={but}"
+    cluster.wait_for(
+        lambda: not cluster.get("pods", None, namespace, others)["items"], 120, "their Pods to go"
+    )
+
+
+def helm_test(cluster: Cluster) -> tuple[bool, str]:
+    """Whether it passes, and what it prints."""
+    try:
+        return True, cluster.helm("test", "hotseat", "-n", NAMESPACE, "--logs")
+    except CommandFailed as failure:
+        return False, str(failure)
+    finally:
+        cluster.kubectl("delete", "pod", "hotseat-test", "-n", NAMESPACE, "--ignore-not-found")
+
+
+def hotseat(cluster: Cluster, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return run("hotseat", *arguments, "--kubeconfig", cluster.kubeconfig, "--context", cluster.context)
+
+
+def doctor(cluster: Cluster) -> dict[str, str]:
+    """Each check's results and messages, as `ok: ...`. Its exit status must agree with them."""
+    shown = hotseat(cluster, "doctor", "--image", cluster.images.operator, "-o", "json")
+    assert shown.stdout, shown.stderr
+    checks = json.loads(shown.stdout)["checks"]
+    assert shown.returncode == any(check["result"] == "failed" for check in checks)
+    lines: dict[str, str] = {}
+    for check in checks:
+        lines[check["name"]] = f"{lines.get(check['name'], '')}{check['result']}: {check['message']}\n"
+    return lines
 
 
 def on(node: str) -> dict:
@@ -111,6 +162,35 @@ def reserved(cluster: Cluster) -> dict[str, Manifest]:
 def engines(cluster: Cluster, namespace: str, name: str | None = None) -> list[Manifest]:
     selector = "hotseat.dev/role=engine" + (f",hotseat.dev/model={name}" if name else "")
     return cluster.get("pods", namespace=namespace, selector=selector)["items"]
+
+
+def only_engine(cluster: Cluster, namespace: str, name: str, other_than: Manifest | None = None) -> Manifest:
+    """The model's Pod, once it has just one, which is ready and so has its node and its address."""
+
+    def settled() -> Manifest | None:
+        pods = engines(cluster, namespace, name)
+        if len(pods) != 1 or "deletionTimestamp" in pods[0]["metadata"]:
+            return None
+        is_new = other_than is None or name_of(pods[0]) != name_of(other_than)
+        return pods[0] if is_new and condition(pods[0], "Ready")["status"] == "True" else None
+
+    return cluster.wait_for(settled, 180, f"one ready Pod of {name}")
+
+
+def serves_on(
+    cluster: Cluster, namespace: str, name: str, other_than: Manifest | None = None
+) -> tuple[Manifest, Manifest]:
+    """The model's only Pod and its stand-in GPU, once it has answered from there."""
+    pod = only_engine(cluster, namespace, name, other_than)
+    wait_for_reason(cluster, namespace, name, "Progressing", "Complete")
+    say(client(cluster), name)
+    gpu = cluster.get("sharedgpu", pod["metadata"]["annotations"]["hotseat.dev/gpu"])
+    assert f"stand-in GPU {gpu['status']['uuid']}" in cluster.kubectl("logs", name_of(pod), "-n", namespace)
+    return pod, gpu
+
+
+def wait_until_reserved(cluster: Cluster, count: int) -> None:
+    cluster.wait_for(lambda: len(reserved(cluster)) == count, 180, f"{count} reservations")
 
 
 def ledger_leases(cluster: Cluster) -> list[Manifest]:

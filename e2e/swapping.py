@@ -28,6 +28,7 @@ class Pair:
         return product.say(self.api, model)
 
     def pod(self, model: str) -> Manifest:
+        """As it is now, ready or not."""
         (only,) = product.engines(self.cluster, self.home, model)
         return only
 

@@ -23,16 +23,30 @@ def values(cluster, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def home(cluster, values, tmp_path_factory):
+def earlier_chart(tmp_path_factory):
     chart = shutil.copytree(product.CHART, tmp_path_factory.mktemp("earlier") / "hotseat")
     crd = chart / "templates" / "crds" / "modeldeployments.yaml"
     crd.write_text(crd.read_text().replace("More flags for the engine.", EARLIER))
-    with product.installed(cluster, values, chart), cluster.namespace() as namespace:
+    return chart
+
+
+@pytest.fixture(scope="module")
+def installation(cluster, values, earlier_chart):
+    with product.installed(cluster, values, earlier_chart), cluster.namespace() as namespace:
         cluster.give_models(namespace)
-        cluster.wait_for(lambda: len(product.ledger_leases(cluster)) == 2, what="both devices")
-        cluster.apply(manifest("m", namespace, model="pvc://models/small"))
-        cluster.kubectl("wait", "--for=condition=Ready", "hsmd/m", "-n", namespace, "--timeout=300s")
         yield namespace
+
+
+@pytest.fixture
+def home(cluster, values, earlier_chart, installation):
+    """A namespace in which one replica of `m` serves, under the earlier chart."""
+    product.install(cluster, values, earlier_chart)
+    product.remove_models(cluster, installation, but="m")
+    cluster.wait_for(lambda: len(product.ledger_leases(cluster)) == 2, what="both devices")
+    cluster.apply(manifest("m", installation, model="pvc://models/small", replicas=1))
+    wait_for_reason(cluster, installation, "m", "Progressing", "Complete")
+    product.only_engine(cluster, installation, "m")
+    return installation
 
 
 def nodes_of(cluster, home, name="m"):
@@ -40,8 +54,9 @@ def nodes_of(cluster, home, name="m"):
 
 
 def test_helm_test_passes(cluster, home):
-    assert "the gateway answers" in cluster.helm("test", "hotseat", "-n", NAMESPACE, "--logs")
-    cluster.kubectl("delete", "pod", "hotseat-test", "-n", NAMESPACE)
+    passed, output = product.helm_test(cluster)
+    assert passed, output
+    assert "the gateway answers" in output
 
 
 def test_a_model_is_scaled_and_a_node_is_drained_under_load(cluster, home):
@@ -68,7 +83,8 @@ def test_a_model_is_scaled_and_a_node_is_drained_under_load(cluster, home):
 
 
 def test_an_upgrade_updates_the_crds_and_replaces_one_engine_at_a_time_on_a_gpu(cluster, home, values):
-    beside = {"selector": {"matchLabels": {"hotseat.dev/node": "n1"}}}
+    (node,) = nodes_of(cluster, home)
+    beside = {"selector": {"matchLabels": {"hotseat.dev/node": node}}}
     cluster.apply(manifest("other", home, model="pvc://models/small", gpu=beside))
     wait_for_reason(cluster, home, "other", "Ready", "Ready")
     assert EARLIER in cluster.kubectl("get", CRD, "-o", "json")
@@ -90,5 +106,6 @@ def test_an_upgrade_updates_the_crds_and_replaces_one_engine_at_a_time_on_a_gpu(
         (present.discard if pod["gone"] else present.add)(name_of(pod))
         most = max(most, len(present))
     assert most == 3
-    assert nodes_of(cluster, home) + nodes_of(cluster, home, "other") == ["n1", "n1"], "each stays on its GPU"
+    successors = [product.only_engine(cluster, home, name) for name in ("m", "other")]
+    assert [pod["spec"]["nodeName"] for pod in successors] == [node, node], "each stays on its GPU"
     assert EARLIER not in cluster.kubectl("get", CRD, "-o", "json")

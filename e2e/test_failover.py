@@ -65,11 +65,7 @@ def answers(cluster, harm):
 
 
 def the_pod(cluster, home):
-    def only():
-        pods = product.engines(cluster, home)
-        return len(pods) == 1 and pods[0]["metadata"]["name"]
-
-    return cluster.wait_for(only, what="one engine Pod")
+    return product.name_of(product.only_engine(cluster, home, "m"))
 
 
 @pytest.mark.parametrize("how", [[], ["--force", "--grace-period=0"]], ids=["gracefully", "by force"])
@@ -87,7 +83,7 @@ def test_a_pod_is_deleted_under_streams(cluster, home, undisturbed, how):
 
 
 def test_a_container_restarts_under_streams(cluster, home, undisturbed):
-    pod = the_pod(cluster, home)
+    pod, restarts = the_pod(cluster, home), product.restarts(cluster, home)
     assert (
         answers(
             cluster,
@@ -95,7 +91,7 @@ def test_a_container_restarts_under_streams(cluster, home, undisturbed):
         )
         == undisturbed
     )
-    assert (the_pod(cluster, home), product.restarts(cluster, home)) == (pod, 1)
+    assert (the_pod(cluster, home), product.restarts(cluster, home)) == (pod, restarts + 1)
 
 
 def test_a_workers_crash_restarts_no_container_and_is_one_event(cluster, home, undisturbed):
@@ -104,9 +100,12 @@ def test_a_workers_crash_restarts_no_container_and_is_one_event(cluster, home, u
         answers(cluster, lambda: cluster.kubectl("exec", pod, "-n", home, "--", "sh", "-c", KILL_WORKER))
         == undisturbed
     )
-    (event,) = [
-        each for each in cluster.get("events", namespace=home)["items"] if each["reason"] == "WorkerKilled"
-    ]
+
+    def crashes():
+        events = cluster.get("events", namespace=home)["items"]
+        return [event for event in events if event["reason"] == "WorkerKilled"]
+
+    (event,) = cluster.wait_for(crashes, what="the Event")
     assert (event["type"], event["involvedObject"]["name"]) == ("Warning", "m")
     assert all(part in event["message"] for part in (pod, "rank 0", f"{STREAMS + 1} sequences", "signal 9"))
     assert product.restarts(cluster, home) == restarts

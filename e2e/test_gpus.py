@@ -1,9 +1,12 @@
 """Stand-in GPUs are published, reserved, and given to engines by UUID. The engines compute on the CPU."""
 
+import json
+from contextlib import contextmanager
+
 import pytest
 
 from e2e import product
-from e2e.product import NAMESPACE, condition, reserved, say, wait_for_reason
+from e2e.product import NAMESPACE, condition, name_of, reserved, serves_on, wait_for_reason
 from tests.asking import under_load
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
@@ -14,34 +17,42 @@ pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
-def home(cluster, gpu_node, tmp_path_factory):
+def installation(cluster, gpu_node, tmp_path_factory):
     cluster.models.add("small", write_tiny_model(tmp_path_factory.mktemp("small")))
     with product.installed(cluster, product.gpu_pool(cluster)), cluster.namespace() as namespace:
         cluster.give_models(namespace)
-        cluster.wait_for(
-            lambda: len(reserved(cluster)) == len(gpu_node.uuids), 120, "a reservation for each GPU"
-        )
         yield namespace
 
 
-def serves_on(cluster, home, other_than=None):
-    """The Pod and the GPU of model `m`, once its only Pod is a ready one other than this."""
+@pytest.fixture
+def home(cluster, gpu_node, installation):
+    """The models' namespace, under default values and with every GPU reserved."""
+    product.install(cluster, product.gpu_pool(cluster))
+    product.wait_until_reserved(cluster, len(gpu_node.uuids))
+    return installation
 
-    def only_pod():
-        pods = product.engines(cluster, home)
-        return len(pods) == 1 and pods[0]["metadata"]["name"] != other_than and pods[0]
 
-    pod = cluster.wait_for(only_pod, 180, "one new engine Pod")
+def deploy(cluster, home, **spec):
+    """The Pod and the GPU of model `m`, once it follows this spec."""
+    cluster.apply(manifest("m", home, model="pvc://models/small", **spec))
     wait_for_reason(cluster, home, "m", "Progressing", "Complete")
-    say(product.client(cluster), "m")
-    gpu = cluster.get("sharedgpu", cluster.get("hsmd", "m", home)["status"]["replicas"][0]["gpus"][0])
-    assert f"stand-in GPU {gpu['status']['uuid']}" in cluster.kubectl(
-        "logs", pod["metadata"]["name"], "-n", home
-    )
-    return pod, gpu
+    return serves_on(cluster, home, "m")
 
 
-def test_each_gpu_is_published_and_kept_from_other_workloads(cluster, gpu_node, home):
+@contextmanager
+def cordoned(cluster, gpu):
+    def cordon(state):
+        patch = json.dumps({"spec": {"unschedulable": state}})
+        cluster.kubectl("patch", "sharedgpu", name_of(gpu), "--type=merge", "-p", patch)
+
+    cordon(True)
+    try:
+        yield
+    finally:
+        cordon(False)
+
+
+def test_each_gpu_is_published_and_kept_from_other_workloads(cluster, gpu_node, home, namespace):
     gpus = reserved(cluster)
     assert set(gpus) == set(gpu_node.uuids)
     for uuid, gpu in gpus.items():
@@ -65,50 +76,48 @@ def test_each_gpu_is_published_and_kept_from_other_workloads(cluster, gpu_node, 
             "metadata": {"name": "outsider"},
             "spec": {"containers": [container]},
         },
-        home,
+        namespace,
     )
-    refusal = cluster.wait_for(lambda: condition(cluster.get("pod", "outsider", home), "PodScheduled"))
+    refusal = cluster.wait_for(lambda: condition(cluster.get("pod", "outsider", namespace), "PodScheduled"))
     assert "Insufficient nvidia.com/gpu" in refusal["message"]
-    cluster.kubectl("delete", "pod", "outsider", "-n", home)
 
 
 def test_an_engine_is_tied_to_its_gpu_and_leaves_when_that_is_cordoned(cluster, gpu_node, home):
-    chosen = reserved(cluster)[gpu_node.uuids[1]]["metadata"]["name"]
+    chosen = name_of(reserved(cluster)[gpu_node.uuids[1]])
     cluster.kubectl("label", "sharedgpu", chosen, "team=blue")
-    cluster.apply(
-        manifest("m", home, model="pvc://models/small", gpu={"selector": {"matchLabels": {"team": "blue"}}})
-    )
-    pod, gpu = serves_on(cluster, home)
-    assert gpu["metadata"]["name"] == chosen
+    pod, gpu = deploy(cluster, home, gpu={"selector": {"matchLabels": {"team": "blue"}}})
+    assert name_of(gpu) == chosen
     assert (pod["spec"]["nodeName"], pod["spec"]["runtimeClassName"]) == (gpu_node.name, "nvidia")
     assert "nvidia.com/gpu" not in str(pod["spec"]["containers"][0]["resources"])
 
     cluster.apply(manifest("m", home, model="pvc://models/small"))
-    cluster.kubectl("patch", "sharedgpu", chosen, "--type=merge", "-p", '{"spec":{"unschedulable":true}}')
-    pod, gpu = serves_on(cluster, home, other_than=pod["metadata"]["name"])
-    assert gpu["status"]["uuid"] == gpu_node.uuids[0]
-    assert condition(cluster.get("sharedgpu", chosen), "Cordoned")["status"] == "True"
-    cluster.kubectl("patch", "sharedgpu", chosen, "--type=merge", "-p", '{"spec":{"unschedulable":false}}')
+    with cordoned(cluster, gpu):
+        pod, gpu = serves_on(cluster, home, "m", other_than=pod)
+        assert gpu["status"]["uuid"] == gpu_node.uuids[0]
+        assert condition(cluster.get("sharedgpu", chosen), "Cordoned")["status"] == "True"
 
 
 def test_a_resized_pool_and_a_lost_reservation_lose_no_request(cluster, home):
     """The pool of one has nowhere else for the model, while its reservation is made again."""
-    cdi = {"gpu": {"injection": "cdi", "cdi": {"kind": "nvidia.com/gpu"}}}
-    (pod,) = product.engines(cluster, home)
+    pod, _ = deploy(cluster, home)
+    by_hand = {"gpu": {"injection": "runtimeClassCdi"}}
     with under_load(product.client(cluster), "m", tokens=20, pause=0.3):
-        product.install(cluster, product.gpu_pool(cluster, gpusPerNode=1) | cdi)
-        cluster.wait_for(lambda: len(reserved(cluster)) == 1, what="one GPU to be let go")
-        pod, gpu = serves_on(cluster, home, other_than=pod["metadata"]["name"])
+        product.install(cluster, product.gpu_pool(cluster, gpusPerNode=1) | by_hand)
+        product.wait_until_reserved(cluster, 1)
+        pod, gpu = serves_on(cluster, home, "m", other_than=pod)
         assert list(reserved(cluster)) == [gpu["status"]["uuid"]]
-        assert "runtimeClassName" not in pod["spec"]
-        annotation = pod["metadata"]["annotations"]["nvidia.cdi.k8s.io/container.engine"]
-        assert annotation == f"nvidia.com/gpu={gpu['status']['uuid']}"
+        assert "injection" not in gpu["status"], "nothing is probed where a value says how"
 
         cluster.kubectl("delete", "pod", gpu["status"]["reservation"], "-n", NAMESPACE)
-        serves_on(cluster, home, other_than=pod["metadata"]["name"])
+        serves_on(cluster, home, "m", other_than=pod)
 
 
-def test_an_uninstall_stops_the_engines_and_frees_the_gpus_and_leaves_nothing_stuck(cluster, home):
+def test_an_uninstall_stops_the_engines_and_frees_the_gpus_and_leaves_nothing_stuck(cluster, installation):
+    home = installation
+    if cluster.release is None:
+        product.install(cluster, product.gpu_pool(cluster))
+    deploy(cluster, home)
+    cluster.release = None
     cluster.helm("uninstall", "hotseat", "-n", NAMESPACE)
     assert not cluster.get("pods", namespace=home)["items"]
     model = cluster.get("hsmd", "m", home)

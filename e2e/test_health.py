@@ -11,10 +11,11 @@ from e2e.standins import gpus
 from tests.asking import ask, under_load
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
-from tests.processes import run
 
 QUICK = {"probeInterval": "1s", "cleanPeriod": "4s", "agentTimeout": "8s", "probeTimeout": "10s"}
 WELL = "61.50 W"
+# The GPUs that each model may use. It starts on the first.
+ALLOWED = {"a": [4, 0, 1], "b": [5, 2, 3]}
 AGENT = ["pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=agent"]
 OPERATOR = ["pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=operator"]
 
@@ -58,9 +59,7 @@ class Fleet:
         return {names[uid] for uid in about if uid in names}
 
     def hotseat(self, *arguments):
-        return run(
-            "hotseat", *arguments, "--kubeconfig", self.cluster.kubeconfig, "--context", self.cluster.context
-        )
+        return product.hotseat(self.cluster, *arguments)
 
     def metrics(self):
         (pod,) = product.pods_of(self.cluster, "operator")
@@ -68,8 +67,7 @@ class Fleet:
 
 
 @pytest.fixture(scope="module")
-def fleet(cluster, gpu_node, tmp_path_factory):
-    """Model `a` is on GPU 4 and `b` on GPU 5. They may go to GPUs 0 and 1, and to 2 and 3."""
+def installation(cluster, gpu_node, tmp_path_factory):
     cluster.models.add("small", write_tiny_model(tmp_path_factory.mktemp("small")))
     gpu_node.write(gpus.describe(8))
     with (
@@ -78,53 +76,77 @@ def fleet(cluster, gpu_node, tmp_path_factory):
     ):
         cluster.give_models(home)
         fleet = Fleet(cluster, gpu_node, home)
-        cluster.wait_for(lambda: len(product.reserved(cluster)) == 8, 180, "reservations")
-        for model, first in [("a", 4), ("b", 5)]:
+        product.wait_until_reserved(cluster, 8)
+        for model, (first, *_) in ALLOWED.items():
             fleet.allow(model, first)
             selector = {"selector": {"matchLabels": {model: "yes"}}}
             cluster.apply(manifest(model, home, model="pvc://models/small", gpu=selector))
-        for model, others in [("a", (0, 1)), ("b", (2, 3))]:
+        for model, (_, *others) in ALLOWED.items():
             wait_for_reason(cluster, home, model, "Ready", "Ready")
             fleet.allow(model, *others)
         yield fleet
 
 
+@pytest.fixture
+def fleet(cluster, installation):
+    """Every GPU is well and in service, and each model has one replica."""
+    fleet = installation
+    fleet.node.write(gpus.describe(8))
+    for index in fleet.having("Cordoned", status="True"):
+        fleet.hotseat("uncordon", fleet.names[index], "--was-reset")
+    fleet.wait(list(range(8)), "Cordoned", reason="InService")
+    cluster.kubectl("scale", "hsmd", *ALLOWED, "-n", fleet.home, "--replicas=1")
+    for model in ALLOWED:
+        wait_for_reason(cluster, fleet.home, model, "Progressing", "Complete")
+        product.only_engine(cluster, fleet.home, model)
+    return fleet
+
+
 def test_two_of_eight_gpus_show_err_under_load_and_only_they_leave_and_then_return(cluster, fleet):
+    def node_conditions():
+        conditions = cluster.get("node", fleet.node.name)["status"]["conditions"]
+        return [each for each in conditions if each["type"].startswith("Hotseat")]
+
     reservations = [gpu["status"]["reservation"] for gpu in fleet.gpus()]
-    assert (fleet.places("a"), fleet.places("b")) == ([4], [5])
+    used, told, conditions = (
+        sorted(fleet.places("a") + fleet.places("b")),
+        fleet.events("Cordoned"),
+        node_conditions(),
+    )
     with under_load(product.client(cluster), "ab"), product.every_lease(cluster) as leases:
-        fleet.set(4, 5, power="ERR!")
-        fleet.wait([4, 5], "Cordoned", status="True")
-        cluster.wait_for(lambda: not {4, 5} & {*fleet.places("a"), *fleet.places("b")}, what="both to move")
-        for model in "ab":
+        fleet.set(*used, power="ERR!")
+        fleet.wait(used, "Cordoned", status="True")
+        cluster.wait_for(lambda: not {*used} & {*fleet.places("a"), *fleet.places("b")}, what="both to move")
+        for model, allowed in ALLOWED.items():
             wait_for_reason(cluster, fleet.home, model, "Progressing", "Complete")
-        assert (fleet.places("a")[0] in (0, 1), fleet.places("b")[0] in (2, 3)) == (True, True)
+            assert fleet.places(model)[0] in allowed
     assert all(product.booked(lease) <= product.ledger(lease)["capacity"] for lease in leases)
 
-    assert fleet.having("Healthy", status="False") == fleet.having("Cordoned", status="True") == [4, 5]
-    sick = fleet.gpus()[4]
+    assert fleet.having("Healthy", status="False") == fleet.having("Cordoned", status="True") == used
+    sick = fleet.gpus()[used[0]]
     assert condition(sick, "Healthy")["message"] == "nvidia-smi shows ERR! for power"
     assert "Reset the GPU" in sick["status"]["remedy"]
     assert not sick.get("spec", {}).get("unschedulable")
-    assert fleet.events("Cordoned") == set(fleet.names[4:6])
+    assert fleet.events("Cordoned") == told | {fleet.names[index] for index in used}
     assert [gpu["status"]["reservation"] for gpu in fleet.gpus()] == reservations
-    cluster.wait_for(lambda: not fleet.gpus()[4]["status"]["bookings"], what="GPU 4 to be empty")
+    cluster.wait_for(lambda: not fleet.gpus()[used[0]]["status"]["bookings"], what="the GPU to be empty")
     node = cluster.get("node", fleet.node.name)
     assert not node["spec"].get("unschedulable") and not node["spec"].get("taints")
-    assert "HotseatGPUFault" not in str(node["status"]["conditions"])
+    assert node_conditions() == conditions
     metrics = fleet.metrics().splitlines()
     assert sum(line.startswith("hotseat_gpu_cordoned") and line.endswith(" 1.0") for line in metrics) == 2
     assert "hotseat_breaker_open 0.0" in metrics
-    assert "stays out of service" in fleet.hotseat("uncordon", fleet.names[4]).stdout
+    assert "stays out of service" in fleet.hotseat("uncordon", product.name_of(sick)).stdout
 
-    fleet.set(4, 5, power=WELL)
+    fleet.set(*used, power=WELL)
     fleet.wait([], "Cordoned", status="True")
     assert fleet.having("Healthy", status="True") == list(range(8))
 
 
 def test_a_lost_gpu_stays_out_through_restarts_and_a_model_with_nowhere_to_go_says_so(cluster, fleet):
     (here,) = fleet.places("a")
-    for index in (1 - here, 4):
+    others = [index for index in ALLOWED["a"] if index != here]
+    for index in others:
         assert fleet.hotseat("cordon", fleet.names[index]).stdout == f"{fleet.names[index]} cordoned\n"
     fleet.set(stopsAtLostGpu=True)
     fleet.set(here, lost=True)
@@ -150,7 +172,7 @@ def test_a_lost_gpu_stays_out_through_restarts_and_a_model_with_nowhere_to_go_sa
     assert fleet.hotseat("uncordon", fleet.node.uuids[here], "--was-reset").returncode == 0
     wait_for_reason(cluster, fleet.home, "a", "Ready", "Ready")
     assert ask(product.client(cluster), 1, model="a").completion_tokens == 24
-    for index in (1 - here, 4):
+    for index in others:
         assert fleet.hotseat("uncordon", fleet.names[index]).stdout == f"{fleet.names[index]} uncordoned\n"
 
 
@@ -176,19 +198,20 @@ def test_a_broken_driver_or_a_silent_agent_cordons_nothing_and_stops_new_placeme
 
     fleet.set(says="Failed to initialize NVML: Driver/library version mismatch")
     fleet.wait(everything, "Healthy", status="Unknown", reason="Unobserved")
-    assert "version mismatch" in cluster.wait_for(node_fault)["message"]
+    cluster.wait_for(lambda: "version mismatch" in node_fault()["message"], what="the node's fault")
     with fleet.node.edit() as description:
         del description["says"]
     cluster.wait_for(lambda: node_fault()["status"] == "False", what="the node's fault to clear")
 
     away = {"spec": {"template": {"spec": {"nodeSelector": {"nowhere": "yes"}}}}}
     cluster.kubectl("patch", "daemonset/hotseat-agent", "-n", NAMESPACE, "-p", json.dumps(away))
-    fleet.wait(everything, "Healthy", status="Unknown", reason="AgentSilent")
-    cluster.kubectl("scale", "hsmd/a", "-n", fleet.home, "--replicas=2")
-    unplaced = wait_for_reason(cluster, fleet.home, "a", "Scheduled", "GPUOutOfService")
-    assert "silent" in unplaced["message"]
-    assert fleet.having("Cordoned", status="True") == []
-    assert ask(product.client(cluster), 1, model="a").completion_tokens == 24
-
-    cluster.kubectl("rollout", "undo", "daemonset/hotseat-agent", "-n", NAMESPACE)
+    try:
+        fleet.wait(everything, "Healthy", status="Unknown", reason="AgentSilent")
+        cluster.kubectl("scale", "hsmd/a", "-n", fleet.home, "--replicas=2")
+        unplaced = wait_for_reason(cluster, fleet.home, "a", "Scheduled", "GPUOutOfService")
+        assert "silent" in unplaced["message"]
+        assert fleet.having("Cordoned", status="True") == []
+        assert ask(product.client(cluster), 1, model="a").completion_tokens == 24
+    finally:
+        cluster.kubectl("rollout", "undo", "daemonset/hotseat-agent", "-n", NAMESPACE)
     wait_for_reason(cluster, fleet.home, "a", "Scheduled", "Scheduled")

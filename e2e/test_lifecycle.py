@@ -17,8 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
-def home(cluster, tmp_path_factory):
-    """A namespace in which `steady` serves throughout."""
+def installation(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     cluster.models.add("tiny", write_tiny_model(folder / "tiny", inner=16384, shards=2))
     cluster.models.add("large", write_tiny_model(folder / "large", inner=65536))
@@ -34,6 +33,15 @@ def home(cluster, tmp_path_factory):
         deploy(cluster, namespace, "steady")
         yield namespace
         assert product.restarts(cluster, namespace) == 0
+
+
+@pytest.fixture
+def home(cluster, installation):
+    """A namespace in which `steady` serves throughout, and nothing else does yet."""
+    product.install(cluster, product.tiny_pool(cluster, "20Mi"))
+    product.remove_models(cluster, installation, but="steady")
+    product.only_engine(cluster, installation, "steady")
+    return installation
 
 
 @pytest.fixture
@@ -158,7 +166,7 @@ def test_the_agent_sees_which_pods_still_have_processes(cluster, home):
 
 def test_swaps_go_on_after_a_lost_lease_and_a_new_operator_and_a_delete_cleans_up(cluster, home, gateway):
     deploy(cluster, home, "second")
-    pods = product.engines(cluster, home)
+    pods = [product.only_engine(cluster, home, name) for name in ("second", "steady")]
     cluster.kubectl("delete", "leases", "--all", "-n", NAMESPACE)
     for name in ("steady", "second"):
         say(gateway, name)
@@ -188,7 +196,6 @@ def test_a_pod_that_its_node_rejects_shows_why_and_is_not_made_again_at_once(clu
         "forbidden sysctl" in wait_for_reason(cluster, home, "rejected", "Ready", "SizingFailed")["message"]
     )
     assert cluster.get("hsmd", "rejected", home)["status"]["sizing"]["failures"] <= 2
-    cluster.kubectl("delete", "hsmd", "rejected", "-n", home)
 
 
 def test_an_idle_cluster_sees_no_writes(cluster, home):
@@ -203,3 +210,33 @@ def test_an_idle_cluster_sees_no_writes(cluster, home):
 
     cluster.wait_for(still, 40, "six quiet seconds")
     assert product.restarts(cluster, NAMESPACE) == 0
+
+
+def test_the_gateway_follows_its_secret_without_a_restart_and_is_closed_without_one(cluster, home):
+    product.install(cluster, product.tiny_pool(cluster, "20Mi") | {"gateway": {"apiKeySecret": "keys"}})
+    pods = ["pods", "-n", NAMESPACE, "--selector=app.kubernetes.io/component=gateway"]
+    cluster.wait_for(
+        lambda: len(cluster.kubectl("get", *pods, "-o", "name").split()) == 1, what="one gateway"
+    )
+    pod = cluster.kubectl("get", *pods, "-o", "name")
+
+    def admits(key):
+        try:
+            return bool(product.client(cluster).with_options(api_key=key).models.list().data)
+        except openai.AuthenticationError:
+            return False
+
+    assert not admits("none")
+    try:
+        for key in ("first-sesame", "second-sesame"):
+            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}}
+            cluster.apply(secret | {"stringData": {"team": f"{key}\n"}}, NAMESPACE)
+            # A change to the Pod has kubelet renew its volumes now, and not within a minute.
+            cluster.kubectl("annotate", *pods, "--overwrite", f"nudge={key[:5]}")
+            cluster.wait_for(lambda key=key: admits(key), 180, "the new key to count")
+        assert not admits("first-sesame")
+        say(product.client(cluster).with_options(api_key="second-sesame"), "steady")
+    finally:
+        cluster.kubectl("delete", "secret", "keys", "-n", NAMESPACE, check=False)
+    assert (cluster.kubectl("get", *pods, "-o", "name"), product.restarts(cluster, NAMESPACE)) == (pod, 0)
+    assert "sesame" not in cluster.kubectl("logs", pod.strip(), "-n", NAMESPACE)

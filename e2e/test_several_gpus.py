@@ -18,7 +18,7 @@ def test_a_two_gpu_model_swaps_with_two_one_gpu_models(cluster, gpu_node, namesp
     cluster.models.add("small", write_tiny_model(tmp_path))
     cluster.give_models(namespace)
     with product.installed(cluster, product.gpu_pool(cluster)), product.every_lease(cluster) as leases:
-        cluster.wait_for(lambda: len(product.reserved(cluster)) == 2, 120, "both reservations")
+        product.wait_until_reserved(cluster, 2)
         counts = {"left": 1, "right": 1, "wide": 2}
         cluster.apply(
             [
@@ -32,7 +32,7 @@ def test_a_two_gpu_model_swaps_with_two_one_gpu_models(cluster, gpu_node, namesp
             name: cluster.get("hsmd", name, namespace)["status"]["replicas"][0]["gpus"] for name in counts
         }
         assert sorted(places["left"] + places["right"]) == places["wide"]
-        (pod,) = product.engines(cluster, namespace, "wide")
+        pod = product.only_engine(cluster, namespace, "wide")
         log = cluster.kubectl("logs", name_of(pod), "-n", namespace)
         assert all(f"stand-in GPU {uuid}" in log for uuid in gpu_node.uuids)
 

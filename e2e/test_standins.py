@@ -16,6 +16,7 @@ import pytest
 from e2e.cluster import Cluster, Manifest
 from e2e.gpu_node import GpuNode
 from e2e.standins import gpus, nvidia_smi
+from e2e.standins.cdi import DEVICE_KIND, MANAGEMENT_KIND
 
 UUIDS = "nvidia-smi --query-gpu=uuid --format=csv,noheader"
 SMI_OR_NOT = "command -v nvidia-smi || echo absent"
@@ -93,8 +94,14 @@ def visible(devices: str) -> list[dict[str, str]]:
     return [{"name": "NVIDIA_VISIBLE_DEVICES", "value": devices}]
 
 
-def cdi(device: str) -> dict[str, str]:
-    return {"cdi.k8s.io/hotseat": f"nvidia.com/gpu={device}"}
+def by_annotation(device: str) -> dict[str, str]:
+    return {"nvidia.cdi.k8s.io/container.main": device}
+
+
+def start_error(pods: Pods, name: str) -> str:
+    ended = pods.reaches(name, "Succeeded", "Failed")["containerStatuses"][0]["state"]["terminated"]
+    assert ended["reason"] == "StartError"
+    return ended["message"]
 
 
 def test_operator_image_has_the_operator_and_no_torch(pods: Pods) -> None:
@@ -171,7 +178,7 @@ def test_reservations_keep_their_init_containers_gpus_and_keep_others_off(
     for name in [pods.start(hold, initContainers=[report]) for _ in gpu_node.uuids]:
         status = pods.reaches(name, "Running")
         reserved[name] = status["initContainerStatuses"][0]["state"]["terminated"]["message"].strip()
-        assert pods.execute(name, f"{UUIDS}; echo $NVIDIA_VISIBLE_DEVICES").split() == [reserved[name]] * 2
+        assert pods.execute(name, UUIDS) == reserved[name]
     assert sorted(reserved.values()) == sorted(gpu_node.uuids)
 
     ordinary = pods.start(pods.container(UUIDS, resources=ONE_GPU))
@@ -185,52 +192,62 @@ def test_reservations_keep_their_init_containers_gpus_and_keep_others_off(
     assert pods.output(ordinary) == uuid
 
 
-def test_runtime_class_injects_the_gpus_that_the_variable_names(pods: Pods, gpu_node: GpuNode) -> None:
-    on_gpu_node = {"runtimeClassName": "nvidia", "nodeName": gpu_node.name}
-    one = pods.start(pods.container(UUIDS, env=visible(gpu_node.uuids[-1])), **on_gpu_node)
-    listed = pods.start(pods.container(UUIDS, env=visible(",".join(gpu_node.uuids))), **on_gpu_node)
-    every = pods.start(pods.container(UUIDS, env=visible("all")), **on_gpu_node)
-    assert pods.output(one) == gpu_node.uuids[-1]
-    assert pods.output(listed).split() == pods.output(every).split() == gpu_node.uuids
+def test_with_cdi_on_one_kind_has_all_and_the_other_has_the_uuids(pods: Pods, gpu_node: GpuNode) -> None:
+    uuid = gpu_node.uuids[-1]
 
+    def asking(devices: str) -> str:
+        container = pods.container(UUIDS, env=visible(devices))
+        return pods.start(container, runtimeClassName="nvidia", nodeName=gpu_node.name)
 
-def test_neither_runtime_class_nor_variable_alone_injects_anything(pods: Pods, gpu_node: GpuNode) -> None:
-    class_alone = pods.start(pods.container(SMI_OR_NOT), runtimeClassName="nvidia", nodeName=gpu_node.name)
-    variable_alone = pods.start(pods.container(SMI_OR_NOT, env=visible("all")), nodeName=gpu_node.name)
-    assert pods.output(class_alone) == pods.output(variable_alone) == "absent"
-
-
-def test_cdi_annotation_injects_the_gpus_that_it_names(pods: Pods, gpu_node: GpuNode) -> None:
-    one = pods.start(pods.container(UUIDS), cdi(gpu_node.uuids[-1]), nodeName=gpu_node.name)
-    every = pods.start(pods.container(UUIDS), cdi("all"), nodeName=gpu_node.name)
-    for_main = {"nvidia.cdi.k8s.io/container.main": f"nvidia.com/gpu={gpu_node.uuids[0]}"}
-    by_container = pods.start(pods.container(UUIDS), for_main, nodeName=gpu_node.name)
-    assert pods.output(one) == gpu_node.uuids[-1]
+    one, every, bare, all_of_the_other = map(
+        asking, [f"{DEVICE_KIND}={uuid}", "all", uuid, f"{DEVICE_KIND}=all"]
+    )
+    assert pods.output(one) == uuid
     assert pods.output(every).split() == gpu_node.uuids
-    assert pods.output(by_container) == gpu_node.uuids[0]
+    assert f"unresolvable CDI devices {MANAGEMENT_KIND}={uuid}" in start_error(pods, bare)
+    assert f"unresolvable CDI devices {DEVICE_KIND}=all" in start_error(pods, all_of_the_other)
 
 
-def test_unknown_uuid_keeps_the_container_from_starting(pods: Pods, gpu_node: GpuNode) -> None:
-    for name in (
-        pods.start(
-            pods.container("true", env=visible(UNKNOWN)), runtimeClassName="nvidia", nodeName=gpu_node.name
-        ),
-        pods.start(pods.container("true"), cdi(UNKNOWN), nodeName=gpu_node.name),
-    ):
-        ended = pods.reaches(name, "Succeeded", "Failed")["containerStatuses"][0]["state"]["terminated"]
-        assert ended["reason"] == "StartError"
-        assert f"unknown device nvidia.com/gpu={UNKNOWN}" in ended["message"]
+def test_a_class_a_variable_or_an_annotation_alone_injects_nothing(pods: Pods, gpu_node: GpuNode) -> None:
+    there = {"nodeName": gpu_node.name}
+    alone = [
+        pods.start(pods.container(SMI_OR_NOT), runtimeClassName="nvidia", **there),
+        pods.start(pods.container(SMI_OR_NOT, env=visible("all")), **there),
+        pods.start(pods.container(SMI_OR_NOT), by_annotation(f"{DEVICE_KIND}={gpu_node.uuids[0]}"), **there),
+    ]
+    assert list(map(pods.output, alone)) == ["absent"] * 3
 
 
-def test_device_plugin_without_cdi_needs_the_runtime_class(pods: Pods, gpu_node: GpuNode) -> None:
-    before = gpu_node.read()
-    gpu_node.write(before | {"cdi": False})
-    try:
-        assert pods.output(pods.start(pods.container(SMI_OR_NOT, resources=ONE_GPU))) == "absent"
-        with_class = pods.start(pods.container(UUIDS, resources=ONE_GPU), runtimeClassName="nvidia")
-        assert pods.output(with_class) in gpu_node.uuids
-    finally:
-        gpu_node.write(before)
+def test_with_cdi_off_the_runtime_class_takes_bare_uuids(pods: Pods, gpu_node: GpuNode) -> None:
+    uuid, there = gpu_node.uuids[-1], {"runtimeClassName": "nvidia", "nodeName": gpu_node.name}
+    with gpu_node.changed(stack="legacy"):
+        bare, qualified, unknown = (
+            pods.start(pods.container(UUIDS, env=visible(devices)), **there)
+            for devices in (uuid, f"{DEVICE_KIND}={uuid}", UNKNOWN)
+        )
+        requested = pods.start(pods.container(UUIDS, resources=ONE_GPU), runtimeClassName="nvidia")
+        without_class = pods.start(pods.container(SMI_OR_NOT, resources=ONE_GPU))
+        assert pods.output(bare) == uuid
+        assert "unresolvable CDI devices" in start_error(pods, qualified)
+        assert f"device error: {UNKNOWN}: unknown device" in start_error(pods, unknown)
+        assert pods.output(requested) in gpu_node.uuids
+        assert pods.output(without_class) == "absent"
+
+
+def test_the_nri_plugin_gives_management_devices_only_to_its_namespaces(
+    pods: Pods, gpu_node: GpuNode
+) -> None:
+    def asking(device: str, script: str = UUIDS) -> str:
+        return pods.start(pods.container(script), by_annotation(device), nodeName=gpu_node.name)
+
+    with gpu_node.changed(stack="nri"):
+        one, every = (
+            asking(f"{DEVICE_KIND}={gpu_node.uuids[-1]}"),
+            asking(f"{MANAGEMENT_KIND}=all", SMI_OR_NOT),
+        )
+        assert (pods.output(one), pods.output(every)) == (gpu_node.uuids[-1], "absent")
+        gpu_node.set(managementNamespaces=[pods.namespace])
+        assert pods.output(asking(f"{MANAGEMENT_KIND}=all")).split() == gpu_node.uuids
 
 
 def test_standin_engine_serves_only_on_exactly_its_gpu(pods: Pods, gpu_node: GpuNode) -> None:
@@ -246,7 +263,7 @@ def test_standin_engine_serves_only_on_exactly_its_gpu(pods: Pods, gpu_node: Gpu
         container = pods.container(
             f"hotseat-engine {arguments}",
             image=pods.cluster.images.standin_engine,
-            env=visible(devices),
+            env=visible(devices and f"{DEVICE_KIND}={devices}"),
             volumeMounts=[
                 {"name": "echo", "mountPath": "/opt/hotseat/bin/hotseat-engine", "subPath": "hotseat-engine"}
             ],
@@ -263,23 +280,20 @@ def test_standin_engine_serves_only_on_exactly_its_gpu(pods: Pods, gpu_node: Gpu
         f"engine serve m --device=cpu:{gpu['memoryMiB']}Mi --port=1",
     ]
     assert pods.output(wrong, "Failed").endswith(f"was given {gpu['uuid']}")
-    assert pods.output(without, "Failed").endswith("was given no GPU")
+    assert pods.output(without) == f"engine serve m --device={gpu['uuid']}", "the engine is left to fail"
     assert pods.output(on_cpu) == "engine serve m --device=cpu:900Mi"
 
 
 def test_gpus_follow_their_file(pods: Pods, gpu_node: GpuNode) -> None:
-    before = gpu_node.read()
-    gpu_node.write(gpus.describe(count=8))
-    try:
-        name = pods.start(pods.container("exec sleep infinity"), cdi("all"), nodeName=gpu_node.name)
+    with gpu_node.changed(**gpus.describe(count=8)):
+        sleeper = pods.container("exec sleep infinity", env=visible("all"))
+        name = pods.start(sleeper, runtimeClassName="nvidia", nodeName=gpu_node.name)
         pods.reaches(name, "Running")
         with gpu_node.edit() as node:
             node["gpus"][4]["power"] = "Unknown Error"
         log = ElementTree.fromstring(pods.execute(name, "nvidia-smi -q -x"))
         power = [reading.text for reading in log.findall("gpu/gpu_power_readings/instant_power_draw")]
         assert [text == "Unknown Error" for text in power] == [index == 4 for index in range(8)]
-    finally:
-        gpu_node.write(before)
 
 
 def test_nvidia_smi_runs_outside_a_container(tmp_path: Path) -> None:

@@ -82,6 +82,12 @@ def sent(cluster, tenants, tmp_path_factory):
         yield files
 
 
+@pytest.fixture(autouse=True)
+def only_blues_chat(cluster, tenants):
+    product.remove_models(cluster, tenants[0], but="chat")
+    product.remove_models(cluster, tenants[1])
+
+
 def secret(name, **entries):
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": entries}
 
@@ -91,8 +97,7 @@ def api(cluster, key):
 
 
 def engine(cluster, tenants):
-    (pod,) = product.engines(cluster, tenants[0], "chat")
-    return pod
+    return product.only_engine(cluster, tenants[0], "chat")
 
 
 def test_weights_come_through_a_mirror_and_a_proxy_and_stay_in_the_namespaces_cache(cluster, tenants, sent):
@@ -107,13 +112,11 @@ def test_weights_come_through_a_mirror_and_a_proxy_and_stay_in_the_namespaces_ca
     cluster.apply(manifest("same", red, model="hf://org/gated"))
     wait_for_reason(cluster, red, "same", "Ready", "Unschedulable")
     assert cluster.get("pvc", CACHE, red)["status"]["phase"] == "Pending", "red has a claim of its own"
-    cluster.kubectl("delete", "hsmd", "same", "-n", red)
 
 
 def test_a_volume_that_no_gpus_node_can_reach_is_named(cluster, tenants, sent):
     cluster.apply(manifest("far", tenants[0], gpu={"selector": {"matchLabels": {"hotseat.dev/node": "n1"}}}))
     assert CACHE in wait_for_reason(cluster, tenants[0], "far", "Ready", "VolumeOutOfReach")["message"]
-    cluster.kubectl("delete", "hsmd", "far", "-n", tenants[0])
 
 
 def test_the_caps_hold_and_say_so(cluster, tenants, sent):
@@ -131,7 +134,6 @@ def test_a_tenant_can_neither_reach_nor_capture_anothers_model(cluster, tenants,
     cluster.apply(manifest("chat", red, model="/none", replicas=0, servedNames=["chat", f"{blue}/chat"]))
     cluster.wait_for(lambda: api(cluster, "red-key").models.list().data, what="the gateway to see it")
     assert say(api(cluster, "blue-key"), "chat") == say(api(cluster, "admin-key"), f"{blue}/chat") == text
-    cluster.kubectl("delete", "hsmd", "chat", "-n", red)
 
 
 def test_the_control_port_is_in_no_service_and_refuses_strangers(cluster, tenants, sent):
@@ -199,6 +201,7 @@ def test_logs_are_json_and_a_request_keeps_its_id_from_the_gateway_to_the_engine
 
 
 def test_the_status_page_and_the_metrics_show_the_cluster(cluster, tenants, sent):
+    say(api(cluster, "admin-key"), "chat")
     request = urllib.request.Request(
         f"{cluster.service_url(NAMESPACE, 'hotseat-gateway')}/status",
         headers={"Authorization": "Bearer admin-key"},

@@ -1,49 +1,88 @@
-"""The README's example: two real models that do not fit together take turns on one device."""
+"""The README's install: two real models that do not fit together take turns on one GPU."""
 
 import json
+import re
+import shlex
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, chdir
 
-import openai
 import pytest
 import yaml
 
-from e2e import product
+from e2e import faults, product
+from e2e.models import HUB_OWNER
 from e2e.product import NAMESPACE, ROOT, say
-from tests.processes import run
+from e2e.standins import gpus
+from tests.standins.hub import mirror
 
-CAPACITY = 900 * 2**20
+MiB = 2**20
 NAMES = ["smol-135m", "smol-360m"]
 QUESTION = "What is the capital of France?"
+# Beside the driver's share, the operator's margin and two engines' contexts, this leaves 928Mi.
+SMALL_GPU = gpus.describe(count=1, memory_mib=4576) | {"contextMiB": 1536}
 
 pytestmark = pytest.mark.timeout(900)
 
 
+def readme_commands():
+    """Those that install Hotseat and wait for the models. The harness has built the images."""
+    block = re.search(
+        r"## Install on a cluster.*?```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    )
+    commands = [shlex.split(line, comments=True) for line in block[1].replace("\\\n", " ").splitlines()]
+    return [words for words in commands if words[0] in ("helm", "kubectl") and "port-forward" not in words]
+
+
+def follow_the_readme(cluster, gpu_node, stack):
+    """It adds no value but the images and a mirror of the hub."""
+    gpu_node.write(SMALL_GPU)
+    folders = {f"{HUB_OWNER}/{folder.name}": folder for folder in cluster.models.folder.glob("SmolLM2-*")}
+    endpoint, _ = stack.enter_context(mirror(folders, (faults.API_ADDRESS, 0)))
+    images = f"images.operator={cluster.images.operator},images.engine={cluster.images.standin_engine}"
+    for program, *arguments in readme_commands():
+        added = ["--set", f"{images},hub.endpoint={endpoint}"] if arguments[0] == "install" else []
+        with chdir(ROOT):
+            getattr(cluster, program)(*arguments, *added)
+    return "default"
+
+
+def install_on_a_cpu(cluster, stack):
+    """For a cluster that has no stand-in GPUs."""
+    product.install(cluster, product.cpu_pool(cluster, "900Mi"))
+    namespace = stack.enter_context(cluster.namespace())
+    manifests = list(yaml.safe_load_all((ROOT / "examples" / "two-models.yaml").read_text()))
+    for spec in (manifest["spec"] for manifest in manifests):
+        spec["model"] = cluster.model_ref(namespace, spec["model"].rpartition("/")[2])
+    cluster.apply(manifests, namespace)
+    cluster.kubectl("wait", "--for=condition=Ready", "hsmd", "--all", "-n", namespace, "--timeout=600s")
+    return namespace
+
+
 @pytest.fixture(scope="module")
 def leases(cluster):
-    with (
-        product.installed(cluster, product.cpu_pool(cluster, "900Mi")),
-        product.every_lease(cluster) as versions,
-    ):
+    with product.every_lease(cluster) as versions:
         yield versions
 
 
 @pytest.fixture(scope="module")
-def models(cluster, leases):
+def models(cluster, leases, request):
     """The namespace in which both are ready."""
-    with cluster.namespace() as namespace:
-        manifests = list(yaml.safe_load_all((ROOT / "examples" / "two-models.yaml").read_text()))
-        for manifest in manifests:
-            manifest["spec"]["model"] = cluster.model_ref(
-                namespace, manifest["spec"]["model"].rpartition("/")[2]
-            )
-        cluster.apply(manifests, namespace)
-        cluster.kubectl("wait", "--for=condition=Ready", "hsmd", "--all", "-n", namespace, "--timeout=600s")
+    gpu_node = None if cluster.is_outside else request.getfixturevalue("gpu_node")
+    with ExitStack() as stack:
+        stack.callback(product.remove, cluster)
+        namespace = (
+            follow_the_readme(cluster, gpu_node, stack) if gpu_node else install_on_a_cpu(cluster, stack)
+        )
         # kube-proxy takes a moment to follow a Pod that has just become ready.
         for name in NAMES:
             cluster.wait_for(
                 lambda name=name: product.answers(cluster, namespace, name), what=f"Service {name}"
             )
         yield namespace
+
+
+def capacity(cluster):
+    return (900 if cluster.is_outside else 4000) * MiB
 
 
 def lease(cluster):
@@ -53,7 +92,7 @@ def lease(cluster):
 
 def test_each_service_and_the_gateway_answer_and_the_lease_shows_the_turns(cluster, models):
     gateway = product.client(cluster)
-    pods = {name: product.engines(cluster, models, name)[0]["metadata"] for name in NAMES}
+    pods = {name: product.only_engine(cluster, models, name)["metadata"] for name in NAMES}
     say(gateway, NAMES[-1])
     texts = {name: set() for name in NAMES}
     for through_gateway in (False, True, False, True):
@@ -70,7 +109,7 @@ def test_each_service_and_the_gateway_answer_and_the_lease_shows_the_turns(clust
     for name in NAMES:
         (text,) = texts[name]
         assert "Paris" in text
-        after = product.engines(cluster, models, name)[0]["metadata"]
+        after = product.only_engine(cluster, models, name)["metadata"]
         assert after["resourceVersion"] == pods[name]["resourceVersion"], "a swap changes no Pod"
 
 
@@ -100,12 +139,11 @@ def test_kubectl_and_hotseat_status_show_who_holds_the_device(cluster, models):
 
     cluster.wait_for(lambda: states() == [["True", "Awake"], ["True", "Asleep"]], what="the columns")
     cluster.wait_for(lambda: f"{models}/{NAMES[0]}" in cluster.kubectl("get", "sgpu"), what="the holder")
-    target = ["--kubeconfig", cluster.kubeconfig, "--context", cluster.context]
-    shown = run("hotseat", "status", "-o", "json", *target)
+    shown = product.hotseat(cluster, "status", "-o", "json")
     assert shown.returncode == 0, shown.stderr
     status = json.loads(shown.stdout)
     (gpu,) = status["gpus"]
-    assert (gpu["name"], gpu["capacityBytes"]) == (lease(cluster)["metadata"]["name"], CAPACITY)
+    assert (gpu["name"], gpu["capacityBytes"]) == (lease(cluster)["metadata"]["name"], capacity(cluster))
     assert [model["replicas"][0]["gpus"] for model in status["models"] if model["ready"]] == [
         [gpu["name"]]
     ] * 2
@@ -118,37 +156,15 @@ def test_kubectl_and_hotseat_status_show_who_holds_the_device(cluster, models):
 def test_bookings_never_passed_capacity_and_no_pod_restarted(cluster, models, leases):
     for name in NAMES:
         say(product.client(cluster), name)
-    assert CAPACITY * 0.9 < max(map(product.booked, leases)) <= CAPACITY
+    assert capacity(cluster) - 90 * MiB < max(map(product.booked, leases)) <= capacity(cluster)
     assert len({version["spec"].get("holderIdentity") for version in leases} - {None}) == 2
     assert product.restarts(cluster, NAMESPACE, models) == 0
 
 
-def test_the_gateway_follows_its_secret_without_a_restart_and_is_closed_without_one(cluster, models):
-    """It comes last, since it leaves the gateway closed."""
-    product.install(cluster, product.cpu_pool(cluster, "900Mi") | {"gateway": {"apiKeySecret": "keys"}})
-    pods = ["pods", "-n", NAMESPACE, "--selector=app.kubernetes.io/component=gateway"]
-    cluster.wait_for(
-        lambda: len(cluster.kubectl("get", *pods, "-o", "name").split()) == 1, what="one gateway"
-    )
-    pod = cluster.kubectl("get", *pods, "-o", "name")
-
-    def admits(key):
-        try:
-            return bool(product.client(cluster).with_options(api_key=key).models.list().data)
-        except openai.AuthenticationError:
-            return False
-
-    assert not admits("none")
-    try:
-        for key in ("first-sesame", "second-sesame"):
-            secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}}
-            cluster.apply(secret | {"stringData": {"team": f"{key}\n"}}, NAMESPACE)
-            # A change to the Pod has kubelet renew its volumes now, and not within a minute.
-            cluster.kubectl("annotate", *pods, "--overwrite", f"nudge={key[:5]}")
-            cluster.wait_for(lambda key=key: admits(key), 180, "the new key to count")
-        assert not admits("first-sesame")
-        say(product.client(cluster).with_options(api_key="second-sesame"), NAMES[0])
-    finally:
-        cluster.kubectl("delete", "secret", "keys", "-n", NAMESPACE, check=False)
-    assert (cluster.kubectl("get", *pods, "-o", "name"), product.restarts(cluster, NAMESPACE)) == (pod, 0)
-    assert "sesame" not in cluster.kubectl("logs", pod.strip(), "-n", NAMESPACE)
+def test_an_engine_requests_the_disk_that_its_download_takes(cluster, models):
+    if cluster.is_outside:
+        pytest.skip("its models may come from a volume")
+    pod = product.only_engine(cluster, models, NAMES[1])
+    requested = pod["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"]
+    weights = cluster.models.folder / "SmolLM2-360M-Instruct" / "model.safetensors"
+    assert int(requested.removesuffix("Mi")) * MiB > weights.stat().st_size

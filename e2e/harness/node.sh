@@ -93,10 +93,10 @@ TOML
   start containerd containerd --config "$HERE/containerd.toml"
 }
 
-# Both handlers are the stand-in for NVIDIA's toolkit. It sees the Pod's annotations, as an NRI plug-in would.
+# Each handler is the stand-in for NVIDIA's toolkit. It sees the Pod's annotations, as an NRI plug-in would.
 gpu_handlers() {
   local handler
-  for handler in runc nvidia; do
+  for handler in runc nvidia nvidia-cdi; do
     cat <<TOML
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.$handler]
   runtime_type = "io.containerd.runc.v2"
@@ -135,7 +135,7 @@ YAML
 start_standins() {
   local runtime
   mkdir "$HERE/runtimes"
-  for runtime in runc nvidia; do ln -s "$STANDINS/runtime.sh" "$HERE/runtimes/$runtime"; done
+  for runtime in runc nvidia nvidia-cdi; do ln -s "$STANDINS/runtime.sh" "$HERE/runtimes/$runtime"; done
   install -m 755 "$STANDINS/nvidia_smi.py" "$HERE/nvidia-smi"
   start device-plugin "$STANDIN_PYTHON" -B "$STANDINS/device_plugin.py" "$HERE"
 }

@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
 """`hotseat-engine` in the stand-in image: an engine that is given a stand-in GPU computes on the CPU."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 ENGINE = "/opt/hotseat/bin/hotseat-engine"
+NODE = Path("/run/nvidia-standin/gpus.json")
 UUID = re.compile(r"GPU-[0-9a-f-]+")
 
 
@@ -29,15 +32,18 @@ def on_the_cpu(arguments: list[str]) -> list[str]:
     wanted = [uuid for position in devices for uuid in UUID.findall(arguments[position])]
     if arguments[:1] != ["serve"] or not wanted:
         return arguments
-    memory = injected_gpus()
+    if not (memory := injected_gpus()):
+        # The engine finds that out by itself, and says so.
+        return arguments
     if set(memory) != set(wanted):
-        sys.exit(f"the engine asks for {', '.join(wanted)}, but was given {', '.join(memory) or 'no GPU'}")
+        sys.exit(f"the engine asks for {', '.join(wanted)}, but was given {', '.join(memory)}")
     for uuid in wanted:
         print(f"stand-in GPU {uuid}", flush=True)
+    context = json.loads(NODE.read_text())["contextMiB"]
     return [
         UUID.sub(lambda uuid: f"cpu:{memory[uuid[0]]}Mi", argument) if position in devices else argument
         for position, argument in enumerate(arguments)
-    ]
+    ] + ([f"--resident-overhead={context}Mi"] if context else [])
 
 
 if __name__ == "__main__":

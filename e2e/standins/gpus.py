@@ -23,6 +23,7 @@ def describe(count: int = 2, memory_mib: int = 4096) -> dict[str, Any]:
         "managementNamespaces": ["gpu-operator"],  # those that the NRI plug-in gives management devices to
         "replicas": 1,  # how often time-slicing offers each GPU
         "driver": "595.91.07",
+        "contextMiB": 0,  # what each engine holds while it sleeps, as a CUDA context would
         "gpus": [
             {
                 "uuid": f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'stand-in {minor}')}",
@@ -45,7 +46,7 @@ def describe(count: int = 2, memory_mib: int = 4096) -> dict[str, Any]:
 
 
 def advertised(node: dict[str, Any]) -> dict[str, int]:
-    """The device plug-in's ids for nvidia.com/gpu, each with its GPU's minor. Its MIG strategy is `single`."""
+    """The plug-in's ids for nvidia.com/gpu, each with its GPU's minor. Its MIG strategy is `single`."""
     devices = {}
     for gpu in node["gpus"]:
         slices = [

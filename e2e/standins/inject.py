@@ -84,7 +84,7 @@ def main() -> None:
     try:
         if node["stack"] == "nri":
             edits = nri_plugin(config, node)
-        elif handler.name == "nvidia" or node["stack"] == "bottlerocket":
+        elif handler.name in ("nvidia", "nvidia-cdi") or node["stack"] == "bottlerocket":
             edits = nvidia_runtime(config, node, folder)
         else:
             edits = []

@@ -35,7 +35,8 @@ spec:
       hostPID: true
       nodeSelector: {{ include "hotseat.labels" (merge (dict) (.Values.agent.nodeSelector | default dict) .Values.pool.nodeSelector) }}
       tolerations: {{ toJson .Values.pool.tolerations }}
-      {{- if and $gpus (not (or $cdi $auto)) .Values.gpu.runtimeClassName }}
+      {{- /* From then on the operator keeps the class, and Helm 4 would refuse to change a field of another's. */}}
+      {{- if and .Release.IsInstall $gpus (not (or $cdi $auto)) .Values.gpu.runtimeClassName }}
       runtimeClassName: {{ .Values.gpu.runtimeClassName }}
       {{- end }}
       {{- if $gpus }}

@@ -174,7 +174,7 @@ async def _agents(client: Client, survey: Survey) -> list[Check]:
                 Check.failed("agent", f"it cannot read the GPUs of node {name}: {unreadable.message}")
             )
     if not checks and survey.usable:
-        checks.append(Check.ok("agent", f"one runs on each of {len(survey.usable)} nodes"))
+        checks.append(Check.ok("agent", "one runs on each node of the pool"))
     return checks
 
 

@@ -19,10 +19,9 @@ _AGENT_REVIEW_SECONDS = 60.0
 
 
 async def reconcile_agent(cluster: Cluster, _: str) -> float:
-    """Under `auto` the chart leaves the class out, since a Pod that names a missing one is refused."""
-    injections = cluster.injections
-    needed = injections.detects and injections.runtime_class and not cluster.settings.pool.cpu_devices
-    spec = {"runtimeClassName": injections.runtime_class} if needed else {}
+    """Gives the agent its runtime class. The chart cannot know whether that exists."""
+    name = "" if cluster.settings.pool.cpu_devices else cluster.injections.runtime_class
+    spec = {"runtimeClassName": name} if name else {}
     metadata = {"namespace": cluster.settings.namespace, "name": AGENT}
     await cluster.client.apply(
         DAEMON_SETS, {"metadata": metadata, "spec": {"template": {"spec": spec}}}, labels.FIELD_MANAGER

@@ -62,7 +62,10 @@ def read_probe(pod: Object, node: Object, uuid: str, ways: list[Injection]) -> F
     if len(ways) == 1:
         general = "Set gpu.injection=auto, which tries each way."
     else:
-        general = "Check that NVIDIA's container toolkit runs there, and gpu.runtimeClassName and gpu.cdi."
+        general = (
+            "Check gpu.runtimeClassName and gpu.cdi, and that NVIDIA's container toolkit runs there with "
+            "accept-nvidia-visible-devices-envvar-when-unprivileged on."
+        )
     what = f"a Pod on node {node['metadata']['name']} could not get {uuid} ({'; '.join(failures)})"
     return Problem("InjectionFailed", f"{what}. {platform_advice(node) or general}")
 
