@@ -216,7 +216,7 @@ spec:
                 required:
                 - method
                 type: object
-                description: 'How an engine''s Pod is given it, as a probe Pod has found. Only with the chart''s gpu.injection:
+                description: 'How an engine''s Pod is given it, as a probe Pod has found under the chart''s gpu.injection:
                   auto.'
               holder:
                 type: string
