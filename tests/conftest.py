@@ -10,7 +10,15 @@ settings.load_profile("seeded")
 
 
 # Files are dealt out to the cores in order. One of these, begun last, would run alone.
-LONG = ("test_gpu.py", "test_chaos.py", "test_up.py", "test_selftest.py", "test_moves.py", "test_cordons.py")
+LONG = (
+    "test_gpu.py",
+    "test_chaos.py",
+    "test_up.py",
+    "test_selftest.py",
+    "test_moves.py",
+    "test_cordons.py",
+    "test_fallbacks.py",
+)
 
 
 def pytest_collection_modifyitems(items):

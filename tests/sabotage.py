@@ -1,9 +1,14 @@
 """Faults for a real engine's workers, planned from outside while it runs.
 
-A fault says `when`: at a worker's "start", in a "step", or in the "growth" of its arena. A step may be
-narrowed to one with a request of this `seed`, a piece at this `position`, or at least these `tokens` or
-`drafts`. It happens so many `times`, or always, and is a `sleep`, an `error`, a `segfault`, a `signal`, a
-wrong `token`, `nan` logits, or a lack of `room`. It strikes one `rank`, by default 0.
+A fault says `when`: in the spawner's "import", in the "probe" for GPUs, at a worker's "start", in its "read"
+of the weights, in its "first steps", in a "step", or in the "growth" of its arena. standins/cuda_worker.py
+adds the places of a GPU's load. A step may be narrowed to one with a request of this `seed`, a piece at this
+`position`, or at least these `tokens` or `drafts`.
+
+It happens so many `times`, or always, and is a `sleep`, an `error`, a `segfault`, a `signal`, a wrong
+`token`, `nan` logits, a lack of `room`, a CUDA error that will `poison` the context, or a `crawl` through so
+many pages, ten a second. It strikes one `rank` (by default 0) or "all", of any `model` or of one with this in
+its path. With `given`, it strikes only a worker that uses "triton", "llvm" or "p2p".
 """
 
 import json

@@ -13,7 +13,7 @@ from typing import Any
 from hotseat_engine.speculation import Speculation, speculation_from
 from hotseat_shared.sizes import parse_size
 
-STEP_TIMEOUT = 20.0
+STEP_TIMEOUT, LOAD_TIMEOUT = 20.0, 120.0
 _MOST_RANKS = 64
 _DTYPES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -37,6 +37,7 @@ class Options:
     enable_prefix_caching: bool
     kv_offloading_size: int
     enforce_eager: bool
+    kernels: str
     tensor_parallel_size: int
     enable_expert_parallel: bool
     speculative_config: Speculation | None
@@ -53,12 +54,18 @@ class Options:
     api_key: list[str] | None = field(repr=False)
     state_dir: Path
     step_timeout: float
+    load_timeout: float | None
     drain_timeout: float
     max_open_requests: int
 
     @property
     def names(self) -> list[str]:
         return self.served_model_name or [self.model]
+
+    @property
+    def load_patience(self) -> float:
+        """The seconds for which a load may make no progress. A machine with slow steps loads slowly too."""
+        return self.load_timeout or LOAD_TIMEOUT * max(self.step_timeout / STEP_TIMEOUT, 1)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -97,6 +104,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="when a decode step is stuck",
     )
+    flag(
+        "--load-timeout", type=_positive, metavar="SECONDS", help="when a load that gets no further is stuck"
+    )
 
     flag = parser.add_argument_group("device").add_argument
     flag(
@@ -117,6 +127,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag(
         "--enforce-eager", action=argparse.BooleanOptionalAction, default=False, help="capture no CUDA graphs"
     )
+    flag("--kernels", choices=["auto", "reference"], default="auto", help="reference: serve with plain torch")
     flag("--enable-sleep-mode", action="store_true", help="serve /sleep, /wake_up and /is_sleeping")
     flag("--wake-timeout", type=_positive, default=30.0, metavar="SECONDS", help="time to wait for memory")
     flag(

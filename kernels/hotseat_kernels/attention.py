@@ -230,9 +230,12 @@ class Attention:
             partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
             sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
             where = (paging.lengths, paging.table_starts, paging.tables)
+            # For sm_100, ptxas spills the float32 kernel to save registers unless it is given all.
+            registers = 255 if queries.dtype == torch.float32 else None
             _decode[(decodes, kv_heads, splits)](
                 queries, keys, values, partials, sizes, *where, scale, *shape,
-                max(_tile(group), tile.rows), tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+                max(_tile(group), tile.rows), tile.columns,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
             _merge[(decodes * heads,)](partials, sizes, out, splits, dim, width, _MOST_SPLITS)
         if prefills:

@@ -86,9 +86,12 @@ class Attention:
             q = grouped.index_select(0, batch.sequences)
             attended = _attend(q, k, v, batch.visible, scale, cap)
             out.index_copy_(0, batch.sequences, attended)
+            # Two long sequences must need no more room than the one that a worker has rehearsed.
+            del k, v
         for prefill in self._prefills:
             k, v = keys.index_select(0, prefill.rows), values.index_select(0, prefill.rows)
             self._prefill(grouped[prefill.tokens], k, v, scale, cap, out[prefill.tokens])
+            del k, v
         return out.flatten(1, 2)
 
     def _prefill(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, out: Tensor) -> None:

@@ -93,14 +93,16 @@ class Trials:
         table_starts = list(accumulate((-(-length // size) for length in lengths), initial=0))
         # Long sequences go round the same full blocks, so that a long window needs no large cache.
         full = [[(i + n) % _FULL_BLOCKS for n in range(length // size)] for i, length in enumerate(lengths)]
-        places = 1 + self._shuffled(_FULL_BLOCKS + len(lengths))
-        tails = [[_FULL_BLOCKS + i] * bool(length % size) for i, length in enumerate(lengths)]
+        # Those whose last blocks are equally full share that one too, so that a crowd needs none either.
+        rests = sorted({length % size for length in lengths})
+        places = 1 + self._shuffled(_FULL_BLOCKS + len(rests))
+        tails = [[_FULL_BLOCKS + rests.index(length % size)] * bool(length % size) for length in lengths]
         tables = places[[block for own, tail in zip(full, tails, strict=True) for block in own + tail]]
         head_shape = (shapes.kv_heads, shapes.head_dim)
         all_rows = len(places) * shapes.block_stride + 2 * size
         cache = torch.full((all_rows, *head_shape), math.nan, dtype=self._dtype, device=self._device)
         keys, values = cache, cache[size:]
-        written = [size] * _FULL_BLOCKS + [length % size for length in lengths]
+        written = [size] * _FULL_BLOCKS + rests
         for block, count in zip(places.tolist(), written, strict=True):
             for half in (keys, values):
                 half.narrow(0, block * shapes.block_stride, count).copy_(self._normal(count, *head_shape))

@@ -5,6 +5,8 @@ from dataclasses import replace
 from io import StringIO
 from unittest import mock
 
+import msgspec
+import pytest
 import torch
 
 from hotseat_engine.memory.host import HostBacking
@@ -15,10 +17,11 @@ from hotseat_kernels.twins import TWINS
 from tests.engine.tiny import TINY
 from tests.standins.cuda_process import in_cuda_process
 from tests.standins.cuda_runtime import cuda_runtime
+from tests.standins.libcuda import Driver
 
 LEAST = report.Scale(
     Sizes(3, 1, 16, 16, {"tiny": Heads(1, 1, 16, window=2)}, Heads(1, 1, 8), 2, 1, 16, 16),
-    llama_shaped("float16", **TINY | {"heads": 1}),
+    msgspec.structs.replace(llama_shaped("float16", **TINY | {"heads": 1}), max_positions=48),
     length=8,
     sequences=2,
 )
@@ -27,12 +30,19 @@ LEAST = report.Scale(
 def test_the_cpu_passes(capsys):
     assert selftest("cpu")
     table = capsys.readouterr().out
-    for part in ("decode attention, Granite", "ok    sleep", "times the plain copy", "All checks passed"):
+    for part in (
+        "decode attention, Granite",
+        "ok    sleep",
+        "top-p decode of 16",
+        "times the plain copy",
+        "All checks passed",
+    ):
         assert part in table
 
 
 def test_a_sleep_that_frees_nothing_fails_and_so_does_a_second_process_that_ends(capsys):
-    scale = replace(LEAST, model=llama_shaped("float32", **TINY | {"vocab": 200_000}))
+    large = llama_shaped("float32", **TINY | {"vocab": 200_000})
+    scale = replace(LEAST, model=msgspec.structs.replace(large, max_positions=8))
     with (
         mock.patch.object(report, "ON_CPU", scale),
         mock.patch.object(HostBacking, "unmap"),
@@ -48,22 +58,44 @@ def obey_on_the_stand_ins(*arguments):
         neighbour.obey(*arguments)
 
 
-@in_cuda_process
-def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
+def on_the_stand_ins(scale, *devices):
+    """Whether it passes on each, and all that it prints."""
     table = StringIO()
     with (
         cuda_runtime(),
-        mock.patch.object(report, "ON_GPU", LEAST),
+        mock.patch.object(report, "ON_GPU", scale),
         mock.patch.object(gauges, "REPEATS", 1),
         mock.patch.object(report, "default_cpu_memory", lambda: 0),
         mock.patch.object(neighbour, "obey", obey_on_the_stand_ins),
         redirect_stdout(table),
     ):
-        passed = [selftest("cuda:0"), selftest("cuda:7")]
-    assert passed == [True, False], table.getvalue()
+        return [selftest(device) for device in devices], table.getvalue()
+
+
+@in_cuda_process
+def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
+    passed, table = on_the_stand_ins(LEAST, "cuda:0", "cuda:7")
+    assert passed == [True, False], table
     for row in ("prefill attention", "graph against eager", "a sleeper's residue"):
-        assert f"ok    {row}" in table.getvalue()
-    assert all(part in table.getvalue() for part in ("1 of 2 layers", "FAIL  start"))
+        assert f"ok    {row}" in table
+    assert all(part in table for part in ("1 of 2 layers", "one request of 48 tokens", "FAIL  start"))
+
+
+@in_cuda_process
+def test_a_gpu_below_sm_80_passes_in_float16_on_the_reference_kernels():
+    Driver().capability = 75
+    scale = replace(LEAST, model=msgspec.structs.replace(LEAST.model, dtype="bfloat16"))
+    passed, table = on_the_stand_ins(scale, "cuda:0")
+    assert passed == [True], table
+    assert all(part in table for part in (", float16, ", "the reference kernels are in use", "swap of two"))
+    assert "graph against eager" not in table
+
+
+@pytest.mark.parametrize(("free", "layers"), [(78, 32), (38, 32), (14, 7)])
+def test_the_swap_has_the_models_whole_context_and_as_many_layers_as_the_card_allows(free, layers):
+    setup = report._fitted(report.ON_GPU, report.ON_GPU.model, "cuda:0", free * 2**30, 2**40)
+    assert (len(setup.spec.layers), setup.footprint.max_model_len) == (layers, 2**17)
+    assert setup.largest_grant + setup.footprint.overhead <= free * 2**30
 
 
 def test_a_kernel_that_does_not_compile_fails_its_row_and_says_why():

@@ -15,11 +15,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tests.standins.launches import CaptureRules, diverted
-from tests.standins.libcuda import Driver
+from tests.standins.libcuda import ILLEGAL_ADDRESS, LAUNCH_FAILED, Driver
 
 MiB = 2**20
 UUIDS = ["GPU-0a0a0a0a-1111-2222-3333-444444444444", "GPU-b1b1b1b1-1111-2222-3333-444444444444"]
 TOTAL, CONTEXT, RESIDENT, PEAK = 16384 * MiB, 500 * MiB, 40 * MiB, 60 * MiB
+# As CUDA's runtime words them.
+_FAULTS = {
+    ILLEGAL_ADDRESS: "an illegal memory access was encountered",
+    LAUNCH_FAILED: "unspecified launch failure",
+}
+# These wait for the GPU.
+_HOST_READS = {torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu}
 
 
 class Graph(CaptureRules):
@@ -42,6 +49,7 @@ class Graph(CaptureRules):
         self._nodes.append(functools.partial(kernel.run, *arguments, grid=grid, warmup=False, **options))
 
     def replay(self):
+        self._runtime.refuse_if_poisoned()
         self._runtime.replays += 1
         self._runtime.driver.busy = 1
         for node in self._nodes:
@@ -53,7 +61,7 @@ class Runtime(TorchFunctionMode):
         super().__init__()
         self.driver = Driver()
         self.device = self.limit = None
-        self.replays = self.cached = self.workspaces = 0
+        self.replays = self.cached = self.workspaces = self.checks_peak = 0
         self._transfers, self._pinned = [], {}
         # What NVML lists: this process under a pid that is not its own, and a neighbour.
         self.processes = lambda: {
@@ -62,6 +70,7 @@ class Runtime(TorchFunctionMode):
         }
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.refuse_if_poisoned(waits=function in _HOST_READS)
         kwargs = {name: _on_host(value) for name, value in (kwargs or {}).items()}
         if function is torch.Tensor.copy_ and kwargs.get("non_blocking"):
             within_arena = len({each.untyped_storage().data_ptr() for each in args}) == 1
@@ -81,6 +90,8 @@ class Runtime(TorchFunctionMode):
         if function is torch.nn.functional.scaled_dot_product_attention:
             # Where heads share their keys' memory, CUDA gives a lone last query the first's mask.
             assert args[1].shape[1] == 1 or args[1].stride(1)
+            # Below sm_80 only the math path takes bfloat16, and no footprint has room for its scores.
+            assert args[0].dtype != torch.bfloat16 or self.driver.capability >= 80
         if function is torch.nn.functional.linear:
             self.cached, self.driver.busy = PEAK, 1
         return function(*map(_on_host, args), **kwargs)
@@ -89,7 +100,25 @@ class Runtime(TorchFunctionMode):
         """Each has a cuBLAS workspace, which stays until all are cleared."""
         self.workspaces += 1
 
+    def refuse_if_poisoned(self, *, waits=False):
+        """Set `driver.pending` for a kernel's fault. It shows as late as it may, and then in every call."""
+        if waits:
+            self.driver.sticky = self.driver.pending
+        if self.driver.sticky:
+            raise RuntimeError(f"CUDA error: {_FAULTS[self.driver.sticky]}")
+
+    def empty_cache(self):
+        self.refuse_if_poisoned()
+        self.cached = 0
+
+    def properties(self, index):
+        major, minor = divmod(self.driver.capability, 10)
+        return SimpleNamespace(
+            uuid=UUIDS[index].removeprefix("GPU-"), total_memory=TOTAL, major=major, minor=minor
+        )
+
     def synchronize(self):
+        self.refuse_if_poisoned(waits=True)
         while self._transfers:
             target, source = self._transfers.pop(0)
             target.copy_(source)
@@ -113,14 +142,13 @@ def cuda_runtime():
         "init": lambda: None,
         "device_count": lambda: len(UUIDS),
         "get_device_name": lambda: "Stand-in",
-        "get_device_properties": lambda i: SimpleNamespace(
-            uuid=UUIDS[i].removeprefix("GPU-"), total_memory=TOTAL
-        ),
+        "get_device_properties": runtime.properties,
         "set_device": lambda index: setattr(runtime, "device", index),
         "synchronize": runtime.synchronize,
-        "empty_cache": lambda: setattr(runtime, "cached", 0),
+        "empty_cache": runtime.empty_cache,
         "memory_reserved": lambda: RESIDENT + runtime.cached,
         "max_memory_reserved": lambda: RESIDENT + PEAK,
+        "max_memory_allocated": lambda: runtime.checks_peak,
         "reset_peak_memory_stats": lambda: None,
         "mem_get_info": lambda: (TOTAL - runtime.driver.used, TOTAL),
         "set_per_process_memory_fraction": lambda fraction: setattr(

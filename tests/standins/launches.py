@@ -50,7 +50,7 @@ def specializations():
     asked = set()
     with (
         # No other test compiles for this target, so Triton has nothing cached for it.
-        compiled_for(89),
+        compiled_for(87),
         mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: asked.add((kernel, key))),
     ):
         yield asked

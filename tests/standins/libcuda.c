@@ -3,8 +3,10 @@
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define GRANULARITY (2u << 20)
 #define MOST 1024
@@ -22,7 +24,14 @@ static struct { char name[64]; int skip; CUresult result; } fault;
 
 // What tests read and set. `standin_busy` means that work was launched and not yet waited for.
 size_t standin_used, standin_capacity = (size_t)1 << 34, standin_reserved, standin_pinned;
-size_t standin_busy, standin_refusals, standin_has_vmm = 1;
+size_t standin_busy, standin_refusals, standin_has_vmm = 1, standin_capability = 90;
+// A kernel's fault is `pending` until something waits for the GPU. From then on it is `sticky`: as cuda.h
+// says, any further work returns the same error, and only another process can use CUDA again.
+size_t standin_pending, standin_sticky;
+
+__attribute__((constructor)) static void read_environment(void) {
+  if (getenv("STANDIN_CAPABILITY")) standin_capability = atoi(getenv("STANDIN_CAPABILITY"));
+}
 
 void standin_fail(const char *name, int skip, int result) {
   snprintf(fault.name, sizeof fault.name, "%s", name);
@@ -37,6 +46,14 @@ static int inside(Range *ranges, CUdeviceptr at, size_t size) {
 }
 
 int standin_is_pinned(CUdeviceptr at, size_t size) { return inside(pinned, at, size); }
+
+// The driver locks whole pages, so two pinned ranges may not share one.
+static int shares_a_pinned_page(CUdeviceptr at, size_t size) {
+  size_t page = getpagesize(), first = at / page, last = (at + size - 1) / page;
+  for (Range *r = pinned; r < pinned + MOST; r++)
+    if (r->size && r->at / page <= last && first <= (r->at + r->size - 1) / page) return 1;
+  return 0;
+}
 
 static Range *find(Range *ranges, CUdeviceptr at) {
   for (int i = 0; i < MOST; i++)
@@ -65,6 +82,7 @@ static void collect(Allocation *a) {
 #define REQUIRE(rule) REQUIRE_OR(rule, CUDA_ERROR_INVALID_VALUE)
 #define ENTER \
   REQUIRE_OR(initialized, CUDA_ERROR_NOT_INITIALIZED) \
+  if (standin_sticky) return standin_sticky; \
   if (!strcmp(fault.name, __func__) && fault.skip-- == 0) return fault.result;
 #define IN_CONTEXT ENTER REQUIRE_OR(current, CUDA_ERROR_INVALID_CONTEXT)
 #define ON_DEVICE(location) \
@@ -108,8 +126,13 @@ static CUresult total_memory(size_t *size, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
-  ENTER REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
-  *value = standin_has_vmm;
+  ENTER
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = standin_capability / 10;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = standin_capability % 10;
+  else {
+    REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+    *value = standin_has_vmm;
+  }
   return CUDA_SUCCESS;
 }
 
@@ -128,7 +151,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 CUresult cuCtxSynchronize(void) {
   IN_CONTEXT
   standin_busy = 0;
-  return CUDA_SUCCESS;
+  return standin_sticky = standin_pending;
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *properties,
@@ -215,7 +238,7 @@ CUresult cuMemUnmap(CUdeviceptr at, size_t size) {
 
 CUresult cuMemHostRegister(void *at, size_t size, unsigned flags) {
   IN_CONTEXT REQUIRE(at && size)
-  REQUIRE_OR(!inside(pinned, (CUdeviceptr)at, 1), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+  REQUIRE_OR(!shares_a_pinned_page((CUdeviceptr)at, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
   *find(pinned, 0) = (Range){(CUdeviceptr)at, size};
   standin_pinned += size;
   return CUDA_SUCCESS;

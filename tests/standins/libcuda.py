@@ -5,7 +5,7 @@ import importlib.util
 import subprocess
 from pathlib import Path
 
-OUT_OF_MEMORY, DEVICE_UNAVAILABLE, LAUNCH_FAILED = 2, 46, 719
+OUT_OF_MEMORY, DEVICE_UNAVAILABLE, ILLEGAL_ADDRESS, LAUNCH_FAILED = 2, 46, 700, 719
 
 
 def build(folder):

@@ -11,11 +11,17 @@ from hotseat_engine.core.setup import Setup
 Finish = Literal["stop", "length", "error"]
 # The reason of a worker's failure when its weights or its results are not what they were before a sleep.
 WRONG_NUMBERS = "WrongNumbers"
+# The reason of a crash that is the fault of the program, such as an illegal address, and not of the GPU.
+PROGRAM_FAULT = "ProgramFault"
+# That of any error which says no more.
+WORKER_FAILED = "WorkerFailed"
+# The reasons for serving on the reference kernels, and for serving without CUDA graphs.
+KERNELS_FAILED, GRAPHS_FAILED = "KernelsFailed", "GraphsFailed"
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
     setup: Setup
-    # Inherited files: for rank 0's pulse, and for the ranks to meet in.
+    # Inherited files: for this rank's pulse, and for the ranks to meet in.
     pulse_fd: int
     rendezvous_fd: int
     # Where rank 0 passes its calls on to the others.

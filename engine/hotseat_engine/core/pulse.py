@@ -3,40 +3,78 @@
 A message would not do: the last one is lost with the process that had yet to send it.
 """
 
-import itertools
+import enum
 import os
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 # An idle worker beats this often, and its front looks as often.
 BEAT_SECONDS = 0.25
 Doing = Literal["loading", "idle", "resizing", "stepping"]
 
 
+class Phase(enum.StrEnum):
+    """The phases of a load, in their order. Each waits for the device, so that a fault shows in its own."""
+
+    STARTING = "starting"
+    CONNECTING = "connecting the ranks"
+    READING = "reading the weights"
+    COPYING = "copying the weights to the device"
+    KERNELS = "checking the kernels"
+    GRAPHS = "capturing CUDA graphs"
+    REHEARSING = "rehearsing the largest steps"
+    MEASURING = "measuring its footprint"
+    FIRST_STEPS = "running its first steps"
+
+
 class Pulse(msgspec.Struct, frozen=True, array_like=True):
-    # Rises with every beat.
+    # Rises with every beat, and starts again when the load has ended.
     count: int = 0
     doing: Doing = "loading"
     # The step's requests, how many prompt tokens it computes, and its longest sequence.
     requests: list[int] = []
     prefill_tokens: int = 0
     longest: int = 0
+    # None once it has loaded.
+    phase: Phase | None = Phase.STARTING
+
+    @property
+    def where(self) -> str:
+        """For a crash report."""
+        if self.doing == "stepping":
+            shape = (
+                f"{len(self.requests)} sequences up to {self.longest} long, {self.prefill_tokens} to prefill"
+            )
+            return f"in a step of {shape}"
+        return f"while {self.doing}" + (f" ({self.phase})" if self.phase else "")
 
 
 class Heart:
-    """The worker's end."""
+    """The worker's end. Each rank has its own. Without a file, nobody watches it."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int | None = None) -> None:
         self._descriptor = descriptor
-        self._beats = itertools.count(1)
+        self._last = Pulse()
 
     def beat(
         self, doing: Doing, requests: list[int] | None = None, prefill_tokens: int = 0, longest: int = 0
     ) -> None:
-        write_pulse(
-            self._descriptor, Pulse(next(self._beats), doing, requests or [], prefill_tokens, longest)
-        )
+        count = 1 if self._last.phase else self._last.count + 1
+        self._write(Pulse(count, doing, requests or [], prefill_tokens, longest, None))
+
+    def enter(self, phase: Phase) -> None:
+        self._write(Pulse(self._last.count + 1, phase=phase))
+
+    def tick(self) -> None:
+        """Says that it has got further with what it was doing."""
+        self._write(replace(self._last, count=self._last.count + 1))
+
+    def _write(self, pulse: Pulse) -> None:
+        self._last = pulse
+        if self._descriptor is not None:
+            write_pulse(self._descriptor, pulse)
 
 
 def write_pulse(descriptor: int, pulse: Pulse) -> None:

@@ -23,6 +23,10 @@ class Setup(msgspec.Struct, frozen=True):
     max_blocks: int | None = None
     prefix_caching: bool = True
     enforce_eager: bool = False
+    # Plain torch serves, without Triton's kernels, CUDA graphs or the CPU's compiled kernels.
+    reference_kernels: bool = False
+    # NCCL may have the GPUs reach into each other's memory.
+    peer_to_peer: bool = True
     # 1: the weight image waits in host memory; 2: on disk.
     sleep_level: int = 1
     # An unnamed file that outlives the worker, for a weight image that is kept on disk.
@@ -37,6 +41,11 @@ class Setup(msgspec.Struct, frozen=True):
     drafter_files: list[str] = []
     # None also after a crash, though the spec then still has its drafter.
     speculation: Speculation | None = None
+
+    @property
+    def fast_kernels(self) -> bool:
+        """Whether the worker tries any. The CPU has them for bfloat16 only."""
+        return not self.reference_kernels and (self.device != "cpu" or self.spec.dtype == "bfloat16")
 
     @property
     def rank(self) -> int:

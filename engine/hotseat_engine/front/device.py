@@ -1,13 +1,17 @@
 """Which devices the engine runs on, and how large they are. CUDA is asked in a child process."""
 
+import contextlib
 import logging
 import subprocess
 import sys
 from dataclasses import dataclass
 
 from hotseat_engine.contract import DeviceKind
+from hotseat_engine.core.pulse import BEAT_SECONDS
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.stall import Stall
 from hotseat_engine.gpus import gpu_index
+from hotseat_engine.options import LOAD_TIMEOUT
 from hotseat_shared.host import default_cpu_memory
 from hotseat_shared.sizes import parse_size
 
@@ -25,6 +29,8 @@ class Device:
     memory: int
     # Engines that run alone and have the same label share the device.
     label: str
+    # A GPU's compute capability, such as 75 for sm_75.
+    capability: int | None = None
 
     def most(self, utilization: float | None) -> int:
         """The most that an engine takes when it runs alone. A CPU device's size is a budget already."""
@@ -36,7 +42,7 @@ class Device:
         return self.memory - (_GPU_MARGIN if self.kind == "cuda" else 0)
 
 
-def find_devices(names: list[str] | None, ranks: int) -> list[Device]:
+def find_devices(names: list[str] | None, ranks: int, timeout: float = LOAD_TIMEOUT) -> list[Device]:
     """One for each rank. A lone `cpu:SIZE` gives each a device of that size; `cuda` is the first GPUs."""
     names = names or []
     on_cpu = [name.startswith("cpu") for name in names]
@@ -55,7 +61,7 @@ def find_devices(names: list[str] | None, ranks: int) -> list[Device]:
                 "InvalidArguments", "--device names both the CPU and a GPU. Ranks need one kind."
             )
         return _cpus(names)
-    gpus, fault = _visible_gpus()
+    gpus, fault = _visible_gpus(timeout)
     if not names and not gpus:
         log.info("using the CPU, since CUDA shows no GPU (%s)", fault)
         return _cpus(["cpu"] * ranks)
@@ -63,16 +69,36 @@ def find_devices(names: list[str] | None, ranks: int) -> list[Device]:
     found = [uuids[gpu_index(name, uuids, fault)] for name in names or map("cuda:{}".format, range(ranks))]
     if len(set(found)) < ranks:
         raise Unservable("InvalidArguments", "--device names one GPU twice. Each rank needs its own.")
-    return [Device("cuda", uuid, gpus[uuid], uuid) for uuid in found]
+    return [gpus[uuid] for uuid in found]
 
 
-def _visible_gpus() -> tuple[dict[str, int], str | None]:
-    """Each one's memory by its UUID, and why CUDA does not start, if it does not."""
-    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.probe"]
-    probe = subprocess.run(command, capture_output=True, text=True, check=False)
-    gpus = [line.split() for line in probe.stdout.splitlines() if line.startswith("GPU-")]
+def _visible_gpus(timeout: float) -> tuple[dict[str, Device], str | None]:
+    """Each by its UUID, and why CUDA does not start, if it does not."""
+    probe = _probe(timeout)
+    lines = [line.split() for line in probe.stdout.splitlines() if line.startswith("GPU-")]
+    gpus = {uuid: Device("cuda", uuid, int(memory), uuid, int(sm)) for uuid, memory, sm in lines}
     fault = (probe.stderr.strip().splitlines() or ["the probe died"])[-1][:300] if probe.returncode else None
-    return {uuid: int(memory) for uuid, memory in gpus}, fault
+    return gpus, fault
+
+
+def _probe(timeout: float) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.probe"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    stall = Stall(process.pid, timeout)
+    while not stall.is_stuck():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            output, errors = process.communicate(timeout=BEAT_SECONDS)
+            return subprocess.CompletedProcess(command, process.returncode, output, errors)
+    process.kill()
+    # One that is stuck in the driver cannot end.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.communicate(timeout=1)
+    raise Unservable(
+        "GPUUnavailable",
+        f"CUDA made no progress in listing the GPUs for {timeout:.0f} s. Check that nvidia-smi answers. "
+        "If it is only slow, raise --load-timeout.",
+        transient=True,
+    )
 
 
 def _cpus(names: list[str]) -> list[Device]:

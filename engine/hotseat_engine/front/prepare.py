@@ -1,5 +1,6 @@
 """Everything before the first grant: find the devices, fetch and check the model, size it. Blocks."""
 
+import dataclasses
 import hashlib
 import logging
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
-from hotseat_engine.contract import keeps_image_on_disk
+from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_disk
 from hotseat_engine.core.grammar import Vocabulary, write_vocabulary
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
@@ -37,6 +38,8 @@ class Prepared:
     # The same for every replica with these weights.
     identity: str
     devices: list[Device]
+    # Why it will serve worse than it was asked to, on these devices.
+    problem: Problem | None
 
     @property
     def setup(self) -> Setup:
@@ -46,10 +49,14 @@ class Prepared:
 
 def prepare(options: Options, image_fds: list[int], progress: Callable[[str], None]) -> Prepared:
     _check_host_memory(options.kv_offloading_size)
-    devices = find_devices(options.device, options.tensor_parallel_size)
+    devices = find_devices(options.device, options.tensor_parallel_size, options.load_patience)
     kind = devices[0].kind
     largest = room(devices, options.gpu_memory_utilization if options.control_port is None else 1.0)
     checkpoint = checkpoint_of(options)
+    # The disk was requested for the model as it was sized, which was for no GPU in particular.
+    on_disk = keeps_image_on_disk(kind, options.sleep_level, converted=checkpoint.converted)
+    old_gpu = next((each for each in devices if each.capability and each.capability < FAST_CAPABILITY), None)
+    checkpoint, problem = _for_old_gpu(old_gpu, checkpoint, options) if old_gpu else (checkpoint, None)
     wanted = model_size(checkpoint, options).on(kind)
     footprint = fitted(wanted, options, largest)
     if footprint.max_model_len < wanted.max_model_len:
@@ -62,7 +69,6 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     ends = checkpoint.end_tokens | (set() if tokenizer.end_token is None else {tokenizer.end_token})
     size = checkpoint.spec.vocab_size
     vocabulary = Vocabulary(tokenizer.serialized(), size, sorted(token for token in ends if token < size))
-    on_disk = keeps_image_on_disk(kind, options.sleep_level, converted=checkpoint.converted)
     setup = Setup(
         spec=checkpoint.spec,
         weight_files=weight_files,
@@ -74,6 +80,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         max_blocks=options.num_gpu_blocks_override,
         prefix_caching=options.enable_prefix_caching,
         enforce_eager=options.enforce_eager,
+        reference_kernels=options.kernels == "reference" or old_gpu is not None,
         sleep_level=options.sleep_level,
         vocabulary_fd=write_vocabulary(vocabulary),
         speculation=options.speculative_config,
@@ -89,7 +96,35 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         for rank, (device, image_fd) in enumerate(zip(devices, image_fds, strict=True))
     ]
     dialect = Dialect.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
-    return Prepared(setups, tokenizer, dialect, defaults, ends, _identity(setup.weight_files), devices)
+    return Prepared(
+        setups, tokenizer, dialect, defaults, ends, _identity(setup.weight_files), devices, problem
+    )
+
+
+def _for_old_gpu(gpu: Device, checkpoint: Checkpoint, options: Options) -> tuple[Checkpoint, Problem | None]:
+    """The model as a GPU without bfloat16 serves it, and what is worse about that than was asked for.
+
+    In bfloat16, torch's attention would there hold every score in float32, far beyond the footprint.
+    """
+    asked, old = checkpoint.spec.dtype, f"{gpu.name} is sm_{gpu.capability}"
+    dtype = "float16" if asked == "bfloat16" else asked
+    if dtype == "float16" and checkpoint.architecture.startswith("gemma"):
+        raise Unservable(
+            "UnsupportedGPU",
+            f"{old}, which has no bfloat16, and model {options.model} is a Gemma, whose activations overflow "
+            f"float16. Set dtype to float32, or use a GPU from sm_{FAST_CAPABILITY} on.",
+        )
+    if dtype != asked:
+        checkpoint = checkpoint_of(dataclasses.replace(options, dtype=dtype))
+    elif options.kernels == "reference":
+        return checkpoint, None
+    problem = Problem(
+        "OldGPU",
+        f"serving in {dtype} on the reference kernels, since {old}, and bfloat16 and the Triton kernels need "
+        f"sm_{FAST_CAPABILITY}. To accept that, set dtype to {dtype} and pass --kernels reference.",
+    )
+    log.warning("%s", problem.message)
+    return checkpoint, problem
 
 
 def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Path, list[str]]:

@@ -12,7 +12,7 @@ from hotseat_engine.contract import Problem
 from hotseat_engine.front.channel import Channel
 from hotseat_engine.front.spawner import Spawner
 
-KILLED = "WorkerKilled"
+KILLED, DIED = "WorkerKilled", "WorkerDied"
 
 
 class WorkerProcess:
@@ -54,7 +54,7 @@ class WorkerProcess:
             return None
         status = self.ended.result()
         how = f"by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-        reason = KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else "WorkerDied"
+        reason = KILLED if -status in (signal.SIGKILL, signal.SIGTERM) else DIED
         return Problem(reason, f"the worker ended {how}", transient=True)
 
 

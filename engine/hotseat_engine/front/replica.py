@@ -27,8 +27,10 @@ from hotseat_engine.front.journal import Entry, Journal
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
 from hotseat_engine.front.solo import Solo
+from hotseat_engine.front.spawner import Spawner
 from hotseat_engine.front.state_dir import StateDir
 from hotseat_engine.front.supervisor import Supervisor
+from hotseat_engine.front.watchdog import Timeouts
 from hotseat_engine.options import Options
 from hotseat_shared.refusal import Refusal
 
@@ -73,7 +75,8 @@ class Replica:
     @property
     def problem(self) -> Problem | None:
         lack = self.solo.lack if self.solo else None
-        return lack or (self._supervisor.problem if self._supervisor else self._unprepared)
+        problem = lack or (self._supervisor.problem if self._supervisor else self._unprepared)
+        return problem or (self.prepared.problem if self.prepared else None)
 
     @property
     def held(self) -> int:
@@ -88,19 +91,26 @@ class Replica:
         prepared = await self._prepare()
         self.prepared, self._unprepared, self._progress = prepared, None, ""
         shares = None if self.managed else self._state_dir.shares(prepared, self.options)
+        timeouts = Timeouts(self.options.step_timeout, self.options.load_patience)
+        spawner = Spawner(
+            [*self._inherited, *(shares.descriptors if shares else [])],
+            prepared.setup.vocabulary_fd,
+            ranks=len(prepared.setups),
+            timeout=timeouts.load,
+        )
         self._supervisor = supervisor = Supervisor(
             prepared.setups,
             self.journal,
             self.metrics,
-            inherited=[*self._inherited, *(shares.descriptors if shares else [])],
-            step_timeout=self.options.step_timeout,
+            spawner=spawner,
+            timeouts=timeouts,
             changed=self._changed,
         )
         if shares:
             allowance = Allowance(shares, prepared.setup.largest_grant, supervisor, self._changed)
             self.solo = Solo(self.options, allowance, supervisor, self.journal, self.until)
         self._changed()
-        with shares or contextlib.nullcontext():
+        with shares or contextlib.nullcontext(), contextlib.closing(spawner):
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(supervisor.run())
                 tasks.create_task(self._review_requests())

@@ -1,7 +1,6 @@
 """Keeps the workers inside the grant: starts, resizes and stops them, and restarts all when one dies."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import time
@@ -10,8 +9,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from hotseat_engine.contract import Problem, State
+from hotseat_engine.contract import OUT_OF_MEMORY, Problem, State
 from hotseat_engine.core.messages import (
+    WORKER_FAILED,
     WRONG_NUMBERS,
     Failing,
     Load,
@@ -24,16 +24,16 @@ from hotseat_engine.core.messages import (
     Stepped,
     ToFront,
 )
-from hotseat_engine.core.pulse import Pulse, read_pulse, write_pulse
+from hotseat_engine.core.pulse import Phase, Pulse, write_pulse
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.front.channel import new_address
+from hotseat_engine.front.fallbacks import combined, fallback_after
 from hotseat_engine.front.journal import Journal
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.ranks import Ranks
 from hotseat_engine.front.restarts import Restarts
 from hotseat_engine.front.spawner import Spawner
-from hotseat_engine.front.watchdog import until_stuck
-from hotseat_shared.memory_file import memory_file
+from hotseat_engine.front.watchdog import STUCK, Timeouts, last_pulse, until_stuck
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class Supervisor:
         journal: Journal,
         metrics: Metrics,
         *,
-        inherited: list[int],
-        step_timeout: float,
+        spawner: Spawner,
+        timeouts: Timeouts,
         changed: Callable[[], None],
     ) -> None:
         self._setups, self._setup = setups, setups[0]
@@ -63,12 +63,10 @@ class Supervisor:
         self.serving = False
         self.wake_seconds = self.copy_rate = 0.0
         self.restarts = Restarts()
-        self._pulse_fd = memory_file("hotseat-pulse")
-        self._rendezvous_fd = memory_file("hotseat-rendezvous")
         self._journal = journal
         self._metrics = metrics
-        self._spawner = Spawner([*inherited, self._pulse_fd, self._rendezvous_fd], self._setup.vocabulary_fd)
-        self._step_timeout = step_timeout
+        self._spawner = spawner
+        self._timeouts = timeouts
         self._changed = changed
         self._grant = 0
         self._due = asyncio.Event()
@@ -79,9 +77,10 @@ class Supervisor:
         self._filling: int | None = None
         self._loading = False
         self._checksum: int | None = None
-        self._fallback: Problem | None = None
+        # What workers go without: since one died of it, the latest first, and by the present one's choice.
+        self._fallbacks: list[Problem] = []
+        self._own_fallback: Problem | None = None
         self._out_of_memory: Problem | None = None
-        self._speculation_off: Problem | None = None
         self._may_grow = True
         self._growth_pause = 1
         self._shelved: asyncio.Future[Problem | None] | None = None
@@ -103,7 +102,8 @@ class Supervisor:
 
     @property
     def problem(self) -> Problem | None:
-        return self.failure or self._out_of_memory or self._speculation_off or self._fallback
+        own = [self._own_fallback] if self._own_fallback else []
+        return self.failure or self._out_of_memory or combined([*self._fallbacks, *own])
 
     def follow(self, grant: int) -> None:
         """Moves toward `grant`. Called whenever the grant or the demand has changed."""
@@ -127,30 +127,35 @@ class Supervisor:
         return await self._shelved
 
     async def run(self) -> None:
-        with contextlib.closing(self._spawner):
-            while True:
-                await self._due.wait()
-                self._due.clear()
-                if (self.wants_load or self._journal.entries) and self._grant >= self.footprint.minimum:
-                    fault, rank = await self._run_ranks()
-                    if fault:
-                        await self._recover_from(fault, rank)
-                    self._changed()
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            if (self.wants_load or self._journal.entries) and self._grant >= self.footprint.minimum:
+                fault, rank = await self._run_ranks()
+                if fault:
+                    await self._recover_from(fault, rank)
+                self._changed()
 
     async def _run_ranks(self) -> tuple[Problem | None, int | None]:
         """Returns once every rank is gone, with what went wrong, and on which."""
         self._loading, self._filling = True, self.footprint.minimum
         self._woken = time.monotonic()
-        write_pulse(self._pulse_fd, Pulse())
-        os.ftruncate(self._rendezvous_fd, 0)
-        relay = new_address()
+        spawner, relay = self._spawner, new_address()
+        for pulse_fd in spawner.pulse_fds:
+            write_pulse(pulse_fd, Pulse())
+        os.ftruncate(spawner.rendezvous_fd, 0)
         try:
-            async with Ranks.running(self._spawner, len(self._setups)) as ranks, asyncio.TaskGroup() as tasks:
+            # A slow import must not keep it from giving its turn back.
+            if not await spawner.imported(lambda: self._grant >= self.footprint.minimum):
+                return None, None
+            async with Ranks.running(spawner, len(self._setups)) as ranks, asyncio.TaskGroup() as tasks:
                 self._ranks = ranks
                 attending = [tasks.create_task(self._watch(ranks))]
                 for setup, worker in zip(self._setups, ranks.workers, strict=True):
                     known = replace(setup, footprint=self.footprint, checksum=self._checksum)
-                    worker.channel.send(Load(known, self._pulse_fd, self._rendezvous_fd, relay))
+                    worker.channel.send(
+                        Load(known, spawner.pulse_fds[setup.rank], spawner.rendezvous_fd, relay)
+                    )
                     hear = partial(self._hear, ranks, setup.rank)
                     attending.append(tasks.create_task(worker.channel.listen(hear)))
                 self._changed()
@@ -159,7 +164,8 @@ class Supervisor:
                     task.cancel()
                 return ranks.fault, ranks.culprit
         except OSError as error:
-            return Problem("WorkerFailed", f"could not start a worker: {error}", transient=True), 0
+            reason = STUCK if isinstance(error, TimeoutError) else WORKER_FAILED
+            return Problem(reason, f"could not start a worker: {error}", transient=True), 0
         finally:
             self._journal.connect(None)
             self._ranks, self._filled, self._filling, self.serving = None, 0, None, False
@@ -168,36 +174,43 @@ class Supervisor:
             self._metrics.stepped(Stats())
 
     async def _watch(self, ranks: Ranks) -> None:
-        ranks.kill(*await until_stuck(self._pulse_fd, ranks.stopped, self._setup, self._step_timeout))
+        ranks.kill(*await until_stuck(self._spawner.pulse_fds, ranks.stopped, self._setup, self._timeouts))
         self._changed()
 
     async def _recover_from(self, fault: Problem, rank: int | None) -> None:
-        pulse = read_pulse(self._pulse_fd) or Pulse(doing="stepping")
+        pulse = last_pulse(self._spawner.pulse_fds, rank)
         self.restarts.report(fault, rank, pulse)
         self._metrics.died(fault.reason)
         self.wants_load = True
         if fault.reason == WRONG_NUMBERS:
             # The image may be what is wrong, so the next worker makes it anew.
             self._checksum = None
-        if pulse.doing == "stepping" and self._setups[0].speculation:
-            self._stop_speculating(fault)
+        fell_back = self._fall_back(fault, pulse)
         if self._journal.blame(pulse.requests, fault):
             return
         pause, failed = self.restarts.count(fault, pulse)
+        hung = fault.reason == STUCK and pulse.doing == "loading" and not fell_back
+        if hung and (rest := self.restarts.count_hung_load(self._timeouts.load)):
+            message = f"{fault.message} {pulse.where}. If it is only slow, raise --load-timeout."
+            fault, pause, failed = replace(fault, message=message), max(pause, rest), True
         if failed:
             self.failure, self.wants_load = fault, False
         self._changed()
         await asyncio.sleep(pause)
         self.wants_load = True
 
-    def _stop_speculating(self, fault: Problem) -> None:
-        """For as long as the front lives, since nothing would show that the cause has gone."""
-        message = (
-            f"serving without speculation, since a worker died with it ({fault.reason}: {fault.message})"
-        )
-        self._speculation_off = Problem("SpeculationOff", f"{message}. Restart the replica to try it again.")
-        log.warning("%s", self._speculation_off.message)
-        self._setups = [replace(setup, speculation=None) for setup in self._setups]
+    def _fall_back(self, fault: Problem, pulse: Pulse) -> bool:
+        """Whether the next workers go without something that this one had."""
+        fallback = fallback_after(fault, pulse, self._setups)
+        if fallback:
+            log.warning("%s", fallback.problem.message)
+            self._setups = fallback.setups
+            self._fallbacks.insert(0, fallback.problem)
+        # A worker that has fallen back by itself may not fit in what the one before it measured either.
+        outgrown = fault.reason == OUT_OF_MEMORY and pulse.phase == Phase.REHEARSING
+        if outgrown or (fallback and fallback.remeasure):
+            self.footprint, self._own_fallback = self._setup.footprint, None
+        return fallback is not None
 
     def _hear(self, ranks: Ranks, rank: int, message: ToFront) -> None:
         """Ranks other than 0 say nothing but their last words."""
@@ -212,8 +225,8 @@ class Supervisor:
                     rank,
                 )
             case Loaded(footprint, problem, checksum):
-                self.footprint, self._fallback, self._checksum = footprint, problem, checksum
-                self._loading = False
+                self.footprint, self._own_fallback, self._checksum = footprint, problem, checksum
+                self._loading, self.restarts.hung_loads = False, 0
                 self._filling = footprint.minimum
                 self._journal.connect(ranks.send)
                 self._resize(ranks, self._grant)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.memory.host import host_memory
+from hotseat_engine.memory.host import host_memory, pinned_pieces
 from hotseat_shared.sizes import format_size
 
 
@@ -91,20 +91,32 @@ def _view(address: int, size: int, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
 
 
-def pin(size: int, purpose: str, remedy: str) -> Tensor:
-    """Page-locked host memory of this very size, where torch's own would round up to a power of two."""
-    memory = host_memory(size)
-    try:
-        _call(driver.cuMemHostRegister, memory.data_ptr(), size, 0)
-    except (OutOfMemory, DriverError) as error:
-        raise Unservable(
-            "HostMemory",
-            f"cannot pin {format_size(size)} of host memory for {purpose} ({error}). "
-            f"Give the engine more memory, or {remedy}.",
-            transient=True,
-        ) from error
-    return memory
+class Pinned:
+    """Page-locked host memory of this very size, where torch's own would round up to a power of two.
 
+    It is pinned in the `pinned_pieces` of its `unit`. CUDA refuses a copy that spans two of them.
+    """
 
-def unpin(memory: Tensor) -> None:
-    _call(driver.cuMemHostUnregister, memory.data_ptr())
+    def __init__(
+        self, size: int, purpose: str, remedy: str, progress: Callable[[], None], unit: int = 1
+    ) -> None:
+        self.memory = host_memory(size)
+        self._addresses: list[int] = []
+        try:
+            for piece in pinned_pieces(0, size, unit):
+                address = self.memory[piece].data_ptr()
+                _call(driver.cuMemHostRegister, address, piece.stop - piece.start, 0)
+                self._addresses.append(address)
+                progress()
+        except (OutOfMemory, DriverError) as error:
+            self.close()
+            raise Unservable(
+                "HostMemory",
+                f"cannot pin {format_size(size)} of host memory for {purpose} ({error}). "
+                f"Give the engine more memory, or {remedy}.",
+                transient=True,
+            ) from error
+
+    def close(self) -> None:
+        while self._addresses:
+            _call(driver.cuMemHostUnregister, self._addresses.pop())

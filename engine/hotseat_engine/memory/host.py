@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import errno
+import math
 import mmap
 import os
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from torch import Tensor
 from hotseat_engine.memory.arena import OutOfMemory
 
 _HUGE_PAGE = 2**21
+# Drivers refuse to pin a very large range in one call.
+_PIECE = 2**30
 # Python's mmap module lacks these two.
 _MAP_NORESERVE = 0x4000
 _PROT_NONE = 0
@@ -28,6 +32,14 @@ def host_memory(size: int) -> Tensor:
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
     return memory.narrow(0, -memory.data_ptr() % _HUGE_PAGE, size)
+
+
+def pinned_pieces(start: int, stop: int, unit: int = 1) -> Iterator[slice]:
+    """These bytes, cut wherever one piece of pinned memory ends. A piece is whole pages and whole units."""
+    step = math.lcm(unit, mmap.PAGESIZE)
+    piece = max(_PIECE // step, 1) * step
+    for first in range(start - start % piece, stop, piece):
+        yield slice(max(first, start), min(first + piece, stop))
 
 
 class HostBacking:

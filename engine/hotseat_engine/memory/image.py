@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.errors import Unservable
+from hotseat_engine.memory.host import pinned_pieces
 from hotseat_shared.sizes import format_size
 
 # Offsets in the image, each with its bytes.
@@ -33,7 +34,8 @@ class MemoryImage:
         self.asynchronous = pinned
 
     def copy(self, memory: Tensor, start: int, stop: int) -> None:
-        memory[start:stop].copy_(self._data[start:stop], non_blocking=self.asynchronous)
+        for piece in pinned_pieces(start, stop):
+            memory[piece].copy_(self._data[piece], non_blocking=self.asynchronous)
 
 
 class FileImage:

@@ -18,6 +18,12 @@ from hotseat_kernels.twins import TWINS
 from hotseat_shared.sizes import format_size
 
 
+def timed_tokens(setup: Setup) -> int:
+    """The KV that the largest timed step needs: a full batch of sequences, each as long as one prefill."""
+    footprint = setup.footprint
+    return footprint.max_num_seqs * footprint.blocks_for(setup.max_batch_tokens) * footprint.block_size
+
+
 class Checks:
     def __init__(self, setup: Setup, runner: Runner, ceilings: Ceilings) -> None:
         self._setup = setup
@@ -29,7 +35,8 @@ class Checks:
         self._prompt = [(7 * i * i + 3) % setup.spec.vocab_size for i in range(self._length)]
 
     def rows(self) -> Iterator[Row]:
-        self._runner.resize(self._runner.footprint.maximum)
+        footprint = self._runner.footprint
+        self._runner.resize(footprint.awake(max(footprint.max_model_len, timed_tokens(self._setup))))
         if self._on_gpu:
             yield from self._fast_paths()
         yield from self._paging()
@@ -38,19 +45,18 @@ class Checks:
         yield from self._sleep()
 
     def _fast_paths(self) -> Iterator[Row]:
-        from hotseat_kernels.fused import FUSED
-
         model, problem, footprint = self._model, self._runner.problem, self._runner.footprint
-        yield Row("start", problem.message if problem else "kernels and graphs are in use", problem is None)
+        in_use = "kernels and graphs" if self._setup.fast_kernels else "the reference kernels"
+        yield Row("start", problem.message if problem else f"{in_use} are in use", problem is None)
         for name in ("overhead", "activations"):
             booked, estimate = getattr(footprint, name), getattr(self._setup.footprint, name)
             yield Row(name, f"{format_size(booked)}, estimated {format_size(estimate)}", booked <= estimate)
-        if model.kernels is not FUSED:
+        if (kernels := model.kernels) is TWINS:
             return
         fused = self._whole_prompt()
         model.kernels = TWINS
         plain = self._whole_prompt()
-        model.kernels = FUSED
+        model.kernels = kernels
         yield self._close("model against the plain path", distance([fused], [plain]))
         if model.graphs is not None:
             error = graph_error(model, footprint.max_num_seqs, footprint.max_model_len)
@@ -79,20 +85,22 @@ class Checks:
         # The sequences' past is noise, which takes as long to attend to as any.
         model.decoder.cache[: model.blocks].normal_()
         for count in sorted({1, min(16, most), most}):
-            yield self._decode_speed(count)
+            yield self._decode_speed("decode", count, Sampling())
+        # A random model's logits are nearly flat, which is the sampler's worst case.
+        yield self._decode_speed("top-p decode", most, Sampling(temperature=1.0, top_p=0.9))
 
-    def _decode_speed(self, count: int) -> Row:
-        pieces = [Piece([i], self._length - 1, self._table(i), Sampling()) for i in range(count)]
+    def _decode_speed(self, name: str, count: int, sampling: Sampling) -> Row:
+        pieces = [Piece([i], self._length - 1, self._table(i), sampling) for i in range(count)]
         seconds = self._median(lambda: self._runner.run(pieces))
         result = f"{duration(seconds)}, {count / seconds:.0f} tokens/s"
-        if self._model.graphs is not None:
+        if self._model.graphs is not None and not sampling.temperature:
             result += f"; eager {duration(self._median(lambda: self._model.logits(pieces, eager=True)))}"
         footprint, spec = self._setup.footprint, self._setup.spec
         # Only the embedding is not read whole.
         weights = footprint.weights - spec.vocab_size * spec.hidden_size * self._model.decoder.cache.itemsize
         moved = weights + count * footprint.blocks_for(self._length) * footprint.block_bytes
         result += f", floor {duration(moved / self._ceilings.moved)}"
-        return Row(f"decode of {count} at length {self._length}", result)
+        return Row(f"{name} of {count} at length {self._length}", result)
 
     def _sleep(self) -> Iterator[Row]:
         runner, footprint = self._runner, self._runner.footprint

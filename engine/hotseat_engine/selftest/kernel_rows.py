@@ -39,15 +39,17 @@ class Ceilings:
         return max(load.moved / self.moved, load.operations / self.operations)
 
 
-def kernel_rows(sizes: Sizes, dtype: torch.dtype, device: torch.device, ceilings: Ceilings) -> Iterator[Row]:
+def kernel_rows(
+    sizes: Sizes, dtype: torch.dtype, device: torch.device, ceilings: Ceilings, *, fused: bool
+) -> Iterator[Row]:
     torch.manual_seed(0)
     for load in Loads(sizes, dtype, device):
         floor = f"floor {duration(ceilings.floor(load))}"
-        yield fused_row(load, dtype, floor) if device.type == "cuda" else plain_row(load, floor)
+        yield fused_row(load, dtype, floor) if fused else plain_row(load, floor, on_gpu=device.type == "cuda")
 
 
-def plain_row(load: Load, floor: str) -> Row:
-    return Row(load.name, f"torch {duration(_seconds(lambda: load.run(TWINS), on_gpu=False))}, {floor}")
+def plain_row(load: Load, floor: str, *, on_gpu: bool) -> Row:
+    return Row(load.name, f"torch {duration(_seconds(lambda: load.run(TWINS), on_gpu=on_gpu))}, {floor}")
 
 
 def fused_row(load: Load, dtype: torch.dtype, floor: str) -> Row:

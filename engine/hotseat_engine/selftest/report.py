@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
+from hotseat_engine.contract import FAST_CAPABILITY
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.selftest import gauges
-from hotseat_engine.selftest.checks import Checks
+from hotseat_engine.selftest.checks import Checks, timed_tokens
 from hotseat_engine.selftest.kernel_rows import Ceilings, kernel_rows
 from hotseat_engine.selftest.loads import Sizes
 from hotseat_engine.selftest.random_model import llama_shaped, random_parts, setup_for
@@ -27,6 +28,7 @@ from hotseat_shared.sizes import format_size
 class Scale:
     kernels: Sizes
     model: ModelSpec
+    # Of each of the `sequences` whose steps are timed. A swap has the model's whole context, as by default.
     length: int
     sequences: int
 
@@ -42,7 +44,12 @@ ON_GPU = Scale(
 )
 ON_CPU = Scale(
     Sizes(tokens=64, sequences=4, hidden=576, inner=1536, experts=16, expert_hidden=576, expert_inner=128),
-    llama_shaped("bfloat16", vocab=16384, hidden=576, inner=1536, layers=8, heads=9, kv_heads=3, head_dim=64),
+    replace(
+        llama_shaped(
+            "bfloat16", vocab=16384, hidden=576, inner=1536, layers=8, heads=9, kv_heads=3, head_dim=64
+        ),
+        max_positions=2048,
+    ),
     length=128,
     sequences=16,
 )
@@ -71,19 +78,28 @@ def _on_cpu() -> Iterator[Row]:
 
 
 def _on_gpu(name: str) -> Iterator[Row]:
-    from hotseat_engine.worker.gpu import find_gpu
+    from hotseat_engine.worker.gpu import capability_of, find_gpu
 
     device = torch.device("cuda", find_gpu(name))
     torch.cuda.set_device(device.index)
     yield Row("device", torch.cuda.get_device_name())
+    spec, old = ON_GPU.model, capability_of(device.index) < FAST_CAPABILITY
+    if old:
+        spec = replace(spec, dtype="float16")
+        yield Row("old GPU", f"below sm_{FAST_CAPABILITY}, models serve in float16 on the reference kernels")
     # Each of the two processes pins the weights.
-    free, host = torch.cuda.mem_get_info()[0], default_cpu_memory() // 2
-    setup = _setup(ON_GPU, ON_GPU.model, name)
+    setup = _fitted(ON_GPU, spec, name, torch.cuda.mem_get_info()[0], default_cpu_memory() // 2)
+    yield from _on(device, ON_GPU, replace(setup, reference_kernels=old))
+
+
+def _fitted(scale: Scale, spec: ModelSpec, device: str, free: int, host: int) -> Setup:
+    """With as many layers as fit beside a sleeper."""
+    setup = _setup(scale, spec, device)
     while len(layers := setup.spec.layers) > 1 and (
-        setup.footprint.maximum + setup.footprint.overhead > free or setup.footprint.weights > host
+        setup.largest_grant + setup.footprint.overhead > free or setup.footprint.weights > host
     ):
-        setup = _setup(ON_GPU, replace(setup.spec, layers=layers[:-1]), name)
-    yield from _on(device, ON_GPU, setup)
+        setup = _setup(scale, replace(spec, layers=layers[:-1]), device)
+    return setup
 
 
 def _on(device: torch.device, scale: Scale, setup: Setup) -> Iterator[Row]:
@@ -93,7 +109,8 @@ def _on(device: torch.device, scale: Scale, setup: Setup) -> Iterator[Row]:
     copy, product = f"{ceilings.moved / 1e9:.0f} GB/s", f"{ceilings.operations / 1e12:.3g} TFLOP/s"
     yield Row("floors", f"a copy moves {copy}, and a matrix product does {product}")
     yield Row("kernels", f"a prefill of {scale.kernels.tokens}, and {scale.kernels.sequences} such decodes")
-    yield from kernel_rows(scale.kernels, dtype, device, ceilings)
+    fused = device.type == "cuda" and setup.fast_kernels
+    yield from kernel_rows(scale.kernels, dtype, device, ceilings, fused=fused)
     if device.type == "cuda":
         # The runner caps the allocator, and would count this cache as its own.
         torch.cuda.empty_cache()
@@ -105,11 +122,9 @@ def _on(device: torch.device, scale: Scale, setup: Setup) -> Iterator[Row]:
 
 
 def _setup(scale: Scale, spec: ModelSpec, device: str) -> Setup:
-    return setup_for(
-        spec,
-        [],
-        device,
-        max_model_len=scale.length,
-        max_num_seqs=scale.sequences,
-        max_batch_tokens=scale.length,
+    """Its largest grant holds one longest request, or all the sequences that are timed."""
+    context = spec.max_positions
+    setup = setup_for(
+        spec, [], device, max_model_len=context, max_num_seqs=scale.sequences, max_batch_tokens=scale.length
     )
+    return replace(setup, largest_grant=setup.footprint.awake(max(context, timed_tokens(setup))))

@@ -42,6 +42,8 @@ def swap_rows(setup: Setup, runner: Runner) -> Iterator[Row]:
         else:
             yield Row("a sleeper's residue", f"{format_size(residue)} of host memory")
         times = time_swap(runner, 0, gauges.REPEATS, on_gpu=on_gpu, other=other)
+    kv = format_size(footprint.arena(footprint.minimum) - footprint.weights)
+    yield Row("a turn's KV", f"{kv}, for one request of {footprint.max_model_len} tokens")
     rate = f"{times.moved / times.plain / 1e9:.1f} GB/s"
     yield Row(f"plain copy of {format_size(times.moved)}", f"{duration(times.plain)}, {rate}")
     swap = times.sleep + times.wake

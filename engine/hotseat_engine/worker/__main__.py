@@ -44,6 +44,7 @@ def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
         vocabulary = read_vocabulary(vocabulary_fd)
     gc.freeze()
     gc.enable()
+    channel.send(b"ready")
     while address := channel.recv(256).decode():
         channel.send(str(_fork(lambda link: work(link, vocabulary), address, front, channel)).encode())
 

@@ -31,13 +31,17 @@ _SMALL_BYTES = 2**18
 class Nccl:
     """It stays resident through sleep. It sees only activations, and no address in the arena."""
 
-    def __init__(self, device: torch.device, ranks: int) -> None:
+    def __init__(self, device: torch.device, ranks: int, *, peer_to_peer: bool) -> None:
         for name, value in _NCCL_SETTINGS.items():
             os.environ.setdefault(name, value)
+        if not peer_to_peer:
+            os.environ["NCCL_P2P_DISABLE"] = "1"
         self._ranks = ranks
         self._group = dist.new_group(backend="nccl", timeout=PATIENCE, device_id=device)
         for elements in _WARMING_ELEMENTS:
             self.all_gather(self.all_reduce(torch.zeros(elements, device=device)))
+        # The calls only queue work, and it is that work which hangs where peer-to-peer is broken.
+        torch.cuda.synchronize()
 
     def all_reduce(self, x: Tensor) -> Tensor:
         dist.all_reduce(x, group=self._group)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.contract import Footprint, Problem
+from hotseat_engine.core.messages import KERNELS_FAILED
+from hotseat_engine.core.pulse import Heart, Phase
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
 from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
@@ -21,14 +23,15 @@ from hotseat_kernels.twins import TWINS
 
 
 class Cpu:
-    def __init__(self) -> None:
+    def __init__(self, heart: Heart) -> None:
+        self._heart = heart
         self._cleanup = contextlib.ExitStack()
 
     def reserve(self, size: int, chunk: int) -> HostBacking:
         return HostBacking(size, chunk)
 
-    def connect(self, ranks: int) -> Gloo:
-        return Gloo(ranks)
+    def connect(self, setup: Setup) -> Gloo:
+        return Gloo(setup.ranks)
 
     def image(self, setup: Setup, parts: Parts) -> Image:
         self._file = self._cleanup.enter_context(
@@ -39,11 +42,14 @@ class Cpu:
     def shelve(self, level: int) -> Image:
         return mapped(self._file) if level == 1 else FileImage(self._file)
 
-    def host_pool(self, size: int) -> Tensor:
+    def host_pool(self, size: int, block_bytes: int) -> Tensor:
         return host_memory(size)
 
     def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
-        return setup.footprint, _compile_kernels(model) if setup.spec.dtype == "bfloat16" else None
+        if not setup.fast_kernels:
+            return setup.footprint, None
+        self._heart.enter(Phase.KERNELS)
+        return setup.footprint, _compile_kernels(model)
 
     def verify(self, model: Model) -> None:
         """A plain copy needs no proof, and a probe would take longer than the wake."""
@@ -70,7 +76,7 @@ def _compile_kernels(model: Model) -> Problem | None:
             model.logits([padding(1)])
     except Exception as error:
         model.kernels = TWINS
-        return fall_back("KernelsFailed", "serving with plain torch, without compiled kernels", error)
+        return fall_back(KERNELS_FAILED, "serving with plain torch, without compiled kernels", error)
     return None
 
 

@@ -15,15 +15,15 @@ from hotseat_engine.worker.model import Model
 class Device(Protocol):
     def reserve(self, size: int, chunk: int) -> Backing: ...
 
-    def connect(self, ranks: int) -> Collectives:
-        """To the devices of the other ranks, which have met already."""
+    def connect(self, setup: Setup) -> Collectives:
+        """To the devices of the other ranks, which have met already. It returns once they have answered."""
 
     def image(self, setup: Setup, parts: Parts) -> Image: ...
 
     def shelve(self, level: int) -> Image:
         """The image for the other sleep level. The one before is no longer usable, unless this raises."""
 
-    def host_pool(self, size: int) -> Tensor:
+    def host_pool(self, size: int, block_bytes: int) -> Tensor:
         """Host memory for KV to wait in."""
 
     def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:

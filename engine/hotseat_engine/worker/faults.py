@@ -3,6 +3,7 @@
 import re
 
 from hotseat_engine.contract import GPU_FAULT, OUT_OF_MEMORY, Problem
+from hotseat_engine.core.messages import PROGRAM_FAULT, WORKER_FAILED
 from hotseat_engine.errors import Unservable
 
 # Each error as CUDA's runtime words it, which torch and Triton pass on, and as the driver names it.
@@ -42,7 +43,7 @@ def diagnose(error: Exception) -> Problem:
     lines = [str(error).strip().partition("\n")[0], *_NCCL_CAUSE.findall(str(error))]
     said = f"{type(error).__name__}: {' '.join(lines)}"[:500]
     if _PROGRAM.search(said):
-        return Problem("ProgramFault", f"{said} (a fault of the program, not of the GPU)", transient=True)
+        return Problem(PROGRAM_FAULT, f"{said} (a fault of the program, not of the GPU)", transient=True)
     if _GPU.search(said):
         return Problem(GPU_FAULT, f"{said} (a sign of a sick GPU)", transient=True)
-    return Problem(OUT_OF_MEMORY if is_out_of_memory(error) else "WorkerFailed", said, transient=True)
+    return Problem(OUT_OF_MEMORY if is_out_of_memory(error) else WORKER_FAILED, said, transient=True)

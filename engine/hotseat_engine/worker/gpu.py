@@ -10,17 +10,19 @@ from torch import Tensor
 from hotseat_engine.contract import Footprint, Problem
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import WRONG_NUMBERS
+from hotseat_engine.core.pulse import Heart, Phase
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
 from hotseat_engine.gpus import gpu_index
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context, pin, unpin
+from hotseat_engine.memory.cuda import CudaBacking, DriverError, Pinned, enter_context
 from hotseat_engine.memory.image import Image, Parts
 from hotseat_engine.models.footprint import CUDA_CONTEXT, NCCL, MiB
 from hotseat_engine.worker.collectives import Nccl
 from hotseat_engine.worker.meter import held_bytes
 from hotseat_engine.worker.model import Model
 from hotseat_engine.worker.shelf import Shelf
+from hotseat_engine.worker.toolchain import built_capabilities
 from hotseat_engine.worker.warmup import rehearse, speed_up
 from hotseat_shared.sizes import format_size
 
@@ -30,8 +32,9 @@ _LATE_CODE = 128 * MiB
 
 
 class Gpu:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, heart: Heart) -> None:
         index = find_gpu(name)
+        self._heart = heart
         self._device = torch.device("cuda", index)
         self._cleanup = ExitStack()
         self._expected = (0, b"")
@@ -51,21 +54,21 @@ class Gpu:
     def reserve(self, size: int, chunk: int) -> CudaBacking:
         return CudaBacking(size, chunk, self._device)
 
-    def connect(self, ranks: int) -> Nccl:
-        return Nccl(self._device, ranks)
+    def connect(self, setup: Setup) -> Nccl:
+        return Nccl(self._device, setup.ranks, peer_to_peer=setup.peer_to_peer)
 
     def image(self, setup: Setup, parts: Parts) -> Image:
-        self._shelf = Shelf(setup, self.synchronize)
+        self._shelf = Shelf(setup, self.synchronize, self._heart.tick)
         self._cleanup.callback(self._shelf.close)
         return self._shelf.fill(parts)
 
     def shelve(self, level: int) -> Image:
         return self._shelf.at(level)
 
-    def host_pool(self, size: int) -> Tensor:
-        memory = pin(size, "KV", "lower --kv-offloading-size")
-        self._cleanup.callback(unpin, memory)
-        return memory
+    def host_pool(self, size: int, block_bytes: int) -> Tensor:
+        pool = Pinned(size, "KV", "lower --kv-offloading-size", self._heart.tick, unit=block_bytes)
+        self._cleanup.callback(pool.close)
+        return pool.memory
 
     @torch.inference_mode()
     def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
@@ -73,18 +76,23 @@ class Gpu:
         estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
-        problem = speed_up(setup, model)
+        torch.cuda.reset_peak_memory_stats()
+        problem = speed_up(setup, model, self._heart) if setup.fast_kernels else None
+        # A later worker makes the same checks within what is measured here.
+        checks = torch.cuda.max_memory_allocated()
         self.trim()
+        self._heart.enter(Phase.REHEARSING)
         torch.cuda.reset_peak_memory_stats()
         try:
-            rehearse(setup, model)
+            rehearse(setup, model, self._heart.tick)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(
                 f"the largest step does not fit in {format_size(estimate.activations)}"
             ) from error
         self._expected = _probe(model)
-        peak = torch.cuda.max_memory_reserved()
+        peak = max(torch.cuda.max_memory_reserved(), checks)
         self.trim()
+        self._heart.enter(Phase.MEASURING)
         resident = torch.cuda.memory_reserved()
         # Real steps fragment the allocator's segments more than the rehearsal did.
         needed = peak - resident
@@ -135,7 +143,7 @@ def _probe(model: Model) -> tuple[int, bytes]:
 
 
 def find_gpu(name: str) -> int:
-    """The index, among those visible, of `cuda:N` or of a GPU's UUID."""
+    """The index, among those visible, of `cuda:N` or of a GPU's UUID. torch must have code for it."""
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise Unservable(
             "GPUNotFound",
@@ -145,7 +153,20 @@ def find_gpu(name: str) -> int:
         torch.cuda.init()  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         return gpu_index(name, [], str(error).strip().splitlines()[0])
-    return gpu_index(name, [_uuid(index) for index in range(torch.cuda.device_count())], None)
+    index = gpu_index(name, [_uuid(index) for index in range(torch.cuda.device_count())], None)
+    if (capability := capability_of(index)) < (oldest := min(built_capabilities(), default=0)):
+        raise Unservable(
+            "UnsupportedGPU",
+            f"{name} is sm_{capability}, and torch {torch.__version__} has code only from sm_{oldest} on. "
+            "Install a build of torch for an earlier CUDA, or use a newer GPU.",
+        )
+    return index
+
+
+def capability_of(index: int) -> int:
+    """Such as 75 for sm_75."""
+    properties = torch.cuda.get_device_properties(index)
+    return int(10 * properties.major + properties.minor)
 
 
 def _uuid(index: int) -> str:

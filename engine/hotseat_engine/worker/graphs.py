@@ -4,6 +4,7 @@ A step's *width* is the tokens of each sequence: 1, or in a speculating model on
 """
 
 import bisect
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -55,27 +56,45 @@ class PaddedStep:
         self.output[: len(inputs.tokens)].copy_(self._decoder.hidden(inputs, self._kernels))
 
 
+def warm_stream(steps: list[PaddedStep], progress: Callable[[], None]) -> torch.cuda.Stream:
+    """A stream on which every step has run eagerly.
+
+    Compiling, loading modules and making a stream's cuBLAS workspace cannot be captured. All that comes
+    before any capture, so that a rank whose capture fails leaves no other waiting in a collective.
+    """
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for step, size in _largest_first(steps):
+            step.compute(step.load([], size, blocks=1))
+            progress()
+    torch.cuda.synchronize()
+    return stream
+
+
+def _largest_first(steps: list[PaddedStep]) -> list[tuple[PaddedStep, int]]:
+    shapes = [(step, size) for step in steps for size in step.sizes]
+    return sorted(shapes, key=lambda shape: -shape[0].width * shape[1])
+
+
 class DecodeGraphs:
-    def __init__(self, steps: list[PaddedStep]) -> None:
+    def __init__(
+        self, steps: list[PaddedStep], stream: torch.cuda.Stream, progress: Callable[[], None]
+    ) -> None:
+        """Captures them on their `warm_stream`."""
         self.steps = {step.width: step for step in steps}
         self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
         # One pool serves all, in any order, since no graph leaves a result in it. The largest goes first,
         # so that the others fit in what it has freed.
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        shapes = [(step, size) for step in steps for size in step.sizes]
-        shapes.sort(key=lambda shape: -shape[0].width * shape[1])
-        torch.cuda.synchronize()
+        pool = torch.cuda.graph_pool_handle()
         # Entered here too, because a failed capture does not restore the stream.
         with torch.cuda.stream(stream):
-            # Compiling, loading modules and making this stream's cuBLAS workspace cannot be captured. All
-            # that comes first, so that a rank whose capture fails leaves no other waiting in a collective.
-            for step, size in shapes:
-                step.compute(step.load([], size, blocks=1))
-            for step, size in shapes:
+            for step, size in _largest_first(steps):
                 inputs = step.load([], size, blocks=1)
                 graph = self._graphs[step.width, size] = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool=pool, stream=stream):
                     step.compute(inputs)
+                progress()
         torch.cuda.synchronize()
 
     def hidden(self, pieces: list[Piece], blocks: int, fed: Tensor | None = None) -> Tensor | None:

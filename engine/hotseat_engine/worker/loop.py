@@ -20,7 +20,7 @@ from hotseat_engine.core.messages import (
     ToFront,
     ToWorker,
 )
-from hotseat_engine.core.pulse import BEAT_SECONDS, Heart
+from hotseat_engine.core.pulse import BEAT_SECONDS, Heart, Phase
 from hotseat_engine.core.scheduler import Scheduler
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.worker.guide import Guides
@@ -37,7 +37,7 @@ def work(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
     load = msgspec.msgpack.decode(socket.recv(), type=Load)
     peers = Peers.meet(load.setup.rank, load.setup.ranks, load.rendezvous_fd)
     if peers.rank:
-        follow(load.setup, peers, load.relay)
+        follow(load.setup, peers, load.relay, Heart(load.pulse_fd))
     Loop(socket, load, peers, vocabulary).run()
 
 
@@ -50,10 +50,12 @@ class Loop:
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
         self._setup = setup = load.setup
         self._heart = Heart(load.pulse_fd)
-        self.runner = Leader(setup, peers, load.relay)
+        self.runner = Leader(setup, peers, load.relay, self._heart)
+        self._heart.enter(Phase.FIRST_STEPS)
         # A fault that any prefill, batch or decode would meet ends it here, where no request is blamed.
         prefill, decode = Piece([0, 0], 0, [0], Sampling()), Piece([0], 0, [0], Sampling(temperature=1.0))
         self.runner.run([prefill, decode])
+        self._heart.tick()
         self.runner.run([decode])
         self._grant = self.runner.footprint.minimum
         self._scheduler = Scheduler(

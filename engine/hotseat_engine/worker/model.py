@@ -19,6 +19,8 @@ from hotseat_kernels.twins import TWINS
 
 # A wake's transfers to a GPU are this many chunks each, so it makes about 25 of them.
 _RUN_CHUNKS = 4
+# On the CPU, a refill reports its progress after so many bytes. No chunk is larger.
+_HOST_RUN = 2**28
 
 
 class Graphs(Protocol):
@@ -30,7 +32,13 @@ class Model:
     """Starts on the plain path. A GPU's warm-up sets the kernels and graphs that pass its checks."""
 
     def __init__(
-        self, decoder: Decoder, arena: Arena, image: Image, weights: int, synchronize: Callable[[], None]
+        self,
+        decoder: Decoder,
+        arena: Arena,
+        image: Image,
+        weights: int,
+        synchronize: Callable[[], None],
+        progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.decoder = decoder
         self.arena = arena
@@ -42,6 +50,7 @@ class Model:
         # Bytes, by what was copied, for whoever reads and clears it.
         self.copied: Counter[str] = Counter()
         self._synchronize = synchronize
+        self._progress = progress
         self._block_bytes = decoder.plan.size
         # The last step's final states, its pieces and where each begins, if the drafter goes on from those.
         self._states: tuple[Tensor, list[Piece], list[int]] | None = None
@@ -134,11 +143,12 @@ class Model:
     def _refill(self, size: int) -> None:
         """Maps and copies the missing weights. On a GPU, one run is mapped while the last one crosses."""
         began, start, stop = time.perf_counter(), self.arena.size, min(size, self.weights)
-        stride = _RUN_CHUNKS * self.arena.chunk if self.image.asynchronous else size
+        stride = _RUN_CHUNKS * self.arena.chunk if self.image.asynchronous else _HOST_RUN
         try:
             for offset in range(start, stop, stride):
                 self.arena.resize(min(offset + stride, size))
                 self.image.copy(self.arena.memory, offset, min(offset + stride, stop))
+                self._progress()
         finally:
             self._synchronize()
         self.copy_rate.note(stop - start, time.perf_counter() - began)

@@ -12,6 +12,7 @@ from torch import Tensor
 from hotseat_engine.contract import Problem
 from hotseat_engine.core.batch import Move, Piece, Stretch
 from hotseat_engine.core.messages import Resize, Shelve
+from hotseat_engine.core.pulse import Heart, Phase
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.worker.guide import Guide
@@ -37,12 +38,12 @@ Call = Run | Draft | Moves | Resize | Shelve
 class Leader(Runner):
     """Rank 0's runner. It alone picks tokens."""
 
-    def __init__(self, setup: Setup, peers: Peers, address: str) -> None:
+    def __init__(self, setup: Setup, peers: Peers, address: str, heart: Heart) -> None:
         self._followers = [_socket() for _ in range(1, peers.count)]
         for rank, socket in enumerate(self._followers, start=1):
             socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
             socket.bind(f"{address}-{rank}")
-        super().__init__(setup, peers)
+        super().__init__(setup, peers, heart=heart)
 
     def logits(
         self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
@@ -74,11 +75,12 @@ class Leader(Runner):
                 socket.send(data)
 
 
-def follow(setup: Setup, peers: Peers, address: str) -> NoReturn:
-    """The life of every other rank. It needs no pulse: if it hangs, so does rank 0."""
+def follow(setup: Setup, peers: Peers, address: str, heart: Heart) -> NoReturn:
+    """The life of every other rank. Its pulse counts only in the load: if it hangs later, so does rank 0."""
     socket = _socket()
     socket.connect(f"{address}-{peers.rank}")
-    runner = Runner(setup, peers)
+    runner = Runner(setup, peers, heart=heart)
+    heart.enter(Phase.FIRST_STEPS)
     decoder: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
     while True:
         match decoder.decode(socket.recv()):

@@ -1,6 +1,6 @@
 """The worker's tensor side: loads a model, fits it to each grant, and runs steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
 from hotseat_engine.core.batch import Move, Piece, Stretch
 from hotseat_engine.core.messages import WRONG_NUMBERS
+from hotseat_engine.core.pulse import Heart, Phase
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import Arena, OutOfMemory
@@ -33,27 +34,36 @@ class Runner:
     Where there are `peers`, every rank makes the same calls in the same order, and gets the same answers.
     """
 
-    def __init__(self, setup: Setup, peers: Peers = ALONE, parts: Parts | None = None) -> None:
+    def __init__(
+        self, setup: Setup, peers: Peers = ALONE, parts: Parts | None = None, heart: Heart | None = None
+    ) -> None:
         """`parts` are weights to take in place of the checkpoint's."""
         limit_threads(ranks=peers.count)
         self._peers = peers
         estimate = setup.footprint
-        self._device = open_device(setup.device)
+        heart = heart or Heart()
+        self._device = open_device(setup.device, heart)
+        collectives = NO_OTHERS
+        # This comes first, so that ranks which cannot reach each other find out before a long read.
+        if peers.count > 1:
+            heart.enter(Phase.CONNECTING)
+            collectives = self._device.connect(setup)
+        heart.enter(Phase.READING)
         parts = parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files)
-        image = self._device.image(setup, parts)
+        image = self._device.image(setup, _with_progress(parts, heart.tick))
         self._host_pool = (
-            self._device.host_pool(estimate.host_kv)
+            self._device.host_pool(estimate.host_kv, estimate.block_bytes)
             if estimate.host_kv
             else torch.empty(0, dtype=torch.uint8)
         )
+        heart.enter(Phase.COPYING)
         # Measuring may leave more of a grant to the arena than the estimate does.
         largest = replace(estimate, overhead=0, activations=0).arena(
             max(setup.largest_grant, estimate.minimum)
         )
         arena = Arena(self._device.reserve(largest, estimate.chunk))
-        collectives = self._device.connect(peers.count) if peers.count > 1 else NO_OTHERS
         decoder = Decoder(setup.spec, arena.memory, estimate.block_size, collectives)
-        self.model = Model(decoder, arena, image, estimate.weights, self._device.synchronize)
+        self.model = Model(decoder, arena, image, estimate.weights, self._device.synchronize, heart.tick)
         try:
             self.model.resize(estimate.arena(estimate.minimum))
             measured, problem = self._device.warm_up(setup, self.model)
@@ -65,6 +75,7 @@ class Runner:
                 "Check what else uses it, or lower maxModelLen or --max-num-seqs.",
                 transient=True,
             ) from error
+        heart.enter(Phase.MEASURING)
         self.footprint = _largest(peers.gather(measured, Footprint))
         self.problem = peers.first(problem, Problem)
         self.checksum = sum(peers.gather(self.model.checksum(), int)) % 2**63
@@ -156,6 +167,12 @@ class Runner:
             raise OutOfMemory(lack)
 
 
+def _with_progress(parts: Parts, progress: Callable[[], None]) -> Parts:
+    for part in parts:
+        yield part
+        progress()
+
+
 def _largest(footprints: list[Footprint]) -> Footprint:
     """Ranks fill the same grant alike, so each books what the hungriest has measured."""
     return replace(
@@ -166,10 +183,10 @@ def _largest(footprints: list[Footprint]) -> Footprint:
     )
 
 
-def open_device(name: str) -> Device:
+def open_device(name: str, heart: Heart) -> Device:
     if name == "cpu":
-        return Cpu()
+        return Cpu(heart)
     # Imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
     from hotseat_engine.worker.gpu import Gpu
 
-    return Gpu(name)
+    return Gpu(name, heart)

@@ -6,7 +6,8 @@ from typing import BinaryIO
 from torch import Tensor
 
 from hotseat_engine.core.setup import Setup
-from hotseat_engine.memory.cuda import pin, unpin
+from hotseat_engine.memory.cuda import Pinned
+from hotseat_engine.memory.host import pinned_pieces
 from hotseat_engine.memory.image import (
     FileImage,
     Image,
@@ -22,13 +23,14 @@ _STAGING = 64 * MiB
 
 
 class Shelf:
-    def __init__(self, setup: Setup, synchronize: Callable[[], None]) -> None:
+    def __init__(self, setup: Setup, synchronize: Callable[[], None], progress: Callable[[], None]) -> None:
         self._setup = setup
         self._size = setup.footprint.weights
         self._synchronize = synchronize
+        self._progress = progress
         self._file: BinaryIO | None = None
         # The whole image, or the buffer that it is streamed through.
-        self._pinned: Tensor | None = None
+        self._pinned: Pinned | None = None
 
     def fill(self, parts: Parts) -> Image:
         setup = self._setup
@@ -41,11 +43,15 @@ class Shelf:
         """An image that has only been pinned so far is written to disk first, once."""
         if self._file is None:
             assert self._pinned is not None
-            self._file = image_file(self._setup.spare_fd, self._size, [(0, self._pinned)], written=False)
+            self._file = image_file(
+                self._setup.spare_fd, self._size, [(0, self._pinned.memory)], written=False
+            )
         pinned = self._pin(level)
         if level == 2:
             return StreamedImage(self._file, pinned, self._synchronize)
-        FileImage(self._file).copy(pinned, 0, self._size)
+        for piece in pinned_pieces(0, self._size):
+            FileImage(self._file).copy(pinned, piece.start, piece.stop)
+            self._progress()
         return MemoryImage(pinned, pinned=True)
 
     def close(self) -> None:
@@ -56,15 +62,16 @@ class Shelf:
     def _pin(self, level: int) -> Tensor:
         """What was pinned before goes only once this has succeeded."""
         if level == 1:
-            memory = pin(self._size, "the weights", "set sleepLevel to 2")
+            pinned = Pinned(self._size, "the weights", "set sleepLevel to 2", self._progress)
         else:
-            memory = pin(min(_STAGING, self._size), "reading the weights", "run fewer on this machine")
+            size = min(_STAGING, self._size)
+            pinned = Pinned(size, "reading the weights", "run fewer on this machine", self._progress)
         self._unpin()
-        self._pinned = memory
-        return memory
+        self._pinned = pinned
+        return pinned.memory
 
     def _unpin(self) -> None:
         if self._pinned is not None:
             self._synchronize()
-            unpin(self._pinned)
+            self._pinned.close()
             self._pinned = None

@@ -10,13 +10,12 @@ from pathlib import Path
 
 import msgspec
 import torch
-import triton
 
 from hotseat_engine.contract import Toolchain
 
 
 def built_capabilities() -> list[int]:
-    """Those that torch has code for, such as 75 for sm_75. Its public list is empty where CUDA does not start."""
+    """Those that torch has code for, such as 75 for sm_75. Its public list is empty unless CUDA starts."""
     flags = torch._C._cuda_getArchFlags() if torch.version.cuda else None
     return sorted({int(number) for number in re.findall(r"_(\d+)", flags or "")})
 
@@ -39,6 +38,9 @@ def _compiler_fault() -> str | None:
 
 
 if __name__ == "__main__":
+    # Late, since a worker imports this module too, and can serve without Triton.
+    import triton
+
     found = Toolchain(
         str(torch.__version__),
         torch.version.cuda,

@@ -1,6 +1,6 @@
 """What a GPU does before it serves: checks its fast paths, and rehearses its largest steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from hotseat_engine.contract import Problem
 from hotseat_engine.core.batch import Piece, Sampling
-from hotseat_engine.core.messages import Generate, Steering
+from hotseat_engine.core.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, Steering
+from hotseat_engine.core.pulse import Heart, Phase
 from hotseat_engine.core.setup import Setup
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.worker.fallback import fall_back
-from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep, padding
+from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.guide import Guide
 from hotseat_engine.worker.model import Model
 from hotseat_engine.worker.steering import pick
@@ -27,29 +28,63 @@ class Mismatch(Exception):
     """A fast path gave other numbers than the plain one."""
 
 
-def speed_up(setup: Setup, model: Model) -> Problem | None:
-    """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either."""
-    # Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
-    # An error that has poisoned the context comes back at the next call, and ends the worker.
+def speed_up(setup: Setup, model: Model, heart: Heart) -> Problem | None:
+    """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
+
+    Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
+    What this worker cannot survive is raised, and its front then starts one that leaves that phase out.
+    """
+    heart.enter(Phase.KERNELS)
     try:
         with _on_every_rank(model.decoder):
-            kernels = _checked_kernels(model.decoder)
-        model.kernels = kernels
+            kernels = _checked_kernels(setup, model.decoder, heart.tick)
     except Exception as error:
-        return fall_back("KernelsFailed", "serving with plain torch, without Triton kernels or graphs", error)
-    if not setup.enforce_eager:
-        try:
-            with _on_every_rank(model.decoder):
-                model.graphs = graphs = DecodeGraphs(_padded_steps(setup, model))
-            # All ranks get the same logits, and so the same verdicts.
-            for width, step in graphs.steps.items():
-                for size in step.sizes:
-                    off = graph_error(model, size, setup.footprint.max_model_len, width)
-                    _require(f"the graph for {size} of width {width}", off, model.decoder)
-        except Exception as error:
-            model.graphs = None
-            return fall_back("GraphsFailed", "serving without CUDA graphs", error)
+        return _without_kernels(model, error)
+    model.kernels = kernels
+    if setup.enforce_eager:
+        return None
+    # A lasting buffer that was cut from a trial's cached segment would keep all of it in a sleeper.
+    torch.cuda.empty_cache()
+    try:
+        steps = _padded_steps(setup, model)
+        stream = warm_stream(steps, heart.tick)
+    except Exception as error:
+        if setup.ranks > 1:
+            # The others are left in the step's collectives.
+            raise
+        return _without_kernels(model, error)
+
+    heart.enter(Phase.GRAPHS)
+    try:
+        with _on_every_rank(model.decoder):
+            model.graphs = DecodeGraphs(steps, stream, heart.tick)
+    except Exception as error:
+        return _without_graphs(model, error)
+    try:
+        for step in steps:
+            for size in step.sizes:
+                off = graph_error(model, size, setup.footprint.max_model_len, step.width)
+                _require(f"the graph for {size} of width {step.width}", off, model.decoder)
+                heart.tick()
+    except Exception as error:
+        # All ranks get the same logits, and so the same verdicts. Any other error may be this rank's alone.
+        if setup.ranks > 1 and not isinstance(error, Mismatch):
+            raise
+        return _without_graphs(model, error)
     return None
+
+
+def _without_kernels(model: Model, error: Exception) -> Problem:
+    # If the error has poisoned the context, this raises it again.
+    torch.cuda.synchronize()
+    model.kernels = TWINS
+    return fall_back(KERNELS_FAILED, "serving with plain torch, without Triton kernels or graphs", error)
+
+
+def _without_graphs(model: Model, error: Exception) -> Problem:
+    torch.cuda.synchronize()
+    model.graphs = None
+    return fall_back(GRAPHS_FAILED, "serving without CUDA graphs", error)
 
 
 def _padded_steps(setup: Setup, model: Model) -> list[PaddedStep]:
@@ -114,21 +149,43 @@ def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> 
     return distance([step(eager=False)], [step(eager=True)])
 
 
-def rehearse(setup: Setup, model: Model) -> None:
+@contextmanager
+def _layer_by_layer(model: Model, progress: Callable[[], None]) -> Iterator[None]:
+    """Reports each branch of a layer that the GPU has finished, since a whole step may take minutes."""
+    kernels = model.kernels
+
+    def add_norm(
+        residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        torch.cuda.synchronize()
+        progress()
+        return kernels.add_norm(residual, update, scale, weight, eps)
+
+    model.kernels = replace(kernels, add_norm=add_norm)
+    try:
+        yield
+    finally:
+        model.kernels = kernels
+
+
+def rehearse(setup: Setup, model: Model, progress: Callable[[], None]) -> None:
     """Runs the steps that need the most memory, and each of the sampler's paths."""
     model.decoder.cache[0].zero_()
     # Nearly flat, so that top-p must sort the whole vocabulary.
     order = Generate(0, [0, 0], 3, frozenset([0]), Sampling(temperature=1e3, top_p=0.99, min_p=1e-9))
     guide = Guide(order, Steering(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
-    for pieces in _largest_steps(setup, model):
-        # Where states share block 0 with KV, each is noise to the other.
-        logits = model.logits(pieces).nan_to_num_(0, 0, 0)
-        pick(logits, [Piece([0], 0, [0], order.sampling)] * len(logits), [guide] * len(logits))
-        if drafter := setup.spec.drafter:
-            states = (
-                None if drafter.role == "model" else torch.cat([model.states(i) for i in range(len(pieces))])
-            )
-            model.draft([replace(piece, drafts=0) for piece in pieces], states)
+    with _layer_by_layer(model, progress):
+        for pieces in _largest_steps(setup, model):
+            # Where states share block 0 with KV, each is noise to the other.
+            logits = model.logits(pieces).nan_to_num_(0, 0, 0)
+            pick(logits, [Piece([0], 0, [0], order.sampling)] * len(logits), [guide] * len(logits))
+            if drafter := setup.spec.drafter:
+                states = (
+                    None
+                    if drafter.role == "model"
+                    else torch.cat([model.states(i) for i in range(len(pieces))])
+                )
+                model.draft([replace(piece, drafts=0) for piece in pieces], states)
 
 
 def _largest_steps(setup: Setup, model: Model) -> Iterator[list[Piece]]:
@@ -157,11 +214,12 @@ def _piece(model: Model, tokens: list[int], length: int, block: int) -> Piece:
     return Piece(tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), Sampling())
 
 
-def _checked_kernels(decoder: Decoder) -> Kernels:
+def _checked_kernels(setup: Setup, decoder: Decoder, progress: Callable[[], None]) -> Kernels:
     from hotseat_kernels.fused import FUSED
 
-    for name, trial in trials_of(decoder, decoder.cache.device):
+    for name, trial in trials_of(decoder, decoder.cache.device, setup.footprint.max_model_len):
         _require(name, distance(trial(FUSED), trial(TWINS)), decoder)
+        progress()
     return FUSED
 
 

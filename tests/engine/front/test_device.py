@@ -12,7 +12,7 @@ from tests.standins.cuda_runtime import UUIDS
 
 @in_cuda_process
 def test_a_gpu_is_found_by_default_by_number_and_by_uuid_and_a_missing_one_is_explained():
-    first, second = (Device("cuda", uuid, 2**34, uuid) for uuid in UUIDS)
+    first, second = (Device("cuda", uuid, 2**34, uuid, 90) for uuid in UUIDS)
     assert find_devices(None, 1) == [first]
     assert find_devices(["cuda"], 2) == [first, second]
     assert find_devices([UUIDS[1], "cuda:0"], 2) == [second, first]

@@ -76,13 +76,43 @@ def test_a_gpu_that_cannot_map_our_chunks_is_refused():
 @in_cuda_process
 def test_pinned_memory_has_the_exact_size_and_a_refusal_names_the_way_out():
     _, driver = open_arena()
-    memory = cuda.pin(5_000_192, "weights", "set sleepLevel")
-    assert driver.pinned == len(memory) == 5_000_192
-    cuda.unpin(memory)
+    pinned = cuda.Pinned(5_000_192, "weights", "set sleepLevel", lambda: None)
+    assert driver.pinned == len(pinned.memory) == 5_000_192
+    pinned.close()
     assert driver.pinned == 0
     driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY)
     with pytest.raises(Unservable, match="sleepLevel"):
-        cuda.pin(4096, "weights", "set sleepLevel")
+        cuda.Pinned(4096, "weights", "set sleepLevel", lambda: None)
+
+
+@in_cuda_process
+def test_a_large_pool_is_pinned_in_pieces_of_whole_blocks_and_a_refusal_of_one_undoes_all():
+    _, driver = open_arena()
+    # Three layers of one head of 24. It divides neither a page nor 1Gi.
+    block, progress = 3 * 2 * 16 * 24 * 2, mock.Mock()
+    blocks = 5 * 2**30 // 2 // block
+    pool = cuda.Pinned(blocks * block, "KV", "lower it", progress, unit=block)
+    assert (driver.pinned, progress.call_count, driver.refusals) == (blocks * block, 3, 0)
+    assert not driver.is_pinned(pool.memory)
+    rows = pool.memory.view(blocks, block)
+    for edge in (2**30 // block, 2**31 // block):
+        assert all(map(driver.is_pinned, rows[edge - 40 : edge + 40]))
+    pool.close()
+    assert driver.pinned == 0
+    driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY, after=2)
+    with pytest.raises(Unservable, match="lower it"):
+        cuda.Pinned(blocks * block, "KV", "lower it", progress, unit=block)
+    assert driver.pinned == 0
+
+
+@in_cuda_process
+def test_the_stand_in_shows_a_kernels_fault_at_the_next_wait_and_then_in_every_call():
+    arena, driver = open_arena()
+    driver.pending = libcuda.ILLEGAL_ADDRESS
+    arena.resize(CHUNK)
+    for size in (0, 2 * CHUNK):
+        with pytest.raises(cuda.DriverError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+            arena.resize(size)
 
 
 @in_cuda_process

@@ -1,15 +1,24 @@
 """The published models' sizes, and how they divide among ranks."""
 
 import math
+import weakref
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModel
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.footprint import estimate
+from hotseat_engine.models.footprint import _plain_path, estimate
 from hotseat_engine.models.layout import stored_shapes
 from hotseat_engine.models.sharding import sharded
+from hotseat_engine.models.spec import ITEM_SIZE
+from hotseat_engine.selftest.random_model import llama_shaped
+from hotseat_kernels import attention_twin
+from hotseat_kernels.trials import HeadShapes, Trials
+from hotseat_kernels.twins import TWINS
 from tests.engine.published import CONFIGS, published
 
 
@@ -51,3 +60,53 @@ def test_a_state_is_booked_for_each_request_and_wastes_less_than_a_block():
 def test_ranks_that_do_not_divide_a_model_are_refused_with_those_that_do(name, ranks, experts, words):
     with pytest.raises(Unservable, match=words):
         sharded(published(name)[1], ranks, experts=experts)
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes that new tensors have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        given = {x.untyped_storage().data_ptr() for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
+        if isinstance(result, torch.Tensor) and (storage := result.untyped_storage()).data_ptr() not in given:
+            self._live[storage.data_ptr()] = storage.nbytes()
+            weakref.finalize(storage, self._live.pop, storage.data_ptr(), None)
+            self.peak = max(self.peak, sum(self._live.values()))
+        return result
+
+
+def memory_efficient_attention(q, k, v, visible, scale):
+    """Allocates what torch's does on CUDA: the mask as a bias, a padded copy of that, and the result."""
+    bias = torch.zeros(visible.shape, dtype=q.dtype)
+    padded = torch.nn.functional.pad(bias, (0, 8))
+    return q.new_empty(q.shape, dtype=padded.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 64), (32, 8, 128), (9, 3, 64)])
+def test_the_attention_twin_needs_no_more_than_is_booked_for_it_however_many_sequences_are_long(
+    heads, kv_heads, head_dim, dtype
+):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    spec, longest = llama_shaped(dtype, vocab=8, hidden=8, inner=8, layers=1, **shape), 8200
+
+    def peak(*counts):
+        trials = Trials(getattr(torch, dtype), torch.device("cpu"))
+        trial = trials.attention(
+            HeadShapes(heads, kv_heads, head_dim, 16, 32), [(n, longest) for n in counts]
+        )
+        with (
+            mock.patch.object(attention_twin, "scaled_dot_product_attention", memory_efficient_attention),
+            Allocations() as allocations,
+        ):
+            (out,) = trial(TWINS)
+        # The step's tokens are booked apart.
+        return allocations.peak - 2 * out.nbytes
+
+    rehearsed, crowded = peak(128), peak(1, 1, 128, 128)
+    assert 2 * longest * kv_heads * head_dim * ITEM_SIZE[dtype] < rehearsed
+    assert crowded <= min(1.05 * rehearsed, _plain_path(spec, spec.layers[0], longest, 4))

@@ -72,17 +72,21 @@ def worker_with(setup, vocabulary=None):
         yield worker
 
 
+def options_of(model, *flags):
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    arguments = vars(parser.parse_args([str(model), *flags]))
+    del arguments["named_model"]
+    return Options(**arguments)
+
+
 @contextlib.contextmanager
 def worker_of(model, *flags):
     # Late, since it takes seconds.
     from hotseat_engine.front.prepare import prepare
 
-    parser = argparse.ArgumentParser()
-    add_flags(parser)
-    arguments = vars(parser.parse_args([str(model), "--device=cpu:256Mi", *flags]))
-    del arguments["named_model"]
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, image := memory_file("image"))
-        setup = prepare(Options(**arguments), [image], lambda _: None).setup
+        setup = prepare(options_of(model, "--device=cpu:256Mi", *flags), [image], lambda _: None).setup
         stack.callback(os.close, setup.vocabulary_fd)
         yield stack.enter_context(worker_with(setup, read_vocabulary(setup.vocabulary_fd)))

@@ -16,11 +16,14 @@ from tests.engine.worker.shapes import SPECS, each_kind_of_layer, meta_model
 from tests.standins.launches import compiled_for, specializations
 
 # The most shared memory that a thread block may ask for, in KiB.
-SHARED_MEMORY = {80: 163, 90: 227, 120: 99}
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+# sm_86 and sm_89 take sm_80's instructions in sm_120's shared memory, so each gets one of the hardest models.
+ONLY = {86: "gemma-4-31b", 89: "qwen3-next"}
+TARGETS = [(name, each) for name in SPECS for each in SHARED_MEMORY if ONLY.get(each, name) == name]
 
 
 def warm_up(model):
-    for _, trial in trials_of(model.decoder, torch.device("cpu")):
+    for _, trial in trials_of(model.decoder, torch.device("cpu"), 8192):
         trial(FUSED)
 
 
@@ -31,8 +34,7 @@ def resources(kernel, folder):
     return {name: int(amount) for name, amount in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize(("name", "capability"), TARGETS)
 def test_kernels_compile_within_shared_memory_and_without_spills(name, capability, tmp_path):
     with compiled_for(capability) as kernels:
         warm_up(meta_model(SPECS[name]))

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.worker.cpu import limit_threads
@@ -50,6 +51,9 @@ def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_twins(tmp_pat
     compiled = Runner(setup)
     assert compiled.model.kernels is not TWINS
     assert compiled.problem is None
+
+    by_hand = Runner(replace(setup, reference_kernels=True))
+    assert (by_hand.model.kernels, by_hand.problem) == (TWINS, None)
 
     monkeypatch.setitem(sys.modules, "hotseat_kernels.cpu.compiled", None)
     plain = Runner(setup)

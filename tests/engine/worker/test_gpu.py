@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import tempfile
+from collections import Counter
 from unittest import mock
 
 import pynvml
@@ -10,10 +11,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine.core.batch import Piece
+from hotseat_engine.core.batch import Move, Piece
+from hotseat_engine.core.pulse import Heart, Phase
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking
+from hotseat_engine.models.weights import image_parts
+from hotseat_engine.worker.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.trials import distance
 from hotseat_kernels.twins import TWINS
@@ -272,6 +276,72 @@ def test_a_graph_that_is_wrong_or_cannot_be_captured_leaves_the_eager_path(fault
         assert (runner.problem.reason, runner.model.graphs) == ("GraphsFailed", None)
         assert fault == "lift_fresh" or fault in runner.problem.message
         assert generate(runner, prompts(2), 3) == expected
+
+
+@pytest.mark.parametrize("name", ["long prefill", "long decode", "crowded decode"])
+@in_cuda_process
+def test_attention_that_is_wrong_only_deep_in_its_loops_fails_the_check(name, tmp_path):
+    def attention(paging):
+        longest, tile, stages = max(paging.lengths.tolist()), 64, 3
+        # The keys that one program goes through: all before a prefill, or those of one of a decode's splits.
+        keys = {
+            "long prefill": (longest - paging.longest_query) * (not paging.decodes),
+            "long decode": longest // 16 * (paging.decodes == 1),
+            "crowded decode": longest // 4 * (paging.decodes >= 32),
+        }
+        attend = TWINS.attention(paging)
+        return lambda *arguments: attend(*arguments) * (1 + (keys[name] > tile * stages))
+
+    setup = tiny_setup(tmp_path, "cuda:0", limits=LIMITS | {"max_model_len": 8192}, enforce_eager=True)
+    with cuda_runtime(), with_kernels(attention=attention):
+        assert f"{name} attention is off by" in Runner(setup).problem.message
+
+
+@in_cuda_process
+def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_spans_two_pieces(tmp_path):
+    setup, beats = with_host_kv(gpu_setup(tmp_path), 400), Counter()
+    expected = on_the_cpu(setup, prompts(20), 1)
+    with (
+        cuda_runtime() as runtime,
+        mock.patch("hotseat_engine.memory.host._PIECE", 3 * 4096),
+        mock.patch("hotseat_engine.worker.model._RUN_CHUNKS", 1),
+        mock.patch("hotseat_engine.core.pulse.write_pulse", lambda _, pulse: beats.update([pulse.phase])),
+    ):
+        runner = Runner(setup, heart=Heart(-1))
+        footprint, loaded = setup.footprint, beats.copy()
+        assert runtime.driver.pinned == footprint.weights + footprint.host_kv
+        assert [next_after_a_sleep(runner, *prompts(20))] == expected
+        runner.move([Move("offload", 1, slot) for slot in range(400)])
+    parts = len(list(image_parts(setup.spec, setup.weight_files)))
+    assert loaded[Phase.READING] > parts + (footprint.weights + footprint.host_kv) // (3 * 4096)
+    assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk
+    # Five trials and two sizes; each size's capture and check; and three norms in two eager steps.
+    assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [7, 4, 6]
+
+
+@in_cuda_process
+def test_the_checks_leave_no_cache_under_the_graphs_buffers_and_a_restart_has_room_for_them(tmp_path):
+    setup, start, cached = gpu_setup(tmp_path), PaddedStep.__init__, []
+    with cuda_runtime() as runtime:
+        runtime.cached, runtime.checks_peak = PEAK, 300 * MiB
+        with mock.patch.object(
+            PaddedStep, "__init__", lambda *given: cached.append(runtime.cached) or start(*given)
+        ):
+            runner = Runner(setup)
+        assert (runner.problem, cached) == (None, [0])
+        assert runtime.limit >= runtime.checks_peak
+
+
+@in_cuda_process
+def test_a_gpu_older_than_torchs_build_is_refused_for_good(tmp_path):
+    with (
+        cuda_runtime() as runtime,
+        mock.patch("hotseat_engine.worker.gpu.built_capabilities", lambda: [75, 90]),
+    ):
+        runtime.driver.capability = 70
+        problem = refusal(gpu_setup(tmp_path))
+        assert (problem.reason, problem.transient) == ("UnsupportedGPU", False)
+        assert all(words in problem.message for words in ("is sm_70", "from sm_75 on"))
 
 
 @in_cuda_process

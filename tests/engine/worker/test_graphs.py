@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.core.batch import Piece
 from hotseat_engine.models.sharding import sharded
-from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep, graph_sizes
+from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep, graph_sizes, warm_stream
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.warmup import graph_error
 from hotseat_kernels.fused import FUSED
@@ -71,7 +71,7 @@ def test_a_rank_whose_capture_fails_has_run_every_step_that_the_others_will():
         mock.patch.multiple(torch.cuda, **cuda, stream=contextlib.nullcontext, graph=failing),
         pytest.raises(BreaksCapture),
     ):
-        DecodeGraphs([step])
+        DecodeGraphs([step], warm_stream([step], lambda: None), lambda: None)
     assert step.compute.call_count == len(step.sizes)
 
 

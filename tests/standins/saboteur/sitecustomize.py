@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import json
+import mmap
 import os
 import signal
 import sys
@@ -11,7 +13,12 @@ import time
 from pathlib import Path
 
 _ADVICE = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
-_WORKER = {}
+_WORKER = {"rank": 0, "files": ""}
+_GIVEN = {
+    "triton": lambda: "hotseat_kernels.fused" in sys.modules,
+    "llvm": lambda: "hotseat_kernels.cpu.compiled" in sys.modules,
+    "p2p": lambda: os.environ.get("NCCL_P2P_DISABLE") != "1",
+}
 
 
 def _take(when, pieces=()):
@@ -22,7 +29,9 @@ def _take(when, pieces=()):
         done = file.with_name(fault["id"])
         if (
             fault["when"] == when
-            and fault.get("rank", 0) == _WORKER["rank"]
+            and fault.get("rank", 0) in (_WORKER["rank"], "all")
+            and fault.get("model", "") in _WORKER["files"]
+            and ("given" not in fault or _GIVEN[fault["given"]]())
             and ("seed" not in fault or fault["seed"] in seeds)
             and ("position" not in fault or any(piece.start == fault["position"] for piece in pieces))
             and max((piece.drafts for piece in pieces), default=0) >= fault.get("drafts", 0)
@@ -44,19 +53,38 @@ def _strike(fault):
         os.kill(os.getpid(), getattr(signal, fault["signal"]))
     if "segfault" in fault:
         ctypes.string_at(0)
+    if "poison" in fault:
+        ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_pending").value = fault["poison"]
+    for _ in range(fault.get("crawl", 0)):
+        with mmap.mmap(-1, mmap.PAGESIZE) as page:
+            page[0] = 1
+        time.sleep(0.1)
+
+
+def _before(when, owner, name):
+    """A fault that is planned for `when` strikes as this function is called."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def sabotaged(*arguments, **options):
+        _strike(_take(when))
+        return function(*arguments, **options)
+
+    setattr(owner, name, sabotaged)
 
 
 def _wrap():
     from hotseat_engine.memory.arena import OutOfMemory
+    from hotseat_engine.models import weights
     from hotseat_engine.worker.model import Model
     from hotseat_engine.worker.runner import Runner
 
     start, logits, resize = Runner.__init__, Model.logits, Model.resize
 
-    def sabotaged_start(self, setup, peers):
-        _WORKER["rank"] = setup.rank
+    def sabotaged_start(self, setup, *arguments, **options):
+        _WORKER.update(rank=setup.rank, files=" ".join(setup.weight_files))
         _strike(_take("start"))
-        start(self, setup, peers)
+        start(self, setup, *arguments, **options)
 
     def sabotaged_logits(self, pieces, **options):
         fault = _take("step", pieces)
@@ -79,7 +107,16 @@ def _wrap():
         resize(self, size)
 
     Runner.__init__, Model.logits, Model.resize = sabotaged_start, sabotaged_logits, sabotaged_resize
+    _before("read", weights, "_runs")
+    _before("first steps", Runner, "run")
 
 
+if "hotseat_engine.worker.probe" in sys.orig_argv:
+    _strike(_take("probe"))
 if "hotseat_engine.worker" in sys.orig_argv:
+    _strike(_take("import"))
     _wrap()
+    if "STANDIN_CUDA" in os.environ:
+        from tests.standins import cuda_worker
+
+        cuda_worker.install(_before)

@@ -1,0 +1,68 @@
+"""A real supervisor in the test's own process, with real workers on the stand-in GPU.
+
+A fallback lasts as long as its supervisor, so each case needs a new one. They share a spawner, whose imports
+would be most of their time.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+from hotseat_engine.core.messages import Generate
+from hotseat_engine.front import watchdog
+from hotseat_engine.front.journal import Journal, Unread
+from hotseat_engine.front.metrics import Metrics
+from hotseat_engine.front.supervisor import Supervisor
+from tests.engine.tiny import GREEDY
+
+
+@dataclass
+class Supervised:
+    supervisor: Supervisor
+    journal: Journal
+    # What it has held, at each change.
+    holdings: list[int]
+
+    @property
+    def crashes(self):
+        return [f"{crash.reason}: {crash.message}" for crash in self.supervisor.restarts.crashes]
+
+    async def until(self, condition):
+        async with asyncio.timeout(120):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+    async def generate(self, prompt, count):
+        entry = self.journal.open(Generate(0, prompt, len(prompt) + count, frozenset(), GREEDY), [], Unread())
+        await self.until(lambda: len(entry.made) == count or self.supervisor.failure)
+        return entry.made
+
+
+@contextlib.asynccontextmanager
+async def supervised(setups, spawner, hanging=lambda deaths: False):
+    """It is granted what it needs. Its watchdog is quick only while the workers are known to be `hanging`."""
+
+    def changed():
+        holdings.append(supervisor.held)
+        supervisor.follow(supervisor.footprint.minimum)
+
+    def time_allowed(pulse, *_):
+        return 0.1 if pulse.doing == "loading" and hanging(len(supervisor.restarts.crashes)) else 120
+
+    holdings, journal, timeouts = [], Journal(changed), watchdog.Timeouts(120, 120)
+    supervisor = Supervisor(
+        setups, journal, Metrics("m"), spawner=spawner, timeouts=timeouts, changed=changed
+    )
+    with (
+        mock.patch.object(watchdog, "time_allowed", time_allowed),
+        mock.patch.object(spawner, "pulse_fds", spawner.pulse_fds[: len(setups)]),
+    ):
+        running = asyncio.create_task(supervisor.run())
+        try:
+            changed()
+            yield Supervised(supervisor, journal, holdings)
+        finally:
+            running.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await running
