@@ -18,6 +18,16 @@ class Failure(Exception):
 
 
 @dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    # None leaves it to the server, which may take the model's own.
+    top_p: float | None = None
+
+
+GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
 class Streamed:
     # Seconds from sending the request to each chunk that held a token. There is at least one.
     arrivals: list[float]
@@ -80,10 +90,19 @@ class Client:
         return list(names.values())
 
     async def stream(
-        self, model: str, prompt: str | Messages, *, max_tokens: int, chat: bool, ignore_eos: bool = False
+        self,
+        model: str,
+        prompt: str | Messages,
+        *,
+        max_tokens: int,
+        chat: bool,
+        ignore_eos: bool = False,
+        sampling: Sampling = GREEDY,
     ) -> Streamed:
-        """Sends a greedy request, and reads its answer to the end."""
-        body: dict[str, Any] = {"model": model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+        """Sends a request, and reads its answer to the end."""
+        body: dict[str, Any] = {"model": model, "max_tokens": max_tokens, "stream": True}
+        body["temperature"] = sampling.temperature
+        body |= {} if sampling.top_p is None else {"top_p": sampling.top_p}
         body["stream_options"] = {"include_usage": True}
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         body |= {"messages": messages} if chat else {"prompt": prompt}

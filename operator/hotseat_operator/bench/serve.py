@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from hotseat_operator.bench.client import Client, Failure, Streamed
+from hotseat_operator.bench.client import GREEDY, Client, Failure, Sampling, Streamed
 from hotseat_operator.bench.prompts import Prompt
 from hotseat_operator.bench.spread import percentile
 
@@ -26,6 +26,7 @@ class Load:
     max_tokens: int
     ignore_eos: bool
     chat: bool
+    sampling: Sampling = GREEDY
 
 
 class Latency(msgspec.Struct, frozen=True):
@@ -42,6 +43,8 @@ class Served(msgspec.Struct, frozen=True, rename="camel"):
     models: list[str]
     concurrency: int | None
     rate: float | None
+    temperature: float
+    top_p: float | None
     requests: int
     completed: int
     failures: int
@@ -65,7 +68,7 @@ async def warm_up(client: Client, load: Load) -> None:
     """Loads each model, and finds a wrong name or key before the run. No prompt of the run gets cached."""
     for model in load.models:
         try:
-            await client.stream(model, "Hello", max_tokens=1, chat=load.chat)
+            await client.stream(model, "Hello", max_tokens=1, chat=load.chat, sampling=load.sampling)
         except Failure as failure:
             raise Failure(f"model {model}: {failure}") from failure
 
@@ -83,7 +86,12 @@ async def put_under_load(
         try:
             answers.append(
                 await client.stream(
-                    model, prompt.content, max_tokens=most, chat=load.chat, ignore_eos=load.ignore_eos
+                    model,
+                    prompt.content,
+                    max_tokens=most,
+                    chat=load.chat,
+                    ignore_eos=load.ignore_eos,
+                    sampling=load.sampling,
                 )
             )
         except Failure as failure:
@@ -116,6 +124,8 @@ def summed(load: Load, answers: list[Streamed], errors: Counter[str], seconds: f
         models=load.models,
         concurrency=load.concurrency,
         rate=load.rate,
+        temperature=load.sampling.temperature,
+        top_p=load.sampling.top_p,
         requests=load.requests,
         completed=len(answers),
         failures=errors.total(),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
@@ -64,6 +65,10 @@ def serve(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Have each answer run to its most tokens.")
     ] = False,
+    temperature: Annotated[float, typer.Option(help="0 decodes greedily.")] = 0,
+    top_p: Annotated[
+        float | None, typer.Option(help="Needs a --temperature above 0. Default: the server's own.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Repeats a run's prompts and arrivals.")] = None,
     chat: Chat = True,
     api_key: ApiKey = None,
@@ -71,11 +76,18 @@ def serve(
     output: Output = Format.TEXT,
 ) -> None:
     """Measure latency and throughput under load."""
-    from hotseat_operator.bench.client import Failure, connected
+    from hotseat_operator.bench.client import Failure, Sampling, connected
     from hotseat_operator.bench.prompts import random_prompts, read_prompts
     from hotseat_operator.bench.serve import Load, put_under_load, warm_up
     from hotseat_operator.cli.bench_tables import show_served
     from hotseat_shared.host import allow_many_connections
+
+    if not 0 <= temperature < math.inf:
+        fail(f"--temperature is {temperature:g}; give a number from 0 up")
+    if top_p is not None and not 0 < top_p <= 1:
+        fail(f"--top-p is {top_p:g}; give a number above 0 and at most 1")
+    if top_p is not None and not temperature:
+        fail("--top-p does nothing in greedy decoding; add a --temperature above 0")
 
     async def measure() -> "Served":
         lines = read_prompts(prompts, chat=chat) if prompts else []
@@ -86,7 +98,9 @@ def serve(
             if not (models := model or (await client.models())[:1]):
                 raise Failure("the server lists no model; name one with --model")
             at_once = concurrency or (None if rate else _CONCURRENCY)
-            load = Load(models, count, at_once, rate, max_tokens, ignore_eos, chat)
+            load = Load(
+                models, count, at_once, rate, max_tokens, ignore_eos, chat, Sampling(temperature, top_p)
+            )
             note(f"sending {count} requests to {', '.join(models)} at {url}")
             await warm_up(client, load)
             asked = itertools.cycle(lines) if lines else random_prompts(words, chance)

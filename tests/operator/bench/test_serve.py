@@ -50,6 +50,39 @@ def test_it_keeps_as_many_requests_open_as_it_is_told_and_shows_its_progress():
     assert "12 chunks (the server counts no tokens)" in result.stdout
 
 
+@pytest.mark.parametrize(
+    ("flags", "sent"),
+    [
+        ([], {"temperature": 0}),
+        (["--temperature=0.6"], {"temperature": 0.6}),
+        (["--temperature=0.6", "--top-p=0.9"], {"temperature": 0.6, "top_p": 0.9}),
+    ],
+)
+def test_it_samples_as_it_is_told_and_is_greedy_otherwise(flags, sent):
+    with chatbot(CARDS, lambda _: WHOLE) as (url, asked):
+        shown = json.loads(bench(url, "-n", "2", "-o", "json", *flags).stdout)
+    assert [{name: body[name] for name in body.keys() & {"temperature", "top_p"}} for body in asked] == [
+        sent
+    ] * 3
+    assert (shown["temperature"], shown["topP"]) == (sent["temperature"], sent.get("top_p"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--top-p=0.9"], "add a --temperature"),
+        (["--temperature=1", "--top-p=0"], "--top-p is 0"),
+        (["--temperature=1", "--top-p=90"], "--top-p is 90"),
+        (["--temperature=-1"], "--temperature is -1"),
+        (["--temperature=nan"], "--temperature is nan"),
+    ],
+)
+def test_sampling_that_makes_no_sense_is_refused_before_any_request(flags, words):
+    with chatbot(CARDS, lambda _: WHOLE) as (url, asked):
+        result = bench(url, *flags)
+    assert (result.exit_code, words in result.stderr, asked) == (1, True, [])
+
+
 async def test_a_rate_spaces_the_requests_at_random():
     client, load = mock.AsyncMock(), Load(["a"], 1000, None, 50.0, 1, ignore_eos=False, chat=True)
     client.stream.return_value = Streamed([1.0], 1.0, 1, 1)
