@@ -4,7 +4,7 @@ BIN := .venv/bin
 UNUSED := /(tests?|testing/_internal|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|lexers)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
-.PHONY: install run test pytest lint chaos bench e2e chart generate lock
+.PHONY: install run test pytest lint chaos bench gpu-kit e2e chart generate lock
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ chaos: install
 
 bench: install
 	for name in restart_pause wake turns host_work gateway_delay growth decision shapes; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# PROCESSOR=x86_64 or aarch64 builds it for another kind of machine than this one.
+gpu-kit: install
+	$(BIN)/python -m gpu_kit.build $(if $(PROCESSOR),--processor=$(PROCESSOR))
 
 e2e: install
 	e2e/run.sh

@@ -1,23 +1,32 @@
 """Times each kernel's possible tiles on a GPU, at the selftest's shapes, replayed from a graph."""
 
+import argparse
 import contextlib
 import itertools
+import json
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
-from triton.runtime.errors import OutOfResources, PTXASError
+from triton.errors import TritonError
 from triton.testing import do_bench_cudagraph
 
+from hotseat_engine.selftest.kernel_rows import Ceilings
 from hotseat_engine.selftest.loads import Loads, Sizes
+from hotseat_engine.worker.fallback import cause_of
 from hotseat_kernels import tiles
 from hotseat_kernels.fused import FUSED
 from hotseat_kernels.tiles import Tiles
 
 SIZES, SHOWN = Sizes(), 5
+DTYPE, DEVICE = torch.bfloat16, torch.device("cuda")
+# A process that compiles holds a context, and the weights of 512 experts.
+COMPILER_BYTES = 6 * 2**30
 
 
 def choices(*sides):
@@ -26,7 +35,7 @@ def choices(*sides):
 
 def sweeps(sizes):
     """Each is a function of `tiles`, the choices for it, and the loads to time them on."""
-    loads = Loads(sizes, torch.bfloat16, torch.device("cuda"))
+    loads = Loads(sizes, DTYPE, DEVICE)
     for model, heads in sizes.heads.items():
         attention, small = partial(loads.attention, model, heads), heads.size <= 128
         keys = (32, 64, 128) if small else (16, 32, 64)
@@ -42,34 +51,81 @@ def sweeps(sizes):
     yield "delta_rule", choices((4, 8, 16), [1], (1, 2), (1, 3)), both
 
 
+@contextlib.contextmanager
 def choosing(function, choice):
-    return mock.patch.object(tiles, function, lambda *_: choice)
+    """A choice that does not fit this GPU, or that Triton cannot compile, ends the block."""
+    with mock.patch.object(tiles, function, lambda *_: choice):
+        try:
+            yield
+        except (TritonError, RuntimeError) as error:
+            print(f"{function} {tuple(choice)} is left out: {cause_of(error)}", file=sys.stderr)
 
 
-def compile_some(first, step):
+def compile_some(first, step, count):
     """Fills Triton's cache."""
-    every = [(function, each, loads[0]) for function, some, loads in sweeps(Sizes(16, 1)) for each in some]
+    chosen = itertools.islice(sweeps(Sizes(16, 1)), count)
+    every = [(function, each, loads[0]) for function, some, loads in chosen for each in some]
     for function, choice, load in every[first::step]:
-        with choosing(function, choice), contextlib.suppress(OutOfResources, PTXASError):
+        with choosing(function, choice):
             load().run(FUSED)
 
 
+def compile_all(count):
+    processes = max(min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // COMPILER_BYTES), 1)
+    # Unlike multiprocessing's own pool, this one does not wait for ever for a process that has crashed.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(compile_some, step=processes, count=count), range(processes)))
+
+
+def timed(function, some, loads, ceilings):
+    """The seconds of each load: at its floor, with the tile in use, and with each choice, fastest first."""
+
+    def seconds():
+        return [do_bench_cudagraph(partial(load.run, FUSED), rep=2) / 1e3 for load in loads]
+
+    # They are timed on another stream.
+    torch.cuda.synchronize()
+    in_use, times = seconds(), {}
+    for choice in some:
+        with choosing(function, choice):
+            times[choice] = seconds()
+    return {
+        "kernel": function,
+        "shape": loads[0].name,
+        "floorSeconds": [ceilings.floor(load) for load in loads],
+        "inUseSeconds": in_use,
+        "choices": [each._asdict() | {"seconds": times[each]} for each in sorted(times, key=times.get)],
+    }
+
+
+def line(sweep, most=None):
+    def shown(seconds):
+        return [round(1e6 * each) for each in seconds]
+
+    cells = [f"floor {shown(sweep['floorSeconds'])}", f"in use {shown(sweep['inUseSeconds'])}"]
+    for choice in sweep["choices"][:most]:
+        cells.append(f"{tuple(choice[side] for side in Tiles._fields)} {shown(choice['seconds'])}")
+    return f"{sweep['kernel']}, {sweep['shape']}: {'; '.join(cells)}"
+
+
 def main():
-    cores = len(os.sched_getaffinity(0))
-    with multiprocessing.get_context("spawn").Pool(cores) as pool:
-        pool.starmap(compile_some, [(core, cores) for core in range(cores)])
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only the attention of the first model")
+    parser.add_argument("--json", type=Path, help="also write the times to this file, as they come")
+    given = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    count, done = 2 if given.quick else None, []
+    compile_all(count)
+    ceilings = Ceilings.of(SIZES, DTYPE, DEVICE)
     print(f"{torch.cuda.get_device_name()}: microseconds for each load. All choices are on standard error.")
-    for function, some, makers in sweeps(SIZES):
-        loads, times = [make() for make in makers], {}
-        # They are timed on another stream.
-        torch.cuda.synchronize()
-        for choice in some:
-            with choosing(function, choice), contextlib.suppress(OutOfResources, PTXASError):
-                runs = (partial(load.run, FUSED) for load in loads)
-                times[choice] = [round(1e3 * do_bench_cudagraph(run, rep=2)) for run in runs]
-        print(function, loads[0].name, *(f"{tuple(each)} {times[each]}" for each in times), file=sys.stderr)
-        best = sorted(times, key=times.get)[:SHOWN]
-        print(f"{function}, {loads[0].name}:", "; ".join(f"{tuple(each)} {times[each]}" for each in best))
+    for function, some, makers in itertools.islice(sweeps(SIZES), count):
+        done.append(timed(function, some, [make() for make in makers], ceilings))
+        print(line(done[-1]), file=sys.stderr)
+        print(line(done[-1], SHOWN))
+        if given.json:
+            given.json.with_suffix(".draft").write_text(json.dumps(done))
+            given.json.with_suffix(".draft").replace(given.json)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make test
+      - run: make gpu-kit
+      - run: sudo .ci/gpu-kit
 
   image:
     runs-on: ubuntu-24.04
