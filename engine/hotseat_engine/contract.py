@@ -40,7 +40,7 @@ def token_digest(token: str) -> str:
 
 
 def keeps_image_on_disk(kind: DeviceKind, sleep_level: int, *, converted: bool) -> bool:
-    """A pinned image dies with its worker. It is worth a copy on disk only if making it takes a conversion."""
+    """A pinned image dies with its worker. A copy on disk pays only if making it takes a conversion."""
     return kind == "cpu" or sleep_level == 2 or converted
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+from hotseat_engine.contract import GPU_NOT_FOUND
 from hotseat_engine.errors import Unservable
 
 
@@ -9,21 +10,19 @@ def gpu_index(name: str, uuids: list[str], fault: str | None) -> int:
     """`name` is `cuda:N` or a UUID, and `fault` why CUDA does not start, if it does not."""
     seen = f"CUDA does not start ({fault})" if fault else f"the engine sees {', '.join(uuids) or 'no GPU'}"
     if fault and re.search(r"INSUFFICIENT_DRIVER|driver on your system is too old", fault):
-        raise Unservable("GPUNotFound", f"{seen}. This build of torch needs a newer NVIDIA driver.")
+        raise Unservable(GPU_NOT_FOUND, f"{seen}. This build of torch needs a newer NVIDIA driver.")
     if numbered := re.fullmatch(r"cuda:([0-9]+)", name):
         if int(numbered[1]) < len(uuids):
             return int(numbered[1])
         raise Unservable(
-            "GPUNotFound", f"there is no {name}: {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+            GPU_NOT_FOUND, f"there is no {name}: {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
     for index, uuid in enumerate(uuids):
         if uuid.lower() == name.lower():
             return index
     raise Unservable(
-        "GPUNotFound",
-        f"{name} is not here: {seen}. In a cluster, check the chart's gpu.injection. With runtimeClass, "
-        "gpu.runtimeClassName must name the NVIDIA runtime, and its toolkit must accept "
-        "NVIDIA_VISIBLE_DEVICES from unprivileged containers "
-        "(accept-nvidia-visible-devices-envvar-when-unprivileged). With cdi, check gpu.cdi.*, and that "
-        "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES allows this namespace. Elsewhere, check CUDA_VISIBLE_DEVICES.",
+        GPU_NOT_FOUND,
+        f"{name} is not here: {seen}. In a cluster, run `hotseat doctor`, which says what to change. If you "
+        "have set the chart's gpu.injection, gpu.runtimeClassName or gpu.cdi, try their defaults. Elsewhere, "
+        "check CUDA_VISIBLE_DEVICES.",
     )

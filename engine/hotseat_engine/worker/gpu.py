@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.contract import Footprint, Problem
+from hotseat_engine.contract import GPU_NOT_FOUND, Footprint, Problem
 from hotseat_engine.core.batch import Piece, Sampling
 from hotseat_engine.core.messages import WRONG_NUMBERS
 from hotseat_engine.core.pulse import Heart, Phase
@@ -146,7 +146,7 @@ def find_gpu(name: str) -> int:
     """The index, among those visible, of `cuda:N` or of a GPU's UUID. torch must have code for it."""
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise Unservable(
-            "GPUNotFound",
+            GPU_NOT_FOUND,
             f"{name} cannot be used: torch {torch.__version__} is built without CUDA. Install a CUDA build.",
         )
     try:
