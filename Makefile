@@ -54,8 +54,8 @@ chart:
 	helm package --destination dist charts/hotseat
 
 generate: install
-	$(BIN)/python -m hotseat_operator.api.crds .
-	$(BIN)/python -m hotseat_operator.api.reference .
+	$(BIN)/python -m hotseat_operator.api.codegen.crds .
+	$(BIN)/python -m hotseat_operator.api.codegen.reference .
 
 # Needs uv. The lock is a constraints file, so that it holds for torch's CPU and CUDA builds alike.
 lock:

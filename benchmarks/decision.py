@@ -15,10 +15,10 @@ from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.arbiter import Arbiter
 from hotseat_operator.arbiter.ledger import Entry, Ledger
 from hotseat_operator.arbiter.platform import Lease, Member
-from hotseat_operator.policy.contender import Contender
 from hotseat_operator.policy.terms import Terms
-from hotseat_operator.policy.turns import plan
-from hotseat_operator.policy.wide import Snapshot, plan_together
+from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
+from hotseat_operator.policy.turns.plan import plan
+from hotseat_operator.policy.turns.turn_input import Contender
 
 REPLICAS, RUNS, NOW = 100, 300, 10_000.0
 MiB = 2**20

@@ -17,12 +17,11 @@ from unittest import mock
 
 import torch
 
-from hotseat_engine.core.batch import Sampling
-from hotseat_engine.core.messages import Abort
-from hotseat_engine.core.scheduler import Scheduler
+from hotseat_engine.ipc.messages import Abort, Sampling
 from hotseat_engine.memory.host import trim_heap
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.linear import Head
+from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.selftest.gauges import anonymous_memory
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker import stepper

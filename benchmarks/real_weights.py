@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hotseat_engine.core.batch import Piece
-from hotseat_kernels.trials import distance
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_kernels.checks.trials import distance
 from tests.engine.tiny import GREEDY, on_ranks, setup_of
 
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"

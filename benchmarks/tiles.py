@@ -18,10 +18,10 @@ from triton.testing import do_bench_cudagraph
 
 from hotseat_engine.selftest.kernel_rows import Ceilings
 from hotseat_engine.selftest.loads import Loads, Sizes
-from hotseat_engine.worker.fallback import cause_of
-from hotseat_kernels import tiles
-from hotseat_kernels.fused import FUSED
-from hotseat_kernels.tiles import Tiles
+from hotseat_engine.worker.execution.fallback import cause_of
+from hotseat_kernels.triton import tiles
+from hotseat_kernels.triton.kernels import FUSED
+from hotseat_kernels.triton.tiles import Tiles
 
 SIZES, SHOWN = Sizes(), 5
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda")

@@ -3,8 +3,8 @@
 import argparse
 import tempfile
 
+from hotseat_engine.config.options import Options, add_flags
 from hotseat_engine.front.prepare import prepare
-from hotseat_engine.options import Options, add_flags
 from hotseat_engine.selftest.swap import time_swap
 from hotseat_engine.worker.runner import Runner
 from hotseat_shared.sizes import format_size, parse_size

@@ -157,7 +157,7 @@ def test_a_deleted_pod_is_replaced_and_its_booking_freed(cluster, home, gateway,
 
 def test_the_agent_sees_which_pods_still_have_processes(cluster, home):
     uids = [product.engines(cluster, home, "steady")[0]["metadata"]["uid"], "no-such-pod"]
-    script = f"from hotseat_operator.kube.processes import *; print(*without_processes({uids}))"
+    script = f"from hotseat_operator.kube.programs.processes import *; print(*without_processes({uids}))"
     answer = cluster.kubectl(
         "exec", "daemonset/hotseat-agent", "-n", NAMESPACE, "--", "python3", "-c", script
     )

@@ -32,7 +32,7 @@ def versions() -> dict[str, str | None]:
 
 
 def gpu(name: str) -> dict[str, object]:
-    from hotseat_engine.worker.gpu import find_gpu
+    from hotseat_engine.worker.devices.gpu import find_gpu
 
     try:
         card = torch.cuda.get_device_properties(find_gpu(name))

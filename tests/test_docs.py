@@ -6,8 +6,8 @@ import re
 
 from typer.testing import CliRunner
 
-from hotseat_engine.options import add_flags
-from hotseat_operator.api import reference
+from hotseat_engine.config.options import add_flags
+from hotseat_operator.api.codegen import reference
 from hotseat_operator.cli.main import app
 from tests.processes import ROOT
 

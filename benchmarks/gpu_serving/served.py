@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks.gpu_serving.plan import Plan
 from benchmarks.gpu_serving.report import Report
-from hotseat_operator.policy.summary import UNDER_WAY
+from hotseat_operator.policy.lifecycle.status import UNDER_WAY
 from tests.operator.resources import manifest
 from tests.processes import Server, gone, run, serving, total, wait_for, workers_of
 

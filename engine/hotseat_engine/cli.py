@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from hotseat_engine.config.options import Options, add_flags, with_dashes
+from hotseat_engine.config.vllm_flags import add_idle_flags, refusal
 from hotseat_engine.contract import PROTOCOL, Sizing
 from hotseat_engine.errors import Unservable
-from hotseat_engine.options import Options, add_flags, with_dashes
-from hotseat_engine.vllm_flags import add_idle_flags, refusal
 from hotseat_shared import logs
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def _serve(options: Options) -> None:
     # A container's first process ignores the signal until it has a handler, and the imports take seconds.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     with _needing_the_extra(), _importing_without_torch():
-        from hotseat_engine.front.server import serve
+        from hotseat_engine.front.http.server import serve
 
     serve(options)
 
@@ -92,7 +92,7 @@ def _serve(options: Options) -> None:
 def _size(output: Path | None, options: Options) -> None:
     try:
         with _needing_the_extra(), _importing_without_torch():
-            from hotseat_engine.sizing import checkpoint_of, model_size
+            from hotseat_engine.config.sizing import checkpoint_of, model_size
 
         sizing = Sizing(PROTOCOL, size=model_size(checkpoint_of(options), options))
     except Unservable as error:

@@ -175,7 +175,7 @@ class Sizing(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Toolchain(msgspec.Struct, frozen=True):
-    """The output of `python -m hotseat_engine.worker.toolchain`, which `hotseat doctor` reads."""
+    """The output of `python -m hotseat_engine.worker.devices.toolchain`, which `hotseat doctor` reads."""
 
     torch: str
     # The CUDA that torch is built for, if any, and the compute capabilities that it has code for.

@@ -13,7 +13,7 @@ from hotseat_engine.memory.host import HostBacking
 from hotseat_engine.selftest import gauges, kernel_rows, neighbour, report, selftest
 from hotseat_engine.selftest.loads import Heads, Load, Sizes
 from hotseat_engine.selftest.random_model import llama_shaped
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.reference.kernels import TWINS
 from tests.engine.tiny import TINY
 from tests.standins.cuda_process import in_cuda_process
 from tests.standins.cuda_runtime import cuda_runtime

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine.core.batch import Move, Piece, Sampling
+from hotseat_engine.ipc.messages import Sampling
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
+from hotseat_engine.scheduler.batch import Move, Piece
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
-from hotseat_engine.worker.model import Model
+from hotseat_engine.worker.execution.model import Model
 
 GREEDY = Sampling()
 # Groups of 3 and heads of 24: neither is a power of two.

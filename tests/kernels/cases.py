@@ -2,8 +2,8 @@
 
 import torch
 
-from hotseat_kernels.trials import TOLERANCE, HeadShapes, StateShapes, Trials, distance
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, StateShapes, Trials, distance
+from hotseat_kernels.reference.kernels import TWINS
 
 DECODES, PREFILLS = [(1, 1), (1, 150), (1, 32)], [(70, 90), (3, 3)]
 
@@ -63,7 +63,7 @@ def assert_attention_matches(sequences, dtype, device):
 
 
 def _assert_match(trials, dtype):
-    from hotseat_kernels.fused import FUSED
+    from hotseat_kernels.triton.kernels import FUSED
 
     for index, trial in enumerate(trials):
         error = distance(trial(FUSED), trial(TWINS))

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from hotseat_engine.memory.host import HostBacking
-from hotseat_kernels import linear_twin
-from hotseat_kernels.cpu.compiled import COMPILED
-from hotseat_kernels.trials import TOLERANCE, HeadShapes, Trials, distance
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
+from hotseat_kernels.cpu.kernels import COMPILED
+from hotseat_kernels.reference import linear as reference_linear
+from hotseat_kernels.reference.kernels import TWINS
 from tests.kernels.cases import SHAPES, STEPS
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def three_threads_and_no_bfloat16_instructions(monkeypatch):
-    monkeypatch.setattr(linear_twin, "CPU_HAS_BFLOAT16", False)
+    monkeypatch.setattr(reference_linear, "CPU_HAS_BFLOAT16", False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 

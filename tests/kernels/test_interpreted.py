@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from hotseat_engine.memory.host import host_memory
+from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.interface import Paging
-from hotseat_kernels.trials import distance
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.reference.kernels import TWINS
 from tests.kernels.cases import SHAPES, STEPS, assert_attention_matches, assert_match_twins
 from tests.standins.cuda_process import in_cuda_process
 
@@ -30,13 +30,13 @@ def test_attention_matches_its_twin(step):
 
 @in_cuda_process
 def test_prefill_matches_its_twin_with_the_tiles_of_gpus_other_than_hopper():
-    with mock.patch("hotseat_kernels.tiles._is_hopper", lambda: False):
+    with mock.patch("hotseat_kernels.triton.tiles._is_hopper", lambda: False):
         assert_attention_matches([(65, 200), (2, 129)], torch.float16, "cpu")
 
 
 @in_cuda_process
 def test_kernels_reach_rows_beyond_32_bit_offsets():
-    from hotseat_kernels.fused import FUSED
+    from hotseat_kernels.triton.kernels import FUSED
 
     # 9 GB of addresses, of which a few pages are touched.
     cache = host_memory(9 * 10**9).view(torch.float16).view(-1, 1, 16)

@@ -24,7 +24,7 @@ _PRELOADED = [
     "torch._dynamo",
     "pytest",
     "tests.standins.interpreter",
-    "hotseat_engine.worker.gpu",
+    "hotseat_engine.worker.devices.gpu",
     "tests.engine.tiny",
 ]
 

@@ -30,9 +30,11 @@ def install(before):
     from cuda.bindings import driver
 
     from hotseat_engine.memory.image import MemoryImage
-    from hotseat_engine.worker import gpu, loop, warmup
-    from hotseat_engine.worker.graphs import PaddedStep
-    from hotseat_kernels.trials import Trials
+    from hotseat_engine.worker import loop
+    from hotseat_engine.worker.devices import gpu
+    from hotseat_engine.worker.execution import warmup
+    from hotseat_engine.worker.execution.graphs import PaddedStep
+    from hotseat_kernels.checks.trials import Trials
     from tests.standins import interpreter  # noqa: F401
     from tests.standins.cuda_runtime import Graph, Runtime, cuda_runtime
 

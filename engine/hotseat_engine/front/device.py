@@ -6,12 +6,12 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from hotseat_engine.config.gpu_names import gpu_index
+from hotseat_engine.config.options import LOAD_TIMEOUT
 from hotseat_engine.contract import DeviceKind
-from hotseat_engine.core.pulse import BEAT_SECONDS
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.stall import Stall
-from hotseat_engine.gpus import gpu_index
-from hotseat_engine.options import LOAD_TIMEOUT
+from hotseat_engine.front.workers.stall import Stall
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
 from hotseat_shared.host import default_cpu_memory
 from hotseat_shared.sizes import parse_size
 
@@ -82,7 +82,7 @@ def _visible_gpus(timeout: float) -> tuple[dict[str, Device], str | None]:
 
 
 def _probe(timeout: float) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.probe"]
+    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.devices.probe"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     stall = Stall(process.pid, timeout)
     while not stall.is_stuck():

@@ -11,17 +11,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
+from hotseat_engine.config.options import Options
+from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
 from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_disk
-from hotseat_engine.core.grammar import Vocabulary, write_vocabulary
-from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.apis.openai.protocol import Defaults
 from hotseat_engine.front.device import Device, find_devices, room
-from hotseat_engine.front.openai.defaults import defaults_of
-from hotseat_engine.front.openai.dialect import Dialect
-from hotseat_engine.front.openai.shapes import Defaults
-from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_engine.options import Options
-from hotseat_engine.sizing import batch_tokens, checkpoint_of, fitted, model_size
+from hotseat_engine.front.inputs.defaults import defaults_of
+from hotseat_engine.front.inputs.tokenizer import Tokenizer
+from hotseat_engine.front.outputs.dialect import Dialect
+from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from hotseat_engine.config.options import Options
 from hotseat_engine.contract import (
     DRAINING,
     PROTOCOL,
@@ -21,17 +22,16 @@ from hotseat_engine.contract import (
     State,
 )
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.allowance import Allowance
-from hotseat_engine.front.fence import Fence
-from hotseat_engine.front.journal import Entry, Journal
+from hotseat_engine.front.grants.fence import Fence
+from hotseat_engine.front.grants.local_grant import Allowance
+from hotseat_engine.front.grants.standalone import Solo
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
-from hotseat_engine.front.solo import Solo
-from hotseat_engine.front.spawner import Spawner
+from hotseat_engine.front.requests.journal import Entry, Journal
 from hotseat_engine.front.state_dir import StateDir
-from hotseat_engine.front.supervisor import Supervisor
-from hotseat_engine.front.watchdog import Timeouts
-from hotseat_engine.options import Options
+from hotseat_engine.front.workers.spawner import Spawner
+from hotseat_engine.front.workers.supervisor import Supervisor
+from hotseat_engine.front.workers.watchdog import Timeouts
 from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ import os
 import tempfile
 from pathlib import Path
 
+from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.grants.booking_files import Share, Shares
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.share import Share, Shares
-from hotseat_engine.options import Options
 
 log = logging.getLogger(__name__)
 

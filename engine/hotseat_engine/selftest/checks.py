@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from hotseat_engine.core.batch import Piece, Sampling
-from hotseat_engine.core.setup import Setup
+from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.scheduler.batch import Piece
 from hotseat_engine.selftest.gauges import median_time, memory_used
 from hotseat_engine.selftest.kernel_rows import Ceilings
 from hotseat_engine.selftest.table import Row, duration
+from hotseat_engine.worker.execution.warmup import graph_error
 from hotseat_engine.worker.runner import Runner
-from hotseat_engine.worker.sampler import sample
-from hotseat_engine.worker.warmup import graph_error
-from hotseat_kernels.trials import TOLERANCE, distance
-from hotseat_kernels.twins import TWINS
+from hotseat_engine.worker.sampling.sampler import sample
+from hotseat_kernels.checks.trials import TOLERANCE, distance
+from hotseat_kernels.reference.kernels import TWINS
 from hotseat_shared.sizes import format_size
 
 

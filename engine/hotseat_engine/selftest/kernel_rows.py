@@ -8,9 +8,9 @@ import torch
 from hotseat_engine.selftest.gauges import median_time, timed
 from hotseat_engine.selftest.loads import Load, Loads, Sizes
 from hotseat_engine.selftest.table import Row, duration
-from hotseat_engine.worker.fallback import cause_of
-from hotseat_kernels.trials import TOLERANCE, distance
-from hotseat_kernels.twins import TWINS
+from hotseat_engine.worker.execution.fallback import cause_of
+from hotseat_kernels.checks.trials import TOLERANCE, distance
+from hotseat_kernels.reference.kernels import TWINS
 
 # Calls are queued one behind another for about this long, so that waiting for the device does not count.
 _BURST_SECONDS = 0.01
@@ -53,7 +53,7 @@ def plain_row(load: Load, floor: str, *, on_gpu: bool) -> Row:
 
 
 def fused_row(load: Load, dtype: torch.dtype, floor: str) -> Row:
-    from hotseat_kernels.fused import FUSED
+    from hotseat_kernels.triton.kernels import FUSED
 
     before = None if load.state is None else load.state.clone()
     expected = load.run(TWINS)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.models.footprint import BLOCK_SIZE
+from hotseat_kernels.checks.trials import Trial
 from hotseat_kernels.interface import Paging, Recurrence
-from hotseat_kernels.trials import Trial
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from hotseat_engine.contract import Footprint
-from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_engine.selftest.gauges import memory_used
 from hotseat_engine.selftest.random_model import random_parts
 from hotseat_engine.worker.runner import Runner

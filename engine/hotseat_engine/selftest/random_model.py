@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hotseat_engine.contract import DeviceKind
-from hotseat_engine.core.setup import Setup
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_engine.models.footprint import estimate
 from hotseat_engine.models.layout import layout, stored_shapes
 from hotseat_engine.models.rope import rope_from

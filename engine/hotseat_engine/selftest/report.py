@@ -8,8 +8,8 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine.contract import FAST_CAPABILITY
-from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.selftest import gauges
@@ -78,7 +78,7 @@ def _on_cpu() -> Iterator[Row]:
 
 
 def _on_gpu(name: str) -> Iterator[Row]:
-    from hotseat_engine.worker.gpu import capability_of, find_gpu
+    from hotseat_engine.worker.devices.gpu import capability_of, find_gpu
 
     device = torch.device("cuda", find_gpu(name))
     torch.cuda.set_device(device.index)

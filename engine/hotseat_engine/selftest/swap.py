@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hotseat_engine.core.setup import Setup
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_engine.memory.host import host_memory
 from hotseat_engine.selftest import gauges
 from hotseat_engine.selftest.gauges import memory_used, timed

@@ -18,10 +18,10 @@ from typing import Any, NoReturn
 import msgspec
 import zmq
 
-from hotseat_engine.core.grammar import read_vocabulary
-from hotseat_engine.core.messages import Failing
 from hotseat_engine.errors import Unservable
-from hotseat_engine.worker.faults import diagnose, is_lost_peer
+from hotseat_engine.ipc.messages import Failing
+from hotseat_engine.ipc.vocabulary import read_vocabulary
+from hotseat_engine.worker.devices.faults import diagnose, is_lost_peer
 from hotseat_shared import logs
 from hotseat_shared.lineage import die_with, name_process
 

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from hotseat_engine.core.pulse import BEAT_SECONDS
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
 
 log = logging.getLogger(__name__)
 

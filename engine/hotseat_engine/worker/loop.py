@@ -7,25 +7,26 @@ import zmq
 from llguidance import LLTokenizer
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Problem
-from hotseat_engine.core.batch import Piece, Sampling
-from hotseat_engine.core.messages import (
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heart, Phase
+from hotseat_engine.ipc.messages import (
     Abort,
     Generate,
     Load,
     Loaded,
     Resize,
     Resized,
+    Sampling,
     Shelve,
     Shelved,
     ToFront,
     ToWorker,
 )
-from hotseat_engine.core.pulse import BEAT_SECONDS, Heart, Phase
-from hotseat_engine.core.scheduler import Scheduler
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.worker.guide import Guides
-from hotseat_engine.worker.peers import Peers
-from hotseat_engine.worker.relay import Leader, follow
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.scheduler import Scheduler
+from hotseat_engine.worker.distributed.broadcast import Leader, follow
+from hotseat_engine.worker.distributed.peers import Peers
+from hotseat_engine.worker.sampling.logits_processor import Guides
 from hotseat_engine.worker.stepper import Stepper
 from hotseat_shared.sizes import format_size
 

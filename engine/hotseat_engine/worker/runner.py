@@ -8,23 +8,23 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
-from hotseat_engine.core.batch import Move, Piece, Stretch
-from hotseat_engine.core.messages import WRONG_NUMBERS
-from hotseat_engine.core.pulse import Heart, Phase
-from hotseat_engine.core.setup import Setup
 from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.messages import WRONG_NUMBERS
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.image import Parts
 from hotseat_engine.models.collectives import ALONE as NO_OTHERS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
-from hotseat_engine.worker.cpu import Cpu, limit_threads
-from hotseat_engine.worker.device import Device
-from hotseat_engine.worker.drafter import draft
-from hotseat_engine.worker.guide import Guide
-from hotseat_engine.worker.model import Model
-from hotseat_engine.worker.peers import ALONE, Peers
-from hotseat_engine.worker.steering import first_picks, score_prompts
+from hotseat_engine.scheduler.batch import Move, Piece, Stretch
+from hotseat_engine.worker.devices.cpu import Cpu, limit_threads
+from hotseat_engine.worker.devices.interface import Device
+from hotseat_engine.worker.distributed.peers import ALONE, Peers
+from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.worker.sampling.pipeline import first_picks, score_prompts
+from hotseat_engine.worker.speculation.drafter import draft
 from hotseat_shared.sizes import format_size
 
 
@@ -187,6 +187,6 @@ def open_device(name: str, heart: Heart) -> Device:
     if name == "cpu":
         return Cpu(heart)
     # Imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
-    from hotseat_engine.worker.gpu import Gpu
+    from hotseat_engine.worker.devices.gpu import Gpu
 
     return Gpu(name, heart)

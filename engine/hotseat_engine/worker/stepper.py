@@ -10,18 +10,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hotseat_engine.core.messages import Stepped, Token, Verdict
-from hotseat_engine.core.pulse import Heart
-from hotseat_engine.core.scheduler import Scheduler
-from hotseat_engine.core.sequence import Batch
-from hotseat_engine.core.setup import Setup
+from hotseat_engine.ipc.heartbeat import Heart
+from hotseat_engine.ipc.messages import Stepped, Token, Verdict
+from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.scheduler.scheduler import Scheduler
+from hotseat_engine.scheduler.sequence import Batch
 from hotseat_engine.worker.budget import Budget
-from hotseat_engine.worker.faults import is_out_of_memory
-from hotseat_engine.worker.guide import Guides
+from hotseat_engine.worker.devices.faults import is_out_of_memory
 from hotseat_engine.worker.runner import Runner
-from hotseat_engine.worker.sampler import Picks
-from hotseat_engine.worker.speculator import Speculator
-from hotseat_engine.worker.steering import first_picks, plain_picks
+from hotseat_engine.worker.sampling.logits_processor import Guides
+from hotseat_engine.worker.sampling.pipeline import first_picks, plain_picks
+from hotseat_engine.worker.sampling.sampler import Picks
+from hotseat_engine.worker.speculation.speculator import Speculator
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from hotseat_kernels import attention_twin, linear_twin
 from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface import Attend, Paging
+from hotseat_kernels.reference import attention as reference_attention
+from hotseat_kernels.reference import linear as reference_linear
 
 # From this many queries torch is ahead, since it reads the keys once for them all. Without bfloat16
 # instructions, that takes a context of this length too.
@@ -17,9 +18,9 @@ _LONG_QUERY, _LONG_CONTEXT = 128, 256
 
 def attention(paging: Paging) -> Attend:
     if paging.longest_query >= _LONG_QUERY and (
-        linear_twin.CPU_HAS_BFLOAT16 or paging.lengths.max() > _LONG_CONTEXT
+        reference_linear.CPU_HAS_BFLOAT16 or paging.lengths.max() > _LONG_CONTEXT
     ):
-        return attention_twin.Attention(paging)
+        return reference_attention.Attention(paging)
     # Of each token: how many positions end with its own, and where its table begins.
     ends, table_starts = paging.lengths, paging.table_starts
     if paging.longest_query > 1:

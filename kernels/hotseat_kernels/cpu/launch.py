@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotseat_kernels.cpu.compiler import Compiled
 from hotseat_kernels.cpu.language import ADDRESS, Code, Number, Pointer
-from hotseat_kernels.cpu.team import Team
+from hotseat_kernels.cpu.thread_pool import Team
 
 _TEAM = Team()
 # Numbers to work on, below which another thread would come too late to help.

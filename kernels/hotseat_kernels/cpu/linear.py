@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels import linear_twin
 from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
 from hotseat_kernels.cpu.launch import Kernel
+from hotseat_kernels.reference import linear as reference_linear
 
 # A tile's sums, of this many inputs with this many rows of weights, fill 12 of AVX2's 16 registers.
 _INPUTS, _ROWS, _LANES = 4, 3, 8
@@ -20,9 +20,9 @@ _PARTS_PER_THREAD = 2
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     (count, width), rows = x.shape, weight.shape[0]
     # Beyond one tile, the wait is no longer for memory, and bfloat16 instructions are the faster.
-    outrun = linear_twin.CPU_HAS_BFLOAT16 and count > _INPUTS
+    outrun = reference_linear.CPU_HAS_BFLOAT16 and count > _INPUTS
     if outrun or width % _STEP or rows < _BLOCK or not x.dtype == weight.dtype == torch.bfloat16:
-        return linear_twin.linear(x, weight, bias)
+        return reference_linear.linear(x, weight, bias)
     out = x.new_empty(count, rows)
     batch = min(max(_BATCH_NUMBERS // width // _INPUTS, 1) * _INPUTS, _BATCH)
     parts = _PARTS_PER_THREAD * torch.get_num_threads()

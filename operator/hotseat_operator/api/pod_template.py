@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotseat_operator.api.trespass import trespasses
+from hotseat_operator.api.forbidden_fields import trespasses
 
 # How items of these lists are told apart. Other lists of objects are joined, and the rest replaced.
 _KEYS = {

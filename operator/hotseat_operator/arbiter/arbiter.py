@@ -13,12 +13,12 @@ import msgspec
 from hotseat_engine.contract import Attach, Grant, Order, Report
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.ledger import Ledger
+from hotseat_operator.arbiter.multi_gpu import Books, writable
 from hotseat_operator.arbiter.platform import Lease, Member, Platform
 from hotseat_operator.arbiter.seat import RESEND_SECONDS, Seat
-from hotseat_operator.arbiter.wide import Books, writable
-from hotseat_operator.policy.turns import Plan, plan
+from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
+from hotseat_operator.policy.turns.plan import Plan, plan
 from hotseat_operator.policy.usage import Usage
-from hotseat_operator.policy.wide import Snapshot, plan_together
 
 log = logging.getLogger(__name__)
 

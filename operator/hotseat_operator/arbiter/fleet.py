@@ -13,7 +13,7 @@ from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.link import Link
 from hotseat_operator.arbiter.platform import Lease, Member, Platform
 from hotseat_operator.arbiter.seat import Seat
-from hotseat_operator.policy.site import Resident
+from hotseat_operator.policy.placement.gpu_load import Resident
 from hotseat_operator.policy.usage import Usage, missing_max_wait
 
 # Told of a GPU, and of those of its replicas whose report, grant or problem has changed.

@@ -7,7 +7,7 @@ from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
 from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import Member
 from hotseat_operator.arbiter.wakes import Wakes
-from hotseat_operator.policy.contender import Contender
+from hotseat_operator.policy.turns.turn_input import Contender
 
 RESEND_SECONDS = 1.0
 _WITH_WORKER = {State.LOADING, State.AWAKE, State.DOZING, State.ASLEEP}

@@ -1,7 +1,7 @@
 """What a replica's wakes cost, as its reports show."""
 
 from hotseat_engine.contract import Report, State
-from hotseat_operator.policy.contender import Contender
+from hotseat_operator.policy.turns.turn_input import Contender
 
 # An engine's first token comes after one step, which prefills at most this many. The rest take as long each.
 _STEP_TOKENS = 4096

@@ -72,9 +72,9 @@ async def _check_cluster(
     image: str | None,
 ) -> list[Check]:
     # Imported late: the Kubernetes client takes a second.
-    from hotseat_operator.kube.client import ApiError, Client
     from hotseat_operator.kube.doctor.checks import check_before_install, check_installation
     from hotseat_operator.kube.doctor.installation import default_settings, installed_settings
+    from hotseat_operator.kube.runtime.client import ApiError, Client
 
     try:
         async with await Client.from_kubeconfig(kubeconfig, context) as client:

@@ -23,7 +23,7 @@ class Hook(StrEnum):
 
 def operator(settings: SettingsJson, log_format: LogFormat = Format.TEXT) -> None:
     """Reconcile ModelDeployments and arbitrate the GPUs."""
-    from hotseat_operator.kube.operator import run_operator
+    from hotseat_operator.kube.programs.operator import run_operator
     from hotseat_operator.kube.settings import Settings
 
     logs.configure(log_format)
@@ -40,7 +40,7 @@ def agent(
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Publish this node's devices as SharedGPUs, and watch their health."""
-    from hotseat_operator.kube.agent import run_agent
+    from hotseat_operator.kube.programs.agent import run_agent
     from hotseat_shared.sizes import parse_size
 
     logs.configure(log_format)
@@ -56,7 +56,7 @@ def gateway(
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Serve every model in the cluster at one OpenAI endpoint."""
-    from hotseat_operator.kube.gateway import run_gateway
+    from hotseat_operator.kube.programs.gateway import run_gateway
 
     logs.configure(log_format)
     asyncio.run(run_gateway(port, metrics_port, api_key_dir, watch_namespace or []))
@@ -64,8 +64,8 @@ def gateway(
 
 def hook(which: Hook, settings: SettingsJson) -> None:
     """Stop the engines before an uninstall, or check an installation."""
-    from hotseat_operator.kube import hooks
-    from hotseat_operator.kube.client import Client
+    from hotseat_operator.kube.programs import hooks
+    from hotseat_operator.kube.runtime.client import Client
     from hotseat_operator.kube.settings import Settings
 
     async def run(chosen: Settings) -> None:

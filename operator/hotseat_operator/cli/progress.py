@@ -11,7 +11,7 @@ from rich.text import Text
 from hotseat_operator.api.overview import ModelOverview, Overview
 from hotseat_operator.cli.keys import KEY_VARIABLE
 from hotseat_operator.cli.tables import title
-from hotseat_operator.policy.summary import UNDER_WAY
+from hotseat_operator.policy.lifecycle.status import UNDER_WAY
 from hotseat_shared.sizes import format_size
 
 # Outside a terminal there is no spinner, and a download gets a line this often.

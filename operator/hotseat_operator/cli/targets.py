@@ -85,8 +85,8 @@ async def _cluster(
     kubeconfig: str | None, context: str | None, namespace: str | None
 ) -> AsyncIterator[Target]:
     # Imported late: the Kubernetes client takes a second.
-    from hotseat_operator.kube.client import ApiError, Client
-    from hotseat_operator.kube.overview import cluster_overview, set_cordon
+    from hotseat_operator.kube.programs.overview import cluster_overview, set_cordon
+    from hotseat_operator.kube.runtime.client import ApiError, Client
 
     try:
         async with await Client.from_kubeconfig(kubeconfig, context) as client:

@@ -18,7 +18,7 @@ from hotseat_operator.gateway.keys import REACH
 from hotseat_operator.gateway.record import RECORD, Recorder
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
-from hotseat_operator.policy.summary import RESTARTING, speed
+from hotseat_operator.policy.lifecycle.status import RESTARTING, speed
 from hotseat_shared.events import KEEP_ALIVE_SECONDS, event
 from hotseat_shared.limits import Limits, in_time
 from hotseat_shared.logs import REQUEST_ID_HEADER

@@ -13,10 +13,10 @@ from hotseat_operator.gateway.connections import replica_client
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import MALFORMED, openai_errors, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
-from hotseat_operator.gateway.leaving import DRAIN_SECONDS, Leaving
 from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import GENERATING_PATHS, TOKENIZING_PATHS, Relay
+from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, Leaving
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_shared.host import allow_many_connections
 

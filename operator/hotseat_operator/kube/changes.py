@@ -5,13 +5,13 @@ from typing import NamedTuple
 from hotseat_engine.contract import Crash, Problem, Report
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube import heartbeats, labels
-from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import STATUS_DELAY_SECONDS, Cluster
 from hotseat_operator.kube.gpu_access.detection import AGENT
 from hotseat_operator.kube.gpu_access.injection import runtime_class
-from hotseat_operator.kube.members import member_of
-from hotseat_operator.kube.mirror import key_of
-from hotseat_operator.kube.pod_state import has_ended, is_leaving
+from hotseat_operator.kube.pods.members import member_of
+from hotseat_operator.kube.pods.state import has_ended, is_leaving
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.policy.cordon import eviction
 

@@ -11,7 +11,15 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.kube import heartbeats, labels
-from hotseat_operator.kube.client import (
+from hotseat_operator.kube.gpu_access import nodes
+from hotseat_operator.kube.gpu_access.injections import Injections
+from hotseat_operator.kube.gpu_access.reservation import reserved_uuid
+from hotseat_operator.kube.platform import ClusterPlatform
+from hotseat_operator.kube.pods.inputs import release_of
+from hotseat_operator.kube.pods.state import is_leaving, is_ready
+from hotseat_operator.kube.pods.storage import Storage
+from hotseat_operator.kube.runtime.cache import Mirror, key_of
+from hotseat_operator.kube.runtime.client import (
     BUDGETS,
     GPUS,
     LEASES,
@@ -26,20 +34,12 @@ from hotseat_operator.kube.client import (
     Object,
     refusal,
 )
-from hotseat_operator.kube.gpu_access import nodes
-from hotseat_operator.kube.gpu_access.injections import Injections
-from hotseat_operator.kube.gpu_access.reservation import reserved_uuid
-from hotseat_operator.kube.inputs import release_of
-from hotseat_operator.kube.mirror import Mirror, key_of
-from hotseat_operator.kube.platform import ClusterPlatform
-from hotseat_operator.kube.pod_state import is_leaving, is_ready
-from hotseat_operator.kube.queue import WorkQueue
+from hotseat_operator.kube.runtime.queue import WorkQueue
 from hotseat_operator.kube.settings import Settings
-from hotseat_operator.kube.storage import Storage
 from hotseat_operator.kube.stored import parse_model
-from hotseat_operator.policy.caps import Admission
 from hotseat_operator.policy.cordon import eviction, keeps_replicas, takes_replicas
-from hotseat_operator.policy.rebalance import Mover
+from hotseat_operator.policy.lifecycle.caps import Admission
+from hotseat_operator.policy.placement.rebalance import Mover
 
 # Status follows a swap this much later, so that it is off the swap's path and a burst is one write.
 STATUS_DELAY_SECONDS = 0.5

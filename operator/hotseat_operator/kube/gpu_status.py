@@ -1,7 +1,7 @@
 """Writes one party's share of a SharedGPU's status: the agent and the operator each own some fields."""
 
 from hotseat_operator.api.shared_gpu import SharedGPU
-from hotseat_operator.kube.client import GPUS, Client, Object
+from hotseat_operator.kube.runtime.client import GPUS, Client, Object
 
 
 async def write_share(client: Client, manager: str, gpu: SharedGPU, fields: Object) -> Object | None:

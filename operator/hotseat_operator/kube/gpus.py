@@ -3,11 +3,12 @@
 from hotseat_operator.api.conditions import Condition, stamped
 from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
 from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
-from hotseat_operator.kube import events, labels
-from hotseat_operator.kube.client import PODS
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.gpu_status import write_share
-from hotseat_operator.kube.pod_state import is_leaving
+from hotseat_operator.kube.pods.state import is_leaving
+from hotseat_operator.kube.runtime import events
+from hotseat_operator.kube.runtime.client import PODS
 from hotseat_operator.policy.cordon import AGENT_SILENT, UNDEAD, assess, breaker, has_reason, news, suspicion
 
 _AGAIN_SECONDS = 15.0

@@ -2,13 +2,14 @@
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import builders, labels
-from hotseat_operator.kube.client import ApiError, Object, refusal
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.members import CONTROL_PORT
-from hotseat_operator.kube.mirror import Mirror, key_of
+from hotseat_operator.kube.pods import builders
+from hotseat_operator.kube.pods.members import CONTROL_PORT
+from hotseat_operator.kube.runtime.cache import Mirror, key_of
+from hotseat_operator.kube.runtime.client import ApiError, Object, refusal
 from hotseat_operator.kube.settings import Settings
-from hotseat_operator.policy.summary import ReplicaFacts
+from hotseat_operator.policy.lifecycle.status import ReplicaFacts
 
 
 async def guard(cluster: Cluster, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:

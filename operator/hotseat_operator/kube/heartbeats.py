@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from hotseat_operator.health.devices import Census
 from hotseat_operator.kube import labels
-from hotseat_operator.kube.client import Object
+from hotseat_operator.kube.runtime.client import Object
 
 ROLE = "agent"
 

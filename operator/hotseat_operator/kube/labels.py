@@ -2,7 +2,7 @@
 
 from hotseat_operator.api.fields import GROUP
 from hotseat_operator.api.shared_gpu import NODE_LABEL, label_value
-from hotseat_operator.kube.client import Object
+from hotseat_operator.kube.runtime.client import Object
 
 # The name under which the API server files the fields that the operator applies.
 FIELD_MANAGER = "hotseat-operator"

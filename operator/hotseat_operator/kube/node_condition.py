@@ -2,10 +2,11 @@
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import Condition, find, stamped
-from hotseat_operator.kube import events, labels
-from hotseat_operator.kube.client import NODES
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.pod_state import conditions_of
+from hotseat_operator.kube.pods.state import conditions_of
+from hotseat_operator.kube.runtime import events
+from hotseat_operator.kube.runtime.client import NODES
 
 GPU_FAULT, POOL_FAULT = "HotseatGPUFault", "HotseatPoolFault"
 # What each says once its fault has passed.

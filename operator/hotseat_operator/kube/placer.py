@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.mirror import key_of
+from hotseat_operator.kube.pods.storage import Reach, claims_in
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.kube.sites import Sites
-from hotseat_operator.kube.storage import Reach, claims_in
 from hotseat_operator.policy.cordon import only_place
-from hotseat_operator.policy.placement import Placement, eligible
-from hotseat_operator.policy.site import Site
-from hotseat_operator.policy.summary import RESERVING
+from hotseat_operator.policy.lifecycle.status import RESERVING
+from hotseat_operator.policy.placement.choice import Placement, eligible
+from hotseat_operator.policy.placement.gpu_load import Site
 
 # A node that could not take a model's Pod is passed over for this long.
 _SHUN_SECONDS = 600.0

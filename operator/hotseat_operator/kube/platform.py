@@ -5,11 +5,11 @@ from collections.abc import Callable
 from hotseat_operator.api.shared_gpu import SharedGPU, label_value
 from hotseat_operator.arbiter.platform import Lease
 from hotseat_operator.kube import labels
-from hotseat_operator.kube.client import GPUS, LEASES, PODS, ApiError, Client, Object
 from hotseat_operator.kube.heartbeats import lease_time
-from hotseat_operator.kube.metrics import LEASE_WRITES
-from hotseat_operator.kube.mirror import key_of
-from hotseat_operator.kube.pod_state import has_ended
+from hotseat_operator.kube.pods.state import has_ended
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import GPUS, LEASES, PODS, ApiError, Client, Object
+from hotseat_operator.kube.runtime.metrics import LEASE_WRITES
 from hotseat_operator.kube.settings import Settings
 
 _REMEMBERED_ENDS = 10_000

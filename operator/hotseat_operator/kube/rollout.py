@@ -5,18 +5,20 @@ from functools import partial
 
 from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import builders, events, labels
-from hotseat_operator.kube.client import Object
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.mirror import key_of
 from hotseat_operator.kube.placer import Placer
-from hotseat_operator.kube.pod_state import age, failed_starts, has_finished, unschedulable_for
+from hotseat_operator.kube.pods import builders
+from hotseat_operator.kube.pods.state import age, failed_starts, has_finished, unschedulable_for
 from hotseat_operator.kube.replicas import Replicas
+from hotseat_operator.kube.runtime import events
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.kube.sizing import Sizer
 from hotseat_operator.kube.upgrades import Upgrades
-from hotseat_operator.policy.placement import Placement
-from hotseat_operator.policy.rollout import to_retire
-from hotseat_operator.policy.summary import PROBING, UPGRADE_QUEUED
+from hotseat_operator.policy.lifecycle.rollout import to_retire
+from hotseat_operator.policy.lifecycle.status import PROBING, UPGRADE_QUEUED
+from hotseat_operator.policy.placement.choice import Placement
 
 # A Pod that has failed, or that its node cannot take, is replaced no sooner. Meanwhile it shows the cause.
 _REPLACE_SECONDS = 30.0

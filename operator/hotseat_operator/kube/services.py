@@ -2,10 +2,11 @@
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import builders, labels
-from hotseat_operator.kube.client import SERVICES, ApiError, Object, refusal
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.mirror import key_of
+from hotseat_operator.kube.pods import builders
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import SERVICES, ApiError, Object, refusal
 
 
 async def expose(cluster: Cluster, model: ModelDeployment) -> Problem | None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from hotseat_operator.api.fields import Model
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import InjectionMethod
-from hotseat_operator.policy.caps import Caps
+from hotseat_operator.policy.lifecycle.caps import Caps
 
 # The container toolkit's CDI kind has the one device `all`. The device plug-in's has one for each UUID.
 _MANAGEMENT_KIND = "management.nvidia.com/gpu"

@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hotseat_operator.kube import events, labels
-from hotseat_operator.kube.client import Object
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.members import bounds
-from hotseat_operator.kube.mirror import key_of
-from hotseat_operator.kube.pod_state import is_leaving
-from hotseat_operator.policy import rebalance
-from hotseat_operator.policy.site import Site
+from hotseat_operator.kube.pods.members import bounds
+from hotseat_operator.kube.pods.state import is_leaving
+from hotseat_operator.kube.runtime import events
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import Object
+from hotseat_operator.policy.placement import rebalance
+from hotseat_operator.policy.placement.gpu_load import Site
 from hotseat_shared.sizes import parse_size
 
 # How old the residents' usage may be. Working out every GPU for every placement would take quadratic time.

@@ -5,8 +5,8 @@ import logging
 from pydantic import ValidationError
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube.client import Object
-from hotseat_operator.kube.mirror import key_of
+from hotseat_operator.kube.runtime.cache import key_of
+from hotseat_operator.kube.runtime.client import Object
 
 log = logging.getLogger(__name__)
 

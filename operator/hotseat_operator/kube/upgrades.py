@@ -4,8 +4,8 @@ import time
 
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube import labels
-from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.runtime.client import Object
 
 # One whose new Pod never gets ready holds the others up for this long, and then goes on beside them.
 _LONGEST_SECONDS = 600.0

@@ -35,7 +35,7 @@ def check_machine() -> list[Check]:
 
 def read_toolchain() -> Toolchain:
     """In a process of its own, since the operator's package never imports torch."""
-    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.toolchain"]
+    command = [sys.executable, "-P", "-m", "hotseat_engine.worker.devices.toolchain"]
     return msgspec.json.decode(_output(command, _IMPORT_SECONDS), type=Toolchain)
 
 

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Iterator
 from hotseat_engine.contract import Sizing
 from hotseat_operator.api.engine_flags import size_flags
 from hotseat_operator.api.model_deployment import Spec
-from hotseat_operator.policy.sizing import sizing_from
+from hotseat_operator.policy.lifecycle.sizing import sizing_from
 from hotseat_shared.lineage import die_with
 
 HOST = "127.0.0.1"

@@ -20,7 +20,6 @@ from hotseat_operator.local.engines import Sizer
 from hotseat_operator.local.gpus import Gpus
 from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.replica import Replica
-from hotseat_operator.policy import rebalance
 from hotseat_operator.policy.cordon import (
     eviction,
     keeps_replicas,
@@ -29,11 +28,12 @@ from hotseat_operator.policy.cordon import (
     suspicion,
     takes_replicas,
 )
-from hotseat_operator.policy.placement import Placement, eligible, host_memory, place
-from hotseat_operator.policy.rollout import Standing, to_retire
-from hotseat_operator.policy.site import Resident, Site
-from hotseat_operator.policy.sizing import retry_delay
-from hotseat_operator.policy.summary import SIZING, ReplicaFacts, summarize
+from hotseat_operator.policy.lifecycle.rollout import Standing, to_retire
+from hotseat_operator.policy.lifecycle.sizing import retry_delay
+from hotseat_operator.policy.lifecycle.status import SIZING, ReplicaFacts, summarize
+from hotseat_operator.policy.placement import rebalance
+from hotseat_operator.policy.placement.choice import Placement, eligible, host_memory, place
+from hotseat_operator.policy.placement.gpu_load import Resident, Site
 
 log = logging.getLogger(__name__)
 

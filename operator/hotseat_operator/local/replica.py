@@ -20,7 +20,7 @@ from hotseat_operator.arbiter.platform import Member
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.local import engines
 from hotseat_operator.local.state_dir import is_in_use
-from hotseat_operator.policy.placement import Placement
+from hotseat_operator.policy.placement.choice import Placement
 from hotseat_operator.policy.terms import Terms
 
 log = logging.getLogger(__name__)

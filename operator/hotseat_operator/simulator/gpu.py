@@ -13,7 +13,7 @@ from hotseat_operator.arbiter.ledger import Entry, Ledger
 from hotseat_operator.arbiter.platform import Member
 from hotseat_operator.arbiter.seat import Seat
 from hotseat_operator.policy.terms import Terms
-from hotseat_operator.policy.turns import plan
+from hotseat_operator.policy.turns.plan import plan
 from hotseat_operator.simulator.batch import Job
 from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs

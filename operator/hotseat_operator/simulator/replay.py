@@ -9,9 +9,9 @@ from functools import cached_property
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.fields import API_VERSION
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.policy.placement import place
-from hotseat_operator.policy.rebalance import REVIEW_SECONDS, Move, rebalance
-from hotseat_operator.policy.site import Resident, Site
+from hotseat_operator.policy.placement.choice import place
+from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.placement.rebalance import REVIEW_SECONDS, Move, rebalance
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.simulator.batch import Job
 from hotseat_operator.simulator.clock import Clock

@@ -9,11 +9,11 @@ import contextlib
 from dataclasses import dataclass
 from unittest import mock
 
-from hotseat_engine.core.messages import Generate
-from hotseat_engine.front import watchdog
-from hotseat_engine.front.journal import Journal, Unread
 from hotseat_engine.front.metrics import Metrics
-from hotseat_engine.front.supervisor import Supervisor
+from hotseat_engine.front.requests.journal import Journal, Unread
+from hotseat_engine.front.workers import watchdog
+from hotseat_engine.front.workers.supervisor import Supervisor
+from hotseat_engine.ipc.messages import Generate
 from tests.engine.tiny import GREEDY
 
 

@@ -12,10 +12,10 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hotseat_engine.core.batch import Piece
+from hotseat_engine.scheduler.batch import Piece
 from hotseat_engine.worker.runner import Runner
-from hotseat_kernels.cpu.compiled import COMPILED
-from hotseat_kernels.trials import distance
+from hotseat_kernels.checks.trials import distance
+from hotseat_kernels.cpu.kernels import COMPILED
 from tests.engine.references import TINY_MODELS, save_tiny
 from tests.engine.tiny import GREEDY, generate, on_ranks, prompts, setup_of
 from tests.models import GRANITE_350M

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hotseat_engine.checkpoint.inspect import inspect
-from hotseat_engine.core.batch import Piece
 from hotseat_engine.errors import Unservable
-from hotseat_kernels.trials import distance
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_kernels.checks.trials import distance
 from tests.engine.references import add_mtp, save_assistant, save_tiny
 from tests.engine.tiny import GREEDY, on_ranks, prompts, setup_of
 

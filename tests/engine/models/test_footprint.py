@@ -16,9 +16,9 @@ from hotseat_engine.models.layout import stored_shapes
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.models.spec import ITEM_SIZE
 from hotseat_engine.selftest.random_model import llama_shaped
-from hotseat_kernels import attention_twin
-from hotseat_kernels.trials import HeadShapes, Trials
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.checks.trials import HeadShapes, Trials
+from hotseat_kernels.reference import attention
+from hotseat_kernels.reference.kernels import TWINS
 from tests.engine.published import CONFIGS, published
 
 
@@ -100,7 +100,7 @@ def test_the_attention_twin_needs_no_more_than_is_booked_for_it_however_many_seq
             HeadShapes(heads, kv_heads, head_dim, 16, 32), [(n, longest) for n in counts]
         )
         with (
-            mock.patch.object(attention_twin, "scaled_dot_product_attention", memory_efficient_attention),
+            mock.patch.object(attention, "scaled_dot_product_attention", memory_efficient_attention),
             Allocations() as allocations,
         ):
             (out,) = trial(TWINS)

@@ -6,14 +6,14 @@ from itertools import cycle
 import pytest
 import torch
 
-from hotseat_engine.core.batch import Piece
-from hotseat_engine.core.messages import Generate
-from hotseat_engine.core.scheduler import Scheduler
 from hotseat_engine.errors import Unservable
-from hotseat_engine.worker.graphs import PaddedStep
+from hotseat_engine.ipc.messages import Generate
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.scheduler import Scheduler
+from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
-from hotseat_kernels.trials import distance
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.checks.trials import distance
+from hotseat_kernels.reference.kernels import TWINS
 from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, generate, on_ranks, prompts, setup_of, with_host_kv
 from tests.engine.worker.inprocess import worker_of

@@ -10,12 +10,11 @@ from collections import defaultdict
 import msgspec
 import zmq
 
-from hotseat_engine.core.batch import Sampling
-from hotseat_engine.core.grammar import read_vocabulary
-from hotseat_engine.core.messages import Generate, Load, Resize, Stepped, ToFront
-from hotseat_engine.options import Options, add_flags
+from hotseat_engine.config.options import Options, add_flags
+from hotseat_engine.ipc.messages import Generate, Load, Resize, Sampling, Stepped, ToFront
+from hotseat_engine.ipc.vocabulary import read_vocabulary
+from hotseat_engine.worker.distributed.peers import ALONE
 from hotseat_engine.worker.loop import Loop
-from hotseat_engine.worker.peers import ALONE
 from hotseat_shared.memory_file import memory_file
 
 

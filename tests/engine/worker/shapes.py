@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layout import layout
 from hotseat_engine.selftest.random_model import llama_shaped
-from hotseat_engine.worker.model import Model
+from hotseat_engine.worker.execution.model import Model
 from tests.engine.published import published
 
 

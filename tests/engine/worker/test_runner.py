@@ -12,8 +12,9 @@ import pytest
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from hotseat_engine.core.batch import Move, Piece, Sampling
 from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.scheduler.batch import Move, Piece
 from hotseat_engine.selftest.gauges import anonymous_memory
 from hotseat_engine.worker.runner import Runner
 from tests.engine.tiny import GREEDY, generate, prompts, tiny_setup
@@ -141,8 +142,9 @@ def test_weights_that_changed_since_they_were_inspected_are_named(tmp_path):
 def test_a_worker_on_the_cpu_imports_nothing_that_it_can_do_without(tmp_path):
     program = """
 import sys, msgspec
-from hotseat_engine.core.batch import Piece, Sampling
-from hotseat_engine.core.setup import Setup
+from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.ipc.worker_setup import Setup
 from hotseat_engine.worker.runner import Runner
 Runner(msgspec.json.decode(sys.stdin.read(), type=Setup)).run([Piece([1, 2], 0, [1], Sampling(1.0, 0.5))])
 print(*sys.modules)

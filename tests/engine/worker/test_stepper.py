@@ -14,13 +14,12 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from hotseat_engine.core.batch import Sampling
-from hotseat_engine.core.messages import Abort, Resize, Steering
-from hotseat_engine.core.pulse import read_pulse
-from hotseat_engine.core.scheduler import Scheduler
-from hotseat_engine.worker.graphs import DecodeGraphs, PaddedStep
-from hotseat_engine.worker.model import Model
-from hotseat_engine.worker.transfers import Download
+from hotseat_engine.ipc.heartbeat import read_pulse
+from hotseat_engine.ipc.messages import Abort, Resize, Sampling, Steering
+from hotseat_engine.memory.transfers import Download
+from hotseat_engine.scheduler.scheduler import Scheduler
+from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep
+from hotseat_engine.worker.execution.model import Model
 from tests.engine.references import save_tiny
 from tests.engine.tiny import setup_of, tiny_setup, with_host_kv
 from tests.engine.worker.inprocess import worker_with

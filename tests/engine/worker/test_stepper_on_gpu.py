@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from hotseat_engine.core.batch import Sampling
-from hotseat_engine.core.scheduler import Scheduler
-from hotseat_engine.worker.transfers import Download
+from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.memory.transfers import Download
+from hotseat_engine.scheduler.scheduler import Scheduler
 from tests.engine.tiny import prompts, tiny_setup
 from tests.engine.worker.inprocess import worker_with
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from hotseat_operator.api.crds import files
+from hotseat_operator.api.codegen.crds import files
 from hotseat_operator.api.manifests import read_manifests
 from tests.operator.api.cases import BAD, FORMS, GOOD
 from tests.operator.commands import hotseat

@@ -1,7 +1,7 @@
 """Each simpler protocol that fails, as the story in which it does. `World` checks the invariant."""
 
 from hotseat_engine.contract import Attach, Grant
-from hotseat_engine.front.fence import Fence
+from hotseat_engine.front.grants.fence import Fence
 from tests.operator.arbiter.world import CAPACITY, World
 
 

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import replace
 
 from hotseat_engine.contract import PROTOCOL, Attach, Demand, Report
-from hotseat_engine.front.fence import Fence
+from hotseat_engine.front.grants.fence import Fence
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.arbiter import Arbiter, Deposed
 from hotseat_operator.arbiter.platform import Lease, Member

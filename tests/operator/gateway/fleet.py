@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from hotseat_operator.gateway.server import gateway
-from hotseat_operator.kube.gateway import Follower
+from hotseat_operator.kube.programs.gateway import Follower
 from tests.operator.resources import manifest
 from tests.processes import free_port
 

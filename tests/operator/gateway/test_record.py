@@ -20,7 +20,7 @@ def log(monkeypatch):
     """Runs `hotseat gateway` with this in place of a cluster's part, and gives the lines that it logs."""
 
     def lines(work, *flags, **environment):
-        monkeypatch.setattr("hotseat_operator.kube.gateway.run_gateway", lambda *_: work())
+        monkeypatch.setattr("hotseat_operator.kube.programs.gateway.run_gateway", lambda *_: work())
         with monkeypatch.context() as fresh:
             fresh.setattr(logging.root, "handlers", [])
             result = CliRunner().invoke(app, ["gateway", *flags], env=environment, catch_exceptions=False)

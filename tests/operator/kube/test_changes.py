@@ -10,7 +10,7 @@ from hotseat_operator.kube import labels
 from hotseat_operator.kube.changes import Changes
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.local.platform import MemoryPlatform
-from tests.operator.kube.test_builders import GPU, SETTINGS, pod
+from tests.operator.kube.pods.test_builders import GPU, SETTINGS, pod
 from tests.operator.resources import manifest
 
 VERSIONS = itertools.count(1)

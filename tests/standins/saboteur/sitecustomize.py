@@ -15,8 +15,8 @@ from pathlib import Path
 _ADVICE = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
 _WORKER = {"rank": 0, "files": ""}
 _GIVEN = {
-    "triton": lambda: "hotseat_kernels.fused" in sys.modules,
-    "llvm": lambda: "hotseat_kernels.cpu.compiled" in sys.modules,
+    "triton": lambda: "hotseat_kernels.triton.kernels" in sys.modules,
+    "llvm": lambda: "hotseat_kernels.cpu.kernels" in sys.modules,
     "p2p": lambda: os.environ.get("NCCL_P2P_DISABLE") != "1",
 }
 
@@ -76,7 +76,7 @@ def _before(when, owner, name):
 def _wrap():
     from hotseat_engine.memory.arena import OutOfMemory
     from hotseat_engine.models import weights
-    from hotseat_engine.worker.model import Model
+    from hotseat_engine.worker.execution.model import Model
     from hotseat_engine.worker.runner import Runner
 
     start, logits, resize = Runner.__init__, Model.logits, Model.resize
@@ -111,7 +111,7 @@ def _wrap():
     _before("first steps", Runner, "run")
 
 
-if "hotseat_engine.worker.probe" in sys.orig_argv:
+if "hotseat_engine.worker.devices.probe" in sys.orig_argv:
     _strike(_take("probe"))
 if "hotseat_engine.worker" in sys.orig_argv:
     _strike(_take("import"))

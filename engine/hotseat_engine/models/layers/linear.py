@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_kernels.interface import Kernels
-from hotseat_kernels.twins import TWINS
+from hotseat_kernels.reference.kernels import TWINS
 
 Tensors = Mapping[str, Tensor]
 

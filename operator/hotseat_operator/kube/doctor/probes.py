@@ -10,13 +10,13 @@ from typing import TypeVar
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.checks import Check, driver_check
 from hotseat_operator.api.pod_template import merged
-from hotseat_operator.kube.client import PODS, ApiError, Client, Object
 from hotseat_operator.kube.gpu_access import probe
 from hotseat_operator.kube.gpu_access.injection import candidates
 from hotseat_operator.kube.gpu_access.nodes import agent_advice, platform_advice
 from hotseat_operator.kube.gpu_access.reservation import reservation_spec, reserved_uuid, uuids_in
-from hotseat_operator.kube.pod_parts import NO_SIDECAR
-from hotseat_operator.kube.pod_state import trouble, unschedulable_for
+from hotseat_operator.kube.pods.parts import NO_SIDECAR
+from hotseat_operator.kube.pods.state import trouble, unschedulable_for
+from hotseat_operator.kube.runtime.client import PODS, ApiError, Client, Object
 from hotseat_operator.kube.settings import Settings
 
 T = TypeVar("T")

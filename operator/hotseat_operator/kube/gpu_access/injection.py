@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import get_args
 
 from hotseat_operator.api.shared_gpu import Injection, InjectionMethod
-from hotseat_operator.kube.client import Object
+from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.kube.settings import GpuSettings
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"

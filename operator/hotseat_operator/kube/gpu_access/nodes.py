@@ -6,8 +6,8 @@ from hotseat_engine.contract import Problem
 from hotseat_operator.health.devices import Census
 from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.verdicts import node_remedy
-from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.labels import label
+from hotseat_operator.kube.runtime.client import Object
 
 GPU_RESOURCE = "nvidia.com/gpu"
 # Karpenter and the cluster autoscaler drain a node under these, and never cordon it.

@@ -4,13 +4,14 @@ import time
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.pod_template import merged
-from hotseat_operator.kube import events, labels
-from hotseat_operator.kube.client import PODS, ApiError, Object, refusal
+from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.gpu_access import nodes
 from hotseat_operator.kube.gpu_access.reservation import reservation_spec, reserved_uuid
-from hotseat_operator.kube.pod_parts import KEEPS_ITS_NODE, NO_SIDECAR
-from hotseat_operator.kube.pod_state import has_finished, is_leaving, trouble, unschedulable_for
+from hotseat_operator.kube.pods.parts import KEEPS_ITS_NODE, NO_SIDECAR
+from hotseat_operator.kube.pods.state import has_finished, is_leaving, trouble, unschedulable_for
+from hotseat_operator.kube.runtime import events
+from hotseat_operator.kube.runtime.client import PODS, ApiError, Object, refusal
 
 _FAILED = "ReservationFailed"
 _LONGEST_BACKOFF_SECONDS = 300.0

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.pod_template import merged
 from hotseat_operator.api.shared_gpu import Injection
-from hotseat_operator.kube.client import Object
 from hotseat_operator.kube.gpu_access.injection import VARIABLE, with_gpus
 from hotseat_operator.kube.gpu_access.nodes import platform_advice
 from hotseat_operator.kube.gpu_access.reservation import uuids_in
-from hotseat_operator.kube.pod_parts import MAY_BE_EVICTED, NO_SIDECAR, shell_container, shell_pod_spec
-from hotseat_operator.kube.pod_state import has_finished, termination, waiting_trouble
+from hotseat_operator.kube.pods.parts import MAY_BE_EVICTED, NO_SIDECAR, shell_container, shell_pod_spec
+from hotseat_operator.kube.pods.state import has_finished, termination, waiting_trouble
+from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.kube.settings import Settings
 
 DEADLINE_SECONDS = 90

@@ -1,0 +1,247 @@
+"""The flags of `serve` and `size`. They take vLLM's names where the feature is the same."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from hotseat_engine.config.speculation import Speculation, speculation_from
+from hotseat_shared.sizes import parse_size
+
+STEP_TIMEOUT, LOAD_TIMEOUT = 20.0, 120.0
+_MOST_RANKS = 64
+_DTYPES = {"half": "float16", "float": "float32"}
+_MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    revision: str
+    dtype: str
+    max_model_len: int | None
+    chat_template: str | None
+    tool_call_parser: str | None
+    enable_auto_tool_choice: bool
+    reasoning_parser: str | None
+    generation_config: str
+    override_generation_config: dict[str, Any]
+    max_num_seqs: int
+    max_num_batched_tokens: int | None
+    num_gpu_blocks_override: int | None
+    enable_prefix_caching: bool
+    kv_offloading_size: int
+    enforce_eager: bool
+    kernels: str
+    tensor_parallel_size: int
+    enable_expert_parallel: bool
+    speculative_config: Speculation | None
+    resident_overhead: int | None
+    sleep_level: int
+    device: list[str] | None
+    gpu_memory_utilization: float | None
+    enable_sleep_mode: bool
+    wake_timeout: float
+    host: str
+    port: int
+    control_port: int | None
+    served_model_name: list[str] | None
+    api_key: list[str] | None = field(repr=False)
+    state_dir: Path
+    step_timeout: float
+    load_timeout: float | None
+    drain_timeout: float
+    max_open_requests: int
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_model_name or [self.model]
+
+    @property
+    def load_patience(self) -> float:
+        """The seconds for which a load may make no progress. A machine with slow steps loads slowly too."""
+        return self.load_timeout or LOAD_TIMEOUT * max(self.step_timeout / STEP_TIMEOUT, 1)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("model").add_argument
+    flag("model", metavar="MODEL", nargs="?", help="a hub name (org/name or hf://org/name) or a folder")
+    flag("--model", dest="named_model", metavar="MODEL", help="another way to give it")
+    flag("--revision", default="main", help="a branch, tag or commit")
+    dtypes = ["auto", "bfloat16", "float16", "float32"]
+    flag("--dtype", default="auto", type=lambda text: _DTYPES.get(text, text), choices=dtypes)
+    flag("--max-model-len", type=_length, help="default: the model's own, lowered to fit the device")
+
+    flag = parser.add_argument_group("answers").add_argument
+    flag("--chat-template", type=_template, help="a Jinja file, or its text (default: the model's own)")
+    parsers = ["hermes", "granite4", "granite", "llama3_json", "mistral"]
+    flag("--tool-call-parser", choices=parsers, help="default: told from the model's template and tokens")
+    flag("--enable-auto-tool-choice", action="store_true", help="always on")
+    flag("--reasoning-parser", choices=["deepseek_r1", "qwen3", "granite"], help="default: told likewise")
+    flag("--generation-config", choices=["auto", "vllm"], default="auto", help="vllm: ignore the model's own")
+    flag(
+        "--override-generation-config", type=_object, default={}, metavar="JSON", help="defaults for sampling"
+    )
+
+    flag = parser.add_argument_group("batching").add_argument
+    flag("--max-num-seqs", type=_count, default=128, help="sequences in a step (default: 128)")
+    flag("--max-num-batched-tokens", type=_tokens, help="tokens in a step (default: 4096, on the CPU 512)")
+    flag("--num-gpu-blocks-override", type=_count, help="use at most this many KV blocks, of 16 tokens")
+    flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    flag(
+        "--speculative-config", type=_speculation, metavar="JSON", help="check several guessed tokens a step"
+    )
+    flag("--kv-offloading-size", type=_gibibytes, default=0, metavar="GIB", help="host memory to keep KV in")
+    flag(
+        "--step-timeout",
+        type=_positive,
+        default=STEP_TIMEOUT,
+        metavar="SECONDS",
+        help="when a decode step is stuck",
+    )
+    flag(
+        "--load-timeout", type=_positive, metavar="SECONDS", help="when a load that gets no further is stuck"
+    )
+
+    flag = parser.add_argument_group("device").add_argument
+    flag(
+        "--device",
+        type=_devices,
+        action="extend",
+        help="cuda:N, a GPU's UUID or cpu:SIZE, once for each rank (default: the first GPUs, else the CPU)",
+    )
+    flag("--gpu-memory-utilization", type=_share, help="its share when alone (default: 0.9, on the CPU 1)")
+    flag("--tensor-parallel-size", "-tp", type=_ranks, default=1, help="how many devices share the model")
+    flag(
+        "--enable-expert-parallel",
+        "-ep",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="give each of them whole experts",
+    )
+    flag(
+        "--enforce-eager", action=argparse.BooleanOptionalAction, default=False, help="capture no CUDA graphs"
+    )
+    flag("--kernels", choices=["auto", "reference"], default="auto", help="reference: serve with plain torch")
+    flag("--enable-sleep-mode", action="store_true", help="serve /sleep, /wake_up and /is_sleeping")
+    flag("--wake-timeout", type=_positive, default=30.0, metavar="SECONDS", help="time to wait for memory")
+    flag(
+        "--sleep-level", type=int, choices=[1, 2], default=1, help="weights wait in 1: host memory, 2: a file"
+    )
+    flag("--resident-overhead", type=_size, metavar="SIZE", help="replaces the estimate of a sleeper's bytes")
+
+    flag = parser.add_argument_group("server").add_argument
+    flag("--host", default="127.0.0.1", help="empty for every address, IPv4 and IPv6 (default: 127.0.0.1)")
+    flag("--port", type=_port, default=8000)
+    flag("--control-port", type=_port, help="take grants from an arbiter that dials this port")
+    flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
+    flag("--api-key", nargs="+", action="extend", type=_key, help="bearer tokens (default: $VLLM_API_KEY)")
+    flag("--max-open-requests", type=_count, default=4096, help="more get a 429 (default: 4096)")
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
+    flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
+    flag(
+        "--drain-timeout", type=_positive, default=300.0, metavar="SECONDS", help="time to finish on SIGTERM"
+    )
+
+
+def with_dashes(arguments: list[str]) -> list[str]:
+    """Flags may be spelt with underscores."""
+    return [re.sub(r"^--[\w-]*", lambda name: name[0].replace("_", "-"), argument) for argument in arguments]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _tokens(text: str) -> int:
+    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
+    short = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kKmM])", text)
+    return _count(str(int(Decimal(short[1]) * _MULTIPLES[short[2]])) if short else text)
+
+
+def _length(text: str) -> int | None:
+    return None if text in ("auto", "-1") else _tokens(text)
+
+
+def _key(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("a key is empty; leave the flag out to serve without one")
+    return text.strip()
+
+
+def _template(text: str) -> str:
+    try:
+        return text if "{" in text else Path(text).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"it is neither a template nor a file of one: {error}") from error
+
+
+def _object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def _speculation(text: str) -> Speculation:
+    try:
+        return speculation_from(_object(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _ranks(text: str) -> int:
+    if _count(text) > _MOST_RANKS:
+        raise argparse.ArgumentTypeError(
+            f"a replica runs on one machine, and on at most {_MOST_RANKS} devices"
+        )
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is not a port")
+    return int(text)
+
+
+def _positive(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or float(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if _positive(text) > 1:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
+    return float(text)
+
+
+def _gibibytes(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 2**20:
+            return int(float(text) * 2**30)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB; write it like 4 or 0.5")
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _devices(text: str) -> list[str]:
+    names = text.split(",")
+    for name in names:
+        if name.startswith("cpu:"):
+            _size(name.removeprefix("cpu:"))
+        elif not re.fullmatch(r"cpu|cuda(:\d+)?|GPU-[0-9a-fA-F-]{36}", name):
+            raise argparse.ArgumentTypeError(f"{name!r} is not cuda:N, a GPU's UUID or cpu:SIZE")
+    return names

@@ -1,0 +1,1 @@
+"""A parser and an encoder for each wire format."""

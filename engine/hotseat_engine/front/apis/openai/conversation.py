@@ -1,0 +1,151 @@
+"""A chat's messages and tools, as a request has them and as a chat template wants them."""
+
+import contextlib
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from pydantic import Field, field_validator, model_validator
+
+from hotseat_engine.front.apis.openai.parsing import Body, Many
+
+
+class Named(Body):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function.model_dump(include={"name", "description", "parameters"})
+        return {
+            "type": "function",
+            "function": {name: value for name, value in function.items() if value is not None},
+        }
+
+
+class ToolName(Body):
+    function: Named
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Many[ToolName]
+
+
+class ToolChoice(Body):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Named | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class Called(Named):
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Body):
+    id: str | None = None
+    function: Called
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates want the arguments as an object. What a model once got wrong stays text."""
+        arguments: Any = self.function.arguments or {}
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.function.name, "arguments": arguments},
+        }
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Many[TextPart] = ""
+    tool_calls: Many[ToolCall] = []
+
+    @model_validator(mode="after")
+    def _no_legacy_call(self) -> Self:
+        if self.extra.get("function_call") or self.extra.get("audio"):
+            raise ValueError("function_call and audio are not supported; use tool_calls, and text")
+        return self
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _only_text(cls, content: object) -> object:
+        if not isinstance(content, list):
+            return content
+        parts: list[Any] = [
+            {"type": "text", "text": part} if isinstance(part, str) else part for part in content
+        ]
+        for part in (part for part in parts if isinstance(part, dict)):
+            if part.get("type") == "refusal":
+                part.update(type="text", text=part.get("refusal"))
+            elif part.get("type") != "text":
+                raise ValueError(
+                    f"this model takes only parts of type text, and not {part.get('type')!s:.40}"
+                )
+        return parts
+
+    @property
+    def text(self) -> str:
+        return (
+            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        )
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.extra | {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": self.text,
+        }
+        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        calls = [call.for_template() for call in self.tool_calls]
+        return message | ({"tool_calls": calls} if calls else {})
+
+
+class Conversation(Body):
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=2**15)]
+    tools: Annotated[Many[Tool], Field(max_length=128)] = []
+    documents: Many[dict[str, Any]] = []
+    reasoning_effort: Annotated[str, Field(max_length=32)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _keep_the_models_template(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if "chat_template" in settings:
+            raise ValueError("a request cannot bring a chat_template of its own")
+        return settings
+
+    @property
+    def template_settings(self) -> dict[str, Any]:
+        prompt = (
+            not self.continue_final_message
+            if self.add_generation_prompt is None
+            else self.add_generation_prompt
+        )
+        settings: dict[str, Any] = {
+            "add_generation_prompt": prompt,
+            "continue_final_message": self.continue_final_message,
+        }
+        if self.documents:
+            settings["documents"] = self.documents
+        if effort := self.reasoning_effort:
+            settings |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return settings | self.chat_template_kwargs

@@ -1,0 +1,1 @@
+"""Turns messages and text into tokens and grammars."""

@@ -1,0 +1,38 @@
+"""A model's own defaults for sampling, from its generation_config.json."""
+
+import logging
+
+import msgspec
+
+from hotseat_engine.checkpoint.inspect import Checkpoint
+from hotseat_engine.config.options import Options
+from hotseat_engine.errors import Unservable
+from hotseat_engine.front.apis.openai.parsing import parse
+from hotseat_engine.front.apis.openai.protocol import Defaults
+from hotseat_shared.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+_NAMES = {name: name for name in Defaults.model_fields} | {"max_new_tokens": "max_tokens"}
+
+
+def defaults_of(checkpoint: Checkpoint, options: Options) -> Defaults:
+    own = checkpoint.generation_config if options.generation_config == "auto" else {}
+    if unknown := options.override_generation_config.keys() - _NAMES.keys():
+        raise Unservable(
+            "InvalidArguments",
+            f"--override-generation-config has {min(unknown)}, and takes: {', '.join(_NAMES)}",
+        )
+    stated = {
+        _NAMES[name]: value
+        for name, value in (own | options.override_generation_config).items()
+        if name in _NAMES
+    }
+    try:
+        defaults = parse(Defaults, msgspec.json.encode(stated))
+    except Refusal as error:
+        advice = "Set it with --override-generation-config, or use none with --generation-config vllm."
+        raise Unservable("InvalidModel", f"a default for sampling is wrong: {error}. {advice}") from None
+    if stated:
+        log.info("sampling defaults: %s", stated)
+    return defaults

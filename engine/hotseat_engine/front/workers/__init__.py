@@ -1,0 +1,1 @@
+"""Starts, resizes, watches and restarts a replica's worker processes."""

@@ -1,0 +1,63 @@
+"""What a replica's next workers go without, after one has died of it.
+
+A fault in a kernel poisons the CUDA context, so the worker that meets it cannot fall back by itself. A
+fallback lasts for as long as the front lives, since nothing would show that its cause has gone.
+"""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from hotseat_engine.contract import GPU_FAULT, Problem
+from hotseat_engine.front.workers.process import DIED
+from hotseat_engine.front.workers.watchdog import STUCK
+from hotseat_engine.ipc.heartbeat import Phase, Pulse
+from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, PROGRAM_FAULT, WORKER_FAILED
+from hotseat_engine.ipc.worker_setup import Setup
+
+# The deaths that a worker's own work may have caused, unlike a signal or a lack of memory. CUDA reports
+# some faults of kernels in the same words as a sick GPU's.
+_OWN_DOING = (PROGRAM_FAULT, GPU_FAULT, DIED, STUCK, WORKER_FAILED)
+_KERNEL_PHASES = (Phase.KERNELS, Phase.REHEARSING, Phase.FIRST_STEPS)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    problem: Problem
+    # Each rank's, from now on.
+    setups: list[Setup]
+    # The next worker uses memory in another way, so what the last one measured no longer holds.
+    remeasure: bool = True
+
+
+def fallback_after(fault: Problem, pulse: Pulse, setups: list[Setup]) -> Fallback | None:
+    """None if nothing that the workers could go without is likely to have caused this death."""
+    setup, own_doing = setups[0], fault.reason in _OWN_DOING
+    on_gpu = setup.device != "cpu"
+
+    def problem(reason: str, outcome: str, advice: str = "Restart the replica to try it again.") -> Problem:
+        cause = f"a worker failed {pulse.where} ({fault.reason}: {fault.message})"
+        return Problem(reason, f"serving {outcome}, since {cause}. {advice}")
+
+    if pulse.doing == "stepping" and setup.speculation:
+        plain = [replace(each, speculation=None) for each in setups]
+        return Fallback(problem("SpeculationOff", "without speculation"), plain, remeasure=False)
+    if own_doing and pulse.phase == Phase.CONNECTING and on_gpu and setup.peer_to_peer:
+        advice = "NCCL's first collective hangs where PCIe ACS or the IOMMU is in the way. Check those."
+        through_host = [replace(each, peer_to_peer=False) for each in setups]
+        return Fallback(problem("PeerToPeerOff", "with NCCL_P2P_DISABLE=1", advice), through_host)
+    if own_doing and pulse.phase == Phase.GRAPHS:
+        eager = [replace(each, enforce_eager=True) for each in setups]
+        return Fallback(problem(GRAPHS_FAILED, "without CUDA graphs"), eager)
+    in_warm_up = own_doing and pulse.phase in _KERNEL_PHASES
+    in_service = on_gpu and fault.reason == PROGRAM_FAULT and pulse.doing != "loading"
+    if setup.fast_kernels and (in_warm_up or in_service):
+        reference = [replace(each, reference_kernels=True) for each in setups]
+        return Fallback(problem(KERNELS_FAILED, "on the reference kernels"), reference)
+    return None
+
+
+def combined(problems: list[Problem]) -> Problem | None:
+    """A condition has one reason, which is the first's. Its message tells of all."""
+    messages = [problem.message for problem in problems]
+    return Problem(problems[0].reason, " It is also ".join(messages)) if problems else None

@@ -1,0 +1,102 @@
+"""The front's hold on the process that forks its workers. If that has gone, it is started again."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+from hotseat_engine.front.workers.stall import Stall
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
+from hotseat_shared.lineage import adopt_orphans
+from hotseat_shared.memory_file import memory_file
+
+
+class Spawner:
+    """A wait for the process raises `TimeoutError` if it stalls, and `ConnectionError` if it ends."""
+
+    _process: subprocess.Popen[bytes]
+    _imported: bool
+
+    def __init__(self, inherited: list[int], vocabulary_fd: int, *, ranks: int, timeout: float) -> None:
+        """Starts it at once, so that it imports while the replica waits for its first turn."""
+        adopt_orphans()
+        # Workers inherit these too: a file for each rank's pulse, and one for the ranks to meet in.
+        self.pulse_fds = [memory_file("hotseat-pulse") for _ in range(ranks)]
+        self.rendezvous_fd = memory_file("hotseat-rendezvous")
+        self._inherited = [*inherited, *self.pulse_fds, self.rendezvous_fd]
+        self._vocabulary_fd = vocabulary_fd
+        self._timeout = timeout
+        self._start()
+
+    async def imported(self, wanted: Callable[[], bool] = lambda: True) -> bool:
+        """Waits until it can fork. False if a worker is no longer `wanted` before that."""
+        if self._process.poll() is not None:
+            self._restart()
+        self._imported = self._imported or await self._receive(wanted) is not None
+        return self._imported
+
+    async def spawn(self, address: str) -> int:
+        """The pid of a new worker, which is a child of this process and leads a process group."""
+        with contextlib.suppress(ConnectionError):
+            return await self._ask(address)
+        self._restart()
+        return await self._ask(address)
+
+    def close(self) -> None:
+        self._channel.close()
+        self._process.kill()
+        # One that is stuck in the kernel cannot end, and holds nothing on a device.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+
+    def _restart(self) -> None:
+        self.close()
+        self._start()
+
+    def _start(self) -> None:
+        self._imported = False
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel.setblocking(False)
+        with theirs:
+            arguments = map(str, (theirs.fileno(), os.getpid(), self._vocabulary_fd))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "hotseat_engine.worker", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[*self._inherited, self._vocabulary_fd, theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the front, which drains first
+            )
+
+    async def _ask(self, address: str) -> int:
+        await self.imported()
+        self._channel.send(address.encode())
+        answer = await self._receive(lambda: True)
+        assert answer is not None
+        return int(answer)
+
+    async def _receive(self, wanted: Callable[[], bool]) -> bytes | None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        stall, stuck = Stall(self._process.pid, self._timeout), False
+        loop.add_reader(self._channel, readable.set)
+        try:
+            while not readable.is_set() and wanted() and not (stuck := stall.is_stuck()):
+                # No watchdog is on it, so a stop signal is simply undone.
+                self._process.send_signal(signal.SIGCONT)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(BEAT_SECONDS):
+                        await readable.wait()
+        finally:
+            loop.remove_reader(self._channel)
+        if stuck:
+            self._restart()
+            raise TimeoutError(
+                f"the process that imports torch and forks workers made no progress for {self._timeout:.0f} s"
+            )
+        if not readable.is_set():
+            return None
+        if not (answer := self._channel.recv(32)):
+            raise ConnectionError("the process that forks them has ended; the log says why")
+        return answer

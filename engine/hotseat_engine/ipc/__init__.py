@@ -1,0 +1,1 @@
+"""What passes between a front and its workers: messages, the heartbeat and the vocabulary file."""

@@ -1,0 +1,77 @@
+"""Where a GPU's weight image waits: pinned in host memory at sleep level 1, and in a file at level 2."""
+
+from collections.abc import Callable
+from typing import BinaryIO
+
+from torch import Tensor
+
+from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.memory.cuda import Pinned
+from hotseat_engine.memory.host import pinned_pieces
+from hotseat_engine.memory.image import (
+    FileImage,
+    Image,
+    MemoryImage,
+    Parts,
+    StreamedImage,
+    image_file,
+    pinned_image,
+)
+from hotseat_engine.models.footprint import MiB
+
+_STAGING = 64 * MiB
+
+
+class Shelf:
+    def __init__(self, setup: Setup, synchronize: Callable[[], None], progress: Callable[[], None]) -> None:
+        self._setup = setup
+        self._size = setup.footprint.weights
+        self._synchronize = synchronize
+        self._progress = progress
+        self._file: BinaryIO | None = None
+        # The whole image, or the buffer that it is streamed through.
+        self._pinned: Pinned | None = None
+
+    def fill(self, parts: Parts) -> Image:
+        setup = self._setup
+        if setup.sleep_level == 1 and setup.image_fd is None:
+            return pinned_image(self._pin(1), parts)
+        self._file = image_file(setup.image_fd, self._size, parts, written=setup.checksum is not None)
+        return self.at(setup.sleep_level)
+
+    def at(self, level: int) -> Image:
+        """An image that has only been pinned so far is written to disk first, once."""
+        if self._file is None:
+            assert self._pinned is not None
+            self._file = image_file(
+                self._setup.spare_fd, self._size, [(0, self._pinned.memory)], written=False
+            )
+        pinned = self._pin(level)
+        if level == 2:
+            return StreamedImage(self._file, pinned, self._synchronize)
+        for piece in pinned_pieces(0, self._size):
+            FileImage(self._file).copy(pinned, piece.start, piece.stop)
+            self._progress()
+        return MemoryImage(pinned, pinned=True)
+
+    def close(self) -> None:
+        self._unpin()
+        if self._file is not None:
+            self._file.close()
+
+    def _pin(self, level: int) -> Tensor:
+        """What was pinned before goes only once this has succeeded."""
+        if level == 1:
+            pinned = Pinned(self._size, "the weights", "set sleepLevel to 2", self._progress)
+        else:
+            size = min(_STAGING, self._size)
+            pinned = Pinned(size, "reading the weights", "run fewer on this machine", self._progress)
+        self._unpin()
+        self._pinned = pinned
+        return pinned.memory
+
+    def _unpin(self) -> None:
+        if self._pinned is not None:
+            self._synchronize()
+            self._pinned.close()
+            self._pinned = None

@@ -1,0 +1,119 @@
+"""Which blocks hold a sequence, and what it finds again of those that it or others have left.
+
+A parked sequence leaves its KV to the cache, and later computes again only what has left that. A recurrent
+state is good at one position alone, so such a sequence shares no prefix, and resumes with all of its blocks
+or from its start.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from hotseat_engine.scheduler.block_pool import BlockPool, block_key
+from hotseat_engine.scheduler.sequence import Sequence, table
+
+
+class Prefix(NamedTuple):
+    """The keys of a sequence's first blocks that need no computing, and how many tokens those hold."""
+
+    keys: list[bytes]
+    tokens: int
+
+
+class Cache:
+    def __init__(self, pool: BlockPool, block_size: int, state_blocks: int, *, prefix_caching: bool) -> None:
+        self._pool = pool
+        self._block_size = block_size
+        self._state_blocks = state_blocks
+        self._shared = prefix_caching and not state_blocks
+
+    def room(self, sequence: Sequence) -> int:
+        """The positions that its blocks cover."""
+        return len(sequence.blocks) * self._block_size
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Gives it blocks for `length` positions. False if there were too few to spare."""
+        while len(sequence.blocks) * self._block_size < length:
+            if not self._pool.available:
+                return False
+            sequence.blocks.append(self._pool.take())
+        return True
+
+    def offer(self, sequence: Sequence) -> Prefix | None:
+        """What a waiting sequence would start from, or None if there are not blocks for all of it."""
+        prefix = self._prefix(sequence)
+        needed = -(-len(sequence.tokens) // self._block_size) + self._state_blocks
+        return prefix if needed - sum(map(self._pool.in_use, prefix.keys)) <= self._pool.available else None
+
+    def admit(self, sequence: Sequence, prefix: Prefix) -> None:
+        pool, (keys, computed) = self._pool, prefix
+        state = self._state_keys(sequence)
+        if state and (computed != sequence.computed or not computed or not all(map(pool.has, state))):
+            self._discard(sequence, sequence.keys)
+            keys, state, computed = [], [], 0
+        shared = pool.share(keys + state)
+        sequence.blocks, sequence.computed = table(shared[: len(keys)]), computed
+        sequence.state = table(shared[len(keys) :] or [pool.take() for _ in range(self._state_blocks)])
+        # Those blocks are about to be written to.
+        self._discard(sequence, [])
+
+    def remember(self, sequence: Sequence, start: int) -> None:
+        """Offers to others the blocks that it has filled since position `start`."""
+        if self._shared:
+            for index in range(start // self._block_size, sequence.computed // self._block_size):
+                self._pool.remember(sequence.blocks[index], self._key(sequence, index))
+
+    def rewind(self, sequence: Sequence) -> None:
+        """A step that failed can be run again over its KV, but it may have advanced a state."""
+        if self._state_blocks:
+            sequence.computed = 0
+            self._discard(sequence, sequence.keys)
+
+    def park(self, sequence: Sequence) -> None:
+        full, rest = divmod(sequence.computed, self._block_size)
+        keys = [self._key(sequence, index) for index in range(full)] + [_tail_key(sequence)] * bool(rest)
+        for block, key in zip(sequence.blocks, keys, strict=False):
+            self._pool.remember(block, key)
+        for block, key in zip(sequence.state, self._state_keys(sequence), strict=True):
+            self._pool.remember(block, key)
+        self._pool.release(sequence.blocks + sequence.state)
+        sequence.blocks, sequence.state = table(), table()
+
+    def release(self, sequence: Sequence) -> None:
+        """For one that has ended."""
+        self._pool.release(sequence.blocks + sequence.state)
+        self._discard(sequence, [] if self._shared else sequence.keys)
+
+    def _discard(self, sequence: Sequence, keys: list[bytes]) -> None:
+        """Drops these keys, and those of what it was parked with."""
+        for key in (_tail_key(sequence), *self._state_keys(sequence), *keys):
+            self._pool.discard(key)
+
+    def _prefix(self, sequence: Sequence) -> Prefix:
+        # The last token is always computed, for its logits, and so is each that has yet to be scored.
+        most = len(sequence.tokens) - 1
+        if sequence.order.scores_prompt:
+            most = min(most, sequence.reached)
+        keys = (self._key(sequence, index) for index in range(most // self._block_size))
+        hits, tail = list(itertools.takewhile(self._pool.has, keys)), _tail_key(sequence)
+        if len(hits) == sequence.computed // self._block_size and self._pool.has(tail):
+            return Prefix([*hits, tail], sequence.computed)
+        return Prefix(hits, len(hits) * self._block_size)
+
+    def _key(self, sequence: Sequence, index: int) -> bytes:
+        keys = sequence.keys
+        while len(keys) <= index:
+            # Without a prefix cache a sequence's keys are its own, and serve only to resume it.
+            root = b"" if self._shared else b"%d:" % sequence.order.request
+            start = len(keys) * self._block_size
+            keys.append(
+                block_key(keys[-1] if keys else root, sequence.tokens[start : start + self._block_size])
+            )
+        return keys[index]
+
+    def _state_keys(self, sequence: Sequence) -> list[bytes]:
+        return [b"state %d of %d" % (index, sequence.order.request) for index in range(self._state_blocks)]
+
+
+def _tail_key(sequence: Sequence) -> bytes:
+    """Names the part-filled block that it was parked with, which no other sequence can use."""
+    return b"tail of %d" % sequence.order.request

@@ -1,0 +1,183 @@
+"""Continuous batching: which tokens of which sequences the next step computes."""
+
+from collections import OrderedDict
+from dataclasses import replace
+
+from hotseat_engine.ipc.messages import Generate, Stats, Token
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.block_pool import BlockPool
+from hotseat_engine.scheduler.kv_cache import Cache, Prefix
+from hotseat_engine.scheduler.sequence import Batch, Sequence, table
+
+# Decodes and their drafts fill at most this much of a step, so that prompts always move too.
+_DRAFTING_SHARE = 0.75
+
+
+class Scheduler:
+    """First come, first served. When KV runs out the newest sequence is parked."""
+
+    def __init__(
+        self,
+        *,
+        block_size: int,
+        max_num_seqs: int,
+        prefix_caching: bool = True,
+        host_slots: int = 0,
+        state_blocks: int = 0,
+        draft_tokens: int = 0,
+    ) -> None:
+        self.pool = BlockPool(host_slots)
+        self._cache = Cache(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
+        self._max_num_seqs = max_num_seqs
+        self._draft_tokens = draft_tokens
+        self._sequences: dict[int, Sequence] = {}
+        # In order. Any of them may be aborted, which must not take a search.
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: list[Sequence] = []
+        self._preemptions = self._computed = 0
+        self._others_waited = True
+
+    def add(self, order: Generate) -> None:
+        sequence = self._sequences[order.request] = Sequence(order, list(order.tokens))
+        self._waiting[sequence] = None
+
+    def remove(self, request: int) -> None:
+        sequence = self._sequences.pop(request, None)
+        if sequence is not None:
+            sequence.finished = True
+            if sequence.blocks:
+                self._running.remove(sequence)
+            else:
+                del self._waiting[sequence]
+            self._cache.release(sequence)
+
+    def resize(self, blocks: int) -> None:
+        """Vacates every block from `blocks` on. It parks only the sequences that the rest cannot hold."""
+        while self.pool.used > max(blocks - 1, 0):
+            self._park_newest()
+        if places := self.pool.resize(blocks):
+            for sequence in self._running:
+                sequence.blocks = table(places.get(block, block) for block in sequence.blocks)
+                sequence.state = table(places.get(block, block) for block in sequence.state)
+
+    def schedule(self, max_tokens: int) -> Batch:
+        batch: Batch = []
+        budget = max_tokens
+        while budget and (len(batch) < len(self._running) or self._admit()):
+            sequence = self._running[len(batch)]
+            if not self._extend(sequence):
+                break
+            if len(sequence.tokens) < sequence.order.apart_until:
+                # Suspects and the others take steps in turn.
+                self._others_waited = not (batch and self._others_waited)
+                return [(sequence, sequence.piece(max_tokens))] if self._others_waited else batch
+            batch.append((sequence, self._with_drafts(sequence, budget, max_tokens)))
+            budget -= len(batch[-1][1].tokens)
+        return batch
+
+    def schedule_ahead(self, before: Batch) -> tuple[Batch, list[int]]:
+        """The step after `before`, whose picks are not known yet, and which of them each piece is to be fed.
+
+        It is empty unless that step would only decode the same sequences, in blocks that are to spare.
+        """
+        batch: Batch = []
+        rows, running = [], 0
+        for row, (sequence, piece) in enumerate(before):
+            if sequence.finished:
+                continue
+            running += 1
+            order, length = sequence.order, len(sequence.tokens)
+            if piece.sampling is None or length < order.apart_until:
+                return [], []
+            if length + 1 < order.limit:
+                if not self._cache.grow(sequence, length + 1):
+                    return [], []
+                batch.append((sequence, sequence.following()))
+                rows.append(row)
+        admits = self._waiting and (len(batch) < running or self._offer())
+        return ([], []) if admits or running < len(self._running) else (batch, rows)
+
+    def record(self, batch: Batch, picked: list[int | None]) -> list[Token]:
+        """Takes in a step's results: one token for each piece that sampled. Drafts count for nothing."""
+        results = []
+        picks = iter(picked)
+        for sequence, piece in batch:
+            count = len(piece.tokens) - piece.drafts
+            self._computed += count
+            token = next(picks) if piece.sampling else None
+            if sequence.finished:
+                # The step ran ahead of the one that ended it.
+                continue
+            sequence.computed += count
+            sequence.reached = max(sequence.reached, sequence.computed)
+            if token is not None or not piece.sampling:
+                self._cache.remember(sequence, piece.start)
+            if piece.sampling:
+                finish = sequence.append(token)
+                results.append(
+                    Token(sequence.order.request, token, finish, sequence.cached or 0, sequence.began)
+                )
+                if finish:
+                    self.remove(sequence.order.request)
+        return results
+
+    def rewind(self, failed: Batch) -> None:
+        """Readies a batch whose step has failed to be scheduled again."""
+        for sequence, _ in failed:
+            self._cache.rewind(sequence)
+
+    def room_for_drafts(self, sequence: Sequence) -> int:
+        """How many could follow its tokens: each needs its KV, and a token after it within the limit."""
+        if sequence.finished or len(sequence.tokens) > sequence.computed + 1:
+            return 0
+        reach = min(self._cache.room(sequence), sequence.order.limit - 1)
+        return max(min(self._draft_tokens, reach - len(sequence.tokens)), 0)
+
+    def stats(self) -> Stats:
+        stats = Stats(len(self._running), self.pool.usage, self._preemptions, self._computed)
+        self._preemptions = self._computed = 0
+        return stats
+
+    def _offer(self) -> Prefix | None:
+        """What the next waiting sequence would start from, if it can start."""
+        if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
+            return None
+        return self._cache.offer(next(iter(self._waiting)))
+
+    def _admit(self) -> bool:
+        if (prefix := self._offer()) is None:
+            return False
+        sequence, _ = self._waiting.popitem(last=False)
+        self._cache.admit(sequence, prefix)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+        self._running.append(sequence)
+        return True
+
+    def _extend(self, sequence: Sequence) -> bool:
+        """Gives a running sequence blocks for all its tokens. False if it had to give way itself."""
+        while not self._cache.grow(sequence, len(sequence.tokens)):
+            self._preemptions += 1
+            if self._park_newest() is sequence:
+                return False
+        return True
+
+    def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> Piece:
+        """Drafts take only the blocks and the part of a step that are to spare."""
+        piece = sequence.piece(budget)
+        if not self._draft_tokens or not piece.sampling:
+            return piece
+        # For these drafts, the token after them, and the next drafts, which a drafter writes KV for.
+        reach = len(sequence.tokens) + len(sequence.drafts) + 1 + self._draft_tokens
+        self._cache.grow(sequence, min(reach, sequence.order.limit))
+        share = int(_DRAFTING_SHARE * max_tokens) // len(self._running) - 1
+        count = min(self.room_for_drafts(sequence), share, budget - len(piece.tokens))
+        drafts = sequence.drafts[: max(count, 0)]
+        return replace(piece, tokens=piece.tokens + drafts, drafts=len(drafts))
+
+    def _park_newest(self) -> Sequence:
+        sequence = self._running.pop()
+        self._cache.park(sequence)
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
+        return sequence

@@ -1,0 +1,109 @@
+"""The CPU as a device: a host arena, an image in a file, and as many threads as may run."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.contract import Footprint, Problem
+from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.messages import KERNELS_FAILED
+from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
+from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
+from hotseat_engine.worker.distributed.collectives import Gloo
+from hotseat_engine.worker.execution.fallback import fall_back
+from hotseat_engine.worker.execution.graphs import padding
+from hotseat_engine.worker.execution.model import Model
+from hotseat_kernels.reference.kernels import TWINS
+
+
+class Cpu:
+    def __init__(self, heart: Heart) -> None:
+        self._heart = heart
+        self._cleanup = contextlib.ExitStack()
+
+    def reserve(self, size: int, chunk: int) -> HostBacking:
+        return HostBacking(size, chunk)
+
+    def connect(self, setup: Setup) -> Gloo:
+        return Gloo(setup.ranks)
+
+    def image(self, setup: Setup, parts: Parts) -> Image:
+        self._file = self._cleanup.enter_context(
+            image_file(setup.image_fd, setup.footprint.weights, parts, written=setup.checksum is not None)
+        )
+        return self.shelve(setup.sleep_level)
+
+    def shelve(self, level: int) -> Image:
+        return mapped(self._file) if level == 1 else FileImage(self._file)
+
+    def host_pool(self, size: int, block_bytes: int) -> Tensor:
+        return host_memory(size)
+
+    def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
+        if not setup.fast_kernels:
+            return setup.footprint, None
+        self._heart.enter(Phase.KERNELS)
+        return setup.footprint, _compile_kernels(model)
+
+    def verify(self, model: Model) -> None:
+        """A plain copy needs no proof, and a probe would take longer than the wake."""
+
+    def synchronize(self) -> None:
+        """Work on the CPU has ended when its call returns."""
+
+    def trim(self) -> None:
+        trim_heap()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _compile_kernels(model: Model) -> Problem | None:
+    """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
+    try:
+        # Imported late, so that no other worker loads LLVM.
+        from hotseat_kernels.cpu.kernels import COMPILED
+
+        model.kernels = COMPILED
+        # A rank that gave up in mid-step would leave the others in a collective.
+        if model.decoder.spec.shard.ranks == 1:
+            model.logits([padding(1)])
+    except Exception as error:
+        model.kernels = TWINS
+        return fall_back(KERNELS_FAILED, "serving with plain torch, without compiled kernels", error)
+    return None
+
+
+def limit_threads(root: Path = Path("/"), ranks: int = 1) -> None:
+    """torch counts the machine's cores, and more threads than a cgroup's quota only get throttled."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)), *_quotas(root))
+        torch.set_num_threads(max(math.floor(cores / ranks), 1))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU limit, in cores, of this process's cgroup and of each one above it that has a limit."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            mount, files = "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        path = Path(group.lstrip("/"))
+        for folder in (path, *path.parents):
+            with contextlib.suppress(OSError):
+                quota, period = " ".join((root / mount / folder / name).read_text() for name in files).split()
+                if quota.isdigit():
+                    yield int(quota) / int(period)

@@ -1,0 +1,174 @@
+"""A CUDA GPU as a device: finds it, keeps torch within the grant, and measures the footprint."""
+
+import logging
+from contextlib import ExitStack
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from hotseat_engine.config.gpu_names import gpu_index
+from hotseat_engine.contract import GPU_NOT_FOUND, Footprint, Problem
+from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, Sampling
+from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.memory.arena import OutOfMemory
+from hotseat_engine.memory.cuda import CudaBacking, DriverError, Pinned, enter_context
+from hotseat_engine.memory.image import Image, Parts
+from hotseat_engine.memory.weight_store import Shelf
+from hotseat_engine.models.footprint import CUDA_CONTEXT, NCCL, MiB
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.worker.devices.meter import held_bytes
+from hotseat_engine.worker.devices.toolchain import built_capabilities
+from hotseat_engine.worker.distributed.collectives import Nccl
+from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.warmup import rehearse, speed_up
+from hotseat_shared.sizes import format_size
+
+log = logging.getLogger(__name__)
+# CUDA loads a kernel's code when it is first used, and cuBLAS picks other kernels for other shapes.
+_LATE_CODE = 128 * MiB
+
+
+class Gpu:
+    def __init__(self, name: str, heart: Heart) -> None:
+        index = find_gpu(name)
+        self._heart = heart
+        self._device = torch.device("cuda", index)
+        self._cleanup = ExitStack()
+        self._expected = (0, b"")
+        try:
+            enter_context(index)
+        except (OutOfMemory, DriverError) as error:
+            raise Unservable(
+                "GPUUnavailable",
+                f"cannot open {name} ({error}). Check with nvidia-smi that it is healthy, that nothing else "
+                "fills it, and that its compute mode is Default.",
+                transient=True,
+            ) from error
+        torch.cuda.set_device(index)
+        # On the plain path cuDNN's attention would build a plan for every new length, in mid-step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def reserve(self, size: int, chunk: int) -> CudaBacking:
+        return CudaBacking(size, chunk, self._device)
+
+    def connect(self, setup: Setup) -> Nccl:
+        return Nccl(self._device, setup.ranks, peer_to_peer=setup.peer_to_peer)
+
+    def image(self, setup: Setup, parts: Parts) -> Image:
+        self._shelf = Shelf(setup, self.synchronize, self._heart.tick)
+        self._cleanup.callback(self._shelf.close)
+        return self._shelf.fill(parts)
+
+    def shelve(self, level: int) -> Image:
+        return self._shelf.at(level)
+
+    def host_pool(self, size: int, block_bytes: int) -> Tensor:
+        pool = Pinned(size, "KV", "lower --kv-offloading-size", self._heart.tick, unit=block_bytes)
+        self._cleanup.callback(pool.close)
+        return pool.memory
+
+    @torch.inference_mode()
+    def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
+        # What it holds outside torch's allocator.
+        estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
+        self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
+        self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        torch.cuda.reset_peak_memory_stats()
+        problem = speed_up(setup, model, self._heart) if setup.fast_kernels else None
+        # A later worker makes the same checks within what is measured here.
+        checks = torch.cuda.max_memory_allocated()
+        self.trim()
+        self._heart.enter(Phase.REHEARSING)
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            rehearse(setup, model, self._heart.tick)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory(
+                f"the largest step does not fit in {format_size(estimate.activations)}"
+            ) from error
+        self._expected = _probe(model)
+        peak = max(torch.cuda.max_memory_reserved(), checks)
+        self.trim()
+        self._heart.enter(Phase.MEASURING)
+        resident = torch.cuda.memory_reserved()
+        # Real steps fragment the allocator's segments more than the rehearsal did.
+        needed = peak - resident
+        activations = max(needed, min(needed * 5 // 4 + 64 * MiB, estimate.activations))
+        self._limit(resident + activations)
+
+        held = held_bytes(_uuid(self._device.index), model, estimate.chunk)
+        if held is not None and held >= model.arena.size + resident:
+            overhead = held - model.arena.size + _LATE_CODE
+        else:
+            log.info("NVML does not show this process's memory, so its overhead stays an estimate")
+            overhead = max(estimate.overhead, outside + resident)
+        return replace(estimate, overhead=overhead, activations=activations, resident=resident), problem
+
+    def verify(self, model: Model) -> None:
+        try:
+            found = _probe(model)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory("the GPU has no room for activations") from error
+        if found != self._expected:
+            message = "after its wake the model gives other numbers than before it slept"
+            raise Unservable(WRONG_NUMBERS, message, transient=True)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def trim(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        # In torch 2.11 a stream's cuBLAS workspace outlives its graphs, and would count against the next cap.
+        torch._C._cuda_clearCublasWorkspaces()
+        self.trim()
+        self._cleanup.close()
+
+    def _limit(self, size: int) -> None:
+        """At this size torch's allocator recycles its cache, where it would take a neighbour's grant."""
+        total = torch.cuda.get_device_properties(self._device.index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0))
+
+
+@torch.inference_mode()
+def _probe(model: Model) -> tuple[int, bytes]:
+    """A checksum of all the weights, and the bits of one decode step's logits, through a graph if any."""
+    logits = model.logits([Piece([model.decoder.spec.vocab_size // 2], 0, [0], Sampling())])
+    return model.checksum(), logits.cpu().view(torch.uint8).numpy().tobytes()
+
+
+def find_gpu(name: str) -> int:
+    """The index, among those visible, of `cuda:N` or of a GPU's UUID. torch must have code for it."""
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise Unservable(
+            GPU_NOT_FOUND,
+            f"{name} cannot be used: torch {torch.__version__} is built without CUDA. Install a CUDA build.",
+        )
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        return gpu_index(name, [], str(error).strip().splitlines()[0])
+    index = gpu_index(name, [_uuid(index) for index in range(torch.cuda.device_count())], None)
+    if (capability := capability_of(index)) < (oldest := min(built_capabilities(), default=0)):
+        raise Unservable(
+            "UnsupportedGPU",
+            f"{name} is sm_{capability}, and torch {torch.__version__} has code only from sm_{oldest} on. "
+            "Install a build of torch for an earlier CUDA, or use a newer GPU.",
+        )
+    return index
+
+
+def capability_of(index: int) -> int:
+    """Such as 75 for sm_75."""
+    properties = torch.cuda.get_device_properties(index)
+    return int(10 * properties.major + properties.minor)
+
+
+def _uuid(index: int) -> str:
+    """As nvidia-smi writes it. torch leaves the prefix out."""
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"

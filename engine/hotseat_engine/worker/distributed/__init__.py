@@ -1,0 +1,1 @@
+"""Keeps the ranks of a replica with several GPUs in step."""

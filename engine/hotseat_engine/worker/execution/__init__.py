@@ -1,0 +1,1 @@
+"""Runs the model on a step's chunks, eagerly or as CUDA graphs, and warms that up."""

@@ -1,0 +1,123 @@
+"""Packs a step's pieces into one array of integers, which reaches the device in one transfer."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.models.layers.step import Inputs
+from hotseat_engine.scheduler.batch import Piece
+
+
+@dataclass(frozen=True)
+class Packed:
+    # int64, on the host: the fields one after another, and last the tables, whose length varies.
+    data: np.ndarray
+    # Where each field lies in `data`.
+    fields: dict[str, slice]
+    decodes: int
+    longest_query: int
+    # Where each piece's tokens begin among the step's.
+    firsts: list[int]
+
+    def inputs(self, data: Tensor, fed: Tensor | None = None) -> Inputs:
+        """Views of `data`, a copy on the device. Steps with the same counts get the same views.
+
+        `fed` is written over the first tokens.
+        """
+        fields = {name: data[where] for name, where in self.fields.items()}
+        if fed is not None:
+            fields["tokens"][: len(fed)].copy_(fed)
+        return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query)
+
+
+def pack(pieces: list[Piece], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
+    """Puts decodes first. Picks keep the order of `pieces`: those that sample, and then the targets'.
+
+    A piece that samples has a pick for the token before its drafts, and for each of them.
+    """
+    size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
+    order = np.argsort([len(piece.tokens) > 1 for piece in pieces], kind="stable")
+    tokens, tables, states = array("q"), array("q"), array("q")
+    counts, lengths, table_starts = [], [], []
+    for piece in (ordered := [pieces[i] for i in order.tolist()]):
+        count = len(piece.tokens)
+        length = piece.start + count
+        if not 0 <= piece.start < length <= len(piece.blocks) * size:
+            raise ValueError(f"positions {piece.start} to {length} are not within {len(piece.blocks)} blocks")
+        if piece.drafts and not 0 < piece.drafts <= min(count - 1, decoder.spec.draft_tokens):
+            raise ValueError(f"{piece.drafts} drafts are more than the piece or the model has room for")
+        if state_blocks:
+            states.extend(_state(piece, state_blocks))
+        counts.append(count)
+        lengths.append(length)
+        table_starts.append(len(tables))
+        tables.extend(piece.blocks[: -(-length // size)])
+        tokens.fromlist(piece.tokens)
+
+    block_ids = _checked(tables, blocks, "block")
+    query_starts = np.array(list(accumulate(counts, initial=0)))
+    # For each token, the place of its piece in `ordered`.
+    owners = np.arange(len(pieces)).repeat(counts)
+    positions = np.arange(len(tokens)) + (lengths - query_starts[1:])[owners]
+    firsts = query_starts[order.argsort()].tolist()
+    arrays: dict[str, list[int] | np.ndarray] = {
+        "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
+        "positions": positions,
+        "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
+        "picks": _picks(pieces, firsts),
+        "lengths": lengths,
+        "query_starts": query_starts,
+        "table_starts": table_starts,
+        "drafts": [piece.drafts for piece in ordered] if states else [],
+        "state_tables": _checked(states, blocks, "block") if states else [],
+        "tables": block_ids,
+    }
+    # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
+    starts = list(accumulate((len(each) + len(each) % 2 for each in arrays.values()), initial=0))
+    data = np.zeros(starts.pop(), dtype=np.int64)
+    fields = {}
+    for (name, values), start in zip(arrays.items(), starts, strict=True):
+        fields[name] = slice(start, start + len(values))
+        data[fields[name]] = values
+    fields["tables"] = slice(starts[-1], None)
+    return Packed(data, fields, counts.count(1), max(counts), firsts)
+
+
+def capacity(tokens: int, table_entries: int) -> int:
+    """The most that `pack` needs for a step: eight fields with their padding, and all tables."""
+    return 8 * (tokens + 2) + table_entries + 2
+
+
+def _picks(pieces: list[Piece], firsts: list[int]) -> list[int]:
+    sampled: list[int] = []
+    scored: list[int] = []
+    for piece, first in zip(pieces, firsts, strict=True):
+        if piece.sampling:
+            stop = first + len(piece.tokens)
+            sampled += range(stop - 1 - piece.drafts, stop) if piece.drafts else (stop - 1,)
+        if piece.targets:
+            scored += range(first, first + len(piece.targets))
+    return sampled + scored
+
+
+def _state(piece: Piece, blocks: int) -> Sequence[int]:
+    """Padding and probes, which lie in block 0, have their state there too."""
+    if not piece.state and piece.blocks[0] == 0:
+        return [0] * blocks
+    if len(piece.state) != blocks:
+        raise ValueError(f"a state has {blocks} blocks, not {len(piece.state)}")
+    return piece.state
+
+
+def _checked(values: "array[int]", limit: int, kind: str) -> np.ndarray:
+    """On a GPU a stray index would poison the context, and with it every other request."""
+    indices = np.frombuffer(values, np.int64)
+    if indices.min() < 0 or indices.max() >= limit:
+        stray = next(value for value in values if not 0 <= value < limit)
+        raise ValueError(f"{kind} {stray} is out of range: there are {limit}")
+    return indices

@@ -1,0 +1,228 @@
+"""What a GPU does before it serves: checks its fast paths, and rehearses its largest steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hotseat_engine.contract import Problem
+from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, Sampling, Steering
+from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.worker.execution.fallback import fall_back
+from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
+from hotseat_engine.worker.execution.kernel_checks import trials_of
+from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.worker.sampling.pipeline import pick
+from hotseat_kernels.checks.trials import TOLERANCE, distance
+from hotseat_kernels.interface import Kernels
+from hotseat_kernels.reference.kernels import TWINS
+
+
+class Mismatch(Exception):
+    """A fast path gave other numbers than the plain one."""
+
+
+def speed_up(setup: Setup, model: Model, heart: Heart) -> Problem | None:
+    """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
+
+    Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
+    What this worker cannot survive is raised, and its front then starts one that leaves that phase out.
+    """
+    heart.enter(Phase.KERNELS)
+    try:
+        with _on_every_rank(model.decoder):
+            kernels = _checked_kernels(setup, model.decoder, heart.tick)
+    except Exception as error:
+        return _without_kernels(model, error)
+    model.kernels = kernels
+    if setup.enforce_eager:
+        return None
+    # A lasting buffer that was cut from a trial's cached segment would keep all of it in a sleeper.
+    torch.cuda.empty_cache()
+    try:
+        steps = _padded_steps(setup, model)
+        stream = warm_stream(steps, heart.tick)
+    except Exception as error:
+        if setup.ranks > 1:
+            # The others are left in the step's collectives.
+            raise
+        return _without_kernels(model, error)
+
+    heart.enter(Phase.GRAPHS)
+    try:
+        with _on_every_rank(model.decoder):
+            model.graphs = DecodeGraphs(steps, stream, heart.tick)
+    except Exception as error:
+        return _without_graphs(model, error)
+    try:
+        for step in steps:
+            for size in step.sizes:
+                off = graph_error(model, size, setup.footprint.max_model_len, step.width)
+                _require(f"the graph for {size} of width {step.width}", off, model.decoder)
+                heart.tick()
+    except Exception as error:
+        # All ranks get the same logits, and so the same verdicts. Any other error may be this rank's alone.
+        if setup.ranks > 1 and not isinstance(error, Mismatch):
+            raise
+        return _without_graphs(model, error)
+    return None
+
+
+def _without_kernels(model: Model, error: Exception) -> Problem:
+    # If the error has poisoned the context, this raises it again.
+    torch.cuda.synchronize()
+    model.kernels = TWINS
+    return fall_back(KERNELS_FAILED, "serving with plain torch, without Triton kernels or graphs", error)
+
+
+def _without_graphs(model: Model, error: Exception) -> Problem:
+    torch.cuda.synchronize()
+    model.graphs = None
+    return fall_back(GRAPHS_FAILED, "serving without CUDA graphs", error)
+
+
+def _padded_steps(setup: Setup, model: Model) -> list[PaddedStep]:
+    footprint, budget = setup.footprint, setup.max_batch_tokens
+    # Padding must fit in its one block.
+    widest = min(footprint.block_size, footprint.max_model_len, budget)
+    return [
+        PaddedStep(
+            model.decoder,
+            model.kernels,
+            min(footprint.max_num_seqs, budget // width),
+            footprint.max_model_len,
+            width,
+        )
+        for width in {1, 1 + setup.spec.draft_tokens}
+        if width <= widest
+    ]
+
+
+@contextmanager
+def _on_every_rank(decoder: Decoder) -> Iterator[None]:
+    """Raises on all ranks if its body did on any, since their steps must take the same path."""
+
+    def failures(own: int) -> float:
+        return decoder.collectives.all_reduce(decoder.cache.new_full((1,), own)).item()
+
+    try:
+        yield
+    except Exception:
+        failures(1)
+        raise
+    if failures(0):
+        raise Mismatch("another rank's check failed, and its log says why")
+
+
+def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> float:
+    """How far a decode step of `size` sequences is from the same step run eagerly. Overwrites blocks.
+
+    Only sequences with blocks of their own count, and the rest is padding. Those that share a block race to
+    write it, with values that a ring's sum has rounded differently, and that can change a choice of experts.
+    """
+    decoder = model.decoder
+    if state := list(range(2, 2 + decoder.plan.state_blocks)):
+        # There may be room for just one state.
+        pieces = [Piece(_tokens(model, size + 2, width), 2, [1, 1], Sampling(), state=state)]
+    else:
+        own = range(1, min(model.blocks, 9, size + 1))
+        decoder.cache[: own.stop].normal_()
+        pieces = [
+            _piece(model, _tokens(model, size + block, width), min(37 * block, max_model_len), block)
+            for block in own
+        ]
+    padded = [padding(width)] * (size - len(pieces)) + [replace(piece, drafts=width - 1) for piece in pieces]
+
+    def step(*, eager: bool) -> Tensor:
+        if state:
+            # Anew, since a step advances it.
+            model.logits([Piece(_tokens(model, size, 2), 0, [1], None, state=state)])
+        return model.logits(padded, eager=eager)[-len(pieces) * width :].clone()
+
+    # The graph goes first, so that it cannot lean on what the eager step has written.
+    return distance([step(eager=False)], [step(eager=True)])
+
+
+@contextmanager
+def _layer_by_layer(model: Model, progress: Callable[[], None]) -> Iterator[None]:
+    """Reports each branch of a layer that the GPU has finished, since a whole step may take minutes."""
+    kernels = model.kernels
+
+    def add_norm(
+        residual: Tensor, update: Tensor, scale: float, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        torch.cuda.synchronize()
+        progress()
+        return kernels.add_norm(residual, update, scale, weight, eps)
+
+    model.kernels = replace(kernels, add_norm=add_norm)
+    try:
+        yield
+    finally:
+        model.kernels = kernels
+
+
+def rehearse(setup: Setup, model: Model, progress: Callable[[], None]) -> None:
+    """Runs the steps that need the most memory, and each of the sampler's paths."""
+    model.decoder.cache[0].zero_()
+    # Nearly flat, so that top-p must sort the whole vocabulary.
+    order = Generate(0, [0, 0], 3, frozenset([0]), Sampling(temperature=1e3, top_p=0.99, min_p=1e-9))
+    guide = Guide(order, Steering(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
+    with _layer_by_layer(model, progress):
+        for pieces in _largest_steps(setup, model):
+            # Where states share block 0 with KV, each is noise to the other.
+            logits = model.logits(pieces).nan_to_num_(0, 0, 0)
+            pick(logits, [Piece([0], 0, [0], order.sampling)] * len(logits), [guide] * len(logits))
+            if drafter := setup.spec.drafter:
+                states = (
+                    None
+                    if drafter.role == "model"
+                    else torch.cat([model.states(i) for i in range(len(pieces))])
+                )
+                model.draft([replace(piece, drafts=0) for piece in pieces], states)
+
+
+def _largest_steps(setup: Setup, model: Model) -> Iterator[list[Piece]]:
+    longest, budget = setup.footprint.max_model_len, setup.max_batch_tokens
+    sequences = min(setup.footprint.max_num_seqs, budget)
+
+    def ending(count: int, length: int) -> Piece:
+        return _piece(model, [0] * count, length, 0)
+
+    # The longest sequence decoding beside the most others, then the most tokens in the fewest pieces and
+    # in the most.
+    yield [ending(1, longest)] + [ending(1, min(longest, 256))] * (sequences - 1)
+    counts = [min(longest, budget - start) for start in range(0, budget, longest)]
+    yield [ending(count, longest) for count in counts[:sequences]]
+    share, extra = divmod(budget, sequences)
+    counts = [min(share + (index < extra), longest) for index in range(sequences)]
+    yield [replace(ending(count, count), drafts=min(count - 1, setup.spec.draft_tokens)) for count in counts]
+
+
+def _tokens(model: Model, first: int, count: int) -> list[int]:
+    return [token % model.decoder.spec.vocab_size for token in range(first, first + count)]
+
+
+def _piece(model: Model, tokens: list[int], length: int, block: int) -> Piece:
+    """The end of a sequence whose every block is the same one."""
+    return Piece(tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), Sampling())
+
+
+def _checked_kernels(setup: Setup, decoder: Decoder, progress: Callable[[], None]) -> Kernels:
+    from hotseat_kernels.triton.kernels import FUSED
+
+    for name, trial in trials_of(decoder, decoder.cache.device, setup.footprint.max_model_len):
+        _require(name, distance(trial(FUSED), trial(TWINS)), decoder)
+        progress()
+    return FUSED
+
+
+def _require(name: str, error: float, decoder: Decoder) -> None:
+    if error > TOLERANCE[decoder.cache.dtype]:
+        raise Mismatch(f"{name} is off by {error:.2g}")

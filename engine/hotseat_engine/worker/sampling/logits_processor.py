@@ -1,0 +1,117 @@
+"""What a worker keeps for a request that asks for more than a plain draw: counts, a grammar, scores."""
+
+import time
+from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from hotseat_engine.ipc.messages import Generate, Score, Steering, Token
+from hotseat_engine.ipc.vocabulary import compiled
+
+# Masks are made within the step, so a grammar gets this much time for them, and this much a token.
+_MASK_SECONDS, _MASK_SECONDS_A_TOKEN = 0.5, 0.02
+_REMEMBERED, _COPIES_A_STEP = 16, 8
+
+
+class Guide:
+    """All of it follows from the request's tokens, so a new worker makes the same guide again."""
+
+    def __init__(self, order: Generate, steering: Steering, matcher: LLMatcher | None = None) -> None:
+        made = order.tokens[steering.prompt_length :]
+        self.steering = steering
+        self.counts = Counter(made)
+        self.seen = set(order.tokens) if steering.repetition_penalty != 1 else set()
+        # Of the token just picked, and of the prompt's from its second on.
+        self.score: Score | None = None
+        self.prompt_scores: list[Score] = []
+        self._ends = sorted(order.stop_tokens)
+        self._made = len(made)
+        self._matcher = matcher
+        self._time_left = _MASK_SECONDS
+        if matcher:
+            matcher.consume_tokens(made)
+
+    @property
+    def error(self) -> str | None:
+        if self._time_left < 0:
+            return "working out its next tokens takes too long"
+        return (self._matcher.get_error() or None) if self._matcher else None
+
+    def allowed(self, vocabulary: int) -> np.ndarray | None:
+        """One bit for each token that may come next, or None if all may."""
+        early = self._made < self.steering.min_tokens
+        if self._matcher is None and not early:
+            return None
+        width = -(-vocabulary // 8)
+        bits = np.full(width, 255, np.uint8)
+        if self._matcher:
+            began = time.thread_time()
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[:width]
+            saved = _MASK_SECONDS_A_TOKEN - (time.thread_time() - began)
+            self._time_left = min(self._time_left + saved, _MASK_SECONDS)
+        if not early:
+            return bits
+        without_ends = bits.copy()
+        for token in (token for token in self._ends if token < vocabulary):
+            without_ends[token // 8] &= 255 - (1 << token % 8)
+        # A grammar that has come to its end goes before `min_tokens`.
+        return without_ends if without_ends.any() else bits
+
+    def accept(self, token: Token) -> None:
+        """Takes in the step's result, and adds to it what the request asked to know."""
+        token.score, token.error = self.score, self.error
+        token.prompt_scores, self.prompt_scores = self.prompt_scores, []
+        if token.token is not None and not token.finish:
+            self._made += 1
+            self.counts[token.token] += 1
+            self.seen.add(token.token)
+            if self._matcher:
+                self._matcher.consume_token(token.token)
+
+
+class Guides:
+    """By request. Each grammar compiles once, in a thread, while other requests go on."""
+
+    def __init__(self, vocabulary: LLTokenizer | None) -> None:
+        self.ready: dict[int, Guide] = {}
+        self.compiling: dict[int, tuple[Generate, Steering, Future[LLMatcher]]] = {}
+        self._matchers: dict[str, Future[LLMatcher]] = {}
+        self._vocabulary = vocabulary
+        self._threads = ThreadPoolExecutor(4)
+
+    def admit(self, order: Generate) -> bool:
+        """False if it must wait until `compiled` gives it back."""
+        steering, vocabulary = order.steering, self._vocabulary
+        if steering is None:
+            return True
+        if (grammar := steering.grammar) is None:
+            self.ready[order.request] = Guide(order, steering)
+            return True
+        if vocabulary is None:
+            raise ValueError("a request has a grammar, and the worker could not read the vocabulary")
+        matcher = self._matchers.pop(grammar, None) or self._threads.submit(compiled, vocabulary, grammar)
+        self._matchers[grammar], self.compiling[order.request] = matcher, (order, steering, matcher)
+        if len(self._matchers) > _REMEMBERED:
+            del self._matchers[next(iter(self._matchers))]
+        return False
+
+    def compiled(self) -> list[Generate]:
+        """A large grammar takes a moment to copy, so only a few are given out before the next step."""
+        done = [each for each in self.compiling.values() if each[2].done()][:_COPIES_A_STEP]
+        for order, steering, matcher in done:
+            del self.compiling[order.request]
+            self.ready[order.request] = Guide(order, steering, matcher.result().deep_copy())
+        return [order for order, _, _ in done]
+
+    def accept(self, token: Token) -> Token:
+        if guide := self.ready.get(token.request):
+            guide.accept(token)
+            if token.finish:
+                del self.ready[token.request]
+        return token
+
+    def drop(self, request: int) -> None:
+        self.ready.pop(request, None)
+        self.compiling.pop(request, None)

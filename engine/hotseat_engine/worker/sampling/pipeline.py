@@ -1,0 +1,122 @@
+"""Picks a step's tokens as their guides have it: penalties, bias and masks, and then the sampler."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotseat_engine.ipc.messages import Sampling, Score
+from hotseat_engine.memory.transfers import upload
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.worker.sampling.sampler import Picks, draw, rows_together, sample
+
+# JSON has no infinity, and this is what OpenAI sends in its place.
+_LEAST_LOGPROB = -9999.0
+
+
+def plain_picks(logits: Tensor, pieces: list[Piece]) -> Picks:
+    """For pieces that all sample, and have neither drafts nor guides. It does not wait for the device."""
+    return draw(logits, *_wanted(pieces))
+
+
+def first_picks(logits: Tensor, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> list[int | None]:
+    """From a whole step's logits, the token that each sampling piece has in the place of its first draft."""
+    sampled = [index for index, piece in enumerate(pieces) if piece.sampling]
+    if not sampled:
+        return []
+    if len(logits) > len(sampled):
+        rows = list(accumulate((pieces[index].drafts + 1 for index in sampled[:-1]), initial=0))
+        logits = logits[upload(rows, logits.device)]
+    return pick(logits, [pieces[i] for i in sampled], [guides[i] if guides else None for i in sampled])
+
+
+@torch.inference_mode()
+def pick(logits: Tensor, pieces: list[Piece], guides: list[Guide | None]) -> list[int | None]:
+    """`pieces` and `guides` go with the rows of `logits`. A guide that wants a score is given it."""
+    samplings, positions = _wanted(pieces)
+    plain = [Sampling() if guide else sampling for sampling, guide in zip(samplings, guides, strict=True)]
+    # Not read yet, so that the guides work out their masks while the device runs the step.
+    picks, tokens = draw(logits, plain, positions), {}
+    guided = [(row, guide) for row, guide in enumerate(guides) if guide]
+    for first in range(0, len(guided), together := rows_together(logits.shape[1], logits)):
+        rows, some = zip(*guided[first : first + together], strict=True)
+        raw = logits[upload(rows, logits.device)]
+        steered = _steered(raw.to(torch.float32, copy=True), some)
+        picked = sample(steered, [samplings[row] for row in rows], [positions[row] for row in rows])
+        wanted = [guide.steering.logprobs for guide in some]
+        scored = _scores(raw, [token or 0 for token in picked], wanted)
+        for row, guide, token, score in zip(rows, some, picked, scored, strict=True):
+            tokens[row], guide.score = None if guide.error else token, score
+    return [tokens.get(row, token) for row, token in enumerate(picks.read())]
+
+
+def score_prompts(
+    hidden: Tensor,
+    head: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    pieces: Iterable[tuple[Piece, Guide | None]],
+) -> None:
+    """`hidden` has a row for each target of these pieces. A few rows at a time become logits.
+
+    A rank that has no guides only takes its part in the head.
+    """
+    done, together = 0, rows_together(vocabulary, hidden)
+    for piece, guide in pieces:
+        for first in range(0, len(piece.targets), together):
+            targets, at = piece.targets[first : first + together], piece.start + first
+            logits = head(hidden[done : done + len(targets)])
+            if guide:
+                scored = _scores(logits, targets, [guide.steering.logprobs] * len(targets))
+                # By position, since a step may be repeated.
+                guide.prompt_scores[at : at + len(targets)] = filter(None, scored)
+            done += len(targets)
+
+
+def _wanted(pieces: list[Piece]) -> tuple[list[Sampling], list[int]]:
+    """How each piece's token is to be picked, and its position."""
+    samplings = [piece.sampling or Sampling() for piece in pieces]
+    return samplings, [piece.start + len(piece.tokens) - piece.drafts for piece in pieces]
+
+
+def _steered(scores: Tensor, guides: tuple[Guide, ...]) -> Tensor:
+    """In vLLM's order: the bias, and then the repetition, frequency and presence penalties."""
+    device, vocabulary = scores.device, scores.shape[1]
+
+    def tensor(values: Iterable[float], dtype: type) -> Tensor:
+        return upload(np.fromiter(values, dtype), device, dtype)
+
+    for row, guide in zip(scores, guides, strict=True):
+        steering = guide.steering
+        if steering.bias:
+            row[tensor(steering.bias, np.int64)] += tensor(steering.bias.values(), np.float32)
+        if (penalty := steering.repetition_penalty) != 1:
+            seen = tensor(guide.seen, np.int64)
+            values = row[seen]
+            row[seen] = torch.where(values > 0, values / penalty, values * penalty)
+        if guide.counts and (steering.frequency_penalty or steering.presence_penalty):
+            counts = tensor(guide.counts.values(), np.float32)
+            row[tensor(guide.counts, np.int64)] -= (
+                steering.frequency_penalty * counts + steering.presence_penalty
+            )
+        if (bits := guide.allowed(vocabulary)) is not None:
+            forbidden = np.unpackbits(~bits, count=vocabulary, bitorder="little")
+            row.masked_fill_(upload(forbidden, device, np.bool_), -math.inf)
+    return scores
+
+
+def _scores(logits: Tensor, tokens: Sequence[int], counts: list[int | None]) -> list[Score | None]:
+    """Of the model's own distribution, before any steering, as in vLLM. A count of None wants no score."""
+    if all(count is None for count in counts):
+        return [None] * len(tokens)
+    logprobs = logits.log_softmax(dim=1, dtype=torch.float32).nan_to_num_(_LEAST_LOGPROB, 0.0, _LEAST_LOGPROB)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    best = logprobs.topk(min(max(count or 0 for count in counts), logits.shape[1]), dim=1)
+    rows = zip(counts, own, best.indices.tolist(), best.values.tolist(), strict=True)
+    return [
+        None if count is None else Score(logprob, list(zip(ids, values, strict=True))[:count])
+        for count, logprob, ids, values in rows
+    ]

@@ -1,0 +1,1 @@
+"""Speculative decoding: makes draft tokens, and verifies them."""

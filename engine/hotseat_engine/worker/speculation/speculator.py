@@ -1,0 +1,76 @@
+"""Speculative decoding: after a step, keeps the drafts that were right, and makes the next ones.
+
+A draft is right if it is the very token that is picked at its position. Picks are a function of logits,
+seed and position, so speculation changes no answer, and a guide never sees a token that is taken back.
+"""
+
+from itertools import accumulate
+
+from torch import Tensor
+
+from hotseat_engine.config.speculation import Speculation
+from hotseat_engine.ipc.messages import Token, Verdict
+from hotseat_engine.scheduler.batch import Stretch
+from hotseat_engine.scheduler.ngram import Lookup
+from hotseat_engine.scheduler.scheduler import Scheduler
+from hotseat_engine.scheduler.sequence import Batch, Sequence
+from hotseat_engine.worker.runner import Runner
+from hotseat_engine.worker.sampling.logits_processor import Guides
+from hotseat_engine.worker.sampling.pipeline import pick
+
+
+class Speculator:
+    def __init__(
+        self, speculation: Speculation, runner: Runner, scheduler: Scheduler, guides: Guides
+    ) -> None:
+        self._speculation = speculation
+        self._runner = runner
+        self._scheduler = scheduler
+        self._guides = guides
+
+    def verify(self, batch: Batch, logits: Tensor) -> tuple[list[Token], list[Verdict]]:
+        """For a batch whose first picks are recorded: the tokens after those, a round for each draft."""
+        sampled = [(sequence, piece) for sequence, piece in batch if piece.sampling]
+        first_rows = accumulate((piece.drafts + 1 for _, piece in sampled), initial=0)
+        going = dict(zip(first_rows, sampled, strict=False))
+        tokens: list[Token] = []
+        while going := {row + 1: each for row, each in going.items() if each[0].confirms(each[1])}:
+            # Each is now what a step of one token would be, but for having been computed already.
+            round_ = [(sequence, sequence.piece(1)) for sequence, _ in going.values()]
+            guides = [self._guides.ready.get(sequence.order.request) for sequence, _ in round_]
+            picked = pick(logits[list(going)], [piece for _, piece in round_], guides)
+            tokens += map(self._guides.accept, self._scheduler.record(round_, picked))
+        verdicts = [
+            Verdict(piece.drafts, sequence.computed - piece.start - len(piece.tokens) + piece.drafts)
+            for sequence, piece in sampled
+            if piece.drafts
+        ]
+        return tokens, verdicts
+
+    def propose(self, batch: Batch) -> None:
+        """Gives the batch's sequences their drafts for the next step."""
+        if self._speculation.method == "ngram":
+            for sequence, _ in batch:
+                if wanted := self._scheduler.room_for_drafts(sequence):
+                    sequence.drafts = self._lookup(sequence).drafts(sequence.tokens, wanted)
+            return
+        # Those that have finished count too, since their blocks stay in the prefix cache.
+        stretches = {
+            sequence: Stretch(
+                piece=index,
+                tokens=sequence.tokens[piece.start : sequence.computed + 1],
+                start=piece.start,
+                blocks=piece.blocks,
+                sampling=sequence.order.sampling,
+                wanted=self._scheduler.room_for_drafts(sequence),
+            )
+            for index, (sequence, piece) in enumerate(batch)
+            if len(sequence.tokens) > sequence.computed
+        }
+        for sequence, drafts in zip(stretches, self._runner.draft(list(stretches.values())), strict=True):
+            sequence.drafts = drafts
+
+    def _lookup(self, sequence: Sequence) -> Lookup:
+        if sequence.lookup is None:
+            sequence.lookup = Lookup(self._speculation.prompt_lookup_min, self._speculation.prompt_lookup_max)
+        return sequence.lookup

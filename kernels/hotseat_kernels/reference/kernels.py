@@ -1,0 +1,21 @@
+"""The plain path: what a CPU serves with, and what every Triton kernel is checked against."""
+
+from hotseat_kernels.interface import Kernels
+from hotseat_kernels.reference.add_norm import add_norm, norm
+from hotseat_kernels.reference.attention import Attention
+from hotseat_kernels.reference.delta_rule import DeltaRule
+from hotseat_kernels.reference.experts import experts
+from hotseat_kernels.reference.gate import gate
+from hotseat_kernels.reference.linear import linear
+from hotseat_kernels.reference.rope_write import rope_write
+
+TWINS = Kernels(
+    linear=linear,
+    add_norm=add_norm,
+    norm=norm,
+    gate=gate,
+    rope_write=rope_write,
+    experts=experts,
+    attention=Attention,
+    delta_rule=DeltaRule,
+)

@@ -1,0 +1,1 @@
+"""The Triton kernels, which a GPU serves with."""

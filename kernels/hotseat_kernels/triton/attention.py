@@ -1,0 +1,253 @@
+"""Paged attention with grouped heads: one kernel for prefills, and a split-KV pair for decodes.
+
+Both walk a sequence's keys with a running softmax, in base 2. Whatever changes from step to step is read
+from a tensor or marked `do_not_specialize`, so a model compiles each kernel once.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hotseat_kernels.interface import Paging
+from hotseat_kernels.triton import tiles
+
+# Decodes are split along their keys until there are about this many programs, a few for each SM.
+_PROGRAMS = 512
+# Even a large batch is split, or its longest sequence would be left running alone.
+_LEAST_SPLITS, _MOST_SPLITS = 4, 32
+# The least size of each side of a `tl.dot`.
+_LEAST_TILE = 16
+_LOG2_E = math.log2(math.e)
+
+
+@triton.jit
+def _nothing_yet(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    # The top is finite, since a row's window may begin after the first tile, and inf - inf is NaN.
+    top = tl.full([q.shape[0]], -1e30, tl.float32)
+    return tl.zeros(q.shape, tl.float32), top, tl.zeros([q.shape[0]], tl.float32)
+
+
+@triton.jit
+def _scan(
+    so_far: tl.tuple,
+    q: tl.tensor,
+    last: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROW: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Attends each row of `q` to the positions from `start` to its `last`, which lies before `stop`.
+
+    Goes on from, and returns, the weighted sum of values, the top score, and the sum of weights relative to
+    that score. Unless `MASKED`, the positions are whole tiles, and every row sees them all.
+    """
+    dims = tl.arange(0, q.shape[1])[None, :]
+    weighted, top, mass = so_far
+    for first in range(start, stop, KEYS):
+        positions = first + tl.arange(0, KEYS)
+        written = positions < stop if MASKED else tl.full([KEYS], True, tl.int1)
+        blocks = tl.load(table + positions // BLOCK_SIZE, written, 0)
+        at = (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE)[:, None] * ROW + dims
+        # Unwritten rows are never loaded: a weight of zero would not cancel their NaN.
+        real = written[:, None] & (dims < DIM)
+        k = tl.load(keys + at, real, 0.0)
+        # Without "ieee", float32 would be rounded to TF32. It changes nothing for 16-bit types.
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if CAP > 0:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        if MASKED:
+            visible = positions[None, :] <= last
+            if WINDOW:
+                visible &= positions[None, :] > last - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        v = tl.load(values + at, real, 0.0)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+        mass = mass * decay + tl.sum(weights, 1)
+        top = new_top
+    return weighted, top, mass
+
+
+@triton.jit(do_not_specialize=["decodes"])
+def _prefill(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    lengths: tl.tensor,
+    query_starts: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    decodes: tl.int32,
+    scale: tl.float32,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A program for each head and tile of a sequence's queries. The last tiles take longest, so go first."""
+    head, sequence = tl.program_id(0), decodes + tl.program_id(2)
+    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
+    first_token = tl.load(query_starts + sequence)
+    count = (tl.load(query_starts + sequence + 1) - first_token).to(tl.int32)
+    if first < count:
+        length = tl.load(lengths + sequence).to(tl.int32)
+        own = first + tl.arange(0, QUERIES)[:, None]
+        dims = tl.arange(0, WIDTH)[None, :]
+        at = ((first_token + own) * KV_HEADS * GROUP + head) * DIM + dims
+        real = (own < count) & (dims < DIM)
+        q, past = tl.load(queries + at, real, 0.0), length - count + first
+        keys, values = keys + head // GROUP * DIM, values + head // GROUP * DIM
+        last, table = tl.minimum(length - count + own, length - 1), tables + tl.load(table_starts + sequence)
+        # Masks are needed from here on. Without a window, all the queries see all that lies before.
+        edge = (tl.maximum(past + 1 - WINDOW, 0) if WINDOW else past) // KEYS * KEYS
+        so_far = _nothing_yet(q)
+        if not WINDOW:
+            so_far = _scan(
+                so_far, q, last, keys, values, table, 0, edge, scale,
+                CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, False,
+            )  # fmt: skip
+        weighted, _, mass = _scan(
+            so_far, q, last, keys, values, table, edge, tl.minimum(past + QUERIES, length), scale,
+            CAP, WINDOW, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
+        )  # fmt: skip
+        tl.store(out + at, weighted / mass[:, None], real)
+
+
+@triton.jit
+def _decode(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    partials: tl.tensor,
+    sizes: tl.tensor,
+    lengths: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    scale: tl.float32,
+    CAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A program for each sequence, KV head and split. A group's heads are the rows of one product."""
+    sequence, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    splits = tl.num_programs(2)
+    length = tl.load(lengths + sequence).to(tl.int32)
+    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+    span = tl.cdiv(length - oldest, splits * KEYS) * KEYS
+    stop = tl.minimum(oldest + (split + 1) * span, length)
+    members = tl.arange(0, MEMBERS)
+    heads = (sequence * KV_HEADS + kv_head) * GROUP + members
+    dims = tl.arange(0, WIDTH)[None, :]
+    real = (members[:, None] < GROUP) & (dims < DIM)
+    q = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
+    weighted, top, mass = _scan(
+        _nothing_yet(q), q, stop - 1, keys + kv_head * DIM, values + kv_head * DIM,
+        tables + tl.load(table_starts + sequence), oldest + split * span, stop, scale,
+        CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
+    )  # fmt: skip
+    # A split past the sequence's end has no mass and the lowest top, and so stores zeros that weigh nothing.
+    mass = tl.where(mass == 0, 1.0, mass)
+    parts = heads * splits + split
+    tl.store(partials + parts[:, None] * DIM + dims, weighted / mass[:, None], real)
+    tl.store(sizes + parts, top + tl.log2(mass), members < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    partials: tl.tensor,
+    sizes: tl.tensor,
+    out: tl.tensor,
+    splits: tl.int32,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A program for each head of each sequence: the mean of its splits, weighted by 2 ** size."""
+    head = tl.program_id(0).to(tl.int64)
+    dims, split = tl.arange(0, WIDTH), tl.arange(0, SPLITS)
+    parts, used = head * splits + split, split < splits
+    size = tl.load(sizes + parts, used, float("-inf"))
+    weights = tl.exp2(size - tl.max(size, 0))
+    partial = tl.load(
+        partials + parts[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0.0
+    )
+    tl.store(out + head * DIM + dims, tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+
+
+class Attention:
+    def __init__(self, paging: Paging) -> None:
+        self._paging = paging
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float) -> Tensor:
+        paging, out = self._paging, torch.empty_like(queries)
+        (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
+        decodes, prefills = paging.decodes, len(paging.lengths) - paging.decodes
+        group, width = heads // kv_heads, _tile(dim)
+        shape = (
+            cap * _LOG2_E,
+            paging.window,
+            kv_heads,
+            group,
+            dim,
+            width,
+            paging.block_size,
+            paging.block_stride,
+        )
+        scale *= _LOG2_E
+        if decodes:
+            tile = tiles.decode(width, queries.dtype)
+            splits = min(max(triton.cdiv(_PROGRAMS, decodes * kv_heads), _LEAST_SPLITS), _MOST_SPLITS)
+            partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
+            sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
+            where = (paging.lengths, paging.table_starts, paging.tables)
+            # For sm_100, ptxas spills the float32 kernel to save registers unless it is given all.
+            registers = 255 if queries.dtype == torch.float32 else None
+            _decode[(decodes, kv_heads, splits)](
+                queries, keys, values, partials, sizes, *where, scale, *shape,
+                max(_tile(group), tile.rows), tile.columns,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+            )  # fmt: skip
+            _merge[(decodes * heads,)](partials, sizes, out, splits, dim, width, _MOST_SPLITS)
+        if prefills:
+            # ptxas spills narrow heads to save registers unless it is given all, and the widest if it is.
+            tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
+            _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
+                queries, keys, values, out, paging.lengths, paging.query_starts, paging.table_starts,
+                paging.tables, decodes, scale, *shape, tile.rows, tile.columns,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+            )  # fmt: skip
+        return out
+
+
+def _tile(size: int) -> int:
+    return max(int(triton.next_power_of_2(size)), _LEAST_TILE)

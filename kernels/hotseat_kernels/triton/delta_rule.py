@@ -1,0 +1,88 @@
+"""The gated delta rule: a program for each sequence, head and run of values, with its state in registers.
+
+It goes token by token, in a prefill too.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hotseat_kernels.interface import Recurrence
+from hotseat_kernels.triton import tiles
+
+
+@triton.jit(do_not_specialize=["tokens", "first_row"])
+def _delta_rule(
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    starts: tl.tensor,
+    replays: tl.tensor,
+    drafts: tl.tensor,
+    tables: tl.tensor,
+    tokens: tl.int32,
+    first_row: tl.int32,
+    SPARE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    dims, run = tl.arange(0, WIDTH), tl.program_id(2) * RUN + tl.arange(0, RUN)
+    is_key, is_value = dims < KEY_DIM, run < VALUE_DIM
+    own = first_row + head * VALUE_DIM + run
+    blocks = tl.load(tables + sequence * BLOCKS + own // BLOCK_STRIDE, is_value, 0)
+    home = states + (blocks * BLOCK_STRIDE + own % BLOCK_STRIDE)[:, None] * KEY_DIM + dims[None, :]
+    real = is_value[:, None] & is_key[None, :]
+    state = tl.load(home, real & (tl.load(starts + sequence) > 0), 0.0)
+
+    first_token = tl.load(query_starts + sequence)
+    count = (tl.load(query_starts + sequence + 1) - first_token).to(tl.int32)
+    replayed = tl.load(replays + sequence).to(tl.int32)
+    kept = count - tl.load(drafts + sequence).to(tl.int32)
+    key_head = head // (HEADS // KEY_HEADS)
+    for turn in tl.range(replayed + count, num_stages=STAGES):
+        at = tl.where(turn < replayed, tokens + sequence * SPARE + turn, first_token + turn - replayed)
+        source = qkv + at * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+        q = _unit(source + key_head * KEY_DIM + dims, is_key)
+        k = _unit(source + (KEY_HEADS + key_head) * KEY_DIM + dims, is_key)
+        v = tl.load(source + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + run, is_value, 0.0).to(tl.float32)
+        state *= tl.load(gates + at * 2 * HEADS + head)
+        surprise = (v - tl.sum(state * k, 1)) * tl.load(gates + (at * 2 + 1) * HEADS + head)
+        state += surprise[:, None] * k
+        read = tl.sum(state * q, 1) * KEY_DIM**-0.5
+        tl.store(out + (at * HEADS + head) * VALUE_DIM + run, read, is_value & (turn >= replayed))
+        if turn + 1 == replayed + kept:
+            tl.store(home, state, real)
+
+
+@triton.jit
+def _unit(source: tl.tensor, real: tl.tensor) -> tl.tensor:
+    x = tl.load(source, real, 0.0).to(tl.float32)
+    return (x * tl.rsqrt(tl.sum(x * x, 0) + 1e-6))[None, :]
+
+
+class DeltaRule:
+    def __init__(self, recurrence: Recurrence) -> None:
+        self._recurrence = recurrence
+
+    def __call__(self, qkv: Tensor, gates: Tensor, states: Tensor, first_row: int, key_heads: int) -> Tensor:
+        step, heads, key_dim = self._recurrence, gates.shape[2], states.shape[1]
+        value_dim = (qkv.shape[1] - 2 * key_heads * key_dim) // heads
+        sequences, blocks = step.tables.shape
+        out, tile = qkv.new_empty(step.tokens, heads, value_dim), tiles.delta_rule()
+        _delta_rule[(sequences, heads, triton.cdiv(value_dim, tile.rows))](
+            qkv, gates, states, out, step.query_starts, step.starts, step.replays, step.drafts, step.tables,
+            step.tokens, first_row, step.spare, blocks, step.block_stride,
+            key_heads, heads, key_dim, value_dim, triton.next_power_of_2(key_dim), tile.rows, tile.stages,
+            num_warps=tile.warps,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,1 @@
+"""Writes the CRDs and the reference page from the typed models. `make generate` runs it."""

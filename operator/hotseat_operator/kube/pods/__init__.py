@@ -1,0 +1,1 @@
+"""Builds Hotseat's Pods, and reads their state."""

@@ -1,0 +1,267 @@
+"""A model's Pods and Service, as manifests. Pure."""
+
+import functools
+import math
+import secrets
+from pathlib import Path
+
+import msgspec
+
+from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, token_digest
+from hotseat_operator.api.engine_flags import CLAIM_MOUNT, claim_of, serve_flags, size_flags
+from hotseat_operator.api.fields import seconds
+from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.pod_template import merged
+from hotseat_operator.api.shared_gpu import Injection, SharedGPU, label_value
+from hotseat_operator.health.devices import engine_device
+from hotseat_operator.kube import labels
+from hotseat_operator.kube.gpu_access.injection import NO_GPU, with_gpus
+from hotseat_operator.kube.pods.control_key import control_token
+from hotseat_operator.kube.pods.inputs import engine_inputs, sizing_inputs
+from hotseat_operator.kube.pods.members import CONTROL_PORT, Bounds
+from hotseat_operator.kube.pods.parts import (
+    KEEPS_ITS_NODE,
+    MAY_BE_EVICTED,
+    RESTRICTED_CONTAINER,
+    RESTRICTED_POD,
+    on_nodes,
+)
+from hotseat_operator.kube.pods.storage import CACHE_CLAIM, disk_needed, uses_cache
+from hotseat_operator.kube.runtime.client import MODELS, Object
+from hotseat_operator.kube.settings import Settings
+from hotseat_operator.policy.placement.choice import Placement, host_memory
+from hotseat_operator.policy.terms import Terms
+from hotseat_shared.logs import FORMAT_VARIABLE
+
+CONTAINER = "engine"
+HTTP_PORT = 8000
+_STATE_DIR = Path("/state")
+_CACHE_MOUNT = "/cache"
+# A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
+_LINGER_SECONDS = 3
+_SIZING_SECONDS = 600
+_DISK = "ephemeral-storage"
+_MiB = 2**20
+
+
+def device_flag(gpu: SharedGPU) -> str:
+    return engine_device(gpu.status.device_kind, gpu.status.uuid, gpu.status.capacity_bytes)
+
+
+def sizing_pod(
+    model: ModelDeployment, settings: Settings, release: str, nodes: list[str], commit: str | None
+) -> Object:
+    pinned = model.spec.model_copy(update={"revision": commit or model.spec.revision})
+    args = [*size_flags(pinned), "--output=/dev/termination-log"]
+    spec = {
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": _SIZING_SECONDS,
+        "terminationGracePeriodSeconds": 1,
+    }
+    own = {
+        "metadata": {
+            "annotations": {
+                labels.INPUTS: sizing_inputs(model),
+                labels.RELEASE: release,
+                labels.NODE: ",".join(nodes),
+            }
+        },
+        "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args}]},
+    }
+    defaults = {"resources": {"requests": {"memory": "256Mi"}}}
+    pod = _pod(
+        model,
+        settings,
+        "sizing",
+        _pod_name(model, "size-"),
+        defaults,
+        [own, with_gpus(settings.gpu, None, CONTAINER, [])],
+    )
+    # The template's other containers would keep it from ever ending.
+    del pod["spec"]["containers"][1:]
+    return pod
+
+
+def engine_pod(
+    model: ModelDeployment,
+    settings: Settings,
+    release: str,
+    control_key: bytes,
+    size: ModelSize,
+    placement: Placement,
+    gpus: list[SharedGPU],
+    injection: Injection | None,
+    *,
+    displaces: bool = False,
+) -> Object:
+    """`injection` is None for CPU devices."""
+    name, gpu, devices = _pod_name(model), gpus[0], list(map(device_flag, gpus))
+    token = control_token(control_key, f"{model.metadata.namespace}/{name}")
+    args = serve_flags(
+        model,
+        size,
+        device=devices[0],
+        other_devices=devices[1:],
+        max_model_len=placement.footprint.max_model_len,
+        host="",
+        port=HTTP_PORT,
+        control_port=CONTROL_PORT,
+        state_dir=_STATE_DIR,
+    )
+    memory = host_memory(model.spec, placement, gpu.status.device_kind)
+    probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
+    requests = {"memory": memory, _DISK: disk_needed(model, settings, size, gpu.status.device_kind)}
+    # Kubernetes takes a limit in the template for the request, and would refuse a request above it.
+    if _DISK in _template_limits(model):
+        del requests[_DISK]
+    defaults = {
+        "resources": {
+            "requests": {name: f"{math.ceil(each / _MiB)}Mi" for name, each in requests.items() if each}
+        },
+        "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 600},
+        "readinessProbe": probe | {"periodSeconds": 1, "failureThreshold": 10},
+        # A front that has frozen cannot drain, so it gets no time to.
+        "livenessProbe": probe
+        | {"periodSeconds": 5, "failureThreshold": 6, "terminationGracePeriodSeconds": 1},
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
+    }
+    container = {
+        "name": CONTAINER,
+        "args": args,
+        "env": [{"name": DIGEST_VARIABLE, "value": token_digest(token)}],
+        "ports": [
+            {"name": "http", "containerPort": HTTP_PORT},
+            {"name": "control", "containerPort": CONTROL_PORT},
+        ],
+    }
+    terms = Terms.of(model.spec)
+    placed_for = Bounds(
+        placement.floor,
+        terms.min_memory,
+        terms.max_memory,
+        terms.always_awake,
+        placement.footprint.overhead,
+        memory,
+        displaces,
+    )
+    grace = math.ceil(seconds(model.spec.drain_timeout)) + _LINGER_SECONDS + 5
+    own = {
+        "metadata": {
+            "labels": {labels.GPU: label_value(gpu.metadata.name), labels.NODE: label_value(gpu.status.node)},
+            "annotations": {
+                labels.INPUTS: engine_inputs(model),
+                labels.RELEASE: release,
+                labels.GPU: ",".join(placement.gpus),
+                labels.DEVICE: ",".join(devices),
+                labels.INJECTION: injection.method if injection else None,
+                labels.BOUNDS: msgspec.json.encode(placed_for).decode(),
+            },
+        },
+        "spec": on_nodes([gpu.status.node])
+        | {"restartPolicy": "Always", "terminationGracePeriodSeconds": grace, "containers": [container]},
+    }
+    given = with_gpus(settings.gpu, injection, CONTAINER, [each.status.uuid for each in gpus])
+    return _pod(model, settings, "engine", name, defaults, [own, given])
+
+
+def _template_limits(model: ModelDeployment) -> Object:
+    containers = (model.spec.pod_template.get("spec") or {}).get("containers") or []
+    engine: Object = next((each for each in containers if each.get("name") == CONTAINER), {})
+    return (engine.get("resources") or {}).get("limits") or {}
+
+
+def engine_selector(model: ModelDeployment) -> dict[str, str]:
+    return {labels.MODEL_UID: model.metadata.uid or "", labels.ROLE: "engine"}
+
+
+def service(model: ModelDeployment) -> Object:
+    port = {"name": "http", "port": 80, "targetPort": "http", "protocol": "TCP"}
+    return {
+        "metadata": metadata(model, "model") | {"name": model.service_name},
+        "spec": {"selector": engine_selector(model), "ports": [port]},
+    }
+
+
+def _pod(
+    model: ModelDeployment, settings: Settings, role: str, name: str, defaults: Object, own: list[Object]
+) -> Object:
+    """Our defaults, then the user's template, then what the operator must have its way."""
+    spec = model.spec
+    env: list[Object] = [
+        {"name": "HOME", "value": str(_STATE_DIR)},
+        {"name": "TMPDIR", "value": str(_STATE_DIR)},
+        {"name": FORMAT_VARIABLE, "value": settings.log_format},
+    ]
+    hub = settings.hub
+    ways = {
+        "HF_ENDPOINT": hub.endpoint,
+        "HTTP_PROXY": hub.proxy,
+        "HTTPS_PROXY": hub.proxy,
+        "NO_PROXY": hub.no_proxy,
+    }
+    env += [{"name": variable, "value": value} for variable, value in ways.items() if value]
+    volumes: list[Object] = [{"name": "state", "emptyDir": {}}]
+    mounts: list[Object] = [{"name": "state", "mountPath": str(_STATE_DIR)}]
+    if spec.hf_token_secret_ref:
+        env.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": spec.hf_token_secret_ref.dump()}})
+    if claim := claim_of(spec):
+        volumes.append({"name": "model", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+        mounts.append({"name": "model", "mountPath": CLAIM_MOUNT, "readOnly": True})
+    if spec.gpu.count > 1:
+        # NCCL needs more there than a container's 64Mi.
+        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    ownership: Object = {}
+    if uses_cache(model, settings):
+        env.append({"name": "HF_HUB_CACHE", "value": _CACHE_MOUNT})
+        volumes.append({"name": "cache", "persistentVolumeClaim": {"claimName": CACHE_CLAIM}})
+        mounts.append({"name": "cache", "mountPath": _CACHE_MOUNT})
+        group = {"fsGroup": settings.model_cache.fs_group, "fsGroupChangePolicy": "OnRootMismatch"}
+        ownership = {"spec": {"securityContext": group}}
+    container = defaults | {
+        "name": CONTAINER,
+        "image": settings.images.engine,
+        "imagePullPolicy": settings.images.pull_policy,
+        "env": env,
+        "volumeMounts": mounts,
+        "securityContext": RESTRICTED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    disruption = KEEPS_ITS_NODE if role == "engine" else MAY_BE_EVICTED
+    base = {
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": CONTAINER} | disruption},
+        "spec": RESTRICTED_POD
+        | {
+            "containers": [container],
+            "volumes": volumes,
+            "tolerations": settings.pool.tolerations,
+            "imagePullSecrets": settings.images.pull_secrets,
+        },
+    }
+    identity = {
+        "metadata": metadata(model, role) | {"name": name},
+        "spec": {"nodeName": None, "containers": [{"name": CONTAINER, "command": ["hotseat-engine"]}]},
+    }
+    pod: Object = functools.reduce(merged, [base, ownership, spec.pod_template, identity, *own])
+    # Another container's image may ask for every GPU, as those for CUDA do.
+    for field in {"containers", "initContainers"} & pod["spec"].keys():
+        pod["spec"][field] = [
+            each if (field, each.get("name")) == ("containers", CONTAINER) else merged(each, NO_GPU)
+            for each in pod["spec"][field]
+        ]
+    return pod
+
+
+def _pod_name(model: ModelDeployment, kind: str = "") -> str:
+    """Chosen here, and not by the API server, since the Pod's control token is derived from it."""
+    return f"{model.metadata.name[:44].rstrip('-.')}-{kind}{secrets.token_hex(4)}"
+
+
+def metadata(model: ModelDeployment, role: str) -> Object:
+    name, uid = model.metadata.name, model.metadata.uid or ""
+    return {
+        "namespace": model.metadata.namespace,
+        "labels": {labels.ROLE: role, labels.MODEL: label_value(name), labels.MODEL_UID: uid},
+        "annotations": {labels.MODEL: name},
+        "ownerReferences": [MODELS.reference(name, uid) | {"controller": True}],
+    }

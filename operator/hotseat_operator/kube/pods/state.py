@@ -1,0 +1,98 @@
+"""What a Pod's status says."""
+
+from datetime import UTC, datetime
+
+from hotseat_engine.contract import Problem
+from hotseat_operator.api.conditions import Condition, find
+from hotseat_operator.kube.runtime.client import Object
+
+_PASSING = {"ContainerCreating", "PodInitializing"}
+_NOT_STARTED = {"CreateContainerError", "RunContainerError", "StartError"}
+
+
+def is_leaving(body: Object) -> bool:
+    return "deletionTimestamp" in body["metadata"]
+
+
+def is_ready(body: Object) -> bool:
+    """For a Node too."""
+    conditions = body.get("status", {}).get("conditions", [])
+    return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+
+
+def has_finished(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def has_ended(pod: Object) -> bool:
+    """Its kubelet has seen every container stop, for good. Others may set the phase, but not that."""
+    return has_finished(pod) and not any("running" in each.get("state", {}) for each in _containers(pod))
+
+
+def base_url(pod: Object, port: int) -> str | None:
+    address = pod.get("status", {}).get("podIP")
+    return address and (f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}")
+
+
+def termination(pod: Object, container: str) -> Object | None:
+    states = {each["name"]: each.get("state", {}) for each in _containers(pod)}
+    ended: Object | None = states.get(container, {}).get("terminated")
+    return ended
+
+
+def age(pod: Object) -> float:
+    return (datetime.now(UTC) - datetime.fromisoformat(pod["metadata"]["creationTimestamp"])).total_seconds()
+
+
+def unschedulable_for(pod: Object) -> float | None:
+    scheduled = find(conditions_of(pod), "PodScheduled")
+    return age(pod) if scheduled and not scheduled.holds else None
+
+
+def trouble(pod: Object) -> Problem | None:
+    """Why it is not running, where that takes more than a moment to pass."""
+    name = pod["metadata"]["name"]
+    if has_finished(pod):
+        status = pod["status"]
+        return Problem(
+            status.get("reason", "PodEnded"),
+            f"Pod {name} has ended: {status.get('message', status['phase'])}",
+        )
+    scheduled = find(conditions_of(pod), "PodScheduled")
+    if scheduled and not scheduled.holds:
+        reason = "NoHostMemory" if "Insufficient memory" in scheduled.message else "Unschedulable"
+        return Problem(reason, f"Pod {name} cannot be scheduled: {scheduled.message}")
+    return next(filter(None, (waiting_trouble(pod, each["name"]) for each in _containers(pod))), None)
+
+
+def waiting_trouble(pod: Object, name: str) -> Problem | None:
+    """Why this container waits, where that takes more than a moment to pass."""
+    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    waiting = container.get("state", {}).get("waiting", {})
+    if not waiting.get("reason") or waiting["reason"] in _PASSING:
+        return None
+    last_words = container.get("lastState", {}).get("terminated", {}).get("message", "").strip()[-500:]
+    return Problem(
+        waiting["reason"], f"Pod {pod['metadata']['name']}: {last_words or waiting.get('message', '')}"
+    )
+
+
+def failed_starts(pod: Object, name: str) -> int:
+    """How often the runtime has tried this container, if it could not create or start it the last time."""
+    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    state = container.get("state", {})
+    last = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
+    reasons = {state.get("waiting", {}).get("reason"), last.get("reason")}
+    return 1 + container["restartCount"] if "running" not in state and reasons & _NOT_STARTED else 0
+
+
+def conditions_of(body: Object) -> list[Condition]:
+    return [
+        Condition.model_validate({"reason": ""} | each)
+        for each in body.get("status", {}).get("conditions", [])
+    ]
+
+
+def _containers(pod: Object) -> list[Object]:
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]

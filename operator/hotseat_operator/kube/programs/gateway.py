@@ -1,0 +1,67 @@
+"""`hotseat gateway` in a cluster: it follows the ModelDeployments, the SharedGPUs and the namespaces."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from hotseat_operator.api.overview import GpuOverview
+from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.gateway.directory import Directory
+from hotseat_operator.gateway.keys import FolderKeys
+from hotseat_operator.gateway.record import Recorder
+from hotseat_operator.gateway.server import gateway
+from hotseat_operator.gateway.shutdown import Leaving
+from hotseat_operator.kube.runtime.cache import Mirror, key_of
+from hotseat_operator.kube.runtime.client import GPUS, MODELS, NAMESPACES, Client, Object
+from hotseat_operator.kube.runtime.exporter import exporting
+from hotseat_operator.kube.runtime.watch import watching
+from hotseat_operator.kube.stored import parse_model
+
+
+class Follower:
+    def __init__(self, watched: Iterable[str] = ()) -> None:
+        self.directory = Directory()
+        self.mirrors = [
+            Mirror(NAMESPACES, lambda body, gone: self.directory.namespaces.add(key_of(body))),
+            Mirror(MODELS, self._model_changed, namespaces=watched),
+            Mirror(GPUS, self._gpu_changed),
+        ]
+        self._gpus: dict[str, GpuOverview] = {}
+
+    def gpus(self) -> list[GpuOverview]:
+        return [gpu for _, gpu in sorted(self._gpus.items())]
+
+    def _model_changed(self, body: Object, gone: bool) -> None:
+        if not gone and (model := parse_model(body)):
+            self.directory.put(model)
+        else:
+            self.directory.remove(key_of(body))
+
+    def _gpu_changed(self, body: Object, gone: bool) -> None:
+        if gone:
+            self._gpus.pop(key_of(body), None)
+        elif (gpu := SharedGPU.model_validate(body)).status.uuid:
+            self._gpus[key_of(body)] = GpuOverview.of(gpu)
+
+
+async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, watched: list[str]) -> None:
+    follower, recorder, keys = Follower(watched), Recorder(), FolderKeys(key_folder) if key_folder else None
+    leaving = Leaving()
+    async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
+
+        async def serve() -> None:
+            await serving.enter_async_context(exporting(recorder.metrics, port=metrics_port))
+            await serving.enter_async_context(
+                gateway(
+                    follower.directory,
+                    "",
+                    port,
+                    keys=keys,
+                    gpus=follower.gpus,
+                    recorder=recorder,
+                    leaving=leaving,
+                )
+            )
+
+        # A request may be waiting for a replica that is leaving too, so the watches go on through the drain.
+        await watching(client, follower.mirrors, serve, lambda: leaving.drain(recorder.open))

@@ -1,0 +1,121 @@
+"""A local copy of one kind of object, fed by watches, by whole listings, and by our own writes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from hotseat_operator.kube.runtime.client import Client, Kind, Object
+
+# A deleted object is remembered for longer than any news of it can be under way.
+_TOMBSTONE_SECONDS = 600
+
+
+def key_of(body: Object) -> str:
+    metadata = body["metadata"]
+    return (
+        f"{metadata['namespace']}/{metadata['name']}" if metadata.get("namespace") else str(metadata["name"])
+    )
+
+
+def _version(body: Object) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+class Mirror:
+    """The three sources race, so it takes news in any order and keeps the latest.
+
+    `listener` hears of each object that changed, and whether it is gone.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        listener: Callable[[Object, bool], None] = lambda body, gone: None,
+        *,
+        labels: str | None = None,
+        namespaces: Iterable[str] = (),
+        group_by: Callable[[Object], str] = lambda body: "",
+    ) -> None:
+        self.kind = kind
+        self.labels = labels
+        # None named means all.
+        self.namespaces = tuple(sorted(set(namespaces)))
+        self.objects: dict[str, Object] = {}
+        self.listener = listener
+        self._group_by = group_by
+        self._groups: defaultdict[str, dict[str, Object]] = defaultdict(dict)
+        # By UID: its last version, and when it went. One that only lost a label can come back.
+        self._deleted: dict[str, tuple[int, float]] = {}
+        # For each watch: a change that it has yet to tell of, and since when that has been known.
+        self._untold: dict[str, tuple[str, float]] = {}
+
+    @property
+    def deaf_for(self) -> float:
+        """For how many seconds a watch has said nothing, although it is known to have news."""
+        since = [when for key, when in self._untold.values() if key in self.objects]
+        return time.monotonic() - min(since) if since else 0.0
+
+    def watched(self, body: Object, *, gone: bool) -> None:
+        (self.remove if gone else self.put)(body)
+        self._untold.pop(self._watch_of(body), None)
+
+    def group(self, name: str) -> list[Object]:
+        """Oldest first."""
+        members = self._groups.get(name, {}).values()
+        return sorted(members, key=lambda body: (body["metadata"]["creationTimestamp"], key_of(body)))
+
+    def put(self, body: Object) -> None:
+        if stored := self.store(body):
+            self.listener(stored, False)
+
+    def store(self, body: Object) -> Object | None:
+        """As `put`, but the listener does not hear of it. None if it is no news."""
+        key, uid = key_of(body), body["metadata"]["uid"]
+        known = self.objects.get(key)
+        if self._deleted.get(uid, (0,))[0] >= _version(body) or (known and _version(known) >= _version(body)):
+            return None
+        if known and known["metadata"]["uid"] != uid:
+            self.remove(known, _version(body))
+        self._forget(key)
+        earlier, _ = self._untold.get(watch := self._watch_of(body), ("", 0.0))
+        if earlier != key and earlier not in self.objects:
+            self._untold[watch] = (key, time.monotonic())
+        # kopf adds these to what it lists, and a plain listing lacks them.
+        body = {"apiVersion": self.kind.api_version, "kind": self.kind.name} | body
+        body["metadata"] = {
+            name: value for name, value in body["metadata"].items() if name != "managedFields"
+        }
+        self.objects[key] = self._groups[self._group_by(body)][key] = body
+        return body
+
+    def remove(self, body: Object, as_of: int = 0) -> None:
+        key, uid = key_of(body), body["metadata"]["uid"]
+        version, known = max(_version(body), as_of, self._deleted.get(uid, (0,))[0]), self.objects.get(key)
+        self._deleted[uid] = (version, time.monotonic())
+        if known and known["metadata"]["uid"] == uid and _version(known) <= version:
+            self._forget(key)
+            self.listener(body, True)
+
+    async def refresh(self, client: Client) -> None:
+        """Lists everything. A watch that had to start over never tells of what was deleted meanwhile."""
+        for namespace in self.namespaces or [None]:
+            listing = await client.list(self.kind, namespace=namespace, labels=self.labels)
+            listed = {key_of(body) for body in listing["items"]}
+            for key, known in list(self.objects.items()):
+                covered = namespace in (None, known["metadata"].get("namespace"))
+                if covered and key not in listed and _version(known) <= _version(listing):
+                    self.remove(known, _version(listing))
+            for body in listing["items"]:
+                self.put(body)
+        horizon = time.monotonic() - _TOMBSTONE_SECONDS
+        self._deleted = {uid: stone for uid, stone in self._deleted.items() if stone[1] > horizon}
+
+    def _watch_of(self, body: Object) -> str:
+        return body["metadata"]["namespace"] if self.namespaces else ""
+
+    def _forget(self, key: str) -> None:
+        if body := self.objects.pop(key, None):
+            group = self._group_by(body)
+            del self._groups[group][key]
+            if not self._groups[group]:
+                del self._groups[group]

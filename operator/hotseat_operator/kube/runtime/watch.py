@@ -1,0 +1,117 @@
+"""Runs kopf, whose handlers keep the mirrors current. The only module that imports it."""
+
+import asyncio
+import itertools
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any
+
+import kopf
+
+from hotseat_operator.kube.runtime.cache import Mirror
+from hotseat_operator.kube.runtime.client import ApiError, Client
+
+log = logging.getLogger(__name__)
+
+_Work = Callable[[], Coroutine[Any, Any, None]]
+
+RESYNC_SECONDS = 120.0
+# A watch that has kept back known news for this long is not relied on, and listings stand in for it.
+_DOUBTED_SECONDS = 5.0
+
+
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each object several times to find what changed in it, which no handler of ours asks."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
+async def watching(client: Client, mirrors: list[Mirror], work: _Work, last: _Work | None = None) -> None:
+    """Runs `work` once the mirrors are whole, until a signal and then `last`. A failure ends the process."""
+    # kopf looks up the user's name otherwise, and fails under a UID that has none.
+    os.environ.setdefault("POD_ID", os.uname().nodename)
+    await _refresh(client, mirrors)
+    async with asyncio.TaskGroup() as tasks:
+        background = [tasks.create_task(work()), tasks.create_task(_resync(client, mirrors))]
+        watchers: list[asyncio.Task[Any]] = []
+        # One kopf watches all its kinds in the same namespaces, so each scope has its own.
+        for scope in {mirror.namespaces for mirror in mirrors}:
+            watchers += await _spawn([mirror for mirror in mirrors if mirror.namespaces == scope], scope)
+        watchers.append(asyncio.create_task(_until_signal(last)))
+        done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+        for task in background:
+            task.cancel()
+    for watcher in watchers:
+        watcher.cancel()
+    await asyncio.wait(watchers, timeout=1)
+    for watcher in done:
+        watcher.result()
+
+
+async def _until_signal(last: _Work | None) -> None:
+    """Takes the signals over from kopf, which would stop its watches at once."""
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await signalled.wait()
+    if last:
+        await last()
+
+
+async def _spawn(mirrors: list[Mirror], namespaces: tuple[str, ...]) -> Collection[asyncio.Task[Any]]:
+    """Only event handlers are used, so kopf adds no finalizer or annotation to anything."""
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
+    # Without these, a connection that has silently died is waited on for ever.
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    settings.watching.connect_timeout = 15
+    # kopf's own pauses grow long and then give up, and a restarted API server should be met at once.
+    settings.networking.error_backoffs = itertools.repeat(2.0)
+    kopf.on.login(registry=registry)(kopf.login_with_service_account)
+    for mirror in mirrors:
+        _follow(mirror, registry, settings)
+    return await kopf.spawn_tasks(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+    )
+
+
+def _follow(mirror: Mirror, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
+    resource = (mirror.kind.api_version, mirror.kind.plural)
+    if mirror.labels:
+        settings.watching.label_selectors[resource] = mirror.labels
+
+    @kopf.on.event(*resource, registry=registry, id=mirror.kind.plural)
+    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+        mirror.watched(dict(event["object"]), gone=event["type"] == "DELETED")
+
+
+async def _resync(client: Client, mirrors: list[Mirror]) -> None:
+    # The first comes early, for what was deleted between the first listing and the start of the watches.
+    due = time.monotonic() + 10.0
+    while True:
+        await asyncio.sleep(_DOUBTED_SECONDS)
+        if time.monotonic() >= due or any(mirror.deaf_for > _DOUBTED_SECONDS for mirror in mirrors):
+            await _refresh(client, mirrors)
+            due = time.monotonic() + RESYNC_SECONDS
+
+
+async def _refresh(client: Client, mirrors: list[Mirror]) -> None:
+    for mirror in mirrors:
+        while True:
+            try:
+                await mirror.refresh(client)
+                break
+            except ApiError as error:
+                log.warning("cannot list %s, and will try again: %s", mirror.kind.plural, error)
+                await asyncio.sleep(2)

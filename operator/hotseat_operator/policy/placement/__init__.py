@@ -1,0 +1,1 @@
+"""Which GPU a replica goes to, and when it moves."""

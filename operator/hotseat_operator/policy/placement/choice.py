@@ -1,0 +1,204 @@
+"""Which GPU a new replica goes to, or which like GPUs of one node."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
+from hotseat_operator.api.model_deployment import ModelDeployment, Spec
+from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
+from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.terms import Terms
+from hotseat_operator.policy.usage import Usage
+from hotseat_shared.sizes import format_size
+
+# A length that has to be lowered leaves this share of the GPU for sleeping neighbours' overhead.
+_NEIGHBOURS_SHARE = 0.1
+# Lowered below this, a model would be of no use, and is refused instead.
+_SHORTEST = 256
+_MiB = 2**20
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpu: str
+    footprint: Footprint
+    floor: int
+    # Its other GPUs, if it has several. All are in the order of their names, which is that of its ranks.
+    others: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self.gpu, *self.others
+
+
+def eligible(model: ModelDeployment, sites: list[Site]) -> list[Site] | Problem:
+    """The GPUs that a model may use, whatever its size."""
+    name, gpu = model.metadata.name, model.spec.gpu
+    if not sites:
+        advice = "Check `kubectl get sharedgpus` and the chart's pool values."
+        return Problem("NoGPU", f"the pool has no GPU in service. {advice}", transient=True)
+    matching = [site for site in sites if gpu.selector.matches(site.labels)]
+    if not matching:
+        return Problem("NoMatchingGPU", f"no GPU in service has the labels in gpu.selector of model {name}")
+    groups = _alike(matching)
+    if enough := [site for group in groups if len(group) >= gpu.count for site in group]:
+        return enough
+    message = (
+        f"model {name} needs {gpu.count} GPUs of one product on one node; the most in service that it may "
+        f"use is {max(map(len, groups))}. Lower gpu.count, or add GPUs to a node's pool."
+    )
+    return Problem("TooFewGPUs", message)
+
+
+def _alike(sites: list[Site]) -> list[list[Site]]:
+    groups = defaultdict(list)
+    for site in sites:
+        groups[site.node, site.kind, site.labels.get(PRODUCT_LABEL)].append(site)
+    return list(groups.values())
+
+
+def place(model: ModelDeployment, size: ModelSize, sites: list[Site]) -> Placement | Problem:
+    """Prefers a GPU that holds its whole length, then one far from its other replicas, then the calmest."""
+    found = options(model, size, sites)
+    if isinstance(found, Problem):
+        return found
+    others = [each.usage.busy for site in sites for each in site.residents if each.model == model.key]
+    count, always_awake = model.spec.gpu.count, model.spec.sharing.always_awake
+    usage = Usage(busy=sum(others) / (len(others) + count))
+    offers = {site.name: option for site, option in found}
+
+    def cost(site: Site) -> tuple[int, tuple[int, int], float, str]:
+        option = offers[site.name]
+        newcomer = Resident(
+            model.key, option.floor, always_awake, "", option.footprint.overhead, usage, count > 1
+        )
+        crowding = site.crowding(site.burden(newcomer))
+        return -option.footprint.max_model_len, siblings(model.key, site, sites), crowding, site.name
+
+    # A set of GPUs is as good as its worst, and all ranks take the length that the worst can hold.
+    sets = (sorted(group, key=cost)[:count] for group in _alike([site for site, _ in found]))
+    chosen = min(sets, key=lambda each: cost(each[-1]))
+    first, *rest = sorted(site.name for site in chosen)
+    return replace(offers[chosen[-1].name], gpu=first, others=tuple(rest))
+
+
+def options(
+    model: ModelDeployment, size: ModelSize, sites: list[Site]
+) -> list[tuple[Site, Placement]] | Problem:
+    """Each GPU that could take a replica, or one of its ranks, or why none can."""
+    candidates = eligible(model, sites)
+    if isinstance(candidates, Problem):
+        return candidates
+    terms = Terms.of(model.spec)
+    count = model.spec.gpu.count
+    shareable = [site for site in candidates if not _shuts_out(terms, count > 1, site)]
+    groups = [group for group in _alike(shareable) if len(group) >= count]
+    if not groups:
+        return _no_turn(model)
+    tried = [[(site, _placement(model, terms, size, site)) for site in group] for group in groups]
+
+    def spare(pair: tuple[Site, Placement]) -> int:
+        return _room(terms, pair[0]) - pair[1].floor
+
+    roomy = ([pair for pair in group if spare(pair) >= 0] for group in tried)
+    fitting = [pair for group in roomy if len(group) >= count for pair in group]
+    if not fitting:
+        nearest = (sorted(group, key=spare)[-count] for group in tried)
+        return _does_not_fit(model, terms, *max(nearest, key=spare))
+
+    def host_spare(pair: tuple[Site, Placement]) -> float:
+        site, option = pair
+        free = math.inf if site.free_host_memory is None else site.free_host_memory
+        return free - host_memory(model.spec, option, site.kind)
+
+    groups = _alike([pair[0] for pair in fitting if host_spare(pair) >= 0])
+    housed = {site.name for group in groups if len(group) >= count for site in group}
+    if not housed:
+        return _no_host_memory(
+            model, *max((pair for pair in fitting if host_spare(pair) < 0), key=host_spare)
+        )
+    return [pair for pair in fitting if pair[0].name in housed]
+
+
+def siblings(model: str, site: Site, sites: list[Site]) -> tuple[int, int]:
+    """How many of a model's replicas are on this GPU, and on its node."""
+    near = [each for other in sites if other.node == site.node for each in other.residents]
+    return sum(each.model == model for each in site.residents), sum(each.model == model for each in near)
+
+
+def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
+    """Front, worker and offloaded KV, with a CPU device's arena, or CUDA's libraries and the pinned image."""
+    if kind == "cpu":
+        return spec.gpu.count * (512 * _MiB + placement.floor + placement.footprint.host_kv)
+    image = placement.footprint.weights if spec.sharing.sleep_level == 1 else 0
+    return spec.gpu.count * (2048 * _MiB + image + placement.footprint.host_kv)
+
+
+def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, site: Site) -> Placement:
+    footprint = whole = size.on(site.kind)
+    room = _room(terms, site)
+    if model.spec.max_model_len is None and whole.minimum > room:
+        choices = (
+            whole.shortened(min(room, int(site.capacity * (1 - _NEIGHBOURS_SHARE)))),
+            whole.shortened(room),
+        )
+        shortest = whole.shortened(whole.awake(_SHORTEST))
+        footprint = next((each for each in choices if each.max_model_len >= _SHORTEST), shortest)
+    return Placement(site.name, footprint, max(footprint.minimum, terms.min_memory or 0))
+
+
+def _room(terms: Terms, site: Site) -> int:
+    """The most that it could hold there, such that every resident can still have a turn."""
+    room = site.capacity - sum(resident.floor for resident in site.residents if resident.always_awake)
+    if terms.always_awake:
+        room -= max((resident.floor for resident in site.residents if not resident.always_awake), default=0)
+    return min(room, terms.max_memory or room)
+
+
+def _shuts_out(terms: Terms, wide: bool, site: Site) -> bool:
+    """Whether, of two that cannot compute side by side, one would never give way."""
+    return any((wide or each.wide) and (terms.always_awake or each.always_awake) for each in site.residents)
+
+
+def _no_turn(model: ModelDeployment) -> Problem:
+    message = (
+        f"model {model.metadata.name} cannot be placed: a model with several GPUs computes alone on them, "
+        "so neither it nor its neighbours can be alwaysAwake. Drop alwaysAwake, or add GPUs."
+    )
+    return Problem("DoesNotFit", message)
+
+
+def _does_not_fit(model: ModelDeployment, terms: Terms, site: Site, option: Placement) -> Problem:
+    room, count = _room(terms, site), model.spec.gpu.count
+    if room == terms.max_memory:
+        limit, advice = f"gpu.maxMemory is {format_size(room)}", "raise gpu.maxMemory"
+    elif room < site.capacity and option.floor <= site.capacity:
+        limit = f"the roomiest has {format_size(max(room, 0))} to spare, as alwaysAwake models never give way"
+        advice = "drop alwaysAwake, or add a GPU"
+    else:
+        largest = "the largest has" if count == 1 else f"the best {count} have as little as"
+        limit, advice = f"{largest} {format_size(site.capacity)}", "use a larger GPU, or raise gpu.count"
+    if option.floor > option.footprint.minimum:
+        advice = f"lower gpu.minMemory, or {advice}"
+    elif model.spec.max_model_len and option.footprint.awake(_SHORTEST) <= room:
+        advice = f"lower maxModelLen, or {advice}"
+    where = "a GPU" if count == 1 else f"each of {count} GPUs"
+    needs = f"model {model.metadata.name} needs {format_size(option.floor)} on {where}"
+    return Problem("DoesNotFit", f"{needs}; {limit}. {advice[0].upper()}{advice[1:]}.")
+
+
+def _no_host_memory(model: ModelDeployment, site: Site, option: Placement) -> Problem:
+    spec = model.spec
+    needs, has = host_memory(spec, option, site.kind), max(site.free_host_memory or 0, 0)
+    ways = [
+        *(["set sleepLevel: 2"] if site.kind == "cuda" and spec.sharing.sleep_level == 1 else []),
+        *(["lower --kv-offloading-size"] if option.footprint.host_kv else []),
+        "add host memory",
+    ]
+    advice = ", or ".join(ways)
+    message = (
+        f"model {model.metadata.name} needs {format_size(needs)} of host memory; the roomiest node that "
+        f"could take it has {format_size(has)} left. {advice[0].upper()}{advice[1:]}."
+    )
+    return Problem("NoHostMemory", message)

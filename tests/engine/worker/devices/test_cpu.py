@@ -1,0 +1,64 @@
+"""How many threads a worker takes, and which kernels."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.worker.devices.cpu import limit_threads
+from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.checks.trials import TOLERANCE, distance
+from hotseat_kernels.reference.kernels import TWINS
+from tests.engine.tiny import GREEDY, prompts, tiny_setup
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "max 100000\n"}, 16),
+        ("0::/", {"cpu.max": "250000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "20000 100000\n"}, 1),
+        ("0::/pod/engine", {"pod/cpu.max": "300000 100000\n", "pod/engine/cpu.max": "max 100000\n"}, 3),
+        # In a container under cgroup v1 the path is the host's, and the mount is the group itself.
+        (
+            "3:cpu,cpuacct:/kubepods/a",
+            {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+            4,
+        ),
+        ("2:cpuset:/\n1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
+    ],
+)
+def test_threads_stay_within_the_cgroups_quota(cgroup, files, threads, tmp_path, monkeypatch):
+    for name, text in {"../../../proc/self/cgroup": cgroup, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 32)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16))
+    with mock.patch("torch.set_num_threads") as set_threads:
+        limit_threads(tmp_path)
+        monkeypatch.setenv("OMP_NUM_THREADS", "7")
+        limit_threads(tmp_path)
+    set_threads.assert_called_once_with(threads)
+
+
+def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_twins(tmp_path, monkeypatch):
+    setup = tiny_setup(tmp_path, dtype="bfloat16")
+    compiled = Runner(setup)
+    assert compiled.model.kernels is not TWINS
+    assert compiled.problem is None
+
+    by_hand = Runner(replace(setup, reference_kernels=True))
+    assert (by_hand.model.kernels, by_hand.problem) == (TWINS, None)
+
+    monkeypatch.setitem(sys.modules, "hotseat_kernels.cpu.kernels", None)
+    plain = Runner(setup)
+    assert plain.model.kernels is TWINS
+    assert plain.problem.reason == "KernelsFailed"
+
+    pieces = [Piece(*prompts(11), 0, [1], GREEDY)]
+    assert distance([compiled.logits(pieces)], [plain.logits(pieces)]) < TOLERANCE[torch.bfloat16]

@@ -1,0 +1,415 @@
+"""The GPU worker's own code, on the stand-in driver and runtime, with its kernels interpreted."""
+
+import dataclasses
+import os
+import tempfile
+from collections import Counter
+from unittest import mock
+
+import pynvml
+import pytest
+import torch
+from msgspec.structs import replace
+
+from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.memory.arena import OutOfMemory
+from hotseat_engine.memory.cuda import CudaBacking
+from hotseat_engine.models.weights import image_parts
+from hotseat_engine.scheduler.batch import Move, Piece
+from hotseat_engine.worker.execution.graphs import PaddedStep
+from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.checks.trials import distance
+from hotseat_kernels.reference.kernels import TWINS
+from tests.engine.tiny import (
+    GREEDY,
+    generate,
+    next_after_a_sleep,
+    prompts,
+    setup_of,
+    tiny_setup,
+    with_host_kv,
+)
+from tests.standins import libcuda
+from tests.standins.cuda_process import exit_code, in_cuda_process
+from tests.standins.cuda_runtime import CONTEXT, PEAK, RESIDENT, UUIDS, Graph, MiB, cuda_runtime
+
+# The interpreter is slow, so most tests take the least model that spans a few chunks.
+SHAPE = {"layers": 1, "heads": 1, "vocab": 15_000}
+LIMITS = {"max_model_len": 24, "max_num_seqs": 2, "max_batch_tokens": 8}
+
+
+def gpu_setup(folder, device="cuda:0", **fields):
+    return tiny_setup(folder, device, shape=SHAPE, limits=LIMITS, **fields)
+
+
+def on_the_cpu(setup, starts, count):
+    return generate(Runner(replace(setup, device="cpu", image_fd=None)), starts, count)
+
+
+def with_kernels(**replaced):
+    from hotseat_kernels.triton import kernels
+
+    return mock.patch.object(kernels, "FUSED", dataclasses.replace(TWINS, **replaced))
+
+
+@in_cuda_process
+def test_a_model_generates_through_the_kernels_and_graphs_what_it_does_on_the_cpu(tmp_path):
+    setup = tiny_setup(
+        tmp_path, UUIDS[1], shape={"heads": 2}, limits={"max_model_len": 32, "max_batch_tokens": 18}
+    )
+    starts = prompts(14, 1, 8)
+    expected = on_the_cpu(setup, starts, 5)
+    with cuda_runtime() as runtime:
+        runner = Runner(setup)
+        assert (runner.problem, runtime.device, runner.model.graphs.steps[1].sizes) == (None, 1, [1, 2, 4])
+        assert runner.model.kernels is not TWINS
+        runtime.replays = 0
+        assert generate(runner, starts, 5) == expected
+        # Three sequences padded to four, then two, then one.
+        assert runtime.replays == 4
+
+
+def speculate(runner):
+    """Three sequences check two drafts twice. Returns the logits of the model and of its drafter."""
+    runner.resize(runner.footprint.maximum)
+    model, count, results = runner.model, 1 + runner.footprint.state_blocks, []
+    for starts in ([0, 0, 0], [1, 2, 3]):
+        pieces = []
+        for i, start in enumerate(starts):
+            block, *state = range(1 + i * count, 1 + (i + 1) * count)
+            pieces.append(Piece([i, start, 7], start, [block], GREEDY, drafts=2, state=state))
+        results.append(model.logits(pieces))
+        results.append(model.draft(pieces, torch.cat([model.states(i) for i in range(3)]))[0])
+    return results
+
+
+def assert_speculates_as_on_the_cpu(setup):
+    expected = speculate(Runner(replace(setup, device="cpu")))
+    with cuda_runtime() as runtime:
+        runner = Runner(setup)
+        assert runner.problem is None
+        runtime.replays = 0
+        assert distance(speculate(runner), expected) < 1e-4
+        assert runtime.replays == 2
+
+
+def test_a_recurrent_model_with_experts_checks_drafts_through_the_kernels_and_a_padded_graph(tmp_path):
+    # Late, since the other tests import this module in processes of their own.
+    from tests.engine.references import add_mtp, save_tiny
+
+    least = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_experts_per_tok"], 1)
+    least |= {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "num_experts": 2,
+        "num_hidden_layers": 2,
+    }
+    save_tiny("qwen3-next", tmp_path, **least, layer_types=["linear_attention", "full_attention"])
+    add_mtp(tmp_path)
+    limits = {"max_model_len": 8, "max_num_seqs": 4, "max_batch_tokens": 12}
+    setup = setup_of(tmp_path, device="cuda:0", limits=limits, draft_tokens=2, mtp=True)
+    assert exit_code(assert_speculates_as_on_the_cpu, setup=setup) == 0
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@in_cuda_process
+def test_sleep_frees_the_gpu_and_the_same_graphs_serve_after_the_wake(level, tmp_path):
+    setup = gpu_setup(tmp_path, sleep_level=level)
+    with cuda_runtime() as runtime, mock.patch("hotseat_engine.memory.weight_store._STAGING", MiB):
+        runner, driver = Runner(setup), runtime.driver
+        footprint = runner.footprint
+        assert driver.used == setup.footprint.arena(setup.footprint.minimum)
+        assert driver.pinned == (footprint.weights if level == 1 else MiB)
+        before = generate(runner, prompts(3), 3)
+        for kept in (0, footprint.chunk):
+            runner.resize(footprint.overhead + kept)
+            assert (driver.used, runtime.cached) == (kept, 0)
+            assert generate(runner, prompts(3), 3) == before
+        runner.close()
+        assert driver.used == driver.reserved == driver.pinned == runtime.workspaces == 0
+    assert before == on_the_cpu(setup, prompts(3), 3)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@in_cuda_process
+def test_kv_waits_in_pinned_memory_of_the_exact_size_and_200_cycles_leak_nothing(level, tmp_path):
+    setup, (start,) = with_host_kv(gpu_setup(tmp_path, enforce_eager=True, sleep_level=level), 3), prompts(20)
+    (expected,), footprint = on_the_cpu(setup, [start], 1), setup.footprint
+    with cuda_runtime() as runtime, with_kernels():
+        runner, driver, held = Runner(setup), runtime.driver, set()
+        assert driver.pinned == footprint.weights + 3 * footprint.block_bytes
+        for _ in range(200):
+            assert next_after_a_sleep(runner, start) == expected
+            held.add((driver.used, driver.pinned, driver.reserved))
+        assert len(held) == 1
+        runner.close()
+        assert driver.used == driver.pinned == 0
+        driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY, after=1)
+        assert "lower --kv-offloading-size" in refusal(setup).message
+
+
+@in_cuda_process
+def test_the_image_goes_to_disk_and_back_to_pinned_memory_as_each_sleep_asks(tmp_path):
+    with (
+        tempfile.TemporaryFile() as spare,
+        cuda_runtime() as runtime,
+        with_kernels(),
+        mock.patch("hotseat_engine.memory.weight_store._STAGING", MiB),
+    ):
+        setup = gpu_setup(tmp_path, enforce_eager=True, spare_fd=spare.fileno())
+        runner, driver, weights = Runner(setup), runtime.driver, setup.footprint.weights
+        before = generate(runner, prompts(3), 2)
+        assert spare.seek(0, os.SEEK_END) == 0
+        for level, fails, pinned in [
+            (2, True, weights),
+            (2, False, MiB),
+            (1, True, MiB),
+            (1, False, weights),
+        ]:
+            runner.resize(runner.footprint.overhead)
+            if fails:
+                driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY)
+            assert (bool(runner.shelve(level)), driver.pinned) == (fails, pinned)
+            assert generate(runner, prompts(3), 2) == before
+        assert spare.seek(0, os.SEEK_END) == weights
+        runner.close()
+        assert driver.pinned == 0
+
+
+@in_cuda_process
+def test_a_wake_maps_while_it_copies_and_one_that_fails_half_way_is_undone(tmp_path):
+    with (
+        cuda_runtime() as runtime,
+        with_kernels(),
+        mock.patch("hotseat_engine.worker.execution.model._RUN_CHUNKS", 1),
+    ):
+        runner, driver, busy = Runner(gpu_setup(tmp_path, enforce_eager=True)), runtime.driver, []
+        before, footprint, map_chunk = generate(runner, prompts(3), 2), runner.footprint, CudaBacking.map
+        runner.resize(footprint.overhead)
+        driver.fail("cuMemCreate", libcuda.OUT_OF_MEMORY, after=2)
+        with (
+            mock.patch.object(CudaBacking, "map", lambda *at: (busy.append(driver.busy), map_chunk(*at))),
+            pytest.raises(OutOfMemory),
+        ):
+            runner.resize(footprint.minimum)
+        assert (busy, driver.used) == ([0, 1, 1], 0)
+        assert generate(runner, prompts(3), 2) == before
+
+
+@in_cuda_process
+def test_a_restarted_worker_converts_nothing_and_has_the_room_that_was_measured(tmp_path):
+    with tempfile.TemporaryFile() as image, cuda_runtime() as runtime, with_kernels():
+        setup = gpu_setup(tmp_path, enforce_eager=True, image_fd=image.fileno())
+        first = Runner(setup)
+        before, cap = generate(first, prompts(3), 2), runtime.limit
+        first.close()
+        caps = []
+        with mock.patch("hotseat_engine.worker.devices.gpu.speed_up", lambda *_: caps.append(runtime.limit)):
+            second = Runner(
+                replace(setup, footprint=first.footprint, checksum=first.checksum, weight_files=[])
+            )
+        assert (caps, second.footprint, runtime.driver.pinned) == (
+            [cap],
+            first.footprint,
+            setup.footprint.weights,
+        )
+        assert generate(second, prompts(3), 2) == before
+
+
+@pytest.mark.parametrize("short_of", ["arena", "activations"])
+@in_cuda_process
+def test_a_wake_that_does_not_fit_leaves_the_model_asleep_and_able_to_wake_later(short_of, tmp_path):
+    with cuda_runtime() as runtime, with_kernels():
+        runner = Runner(gpu_setup(tmp_path, enforce_eager=True))
+        before, footprint = generate(runner, prompts(3), 2), runner.footprint
+        runner.resize(footprint.overhead + footprint.chunk)
+        if short_of == "arena":
+            runtime.driver.fail("cuMemCreate", libcuda.OUT_OF_MEMORY, after=1)
+        with (
+            mock.patch.object(runner.model, "logits", side_effect=torch.OutOfMemoryError),
+            pytest.raises(OutOfMemory),
+        ):
+            runner.resize(footprint.minimum)
+        assert runtime.driver.used == footprint.chunk
+        assert generate(runner, prompts(3), 2) == before
+
+
+@in_cuda_process
+def test_a_model_that_wakes_with_one_wrong_bit_is_not_trusted(tmp_path):
+    with tempfile.TemporaryFile() as image, cuda_runtime(), with_kernels():
+        runner = Runner(gpu_setup(tmp_path, enforce_eager=True, sleep_level=2, image_fd=image.fileno()))
+        runner.resize(runner.footprint.overhead)
+        byte = image.read(1)[0]
+        image.seek(0)
+        image.write(bytes([byte ^ 1]))
+        image.flush()
+        runner.resize(runner.footprint.dozing)
+        with pytest.raises(Unservable, match="other numbers"):
+            runner.resize(runner.footprint.minimum)
+
+
+@pytest.mark.parametrize("fault", ["gate is off by", "no C compiler"])
+@in_cuda_process
+def test_a_kernel_that_is_wrong_or_does_not_compile_leaves_the_plain_path(fault, tmp_path):
+    def gate(gate_up, activation):
+        if fault == "no C compiler":
+            raise RuntimeError(f"a listing\n{fault}")
+        return TWINS.gate(gate_up, activation) * 1.01
+
+    setup = gpu_setup(tmp_path)
+    expected = on_the_cpu(setup, prompts(7, 2), 3)
+    with cuda_runtime() as runtime, with_kernels(gate=gate):
+        runner = Runner(setup)
+        assert runner.problem.reason == "KernelsFailed"
+        assert fault in runner.problem.message
+        assert (generate(runner, prompts(7, 2), 3), runtime.replays) == (expected, 0)
+
+
+@pytest.mark.parametrize("fault", ["is off by", "lift_fresh"])
+@in_cuda_process
+def test_a_graph_that_is_wrong_or_cannot_be_captured_leaves_the_eager_path(fault, tmp_path):
+    def host_bound(gate_up, activation):
+        return TWINS.gate(gate_up, activation) * torch.tensor(1.0)
+
+    setup = gpu_setup(tmp_path)
+    expected = on_the_cpu(setup, prompts(2), 3)
+    broken = mock.patch.object(Graph, "replay") if fault == "is off by" else with_kernels(gate=host_bound)
+    with cuda_runtime(), broken:
+        runner = Runner(setup)
+        assert (runner.problem.reason, runner.model.graphs) == ("GraphsFailed", None)
+        assert fault == "lift_fresh" or fault in runner.problem.message
+        assert generate(runner, prompts(2), 3) == expected
+
+
+@pytest.mark.parametrize("name", ["long prefill", "long decode", "crowded decode"])
+@in_cuda_process
+def test_attention_that_is_wrong_only_deep_in_its_loops_fails_the_check(name, tmp_path):
+    def attention(paging):
+        longest, tile, stages = max(paging.lengths.tolist()), 64, 3
+        # The keys that one program goes through: all before a prefill, or those of one of a decode's splits.
+        keys = {
+            "long prefill": (longest - paging.longest_query) * (not paging.decodes),
+            "long decode": longest // 16 * (paging.decodes == 1),
+            "crowded decode": longest // 4 * (paging.decodes >= 32),
+        }
+        attend = TWINS.attention(paging)
+        return lambda *arguments: attend(*arguments) * (1 + (keys[name] > tile * stages))
+
+    setup = tiny_setup(tmp_path, "cuda:0", limits=LIMITS | {"max_model_len": 8192}, enforce_eager=True)
+    with cuda_runtime(), with_kernels(attention=attention):
+        assert f"{name} attention is off by" in Runner(setup).problem.message
+
+
+@in_cuda_process
+def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_spans_two_pieces(tmp_path):
+    setup, beats = with_host_kv(gpu_setup(tmp_path), 400), Counter()
+    expected = on_the_cpu(setup, prompts(20), 1)
+    with (
+        cuda_runtime() as runtime,
+        mock.patch("hotseat_engine.memory.host._PIECE", 3 * 4096),
+        mock.patch("hotseat_engine.worker.execution.model._RUN_CHUNKS", 1),
+        mock.patch("hotseat_engine.ipc.heartbeat.write_pulse", lambda _, pulse: beats.update([pulse.phase])),
+    ):
+        runner = Runner(setup, heart=Heart(-1))
+        footprint, loaded = setup.footprint, beats.copy()
+        assert runtime.driver.pinned == footprint.weights + footprint.host_kv
+        assert [next_after_a_sleep(runner, *prompts(20))] == expected
+        runner.move([Move("offload", 1, slot) for slot in range(400)])
+    parts = len(list(image_parts(setup.spec, setup.weight_files)))
+    assert loaded[Phase.READING] > parts + (footprint.weights + footprint.host_kv) // (3 * 4096)
+    assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk
+    # Five trials and two sizes; each size's capture and check; and three norms in two eager steps.
+    assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [7, 4, 6]
+
+
+@in_cuda_process
+def test_the_checks_leave_no_cache_under_the_graphs_buffers_and_a_restart_has_room_for_them(tmp_path):
+    setup, start, cached = gpu_setup(tmp_path), PaddedStep.__init__, []
+    with cuda_runtime() as runtime:
+        runtime.cached, runtime.checks_peak = PEAK, 300 * MiB
+        with mock.patch.object(
+            PaddedStep, "__init__", lambda *given: cached.append(runtime.cached) or start(*given)
+        ):
+            runner = Runner(setup)
+        assert (runner.problem, cached) == (None, [0])
+        assert runtime.limit >= runtime.checks_peak
+
+
+@in_cuda_process
+def test_a_gpu_older_than_torchs_build_is_refused_for_good(tmp_path):
+    with (
+        cuda_runtime() as runtime,
+        mock.patch("hotseat_engine.worker.devices.gpu.built_capabilities", lambda: [75, 90]),
+    ):
+        runtime.driver.capability = 70
+        problem = refusal(gpu_setup(tmp_path))
+        assert (problem.reason, problem.transient) == ("UnsupportedGPU", False)
+        assert all(words in problem.message for words in ("is sm_70", "from sm_75 on"))
+
+
+@in_cuda_process
+def test_the_footprint_is_measured_among_neighbours_and_torch_is_held_to_it(tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime, with_kernels():
+        listed, growth = runtime.processes, iter(range(0, 2**40, 100 * MiB))
+        runtime.processes = lambda: listed() | {70003: next(growth)}
+        footprint = Runner(setup).footprint
+        assert CONTEXT + RESIDENT < footprint.overhead < setup.footprint.overhead // 2
+        assert PEAK < footprint.activations <= setup.footprint.activations
+        assert runtime.limit == RESIDENT + footprint.activations
+        measured = {"overhead": footprint.overhead, "activations": footprint.activations}
+        assert replace(setup.footprint, resident=RESIDENT, **measured) == footprint
+
+
+@pytest.mark.parametrize("listing", ["refused", "unknown", "a twin", "too little"])
+@in_cuda_process
+def test_overhead_stays_an_estimate_when_nvml_cannot_tell_it(listing, tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime, with_kernels():
+        runtime.processes = {
+            "refused": mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)),
+            "unknown": lambda: {1: None, 2: 0},
+            "a twin": lambda: dict.fromkeys([1, 2], CONTEXT + runtime.driver.used),
+            "too little": lambda: {1: 1 + runtime.driver.used},
+        }[listing]
+        assert Runner(setup).footprint.overhead == setup.footprint.overhead
+
+
+def refusal(setup):
+    with pytest.raises(Unservable) as caught:
+        Runner(setup)
+    return caught.value.problem
+
+
+@in_cuda_process
+def test_a_gpu_that_is_not_there_is_named_with_what_to_check(tmp_path):
+    with mock.patch.object(torch.backends.cuda, "is_built", lambda: False):
+        assert "built without CUDA" in refusal(gpu_setup(tmp_path)).message
+    with cuda_runtime():
+        problem = refusal(gpu_setup(tmp_path, "GPU-cccccccc-1111-2222-3333-444444444444"))
+        assert problem.reason == "GPUNotFound"
+        assert all(
+            part in problem.message for part in ("GPU-cccccccc", UUIDS[0], "gpu.runtimeClassName", "gpu.cdi")
+        )
+        assert "CUDA_VISIBLE_DEVICES" in refusal(gpu_setup(tmp_path, "cuda:2")).message
+        with mock.patch.object(torch.cuda, "init", side_effect=RuntimeError("Found no NVIDIA driver")):
+            problem = refusal(gpu_setup(tmp_path, UUIDS[0]))
+        assert "no NVIDIA driver" in problem.message
+        assert "gpu.injection" in problem.message
+
+
+@in_cuda_process
+def test_a_gpu_that_is_taken_or_full_at_the_start_may_be_tried_again(tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime, with_kernels():
+        driver = runtime.driver
+        driver.fail("cuDevicePrimaryCtxRetain", libcuda.DEVICE_UNAVAILABLE)
+        problems = [refusal(setup)]
+        driver.fail("cuMemCreate", libcuda.OUT_OF_MEMORY, after=1)
+        problems.append(refusal(setup))
+        with mock.patch("hotseat_engine.worker.execution.warmup.pick", side_effect=torch.OutOfMemoryError):
+            problems.append(refusal(setup))
+        assert [problem.reason for problem in problems] == ["GPUUnavailable", "OutOfMemory", "OutOfMemory"]
+        assert all(problem.transient for problem in problems)
+        assert driver.used == driver.pinned == 0
