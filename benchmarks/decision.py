@@ -18,7 +18,7 @@ from hotseat_operator.arbiter.platform import Lease, Member
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
 from hotseat_operator.policy.turns.plan import plan
-from hotseat_operator.policy.turns.turn_input import Contender
+from hotseat_operator.policy.turns.turn_input import TurnInput
 
 REPLICAS, RUNS, NOW = 100, 300, 10_000.0
 MiB = 2**20
@@ -41,7 +41,7 @@ def snapshot(serving, awake, waiting, waited, priority):
         footprint = Footprint(300 * MiB, 0, dice.randrange(900, 1100) * MiB, MiB, 16, 8 * MiB, 2048, 128)
         serves, waits = index < serving, index >= REPLICAS - waiting
         requests = dice.randrange(1, 20) if serves or waits else 0
-        each = Contender(
+        each = TurnInput(
             name=f"m{index}",
             footprint=footprint,
             terms=Terms(priority=priority * serves),
@@ -106,9 +106,9 @@ async def arbiter_round(capacity, contenders):
 
 def decision(capacity, contenders):
     """The snapshot is built afresh and timed too, though an arbiter rebuilds only what has changed."""
-    facts = [[getattr(each, name) for name in Contender.__match_args__] for each in contenders]
+    facts = [[getattr(each, name) for name in TurnInput.__match_args__] for each in contenders]
     began = time.thread_time()
-    fresh = [Contender(*values) for values in facts]
+    fresh = [TurnInput(*values) for values in facts]
     planning = time.thread_time()
     plan(capacity, fresh, NOW)
     return time.thread_time() - planning, time.thread_time() - began

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 
-from hotseat_engine.ipc.messages import Abort, Sampling
+from hotseat_engine.ipc.messages import Abort, SamplingParams
 from hotseat_engine.memory.host import trim_heap
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.linear import Head
@@ -66,7 +66,7 @@ def decoding(worker, length, queued, sampling):
     before = memory()
     for seed in range(SEQUENCES + queued):
         prompt = draw.choices(vocabulary, k=length)
-        worker.send(order := worker.order(prompt, OUTPUT, Sampling(seed=seed, **SAMPLINGS[sampling])))
+        worker.send(order := worker.order(prompt, OUTPUT, SamplingParams(seed=seed, **SAMPLINGS[sampling])))
         requests.append(order.request)
     began = time.thread_time()
     while len(worker.tokens()) < SEQUENCES:
@@ -159,7 +159,7 @@ def without_the_model():
     logits = torch.zeros(SEQUENCES, LEAST["vocab"])
     cases = [(256, 0, name) for name in SAMPLINGS] + [(2560, 0, "greedy"), (25600, 0, "greedy")]
     cases += [(256, 1000, "greedy"), (256, 10000, "greedy")]
-    table("Prompt", "Queued", "Sampling", *map(str.title, PARTS), "A step, ms", "All prompts, ms", "Mi")
+    table("Prompt", "Queued", "SamplingParams", *map(str.title, PARTS), "A step, ms", "All prompts, ms", "Mi")
     for case in cases:
         with (
             mock.patch.object(Decoder, "hidden", hidden),
@@ -172,7 +172,7 @@ def without_the_model():
 
 def on_a_gpu(device, layers):
     # The GPU's own time is taken twice, since the sequences grow meanwhile.
-    table("Prompt", "Sampling", "A step, ms", "The GPU's own", "With none run ahead", "The GPU's own")
+    table("Prompt", "SamplingParams", "A step, ms", "The GPU's own", "With none run ahead", "The GPU's own")
     with worker_on(device, REAL | {"layers": layers}, 2560) as worker:
         for length, sampling in ((length, name) for length in (256, 2560) for name in SAMPLINGS):
             with decoding(worker, length, 0, sampling):

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_kernels.checks.trials import distance
 from tests.engine.tiny import GREEDY, on_ranks, setup_of
 
@@ -22,7 +22,9 @@ def continued(model, prompt):
     tokens, rows, start = list(prompt), [], 0
     state = list(range(17, 17 + model.decoder.plan.state_blocks))
     for _ in range(TOKENS):
-        rows.append(model.logits([Piece(tokens[start:], start, list(range(1, 17)), GREEDY, state=state)]))
+        rows.append(
+            model.logits([ScheduledChunk(tokens[start:], start, list(range(1, 17)), GREEDY, state=state)])
+        )
         start = len(tokens)
         tokens.append(int(rows[-1].argmax()))
     return tokens[len(prompt) :], torch.cat(rows)

@@ -20,7 +20,7 @@ from hotseat_engine.selftest.kernel_rows import Ceilings
 from hotseat_engine.selftest.loads import Loads, Sizes
 from hotseat_engine.worker.execution.fallback import cause_of
 from hotseat_kernels.triton import tiles
-from hotseat_kernels.triton.kernels import FUSED
+from hotseat_kernels.triton.kernels import TRITON
 from hotseat_kernels.triton.tiles import Tiles
 
 SIZES, SHOWN = Sizes(), 5
@@ -67,7 +67,7 @@ def compile_some(first, step, count):
     every = [(function, each, loads[0]) for function, some, loads in chosen for each in some]
     for function, choice, load in every[first::step]:
         with choosing(function, choice):
-            load().run(FUSED)
+            load().run(TRITON)
 
 
 def compile_all(count):
@@ -81,7 +81,7 @@ def timed(function, some, loads, ceilings):
     """The seconds of each load: at its floor, with the tile in use, and with each choice, fastest first."""
 
     def seconds():
-        return [do_bench_cudagraph(partial(load.run, FUSED), rep=2) / 1e3 for load in loads]
+        return [do_bench_cudagraph(partial(load.run, TRITON), rep=2) / 1e3 for load in loads]
 
     # They are timed on another stream.
     torch.cuda.synchronize()

@@ -13,7 +13,7 @@ from hotseat_engine.memory.host import HostBacking
 from hotseat_engine.selftest import gauges, kernel_rows, neighbour, report, selftest
 from hotseat_engine.selftest.loads import Heads, Load, Sizes
 from hotseat_engine.selftest.random_model import llama_shaped
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.tiny import TINY
 from tests.standins.cuda_process import in_cuda_process
 from tests.standins.cuda_runtime import cuda_runtime
@@ -100,7 +100,7 @@ def test_the_swap_has_the_models_whole_context_and_as_many_layers_as_the_card_al
 
 def test_a_kernel_that_does_not_compile_fails_its_row_and_says_why():
     def run(kernels):
-        if kernels is not TWINS:
+        if kernels is not REFERENCE:
             raise RuntimeError("a listing\nno C compiler")
 
     row = kernel_rows.fused_row(Load("gate", run, 1), torch.float16, "")

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
-from hotseat_engine.scheduler.batch import Move, Piece
+from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker.execution.model import Model
 
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 # Groups of 3 and heads of 24: neither is a power of two.
 TINY = {"vocab": 211, "hidden": 48, "inner": 80, "layers": 2, "heads": 3, "kv_heads": 1, "head_dim": 24}
 LIMITS = {"max_model_len": 64, "max_num_seqs": 4, "max_batch_tokens": 24}
@@ -88,13 +88,13 @@ def with_host_kv(setup, blocks):
 def next_after_a_sleep(runner, start):
     """The token after `start`, whose two blocks of KV are moved down, to the host, and back elsewhere."""
     runner.resize(runner.footprint.maximum)
-    runner.run([Piece(start[:16], 0, [4], None)])
-    runner.run([Piece(start[16:-1], 16, [4, 1], None)])
-    runner.move([Move("offload", 1, 0), Move("shift", 4, 1), Move("offload", 1, 1)])
+    runner.run([ScheduledChunk(start[:16], 0, [4], None)])
+    runner.run([ScheduledChunk(start[16:-1], 16, [4, 1], None)])
+    runner.move([BlockCopy("offload", 1, 0), BlockCopy("shift", 4, 1), BlockCopy("offload", 1, 1)])
     runner.resize(runner.footprint.overhead)
     runner.resize(runner.footprint.minimum)
-    runner.move([Move("restore", 0, 1), Move("restore", 1, 2)])
-    return runner.run([Piece(start[-1:], len(start) - 1, [2, 1], GREEDY)])
+    runner.move([BlockCopy("restore", 0, 1), BlockCopy("restore", 1, 2)])
+    return runner.run([ScheduledChunk(start[-1:], len(start) - 1, [2, 1], GREEDY)])
 
 
 def generate(runner, starts, count, *, chunk=6, sampling=GREEDY):
@@ -111,7 +111,7 @@ def generate(runner, starts, count, *, chunk=6, sampling=GREEDY):
             tokens = sequences[i][cached[i] : cached[i] + chunk]
             ends = cached[i] + len(tokens) == len(sequences[i])
             pieces.append(
-                Piece(
+                ScheduledChunk(
                     tokens,
                     cached[i],
                     tables[i][states:],

@@ -3,7 +3,7 @@
 import torch
 
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, StateShapes, Trials, distance
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 DECODES, PREFILLS = [(1, 1), (1, 150), (1, 32)], [(70, 90), (3, 3)]
 
@@ -52,7 +52,7 @@ SHAPES = {
 }
 
 
-def assert_match_twins(shape, dtype, device):
+def assert_match_references(shape, dtype, device):
     _assert_match(SHAPES[shape](Trials(dtype, torch.device(device)), dtype, device), dtype)
 
 
@@ -63,10 +63,10 @@ def assert_attention_matches(sequences, dtype, device):
 
 
 def _assert_match(trials, dtype):
-    from hotseat_kernels.triton.kernels import FUSED
+    from hotseat_kernels.triton.kernels import TRITON
 
     for index, trial in enumerate(trials):
-        error = distance(trial(FUSED), trial(TWINS))
+        error = distance(trial(TRITON), trial(REFERENCE))
         assert error <= TOLERANCE[dtype], (index, error)
 
 

@@ -13,7 +13,7 @@ from hotseat_engine.memory.host import HostBacking
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
 from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.reference import linear as reference_linear
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.kernels.cases import SHAPES, STEPS
 
 CPU = torch.device("cpu")
@@ -37,15 +37,15 @@ def before_a_fault(x):
 
 
 @pytest.mark.parametrize("shape", [name for name in SHAPES if name != "delta rule"])
-def test_kernels_match_their_twins(shape):
+def test_kernels_match_their_references(shape):
     for index, trial in enumerate(SHAPES[shape](Trials(torch.bfloat16, CPU), torch.bfloat16, CPU)):
-        assert distance(trial(COMPILED), trial(TWINS)) < TOLERANCE[torch.bfloat16] / 3, index
+        assert distance(trial(COMPILED), trial(REFERENCE)) < TOLERANCE[torch.bfloat16] / 3, index
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_attention_matches_its_twin(step):
+def test_attention_matches_its_reference(step):
     trial = Trials(torch.float32, CPU).attention(HeadShapes(2, 1, 16, 16, 32), STEPS[step])
-    assert distance(trial(COMPILED), trial(TWINS)) < 1e-5
+    assert distance(trial(COMPILED), trial(REFERENCE)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_an_activation_is_right_far_from_zero_and_passes_nan_on(activation):
     gates = torch.cat((torch.linspace(-100, 100, 1001), torch.tensor([-1e9, 1e9, math.nan]))).view(-1, 4)
     gate_up = torch.cat((gates, torch.ones_like(gates)), dim=1)
     torch.testing.assert_close(
-        *(each.gate(gate_up, activation) for each in (COMPILED, TWINS)), equal_nan=True
+        *(each.gate(gate_up, activation) for each in (COMPILED, REFERENCE)), equal_nan=True
     )
 
 
@@ -91,7 +91,7 @@ def test_callers_on_several_threads_each_get_their_own_product():
     weight, inputs = normal(2100, 64), [normal(count, 64) for count in range(1, 9)]
     with ThreadPoolExecutor(4) as pool:
         products = list(pool.map(lambda x: COMPILED.linear(x, weight), inputs * 50))
-    assert distance(products, [TWINS.linear(x, weight) for x in inputs] * 50) < 1e-2
+    assert distance(products, [REFERENCE.linear(x, weight) for x in inputs] * 50) < 1e-2
 
 
 def test_helpers_fall_asleep_when_there_is_no_work():

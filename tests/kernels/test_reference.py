@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotseat_kernels.checks.trials import HeadShapes, Trials, distance
 from hotseat_kernels.reference.attention import BATCH_ROWS
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 SHAPES = HeadShapes(6, 2, 8, 16, 64)
 
@@ -36,17 +36,17 @@ def written_out(paging):
 @pytest.mark.parametrize(
     ("seed", "window", "cap"), [(0, 0, 0), (1, 0, 0), (2, 0, 1.5), (3, 5, 0), (4, 150, 2)]
 )
-def test_twin_attends_as_the_formula_says_with_nan_in_every_unwritten_row(seed, window, cap):
+def test_reference_attends_as_the_formula_says_with_nan_in_every_unwritten_row(seed, window, cap):
     draw = random.Random(seed)
     decodes = [(1, draw.choice([1, 16, 17, draw.randint(1, 3000)])) for _ in range(draw.randint(0, 20))]
     prefills = [(count, count + draw.choice([0, 1, 77])) for count in draw.sample([2, 127, 128, 129, 300], 2)]
     trial = Trials(torch.float32, torch.device("cpu")).attention(
         replace(SHAPES, window=window, cap=cap), decodes + prefills
     )
-    assert distance(trial(TWINS), trial(replace(TWINS, attention=written_out))) < 1e-5
+    assert distance(trial(REFERENCE), trial(replace(REFERENCE, attention=written_out))) < 1e-5
 
 
-def test_twin_gathers_a_bounded_part_of_many_long_sequences_at_a_time():
+def test_reference_gathers_a_bounded_part_of_many_long_sequences_at_a_time():
     gathered = []
 
     class Watch(TorchDispatchMode):
@@ -58,7 +58,7 @@ def test_twin_gathers_a_bounded_part_of_many_long_sequences_at_a_time():
 
     trial = Trials(torch.float32, torch.device("cpu")).attention(SHAPES, [(1, 1000)] * 256)
     with Watch():
-        trial(TWINS)
+        trial(REFERENCE)
     assert BATCH_ROWS // 2 < max(gathered) <= BATCH_ROWS
 
 

@@ -21,7 +21,7 @@ from hotseat_engine.front.inputs.defaults import defaults_of
 from hotseat_engine.front.inputs.tokenizer import Tokenizer
 from hotseat_engine.front.outputs.dialect import Dialect
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Prepared:
     # One for each rank, as are the devices.
-    setups: list[Setup]
+    setups: list[WorkerSetup]
     tokenizer: Tokenizer
     dialect: Dialect
     defaults: Defaults
@@ -42,7 +42,7 @@ class Prepared:
     problem: Problem | None
 
     @property
-    def setup(self) -> Setup:
+    def setup(self) -> WorkerSetup:
         """Rank 0's, for what is the same on every rank."""
         return self.setups[0]
 
@@ -69,7 +69,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     ends = checkpoint.end_tokens | (set() if tokenizer.end_token is None else {tokenizer.end_token})
     size = checkpoint.spec.vocab_size
     vocabulary = Vocabulary(tokenizer.serialized(), size, sorted(token for token in ends if token < size))
-    setup = Setup(
+    setup = WorkerSetup(
         spec=checkpoint.spec,
         weight_files=weight_files,
         drafter_files=_download(checkpoint.drafter, progress)[1] if checkpoint.drafter else [],

@@ -23,8 +23,8 @@ from hotseat_engine.contract import (
 )
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.grants.fence import Fence
-from hotseat_engine.front.grants.local_grant import Allowance
-from hotseat_engine.front.grants.standalone import Solo
+from hotseat_engine.front.grants.local_grant import LocalGrant
+from hotseat_engine.front.grants.standalone import StandaloneMode
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
 from hotseat_engine.front.requests.journal import Entry, Journal
@@ -52,7 +52,7 @@ class Replica:
         self.listeners: set[Callable[[], None]] = set()
         self.prepared: Prepared | None = None
         # Set once an engine that runs alone has its device.
-        self.solo: Solo | None = None
+        self.standalone: StandaloneMode | None = None
         self._fence = Fence(options.tensor_parallel_size)
         self._supervisor: Supervisor | None = None
         self._unprepared: Problem | None = None
@@ -74,7 +74,7 @@ class Replica:
 
     @property
     def problem(self) -> Problem | None:
-        lack = self.solo.lack if self.solo else None
+        lack = self.standalone.lack if self.standalone else None
         problem = lack or (self._supervisor.problem if self._supervisor else self._unprepared)
         return problem or (self.prepared.problem if self.prepared else None)
 
@@ -84,7 +84,7 @@ class Replica:
 
     @property
     def grant(self) -> int:
-        return self.solo.allowance.grant if self.solo else self._fence.grant
+        return self.standalone.local_grant.grant if self.standalone else self._fence.grant
 
     async def run(self) -> None:
         """Runs until cancelled. Alone, it raises `Unservable` for a model that cannot start."""
@@ -107,15 +107,15 @@ class Replica:
             changed=self._changed,
         )
         if shares:
-            allowance = Allowance(shares, prepared.setup.largest_grant, supervisor, self._changed)
-            self.solo = Solo(self.options, allowance, supervisor, self.journal, self.until)
+            local_grant = LocalGrant(shares, prepared.setup.largest_grant, supervisor, self._changed)
+            self.standalone = StandaloneMode(self.options, local_grant, supervisor, self.journal, self.until)
         self._changed()
         with shares or contextlib.nullcontext(), contextlib.closing(spawner):
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(supervisor.run())
                 tasks.create_task(self._review_requests())
-                if self.solo:
-                    await self.solo.start()
+                if self.standalone:
+                    await self.standalone.start()
 
     def obey(self, order: Order) -> None:
         match order:
@@ -193,8 +193,8 @@ class Replica:
         self._changed()
 
     def _changed(self) -> None:
-        if self.solo:
-            self.solo.allowance.settle()
+        if self.standalone:
+            self.standalone.local_grant.settle()
         if self._supervisor:
             self._supervisor.follow(self.grant)
         if self._was_awake:
@@ -253,8 +253,8 @@ class Replica:
             return Refusal(503, f"this replica of model {name} is shutting down", code=DRAINING)
         if self._eviction:
             return Refusal(503, f"model {name} cannot be served here. {self._eviction}", code=DRAINING)
-        if self.solo and self.solo.refusal:
-            return self.solo.refusal
+        if self.standalone and self.standalone.refusal:
+            return self.standalone.refusal
         # If its GPU is to blame, a cordon is on the way, and then a gateway takes these requests elsewhere.
         awaits_cordon = self.managed and self._supervisor and self._supervisor.restarts.suspects_gpu
         if self.state == State.FAILED and self.problem and not awaits_cordon:

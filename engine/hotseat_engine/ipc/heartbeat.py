@@ -29,7 +29,7 @@ class Phase(enum.StrEnum):
     FIRST_STEPS = "running its first steps"
 
 
-class Pulse(msgspec.Struct, frozen=True, array_like=True):
+class Heartbeat(msgspec.Struct, frozen=True, array_like=True):
     # Rises with every beat, and starts again when the load has ended.
     count: int = 0
     doing: Doing = "loading"
@@ -51,41 +51,41 @@ class Pulse(msgspec.Struct, frozen=True, array_like=True):
         return f"while {self.doing}" + (f" ({self.phase})" if self.phase else "")
 
 
-class Heart:
+class HeartbeatWriter:
     """The worker's end. Each rank has its own. Without a file, nobody watches it."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self._descriptor = descriptor
-        self._last = Pulse()
+        self._last = Heartbeat()
 
     def beat(
         self, doing: Doing, requests: list[int] | None = None, prefill_tokens: int = 0, longest: int = 0
     ) -> None:
         count = 1 if self._last.phase else self._last.count + 1
-        self._write(Pulse(count, doing, requests or [], prefill_tokens, longest, None))
+        self._write(Heartbeat(count, doing, requests or [], prefill_tokens, longest, None))
 
     def enter(self, phase: Phase) -> None:
-        self._write(Pulse(self._last.count + 1, phase=phase))
+        self._write(Heartbeat(self._last.count + 1, phase=phase))
 
     def tick(self) -> None:
         """Says that it has got further with what it was doing."""
         self._write(replace(self._last, count=self._last.count + 1))
 
-    def _write(self, pulse: Pulse) -> None:
-        self._last = pulse
+    def _write(self, heartbeat: Heartbeat) -> None:
+        self._last = heartbeat
         if self._descriptor is not None:
-            write_pulse(self._descriptor, pulse)
+            write_heartbeat(self._descriptor, heartbeat)
 
 
-def write_pulse(descriptor: int, pulse: Pulse) -> None:
-    data = msgspec.msgpack.encode(pulse)
+def write_heartbeat(descriptor: int, heartbeat: Heartbeat) -> None:
+    data = msgspec.msgpack.encode(heartbeat)
     os.pwrite(descriptor, len(data).to_bytes(4) + data, 0)
 
 
-def read_pulse(descriptor: int) -> Pulse | None:
+def read_heartbeat(descriptor: int) -> Heartbeat | None:
     """None if it was caught in the middle of a write."""
     data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
     try:
-        return msgspec.msgpack.decode(data[4 : 4 + int.from_bytes(data[:4])], type=Pulse)
+        return msgspec.msgpack.decode(data[4 : 4 + int.from_bytes(data[:4])], type=Heartbeat)
     except msgspec.DecodeError:
         return None

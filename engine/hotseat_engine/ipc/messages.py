@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from hotseat_engine.contract import Footprint, Problem
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 Finish = Literal["stop", "length", "error"]
 # The reason of a worker's failure when its weights or its results are not what they were before a sleep.
@@ -19,15 +19,15 @@ KERNELS_FAILED, GRAPHS_FAILED = "KernelsFailed", "GraphsFailed"
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
-    setup: Setup
+    setup: WorkerSetup
     # Inherited files: for this rank's pulse, and for the ranks to meet in.
-    pulse_fd: int
+    heartbeat_fd: int
     rendezvous_fd: int
     # Where rank 0 passes its calls on to the others.
     relay: str
 
 
-class Sampling(msgspec.Struct, frozen=True):
+class SamplingParams(msgspec.Struct, frozen=True):
     """How to pick tokens. The pick at a position depends on the logits, the seed and that position alone."""
 
     # 0 is greedy.
@@ -41,7 +41,7 @@ class Sampling(msgspec.Struct, frozen=True):
     min_p: float = 0.0
 
 
-class Steering(msgspec.Struct, frozen=True):
+class LogitsParams(msgspec.Struct, frozen=True):
     """What a request wants beyond a plain draw from the logits."""
 
     prompt_length: int
@@ -65,16 +65,18 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     # The sequence ends at this length, prompt included.
     limit: int
     stop_tokens: frozenset[int]
-    sampling: Sampling
+    sampling: SamplingParams
     # Until it is this long, it shares no step: it is suspected of killing workers.
-    apart_until: int = 0
-    steering: Steering | None = None
+    isolate_until: int = 0
+    logits_params: LogitsParams | None = None
 
     @property
     def scores_prompt(self) -> bool:
         """Those scores go with the first token, so they are not wanted again after it."""
         return bool(
-            self.steering and self.steering.score_prompt and self.steering.prompt_length == len(self.tokens)
+            self.logits_params
+            and self.logits_params.score_prompt
+            and self.logits_params.prompt_length == len(self.tokens)
         )
 
 
@@ -86,13 +88,13 @@ class Resize(msgspec.Struct, frozen=True, tag=True):
     grant: int
 
 
-class Shelve(msgspec.Struct, frozen=True, tag=True):
+class SetSleepLevel(msgspec.Struct, frozen=True, tag=True):
     """Keep the weight image where this sleep level has it."""
 
     level: int
 
 
-class Shelved(msgspec.Struct, frozen=True, tag=True):
+class SleepLevelSet(msgspec.Struct, frozen=True, tag=True):
     # Why the image is still where it was.
     problem: Problem | None
 
@@ -165,5 +167,5 @@ class Failing(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
 
 
-ToWorker = Load | Generate | Abort | Resize | Shelve
-ToFront = Loaded | Resized | Shelved | Stepped | Failing
+ToWorker = Load | Generate | Abort | Resize | SetSleepLevel
+ToFront = Loaded | Resized | SleepLevelSet | Stepped | Failing

@@ -7,7 +7,7 @@ from hotseat_engine.contract import Footprint
 from hotseat_engine.models.spec import ModelSpec
 
 
-class Setup(msgspec.Struct, frozen=True):
+class WorkerSetup(msgspec.Struct, frozen=True):
     # This rank's. So are the device and the image's files.
     spec: ModelSpec
     # The safetensors files, already checked against the spec.

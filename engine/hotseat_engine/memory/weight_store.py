@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 from torch import Tensor
 
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.cuda import Pinned
 from hotseat_engine.memory.host import pinned_pieces
 from hotseat_engine.memory.image import (
@@ -22,8 +22,10 @@ from hotseat_engine.models.footprint import MiB
 _STAGING = 64 * MiB
 
 
-class Shelf:
-    def __init__(self, setup: Setup, synchronize: Callable[[], None], progress: Callable[[], None]) -> None:
+class WeightStore:
+    def __init__(
+        self, setup: WorkerSetup, synchronize: Callable[[], None], progress: Callable[[], None]
+    ) -> None:
         self._setup = setup
         self._size = setup.footprint.weights
         self._synchronize = synchronize

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 
 
 # Never changed. Frozen, it would take four times as long to make, and a step makes one for each sequence.
 @dataclass(slots=True)
-class Piece:
+class ScheduledChunk:
     """One sequence's share of a step: `tokens` sit at positions `start` onwards."""
 
     tokens: list[int]
@@ -17,7 +17,7 @@ class Piece:
     # The sequence's KV blocks, in order, covering at least `start + len(tokens)` positions.
     blocks: Sequence[int]
     # None while more of the prompt is to come, and no token is picked.
-    sampling: Sampling | None
+    sampling: SamplingParams | None
     # Where the prompt is scored: for its first tokens, the one that follows each.
     targets: Sequence[int] = ()
     # The last of `tokens` that are guesses. The next piece may start at any of them, or after all.
@@ -27,7 +27,7 @@ class Piece:
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class DraftInput:
     """What a step has settled of one sequence, for a drafter to go on from."""
 
     # The sequence's place among the step's pieces.
@@ -37,7 +37,7 @@ class Stretch:
     start: int
     # They cover the drafts too.
     blocks: Sequence[int]
-    sampling: Sampling
+    sampling: SamplingParams
     # How many drafts to make, which may be none.
     wanted: int
 
@@ -46,7 +46,7 @@ class Stretch:
         return self.start + len(self.tokens)
 
 
-class Move(NamedTuple):
+class BlockCopy(NamedTuple):
     """A copy of one KV block: to a slot in host memory, back from one, or to a lower block."""
 
     kind: Literal["offload", "restore", "shift"]

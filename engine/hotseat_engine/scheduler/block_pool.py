@@ -7,7 +7,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from hotseat_engine.scheduler.batch import Move
+from hotseat_engine.scheduler.batch import BlockCopy
 from hotseat_engine.scheduler.offload import HostPool
 
 
@@ -28,7 +28,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._host = HostPool(host_slots)
-        self._moves: list[Move] = []
+        self._moves: list[BlockCopy] = []
 
     @property
     def used(self) -> int:
@@ -52,7 +52,7 @@ class BlockPool:
     def in_use(self, key: bytes) -> bool:
         return self._block_of.get(key) in self._users
 
-    def moves(self) -> list[Move]:
+    def moves(self) -> list[BlockCopy]:
         """The copies that the calls so far count on. Make them in this order, before any step or unmap."""
         moves, self._moves = self._moves, []
         return moves
@@ -66,7 +66,7 @@ class BlockPool:
             self._users[block] += 1
         for key, slot in lent.items():
             block = self.take()
-            self._moves.append(Move("restore", slot, block))
+            self._moves.append(BlockCopy("restore", slot, block))
             self.remember(block, key)
             # The host keeps its copy, so that the block can leave again for nothing.
             self._host.give_back(key, slot)
@@ -116,7 +116,7 @@ class BlockPool:
         tail = [block for block in itertools.chain(self._users, self._idle) if block >= size]
         places = dict(zip(tail, gaps[: len(tail)], strict=True))
         for old, new in places.items():
-            self._moves.append(Move("shift", old, new))
+            self._moves.append(BlockCopy("shift", old, new))
             if old in self._users:
                 self._users[new] = self._users.pop(old)
             if key := self._key_of.pop(old, None):
@@ -134,7 +134,7 @@ class BlockPool:
             self._host.refresh(self._key_of[block])
         for block in saved:
             if (slot := self._host.keep(self._key_of[block])) is not None:
-                self._moves.append(Move("offload", block, slot))
+                self._moves.append(BlockCopy("offload", block, slot))
         for block in leaving:
             self._forget(block)
 

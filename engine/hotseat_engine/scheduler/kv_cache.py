@@ -19,7 +19,7 @@ class Prefix(NamedTuple):
     tokens: int
 
 
-class Cache:
+class KVCacheManager:
     def __init__(self, pool: BlockPool, block_size: int, state_blocks: int, *, prefix_caching: bool) -> None:
         self._pool = pool
         self._block_size = block_size
@@ -68,7 +68,7 @@ class Cache:
             sequence.computed = 0
             self._discard(sequence, sequence.keys)
 
-    def park(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         full, rest = divmod(sequence.computed, self._block_size)
         keys = [self._key(sequence, index) for index in range(full)] + [_tail_key(sequence)] * bool(rest)
         for block, key in zip(sequence.blocks, keys, strict=False):

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from dataclasses import replace
 
 from hotseat_engine.ipc.messages import Generate, Stats, Token
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
-from hotseat_engine.scheduler.kv_cache import Cache, Prefix
+from hotseat_engine.scheduler.kv_cache import KVCacheManager, Prefix
 from hotseat_engine.scheduler.sequence import Batch, Sequence, table
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
@@ -27,7 +27,7 @@ class Scheduler:
         draft_tokens: int = 0,
     ) -> None:
         self.pool = BlockPool(host_slots)
-        self._cache = Cache(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
+        self._cache = KVCacheManager(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
         self._max_num_seqs = max_num_seqs
         self._draft_tokens = draft_tokens
         self._sequences: dict[int, Sequence] = {}
@@ -54,7 +54,7 @@ class Scheduler:
     def resize(self, blocks: int) -> None:
         """Vacates every block from `blocks` on. It parks only the sequences that the rest cannot hold."""
         while self.pool.used > max(blocks - 1, 0):
-            self._park_newest()
+            self._preempt_newest()
         if places := self.pool.resize(blocks):
             for sequence in self._running:
                 sequence.blocks = table(places.get(block, block) for block in sequence.blocks)
@@ -67,7 +67,7 @@ class Scheduler:
             sequence = self._running[len(batch)]
             if not self._extend(sequence):
                 break
-            if len(sequence.tokens) < sequence.order.apart_until:
+            if len(sequence.tokens) < sequence.order.isolate_until:
                 # Suspects and the others take steps in turn.
                 self._others_waited = not (batch and self._others_waited)
                 return [(sequence, sequence.piece(max_tokens))] if self._others_waited else batch
@@ -87,7 +87,7 @@ class Scheduler:
                 continue
             running += 1
             order, length = sequence.order, len(sequence.tokens)
-            if piece.sampling is None or length < order.apart_until:
+            if piece.sampling is None or length < order.isolate_until:
                 return [], []
             if length + 1 < order.limit:
                 if not self._cache.grow(sequence, length + 1):
@@ -158,11 +158,11 @@ class Scheduler:
         """Gives a running sequence blocks for all its tokens. False if it had to give way itself."""
         while not self._cache.grow(sequence, len(sequence.tokens)):
             self._preemptions += 1
-            if self._park_newest() is sequence:
+            if self._preempt_newest() is sequence:
                 return False
         return True
 
-    def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> Piece:
+    def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> ScheduledChunk:
         """Drafts take only the blocks and the part of a step that are to spare."""
         piece = sequence.piece(budget)
         if not self._draft_tokens or not piece.sampling:
@@ -175,9 +175,9 @@ class Scheduler:
         drafts = sequence.drafts[: max(count, 0)]
         return replace(piece, tokens=piece.tokens + drafts, drafts=len(drafts))
 
-    def _park_newest(self) -> Sequence:
+    def _preempt_newest(self) -> Sequence:
         sequence = self._running.pop()
-        self._cache.park(sequence)
+        self._cache.preempt(sequence)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
         return sequence

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hotseat_engine.ipc.messages import Finish, Generate
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.ngram import Lookup
 
 
@@ -35,18 +35,18 @@ class Sequence:
     drafts: list[int] = field(default_factory=list)
     lookup: Lookup | None = None
 
-    def piece(self, budget: int) -> Piece:
+    def piece(self, budget: int) -> ScheduledChunk:
         tokens = self.tokens[self.computed : self.computed + budget]
         stop = self.computed + len(tokens)
         # The scores leave with its first token.
         unscored = len(self.tokens) == len(self.order.tokens) and self.order.scores_prompt
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.order.sampling if stop == len(self.tokens) else None
-        return Piece(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
+        return ScheduledChunk(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
 
-    def following(self) -> Piece:
+    def following(self) -> ScheduledChunk:
         """Decodes the token that a step in flight is picking, which is fed to it in the place of this 0."""
-        return Piece([0], len(self.tokens), self.blocks, self.order.sampling, state=self.state)
+        return ScheduledChunk([0], len(self.tokens), self.blocks, self.order.sampling, state=self.state)
 
     def append(self, token: int | None) -> Finish | None:
         if token is None:
@@ -57,10 +57,10 @@ class Sequence:
             return "stop"
         return "length" if len(self.tokens) >= self.order.limit else None
 
-    def confirms(self, piece: Piece) -> bool:
+    def confirms(self, piece: ScheduledChunk) -> bool:
         """Its newest token is the draft that `piece` had in that place, so that step has computed it."""
         drafted = piece.tokens[self.computed - piece.start :][:1]
         return not self.finished and drafted == self.tokens[-1:]
 
 
-Batch = list[tuple[Sequence, Piece]]
+Batch = list[tuple[Sequence, ScheduledChunk]]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from hotseat_engine.ipc.messages import Sampling
-from hotseat_engine.ipc.worker_setup import Setup
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.ipc.messages import SamplingParams
+from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.selftest.gauges import median_time, memory_used
 from hotseat_engine.selftest.kernel_rows import Ceilings
 from hotseat_engine.selftest.table import Row, duration
@@ -15,18 +15,18 @@ from hotseat_engine.worker.execution.warmup import graph_error
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.sampler import sample
 from hotseat_kernels.checks.trials import TOLERANCE, distance
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from hotseat_shared.sizes import format_size
 
 
-def timed_tokens(setup: Setup) -> int:
+def timed_tokens(setup: WorkerSetup) -> int:
     """The KV that the largest timed step needs: a full batch of sequences, each as long as one prefill."""
     footprint = setup.footprint
     return footprint.max_num_seqs * footprint.blocks_for(setup.max_batch_tokens) * footprint.block_size
 
 
 class Checks:
-    def __init__(self, setup: Setup, runner: Runner, ceilings: Ceilings) -> None:
+    def __init__(self, setup: WorkerSetup, runner: Runner, ceilings: Ceilings) -> None:
         self._setup = setup
         self._ceilings = ceilings
         self._runner = runner
@@ -52,10 +52,10 @@ class Checks:
         for name in ("overhead", "activations"):
             booked, estimate = getattr(footprint, name), getattr(self._setup.footprint, name)
             yield Row(name, f"{format_size(booked)}, estimated {format_size(estimate)}", booked <= estimate)
-        if (kernels := model.kernels) is TWINS:
+        if (kernels := model.kernels) is REFERENCE:
             return
         fused = self._whole_prompt()
-        model.kernels = TWINS
+        model.kernels = REFERENCE
         plain = self._whole_prompt()
         model.kernels = kernels
         yield self._close("model against the plain path", distance([fused], [plain]))
@@ -65,33 +65,35 @@ class Checks:
 
     def _paging(self) -> Iterator[Row]:
         whole, table, cut = self._whole_prompt(), self._table(1)[::-1], self._length // 3
-        self._model.logits([Piece(self._prompt[:cut], 0, table, None)])
-        self._model.logits([Piece(self._prompt[cut:-1], cut, table, None)])
-        stepwise = self._model.logits([Piece(self._prompt[-1:], self._length - 1, table, Sampling())])
+        self._model.logits([ScheduledChunk(self._prompt[:cut], 0, table, None)])
+        self._model.logits([ScheduledChunk(self._prompt[cut:-1], cut, table, None)])
+        stepwise = self._model.logits(
+            [ScheduledChunk(self._prompt[-1:], self._length - 1, table, SamplingParams())]
+        )
         yield self._close("chunks and a decode against one prefill", distance([stepwise], [whole]))
 
     def _sampler(self) -> Iterator[Row]:
         draws, odds = 4000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
         logits = odds.log().to(self._model.arena.memory.device).expand(draws, -1)
-        picks = sample(logits, [Sampling(temperature=1.0, top_p=0.8)] * draws, list(range(draws)))
+        picks = sample(logits, [SamplingParams(temperature=1.0, top_p=0.8)] * draws, list(range(draws)))
         expected = [0.0, 0.4 / 0.85, 0.0, 0.3 / 0.85, 0.15 / 0.85]
         error = max(abs(picks.count(token) / draws - share) for token, share in enumerate(expected))
         yield Row("sampled shares against top-p's", f"off by {error:.3f}", error < 0.03)
 
     def _speed(self) -> Iterator[Row]:
         model, most = self._model, self._setup.footprint.max_num_seqs
-        prompt = [Piece(self._prompt, 0, self._table(0), Sampling())]
+        prompt = [ScheduledChunk(self._prompt, 0, self._table(0), SamplingParams())]
         seconds = self._median(lambda: self._runner.run(prompt))
         yield Row(f"prefill of {self._length}", f"{duration(seconds)}, {self._length / seconds:.0f} tokens/s")
         # The sequences' past is noise, which takes as long to attend to as any.
         model.decoder.cache[: model.blocks].normal_()
         for count in sorted({1, min(16, most), most}):
-            yield self._decode_speed("decode", count, Sampling())
+            yield self._decode_speed("decode", count, SamplingParams())
         # A random model's logits are nearly flat, which is the sampler's worst case.
-        yield self._decode_speed("top-p decode", most, Sampling(temperature=1.0, top_p=0.9))
+        yield self._decode_speed("top-p decode", most, SamplingParams(temperature=1.0, top_p=0.9))
 
-    def _decode_speed(self, name: str, count: int, sampling: Sampling) -> Row:
-        pieces = [Piece([i], self._length - 1, self._table(i), sampling) for i in range(count)]
+    def _decode_speed(self, name: str, count: int, sampling: SamplingParams) -> Row:
+        pieces = [ScheduledChunk([i], self._length - 1, self._table(i), sampling) for i in range(count)]
         seconds = self._median(lambda: self._runner.run(pieces))
         result = f"{duration(seconds)}, {count / seconds:.0f} tokens/s"
         if self._model.graphs is not None and not sampling.temperature:
@@ -115,7 +117,7 @@ class Checks:
         yield Row("same logits after a wake", "bit for bit", torch.equal(before, self._whole_prompt()))
 
     def _whole_prompt(self) -> Tensor:
-        return self._model.logits([Piece(self._prompt, 0, self._table(0), Sampling())]).cpu()
+        return self._model.logits([ScheduledChunk(self._prompt, 0, self._table(0), SamplingParams())]).cpu()
 
     def _table(self, sequence: int) -> list[int]:
         blocks = self._setup.footprint.blocks_for(self._length)

@@ -10,7 +10,7 @@ from hotseat_engine.selftest.loads import Load, Loads, Sizes
 from hotseat_engine.selftest.table import Row, duration
 from hotseat_engine.worker.execution.fallback import cause_of
 from hotseat_kernels.checks.trials import TOLERANCE, distance
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 # Calls are queued one behind another for about this long, so that waiting for the device does not count.
 _BURST_SECONDS = 0.01
@@ -49,23 +49,23 @@ def kernel_rows(
 
 
 def plain_row(load: Load, floor: str, *, on_gpu: bool) -> Row:
-    return Row(load.name, f"torch {duration(_seconds(lambda: load.run(TWINS), on_gpu=on_gpu))}, {floor}")
+    return Row(load.name, f"torch {duration(_seconds(lambda: load.run(REFERENCE), on_gpu=on_gpu))}, {floor}")
 
 
 def fused_row(load: Load, dtype: torch.dtype, floor: str) -> Row:
-    from hotseat_kernels.triton.kernels import FUSED
+    from hotseat_kernels.triton.kernels import TRITON
 
     before = None if load.state is None else load.state.clone()
-    expected = load.run(TWINS)
+    expected = load.run(REFERENCE)
     if load.state is not None and before is not None:
         load.state.copy_(before)
     try:
-        error = distance(load.run(FUSED), expected)
+        error = distance(load.run(TRITON), expected)
     except Exception as failure:
         # A worker would serve on the plain path, so the other rows still say something.
         return Row(load.name, cause_of(failure), passed=False)
-    fused = duration(_seconds(lambda: load.run(FUSED), on_gpu=True))
-    plain = duration(_seconds(lambda: load.run(TWINS), on_gpu=True))
+    fused = duration(_seconds(lambda: load.run(TRITON), on_gpu=True))
+    plain = duration(_seconds(lambda: load.run(REFERENCE), on_gpu=True))
     return Row(load.name, f"off by {error:.0e}; {fused}, torch {plain}, {floor}", error <= TOLERANCE[dtype])
 
 

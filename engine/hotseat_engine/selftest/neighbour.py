@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 
 from hotseat_engine.contract import Footprint
 from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.selftest.gauges import memory_used
 from hotseat_engine.selftest.random_model import random_parts
 from hotseat_engine.worker.runner import Runner
@@ -28,7 +28,7 @@ class Neighbour:
 
 
 @contextmanager
-def neighbour(setup: Setup) -> Iterator[Neighbour]:
+def neighbour(setup: WorkerSetup) -> Iterator[Neighbour]:
     """It starts awake."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -44,7 +44,7 @@ def neighbour(setup: Setup) -> Iterator[Neighbour]:
         process.join()
 
 
-def obey(setup: Setup, link: Connection) -> None:
+def obey(setup: WorkerSetup, link: Connection) -> None:
     runner = Runner(setup, parts=random_parts(setup.spec))
     link.send(runner.footprint)
     while True:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hotseat_engine.contract import DeviceKind
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.models.footprint import estimate
 from hotseat_engine.models.layout import layout, stored_shapes
 from hotseat_engine.models.rope import rope_from
@@ -77,10 +77,10 @@ def setup_for(
     max_model_len: int,
     max_num_seqs: int,
     max_batch_tokens: int,
-) -> Setup:
+) -> WorkerSetup:
     """A setup whose grants may reach all that the model can use."""
     kind: DeviceKind = "cpu" if device == "cpu" else "cuda"
     footprint = estimate(
         spec, kind, max_model_len=max_model_len, max_num_seqs=max_num_seqs, max_batch_tokens=max_batch_tokens
     )
-    return Setup(spec, files, device, footprint, footprint.maximum, max_batch_tokens)
+    return WorkerSetup(spec, files, device, footprint, footprint.maximum, max_batch_tokens)

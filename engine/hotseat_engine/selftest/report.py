@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.contract import FAST_CAPABILITY
 from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.selftest import gauges
@@ -92,7 +92,7 @@ def _on_gpu(name: str) -> Iterator[Row]:
     yield from _on(device, ON_GPU, replace(setup, reference_kernels=old))
 
 
-def _fitted(scale: Scale, spec: ModelSpec, device: str, free: int, host: int) -> Setup:
+def _fitted(scale: Scale, spec: ModelSpec, device: str, free: int, host: int) -> WorkerSetup:
     """With as many layers as fit beside a sleeper."""
     setup = _setup(scale, spec, device)
     while len(layers := setup.spec.layers) > 1 and (
@@ -102,7 +102,7 @@ def _fitted(scale: Scale, spec: ModelSpec, device: str, free: int, host: int) ->
     return setup
 
 
-def _on(device: torch.device, scale: Scale, setup: Setup) -> Iterator[Row]:
+def _on(device: torch.device, scale: Scale, setup: WorkerSetup) -> Iterator[Row]:
     spec, dtype = setup.spec, TORCH_DTYPES[setup.spec.dtype]
     yield Row("method", f"torch {torch.__version__}, {spec.dtype}, medians of {gauges.REPEATS}")
     ceilings = Ceilings.of(scale.kernels, dtype, device)
@@ -121,7 +121,7 @@ def _on(device: torch.device, scale: Scale, setup: Setup) -> Iterator[Row]:
         yield from swap_rows(setup, runner)
 
 
-def _setup(scale: Scale, spec: ModelSpec, device: str) -> Setup:
+def _setup(scale: Scale, spec: ModelSpec, device: str) -> WorkerSetup:
     """Its largest grant holds one longest request, or all the sequences that are timed."""
     context = spec.max_positions
     setup = setup_for(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import host_memory
 from hotseat_engine.selftest import gauges
 from hotseat_engine.selftest.gauges import memory_used, timed
@@ -27,7 +27,7 @@ class SwapTimes:
     plain: float
 
 
-def swap_rows(setup: Setup, runner: Runner) -> Iterator[Row]:
+def swap_rows(setup: WorkerSetup, runner: Runner) -> Iterator[Row]:
     """Hands the device back and forth between `runner` and its like in another process."""
     on_gpu, footprint = setup.device != "cpu", runner.footprint
     runner.resize(footprint.overhead)

@@ -7,7 +7,7 @@ import zmq
 from llguidance import LLTokenizer
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Problem
-from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heart, Phase
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import (
     Abort,
     Generate,
@@ -15,18 +15,18 @@ from hotseat_engine.ipc.messages import (
     Loaded,
     Resize,
     Resized,
-    Sampling,
-    Shelve,
-    Shelved,
+    SamplingParams,
+    SetSleepLevel,
+    SleepLevelSet,
     ToFront,
     ToWorker,
 )
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.worker.distributed.broadcast import Leader, follow
 from hotseat_engine.worker.distributed.peers import Peers
-from hotseat_engine.worker.sampling.logits_processor import Guides
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.stepper import Stepper
 from hotseat_shared.sizes import format_size
 
@@ -38,25 +38,28 @@ def work(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
     load = msgspec.msgpack.decode(socket.recv(), type=Load)
     peers = Peers.meet(load.setup.rank, load.setup.ranks, load.rendezvous_fd)
     if peers.rank:
-        follow(load.setup, peers, load.relay, Heart(load.pulse_fd))
-    Loop(socket, load, peers, vocabulary).run()
+        follow(load.setup, peers, load.relay, HeartbeatWriter(load.heartbeat_fd))
+    WorkerLoop(socket, load, peers, vocabulary).run()
 
 
-class Loop:
+class WorkerLoop:
     def __init__(
         self, socket: zmq.Socket[Any], load: Load, peers: Peers, vocabulary: LLTokenizer | None
     ) -> None:
-        self._guides = Guides(vocabulary)
+        self._processors = LogitsProcessors(vocabulary)
         self._socket = socket
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
         self._setup = setup = load.setup
-        self._heart = Heart(load.pulse_fd)
-        self.runner = Leader(setup, peers, load.relay, self._heart)
-        self._heart.enter(Phase.FIRST_STEPS)
+        self._heartbeat = HeartbeatWriter(load.heartbeat_fd)
+        self.runner = Leader(setup, peers, load.relay, self._heartbeat)
+        self._heartbeat.enter(Phase.FIRST_STEPS)
         # A fault that any prefill, batch or decode would meet ends it here, where no request is blamed.
-        prefill, decode = Piece([0, 0], 0, [0], Sampling()), Piece([0], 0, [0], Sampling(temperature=1.0))
+        prefill, decode = (
+            ScheduledChunk([0, 0], 0, [0], SamplingParams()),
+            ScheduledChunk([0], 0, [0], SamplingParams(temperature=1.0)),
+        )
         self.runner.run([prefill, decode])
-        self._heart.tick()
+        self._heartbeat.tick()
         self.runner.run([decode])
         self._grant = self.runner.footprint.minimum
         self._scheduler = Scheduler(
@@ -67,7 +70,9 @@ class Loop:
             state_blocks=setup.footprint.state_blocks,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
         )
-        self._stepper = Stepper(setup, self.runner, self._scheduler, self._guides, self._heart, self._send)
+        self._stepper = Stepper(
+            setup, self.runner, self._scheduler, self._processors, self._heartbeat, self._send
+        )
         self._send(Loaded(self.runner.footprint, self.runner.problem, self.runner.checksum))
 
     def run(self) -> None:
@@ -82,11 +87,11 @@ class Loop:
         if stepper.flight is None:
             while self._socket.poll(0):
                 self._obey()
-            for order in self._guides.compiled():
+            for order in self._processors.compiled():
                 self._scheduler.add(order)
             if not stepper.start():
                 return False
-        if stepper.flight is None or self._socket.poll(0) or self._guides.compiling:
+        if stepper.flight is None or self._socket.poll(0) or self._processors.compiling:
             stepper.land()
         else:
             stepper.follow(stepper.flight)
@@ -94,8 +99,8 @@ class Loop:
 
     def _idle(self) -> None:
         while True:
-            self._heart.beat("idle")
-            waiting = bool(self._guides.compiling)
+            self._heartbeat.beat("idle")
+            waiting = bool(self._processors.compiling)
             if (
                 self._socket.poll(_COMPILE_POLL_MILLISECONDS if waiting else int(BEAT_SECONDS * 1000))
                 or waiting
@@ -105,17 +110,17 @@ class Loop:
     def _obey(self) -> None:
         match self._decoder.decode(self._socket.recv()):
             case Generate() as order:
-                if self._guides.admit(order):
+                if self._processors.admit(order):
                     self._scheduler.add(order)
             case Abort(request):
-                self._guides.drop(request)
+                self._processors.drop(request)
                 self._scheduler.remove(request)
             case Resize(grant):
-                self._heart.beat("resizing")
+                self._heartbeat.beat("resizing")
                 self._send(self._resize(grant))
-            case Shelve(level):
-                self._heart.beat("resizing")
-                self._send(Shelved(self.runner.shelve(level)))
+            case SetSleepLevel(level):
+                self._heartbeat.beat("resizing")
+                self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
 
     def _resize(self, grant: int) -> Resized:
         # The scheduler lets go of blocks before they are unmapped, and learns of them after they are mapped.

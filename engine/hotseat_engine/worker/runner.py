@@ -9,20 +9,20 @@ from torch import Tensor
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
 from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import WRONG_NUMBERS
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.image import Parts
 from hotseat_engine.models.collectives import ALONE as NO_OTHERS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
-from hotseat_engine.scheduler.batch import Move, Piece, Stretch
+from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
 from hotseat_engine.worker.devices.cpu import Cpu, limit_threads
 from hotseat_engine.worker.devices.interface import Device
 from hotseat_engine.worker.distributed.peers import ALONE, Peers
 from hotseat_engine.worker.execution.model import Model
-from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import first_picks, score_prompts
 from hotseat_engine.worker.speculation.drafter import draft
 from hotseat_shared.sizes import format_size
@@ -35,35 +35,39 @@ class Runner:
     """
 
     def __init__(
-        self, setup: Setup, peers: Peers = ALONE, parts: Parts | None = None, heart: Heart | None = None
+        self,
+        setup: WorkerSetup,
+        peers: Peers = ALONE,
+        parts: Parts | None = None,
+        heartbeat: HeartbeatWriter | None = None,
     ) -> None:
         """`parts` are weights to take in place of the checkpoint's."""
         limit_threads(ranks=peers.count)
         self._peers = peers
         estimate = setup.footprint
-        heart = heart or Heart()
-        self._device = open_device(setup.device, heart)
+        heartbeat = heartbeat or HeartbeatWriter()
+        self._device = open_device(setup.device, heartbeat)
         collectives = NO_OTHERS
         # This comes first, so that ranks which cannot reach each other find out before a long read.
         if peers.count > 1:
-            heart.enter(Phase.CONNECTING)
+            heartbeat.enter(Phase.CONNECTING)
             collectives = self._device.connect(setup)
-        heart.enter(Phase.READING)
+        heartbeat.enter(Phase.READING)
         parts = parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files)
-        image = self._device.image(setup, _with_progress(parts, heart.tick))
+        image = self._device.image(setup, _with_progress(parts, heartbeat.tick))
         self._host_pool = (
             self._device.host_pool(estimate.host_kv, estimate.block_bytes)
             if estimate.host_kv
             else torch.empty(0, dtype=torch.uint8)
         )
-        heart.enter(Phase.COPYING)
+        heartbeat.enter(Phase.COPYING)
         # Measuring may leave more of a grant to the arena than the estimate does.
         largest = replace(estimate, overhead=0, activations=0).arena(
             max(setup.largest_grant, estimate.minimum)
         )
         arena = Arena(self._device.reserve(largest, estimate.chunk))
         decoder = Decoder(setup.spec, arena.memory, estimate.block_size, collectives)
-        self.model = Model(decoder, arena, image, estimate.weights, self._device.synchronize, heart.tick)
+        self.model = Model(decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick)
         try:
             self.model.resize(estimate.arena(estimate.minimum))
             measured, problem = self._device.warm_up(setup, self.model)
@@ -75,7 +79,7 @@ class Runner:
                 "Check what else uses it, or lower maxModelLen or --max-num-seqs.",
                 transient=True,
             ) from error
-        heart.enter(Phase.MEASURING)
+        heartbeat.enter(Phase.MEASURING)
         self.footprint = _largest(peers.gather(measured, Footprint))
         self.problem = peers.first(problem, Problem)
         self.checksum = sum(peers.gather(self.model.checksum(), int)) % 2**63
@@ -112,30 +116,37 @@ class Runner:
         # This also waits for every rank, so that no shrink is confirmed early.
         self.copy_rate = min(self._peers.gather(model.copy_rate.value, float))
 
-    def shelve(self, level: int) -> Problem | None:
+    def set_sleep_level(self, level: int) -> Problem | None:
         """Keeps the weight image where this sleep level has it, or says why it stays where it is."""
         problem = None
         if level != self._level:
             try:
-                self.model.image, self._level = self._device.shelve(level), level
+                self.model.image, self._level = self._device.set_sleep_level(level), level
             except Unservable as error:
                 problem = error.problem
         return self._peers.first(problem, Problem)
 
-    def move(self, moves: list[Move]) -> None:
+    def move(self, moves: list[BlockCopy]) -> None:
         self.model.move(moves, self._host_pool)
 
-    def run(self, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> list[int | None]:
+    def run(
+        self, pieces: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
+    ) -> list[int | None]:
         """One step. Returns a token for each piece with a `sampling`, or None where none can be picked."""
-        return first_picks(self.logits(pieces, guides), pieces, guides) if pieces else []
+        return first_picks(self.logits(pieces, processors), pieces, processors) if pieces else []
 
     @torch.inference_mode()
     def logits(
-        self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
+        self,
+        pieces: list[ScheduledChunk],
+        processors: Sequence[LogitsProcessor | None] = (),
+        fed: Tensor | None = None,
     ) -> Tensor:
         """One step, without its picks: a row for each piece with a `sampling`, and one for each draft."""
         decoder = self.model.decoder
-        scored = [(piece, guides[i] if guides else None) for i, piece in enumerate(pieces) if piece.targets]
+        scored = [
+            (piece, processors[i] if processors else None) for i, piece in enumerate(pieces) if piece.targets
+        ]
         score = partial(score_prompts, head=decoder.logits, vocabulary=decoder.spec.vocab_size, pieces=scored)
         logits = self.model.logits(pieces, score=score if scored else None, fed=fed)
         # Where nothing will be picked, a fault must still show in its own step.
@@ -144,8 +155,8 @@ class Runner:
         return logits
 
     @torch.inference_mode()
-    def draft(self, stretches: list[Stretch]) -> list[list[int]]:
-        return draft(self.model, stretches)
+    def draft(self, draft_inputs: list[DraftInput]) -> list[list[int]]:
+        return draft(self.model, draft_inputs)
 
     def close(self) -> None:
         """Frees the model, for a process that goes on without it."""
@@ -183,10 +194,10 @@ def _largest(footprints: list[Footprint]) -> Footprint:
     )
 
 
-def open_device(name: str, heart: Heart) -> Device:
+def open_device(name: str, heartbeat: HeartbeatWriter) -> Device:
     if name == "cpu":
-        return Cpu(heart)
+        return Cpu(heartbeat)
     # Imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
     from hotseat_engine.worker.devices.gpu import Gpu
 
-    return Gpu(name, heart)
+    return Gpu(name, heartbeat)

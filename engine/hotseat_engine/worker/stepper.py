@@ -10,22 +10,22 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from hotseat_engine.ipc.heartbeat import Heart
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter
 from hotseat_engine.ipc.messages import Stepped, Token, Verdict
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.scheduler.sequence import Batch
 from hotseat_engine.worker.budget import Budget
 from hotseat_engine.worker.devices.faults import is_out_of_memory
 from hotseat_engine.worker.runner import Runner
-from hotseat_engine.worker.sampling.logits_processor import Guides
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import first_picks, plain_picks
 from hotseat_engine.worker.sampling.sampler import Picks
 from hotseat_engine.worker.speculation.speculator import Speculator
 
 
 @dataclass(frozen=True)
-class Flight:
+class PendingStep:
     """A step that is launched and not yet recorded. Each of its pieces has a pick."""
 
     batch: Batch
@@ -35,24 +35,24 @@ class Flight:
 class Stepper:
     def __init__(
         self,
-        setup: Setup,
+        setup: WorkerSetup,
         runner: Runner,
         scheduler: Scheduler,
-        guides: Guides,
-        heart: Heart,
+        processors: LogitsProcessors,
+        heartbeat: HeartbeatWriter,
         send: Callable[[Stepped], None],
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
-        self._guides = guides
-        self._heart = heart
+        self._processors = processors
+        self._heartbeat = heartbeat
         self._send = send
         self._alone = setup.ranks == 1
         self._budget = Budget(setup.max_batch_tokens)
         self._speculator = (
-            Speculator(setup.speculation, runner, scheduler, guides) if setup.speculation else None
+            Speculator(setup.speculation, runner, scheduler, processors) if setup.speculation else None
         )
-        self.flight: Flight | None = None
+        self.flight: PendingStep | None = None
 
     def start(self) -> bool:
         """Runs a step on an idle device, and may leave it in flight. False if there is nothing to run."""
@@ -65,7 +65,7 @@ class Stepper:
             self._run(batch)
         return bool(batch)
 
-    def follow(self, flight: Flight) -> None:
+    def follow(self, flight: PendingStep) -> None:
         """Lands the step in flight, and launches the next one ahead of that if it can."""
         batch, rows = self._scheduler.schedule_ahead(flight.batch)
         # Tokens are not kept waiting if they are there, nor for a launch without a graph, which is most of a
@@ -94,20 +94,22 @@ class Stepper:
 
     def move_blocks(self) -> None:
         if moves := self._scheduler.pool.moves():
-            self._heart.beat("resizing")
+            self._heartbeat.beat("resizing")
             self._runner.move(moves)
 
     def _run(self, batch: Batch, fed: Callable[[], Tensor | None] = lambda: None) -> None:
         pieces = [piece for _, piece in batch]
-        guides = [self._guides.ready.get(sequence.order.request) for sequence, _ in batch]
+        processors = [self._processors.ready.get(sequence.order.request) for sequence, _ in batch]
         # Other ranks, a drafter and a guide each need a token on the host before its successor is computed.
-        plain = self._alone and not self._speculator and not any(guides) and all(p.sampling for p in pieces)
+        plain = (
+            self._alone and not self._speculator and not any(processors) and all(p.sampling for p in pieces)
+        )
         # Until the step in flight has landed the pulse is that one's, which names these requests too.
         if self.flight is None:
             self._beat(batch)
         try:
-            logits = self._runner.logits(pieces, guides, fed())
-            picks = plain_picks(logits, pieces) if plain else first_picks(logits, pieces, guides)
+            logits = self._runner.logits(pieces, processors, fed())
+            picks = plain_picks(logits, pieces) if plain else first_picks(logits, pieces, processors)
         except Exception as error:
             # Any other error may have poisoned the context, and other ranks are left in a collective.
             if not is_out_of_memory(error) or not self._alone or self._budget.exhausted:
@@ -121,9 +123,9 @@ class Stepper:
             if self.flight is not None:
                 self.land()
                 self._beat(batch)
-            self.flight = Flight(batch, picks)
+            self.flight = PendingStep(batch, picks)
             return
-        tokens = list(map(self._guides.accept, self._scheduler.record(batch, picks)))
+        tokens = list(map(self._processors.accept, self._scheduler.record(batch, picks)))
         more, verdicts = self._speculator.verify(batch, logits) if self._speculator else ([], [])
         self.report(tokens + more, verdicts)
         # The drafter's own take their room.
@@ -135,4 +137,4 @@ class Stepper:
         requests = [sequence.order.request for sequence, _ in batch]
         prefill = sum([len(piece.tokens) for _, piece in batch if len(piece.tokens) - piece.drafts > 1])
         longest = max([piece.start + len(piece.tokens) for _, piece in batch])
-        self._heart.beat("stepping", requests, prefill, longest)
+        self._heartbeat.beat("stepping", requests, prefill, longest)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
+from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 
 
@@ -29,7 +29,7 @@ def _add_norm(
     weight: Pointer,
     total: Pointer,
     out: Pointer,
-    rows: Number,
+    rows: Value,
     *,
     size: int,
     scale: float,

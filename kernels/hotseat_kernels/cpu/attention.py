@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
+from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface import Attend, Paging
 from hotseat_kernels.reference import attention as reference_attention
@@ -65,8 +65,8 @@ def _attend(
     table_starts: Pointer,
     tables: Pointer,
     out: Pointer,
-    tokens: Number,
-    block_stride: Number,
+    tokens: Value,
+    block_stride: Value,
     *,
     kv_heads: int,
     group: int,

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from hotseat_kernels.cpu.language import Code, Number, Pointer
+from hotseat_kernels.cpu.language import Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface import Activation
 
@@ -18,7 +18,7 @@ def gate(gate_up: Tensor, activation: Activation) -> Tensor:
 
 @Kernel
 def _gate(
-    code: Code, gate_up: Pointer, out: Pointer, tokens: Number, *, inner: int, activation: Activation
+    code: Code, gate_up: Pointer, out: Pointer, tokens: Value, *, inner: int, activation: Activation
 ) -> None:
     for token in code.tasks(tokens):
         for at, lanes in code.chunks(inner):

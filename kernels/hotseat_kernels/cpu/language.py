@@ -20,64 +20,64 @@ _FUSING = ("contract",)
 _CHUNK = 64
 
 
-def _operator(of_ints: str, of_floats: str = "") -> Callable[["Number", "Number | float"], "Number"]:
-    def operate(self: "Number", other: "Number | float") -> "Number":
+def _operator(of_ints: str, of_floats: str = "") -> Callable[["Value", "Value | float"], "Value"]:
+    def operate(self: "Value", other: "Value | float") -> "Value":
         builder, operands = self.code.builder, (self.value, self.like(other).value)
         if self.value.type == INT:
-            return Number(self.code, getattr(builder, of_ints)(*operands))
-        return Number(self.code, getattr(builder, of_floats)(*operands, flags=_FUSING))
+            return Value(self.code, getattr(builder, of_ints)(*operands))
+        return Value(self.code, getattr(builder, of_floats)(*operands, flags=_FUSING))
 
     return operate
 
 
 @dataclass(frozen=True)
-class Number:
+class Value:
     code: "Code"
     value: Any
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __truediv__, __floordiv__, __mod__ = _operator("", "fdiv"), _operator("udiv"), _operator("urem")
 
-    def __lt__(self, other: "Number | float") -> "Number":
+    def __lt__(self, other: "Value | float") -> "Value":
         builder = self.code.builder
         compare = builder.icmp_signed if self.value.type == INT else builder.fcmp_ordered
-        return Number(self.code, compare("<", self.value, self.like(other).value))
+        return Value(self.code, compare("<", self.value, self.like(other).value))
 
-    def equals(self, other: int) -> "Number":
-        return Number(self.code, self.code.builder.icmp_signed("==", self.value, INT(other)))
+    def equals(self, other: int) -> "Value":
+        return Value(self.code, self.code.builder.icmp_signed("==", self.value, INT(other)))
 
-    def like(self, other: "Number | float") -> "Number":
+    def like(self, other: "Value | float") -> "Value":
         """`other` in this one's type, and in each of its lanes."""
         kind = self.value.type
-        if not isinstance(other, Number):
-            return Number(self.code, ir.Constant(kind, other))
+        if not isinstance(other, Value):
+            return Value(self.code, ir.Constant(kind, other))
         if other.value.type == kind:
             return other
         first = self.code.builder.insert_element(ir.Constant(kind, 0.0), other.value, WORD(0))
-        return Number(self.code, first).lanes([0] * kind.count)
+        return Value(self.code, first).lanes([0] * kind.count)
 
-    def lanes(self, which: Sequence[int]) -> "Number":
+    def lanes(self, which: Sequence[int]) -> "Value":
         picks = ir.Constant(ir.VectorType(WORD, len(which)), list(which))
-        return Number(self.code, self.code.builder.shuffle_vector(self.value, self.value, picks))
+        return Value(self.code, self.code.builder.shuffle_vector(self.value, self.value, picks))
 
-    def at_most(self, bound: "Number | float") -> "Number":
+    def at_most(self, bound: "Value | float") -> "Value":
         return self._unless(self.like(bound) < self, bound)
 
-    def at_least(self, bound: "Number | float") -> "Number":
+    def at_least(self, bound: "Value | float") -> "Value":
         return self._unless(self < bound, bound)
 
-    def sum(self) -> "Number":
+    def sum(self) -> "Value":
         name = f"llvm.vector.reduce.fadd.v{self.value.type.count}f32"
-        return Number(self.code, self.code.call(name, FLOAT, FLOAT(-0.0), self.value, flags=("reassoc",)))
+        return Value(self.code, self.code.call(name, FLOAT, FLOAT(-0.0), self.value, flags=("reassoc",)))
 
-    def max(self) -> "Number":
+    def max(self) -> "Value":
         name = f"llvm.vector.reduce.fmax.v{self.value.type.count}f32"
-        return Number(self.code, self.code.call(name, FLOAT, self.value))
+        return Value(self.code, self.code.call(name, FLOAT, self.value))
 
-    def rsqrt(self) -> "Number":
-        return self.like(1.0) / Number(self.code, self.code.call("llvm.sqrt.f32", FLOAT, self.value))
+    def rsqrt(self) -> "Value":
+        return self.like(1.0) / Value(self.code, self.code.call("llvm.sqrt.f32", FLOAT, self.value))
 
-    def exp(self) -> "Number":
+    def exp(self) -> "Value":
         """Of a vector. It levels off at ±60, so that no product with it is a slow subnormal number."""
         builder, words = self.code.builder, ir.VectorType(WORD, self.value.type.count)
         x = self.at_least(-60.0).at_most(60.0)
@@ -88,14 +88,14 @@ class Number:
         rest, series = x - (shifted - shift) * math.log(2), x.like(0.0)
         for order in reversed(range(7)):
             series = series * rest + 1 / math.factorial(order)
-        return series * Number(self.code, builder.bitcast(power, self.value.type))
+        return series * Value(self.code, builder.bitcast(power, self.value.type))
 
-    def sigmoid(self) -> "Number":
+    def sigmoid(self) -> "Value":
         return self.like(1.0) / ((self * -1.0).exp() + 1.0)
 
-    def _unless(self, condition: "Number", other: "Number | float") -> "Number":
+    def _unless(self, condition: "Value", other: "Value | float") -> "Value":
         chosen = self.code.builder.select(condition.value, self.like(other).value, self.value)
-        return Number(self.code, chosen)
+        return Value(self.code, chosen)
 
 
 @dataclass(frozen=True)
@@ -104,30 +104,30 @@ class Pointer:
     address: Any
     dtype: torch.dtype
 
-    def __add__(self, offset: Number | int) -> "Pointer":
+    def __add__(self, offset: Value | int) -> "Pointer":
         steps = [self.code.integer(offset).value]
         address = self.code.builder.gep(self.address, steps, source_etype=_STORED[self.dtype])
         return replace(self, address=address)
 
-    def __getitem__(self, index: Number | int) -> Number:
+    def __getitem__(self, index: Value | int) -> Value:
         """One int64 or float32."""
-        return Number(self.code, (self + index)._read(_STORED[self.dtype]))
+        return Value(self.code, (self + index)._read(_STORED[self.dtype]))
 
-    def load(self, lanes: int) -> Number:
+    def load(self, lanes: int) -> Value:
         read = self._read(ir.VectorType(_STORED[self.dtype], lanes))
         if self.dtype == torch.float32:
-            return Number(self.code, read)
+            return Value(self.code, read)
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
         return self._floats(builder.shl(builder.zext(read, words), ir.Constant(words, 16)))
 
-    def load_alternate(self, lanes: int, odd: bool) -> Number:
+    def load_alternate(self, lanes: int, odd: bool) -> Value:
         """Every other one of `2 * lanes` bfloat16 numbers, which takes half the work of `load`."""
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
         read = self._read(words)
         mask, shift = ir.Constant(words, 0xFFFF0000), ir.Constant(words, 16)
         return self._floats(builder.and_(read, mask) if odd else builder.shl(read, shift))
 
-    def store(self, number: Number) -> None:
+    def store(self, number: Value) -> None:
         """Only a vector can be stored as bfloat16. It is rounded to the nearest, and a tie to even."""
         builder, value = self.code.builder, number.value
         if self.dtype == torch.bfloat16:
@@ -147,25 +147,25 @@ class Pointer:
     def _read(self, kind: Any) -> Any:
         return self.code.builder.load(self.address, typ=kind, align=self.dtype.itemsize)
 
-    def _floats(self, words: Any) -> Number:
-        return Number(self.code, self.code.builder.bitcast(words, ir.VectorType(FLOAT, words.type.count)))
+    def _floats(self, words: Any) -> Value:
+        return Value(self.code, self.code.builder.bitcast(words, ir.VectorType(FLOAT, words.type.count)))
 
 
 class Variable:
     """A number that a loop or a branch changes."""
 
-    def __init__(self, first: Number) -> None:
+    def __init__(self, first: Value) -> None:
         self._code, self._kind = first.code, first.value.type
         with first.code.builder.goto_entry_block():
             self._slot = first.code.builder.alloca(self._kind)
         self.now = first
 
     @property
-    def now(self) -> Number:
-        return Number(self._code, self._code.builder.load(self._slot, typ=self._kind))
+    def now(self) -> Value:
+        return Value(self._code, self._code.builder.load(self._slot, typ=self._kind))
 
     @now.setter
-    def now(self, number: Number) -> None:
+    def now(self, number: Value) -> None:
         self._code.builder.store(number.value, self._slot)
 
 
@@ -179,33 +179,33 @@ class Code:
         self.builder.branch(start := function.append_basic_block())
         self.builder.position_at_end(start)
 
-    def integer(self, number: Number | int) -> Number:
-        return number if isinstance(number, Number) else Number(self, INT(number))
+    def integer(self, number: Value | int) -> Value:
+        return number if isinstance(number, Value) else Value(self, INT(number))
 
-    def full(self, number: float, lanes: int = 0) -> Number:
-        return Number(self, ir.Constant(ir.VectorType(FLOAT, lanes) if lanes else FLOAT, number))
+    def full(self, number: float, lanes: int = 0) -> Value:
+        return Value(self, ir.Constant(ir.VectorType(FLOAT, lanes) if lanes else FLOAT, number))
 
-    def scratch(self, size: Number | int) -> Pointer:
+    def scratch(self, size: Value | int) -> Pointer:
         """Floats on this thread's stack. Take them outside any loop."""
         address = self.builder.alloca(FLOAT, self.integer(size).value)
         address.align, address.type = 64, ADDRESS
         return Pointer(self, address, torch.float32)
 
-    def when(self, condition: Number) -> AbstractContextManager[None]:
+    def when(self, condition: Value) -> AbstractContextManager[None]:
         return cast(AbstractContextManager[None], self.builder.if_then(condition.value))
 
-    def range(self, start: Number | int, stop: Number | int, step: int = 1) -> Iterator[Number]:
+    def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         index = Variable(self.integer(start))
         for now in self.loop(lambda: index.now, stop):
             yield now
             index.now = now + step
 
-    def tasks(self, count: Number | int) -> Iterator[Number]:
+    def tasks(self, count: Value | int) -> Iterator[Value]:
         """Each goes to the first thread that is free. The first word counts them, for one such loop."""
         builder, counter = self.builder, self.words.address
-        return self.loop(lambda: Number(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count)
+        return self.loop(lambda: Value(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count)
 
-    def chunks(self, size: int) -> Iterator[tuple[Number | int, int]]:
+    def chunks(self, size: int) -> Iterator[tuple[Value | int, int]]:
         """Covers a row with vectors: where each begins, and its lanes."""
         if whole := size - size % _CHUNK:
             yield from ((at, _CHUNK) for at in self.range(0, whole, _CHUNK))
@@ -221,7 +221,7 @@ class Code:
         function = module.globals.get(name) or ir.Function(module, kind, name)
         return self.builder.call(function, arguments, fastmath=flags)
 
-    def loop(self, following: Callable[[], Number], stop: Number | int) -> Iterator[Number]:
+    def loop(self, following: Callable[[], Value], stop: Value | int) -> Iterator[Value]:
         """Goes on while the next of `following` is below `stop`."""
         builder = self.builder
         head, body, end = (builder.append_basic_block() for _ in "hbe")

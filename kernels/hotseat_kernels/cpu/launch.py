@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hotseat_kernels.cpu.compiler import Compiled
-from hotseat_kernels.cpu.language import ADDRESS, Code, Number, Pointer
-from hotseat_kernels.cpu.thread_pool import Team
+from hotseat_kernels.cpu.language import ADDRESS, Code, Pointer, Value
+from hotseat_kernels.cpu.thread_pool import ThreadPool
 
-_TEAM = Team()
+_TEAM = ThreadPool()
 # Numbers to work on, below which another thread would come too late to help.
 _SHARED_FROM = 2**17
 
@@ -20,7 +20,7 @@ _SHARED_FROM = 2**17
 class Kernel:
     """Wraps a function of a `Code`, of arguments, and by keyword of constants.
 
-    It is given a `Pointer` for a tensor, which must be contiguous, a `Number` for an int, and None as it is.
+    It is given a `Pointer` for a tensor, which must be contiguous, a `Value` for an int, and None as it is.
     """
 
     def __init__(self, write: Callable[..., None]) -> None:
@@ -48,7 +48,7 @@ class Kernel:
             _TEAM.run(compiled, words.buffer_info()[0], torch.get_num_threads())
 
     def _entry(self, types: list[Any], constants: dict[str, Hashable], code: Code) -> None:
-        arguments: list[Pointer | Number | None] = []
+        arguments: list[Pointer | Value | None] = []
         for index, kind in enumerate(types, start=1):
             word = code.words[index]
             if isinstance(kind, torch.dtype):

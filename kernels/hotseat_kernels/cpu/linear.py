@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels.cpu.language import Code, Number, Pointer, Variable
+from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.reference import linear as reference_linear
 
@@ -37,11 +37,11 @@ def _linear(
     weight: Pointer,
     bias: Pointer | None,
     out: Pointer,
-    count: Number,
-    width: Number,
-    rows: Number,
-    batch: Number,
-    parts: Number,
+    count: Value,
+    width: Value,
+    rows: Value,
+    batch: Value,
+    parts: Value,
 ) -> None:
     """A task is a batch of inputs with a part of the weights."""
     wide, sums = code.scratch(batch * width), code.scratch(_INPUTS * _BLOCK)
@@ -72,7 +72,7 @@ def _linear(
                     (out + (first + at + i) * rows + row).store(result)
 
 
-def _widen(code: Code, x: Pointer, wide: Pointer, inputs: Number, width: Number) -> None:
+def _widen(code: Code, x: Pointer, wide: Pointer, inputs: Value, width: Value) -> None:
     """Lays them out in the order that tiles read: [tiles, steps, inputs, even or odd, lanes]."""
     for i in code.range(0, inputs):
         source, target = x + i * width, wide + i // _INPUTS * _INPUTS * width + i % _INPUTS * _STEP
@@ -86,9 +86,9 @@ def _tiles(
     wide: Pointer,
     block: Pointer,
     sums: Pointer,
-    width: Number,
+    width: Value,
     ahead: Variable,
-    pace: Number,
+    pace: Value,
     inputs: int,
 ) -> None:
     """Leaves the products of a tile of inputs with a block of weights in `sums`, as [inputs, _BLOCK]."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hotseat_kernels.cpu.language import Code, Number, Pointer
+from hotseat_kernels.cpu.language import Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface import HeadNorms, Rotation
 
@@ -49,7 +49,7 @@ def _rope_write(
     values: Pointer,
     rows: Pointer | None,
     out: Pointer,
-    tokens: Number,
+    tokens: Value,
     *,
     heads: int,
     kv_heads: int,
@@ -58,10 +58,10 @@ def _rope_write(
     eps: float,
     norm_values: bool,
 ) -> None:
-    def normed(x: Number) -> Number:
+    def normed(x: Value) -> Value:
         return x * ((x * x).sum() / dim + eps).rsqrt()
 
-    def turn(token: Number, source: Pointer, target: Pointer, count: int, weights_at: int) -> None:
+    def turn(token: Value, source: Pointer, target: Pointer, count: int, weights_at: int) -> None:
         for at in code.range(0, count * dim, dim):
             head = (source + at).load(dim)
             if weights is not None:

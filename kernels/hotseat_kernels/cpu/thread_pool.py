@@ -10,7 +10,7 @@ import threading
 from llvmlite import ir
 
 from hotseat_kernels.cpu.compiler import Compiled
-from hotseat_kernels.cpu.language import ADDRESS, INT, WORD, Code, Number, Variable
+from hotseat_kernels.cpu.language import ADDRESS, INT, WORD, Code, Value, Variable
 
 # The words that all share: the call, and two semaphores with a cache line each.
 _FUNCTION, _ARGUMENT, _HELPERS, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
@@ -18,7 +18,7 @@ _FUNCTION, _ARGUMENT, _HELPERS, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
 _HELPER_TRIES, _CALLER_TRIES = 2_000, 30_000
 
 
-class Team:
+class ThreadPool:
     def __init__(self) -> None:
         self._shared = (ctypes.c_int64 * _WORDS)()
         for semaphore in (_TICKETS, _FINISHED):
@@ -73,6 +73,6 @@ def _take(code: Code, semaphore: int, tries: int, *, yields: bool) -> None:
             result.now = _semaphore(code, "sem_wait", semaphore)
 
 
-def _semaphore(code: Code, operation: str, semaphore: int) -> Number:
+def _semaphore(code: Code, operation: str, semaphore: int) -> Value:
     """0, or -1 where it fails."""
-    return Number(code, code.builder.sext(code.call(operation, WORD, (code.words + semaphore).address), INT))
+    return Value(code, code.builder.sext(code.call(operation, WORD, (code.words + semaphore).address), INT))

@@ -9,7 +9,7 @@ from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.rope_write import rope_write
 
-TWINS = Kernels(
+REFERENCE = Kernels(
     linear=linear,
     add_norm=add_norm,
     norm=norm,

@@ -9,7 +9,7 @@ from hotseat_kernels.triton.experts import experts
 from hotseat_kernels.triton.gate import gate
 from hotseat_kernels.triton.rope_write import rope_write
 
-FUSED = Kernels(
+TRITON = Kernels(
     linear=linear,
     add_norm=add_norm,
     norm=norm,

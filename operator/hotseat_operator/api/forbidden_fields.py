@@ -29,7 +29,7 @@ _DEVICE_PATH = re.compile(r"/(var)?|/(dev|proc|sys|run|var/run)(/.*)?")
 _DEVICE_MOUNT = "nvidia-container-devices"
 
 
-def trespasses(template: dict[str, Any], cdi_prefix: str) -> Iterator[str]:
+def forbidden_fields(template: dict[str, Any], cdi_prefix: str) -> Iterator[str]:
     """For a template of the right shape."""
     for path, why in _in_pod(template, cdi_prefix):
         yield f"spec.podTemplate.{path} may not be set: {why}"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotseat_operator.api.forbidden_fields import trespasses
+from hotseat_operator.api.forbidden_fields import forbidden_fields
 
 # How items of these lists are told apart. Other lists of objects are joined, and the rest replaced.
 _KEYS = {
@@ -24,7 +24,7 @@ _REPLACED = {"nodeSelectorTerms"}
 
 
 def template_fault(template: dict[str, Any], cdi_prefix: str = "") -> str | None:
-    return _misshapen(template) or next(trespasses(template, cdi_prefix), None)
+    return _misshapen(template) or next(forbidden_fields(template, cdi_prefix), None)
 
 
 def _misshapen(template: Any, path: str = "spec.podTemplate") -> str | None:

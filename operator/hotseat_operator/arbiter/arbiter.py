@@ -155,7 +155,7 @@ class Arbiter:
             targets, again_at = self._planned_together(ledger)
         else:
             targets, again_at = self._planned(ledger)
-        ledger = ledgers.dealt(ledger, targets)
+        ledger = ledgers.apply_targets(ledger, targets)
         if ledger != written:
             await self._write(self._with_turns(lease, written, ledger), ledger)
         return min(again_at, self._clock() + RESEND_SECONDS) if self._tell(ledger) else again_at
@@ -172,12 +172,12 @@ class Arbiter:
         found = ledgers.decode(lease.ledger, lease.uid)
         if found is None:
             known = {name: entry.uid for name, entry in self.ledger.replicas.items()} if self.ledger else {}
-            found = ledgers.begun(
+            found = ledgers.new_ledger(
                 lease.uid, lease.version, self.capacity, known | await self._platform.alive(self.gpu)
             )
         if self._term is not None and found.term > self._term:
             raise Deposed(f"the ledger of GPU {self.gpu} was taken over by another operator")
-        ledger = ledgers.recovered(found, self._term or found.term + 1)
+        ledger = ledgers.take_over(found, self._term or found.term + 1)
         lease = await self._write(lease, ledger)
         self._term = ledger.term
         for seat in self.seats.values():
@@ -199,10 +199,10 @@ class Arbiter:
         """The ledger with every confirmation and every end taken in."""
         for name, seat in self.seats.items():
             if seat.report and (holding := seat.report.holdings.get(self.gpu)):
-                ledger = ledgers.heard(ledger, name, seat.member.uid, seat.report.incarnation, holding)
+                ledger = ledgers.apply_report(ledger, name, seat.member.uid, seat.report.incarnation, holding)
         for name, entry in ledger.replicas.items():
             if name not in self.seats and self._platform.ended(self.gpu, entry.uid):
-                ledger = ledgers.released(ledger, name)
+                ledger = ledgers.remove_replica(ledger, name)
         self._unseated = {name: when for name, when in self._unseated.items() if name in ledger.replicas}
         return msgspec.structs.replace(ledger, capacity=self.capacity)
 

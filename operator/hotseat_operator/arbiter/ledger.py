@@ -59,20 +59,20 @@ def decode(text: str | None, lease_uid: str) -> Ledger | None:
     return ledger if ledger.origin.startswith(f"{lease_uid}@") else None
 
 
-def begun(lease_uid: str, version: str, capacity: int, alive: dict[str, str]) -> Ledger:
+def new_ledger(lease_uid: str, version: str, capacity: int, alive: dict[str, str]) -> Ledger:
     """A ledger in place of a lost one. Whoever may be alive may hold anything, until it says otherwise."""
     replicas = {name: Entry(uid, booking=capacity) for name, uid in alive.items()}
     return Ledger(origin=f"{lease_uid}@{version}", term=0, capacity=capacity, replicas=replicas)
 
 
-def recovered(ledger: Ledger, term: int) -> Ledger:
+def take_over(ledger: Ledger, term: int) -> Ledger:
     """Takes over a ledger whose grants may or may not have been sent: each is issued again."""
     epoch = ledger.epoch + 1
     replicas = {name: replace(entry, epoch=epoch) for name, entry in ledger.replicas.items()}
     return replace(ledger, term=term, epoch=epoch, replicas=replicas)
 
 
-def heard(ledger: Ledger, name: str, uid: str, incarnation: str, holding: Holding) -> Ledger:
+def apply_report(ledger: Ledger, name: str, uid: str, incarnation: str, holding: Holding) -> Ledger:
     """Takes in a replica's report, which may be of any age."""
     if holding.ledger != ledger.origin:
         return ledger
@@ -90,14 +90,14 @@ def heard(ledger: Ledger, name: str, uid: str, incarnation: str, holding: Holdin
     return ledger
 
 
-def released(ledger: Ledger, name: str) -> Ledger:
+def remove_replica(ledger: Ledger, name: str) -> Ledger:
     """For a replica whose whole Pod is known to have ended."""
     return replace(
         ledger, replicas={other: entry for other, entry in ledger.replicas.items() if other != name}
     )
 
 
-def dealt(ledger: Ledger, targets: dict[str, int]) -> Ledger:
+def apply_targets(ledger: Ledger, targets: dict[str, int]) -> Ledger:
     """Grants every shrink, and each growth for which there is room beside all bookings."""
     booked = ledger.booked
     for name, target in targets.items():

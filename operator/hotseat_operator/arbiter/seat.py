@@ -7,7 +7,7 @@ from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
 from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import Member
 from hotseat_operator.arbiter.wakes import Wakes
-from hotseat_operator.policy.turns.turn_input import Contender
+from hotseat_operator.policy.turns.turn_input import TurnInput
 
 RESEND_SECONDS = 1.0
 _WITH_WORKER = {State.LOADING, State.AWAKE, State.DOZING, State.ASLEEP}
@@ -27,7 +27,7 @@ class Seat:
         self.history: History = History(now, after.history if after else None)
         self._wakes = Wakes()
         # Kept until something that it is made of changes, since every plan asks for it.
-        self._contender: Contender | None = None
+        self._contender: TurnInput | None = None
         self._send = send
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
@@ -55,14 +55,14 @@ class Seat:
         elif self._serving_since is None:
             self._serving_since = now
 
-    def contender(self, grant: int) -> Contender | None:
+    def contender(self, grant: int) -> TurnInput | None:
         """None until its engine is known well enough to plan for."""
         report, known = self.report, self._contender
         if known and known.grant == grant and known.terms is self.member.terms:
             return known
         if report is None or report.footprint is None:
             return None
-        self._contender = Contender(
+        self._contender = TurnInput(
             name=self.member.name,
             footprint=report.footprint,
             terms=self.member.terms,
@@ -79,7 +79,7 @@ class Seat:
         )
         return self._contender
 
-    def plan(self, contender: Contender, target: int, now: float) -> None:
+    def plan(self, contender: TurnInput, target: int, now: float) -> None:
         if contender.grant < contender.floor:
             if self._crashed or self._serving_since is not None:
                 self._crashed, self._serving_since, self._contender = False, None, None

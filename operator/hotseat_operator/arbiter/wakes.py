@@ -1,7 +1,7 @@
 """What a replica's wakes cost, as its reports show."""
 
 from hotseat_engine.contract import Report, State
-from hotseat_operator.policy.turns.turn_input import Contender
+from hotseat_operator.policy.turns.turn_input import TurnInput
 
 # An engine's first token comes after one step, which prefills at most this many. The rest take as long each.
 _STEP_TOKENS = 4096
@@ -12,10 +12,10 @@ class Wakes:
 
     def __init__(self) -> None:
         self.wake_seconds = self.resume_seconds = self.start_seconds = 0.0
-        self._waking: Contender | None = None
+        self._waking: TurnInput | None = None
         self._awake_at: float | None = None
 
-    def begin(self, waiter: Contender) -> None:
+    def begin(self, waiter: TurnInput) -> None:
         self._waking, self._awake_at = waiter, None
 
     def hear(self, report: Report, now: float) -> None:

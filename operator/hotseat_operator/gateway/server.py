@@ -16,7 +16,7 @@ from hotseat_operator.gateway.keys import Keys, requiring
 from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import GENERATING_PATHS, TOKENIZING_PATHS, Relay
-from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, Leaving
+from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_shared.host import allow_many_connections
 
@@ -34,7 +34,7 @@ async def gateway(
     keys: Keys | None = None,
     gpus: Gpus = list,
     recorder: Recorder | None = None,
-    leaving: Leaving | None = None,
+    leaving: GracefulShutdown | None = None,
     routes: Iterable[web.RouteDef] = (),
     collectors: Iterable[Collector] = (),
 ) -> AsyncIterator[Callable[[], None]]:

@@ -11,7 +11,7 @@ DRAIN_SECONDS = 300.0
 _LINGER_SECONDS = 3
 
 
-class Leaving:
+class GracefulShutdown:
     """A connection that is closed under a client's next request loses it. So clients are asked to close."""
 
     def __init__(self) -> None:

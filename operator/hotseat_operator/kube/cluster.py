@@ -18,7 +18,7 @@ from hotseat_operator.kube.platform import ClusterPlatform
 from hotseat_operator.kube.pods.inputs import release_of
 from hotseat_operator.kube.pods.state import is_leaving, is_ready
 from hotseat_operator.kube.pods.storage import Storage
-from hotseat_operator.kube.runtime.cache import Mirror, key_of
+from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import (
     BUDGETS,
     GPUS,
@@ -69,17 +69,17 @@ class Cluster:
         self.unsettled: set[str] = set()
         self.gpus: dict[str, SharedGPU] = {}
         pool = ",".join(f"{name}={value}" for name, value in settings.pool.node_selector.items())
-        self.nodes = Mirror(NODES, labels=pool or None)
-        self.runtime_classes = Mirror(RUNTIME_CLASSES)
-        self.gpu_objects = Mirror(GPUS)
+        self.nodes = ObjectCache(NODES, labels=pool or None)
+        self.runtime_classes = ObjectCache(RUNTIME_CLASSES)
+        self.gpu_objects = ObjectCache(GPUS)
         tenants, home = settings.watch_namespaces, [settings.namespace]
-        ours = partial(Mirror, labels=labels.ROLE, namespaces=tenants, group_by=labels.model_uid)
-        self.model_objects = Mirror(MODELS, namespaces=tenants)
+        ours = partial(ObjectCache, labels=labels.ROLE, namespaces=tenants, group_by=labels.model_uid)
+        self.model_objects = ObjectCache(MODELS, namespaces=tenants)
         self.pods = ours(PODS, namespaces=tenants and tenants + home, group_by=_pod_group)
         self.services = ours(SERVICES)
         self.budgets = ours(BUDGETS)
         self.network_policies = ours(NETWORK_POLICIES)
-        self.leases = Mirror(LEASES, labels=labels.ROLE, namespaces=home)
+        self.leases = ObjectCache(LEASES, labels=labels.ROLE, namespaces=home)
         # For each replica, its crashes that have been made Events.
         self.told_crashes: dict[str, set[str]] = {}
         # For each model, the nodes that could not take its Pod, and until when they are passed over.
@@ -89,7 +89,7 @@ class Cluster:
         self._review: asyncio.TimerHandle | None = None
 
     @property
-    def mirrors(self) -> list[Mirror]:
+    def mirrors(self) -> list[ObjectCache]:
         parts = [self.pods, self.services, self.budgets, self.network_policies]
         return [self.runtime_classes, self.nodes, self.gpu_objects, self.model_objects, *parts, self.leases]
 

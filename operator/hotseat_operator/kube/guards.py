@@ -6,7 +6,7 @@ from hotseat_operator.kube import labels
 from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.members import CONTROL_PORT
-from hotseat_operator.kube.runtime.cache import Mirror, key_of
+from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import ApiError, Object, refusal
 from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
@@ -56,7 +56,7 @@ def _network_policy(model: ModelDeployment, settings: Settings) -> Object | None
 
 
 async def _keep(
-    cluster: Cluster, mirror: Mirror, model: ModelDeployment, spec: Object | None
+    cluster: Cluster, mirror: ObjectCache, model: ModelDeployment, spec: Object | None
 ) -> Problem | None:
     """Its name holds the model's UID, so it is nobody else's."""
     uid = model.metadata.uid or ""

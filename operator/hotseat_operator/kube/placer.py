@@ -16,7 +16,7 @@ from hotseat_operator.kube.sites import Sites
 from hotseat_operator.policy.cordon import only_place
 from hotseat_operator.policy.lifecycle.status import RESERVING
 from hotseat_operator.policy.placement.choice import Placement, eligible
-from hotseat_operator.policy.placement.gpu_load import Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad
 
 # A node that could not take a model's Pod is passed over for this long.
 _SHUN_SECONDS = 600.0
@@ -77,7 +77,7 @@ class Placer:
     def shun(self, node: str) -> None:
         self._cluster.shunned[self._model.key][node] = time.monotonic() + _SHUN_SECONDS
 
-    def _usable(self, sites: list[Site]) -> list[Site] | Problem:
+    def _usable(self, sites: list[GpuLoad]) -> list[GpuLoad] | Problem:
         usable, nodes = eligible(self._model, sites), self._cluster.nodes.objects
         if isinstance(usable, Problem):
             cause = None if sites else self._cluster.first_node_fault()

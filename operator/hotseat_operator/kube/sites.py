@@ -15,7 +15,7 @@ from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.policy.placement import rebalance
-from hotseat_operator.policy.placement.gpu_load import Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_shared.sizes import parse_size
 
 # How old the residents' usage may be. Working out every GPU for every placement would take quadratic time.
@@ -25,7 +25,7 @@ _FRESH_SECONDS = 3.0
 @dataclass(frozen=True)
 class _Known:
     # Its free host memory is the node's whole.
-    site: Site
+    site: GpuLoad
     host_memory: int
     pooled: bool
     open: bool
@@ -37,7 +37,7 @@ class Sites:
         self._cluster = cluster
         self._known: dict[str, _Known] = {}
 
-    def now(self, *, besides: Sequence[Object] = (), closed_too: bool = False) -> list[Site]:
+    def now(self, *, besides: Sequence[Object] = (), closed_too: bool = False) -> list[GpuLoad]:
         """The GPUs that take new replicas, or all of the pool, with their residents but for these Pods."""
         cluster, now, ignored = self._cluster, time.monotonic(), set(map(key_of, besides))
         kept = {
@@ -82,14 +82,14 @@ class Sites:
                 placed = bounds(pod)
                 residents.append(cluster.fleet.resident(seat.member, placed.floor, placed.overhead))
                 host_memory += placed.host_memory // len(labels.gpus(pod))
-        site = Site.of(gpu, residents, _allocatable(cluster.nodes.objects.get(gpu.status.node, {})))
+        site = GpuLoad.of(gpu, residents, _allocatable(cluster.nodes.objects.get(gpu.status.node, {})))
         pooled = cluster.pooled(name) is not None
         return _Known(
             site, host_memory, pooled, pooled and cluster.takes_replicas(name), now + _FRESH_SECONDS
         )
 
 
-def _less(site: Site, replicas: set[str], host_memory: int) -> Site:
+def _less(site: GpuLoad, replicas: set[str], host_memory: int) -> GpuLoad:
     residents = (
         tuple(each for each in site.residents if each.name not in replicas) if replicas else site.residents
     )

@@ -33,7 +33,7 @@ from hotseat_operator.policy.lifecycle.sizing import retry_delay
 from hotseat_operator.policy.lifecycle.status import SIZING, ReplicaFacts, summarize
 from hotseat_operator.policy.placement import rebalance
 from hotseat_operator.policy.placement.choice import Placement, eligible, host_memory, place
-from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 
 log = logging.getLogger(__name__)
 
@@ -208,10 +208,10 @@ class Machine:
     def _sickest(self, placement: Placement) -> SharedGPU:
         return sickest(self._gpus.by_name[name] for name in placement.gpus)
 
-    def _open_sites(self, besides: list[Replica] | None = None) -> list[Site]:
+    def _open_sites(self, besides: list[Replica] | None = None) -> list[GpuLoad]:
         return [site for site in self._sites(besides) if takes_replicas(self._gpus.by_name[site.name])]
 
-    def _sites(self, besides: list[Replica] | None = None) -> list[Site]:
+    def _sites(self, besides: list[Replica] | None = None) -> list[GpuLoad]:
         gpus, free = self._gpus.by_name, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         residents: dict[str, list[Resident]] = {name: [] for name in gpus}
         for model in self._models.values():
@@ -222,7 +222,7 @@ class Machine:
                         self._fleet.resident(replica.member, placed.floor, placed.footprint.overhead)
                     )
                 free -= host_memory(model.resource.spec, placed, gpus[placed.gpu].status.device_kind)
-        return [Site.of(gpu, residents[name], free) for name, gpu in gpus.items()]
+        return [GpuLoad.of(gpu, residents[name], free) for name, gpu in gpus.items()]
 
     def _facts(self, replica: Replica) -> ReplicaFacts:
         gpu = replica.placement.gpu

@@ -65,7 +65,7 @@ class Gpu:
     def remove(self, engine: Engine) -> None:
         del self.engines[engine.name], self.seats[engine.name]
         self._targets.pop(engine.name, None)
-        self.ledger = ledgers.released(self.ledger, engine.name)
+        self.ledger = ledgers.remove_replica(self.ledger, engine.name)
         self._changes.append(Change(self._clock.now, self.name, engine.model, State.STOPPED, busy=False))
         self._alarm.set(self._clock.now)
 
@@ -87,7 +87,7 @@ class Gpu:
     def _confirm(self, engine: Engine, epoch: int, grant: int) -> None:
         if engine.name in self.seats:
             holding = Holding(self.name, epoch, grant, grant)
-            self.ledger = ledgers.heard(self.ledger, engine.name, engine.name, engine.name, holding)
+            self.ledger = ledgers.apply_report(self.ledger, engine.name, engine.name, engine.name, holding)
             self._deal()
 
     def _plan(self) -> None:
@@ -110,7 +110,7 @@ class Gpu:
     def _deal(self) -> None:
         if not self._targets:
             return
-        epoch, self.ledger = self.ledger.epoch, ledgers.dealt(self.ledger, self._targets)
+        epoch, self.ledger = self.ledger.epoch, ledgers.apply_targets(self.ledger, self._targets)
         for name, target in list(self._targets.items()):
             entry = self.ledger.replicas[name]
             if entry.grant == target:

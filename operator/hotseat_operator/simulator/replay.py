@@ -10,7 +10,7 @@ from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.fields import API_VERSION
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.policy.placement.choice import place
-from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 from hotseat_operator.policy.placement.rebalance import REVIEW_SECONDS, Move, rebalance
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.simulator.batch import Job
@@ -174,13 +174,13 @@ class _Pool:
         else:
             self._clock.after(_MOVE_CHECK_SECONDS, lambda: self._follow(source, old, gpu, new))
 
-    def _sites(self) -> list[Site]:
+    def _sites(self) -> list[GpuLoad]:
         residents = {
             name: tuple(self._resident(gpu, engine) for engine in gpu.engines.values())
             for name, gpu in self._gpus.items()
         }
         return [
-            Site(name, "cuda", self._scenario.costs.gpu_memory, {}, residents[name]) for name in residents
+            GpuLoad(name, "cuda", self._scenario.costs.gpu_memory, {}, residents[name]) for name in residents
         ]
 
     def _resident(self, gpu: Gpu, engine: Engine) -> Resident:

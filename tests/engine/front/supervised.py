@@ -47,8 +47,8 @@ async def supervised(setups, spawner, hanging=lambda deaths: False):
         holdings.append(supervisor.held)
         supervisor.follow(supervisor.footprint.minimum)
 
-    def time_allowed(pulse, *_):
-        return 0.1 if pulse.doing == "loading" and hanging(len(supervisor.restarts.crashes)) else 120
+    def time_allowed(heartbeat, *_):
+        return 0.1 if heartbeat.doing == "loading" and hanging(len(supervisor.restarts.crashes)) else 120
 
     holdings, journal, timeouts = [], Journal(changed), watchdog.Timeouts(120, 120)
     supervisor = Supervisor(
@@ -56,7 +56,7 @@ async def supervised(setups, spawner, hanging=lambda deaths: False):
     )
     with (
         mock.patch.object(watchdog, "time_allowed", time_allowed),
-        mock.patch.object(spawner, "pulse_fds", spawner.pulse_fds[: len(setups)]),
+        mock.patch.object(spawner, "heartbeat_fds", spawner.heartbeat_fds[: len(setups)]),
     ):
         running = asyncio.create_task(supervisor.run())
         try:

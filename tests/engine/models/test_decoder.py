@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.cpu.kernels import COMPILED
@@ -41,7 +41,7 @@ def saved(tmp_path_factory):
 
 def logits_at_cuts(model):
     table, state = list(range(12, 0, -1)), list(range(12 + model.decoder.plan.state_blocks, 12, -1))
-    pieces = [Piece(PROMPT[a:b], a, table, GREEDY, state=state) for a, b in pairwise(CUTS)]
+    pieces = [ScheduledChunk(PROMPT[a:b], a, table, GREEDY, state=state) for a, b in pairwise(CUTS)]
     return torch.cat([model.logits([piece]) for piece in pieces])
 
 

@@ -5,7 +5,7 @@ import torch
 
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.errors import Unservable
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_kernels.checks.trials import distance
 from tests.engine.references import add_mtp, save_assistant, save_tiny
 from tests.engine.tiny import GREEDY, on_ranks, prompts, setup_of
@@ -38,13 +38,13 @@ def test_mtp_goes_on_from_each_final_state_and_the_next_token(ranks, tmp_path):
         # A step puts the shorter one first.
         model.logits(
             [
-                Piece(PROMPT[:-1], 0, TABLE, GREEDY, state=list(range(5, 5 + blocks))),
-                Piece(PROMPT[:1], 0, [4], GREEDY, state=list(range(5 + blocks, 5 + 2 * blocks))),
+                ScheduledChunk(PROMPT[:-1], 0, TABLE, GREEDY, state=list(range(5, 5 + blocks))),
+                ScheduledChunk(PROMPT[:1], 0, [4], GREEDY, state=list(range(5 + blocks, 5 + 2 * blocks))),
             ]
         )
-        pieces = [Piece(PROMPT[1:], 0, TABLE, GREEDY), Piece(PROMPT[1:2], 0, [4], GREEDY)]
+        pieces = [ScheduledChunk(PROMPT[1:], 0, TABLE, GREEDY), ScheduledChunk(PROMPT[1:2], 0, [4], GREEDY)]
         logits, onward = model.draft(pieces, torch.cat((model.states(0), model.states(1))))
-        return torch.cat((logits, model.draft([Piece([9], 40, TABLE, GREEDY)], onward[:1])[0]))
+        return torch.cat((logits, model.draft([ScheduledChunk([9], 40, TABLE, GREEDY)], onward[:1])[0]))
 
     results = on_ranks(setup_of(tmp_path, ranks=ranks, draft_tokens=2, mtp=True), draft)
     assert distance(results, [target.lm_head(torch.cat((first, short, second)))] * ranks) < 1e-4
@@ -66,9 +66,9 @@ def test_an_assistant_attends_to_its_targets_kv(ranks, family, tmp_path):
         expected.append(guess.logits[0])
 
     def draft(model):
-        model.logits([Piece([*PROMPT[:-1], 255], 0, TABLE, GREEDY, drafts=1)])
-        first, state = model.draft([Piece(PROMPT[-1:], 39, TABLE, GREEDY)], model.states(0)[39:40])
-        return torch.cat((first, model.draft([Piece([9], 39, TABLE, GREEDY)], state)[0]))
+        model.logits([ScheduledChunk([*PROMPT[:-1], 255], 0, TABLE, GREEDY, drafts=1)])
+        first, state = model.draft([ScheduledChunk(PROMPT[-1:], 39, TABLE, GREEDY)], model.states(0)[39:40])
+        return torch.cat((first, model.draft([ScheduledChunk([9], 39, TABLE, GREEDY)], state)[0]))
 
     setup = setup_of(tmp_path, ranks=ranks, draft_tokens=2, drafter=str(tmp_path / "assistant"))
     results = on_ranks(setup, draft, [str(tmp_path / "assistant" / "model.safetensors")])
@@ -81,7 +81,10 @@ def test_a_draft_model_keeps_its_own_kv_in_its_targets_blocks(ranks, tmp_path):
     references = save_tiny("qwen2", tmp_path), save_tiny("qwen3", tmp_path / "small", hidden_size=20)
 
     def in_turns(model):
-        for piece in (Piece(PROMPT[:-1], 0, TABLE, None), Piece(PROMPT[-1:], 40, TABLE, GREEDY)):
+        for piece in (
+            ScheduledChunk(PROMPT[:-1], 0, TABLE, None),
+            ScheduledChunk(PROMPT[-1:], 40, TABLE, GREEDY),
+        ):
             results = [model.logits([piece]), model.draft([piece])[0]]
         return results
 

@@ -18,7 +18,7 @@ from hotseat_engine.models.spec import ITEM_SIZE
 from hotseat_engine.selftest.random_model import llama_shaped
 from hotseat_kernels.checks.trials import HeadShapes, Trials
 from hotseat_kernels.reference import attention
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.published import CONFIGS, published
 
 
@@ -88,7 +88,7 @@ def memory_efficient_attention(q, k, v, visible, scale):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 64), (32, 8, 128), (9, 3, 64)])
-def test_the_attention_twin_needs_no_more_than_is_booked_for_it_however_many_sequences_are_long(
+def test_the_attention_reference_needs_no_more_than_is_booked_for_it_however_many_sequences_are_long(
     heads, kv_heads, head_dim, dtype
 ):
     shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
@@ -103,7 +103,7 @@ def test_the_attention_twin_needs_no_more_than_is_booked_for_it_however_many_seq
             mock.patch.object(attention, "scaled_dot_product_attention", memory_efficient_attention),
             Allocations() as allocations,
         ):
-            (out,) = trial(TWINS)
+            (out,) = trial(REFERENCE)
         # The step's tokens are booked apart.
         return allocations.peak - 2 * out.nbytes
 

@@ -8,12 +8,12 @@ import torch
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.messages import Generate
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, generate, on_ranks, prompts, setup_of, with_host_kv
 from tests.engine.worker.inprocess import worker_of
@@ -51,7 +51,7 @@ def test_any_number_of_drafts_is_taken_back_and_the_rest_count(ranks, hybrid):
                 blocks, state = places(model, i)
                 stop = starts[i] + sure + accepted
                 tokens = truths[i][starts[i] : stop] + [255] * (drafts - accepted)
-                pieces.append(Piece(tokens, starts[i], blocks, GREEDY, drafts=drafts, state=state))
+                pieces.append(ScheduledChunk(tokens, starts[i], blocks, GREEDY, drafts=drafts, state=state))
                 right += [True] * (1 + accepted) + [False] * (drafts - accepted)
                 wanted.append(expected[i, stop - 1 - accepted : stop])
                 starts[i] = stop
@@ -64,11 +64,11 @@ def test_any_number_of_drafts_is_taken_back_and_the_rest_count(ranks, hybrid):
 @pytest.mark.parametrize("width", [1, 3])
 def test_padding_changes_no_state_on_either_side_of_every_size(width, hybrid):
     def compare(model):
-        step, own = PaddedStep(model.decoder, TWINS, 20, 64, width), [places(model, i) for i in range(20)]
+        step, own = PaddedStep(model.decoder, REFERENCE, 20, 64, width), [places(model, i) for i in range(20)]
 
         def pieces(count, first, drafts):
             return [
-                Piece(
+                ScheduledChunk(
                     [count, i, 9][: 1 + drafts],
                     first + i % 3 * bool(first),
                     kv,
@@ -108,7 +108,7 @@ def test_no_stray_state_reaches_a_kernel(fields, message, hybrid):
     runner = Runner(setup_of(hybrid[0]))
     stray = {"state": [10**6] * runner.footprint.state_blocks} if "state" in fields else fields
     with pytest.raises(ValueError, match=message):
-        runner.run([Piece([3, 4], 0, [1], GREEDY, **stray)])
+        runner.run([ScheduledChunk([3, 4], 0, [1], GREEDY, **stray)])
 
 
 @pytest.mark.parametrize("host_blocks", [0, 400], ids=["dropped", "offloaded"])

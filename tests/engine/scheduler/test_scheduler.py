@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotseat_engine.ipc.messages import Generate, Sampling
+from hotseat_engine.ipc.messages import Generate, SamplingParams
 from hotseat_engine.scheduler.scheduler import Scheduler
 
 BLOCK = 4
@@ -39,11 +39,11 @@ class Bench:
         self.batches = []
         self.resize(blocks)
 
-    def add(self, prompt, count, stop=(), apart_until=0):
+    def add(self, prompt, count, stop=(), isolate_until=0):
         request = len(self.made)
         self.made[request] = []
         self.scheduler.add(
-            Generate(request, prompt, len(prompt) + count, frozenset(stop), Sampling(), apart_until)
+            Generate(request, prompt, len(prompt) + count, frozenset(stop), SamplingParams(), isolate_until)
         )
         return request
 
@@ -119,7 +119,7 @@ def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
 def test_a_suspect_shares_no_step_until_it_is_cleared():
     bench = Bench(20)
     bench.add([1, 1], 2)
-    bench.add([2] * 3, 3, apart_until=5)
+    bench.add([2] * 3, 3, isolate_until=5)
     bench.finish()
     assert bench.batches[:4] == [[2], [3], [1], [1]]
 

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotseat_engine.ipc.messages import Generate, Sampling
+from hotseat_engine.ipc.messages import Generate, SamplingParams
 from hotseat_engine.scheduler.scheduler import Scheduler
 from tests.engine.scheduler.test_scheduler import BLOCK, following, prompts, undisturbed
 
@@ -64,7 +64,9 @@ def test_whatever_happens_a_piece_finds_the_state_that_the_one_before_it_left(sc
     for event, *arguments in script:
         if event == "add":
             request, (prompt, count) = len(machine.made), arguments
-            machine.scheduler.add(Generate(request, prompt, len(prompt) + count, frozenset(), Sampling()))
+            machine.scheduler.add(
+                Generate(request, prompt, len(prompt) + count, frozenset(), SamplingParams())
+            )
             machine.made[request], expected[request] = [], undisturbed(prompt, count)
             most += len(prompt) + count - 1
         elif event == "step":
@@ -98,7 +100,7 @@ def test_a_resumed_request_whose_step_fails_can_be_paused_and_resumed_again():
         scheduler.record(batch, [1 for _, piece in batch if piece.sampling])
         return batch[0][1].start
 
-    scheduler.add(Generate(0, list(range(40)), 90, frozenset(), Sampling(), 0, None))
+    scheduler.add(Generate(0, list(range(40)), 90, frozenset(), SamplingParams(), 0, None))
     assert (resume_for(512), step(512), resume_for(512)) == (0, 40, 41)
     scheduler.rewind(scheduler.schedule(512))
     assert (step(5), resume_for(5)) == (0, 5)

@@ -11,16 +11,16 @@ import msgspec
 import zmq
 
 from hotseat_engine.config.options import Options, add_flags
-from hotseat_engine.ipc.messages import Generate, Load, Resize, Sampling, Stepped, ToFront
+from hotseat_engine.ipc.messages import Generate, Load, Resize, SamplingParams, Stepped, ToFront
 from hotseat_engine.ipc.vocabulary import read_vocabulary
 from hotseat_engine.worker.distributed.peers import ALONE
-from hotseat_engine.worker.loop import Loop
+from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_shared.memory_file import memory_file
 
 
 class Worker:
-    def __init__(self, setup, loop, link, pulse_fd):
-        self.setup, self.loop, self._link, self.pulse_fd = setup, loop, link, pulse_fd
+    def __init__(self, setup, loop, link, heartbeat_fd):
+        self.setup, self.loop, self._link, self.heartbeat_fd = setup, loop, link, heartbeat_fd
         self.footprint = setup.footprint
         self.verdicts, self.steps, self.stats = [], 0, None
         self._requests = itertools.count()
@@ -28,10 +28,16 @@ class Worker:
     def send(self, order):
         self._link.send(msgspec.msgpack.encode(order))
 
-    def order(self, prompt, count, sampling=None, *, stop=(), steering=None):
+    def order(self, prompt, count, sampling=None, *, stop=(), logits_params=None):
         limit = len(prompt) + count
         return Generate(
-            next(self._requests), prompt, limit, frozenset(stop), sampling or Sampling(), 0, steering
+            next(self._requests),
+            prompt,
+            limit,
+            frozenset(stop),
+            sampling or SamplingParams(),
+            0,
+            logits_params,
         )
 
     def tokens(self):
@@ -60,12 +66,14 @@ class Worker:
 @contextlib.contextmanager
 def worker_with(setup, vocabulary=None):
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, pulse := memory_file("pulse"))
+        stack.callback(os.close, heartbeat := memory_file("heartbeat"))
         ours, theirs = (stack.enter_context(zmq.Context.instance().socket(zmq.PAIR)) for _ in range(2))
         ours.hwm = theirs.hwm = ours.linger = theirs.linger = 0
         ours.bind(address := f"inproc://{uuid.uuid4()}")
         theirs.connect(address)
-        worker = Worker(setup, Loop(theirs, Load(setup, pulse, -1, ""), ALONE, vocabulary), ours, pulse)
+        worker = Worker(
+            setup, WorkerLoop(theirs, Load(setup, heartbeat, -1, ""), ALONE, vocabulary), ours, heartbeat
+        )
         stack.callback(worker.loop.runner.close)
         worker.send(Resize(setup.largest_grant))
         yield worker

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.messages import Sampling
-from hotseat_engine.scheduler.batch import Move, Piece
+from hotseat_engine.ipc.messages import SamplingParams
+from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.selftest.gauges import anonymous_memory
 from hotseat_engine.worker.runner import Runner
 from tests.engine.tiny import GREEDY, generate, prompts, tiny_setup
@@ -28,7 +28,7 @@ def larger(tmp_path_factory):
     return tiny_setup(tmp_path_factory.mktemp("model"), shape=LARGER, limits={"max_num_seqs": 200})
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, 0.9, 50, seed=7)])
+@pytest.mark.parametrize("sampling", [GREEDY, SamplingParams(1.0, 0.9, 50, seed=7)])
 def test_tokens_depend_on_neither_the_batch_nor_the_chunks(sampling, tmp_path):
     runner, starts = Runner(tiny_setup(tmp_path)), prompts(23, 1, 13, 7)
     alone = [generate(runner, [start], 12, chunk=24, sampling=sampling)[0] for start in starts]
@@ -37,7 +37,7 @@ def test_tokens_depend_on_neither_the_batch_nor_the_chunks(sampling, tmp_path):
 
 
 def test_a_sequence_that_is_recomputed_goes_on_as_it_would_have(tmp_path):
-    runner, sampling, (start,) = Runner(tiny_setup(tmp_path)), Sampling(1.0, seed=3), prompts(9)
+    runner, sampling, (start,) = Runner(tiny_setup(tmp_path)), SamplingParams(1.0, seed=3), prompts(9)
     (whole,) = generate(runner, [start], 20, sampling=sampling)
     assert generate(runner, [start + whole[:8]], 12, sampling=sampling) == [whole[8:]]
 
@@ -57,15 +57,15 @@ def test_a_wake_copies_only_the_missing_weights_and_gives_the_same_tokens(kept, 
 
 def test_kv_in_the_kept_blocks_survives_growing_and_shrinking(larger):
     runner, (start,) = Runner(larger), prompts(20)
-    expected = runner.run([Piece(start, 0, [1, 2], GREEDY)])
-    assert runner.run([Piece(start[:-1], 0, [3, 4], None)]) == []
+    expected = runner.run([ScheduledChunk(start, 0, [1, 2], GREEDY)])
+    assert runner.run([ScheduledChunk(start[:-1], 0, [3, 4], None)]) == []
     runner.resize(10 * larger.largest_grant)
     assert runner.model.blocks == larger.footprint.blocks(larger.largest_grant)
     runner.resize(larger.footprint.minimum)
-    assert runner.run([Piece(start[-1:], 19, [3, 4], GREEDY)]) == expected
-    runner.run([Piece(start[:3:-1], 0, [1], None)])
-    runner.move([Move("shift", 3, 1)])
-    assert runner.run([Piece(start[-1:], 19, [1, 4], GREEDY)]) == expected
+    assert runner.run([ScheduledChunk(start[-1:], 19, [3, 4], GREEDY)]) == expected
+    runner.run([ScheduledChunk(start[:3:-1], 0, [1], None)])
+    runner.move([BlockCopy("shift", 3, 1)])
+    assert runner.run([ScheduledChunk(start[-1:], 19, [1, 4], GREEDY)]) == expected
 
 
 def test_a_grant_beyond_the_largest_maps_what_was_reserved(larger):
@@ -90,11 +90,11 @@ def test_sleep_returns_the_weights_memory_every_time(larger):
 @pytest.mark.parametrize(
     ("piece", "message"),
     [
-        (Piece([211], 0, [1], GREEDY), "token 211 is out of range"),
-        (Piece([3, -1], 0, [1], GREEDY), "token -1 is out of range"),
-        (Piece([3], 0, [10**6], GREEDY), "block 1000000 is out of range"),
-        (Piece([3], 16, [1], GREEDY), "not within 1 blocks"),
-        (Piece([], 0, [1], GREEDY), "not within 1 blocks"),
+        (ScheduledChunk([211], 0, [1], GREEDY), "token 211 is out of range"),
+        (ScheduledChunk([3, -1], 0, [1], GREEDY), "token -1 is out of range"),
+        (ScheduledChunk([3], 0, [10**6], GREEDY), "block 1000000 is out of range"),
+        (ScheduledChunk([3], 16, [1], GREEDY), "not within 1 blocks"),
+        (ScheduledChunk([], 0, [1], GREEDY), "not within 1 blocks"),
     ],
 )
 def test_no_stray_index_reaches_a_kernel(piece, message, tmp_path):
@@ -106,7 +106,7 @@ def test_a_step_while_asleep_is_refused_and_does_not_fault(larger):
     runner = Runner(larger)
     runner.resize(larger.footprint.overhead)
     with pytest.raises(ValueError, match="there are 0"):
-        runner.run([Piece([3], 0, [1], GREEDY)])
+        runner.run([ScheduledChunk([3], 0, [1], GREEDY)])
 
 
 def test_nan_fails_only_its_own_sequence_and_does_not_haunt_its_blocks(tmp_path):
@@ -115,9 +115,12 @@ def test_nan_fails_only_its_own_sequence_and_does_not_haunt_its_blocks(tmp_path)
     tensors["model.embed_tokens.weight"][13] = math.nan
     save_file(tensors, tmp_path / "poisoned.safetensors")
     runner = Runner(replace(setup, weight_files=[str(tmp_path / "poisoned.safetensors")]))
-    (sound,) = runner.run([Piece([4], 0, [3], GREEDY)])
-    assert runner.run([Piece([13] * 9, 0, [1], GREEDY), Piece([4], 0, [2], GREEDY)]) == [None, sound]
-    assert runner.run([Piece([4], 0, [1], GREEDY), Piece([5], 1, [2], GREEDY)])[0] == sound
+    (sound,) = runner.run([ScheduledChunk([4], 0, [3], GREEDY)])
+    assert runner.run([ScheduledChunk([13] * 9, 0, [1], GREEDY), ScheduledChunk([4], 0, [2], GREEDY)]) == [
+        None,
+        sound,
+    ]
+    assert runner.run([ScheduledChunk([4], 0, [1], GREEDY), ScheduledChunk([5], 1, [2], GREEDY)])[0] == sound
 
 
 def test_a_restarted_worker_needs_only_the_image(tmp_path):
@@ -142,11 +145,11 @@ def test_weights_that_changed_since_they_were_inspected_are_named(tmp_path):
 def test_a_worker_on_the_cpu_imports_nothing_that_it_can_do_without(tmp_path):
     program = """
 import sys, msgspec
-from hotseat_engine.ipc.messages import Sampling
-from hotseat_engine.scheduler.batch import Piece
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.messages import SamplingParams
+from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.worker.runner import Runner
-Runner(msgspec.json.decode(sys.stdin.read(), type=Setup)).run([Piece([1, 2], 0, [1], Sampling(1.0, 0.5))])
+Runner(msgspec.json.decode(sys.stdin.read(), type=WorkerSetup)).run([ScheduledChunk([1, 2], 0, [1], SamplingParams(1.0, 0.5))])
 print(*sys.modules)
 """
     setup = msgspec.json.encode(tiny_setup(tmp_path))

@@ -14,8 +14,8 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from hotseat_engine.ipc.heartbeat import read_pulse
-from hotseat_engine.ipc.messages import Abort, Resize, Sampling, Steering
+from hotseat_engine.ipc.heartbeat import read_heartbeat
+from hotseat_engine.ipc.messages import Abort, LogitsParams, Resize, SamplingParams
 from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep
@@ -74,7 +74,7 @@ def watched(worker, arrived, fails=lambda: False):
 
     def launch(model, pieces, **options):
         log.append("run" if options["fed"] is None else "fed")
-        assert len(read_pulse(worker.pulse_fd).requests) >= len(pieces)
+        assert len(read_heartbeat(worker.heartbeat_fd).requests) >= len(pieces)
         assert not worker.loop._scheduler.pool.moving
         rows = logits(model, pieces, **options)
         if fails():
@@ -109,10 +109,12 @@ def random_orders(worker, draw):
     shared, vocabulary, orders = draw.choices(range(POISON), k=20), worker.setup.spec.vocab_size, []
     for seed in range(6):
         prompt = shared[: draw.choice([0, 17, 20])] + draw.choices(range(POISON), k=draw.randint(1, 14))
-        sampling = Sampling(draw.choice([0, 1, 2]), draw.choice([1, 0.9]), seed=seed)
-        steering = Steering(len(prompt), frequency_penalty=1.0) if draw.random() < 0.1 else None
+        sampling = SamplingParams(draw.choice([0, 1, 2]), draw.choice([1, 0.9]), seed=seed)
+        logits_params = LogitsParams(len(prompt), frequency_penalty=1.0) if draw.random() < 0.1 else None
         stop = draw.sample(range(vocabulary), draw.choice([0, vocabulary // 12]))
-        orders.append(worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, steering=steering))
+        orders.append(
+            worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, logits_params=logits_params)
+        )
     return orders
 
 

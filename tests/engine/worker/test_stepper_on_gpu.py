@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.scheduler import Scheduler
 from tests.engine.tiny import prompts, tiny_setup
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.gpu
 SHAPE = {"vocab": 5000, "hidden": 512, "inner": 1024, "layers": 4, "heads": 8, "kv_heads": 2, "head_dim": 64}
 LIMITS = {"max_model_len": 128, "max_num_seqs": 8, "max_batch_tokens": 256}
 SAMPLINGS = [
-    Sampling(),
-    Sampling(1.0, seed=1),
-    Sampling(1.0, top_p=0.9, seed=2),
-    Sampling(1.0, top_k=20, min_p=0.01, seed=3),
+    SamplingParams(),
+    SamplingParams(1.0, seed=1),
+    SamplingParams(1.0, top_p=0.9, seed=2),
+    SamplingParams(1.0, top_k=20, min_p=0.01, seed=3),
 ]
 # Some 10 ms, which is longer than the host takes to launch a step.
 BUSY_CYCLES = 20_000_000

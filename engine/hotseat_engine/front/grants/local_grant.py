@@ -11,7 +11,7 @@ from hotseat_engine.front.workers.supervisor import Supervisor
 _WAITING_SECONDS, _GROWING_SECONDS = 0.01, 1.0
 
 
-class Allowance:
+class LocalGrant:
     def __init__(
         self, shares: Shares, largest: int, supervisor: Supervisor, changed: Callable[[], None]
     ) -> None:

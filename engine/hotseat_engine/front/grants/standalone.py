@@ -9,7 +9,7 @@ from typing import Literal
 from hotseat_engine.config.options import Options
 from hotseat_engine.contract import OUT_OF_MEMORY, READY_STATES, Problem, State
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.grants.local_grant import Allowance
+from hotseat_engine.front.grants.local_grant import LocalGrant
 from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.front.workers.supervisor import Supervisor
 from hotseat_shared.refusal import Refusal
@@ -21,16 +21,16 @@ TAGS = frozenset({"weights", "kv_cache"})
 Mode = Literal["keep", "wait", "abort"]
 
 
-class Solo:
+class StandaloneMode:
     def __init__(
         self,
         options: Options,
-        allowance: Allowance,
+        local_grant: LocalGrant,
         supervisor: Supervisor,
         journal: Journal,
         until: Callable[[Callable[[], bool]], Awaitable[None]],
     ) -> None:
-        self.allowance = allowance
+        self.local_grant = local_grant
         # The first load has ended, or has waited for memory in vain.
         self.started = False
         self._options = options
@@ -45,7 +45,7 @@ class Solo:
     @property
     def lack(self) -> Problem | None:
         """Why it waits for memory, or why it has never loaded."""
-        return self.allowance.lack or (None if self._supervisor.loaded else self._gave_up)
+        return self.local_grant.lack or (None if self._supervisor.loaded else self._gave_up)
 
     @property
     def refusal(self) -> Refusal | None:
@@ -58,13 +58,13 @@ class Solo:
     async def start(self) -> None:
         """Raises `Unservable` for a model that fails to load for any reason but a lack of memory."""
         deadline = time.monotonic() + self._options.wake_timeout
-        await self._until(lambda: self._settled() or self.allowance.lack is not None)
-        if lack := self.allowance.lack:
+        await self._until(lambda: self._settled() or self.local_grant.lack is not None)
+        if lack := self.local_grant.lack:
             log.warning("waiting for memory: %s", lack.message)
         await self._until(lambda: self._settled() or self._lacking_after(deadline))
         if failure := self._failure():
             raise Unservable(failure.reason, failure.message)
-        self._gave_up = self.allowance.lack
+        self._gave_up = self.local_grant.lack
         if self._gave_up:
             log.error("%s", self._no_room(self._gave_up))
             if self._options.enable_sleep_mode:
@@ -76,7 +76,7 @@ class Solo:
     def is_sleeping(self) -> bool:
         """True once the memory is free, and until all of it is back."""
         supervisor = self._supervisor
-        never_loaded = not supervisor.loaded and not supervisor.held and self.allowance.goal == State.ASLEEP
+        never_loaded = not supervisor.loaded and not supervisor.held and self.local_grant.goal == State.ASLEEP
         if supervisor.state not in READY_STATES and not never_loaded:
             self._refuse_if_failed()
             raise Refusal(503, f"the model is neither asleep nor awake, but {supervisor.state}")
@@ -91,7 +91,7 @@ class Solo:
             await self._see_to_requests(mode)
             await self._fall_back(frozenset())
             self._refuse_if_failed()
-            if problem := await self._supervisor.shelve(level):
+            if problem := await self._supervisor.set_sleep_level(level):
                 message = f"the model is asleep, but not at level {level}: {problem.message}"
                 raise Refusal(503, message, param="level", code="level_unavailable")
 
@@ -105,7 +105,7 @@ class Solo:
                 lambda: self._settled() or self._lacking_after(0 if self._sleeps_in_line else deadline)
             )
             self._refuse_if_failed()
-            if lack := self.allowance.lack:
+            if lack := self.local_grant.lack:
                 await self._fall_back(before)
                 if self._sleeps_in_line:
                     message = f"the model was told to sleep while it waited for memory: {lack.message}"
@@ -115,14 +115,14 @@ class Solo:
     def _aim(self, woken: frozenset[str]) -> None:
         """KV lies behind the weights in the arena, so its tag alone moves nothing."""
         self._woken = woken
-        self.allowance.aim(
+        self.local_grant.aim(
             State.AWAKE if woken == TAGS else State.DOZING if "weights" in woken else State.ASLEEP
         )
 
     async def _fall_back(self, woken: frozenset[str]) -> None:
         """Returns once it holds no more than that needs."""
         self._aim(woken)
-        await self._until(lambda: self._supervisor.held <= self.allowance.grant)
+        await self._until(lambda: self._supervisor.held <= self.local_grant.grant)
 
     async def _see_to_requests(self, mode: Mode) -> None:
         entries, supervisor = self._journal.entries, self._supervisor
@@ -138,14 +138,14 @@ class Solo:
         supervisor = self._supervisor
         return (
             supervisor.state in (*READY_STATES, State.FAILED)
-            or self.allowance.grant < supervisor.footprint.minimum
+            or self.local_grant.grant < supervisor.footprint.minimum
         )
 
     def _settled(self) -> bool:
-        return self.allowance.reached or self._failure() is not None
+        return self.local_grant.reached or self._failure() is not None
 
     def _lacking_after(self, deadline: float) -> bool:
-        return self.allowance.lack is not None and time.monotonic() >= deadline
+        return self.local_grant.lack is not None and time.monotonic() >= deadline
 
     def _failure(self) -> Problem | None:
         failure = self._supervisor.failure

@@ -10,7 +10,7 @@ from hotseat_engine.contract import RESUME_FIELD, Origin, Progress
 from hotseat_engine.front.apis.openai.parsing import bad
 from hotseat_engine.front.apis.openai.protocol import MOST_CHOICES, ChatRequest, GenerationRequest
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.ipc.messages import Generate, Sampling, Steering
+from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams
 from hotseat_shared.refusal import Refusal
 
 # OpenAI's default for a text completion. A chat goes on to the end of its context.
@@ -67,7 +67,7 @@ def job_for(
     progress: list[Progress] = []
     for prompt in prompts:
         limit = len(prompt) + _most_tokens(prepared, request, len(prompt))
-        steering = Steering(
+        logits_params = LogitsParams(
             prompt_length=len(prompt),
             bias=bias,
             presence_penalty=request.presence_penalty,
@@ -81,7 +81,7 @@ def job_for(
         for sample in range(request.n):
             # With a seed, a prompt gets the same answers in a list as alone.
             own_seed = (origin.seed + (len(orders) if request.seed is None else sample)) % 2**63
-            sampling = Sampling(
+            sampling = SamplingParams(
                 request.temperature,
                 request.top_p or 1.0,
                 top_k if 0 < top_k < vocabulary else 0,
@@ -92,8 +92,10 @@ def job_for(
             check_ids(prepared, RESUME_FIELD, progress[-1].tokens)
             if len(prompt) + len(progress[-1].tokens) >= limit + progress[-1].finished:
                 raise bad(RESUME_FIELD, f"the stream cannot go on here, past {limit} tokens")
-            plain = steering == Steering(len(prompt))
-            orders.append(Generate(0, prompt, limit, ends, sampling, steering=None if plain else steering))
+            plain = logits_params == LogitsParams(len(prompt))
+            orders.append(
+                Generate(0, prompt, limit, ends, sampling, logits_params=None if plain else logits_params)
+            )
     return Job(origin, orders, progress, sum(map(len, prompts)))
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hotseat_engine.contract import Problem
-from hotseat_engine.front.requests.poison import Suspicion
+from hotseat_engine.front.requests.poison import CrashRecord
 from hotseat_engine.ipc.messages import Abort, Generate, Token, ToWorker
 from hotseat_shared.refusal import Refusal
 
@@ -42,7 +42,7 @@ class Entry:
     made: list[int]
     unread: Unread
     arrived: float = field(default_factory=time.monotonic)
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    suspicion: CrashRecord = field(default_factory=CrashRecord)
 
     @property
     def length(self) -> int:
@@ -50,7 +50,7 @@ class Entry:
 
     def continuation(self) -> Generate:
         return replace(
-            self.order, tokens=self.order.tokens + self.made, apart_until=self.suspicion.apart_until
+            self.order, tokens=self.order.tokens + self.made, isolate_until=self.suspicion.isolate_until
         )
 
 

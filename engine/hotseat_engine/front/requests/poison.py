@@ -17,7 +17,7 @@ _OF_THE_DEVICE = (GPU_FAULT, OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
-class Suspicion:
+class CrashRecord:
     deaths: int = 0
     # The length that clears the request.
     cleared_at: int = 0
@@ -27,14 +27,14 @@ class Suspicion:
     # The last death is this request's affair, and no reason yet to think that the replica is failing.
     explains: bool = False
 
-    def after(self, fault: Problem, length: int, others_made: int) -> "Suspicion":
+    def after(self, fault: Problem, length: int, others_made: int) -> "CrashRecord":
         """A worker has died in a step that held the request, at this length."""
-        before = self if length < self.cleared_at else Suspicion(others_made=others_made)
+        before = self if length < self.cleared_at else CrashRecord(others_made=others_made)
         outside = fault.reason in (KILLED, STOPPED)
         deaths = before.deaths + 1
         plausible = fault.reason not in _OF_THE_DEVICE or others_made > before.others_made
         guilty_at = _SUSPECT_AT + (_GUILTY_OF_KILLS_AT if outside else _GUILTY_AT)
-        return Suspicion(
+        return CrashRecord(
             deaths=deaths,
             cleared_at=length + (1 if outside else _CLEARING_TOKENS),
             others_made=before.others_made,
@@ -44,5 +44,5 @@ class Suspicion:
         )
 
     @property
-    def apart_until(self) -> int:
+    def isolate_until(self) -> int:
         return self.cleared_at if self.deaths >= _SUSPECT_AT else 0

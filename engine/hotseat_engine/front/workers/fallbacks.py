@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from hotseat_engine.contract import GPU_FAULT, Problem
 from hotseat_engine.front.workers.process import DIED
 from hotseat_engine.front.workers.watchdog import STUCK
-from hotseat_engine.ipc.heartbeat import Phase, Pulse
+from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
 from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, PROGRAM_FAULT, WORKER_FAILED
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 # The deaths that a worker's own work may have caused, unlike a signal or a lack of memory. CUDA reports
 # some faults of kernels in the same words as a sick GPU's.
@@ -25,32 +25,32 @@ _KERNEL_PHASES = (Phase.KERNELS, Phase.REHEARSING, Phase.FIRST_STEPS)
 class Fallback:
     problem: Problem
     # Each rank's, from now on.
-    setups: list[Setup]
+    setups: list[WorkerSetup]
     # The next worker uses memory in another way, so what the last one measured no longer holds.
     remeasure: bool = True
 
 
-def fallback_after(fault: Problem, pulse: Pulse, setups: list[Setup]) -> Fallback | None:
+def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetup]) -> Fallback | None:
     """None if nothing that the workers could go without is likely to have caused this death."""
     setup, own_doing = setups[0], fault.reason in _OWN_DOING
     on_gpu = setup.device != "cpu"
 
     def problem(reason: str, outcome: str, advice: str = "Restart the replica to try it again.") -> Problem:
-        cause = f"a worker failed {pulse.where} ({fault.reason}: {fault.message})"
+        cause = f"a worker failed {heartbeat.where} ({fault.reason}: {fault.message})"
         return Problem(reason, f"serving {outcome}, since {cause}. {advice}")
 
-    if pulse.doing == "stepping" and setup.speculation:
+    if heartbeat.doing == "stepping" and setup.speculation:
         plain = [replace(each, speculation=None) for each in setups]
         return Fallback(problem("SpeculationOff", "without speculation"), plain, remeasure=False)
-    if own_doing and pulse.phase == Phase.CONNECTING and on_gpu and setup.peer_to_peer:
+    if own_doing and heartbeat.phase == Phase.CONNECTING and on_gpu and setup.peer_to_peer:
         advice = "NCCL's first collective hangs where PCIe ACS or the IOMMU is in the way. Check those."
         through_host = [replace(each, peer_to_peer=False) for each in setups]
         return Fallback(problem("PeerToPeerOff", "with NCCL_P2P_DISABLE=1", advice), through_host)
-    if own_doing and pulse.phase == Phase.GRAPHS:
+    if own_doing and heartbeat.phase == Phase.GRAPHS:
         eager = [replace(each, enforce_eager=True) for each in setups]
         return Fallback(problem(GRAPHS_FAILED, "without CUDA graphs"), eager)
-    in_warm_up = own_doing and pulse.phase in _KERNEL_PHASES
-    in_service = on_gpu and fault.reason == PROGRAM_FAULT and pulse.doing != "loading"
+    in_warm_up = own_doing and heartbeat.phase in _KERNEL_PHASES
+    in_service = on_gpu and fault.reason == PROGRAM_FAULT and heartbeat.doing != "loading"
     if setup.fast_kernels and (in_warm_up or in_service):
         reference = [replace(each, reference_kernels=True) for each in setups]
         return Fallback(problem(KERNELS_FAILED, "on the reference kernels"), reference)

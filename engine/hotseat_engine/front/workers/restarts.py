@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from hotseat_engine.contract import SICK_GPU_SIGNS, Crash, Problem
-from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Pulse
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,17 @@ class Restarts:
         """This row of deaths has lately begun to look like a sick GPU's."""
         return self._first_sign is not None and time.monotonic() < self._first_sign + _CORDON_SECONDS
 
-    def report(self, fault: Problem, rank: int | None, pulse: Pulse) -> None:
+    def report(self, fault: Problem, rank: int | None, heartbeat: Heartbeat) -> None:
         who = "all ranks" if rank is None else f"rank {rank}"
-        crash = Crash(secrets.token_hex(6), fault.reason, f"{who}, {pulse.where}: {fault.message}")
+        crash = Crash(secrets.token_hex(6), fault.reason, f"{who}, {heartbeat.where}: {fault.message}")
         log.error("%s: %s", crash.reason, crash.message)
         self.crashes = (*self.crashes, crash)[-_REPORTED:]
 
-    def count(self, fault: Problem, pulse: Pulse) -> tuple[float, bool]:
+    def count(self, fault: Problem, heartbeat: Heartbeat) -> tuple[float, bool]:
         """For a death that no request explains: the pause before the next try, and if it is `Failed`."""
-        self.in_a_row = 1 if pulse.doing == "idle" and pulse.count > _SOUND_BEATS else self.in_a_row + 1
+        self.in_a_row = (
+            1 if heartbeat.doing == "idle" and heartbeat.count > _SOUND_BEATS else self.in_a_row + 1
+        )
         if self.in_a_row == 1:
             self._first_sign = None
         if fault.reason in SICK_GPU_SIGNS:

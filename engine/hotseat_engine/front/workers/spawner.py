@@ -25,9 +25,9 @@ class Spawner:
         """Starts it at once, so that it imports while the replica waits for its first turn."""
         adopt_orphans()
         # Workers inherit these too: a file for each rank's pulse, and one for the ranks to meet in.
-        self.pulse_fds = [memory_file("hotseat-pulse") for _ in range(ranks)]
+        self.heartbeat_fds = [memory_file("hotseat-heartbeat") for _ in range(ranks)]
         self.rendezvous_fd = memory_file("hotseat-rendezvous")
-        self._inherited = [*inherited, *self.pulse_fds, self.rendezvous_fd]
+        self._inherited = [*inherited, *self.heartbeat_fds, self.rendezvous_fd]
         self._vocabulary_fd = vocabulary_fd
         self._timeout = timeout
         self._start()

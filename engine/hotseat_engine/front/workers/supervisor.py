@@ -17,8 +17,8 @@ from hotseat_engine.front.workers.fallbacks import combined, fallback_after
 from hotseat_engine.front.workers.ranks import Ranks
 from hotseat_engine.front.workers.restarts import Restarts
 from hotseat_engine.front.workers.spawner import Spawner
-from hotseat_engine.front.workers.watchdog import STUCK, Timeouts, last_pulse, until_stuck
-from hotseat_engine.ipc.heartbeat import Phase, Pulse, write_pulse
+from hotseat_engine.front.workers.watchdog import STUCK, Timeouts, last_heartbeat, until_stuck
+from hotseat_engine.ipc.heartbeat import Heartbeat, Phase, write_heartbeat
 from hotseat_engine.ipc.messages import (
     WORKER_FAILED,
     WRONG_NUMBERS,
@@ -27,13 +27,13 @@ from hotseat_engine.ipc.messages import (
     Loaded,
     Resize,
     Resized,
-    Shelve,
-    Shelved,
+    SetSleepLevel,
+    SleepLevelSet,
     Stats,
     Stepped,
     ToFront,
 )
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _GROWTH_CHUNKS = 32
 class Supervisor:
     def __init__(
         self,
-        setups: list[Setup],
+        setups: list[WorkerSetup],
         journal: Journal,
         metrics: Metrics,
         *,
@@ -83,7 +83,7 @@ class Supervisor:
         self._out_of_memory: Problem | None = None
         self._may_grow = True
         self._growth_pause = 1
-        self._shelved: asyncio.Future[Problem | None] | None = None
+        self._sleep_level_set: asyncio.Future[Problem | None] | None = None
 
     @property
     def held(self) -> int:
@@ -118,13 +118,13 @@ class Supervisor:
         elif self._filling is None and (grant < self._filled or (grant > self._filled and self._may_grow)):
             self._resize(ranks, grant)
 
-    async def shelve(self, level: int) -> Problem | None:
+    async def set_sleep_level(self, level: int) -> Problem | None:
         """Has a loaded worker keep its image where this sleep level has it. One call at a time."""
         if self._ranks is None or self._loading:
             return None
-        self._shelved = asyncio.get_running_loop().create_future()
-        self._ranks.send(Shelve(level))
-        return await self._shelved
+        self._sleep_level_set = asyncio.get_running_loop().create_future()
+        self._ranks.send(SetSleepLevel(level))
+        return await self._sleep_level_set
 
     async def run(self) -> None:
         while True:
@@ -141,8 +141,8 @@ class Supervisor:
         self._loading, self._filling = True, self.footprint.minimum
         self._woken = time.monotonic()
         spawner, relay = self._spawner, new_address()
-        for pulse_fd in spawner.pulse_fds:
-            write_pulse(pulse_fd, Pulse())
+        for heartbeat_fd in spawner.heartbeat_fds:
+            write_heartbeat(heartbeat_fd, Heartbeat())
         os.ftruncate(spawner.rendezvous_fd, 0)
         try:
             # A slow import must not keep it from giving its turn back.
@@ -154,7 +154,7 @@ class Supervisor:
                 for setup, worker in zip(self._setups, ranks.workers, strict=True):
                     known = replace(setup, footprint=self.footprint, checksum=self._checksum)
                     worker.channel.send(
-                        Load(known, spawner.pulse_fds[setup.rank], spawner.rendezvous_fd, relay)
+                        Load(known, spawner.heartbeat_fds[setup.rank], spawner.rendezvous_fd, relay)
                     )
                     hear = partial(self._hear, ranks, setup.rank)
                     attending.append(tasks.create_task(worker.channel.listen(hear)))
@@ -170,28 +170,30 @@ class Supervisor:
             self._journal.connect(None)
             self._ranks, self._filled, self._filling, self.serving = None, 0, None, False
             self._out_of_memory = None
-            self._note_shelved(None)
+            self._note_sleep_level_set(None)
             self._metrics.stepped(Stats())
 
     async def _watch(self, ranks: Ranks) -> None:
-        ranks.kill(*await until_stuck(self._spawner.pulse_fds, ranks.stopped, self._setup, self._timeouts))
+        ranks.kill(
+            *await until_stuck(self._spawner.heartbeat_fds, ranks.stopped, self._setup, self._timeouts)
+        )
         self._changed()
 
     async def _recover_from(self, fault: Problem, rank: int | None) -> None:
-        pulse = last_pulse(self._spawner.pulse_fds, rank)
-        self.restarts.report(fault, rank, pulse)
+        heartbeat = last_heartbeat(self._spawner.heartbeat_fds, rank)
+        self.restarts.report(fault, rank, heartbeat)
         self._metrics.died(fault.reason)
         self.wants_load = True
         if fault.reason == WRONG_NUMBERS:
             # The image may be what is wrong, so the next worker makes it anew.
             self._checksum = None
-        fell_back = self._fall_back(fault, pulse)
-        if self._journal.blame(pulse.requests, fault):
+        fell_back = self._fall_back(fault, heartbeat)
+        if self._journal.blame(heartbeat.requests, fault):
             return
-        pause, failed = self.restarts.count(fault, pulse)
-        hung = fault.reason == STUCK and pulse.doing == "loading" and not fell_back
+        pause, failed = self.restarts.count(fault, heartbeat)
+        hung = fault.reason == STUCK and heartbeat.doing == "loading" and not fell_back
         if hung and (rest := self.restarts.count_hung_load(self._timeouts.load)):
-            message = f"{fault.message} {pulse.where}. If it is only slow, raise --load-timeout."
+            message = f"{fault.message} {heartbeat.where}. If it is only slow, raise --load-timeout."
             fault, pause, failed = replace(fault, message=message), max(pause, rest), True
         if failed:
             self.failure, self.wants_load = fault, False
@@ -199,15 +201,15 @@ class Supervisor:
         await asyncio.sleep(pause)
         self.wants_load = True
 
-    def _fall_back(self, fault: Problem, pulse: Pulse) -> bool:
+    def _fall_back(self, fault: Problem, heartbeat: Heartbeat) -> bool:
         """Whether the next workers go without something that this one had."""
-        fallback = fallback_after(fault, pulse, self._setups)
+        fallback = fallback_after(fault, heartbeat, self._setups)
         if fallback:
             log.warning("%s", fallback.problem.message)
             self._setups = fallback.setups
             self._fallbacks.insert(0, fallback.problem)
         # A worker that has fallen back by itself may not fit in what the one before it measured either.
-        outgrown = fault.reason == OUT_OF_MEMORY and pulse.phase == Phase.REHEARSING
+        outgrown = fault.reason == OUT_OF_MEMORY and heartbeat.phase == Phase.REHEARSING
         if outgrown or (fallback and fallback.remeasure):
             self.footprint, self._own_fallback = self._setup.footprint, None
         return fallback is not None
@@ -233,8 +235,8 @@ class Supervisor:
             case Resized(grant, problem, copy_rate):
                 self.copy_rate = copy_rate
                 self._resized(grant, problem)
-            case Shelved(problem):
-                self._note_shelved(problem)
+            case SleepLevelSet(problem):
+                self._note_sleep_level_set(problem)
             case Failing(problem):
                 ranks.kill(problem, rank)
         self._changed()
@@ -278,9 +280,9 @@ class Supervisor:
         elif not self._journal.entries:
             self._serve()
 
-    def _note_shelved(self, problem: Problem | None) -> None:
-        if self._shelved and not self._shelved.done():
-            self._shelved.set_result(problem)
+    def _note_sleep_level_set(self, problem: Problem | None) -> None:
+        if self._sleep_level_set and not self._sleep_level_set.done():
+            self._sleep_level_set.set_result(problem)
 
     def _serve(self) -> None:
         if not self.serving and self.state == State.AWAKE:

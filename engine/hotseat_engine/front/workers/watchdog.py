@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
-from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Phase, Pulse, read_pulse
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heartbeat, Phase, read_heartbeat
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 STOPPED, STUCK = "WorkerStopped", "WorkerStuck"
 # A step that is all prompt gets this many step time-outs more than a decode step.
@@ -26,56 +26,58 @@ class Timeouts:
     load: float
 
 
-def time_allowed(pulse: Pulse, setup: Setup, timeouts: Timeouts, last_step: float) -> float:
+def time_allowed(heartbeat: Heartbeat, setup: WorkerSetup, timeouts: Timeouts, last_step: float) -> float:
     """The seconds for which a running worker may do this without a beat."""
-    if pulse.doing == "loading":
+    if heartbeat.doing == "loading":
         return timeouts.load
-    if pulse.doing == "resizing":
+    if heartbeat.doing == "resizing":
         return timeouts.step + (setup.footprint.weights + setup.footprint.host_kv) / _WAKE_RATE
-    fitted = timeouts.step * (1 + _FULL_PREFILL * pulse.prefill_tokens / setup.max_batch_tokens)
+    fitted = timeouts.step * (1 + _FULL_PREFILL * heartbeat.prefill_tokens / setup.max_batch_tokens)
     return max(fitted, _SLOWDOWN * last_step, _SLOWDOWN * BEAT_SECONDS)
 
 
-def last_pulse(pulse_fds: list[int], rank: int | None) -> Pulse:
+def last_heartbeat(heartbeat_fds: list[int], rank: int | None) -> Heartbeat:
     """Where a replica was when this rank, or all of them, failed. After the load, rank 0 speaks for all."""
-    pulses = _read_all(pulse_fds)
-    if pulses[0].doing != "loading":
-        return pulses[0]
-    return pulses[_hindmost(pulses)[0] if rank is None else rank]
+    heartbeats = _read_all(heartbeat_fds)
+    if heartbeats[0].doing != "loading":
+        return heartbeats[0]
+    return heartbeats[_hindmost(heartbeats)[0] if rank is None else rank]
 
 
 async def until_stuck(
-    pulse_fds: list[int], stopped_rank: Callable[[], int | None], setup: Setup, timeouts: Timeouts
+    heartbeat_fds: list[int], stopped_rank: Callable[[], int | None], setup: WorkerSetup, timeouts: Timeouts
 ) -> tuple[Problem, int | None]:
     """The fault, and its rank if that can be told. Ranks wait for any that hangs, so all fall silent."""
-    seen, silent, stopped, last_step = [Pulse()] * len(pulse_fds), 0.0, 0.0, 0.0
+    seen, silent, stopped, last_step = [Heartbeat()] * len(heartbeat_fds), 0.0, 0.0, 0.0
     while True:
         before = time.monotonic()
         await asyncio.sleep(BEAT_SECONDS)
         # Time in which the front itself did not run is not held against the worker.
         passed = min(time.monotonic() - before, 2 * BEAT_SECONDS)
-        pulses, rank = _read_all(pulse_fds), stopped_rank()
+        heartbeats, rank = _read_all(heartbeat_fds), stopped_rank()
         stopped = 0.0 if rank is None else stopped + passed
         if stopped >= timeouts.step:
             return Problem(STOPPED, f"the worker has been stopped for {stopped:.0f} s", transient=True), rank
         last = seen[0]
-        if pulses != seen:
+        if heartbeats != seen:
             last_step = silent if last.doing == "stepping" and not last.prefill_tokens else 0.0
-            seen, silent = pulses, 0.0
+            seen, silent = heartbeats, 0.0
             continue
         silent += passed
         if not stopped and silent >= time_allowed(last, setup, timeouts, last_step):
-            suspects = _hindmost(pulses) if last.doing == "loading" else range(len(pulses))
+            suspects = _hindmost(heartbeats) if last.doing == "loading" else range(len(heartbeats))
             message = f"the worker made no progress for {silent:.0f} s"
             return Problem(STUCK, message, transient=True), suspects[0] if len(suspects) == 1 else None
 
 
-def _read_all(pulse_fds: list[int]) -> list[Pulse]:
+def _read_all(heartbeat_fds: list[int]) -> list[Heartbeat]:
     """A pulse that is caught in the middle of its write is most likely a step's."""
-    return [read_pulse(descriptor) or Pulse(-1, "stepping", phase=None) for descriptor in pulse_fds]
+    return [
+        read_heartbeat(descriptor) or Heartbeat(-1, "stepping", phase=None) for descriptor in heartbeat_fds
+    ]
 
 
-def _hindmost(pulses: list[Pulse]) -> list[int]:
+def _hindmost(heartbeats: list[Heartbeat]) -> list[int]:
     """The ranks in the earliest phase of a load, for which any others are waiting."""
-    places = [[*Phase, None].index(pulse.phase) for pulse in pulses]
+    places = [[*Phase, None].index(heartbeat.phase) for heartbeat in heartbeats]
     return [rank for rank, place in enumerate(places) if place == min(places)]

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_kernels.interface import Kernels
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 Tensors = Mapping[str, Tensor]
 
@@ -43,7 +43,7 @@ class Head:
         self._spec, self._collectives = spec, collectives
         self._weight = tensors["embedding" if spec.tied_embeddings else "head"]
 
-    def __call__(self, hidden: Tensor, kernels: Kernels = TWINS) -> Tensor:
+    def __call__(self, hidden: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
         spec, logits = self._spec, kernels.linear(hidden, self._weight)
         if spec.shard.ranks > 1:
             if not len(hidden):

@@ -10,45 +10,45 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.contract import Footprint, Problem
-from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import KERNELS_FAILED
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
 from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
 from hotseat_engine.worker.distributed.collectives import Gloo
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import padding
 from hotseat_engine.worker.execution.model import Model
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 
 class Cpu:
-    def __init__(self, heart: Heart) -> None:
-        self._heart = heart
+    def __init__(self, heartbeat: HeartbeatWriter) -> None:
+        self._heartbeat = heartbeat
         self._cleanup = contextlib.ExitStack()
 
     def reserve(self, size: int, chunk: int) -> HostBacking:
         return HostBacking(size, chunk)
 
-    def connect(self, setup: Setup) -> Gloo:
+    def connect(self, setup: WorkerSetup) -> Gloo:
         return Gloo(setup.ranks)
 
-    def image(self, setup: Setup, parts: Parts) -> Image:
+    def image(self, setup: WorkerSetup, parts: Parts) -> Image:
         self._file = self._cleanup.enter_context(
             image_file(setup.image_fd, setup.footprint.weights, parts, written=setup.checksum is not None)
         )
-        return self.shelve(setup.sleep_level)
+        return self.set_sleep_level(setup.sleep_level)
 
-    def shelve(self, level: int) -> Image:
+    def set_sleep_level(self, level: int) -> Image:
         return mapped(self._file) if level == 1 else FileImage(self._file)
 
     def host_pool(self, size: int, block_bytes: int) -> Tensor:
         return host_memory(size)
 
-    def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
+    def warm_up(self, setup: WorkerSetup, model: Model) -> tuple[Footprint, Problem | None]:
         if not setup.fast_kernels:
             return setup.footprint, None
-        self._heart.enter(Phase.KERNELS)
+        self._heartbeat.enter(Phase.KERNELS)
         return setup.footprint, _compile_kernels(model)
 
     def verify(self, model: Model) -> None:
@@ -75,7 +75,7 @@ def _compile_kernels(model: Model) -> Problem | None:
         if model.decoder.spec.shard.ranks == 1:
             model.logits([padding(1)])
     except Exception as error:
-        model.kernels = TWINS
+        model.kernels = REFERENCE
         return fall_back(KERNELS_FAILED, "serving with plain torch, without compiled kernels", error)
     return None
 

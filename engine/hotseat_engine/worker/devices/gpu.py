@@ -10,15 +10,15 @@ from torch import Tensor
 from hotseat_engine.config.gpu_names import gpu_index
 from hotseat_engine.contract import GPU_NOT_FOUND, Footprint, Problem
 from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.heartbeat import Heart, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, Sampling
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, SamplingParams
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking, DriverError, Pinned, enter_context
 from hotseat_engine.memory.image import Image, Parts
-from hotseat_engine.memory.weight_store import Shelf
+from hotseat_engine.memory.weight_store import WeightStore
 from hotseat_engine.models.footprint import CUDA_CONTEXT, NCCL, MiB
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.devices.meter import held_bytes
 from hotseat_engine.worker.devices.toolchain import built_capabilities
 from hotseat_engine.worker.distributed.collectives import Nccl
@@ -32,9 +32,9 @@ _LATE_CODE = 128 * MiB
 
 
 class Gpu:
-    def __init__(self, name: str, heart: Heart) -> None:
+    def __init__(self, name: str, heartbeat: HeartbeatWriter) -> None:
         index = find_gpu(name)
-        self._heart = heart
+        self._heartbeat = heartbeat
         self._device = torch.device("cuda", index)
         self._cleanup = ExitStack()
         self._expected = (0, b"")
@@ -54,37 +54,37 @@ class Gpu:
     def reserve(self, size: int, chunk: int) -> CudaBacking:
         return CudaBacking(size, chunk, self._device)
 
-    def connect(self, setup: Setup) -> Nccl:
+    def connect(self, setup: WorkerSetup) -> Nccl:
         return Nccl(self._device, setup.ranks, peer_to_peer=setup.peer_to_peer)
 
-    def image(self, setup: Setup, parts: Parts) -> Image:
-        self._shelf = Shelf(setup, self.synchronize, self._heart.tick)
-        self._cleanup.callback(self._shelf.close)
-        return self._shelf.fill(parts)
+    def image(self, setup: WorkerSetup, parts: Parts) -> Image:
+        self._weight_store = WeightStore(setup, self.synchronize, self._heartbeat.tick)
+        self._cleanup.callback(self._weight_store.close)
+        return self._weight_store.fill(parts)
 
-    def shelve(self, level: int) -> Image:
-        return self._shelf.at(level)
+    def set_sleep_level(self, level: int) -> Image:
+        return self._weight_store.at(level)
 
     def host_pool(self, size: int, block_bytes: int) -> Tensor:
-        pool = Pinned(size, "KV", "lower --kv-offloading-size", self._heart.tick, unit=block_bytes)
+        pool = Pinned(size, "KV", "lower --kv-offloading-size", self._heartbeat.tick, unit=block_bytes)
         self._cleanup.callback(pool.close)
         return pool.memory
 
     @torch.inference_mode()
-    def warm_up(self, setup: Setup, model: Model) -> tuple[Footprint, Problem | None]:
+    def warm_up(self, setup: WorkerSetup, model: Model) -> tuple[Footprint, Problem | None]:
         # What it holds outside torch's allocator.
         estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         torch.cuda.reset_peak_memory_stats()
-        problem = speed_up(setup, model, self._heart) if setup.fast_kernels else None
+        problem = speed_up(setup, model, self._heartbeat) if setup.fast_kernels else None
         # A later worker makes the same checks within what is measured here.
         checks = torch.cuda.max_memory_allocated()
         self.trim()
-        self._heart.enter(Phase.REHEARSING)
+        self._heartbeat.enter(Phase.REHEARSING)
         torch.cuda.reset_peak_memory_stats()
         try:
-            rehearse(setup, model, self._heart.tick)
+            rehearse(setup, model, self._heartbeat.tick)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(
                 f"the largest step does not fit in {format_size(estimate.activations)}"
@@ -92,7 +92,7 @@ class Gpu:
         self._expected = _probe(model)
         peak = max(torch.cuda.max_memory_reserved(), checks)
         self.trim()
-        self._heart.enter(Phase.MEASURING)
+        self._heartbeat.enter(Phase.MEASURING)
         resident = torch.cuda.memory_reserved()
         # Real steps fragment the allocator's segments more than the rehearsal did.
         needed = peak - resident
@@ -138,7 +138,7 @@ class Gpu:
 @torch.inference_mode()
 def _probe(model: Model) -> tuple[int, bytes]:
     """A checksum of all the weights, and the bits of one decode step's logits, through a graph if any."""
-    logits = model.logits([Piece([model.decoder.spec.vocab_size // 2], 0, [0], Sampling())])
+    logits = model.logits([ScheduledChunk([model.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
     return model.checksum(), logits.cpu().view(torch.uint8).numpy().tobytes()
 
 

@@ -10,52 +10,55 @@ import zmq
 from torch import Tensor
 
 from hotseat_engine.contract import Problem
-from hotseat_engine.ipc.heartbeat import Heart, Phase
-from hotseat_engine.ipc.messages import Resize, Shelve
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
+from hotseat_engine.ipc.messages import Resize, SetSleepLevel
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.scheduler.batch import Move, Piece, Stretch
+from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.runner import Runner
-from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 
 
 class Run(msgspec.Struct, frozen=True, tag=True):
-    pieces: list[Piece]
+    pieces: list[ScheduledChunk]
 
 
 class Draft(msgspec.Struct, frozen=True, tag=True):
-    stretches: list[Stretch]
+    draft_inputs: list[DraftInput]
 
 
 class Moves(msgspec.Struct, frozen=True, tag=True):
-    moves: list[Move]
+    moves: list[BlockCopy]
 
 
-Call = Run | Draft | Moves | Resize | Shelve
+Call = Run | Draft | Moves | Resize | SetSleepLevel
 
 
 class Leader(Runner):
     """Rank 0's runner. It alone picks tokens."""
 
-    def __init__(self, setup: Setup, peers: Peers, address: str, heart: Heart) -> None:
+    def __init__(self, setup: WorkerSetup, peers: Peers, address: str, heartbeat: HeartbeatWriter) -> None:
         self._followers = [_socket() for _ in range(1, peers.count)]
         for rank, socket in enumerate(self._followers, start=1):
             socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
             socket.bind(f"{address}-{rank}")
-        super().__init__(setup, peers, heart=heart)
+        super().__init__(setup, peers, heartbeat=heartbeat)
 
     def logits(
-        self, pieces: list[Piece], guides: Sequence[Guide | None] = (), fed: Tensor | None = None
+        self,
+        pieces: list[ScheduledChunk],
+        processors: Sequence[LogitsProcessor | None] = (),
+        fed: Tensor | None = None,
     ) -> Tensor:
         self._relay(Run(pieces))
-        return super().logits(pieces, guides, fed)
+        return super().logits(pieces, processors, fed)
 
-    def draft(self, stretches: list[Stretch]) -> list[list[int]]:
-        self._relay(Draft(stretches))
-        return super().draft(stretches)
+    def draft(self, draft_inputs: list[DraftInput]) -> list[list[int]]:
+        self._relay(Draft(draft_inputs))
+        return super().draft(draft_inputs)
 
-    def move(self, moves: list[Move]) -> None:
+    def move(self, moves: list[BlockCopy]) -> None:
         self._relay(Moves(moves))
         super().move(moves)
 
@@ -63,9 +66,9 @@ class Leader(Runner):
         self._relay(Resize(grant))
         super().resize(grant)
 
-    def shelve(self, level: int) -> Problem | None:
-        self._relay(Shelve(level))
-        return super().shelve(level)
+    def set_sleep_level(self, level: int) -> Problem | None:
+        self._relay(SetSleepLevel(level))
+        return super().set_sleep_level(level)
 
     def _relay(self, call: Call) -> None:
         if self._followers:
@@ -75,27 +78,27 @@ class Leader(Runner):
                 socket.send(data)
 
 
-def follow(setup: Setup, peers: Peers, address: str, heart: Heart) -> NoReturn:
+def follow(setup: WorkerSetup, peers: Peers, address: str, heartbeat: HeartbeatWriter) -> NoReturn:
     """The life of every other rank. Its pulse counts only in the load: if it hangs later, so does rank 0."""
     socket = _socket()
     socket.connect(f"{address}-{peers.rank}")
-    runner = Runner(setup, peers, heart=heart)
-    heart.enter(Phase.FIRST_STEPS)
+    runner = Runner(setup, peers, heartbeat=heartbeat)
+    heartbeat.enter(Phase.FIRST_STEPS)
     decoder: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
     while True:
         match decoder.decode(socket.recv()):
             case Run(pieces):
                 runner.logits(pieces)
-            case Draft(stretches):
-                runner.draft(stretches)
+            case Draft(draft_inputs):
+                runner.draft(draft_inputs)
             case Moves(moves):
                 runner.move(moves)
             case Resize(grant):
                 # Rank 0 has the same error, and chooses what to try next.
                 with contextlib.suppress(OutOfMemory):
                     runner.resize(grant)
-            case Shelve(level):
-                runner.shelve(level)
+            case SetSleepLevel(level):
+                runner.set_sleep_level(level)
 
 
 def _socket() -> zmq.Socket[Any]:

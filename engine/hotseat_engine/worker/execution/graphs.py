@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.memory.transfers import upload
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.inputs import capacity, pack
 from hotseat_kernels.interface import Kernels
 
@@ -21,9 +21,9 @@ from hotseat_kernels.interface import Kernels
 _LARGEST = 512
 
 
-def padding(width: int) -> Piece:
+def padding(width: int) -> ScheduledChunk:
     """It reads and writes block 0 alone, which no request has."""
-    return Piece([0] * width, 0, [0], Sampling(), drafts=width - 1)
+    return ScheduledChunk([0] * width, 0, [0], SamplingParams(), drafts=width - 1)
 
 
 def graph_sizes(largest: int, width: int = 1) -> list[int]:
@@ -47,7 +47,7 @@ class PaddedStep:
         self._data = decoder.cache.new_zeros(capacity(largest * width, tables), dtype=torch.int64)
         self.output = decoder.cache.new_zeros(largest * width, decoder.spec.hidden_size)
 
-    def load(self, pieces: list[Piece], size: int, blocks: int, fed: Tensor | None = None) -> Inputs:
+    def load(self, pieces: list[ScheduledChunk], size: int, blocks: int, fed: Tensor | None = None) -> Inputs:
         packed = pack(pieces + [padding(self.width)] * (size - len(pieces)), self._decoder, blocks)
         self._data[: len(packed.data)].copy_(upload(packed.data, self._data.device))
         return packed.inputs(self._data, fed)
@@ -98,7 +98,7 @@ class DecodeGraphs:
                 progress()
         torch.cuda.synchronize()
 
-    def hidden(self, pieces: list[Piece], blocks: int, fed: Tensor | None = None) -> Tensor | None:
+    def hidden(self, pieces: list[ScheduledChunk], blocks: int, fed: Tensor | None = None) -> Tensor | None:
         width = len(pieces[0].tokens)
         step = self.steps.get(width)
         alike = all(len(p.tokens) == 1 + p.drafts == width and p.sampling is not None for p in pieces)

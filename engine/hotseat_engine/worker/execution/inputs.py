@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Packed:
         return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query)
 
 
-def pack(pieces: list[Piece], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
+def pack(pieces: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
     """Puts decodes first. Picks keep the order of `pieces`: those that sample, and then the targets'.
 
     A piece that samples has a pick for the token before its drafts, and for each of them.
@@ -93,7 +93,7 @@ def capacity(tokens: int, table_entries: int) -> int:
     return 8 * (tokens + 2) + table_entries + 2
 
 
-def _picks(pieces: list[Piece], firsts: list[int]) -> list[int]:
+def _picks(pieces: list[ScheduledChunk], firsts: list[int]) -> list[int]:
     sampled: list[int] = []
     scored: list[int] = []
     for piece, first in zip(pieces, firsts, strict=True):
@@ -105,7 +105,7 @@ def _picks(pieces: list[Piece], firsts: list[int]) -> list[int]:
     return sampled + scored
 
 
-def _state(piece: Piece, blocks: int) -> Sequence[int]:
+def _state(piece: ScheduledChunk, blocks: int) -> Sequence[int]:
     """Padding and probes, which lie in block 0, have their state there too."""
     if not piece.state and piece.blocks[0] == 0:
         return [0] * blocks

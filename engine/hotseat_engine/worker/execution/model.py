@@ -12,10 +12,10 @@ from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.image import Image
 from hotseat_engine.memory.transfers import upload
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.scheduler.batch import Move, Piece
+from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.worker.execution.copy_rate import CopyRate
 from hotseat_engine.worker.execution.inputs import pack
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 # A wake's transfers to a GPU are this many chunks each, so it makes about 25 of them.
 _RUN_CHUNKS = 4
@@ -24,7 +24,7 @@ _HOST_RUN = 2**28
 
 
 class Graphs(Protocol):
-    def hidden(self, pieces: list[Piece], blocks: int, fed: Tensor | None) -> Tensor | None:
+    def hidden(self, pieces: list[ScheduledChunk], blocks: int, fed: Tensor | None) -> Tensor | None:
         """The final states of a step, or None if no graph fits it."""
 
 
@@ -43,7 +43,7 @@ class Model:
         self.decoder = decoder
         self.arena = arena
         self.weights = weights
-        self.kernels = TWINS
+        self.kernels = REFERENCE
         self.graphs: Graphs | None = None
         self.image = image
         self.copy_rate = CopyRate(weights)
@@ -53,7 +53,7 @@ class Model:
         self._progress = progress
         self._block_bytes = decoder.plan.size
         # The last step's final states, its pieces and where each begins, if the drafter goes on from those.
-        self._states: tuple[Tensor, list[Piece], list[int]] | None = None
+        self._states: tuple[Tensor, list[ScheduledChunk], list[int]] | None = None
 
     @property
     def blocks(self) -> int:
@@ -70,7 +70,7 @@ class Model:
             self.arena.resize(kept)
             raise
 
-    def move(self, moves: list[Move], host_pool: Tensor) -> None:
+    def move(self, moves: list[BlockCopy], host_pool: Tensor) -> None:
         """Copies KV blocks, in order. Each is one run of bytes, so that a GPU needs no scratch space."""
         size = self._block_bytes
         device = self.arena.memory[self.weights : self.weights + self.blocks * size].view(-1, size)
@@ -88,7 +88,7 @@ class Model:
     @torch.inference_mode()
     def logits(
         self,
-        pieces: list[Piece],
+        pieces: list[ScheduledChunk],
         *,
         eager: bool = False,
         score: Callable[[Tensor], None] | None = None,
@@ -125,7 +125,7 @@ class Model:
         return every.narrow(0, firsts[piece], len(pieces[piece].tokens))
 
     @torch.inference_mode()
-    def draft(self, pieces: list[Piece], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def draft(self, pieces: list[ScheduledChunk], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One pass of the drafter: logits and a state to go on from, for each piece that has a `sampling`.
 
         `states` has a row for each token, in the order of `pieces`.

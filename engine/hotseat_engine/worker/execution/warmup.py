@@ -8,36 +8,36 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.contract import Problem
-from hotseat_engine.ipc.heartbeat import Heart, Phase
-from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, Sampling, Steering
-from hotseat_engine.ipc.worker_setup import Setup
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
+from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, LogitsParams, SamplingParams
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_engine.worker.execution.model import Model
-from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import pick
 from hotseat_kernels.checks.trials import TOLERANCE, distance
 from hotseat_kernels.interface import Kernels
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 
 
 class Mismatch(Exception):
     """A fast path gave other numbers than the plain one."""
 
 
-def speed_up(setup: Setup, model: Model, heart: Heart) -> Problem | None:
+def speed_up(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWriter) -> Problem | None:
     """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
 
     Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
     What this worker cannot survive is raised, and its front then starts one that leaves that phase out.
     """
-    heart.enter(Phase.KERNELS)
+    heartbeat.enter(Phase.KERNELS)
     try:
         with _on_every_rank(model.decoder):
-            kernels = _checked_kernels(setup, model.decoder, heart.tick)
+            kernels = _checked_kernels(setup, model.decoder, heartbeat.tick)
     except Exception as error:
         return _without_kernels(model, error)
     model.kernels = kernels
@@ -47,17 +47,17 @@ def speed_up(setup: Setup, model: Model, heart: Heart) -> Problem | None:
     torch.cuda.empty_cache()
     try:
         steps = _padded_steps(setup, model)
-        stream = warm_stream(steps, heart.tick)
+        stream = warm_stream(steps, heartbeat.tick)
     except Exception as error:
         if setup.ranks > 1:
             # The others are left in the step's collectives.
             raise
         return _without_kernels(model, error)
 
-    heart.enter(Phase.GRAPHS)
+    heartbeat.enter(Phase.GRAPHS)
     try:
         with _on_every_rank(model.decoder):
-            model.graphs = DecodeGraphs(steps, stream, heart.tick)
+            model.graphs = DecodeGraphs(steps, stream, heartbeat.tick)
     except Exception as error:
         return _without_graphs(model, error)
     try:
@@ -65,7 +65,7 @@ def speed_up(setup: Setup, model: Model, heart: Heart) -> Problem | None:
             for size in step.sizes:
                 off = graph_error(model, size, setup.footprint.max_model_len, step.width)
                 _require(f"the graph for {size} of width {step.width}", off, model.decoder)
-                heart.tick()
+                heartbeat.tick()
     except Exception as error:
         # All ranks get the same logits, and so the same verdicts. Any other error may be this rank's alone.
         if setup.ranks > 1 and not isinstance(error, Mismatch):
@@ -77,7 +77,7 @@ def speed_up(setup: Setup, model: Model, heart: Heart) -> Problem | None:
 def _without_kernels(model: Model, error: Exception) -> Problem:
     # If the error has poisoned the context, this raises it again.
     torch.cuda.synchronize()
-    model.kernels = TWINS
+    model.kernels = REFERENCE
     return fall_back(KERNELS_FAILED, "serving with plain torch, without Triton kernels or graphs", error)
 
 
@@ -87,7 +87,7 @@ def _without_graphs(model: Model, error: Exception) -> Problem:
     return fall_back(GRAPHS_FAILED, "serving without CUDA graphs", error)
 
 
-def _padded_steps(setup: Setup, model: Model) -> list[PaddedStep]:
+def _padded_steps(setup: WorkerSetup, model: Model) -> list[PaddedStep]:
     footprint, budget = setup.footprint, setup.max_batch_tokens
     # Padding must fit in its one block.
     widest = min(footprint.block_size, footprint.max_model_len, budget)
@@ -129,7 +129,7 @@ def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> 
     decoder = model.decoder
     if state := list(range(2, 2 + decoder.plan.state_blocks)):
         # There may be room for just one state.
-        pieces = [Piece(_tokens(model, size + 2, width), 2, [1, 1], Sampling(), state=state)]
+        pieces = [ScheduledChunk(_tokens(model, size + 2, width), 2, [1, 1], SamplingParams(), state=state)]
     else:
         own = range(1, min(model.blocks, 9, size + 1))
         decoder.cache[: own.stop].normal_()
@@ -142,7 +142,7 @@ def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> 
     def step(*, eager: bool) -> Tensor:
         if state:
             # Anew, since a step advances it.
-            model.logits([Piece(_tokens(model, size, 2), 0, [1], None, state=state)])
+            model.logits([ScheduledChunk(_tokens(model, size, 2), 0, [1], None, state=state)])
         return model.logits(padded, eager=eager)[-len(pieces) * width :].clone()
 
     # The graph goes first, so that it cannot lean on what the eager step has written.
@@ -168,17 +168,19 @@ def _layer_by_layer(model: Model, progress: Callable[[], None]) -> Iterator[None
         model.kernels = kernels
 
 
-def rehearse(setup: Setup, model: Model, progress: Callable[[], None]) -> None:
+def rehearse(setup: WorkerSetup, model: Model, progress: Callable[[], None]) -> None:
     """Runs the steps that need the most memory, and each of the sampler's paths."""
     model.decoder.cache[0].zero_()
     # Nearly flat, so that top-p must sort the whole vocabulary.
-    order = Generate(0, [0, 0], 3, frozenset([0]), Sampling(temperature=1e3, top_p=0.99, min_p=1e-9))
-    guide = Guide(order, Steering(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
+    order = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
+    processor = LogitsProcessor(order, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
     with _layer_by_layer(model, progress):
         for pieces in _largest_steps(setup, model):
             # Where states share block 0 with KV, each is noise to the other.
             logits = model.logits(pieces).nan_to_num_(0, 0, 0)
-            pick(logits, [Piece([0], 0, [0], order.sampling)] * len(logits), [guide] * len(logits))
+            pick(
+                logits, [ScheduledChunk([0], 0, [0], order.sampling)] * len(logits), [processor] * len(logits)
+            )
             if drafter := setup.spec.drafter:
                 states = (
                     None
@@ -188,11 +190,11 @@ def rehearse(setup: Setup, model: Model, progress: Callable[[], None]) -> None:
                 model.draft([replace(piece, drafts=0) for piece in pieces], states)
 
 
-def _largest_steps(setup: Setup, model: Model) -> Iterator[list[Piece]]:
+def _largest_steps(setup: WorkerSetup, model: Model) -> Iterator[list[ScheduledChunk]]:
     longest, budget = setup.footprint.max_model_len, setup.max_batch_tokens
     sequences = min(setup.footprint.max_num_seqs, budget)
 
-    def ending(count: int, length: int) -> Piece:
+    def ending(count: int, length: int) -> ScheduledChunk:
         return _piece(model, [0] * count, length, 0)
 
     # The longest sequence decoding beside the most others, then the most tokens in the fewest pieces and
@@ -209,18 +211,20 @@ def _tokens(model: Model, first: int, count: int) -> list[int]:
     return [token % model.decoder.spec.vocab_size for token in range(first, first + count)]
 
 
-def _piece(model: Model, tokens: list[int], length: int, block: int) -> Piece:
+def _piece(model: Model, tokens: list[int], length: int, block: int) -> ScheduledChunk:
     """The end of a sequence whose every block is the same one."""
-    return Piece(tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), Sampling())
+    return ScheduledChunk(
+        tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), SamplingParams()
+    )
 
 
-def _checked_kernels(setup: Setup, decoder: Decoder, progress: Callable[[], None]) -> Kernels:
-    from hotseat_kernels.triton.kernels import FUSED
+def _checked_kernels(setup: WorkerSetup, decoder: Decoder, progress: Callable[[], None]) -> Kernels:
+    from hotseat_kernels.triton.kernels import TRITON
 
     for name, trial in trials_of(decoder, decoder.cache.device, setup.footprint.max_model_len):
-        _require(name, distance(trial(FUSED), trial(TWINS)), decoder)
+        _require(name, distance(trial(TRITON), trial(REFERENCE)), decoder)
         progress()
-    return FUSED
+    return TRITON
 
 
 def _require(name: str, error: float, decoder: Decoder) -> None:

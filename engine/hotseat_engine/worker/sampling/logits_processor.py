@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from hotseat_engine.ipc.messages import Generate, Score, Steering, Token
+from hotseat_engine.ipc.messages import Generate, LogitsParams, Score, Token
 from hotseat_engine.ipc.vocabulary import compiled
 
 # Masks are made within the step, so a grammar gets this much time for them, and this much a token.
@@ -15,14 +15,16 @@ _MASK_SECONDS, _MASK_SECONDS_A_TOKEN = 0.5, 0.02
 _REMEMBERED, _COPIES_A_STEP = 16, 8
 
 
-class Guide:
+class LogitsProcessor:
     """All of it follows from the request's tokens, so a new worker makes the same guide again."""
 
-    def __init__(self, order: Generate, steering: Steering, matcher: LLMatcher | None = None) -> None:
-        made = order.tokens[steering.prompt_length :]
-        self.steering = steering
+    def __init__(
+        self, order: Generate, logits_params: LogitsParams, matcher: LLMatcher | None = None
+    ) -> None:
+        made = order.tokens[logits_params.prompt_length :]
+        self.logits_params = logits_params
         self.counts = Counter(made)
-        self.seen = set(order.tokens) if steering.repetition_penalty != 1 else set()
+        self.seen = set(order.tokens) if logits_params.repetition_penalty != 1 else set()
         # Of the token just picked, and of the prompt's from its second on.
         self.score: Score | None = None
         self.prompt_scores: list[Score] = []
@@ -41,7 +43,7 @@ class Guide:
 
     def allowed(self, vocabulary: int) -> np.ndarray | None:
         """One bit for each token that may come next, or None if all may."""
-        early = self._made < self.steering.min_tokens
+        early = self._made < self.logits_params.min_tokens
         if self._matcher is None and not early:
             return None
         width = -(-vocabulary // 8)
@@ -71,28 +73,28 @@ class Guide:
                 self._matcher.consume_token(token.token)
 
 
-class Guides:
+class LogitsProcessors:
     """By request. Each grammar compiles once, in a thread, while other requests go on."""
 
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
-        self.ready: dict[int, Guide] = {}
-        self.compiling: dict[int, tuple[Generate, Steering, Future[LLMatcher]]] = {}
+        self.ready: dict[int, LogitsProcessor] = {}
+        self.compiling: dict[int, tuple[Generate, LogitsParams, Future[LLMatcher]]] = {}
         self._matchers: dict[str, Future[LLMatcher]] = {}
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(4)
 
     def admit(self, order: Generate) -> bool:
         """False if it must wait until `compiled` gives it back."""
-        steering, vocabulary = order.steering, self._vocabulary
-        if steering is None:
+        logits_params, vocabulary = order.logits_params, self._vocabulary
+        if logits_params is None:
             return True
-        if (grammar := steering.grammar) is None:
-            self.ready[order.request] = Guide(order, steering)
+        if (grammar := logits_params.grammar) is None:
+            self.ready[order.request] = LogitsProcessor(order, logits_params)
             return True
         if vocabulary is None:
             raise ValueError("a request has a grammar, and the worker could not read the vocabulary")
         matcher = self._matchers.pop(grammar, None) or self._threads.submit(compiled, vocabulary, grammar)
-        self._matchers[grammar], self.compiling[order.request] = matcher, (order, steering, matcher)
+        self._matchers[grammar], self.compiling[order.request] = matcher, (order, logits_params, matcher)
         if len(self._matchers) > _REMEMBERED:
             del self._matchers[next(iter(self._matchers))]
         return False
@@ -100,14 +102,14 @@ class Guides:
     def compiled(self) -> list[Generate]:
         """A large grammar takes a moment to copy, so only a few are given out before the next step."""
         done = [each for each in self.compiling.values() if each[2].done()][:_COPIES_A_STEP]
-        for order, steering, matcher in done:
+        for order, logits_params, matcher in done:
             del self.compiling[order.request]
-            self.ready[order.request] = Guide(order, steering, matcher.result().deep_copy())
+            self.ready[order.request] = LogitsProcessor(order, logits_params, matcher.result().deep_copy())
         return [order for order, _, _ in done]
 
     def accept(self, token: Token) -> Token:
-        if guide := self.ready.get(token.request):
-            guide.accept(token)
+        if processor := self.ready.get(token.request):
+            processor.accept(token)
             if token.finish:
                 del self.ready[token.request]
         return token

@@ -8,22 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotseat_engine.ipc.messages import Sampling, Score
+from hotseat_engine.ipc.messages import SamplingParams, Score
 from hotseat_engine.memory.transfers import upload
-from hotseat_engine.scheduler.batch import Piece
-from hotseat_engine.worker.sampling.logits_processor import Guide
+from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.sampler import Picks, draw, rows_together, sample
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
 _LEAST_LOGPROB = -9999.0
 
 
-def plain_picks(logits: Tensor, pieces: list[Piece]) -> Picks:
+def plain_picks(logits: Tensor, pieces: list[ScheduledChunk]) -> Picks:
     """For pieces that all sample, and have neither drafts nor guides. It does not wait for the device."""
     return draw(logits, *_wanted(pieces))
 
 
-def first_picks(logits: Tensor, pieces: list[Piece], guides: Sequence[Guide | None] = ()) -> list[int | None]:
+def first_picks(
+    logits: Tensor, pieces: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
+) -> list[int | None]:
     """From a whole step's logits, the token that each sampling piece has in the place of its first draft."""
     sampled = [index for index, piece in enumerate(pieces) if piece.sampling]
     if not sampled:
@@ -31,26 +33,33 @@ def first_picks(logits: Tensor, pieces: list[Piece], guides: Sequence[Guide | No
     if len(logits) > len(sampled):
         rows = list(accumulate((pieces[index].drafts + 1 for index in sampled[:-1]), initial=0))
         logits = logits[upload(rows, logits.device)]
-    return pick(logits, [pieces[i] for i in sampled], [guides[i] if guides else None for i in sampled])
+    return pick(
+        logits, [pieces[i] for i in sampled], [processors[i] if processors else None for i in sampled]
+    )
 
 
 @torch.inference_mode()
-def pick(logits: Tensor, pieces: list[Piece], guides: list[Guide | None]) -> list[int | None]:
-    """`pieces` and `guides` go with the rows of `logits`. A guide that wants a score is given it."""
+def pick(
+    logits: Tensor, pieces: list[ScheduledChunk], processors: list[LogitsProcessor | None]
+) -> list[int | None]:
+    """`pieces` and `processors` go with the rows of `logits`. A guide that wants a score is given it."""
     samplings, positions = _wanted(pieces)
-    plain = [Sampling() if guide else sampling for sampling, guide in zip(samplings, guides, strict=True)]
+    plain = [
+        SamplingParams() if processor else sampling
+        for sampling, processor in zip(samplings, processors, strict=True)
+    ]
     # Not read yet, so that the guides work out their masks while the device runs the step.
     picks, tokens = draw(logits, plain, positions), {}
-    guided = [(row, guide) for row, guide in enumerate(guides) if guide]
+    guided = [(row, processor) for row, processor in enumerate(processors) if processor]
     for first in range(0, len(guided), together := rows_together(logits.shape[1], logits)):
         rows, some = zip(*guided[first : first + together], strict=True)
         raw = logits[upload(rows, logits.device)]
         steered = _steered(raw.to(torch.float32, copy=True), some)
         picked = sample(steered, [samplings[row] for row in rows], [positions[row] for row in rows])
-        wanted = [guide.steering.logprobs for guide in some]
+        wanted = [processor.logits_params.logprobs for processor in some]
         scored = _scores(raw, [token or 0 for token in picked], wanted)
-        for row, guide, token, score in zip(rows, some, picked, scored, strict=True):
-            tokens[row], guide.score = None if guide.error else token, score
+        for row, processor, token, score in zip(rows, some, picked, scored, strict=True):
+            tokens[row], processor.score = None if processor.error else token, score
     return [tokens.get(row, token) for row, token in enumerate(picks.read())]
 
 
@@ -58,51 +67,51 @@ def score_prompts(
     hidden: Tensor,
     head: Callable[[Tensor], Tensor],
     vocabulary: int,
-    pieces: Iterable[tuple[Piece, Guide | None]],
+    pieces: Iterable[tuple[ScheduledChunk, LogitsProcessor | None]],
 ) -> None:
     """`hidden` has a row for each target of these pieces. A few rows at a time become logits.
 
     A rank that has no guides only takes its part in the head.
     """
     done, together = 0, rows_together(vocabulary, hidden)
-    for piece, guide in pieces:
+    for piece, processor in pieces:
         for first in range(0, len(piece.targets), together):
             targets, at = piece.targets[first : first + together], piece.start + first
             logits = head(hidden[done : done + len(targets)])
-            if guide:
-                scored = _scores(logits, targets, [guide.steering.logprobs] * len(targets))
+            if processor:
+                scored = _scores(logits, targets, [processor.logits_params.logprobs] * len(targets))
                 # By position, since a step may be repeated.
-                guide.prompt_scores[at : at + len(targets)] = filter(None, scored)
+                processor.prompt_scores[at : at + len(targets)] = filter(None, scored)
             done += len(targets)
 
 
-def _wanted(pieces: list[Piece]) -> tuple[list[Sampling], list[int]]:
+def _wanted(pieces: list[ScheduledChunk]) -> tuple[list[SamplingParams], list[int]]:
     """How each piece's token is to be picked, and its position."""
-    samplings = [piece.sampling or Sampling() for piece in pieces]
+    samplings = [piece.sampling or SamplingParams() for piece in pieces]
     return samplings, [piece.start + len(piece.tokens) - piece.drafts for piece in pieces]
 
 
-def _steered(scores: Tensor, guides: tuple[Guide, ...]) -> Tensor:
+def _steered(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -> Tensor:
     """In vLLM's order: the bias, and then the repetition, frequency and presence penalties."""
     device, vocabulary = scores.device, scores.shape[1]
 
     def tensor(values: Iterable[float], dtype: type) -> Tensor:
         return upload(np.fromiter(values, dtype), device, dtype)
 
-    for row, guide in zip(scores, guides, strict=True):
-        steering = guide.steering
-        if steering.bias:
-            row[tensor(steering.bias, np.int64)] += tensor(steering.bias.values(), np.float32)
-        if (penalty := steering.repetition_penalty) != 1:
-            seen = tensor(guide.seen, np.int64)
+    for row, processor in zip(scores, processors, strict=True):
+        logits_params = processor.logits_params
+        if logits_params.bias:
+            row[tensor(logits_params.bias, np.int64)] += tensor(logits_params.bias.values(), np.float32)
+        if (penalty := logits_params.repetition_penalty) != 1:
+            seen = tensor(processor.seen, np.int64)
             values = row[seen]
             row[seen] = torch.where(values > 0, values / penalty, values * penalty)
-        if guide.counts and (steering.frequency_penalty or steering.presence_penalty):
-            counts = tensor(guide.counts.values(), np.float32)
-            row[tensor(guide.counts, np.int64)] -= (
-                steering.frequency_penalty * counts + steering.presence_penalty
+        if processor.counts and (logits_params.frequency_penalty or logits_params.presence_penalty):
+            counts = tensor(processor.counts.values(), np.float32)
+            row[tensor(processor.counts, np.int64)] -= (
+                logits_params.frequency_penalty * counts + logits_params.presence_penalty
             )
-        if (bits := guide.allowed(vocabulary)) is not None:
+        if (bits := processor.allowed(vocabulary)) is not None:
             forbidden = np.unpackbits(~bits, count=vocabulary, bitorder="little")
             row.masked_fill_(upload(forbidden, device, np.bool_), -math.inf)
     return scores

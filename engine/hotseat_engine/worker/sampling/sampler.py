@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.memory.transfers import Download, upload
 from hotseat_engine.models.footprint import sampled_together
 
@@ -47,12 +47,12 @@ class Picks:
         return self._tokens.index_select(0, upload(rows, self._tokens.device))
 
 
-def sample(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> list[int | None]:
+def sample(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) -> list[int | None]:
     return draw(logits, samplings, positions).read()
 
 
 @torch.inference_mode()
-def draw(logits: Tensor, samplings: list[Sampling], positions: list[int]) -> Picks:
+def draw(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) -> Picks:
     """Only launches work, and reads nothing back from a GPU."""
     best, tokens = logits.max(dim=1)
     rows = [row for row, s in enumerate(samplings) if s.temperature >= _COLDEST and s.top_k != 1]
@@ -74,7 +74,7 @@ def rows_together(vocabulary: int, like: Tensor) -> int:
     return sampled_together(vocabulary, "cpu" if like.is_cpu else "cuda")
 
 
-def _weights(logits: Tensor, best: Tensor, samplings: list[Sampling]) -> Tensor:
+def _weights(logits: Tensor, best: Tensor, samplings: list[SamplingParams]) -> Tensor:
     """Probabilities up to a factor, with zero for the tokens that min-p, top-k and then top-p cut."""
     vocab, device = logits.shape[1], logits.device
     top_ks = [min(s.top_k or vocab, vocab) for s in samplings]

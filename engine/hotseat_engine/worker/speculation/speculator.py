@@ -10,23 +10,23 @@ from torch import Tensor
 
 from hotseat_engine.config.speculation import Speculation
 from hotseat_engine.ipc.messages import Token, Verdict
-from hotseat_engine.scheduler.batch import Stretch
+from hotseat_engine.scheduler.batch import DraftInput
 from hotseat_engine.scheduler.ngram import Lookup
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.scheduler.sequence import Batch, Sequence
 from hotseat_engine.worker.runner import Runner
-from hotseat_engine.worker.sampling.logits_processor import Guides
+from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import pick
 
 
 class Speculator:
     def __init__(
-        self, speculation: Speculation, runner: Runner, scheduler: Scheduler, guides: Guides
+        self, speculation: Speculation, runner: Runner, scheduler: Scheduler, processors: LogitsProcessors
     ) -> None:
         self._speculation = speculation
         self._runner = runner
         self._scheduler = scheduler
-        self._guides = guides
+        self._processors = processors
 
     def verify(self, batch: Batch, logits: Tensor) -> tuple[list[Token], list[Verdict]]:
         """For a batch whose first picks are recorded: the tokens after those, a round for each draft."""
@@ -37,9 +37,9 @@ class Speculator:
         while going := {row + 1: each for row, each in going.items() if each[0].confirms(each[1])}:
             # Each is now what a step of one token would be, but for having been computed already.
             round_ = [(sequence, sequence.piece(1)) for sequence, _ in going.values()]
-            guides = [self._guides.ready.get(sequence.order.request) for sequence, _ in round_]
-            picked = pick(logits[list(going)], [piece for _, piece in round_], guides)
-            tokens += map(self._guides.accept, self._scheduler.record(round_, picked))
+            processors = [self._processors.ready.get(sequence.order.request) for sequence, _ in round_]
+            picked = pick(logits[list(going)], [piece for _, piece in round_], processors)
+            tokens += map(self._processors.accept, self._scheduler.record(round_, picked))
         verdicts = [
             Verdict(piece.drafts, sequence.computed - piece.start - len(piece.tokens) + piece.drafts)
             for sequence, piece in sampled
@@ -55,8 +55,8 @@ class Speculator:
                     sequence.drafts = self._lookup(sequence).drafts(sequence.tokens, wanted)
             return
         # Those that have finished count too, since their blocks stay in the prefix cache.
-        stretches = {
-            sequence: Stretch(
+        draft_inputs = {
+            sequence: DraftInput(
                 piece=index,
                 tokens=sequence.tokens[piece.start : sequence.computed + 1],
                 start=piece.start,
@@ -67,7 +67,9 @@ class Speculator:
             for index, (sequence, piece) in enumerate(batch)
             if len(sequence.tokens) > sequence.computed
         }
-        for sequence, drafts in zip(stretches, self._runner.draft(list(stretches.values())), strict=True):
+        for sequence, drafts in zip(
+            draft_inputs, self._runner.draft(list(draft_inputs.values())), strict=True
+        ):
             sequence.drafts = drafts
 
     def _lookup(self, sequence: Sequence) -> Lookup:

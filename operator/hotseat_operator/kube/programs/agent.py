@@ -14,7 +14,7 @@ from hotseat_operator.health.measured import MeasuredWatch
 from hotseat_operator.kube.gpu_status import write_share
 from hotseat_operator.kube.heartbeats import heartbeat
 from hotseat_operator.kube.programs.processes import without_processes
-from hotseat_operator.kube.runtime.cache import Mirror
+from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, ApiError, Client, Object
 from hotseat_operator.kube.runtime.exporter import exporting
 from hotseat_operator.kube.runtime.watch import watching
@@ -37,7 +37,7 @@ class Agent:
     def __init__(
         self, client: Client, node: str, namespace: str, cpu_sizes: list[int], settings: HealthSettings
     ) -> None:
-        self.mirror = Mirror(GPUS, self._gpu_changed, labels=f"{NODE_LABEL}={label_value(node)}")
+        self.mirror = ObjectCache(GPUS, self._gpu_changed, labels=f"{NODE_LABEL}={label_value(node)}")
         self._client = client
         self._node = node
         self._namespace = namespace

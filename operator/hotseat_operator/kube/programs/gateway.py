@@ -10,8 +10,8 @@ from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.keys import FolderKeys
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
-from hotseat_operator.gateway.shutdown import Leaving
-from hotseat_operator.kube.runtime.cache import Mirror, key_of
+from hotseat_operator.gateway.shutdown import GracefulShutdown
+from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import GPUS, MODELS, NAMESPACES, Client, Object
 from hotseat_operator.kube.runtime.exporter import exporting
 from hotseat_operator.kube.runtime.watch import watching
@@ -22,9 +22,9 @@ class Follower:
     def __init__(self, watched: Iterable[str] = ()) -> None:
         self.directory = Directory()
         self.mirrors = [
-            Mirror(NAMESPACES, lambda body, gone: self.directory.namespaces.add(key_of(body))),
-            Mirror(MODELS, self._model_changed, namespaces=watched),
-            Mirror(GPUS, self._gpu_changed),
+            ObjectCache(NAMESPACES, lambda body, gone: self.directory.namespaces.add(key_of(body))),
+            ObjectCache(MODELS, self._model_changed, namespaces=watched),
+            ObjectCache(GPUS, self._gpu_changed),
         ]
         self._gpus: dict[str, GpuOverview] = {}
 
@@ -46,7 +46,7 @@ class Follower:
 
 async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, watched: list[str]) -> None:
     follower, recorder, keys = Follower(watched), Recorder(), FolderKeys(key_folder) if key_folder else None
-    leaving = Leaving()
+    leaving = GracefulShutdown()
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
 
         async def serve() -> None:

@@ -21,7 +21,7 @@ def _version(body: Object) -> int:
     return int(body["metadata"]["resourceVersion"])
 
 
-class Mirror:
+class ObjectCache:
     """The three sources race, so it takes news in any order and keeps the latest.
 
     `listener` hears of each object that changed, and whether it is gone.
@@ -47,17 +47,17 @@ class Mirror:
         # By UID: its last version, and when it went. One that only lost a label can come back.
         self._deleted: dict[str, tuple[int, float]] = {}
         # For each watch: a change that it has yet to tell of, and since when that has been known.
-        self._untold: dict[str, tuple[str, float]] = {}
+        self._awaiting_event: dict[str, tuple[str, float]] = {}
 
     @property
-    def deaf_for(self) -> float:
+    def stale_for(self) -> float:
         """For how many seconds a watch has said nothing, although it is known to have news."""
-        since = [when for key, when in self._untold.values() if key in self.objects]
+        since = [when for key, when in self._awaiting_event.values() if key in self.objects]
         return time.monotonic() - min(since) if since else 0.0
 
     def watched(self, body: Object, *, gone: bool) -> None:
         (self.remove if gone else self.put)(body)
-        self._untold.pop(self._watch_of(body), None)
+        self._awaiting_event.pop(self._watch_of(body), None)
 
     def group(self, name: str) -> list[Object]:
         """Oldest first."""
@@ -77,9 +77,9 @@ class Mirror:
         if known and known["metadata"]["uid"] != uid:
             self.remove(known, _version(body))
         self._forget(key)
-        earlier, _ = self._untold.get(watch := self._watch_of(body), ("", 0.0))
+        earlier, _ = self._awaiting_event.get(watch := self._watch_of(body), ("", 0.0))
         if earlier != key and earlier not in self.objects:
-            self._untold[watch] = (key, time.monotonic())
+            self._awaiting_event[watch] = (key, time.monotonic())
         # kopf adds these to what it lists, and a plain listing lacks them.
         body = {"apiVersion": self.kind.api_version, "kind": self.kind.name} | body
         body["metadata"] = {

@@ -4,16 +4,16 @@ from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 
-from hotseat_operator.kube.runtime.cache import Mirror
+from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.side_port import answering
 
 _PORT = 8081
 _DEAD_SECONDS = 20.0
 
 
-def answering_probes(mirrors: list[Mirror]) -> AbstractAsyncContextManager[None]:
+def answering_probes(mirrors: list[ObjectCache]) -> AbstractAsyncContextManager[None]:
     async def healthz(request: web.Request) -> web.Response:
-        if dead := [mirror.kind.plural for mirror in mirrors if mirror.deaf_for > _DEAD_SECONDS]:
+        if dead := [mirror.kind.plural for mirror in mirrors if mirror.stale_for > _DEAD_SECONDS]:
             return web.Response(status=503, text=f"the watch of {', '.join(dead)} is dead")
         return web.Response(text="ok")
 

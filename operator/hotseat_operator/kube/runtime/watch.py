@@ -11,7 +11,7 @@ from typing import Any
 
 import kopf
 
-from hotseat_operator.kube.runtime.cache import Mirror
+from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.client import ApiError, Client
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return {}
 
 
-async def watching(client: Client, mirrors: list[Mirror], work: _Work, last: _Work | None = None) -> None:
+async def watching(
+    client: Client, mirrors: list[ObjectCache], work: _Work, last: _Work | None = None
+) -> None:
     """Runs `work` once the mirrors are whole, until a signal and then `last`. A failure ends the process."""
     # kopf looks up the user's name otherwise, and fails under a UID that has none.
     os.environ.setdefault("POD_ID", os.uname().nodename)
@@ -62,7 +64,7 @@ async def _until_signal(last: _Work | None) -> None:
         await last()
 
 
-async def _spawn(mirrors: list[Mirror], namespaces: tuple[str, ...]) -> Collection[asyncio.Task[Any]]:
+async def _spawn(mirrors: list[ObjectCache], namespaces: tuple[str, ...]) -> Collection[asyncio.Task[Any]]:
     """Only event handlers are used, so kopf adds no finalizer or annotation to anything."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.scanning.disabled = True
@@ -86,7 +88,7 @@ async def _spawn(mirrors: list[Mirror], namespaces: tuple[str, ...]) -> Collecti
     )
 
 
-def _follow(mirror: Mirror, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
+def _follow(mirror: ObjectCache, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
     resource = (mirror.kind.api_version, mirror.kind.plural)
     if mirror.labels:
         settings.watching.label_selectors[resource] = mirror.labels
@@ -96,17 +98,17 @@ def _follow(mirror: Mirror, registry: kopf.OperatorRegistry, settings: kopf.Oper
         mirror.watched(dict(event["object"]), gone=event["type"] == "DELETED")
 
 
-async def _resync(client: Client, mirrors: list[Mirror]) -> None:
+async def _resync(client: Client, mirrors: list[ObjectCache]) -> None:
     # The first comes early, for what was deleted between the first listing and the start of the watches.
     due = time.monotonic() + 10.0
     while True:
         await asyncio.sleep(_DOUBTED_SECONDS)
-        if time.monotonic() >= due or any(mirror.deaf_for > _DOUBTED_SECONDS for mirror in mirrors):
+        if time.monotonic() >= due or any(mirror.stale_for > _DOUBTED_SECONDS for mirror in mirrors):
             await _refresh(client, mirrors)
             due = time.monotonic() + RESYNC_SECONDS
 
 
-async def _refresh(client: Client, mirrors: list[Mirror]) -> None:
+async def _refresh(client: Client, mirrors: list[ObjectCache]) -> None:
     for mirror in mirrors:
         while True:
             try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
-from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import Usage
 from hotseat_shared.sizes import format_size
@@ -32,7 +32,7 @@ class Placement:
         return self.gpu, *self.others
 
 
-def eligible(model: ModelDeployment, sites: list[Site]) -> list[Site] | Problem:
+def eligible(model: ModelDeployment, sites: list[GpuLoad]) -> list[GpuLoad] | Problem:
     """The GPUs that a model may use, whatever its size."""
     name, gpu = model.metadata.name, model.spec.gpu
     if not sites:
@@ -51,14 +51,14 @@ def eligible(model: ModelDeployment, sites: list[Site]) -> list[Site] | Problem:
     return Problem("TooFewGPUs", message)
 
 
-def _alike(sites: list[Site]) -> list[list[Site]]:
+def _alike(sites: list[GpuLoad]) -> list[list[GpuLoad]]:
     groups = defaultdict(list)
     for site in sites:
         groups[site.node, site.kind, site.labels.get(PRODUCT_LABEL)].append(site)
     return list(groups.values())
 
 
-def place(model: ModelDeployment, size: ModelSize, sites: list[Site]) -> Placement | Problem:
+def place(model: ModelDeployment, size: ModelSize, sites: list[GpuLoad]) -> Placement | Problem:
     """Prefers a GPU that holds its whole length, then one far from its other replicas, then the calmest."""
     found = options(model, size, sites)
     if isinstance(found, Problem):
@@ -68,7 +68,7 @@ def place(model: ModelDeployment, size: ModelSize, sites: list[Site]) -> Placeme
     usage = Usage(busy=sum(others) / (len(others) + count))
     offers = {site.name: option for site, option in found}
 
-    def cost(site: Site) -> tuple[int, tuple[int, int], float, str]:
+    def cost(site: GpuLoad) -> tuple[int, tuple[int, int], float, str]:
         option = offers[site.name]
         newcomer = Resident(
             model.key, option.floor, always_awake, "", option.footprint.overhead, usage, count > 1
@@ -84,8 +84,8 @@ def place(model: ModelDeployment, size: ModelSize, sites: list[Site]) -> Placeme
 
 
 def options(
-    model: ModelDeployment, size: ModelSize, sites: list[Site]
-) -> list[tuple[Site, Placement]] | Problem:
+    model: ModelDeployment, size: ModelSize, sites: list[GpuLoad]
+) -> list[tuple[GpuLoad, Placement]] | Problem:
     """Each GPU that could take a replica, or one of its ranks, or why none can."""
     candidates = eligible(model, sites)
     if isinstance(candidates, Problem):
@@ -98,7 +98,7 @@ def options(
         return _no_turn(model)
     tried = [[(site, _placement(model, terms, size, site)) for site in group] for group in groups]
 
-    def spare(pair: tuple[Site, Placement]) -> int:
+    def spare(pair: tuple[GpuLoad, Placement]) -> int:
         return _room(terms, pair[0]) - pair[1].floor
 
     roomy = ([pair for pair in group if spare(pair) >= 0] for group in tried)
@@ -107,7 +107,7 @@ def options(
         nearest = (sorted(group, key=spare)[-count] for group in tried)
         return _does_not_fit(model, terms, *max(nearest, key=spare))
 
-    def host_spare(pair: tuple[Site, Placement]) -> float:
+    def host_spare(pair: tuple[GpuLoad, Placement]) -> float:
         site, option = pair
         free = math.inf if site.free_host_memory is None else site.free_host_memory
         return free - host_memory(model.spec, option, site.kind)
@@ -121,7 +121,7 @@ def options(
     return [pair for pair in fitting if pair[0].name in housed]
 
 
-def siblings(model: str, site: Site, sites: list[Site]) -> tuple[int, int]:
+def siblings(model: str, site: GpuLoad, sites: list[GpuLoad]) -> tuple[int, int]:
     """How many of a model's replicas are on this GPU, and on its node."""
     near = [each for other in sites if other.node == site.node for each in other.residents]
     return sum(each.model == model for each in site.residents), sum(each.model == model for each in near)
@@ -135,7 +135,7 @@ def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
     return spec.gpu.count * (2048 * _MiB + image + placement.footprint.host_kv)
 
 
-def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, site: Site) -> Placement:
+def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, site: GpuLoad) -> Placement:
     footprint = whole = size.on(site.kind)
     room = _room(terms, site)
     if model.spec.max_model_len is None and whole.minimum > room:
@@ -148,7 +148,7 @@ def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, site: Site
     return Placement(site.name, footprint, max(footprint.minimum, terms.min_memory or 0))
 
 
-def _room(terms: Terms, site: Site) -> int:
+def _room(terms: Terms, site: GpuLoad) -> int:
     """The most that it could hold there, such that every resident can still have a turn."""
     room = site.capacity - sum(resident.floor for resident in site.residents if resident.always_awake)
     if terms.always_awake:
@@ -156,7 +156,7 @@ def _room(terms: Terms, site: Site) -> int:
     return min(room, terms.max_memory or room)
 
 
-def _shuts_out(terms: Terms, wide: bool, site: Site) -> bool:
+def _shuts_out(terms: Terms, wide: bool, site: GpuLoad) -> bool:
     """Whether, of two that cannot compute side by side, one would never give way."""
     return any((wide or each.wide) and (terms.always_awake or each.always_awake) for each in site.residents)
 
@@ -169,7 +169,7 @@ def _no_turn(model: ModelDeployment) -> Problem:
     return Problem("DoesNotFit", message)
 
 
-def _does_not_fit(model: ModelDeployment, terms: Terms, site: Site, option: Placement) -> Problem:
+def _does_not_fit(model: ModelDeployment, terms: Terms, site: GpuLoad, option: Placement) -> Problem:
     room, count = _room(terms, site), model.spec.gpu.count
     if room == terms.max_memory:
         limit, advice = f"gpu.maxMemory is {format_size(room)}", "raise gpu.maxMemory"
@@ -188,7 +188,7 @@ def _does_not_fit(model: ModelDeployment, terms: Terms, site: Site, option: Plac
     return Problem("DoesNotFit", f"{needs}; {limit}. {advice[0].upper()}{advice[1:]}.")
 
 
-def _no_host_memory(model: ModelDeployment, site: Site, option: Placement) -> Problem:
+def _no_host_memory(model: ModelDeployment, site: GpuLoad, option: Placement) -> Problem:
     spec = model.spec
     needs, has = host_memory(spec, option, site.kind), max(site.free_host_memory or 0, 0)
     ways = [

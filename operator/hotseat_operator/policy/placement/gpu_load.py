@@ -27,7 +27,7 @@ class Resident:
 
 
 @dataclass(frozen=True)
-class Site:
+class GpuLoad:
     """A GPU that takes new replicas."""
 
     name: str
@@ -40,7 +40,7 @@ class Site:
     free_host_memory: int | None = None
 
     @classmethod
-    def of(cls, gpu: SharedGPU, residents: list[Resident], free_host_memory: int | None) -> "Site":
+    def of(cls, gpu: SharedGPU, residents: list[Resident], free_host_memory: int | None) -> "GpuLoad":
         name, status = gpu.metadata.name, gpu.status
         facts = (status.device_kind, status.capacity_bytes, gpu.metadata.labels)
         return cls(name, *facts, tuple(residents), status.node, free_host_memory)

@@ -8,7 +8,7 @@ from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.conditions import find
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.policy.placement.choice import Placement, options, place, siblings
-from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 from hotseat_operator.policy.usage import MANY_MISSES
 
 # How often to ask for a move.
@@ -46,7 +46,7 @@ class Mover:
         self._barred: dict[str, float] = {}
 
     def review(
-        self, sites: list[Site], models: Mapping[str, tuple[ModelDeployment, ModelSize]], now: float
+        self, sites: list[GpuLoad], models: Mapping[str, tuple[ModelDeployment, ModelSize]], now: float
     ) -> Move | None:
         move, residents = self.move, {site.name: site.residents for site in sites}
         if move is None:
@@ -67,7 +67,7 @@ class Mover:
         return self.move is not None and self.move.replica == replica
 
     def place(
-        self, model: ModelDeployment, size: ModelSize, sites: list[Site], *, moving: bool
+        self, model: ModelDeployment, size: ModelSize, sites: list[GpuLoad], *, moving: bool
     ) -> Placement | Problem:
         """The successor of a replica that is `moving` goes where that was planned, or nowhere."""
         planned = self.move.to.gpu if moving and self.move else None
@@ -80,7 +80,7 @@ def is_settled(model: ModelDeployment) -> bool:
 
 
 def rebalance(
-    sites: list[Site], models: Mapping[str, tuple[ModelDeployment, ModelSize]], since_last_move: float
+    sites: list[GpuLoad], models: Mapping[str, tuple[ModelDeployment, ModelSize]], since_last_move: float
 ) -> Move | None:
     """Only `models` move. `since_last_move` counts from a move's end, and is 0 while one is under way."""
     if since_last_move < CALM_SECONDS:
@@ -101,8 +101,8 @@ def _moves(
     mover: Resident,
     model: ModelDeployment,
     size: ModelSize,
-    source: Site,
-    sites: list[Site],
+    source: GpuLoad,
+    sites: list[GpuLoad],
 ) -> list[tuple[float, Move]]:
     """Each move of this replica that is worth making, with the worse crowding of the two GPUs after it."""
     limit, relieved = source.crowding() - _WORTH, source.crowding(-source.burden(mover))
@@ -126,7 +126,7 @@ def _moves(
     ]
 
 
-def _has_room(site: Site, mover: Resident) -> bool:
+def _has_room(site: GpuLoad, mover: Resident) -> bool:
     """Whether it could load there now. A load cannot be paused, so in a peak it adds to the misses."""
     held = sum(
         each.overhead
@@ -136,9 +136,9 @@ def _has_room(site: Site, mover: Resident) -> bool:
     return held + mover.floor <= site.capacity
 
 
-def _misses(site: Site) -> int:
+def _misses(site: GpuLoad) -> int:
     return sum(each.usage.misses for each in site.residents)
 
 
-def _keeps_missing(site: Site) -> bool:
+def _keeps_missing(site: GpuLoad) -> bool:
     return _misses(site) >= MANY_MISSES or any(each.usage.keeps_missing for each in site.residents)

@@ -8,21 +8,21 @@ from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 
-from hotseat_operator.policy.turns.turn_input import Contender, used
+from hotseat_operator.policy.turns.turn_input import TurnInput, used
 
 # A replica, and a level down to which it may be asked to give.
-_Offer = tuple[Contender, int]
+_Offer = tuple[TurnInput, int]
 _COLDNESS = attrgetter("terms.priority", "warmth", "since")
 
 
-class Table:
+class MemoryPlan:
     def __init__(
         self,
         capacity: int,
         grants: dict[str, int],
-        holders: list[Contender],
-        line: list[Contender],
-        idle: list[Contender],
+        holders: list[TurnInput],
+        line: list[TurnInput],
+        idle: list[TurnInput],
     ) -> None:
         """`holders` have a turn and keep it, and those in `line` wait for one."""
         self.grants = grants
@@ -54,26 +54,26 @@ class Table:
         """What a turn can have with no pause and no stop."""
         return self.free + self._loose
 
-    def asleep(self, contender: Contender) -> int:
+    def asleep(self, contender: TurnInput) -> int:
         """What it holds when it has given way, short of being stopped."""
         return min(contender.footprint.overhead, self.grants[contender.name])
 
-    def sleepers(self, *, besides: Contender) -> Iterable[Contender]:
+    def sleepers(self, *, besides: TurnInput) -> Iterable[TurnInput]:
         """Those that have a worker and no turn, the least missed first."""
         resting = (each for each in chain(self.idle, reversed(self._line)) if each is not besides)
         return (each for each in resting if self.grants[each.name] and each.name not in self.holders)
 
-    def pause(self, holder: Contender) -> None:
+    def pause(self, holder: TurnInput) -> None:
         del self.holders[holder.name]
         self._loose += holder.floor - holder.footprint.overhead
         self._set(holder, holder.dozing)
         self._waiting_weights.appendleft((holder, holder.footprint.overhead))
 
-    def stop(self, sleeper: Contender) -> None:
+    def stop(self, sleeper: TurnInput) -> None:
         self._loose += self.asleep(sleeper)
         self._set(sleeper, 0)
 
-    def start(self, waiter: Contender) -> None:
+    def start(self, waiter: TurnInput) -> None:
         """Gives a turn to one that lacks nothing, taking only the missing bytes, and the cheapest."""
         self._loose -= waiter.floor - self.asleep(waiter)
         self.holders[waiter.name] = waiter
@@ -82,7 +82,7 @@ class Table:
             if offers and self.free < 0:
                 self._gather(0, offers)
 
-    def deal_kv(self, working: list[Contender]) -> None:
+    def deal_kv(self, working: list[TurnInput]) -> None:
         """Those whose requests need more KV get what nobody uses, and at least an even share."""
         grants = self.grants
         hungry = [each for each in working if grants[each.name] < each.wanted]
@@ -103,7 +103,7 @@ class Table:
                 more = self.free // (len(working) - done)
                 self._set(each, used(each.footprint, min(grants[each.name] + more, each.ceiling)))
 
-    def _grow(self, taker: Contender, goal: int, offers: deque[_Offer]) -> None:
+    def _grow(self, taker: TurnInput, goal: int, offers: deque[_Offer]) -> None:
         held = self.grants[taker.name]
         if held < goal:
             self._gather(goal - held, offers)
@@ -123,7 +123,7 @@ class Table:
             usable = left if left >= giver.floor else min(left, giver.dozing)
             self._set(giver, used(giver.footprint, usable))
 
-    def _set(self, contender: Contender, grant: int) -> None:
+    def _set(self, contender: TurnInput, grant: int) -> None:
         rise = grant - self.grants[contender.name]
         self.grants[contender.name] = grant
         self.free -= rise

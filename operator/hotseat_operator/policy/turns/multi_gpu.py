@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from hotseat_engine.contract import Demand
 from hotseat_operator.policy.turns.plan import BATCH_LINGER_SECONDS, LINGER_SECONDS, PAYBACK, Plan, plan
 from hotseat_operator.policy.turns.queue import due_alone
-from hotseat_operator.policy.turns.turn_input import Contender, used
+from hotseat_operator.policy.turns.turn_input import TurnInput, used
 
 
 @dataclass(frozen=True)
 class Snapshot:
     capacity: int
-    contenders: list[Contender]
+    contenders: list[TurnInput]
 
 
 def plan_together(
@@ -33,15 +33,15 @@ class _Round:
         self._snapshots, self._spans, self._now = snapshots, spans, now
         self._again_at = math.inf
         # The wide replica that has each GPU's turn, and the one-GPU replicas that have a turn otherwise.
-        self._owners: dict[str, Contender] = {}
-        self._holders: dict[str, list[Contender]] = defaultdict(list)
-        self._line: list[tuple[Contender, tuple[str, ...]]] = []
+        self._owners: dict[str, TurnInput] = {}
+        self._holders: dict[str, list[TurnInput]] = defaultdict(list)
+        self._line: list[tuple[TurnInput, tuple[str, ...]]] = []
         # GPUs that are kept for a wide waiter that is due, and those who may start no turn for that.
         self._closed: set[str] = set()
         self._barred: set[str] = set()
         # What a wide replica's ranks can fill: the least of its grants.
         self._filled: dict[str, int] = {}
-        parts: dict[str, list[Contender]] = defaultdict(list)
+        parts: dict[str, list[TurnInput]] = defaultdict(list)
         pinned = set()
         for gpu, snapshot in snapshots.items():
             for each in snapshot.contenders:
@@ -87,11 +87,11 @@ class _Round:
             plans[gpu] = Plan(planned.grants, min(planned.again_at, self._again_at))
         return plans
 
-    def _order(self, waiter: Contender) -> tuple[bool, float, str]:
+    def _order(self, waiter: TurnInput) -> tuple[bool, float, str]:
         starving = self._has_come(waiter.starving_at)
         return not starving, waiter.starving_at if starving else waiter.rank, waiter.name
 
-    def _try_wide(self, waiter: Contender, gpus: tuple[str, ...], *, first: bool) -> None:
+    def _try_wide(self, waiter: TurnInput, gpus: tuple[str, ...], *, first: bool) -> None:
         """It starts if it is first in line on all its GPUs, and all who have a turn there can give way."""
         owners = [self._owners[gpu] for gpu in gpus if gpu in self._owners]
         others = [*owners, *(each for gpu in gpus if gpu not in self._owners for each in self._holders[gpu])]
@@ -109,7 +109,7 @@ class _Round:
         if self._has_come(waiter.starving_at if loading else max([due_alone(waiter), *outranks_at])):
             self._closed.update(gpus)
 
-    def _gives_way_at(self, holder: Contender, waiter: Contender) -> float:
+    def _gives_way_at(self, holder: TurnInput, waiter: TurnInput) -> float:
         due = due_alone(waiter)
         if not holder.busy:
             batch = waiter.is_batch_beside(holder)
@@ -122,11 +122,11 @@ class _Round:
         soonest = min(due, paid) if holder.is_batch_beside(waiter) else max(due, paid)
         return max(soonest, waiter.outranks_at(holder))
 
-    def _pause(self, owner: Contender) -> None:
+    def _pause(self, owner: TurnInput) -> None:
         for gpu in self._spans[owner.name]:
             self._owners.pop(gpu, None)
 
-    def _as_dealt(self, each: Contender, owner: Contender | None) -> Contender:
+    def _as_dealt(self, each: TurnInput, owner: TurnInput | None) -> TurnInput:
         """One that may have no turn is shown to `plan` as idle, with no more than its weights."""
         may_share = owner is None and each.name not in self._spans and each.name not in self._barred
         if may_share or (owner and owner.name == each.name):

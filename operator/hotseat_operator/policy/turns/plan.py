@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from hotseat_operator.policy.turns.memory_plan import Table
-from hotseat_operator.policy.turns.queue import Place, line_up
-from hotseat_operator.policy.turns.turn_input import BATCH_RATIO, PRIORITY_SECONDS, Contender
+from hotseat_operator.policy.turns.memory_plan import MemoryPlan
+from hotseat_operator.policy.turns.queue import QueueEntry, order_waiters
+from hotseat_operator.policy.turns.turn_input import BATCH_RATIO, PRIORITY_SECONDS, TurnInput
 
 # A turn lasts at least this many times its wake. While several wait, long turns would make them all late.
 PAYBACK, HURRIED_PAYBACK = 2.0, 0.5
@@ -36,12 +36,12 @@ class Plan:
     again_at: float
 
 
-def plan(capacity: int, contenders: list[Contender], now: float) -> Plan:
+def plan(capacity: int, contenders: list[TurnInput], now: float) -> Plan:
     return _Round(capacity, contenders, now).plan()
 
 
 class _Round:
-    def __init__(self, capacity: int, contenders: list[Contender], now: float) -> None:
+    def __init__(self, capacity: int, contenders: list[TurnInput], now: float) -> None:
         self._capacity = capacity
         self._now = now
         self._again_at = math.inf
@@ -69,12 +69,12 @@ class _Round:
         bar = _dear_beside(pausable[0]) if pausable else 0
         seats = max(sum(each.demand.tokens <= bar for each in pausable), 1)
         room = capacity - self._pinned
-        self._line = line_up([each for each in waiters if each.floor <= room], holders, seats, now)
+        self._line = order_waiters([each for each in waiters if each.floor <= room], holders, seats, now)
         if lingering := {each.name: each for each in self._lingering(idle, grants)}:
             holders += lingering.values()
             idle = [each for each in idle if each.name not in lingering]
         line = [*(place.waiter for place in self._line), *(each for each in waiters if each.floor > room)]
-        self._table = Table(capacity, grants, holders, line, idle)
+        self._table = MemoryPlan(capacity, grants, holders, line, idle)
         self._burst = _burst(holders)
         self._long_idle = [each for each in self._table.idle if each.since <= now - COLD_SECONDS]
 
@@ -115,7 +115,7 @@ class _Round:
             if self._in_the_way(each, 0) and self._has_come(paid):
                 self._table.pause(self._pausable.pop(each.name))
 
-    def _in_the_way(self, other: Contender, need: int) -> bool:
+    def _in_the_way(self, other: TurnInput, need: int) -> bool:
         """Whether the burst would lack KV beside a far slighter model that takes this much more."""
         burst = self._burst
         if burst is None or burst.name not in self._table.holders:
@@ -134,7 +134,7 @@ class _Round:
         """By how much sleepers' overhead would keep this many bytes out, even if all were paused."""
         return need + self._pinned + self._overhead - self._capacity
 
-    def _lingering(self, idle: list[Contender], grants: dict[str, int]) -> Iterable[Contender]:
+    def _lingering(self, idle: list[TurnInput], grants: dict[str, int]) -> Iterable[TurnInput]:
         """Those that have only just finished, and keep their turn a moment from any that were waiting."""
         if not self._line:
             return
@@ -150,7 +150,7 @@ class _Round:
                 if not self._has_come(min(until, self._line[0].due)):
                     yield each
 
-    def _make_room(self, place: Place, need: int) -> bool:
+    def _make_room(self, place: QueueEntry, need: int) -> bool:
         """Stops and pauses as few as will let a waiter start, or none if that cannot be done now."""
         table, waiter = self._table, place.waiter
         short, excess = need - table.spare, self._excess(need)
@@ -178,7 +178,7 @@ class _Round:
         self._stop(stops)
         return True
 
-    def _yielding(self, place: Place, short: int, *, stopping: bool) -> Iterable[Contender]:
+    def _yielding(self, place: QueueEntry, short: int, *, stopping: bool) -> Iterable[TurnInput]:
         """The busy replicas that may be paused for a waiter now."""
         waiter, payback = place.waiter, PAYBACK if len(self._line) == 1 else HURRIED_PAYBACK
         rank, starving_at = waiter.rank, waiter.starving_at
@@ -219,7 +219,7 @@ class _Round:
                 table.deal_kv(working)
                 return
 
-    def _cold(self, taker: Contender, size: int) -> list[Contender]:
+    def _cold(self, taker: TurnInput, size: int) -> list[TurnInput]:
         """The coldest workers that may be stopped for this many bytes. They may hold fewer."""
         crowding = self._overhead - CROWDED_SHARE * self._capacity
         if crowding <= 0:
@@ -233,13 +233,13 @@ class _Round:
         )
         return _enough(cold, min(size, crowding))
 
-    def _stop(self, sleepers: list[Contender]) -> None:
+    def _stop(self, sleepers: list[TurnInput]) -> None:
         for each in sleepers:
             self._table.stop(each)
             self._overhead -= each.footprint.overhead
 
 
-def _burst(holders: list[Contender]) -> Contender | None:
+def _burst(holders: list[TurnInput]) -> TurnInput | None:
     """The busiest model, if it has a burst of requests."""
     top = max(holders, key=attrgetter("weight"), default=None)
     if top and top.demand.requests >= 2 * _SLIGHT:
@@ -247,19 +247,19 @@ def _burst(holders: list[Contender]) -> Contender | None:
     return None
 
 
-def _held_until(waiter: Contender) -> float:
+def _held_until(waiter: TurnInput) -> float:
     return min(waiter.deadline + BURST_DELAY * waiter.terms.max_wait, waiter.starving_at)
 
 
-def _dear_beside(cheap: Contender) -> int:
+def _dear_beside(cheap: TurnInput) -> int:
     return _DEAR * max(cheap.demand.tokens, _FEW_TOKENS)
 
 
-def _overhead(sleepers: list[Contender]) -> int:
+def _overhead(sleepers: list[TurnInput]) -> int:
     return sum(each.footprint.overhead for each in sleepers) if sleepers else 0
 
 
-def _enough(sleepers: Iterable[Contender], size: float) -> list[Contender]:
+def _enough(sleepers: Iterable[TurnInput], size: float) -> list[TurnInput]:
     """The first few, whose workers hold this much."""
     chosen = []
     for each in sleepers:

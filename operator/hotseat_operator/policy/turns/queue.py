@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from operator import attrgetter
 
-from hotseat_operator.policy.turns.turn_input import Contender
+from hotseat_operator.policy.turns.turn_input import TurnInput
 
 # A pause begins this early, for the step in progress and the two ledger writes.
 HANDOVER_SECONDS = 0.1
@@ -27,8 +27,8 @@ _NEAR_SECONDS = 60.0
 
 
 @dataclass(slots=True)
-class Place:
-    waiter: Contender
+class QueueEntry:
+    waiter: TurnInput
     # Lower goes first.
     order: tuple[bool, float]
     # When it should be serving, and how long before that its turn has to begin.
@@ -46,7 +46,9 @@ class Place:
 _ORDER = attrgetter("order")
 
 
-def line_up(waiters: list[Contender], holders: list[Contender], seats: int, now: float) -> list[Place]:
+def order_waiters(
+    waiters: list[TurnInput], holders: list[TurnInput], seats: int, now: float
+) -> list[QueueEntry]:
     """Who must have its weights first goes first. `seats` is how many turns waiters can expect to share."""
     if not waiters:
         return []
@@ -62,7 +64,7 @@ def line_up(waiters: list[Contender], holders: list[Contender], seats: int, now:
         prefill = min(slowdown * rest, max_wait) if each.has_worker and deadline < now + _NEAR_SECONDS else 0
         # Only for the sake of a model with more at stake, so that equals are served in turn.
         delay = min(heaviest / each.weight - 1, MOST_DELAY) * max_wait if each.terms.priority == lowest else 0
-        place = Place(
+        place = QueueEntry(
             waiter=each,
             order=(starving_at > now, each.rank - prefill),
             deadline=deadline,
@@ -85,21 +87,21 @@ def line_up(waiters: list[Contender], holders: list[Contender], seats: int, now:
     return line
 
 
-def due_alone(waiter: Contender) -> float:
+def due_alone(waiter: TurnInput) -> float:
     """When its turn has to begin if no other waits."""
     max_wait = waiter.terms.max_wait
     lead = sum(waiter.next_wake) + HANDOVER_SECONDS + PAIR_MARGIN * max_wait
     return min(waiter.deadline, waiter.starving_at) - min(lead, max_wait)
 
 
-def _put_off(place: Place) -> None:
+def _put_off(place: QueueEntry) -> None:
     """A late turn at the head of the line would make all others late too, and they in turn the next."""
     if place.delay > 0:
         place.order = place.order[0], place.order[1] + place.delay
         place.deadline, place.delay, place.put_off = place.deadline + place.delay, 0.0, True
 
 
-def _shed(line: list[Place], start: float) -> None:
+def _shed(line: list[QueueEntry], start: float) -> None:
     """Where not all can be on time, puts off those with the least at stake (as Moore and Hodgson do)."""
     ahead: list[tuple[float, int]] = []
     for index, place in enumerate(line):
@@ -114,7 +116,7 @@ def _shed(line: list[Place], start: float) -> None:
         start += place.spacing
 
 
-def _let_one_in(line: list[Place], now: float) -> None:
+def _let_one_in(line: list[QueueEntry], now: float) -> None:
     """Brings the first that was put off to the head again, if that makes nobody late."""
     first = next((index for index, place in enumerate(line) if place.put_off), None)
     if first is None:

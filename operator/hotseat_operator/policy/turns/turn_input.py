@@ -16,7 +16,7 @@ BATCH_RATIO = 20.0
 
 
 @dataclass(frozen=True, slots=True)
-class Contender:
+class TurnInput:
     name: str
     footprint: Footprint
     terms: Terms
@@ -80,12 +80,12 @@ class Contender:
         """From here on it outranks any priority, since it could never age past its timeout."""
         return self.since + self.terms.timeout / 2
 
-    def outranks_at(self, holder: "Contender") -> float:
+    def outranks_at(self, holder: "TurnInput") -> float:
         """Paused any sooner, the holder would be ahead of this waiter and take the turn straight back."""
         terms = holder.terms
         return min(self.rank - terms.max_wait + terms.priority * PRIORITY_SECONDS, self.starving_at)
 
-    def is_batch_beside(self, other: "Contender") -> bool:
+    def is_batch_beside(self, other: "TurnInput") -> bool:
         return self.terms.max_wait >= BATCH_RATIO * other.terms.max_wait
 
     @property

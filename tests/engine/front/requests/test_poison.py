@@ -1,19 +1,19 @@
 from hotseat_engine.contract import GPU_FAULT, Problem
-from hotseat_engine.front.requests.poison import Suspicion
+from hotseat_engine.front.requests.poison import CrashRecord
 from hotseat_engine.front.workers.process import KILLED
 from hotseat_engine.front.workers.watchdog import STOPPED
 
 
 def after_deaths_at(lengths, reason, others_make=0):
-    suspicion = Suspicion()
+    suspicion = CrashRecord()
     for count, length in enumerate(lengths):
         suspicion = suspicion.after(Problem(reason, ""), length, count * others_make)
     return suspicion
 
 
 def test_one_death_is_chance_and_two_run_the_request_apart():
-    assert after_deaths_at([10], "WorkerDied").apart_until == 0
-    assert after_deaths_at([10, 10], "WorkerDied").apart_until > 10
+    assert after_deaths_at([10], "WorkerDied").isolate_until == 0
+    assert after_deaths_at([10, 10], "WorkerDied").isolate_until > 10
 
 
 def test_a_request_that_crashes_every_decode_is_proven_though_each_prefill_gains_a_token():

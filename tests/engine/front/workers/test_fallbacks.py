@@ -12,7 +12,7 @@ from hotseat_engine.config.speculation import speculation_from
 from hotseat_engine.contract import Problem, State
 from hotseat_engine.front.workers.fallbacks import combined, fallback_after
 from hotseat_engine.front.workers.spawner import Spawner
-from hotseat_engine.ipc.heartbeat import Phase, Pulse
+from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
@@ -166,28 +166,28 @@ async def test_a_cpus_compiled_kernels_are_given_up_too(tmp_path, spawner, sabot
 
 
 @pytest.mark.parametrize(
-    ("reason", "pulse", "changes"),
+    ("reason", "heartbeat", "changes"),
     [
         *(
-            (each, Pulse(phase=Phase.KERNELS), {})
+            (each, Heartbeat(phase=Phase.KERNELS), {})
             for each in ("WorkerKilled", "WorkerStopped", "OutOfMemory")
         ),
-        ("GPUFault", Pulse(1, "stepping", phase=None), {}),
-        ("WorkerStuck", Pulse(phase=Phase.READING), {}),
-        ("ProgramFault", Pulse(phase=Phase.REHEARSING), {"reference_kernels": True}),
-        ("WorkerDied", Pulse(phase=Phase.FIRST_STEPS), {"device": "cpu"}),
-        ("WorkerStuck", Pulse(phase=Phase.CONNECTING), {"peer_to_peer": False}),
+        ("GPUFault", Heartbeat(1, "stepping", phase=None), {}),
+        ("WorkerStuck", Heartbeat(phase=Phase.READING), {}),
+        ("ProgramFault", Heartbeat(phase=Phase.REHEARSING), {"reference_kernels": True}),
+        ("WorkerDied", Heartbeat(phase=Phase.FIRST_STEPS), {"device": "cpu"}),
+        ("WorkerStuck", Heartbeat(phase=Phase.CONNECTING), {"peer_to_peer": False}),
     ],
 )
-def test_nothing_is_given_up_for_a_death_that_it_did_not_cause(reason, pulse, changes, setup):
-    assert fallback_after(Problem(reason, ""), pulse, [replace(setup, **changes)]) is None
+def test_nothing_is_given_up_for_a_death_that_it_did_not_cause(reason, heartbeat, changes, setup):
+    assert fallback_after(Problem(reason, ""), heartbeat, [replace(setup, **changes)]) is None
 
 
 def test_speculation_goes_before_the_kernels_and_the_condition_tells_of_both(setup):
-    fault, pulse = Problem("ProgramFault", "an illegal address"), Pulse(1, "stepping", phase=None)
+    fault, heartbeat = Problem("ProgramFault", "an illegal address"), Heartbeat(1, "stepping", phase=None)
     ngram = speculation_from({"method": "ngram", "num_speculative_tokens": 2})
-    first = fallback_after(fault, pulse, [replace(setup, speculation=ngram)])
-    second = fallback_after(fault, pulse, first.setups)
+    first = fallback_after(fault, heartbeat, [replace(setup, speculation=ngram)])
+    second = fallback_after(fault, heartbeat, first.setups)
     assert (first.setups, second.setups) == ([setup], [replace(setup, reference_kernels=True)])
     problem = combined([second.problem, first.problem])
     assert (problem.reason, "without speculation" in problem.message) == ("KernelsFailed", True)

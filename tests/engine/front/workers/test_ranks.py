@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from hotseat_engine.front.grants.booking_files import Share
-from hotseat_engine.ipc.messages import Sampling, Steering
+from hotseat_engine.ipc.messages import LogitsParams, SamplingParams
 from tests.asking import ask, at_once
 from tests.engine.references import save_tiny
 from tests.engine.worker.inprocess import worker_of
@@ -50,8 +50,10 @@ def undisturbed(running):
 def test_four_ranks_give_the_tokens_and_the_prompt_scores_of_one(folder, engine):
     prompt = list(range(40, 80))
     with worker_of(folder / "model") as one:
-        steering = Steering(len(prompt), logprobs=0, score_prompt=True)
-        (tokens,) = one.answers([one.order(prompt, 8, Sampling(1.0, seed=3), steering=steering)])
+        logits_params = LogitsParams(len(prompt), logprobs=0, score_prompt=True)
+        (tokens,) = one.answers(
+            [one.order(prompt, 8, SamplingParams(1.0, seed=3), logits_params=logits_params)]
+        )
     answer = engine.api.completions.create(
         model="m", prompt=prompt, max_tokens=8, seed=3, echo=True, logprobs=0, extra_body={"ignore_eos": True}
     )
@@ -119,7 +121,7 @@ def test_a_rank_that_hangs_and_one_that_is_stopped_while_idle_are_noticed(undist
 
 
 @pytest.mark.parametrize("level", [1, 2])
-def test_a_sleep_in_mid_stream_parks_every_ranks_kv(undisturbed, engine, saboteur, level):
+def test_a_sleep_in_mid_stream_preempts_every_ranks_kv(undisturbed, engine, saboteur, level):
     computed = engine.metric("hotseat_computed_tokens_total")
     saboteur.plan({"sleep": 0.1})
 

@@ -6,8 +6,8 @@ import pytest
 from hotseat_engine.config.options import LOAD_TIMEOUT, STEP_TIMEOUT
 from hotseat_engine.contract import Problem
 from hotseat_engine.front.workers.restarts import Restarts
-from hotseat_engine.front.workers.watchdog import Timeouts, last_pulse, time_allowed, until_stuck
-from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heart, Phase, Pulse
+from hotseat_engine.front.workers.watchdog import Timeouts, last_heartbeat, time_allowed, until_stuck
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heartbeat, HeartbeatWriter, Phase
 from hotseat_shared.memory_file import memory_file
 from tests.engine.tiny import tiny_setup
 from tests.engine.worker.inprocess import options_of
@@ -18,7 +18,7 @@ def test_the_deadline_fits_the_work_and_by_default_catches_a_decode_in_30_second
 
     def seconds(doing, prefill=0, last_step=0.7):
         return time_allowed(
-            Pulse(1, doing, [1], prefill), setup, Timeouts(STEP_TIMEOUT, LOAD_TIMEOUT), last_step
+            Heartbeat(1, doing, [1], prefill), setup, Timeouts(STEP_TIMEOUT, LOAD_TIMEOUT), last_step
         )
 
     assert seconds("stepping") + 2 * BEAT_SECONDS < 30
@@ -36,15 +36,17 @@ def test_the_load_timeout_rises_with_the_step_timeout_unless_it_is_given(flags, 
 
 
 async def test_a_hung_load_is_blamed_on_the_rank_and_the_phase_that_the_others_wait_for(request):
-    files = [memory_file("pulse") for _ in range(3)]
+    files = [memory_file("heartbeat") for _ in range(3)]
     for file, phase in zip(files, [Phase.KERNELS, Phase.READING, Phase.KERNELS], strict=True):
         request.addfinalizer(lambda file=file: os.close(file))
-        Heart(file).enter(phase)
+        HeartbeatWriter(file).enter(phase)
     fault, rank = await until_stuck(files, lambda: None, SimpleNamespace(), Timeouts(20, 0.1))
     assert (fault.reason, rank) == ("WorkerStuck", 1)
-    assert [last_pulse(files, each).phase for each in (None, 1, 2)] == [Phase.READING] * 2 + [Phase.KERNELS]
-    Heart(files[0]).beat("stepping", [7])
-    assert last_pulse(files, 1).requests == [7]
+    assert [last_heartbeat(files, each).phase for each in (None, 1, 2)] == [Phase.READING] * 2 + [
+        Phase.KERNELS
+    ]
+    HeartbeatWriter(files[0]).beat("stepping", [7])
+    assert last_heartbeat(files, 1).requests == [7]
 
 
 def test_loads_that_keep_hanging_hold_the_device_for_an_ever_smaller_share_of_the_time():
@@ -53,9 +55,9 @@ def test_loads_that_keep_hanging_hold_the_device_for_an_ever_smaller_share_of_th
 
 
 def test_the_beats_of_a_load_do_not_make_a_worker_that_dies_straight_after_it_look_sound(request):
-    heart, restarts = Heart(file := memory_file("pulse")), Restarts(in_a_row=4)
+    heartbeat, restarts = HeartbeatWriter(file := memory_file("heartbeat")), Restarts(in_a_row=4)
     request.addfinalizer(lambda: os.close(file))
     for _ in range(1000):
-        heart.tick()
-    heart.beat("idle")
-    assert restarts.count(Problem("WorkerDied", "", transient=True), last_pulse([file], 0)) == (2, True)
+        heartbeat.tick()
+    heartbeat.beat("idle")
+    assert restarts.count(Problem("WorkerDied", "", transient=True), last_heartbeat([file], 0)) == (2, True)

@@ -7,11 +7,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.devices.cpu import limit_threads
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import TOLERANCE, distance
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.tiny import GREEDY, prompts, tiny_setup
 
 
@@ -46,19 +46,19 @@ def test_threads_stay_within_the_cgroups_quota(cgroup, files, threads, tmp_path,
     set_threads.assert_called_once_with(threads)
 
 
-def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_twins(tmp_path, monkeypatch):
+def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_references(tmp_path, monkeypatch):
     setup = tiny_setup(tmp_path, dtype="bfloat16")
     compiled = Runner(setup)
-    assert compiled.model.kernels is not TWINS
+    assert compiled.model.kernels is not REFERENCE
     assert compiled.problem is None
 
     by_hand = Runner(replace(setup, reference_kernels=True))
-    assert (by_hand.model.kernels, by_hand.problem) == (TWINS, None)
+    assert (by_hand.model.kernels, by_hand.problem) == (REFERENCE, None)
 
     monkeypatch.setitem(sys.modules, "hotseat_kernels.cpu.kernels", None)
     plain = Runner(setup)
-    assert plain.model.kernels is TWINS
+    assert plain.model.kernels is REFERENCE
     assert plain.problem.reason == "KernelsFailed"
 
-    pieces = [Piece(*prompts(11), 0, [1], GREEDY)]
+    pieces = [ScheduledChunk(*prompts(11), 0, [1], GREEDY)]
     assert distance([compiled.logits(pieces)], [plain.logits(pieces)]) < TOLERANCE[torch.bfloat16]

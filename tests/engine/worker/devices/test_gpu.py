@@ -12,15 +12,15 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.heartbeat import Heart, Phase
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking
 from hotseat_engine.models.weights import image_parts
-from hotseat_engine.scheduler.batch import Move, Piece
+from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.tiny import (
     GREEDY,
     generate,
@@ -50,7 +50,7 @@ def on_the_cpu(setup, starts, count):
 def with_kernels(**replaced):
     from hotseat_kernels.triton import kernels
 
-    return mock.patch.object(kernels, "FUSED", dataclasses.replace(TWINS, **replaced))
+    return mock.patch.object(kernels, "TRITON", dataclasses.replace(REFERENCE, **replaced))
 
 
 @in_cuda_process
@@ -63,7 +63,7 @@ def test_a_model_generates_through_the_kernels_and_graphs_what_it_does_on_the_cp
     with cuda_runtime() as runtime:
         runner = Runner(setup)
         assert (runner.problem, runtime.device, runner.model.graphs.steps[1].sizes) == (None, 1, [1, 2, 4])
-        assert runner.model.kernels is not TWINS
+        assert runner.model.kernels is not REFERENCE
         runtime.replays = 0
         assert generate(runner, starts, 5) == expected
         # Three sequences padded to four, then two, then one.
@@ -78,7 +78,7 @@ def speculate(runner):
         pieces = []
         for i, start in enumerate(starts):
             block, *state = range(1 + i * count, 1 + (i + 1) * count)
-            pieces.append(Piece([i, start, 7], start, [block], GREEDY, drafts=2, state=state))
+            pieces.append(ScheduledChunk([i, start, 7], start, [block], GREEDY, drafts=2, state=state))
         results.append(model.logits(pieces))
         results.append(model.draft(pieces, torch.cat([model.states(i) for i in range(3)]))[0])
     return results
@@ -170,7 +170,7 @@ def test_the_image_goes_to_disk_and_back_to_pinned_memory_as_each_sleep_asks(tmp
             runner.resize(runner.footprint.overhead)
             if fails:
                 driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY)
-            assert (bool(runner.shelve(level)), driver.pinned) == (fails, pinned)
+            assert (bool(runner.set_sleep_level(level)), driver.pinned) == (fails, pinned)
             assert generate(runner, prompts(3), 2) == before
         assert spare.seek(0, os.SEEK_END) == weights
         runner.close()
@@ -255,7 +255,7 @@ def test_a_kernel_that_is_wrong_or_does_not_compile_leaves_the_plain_path(fault,
     def gate(gate_up, activation):
         if fault == "no C compiler":
             raise RuntimeError(f"a listing\n{fault}")
-        return TWINS.gate(gate_up, activation) * 1.01
+        return REFERENCE.gate(gate_up, activation) * 1.01
 
     setup = gpu_setup(tmp_path)
     expected = on_the_cpu(setup, prompts(7, 2), 3)
@@ -270,7 +270,7 @@ def test_a_kernel_that_is_wrong_or_does_not_compile_leaves_the_plain_path(fault,
 @in_cuda_process
 def test_a_graph_that_is_wrong_or_cannot_be_captured_leaves_the_eager_path(fault, tmp_path):
     def host_bound(gate_up, activation):
-        return TWINS.gate(gate_up, activation) * torch.tensor(1.0)
+        return REFERENCE.gate(gate_up, activation) * torch.tensor(1.0)
 
     setup = gpu_setup(tmp_path)
     expected = on_the_cpu(setup, prompts(2), 3)
@@ -293,7 +293,7 @@ def test_attention_that_is_wrong_only_deep_in_its_loops_fails_the_check(name, tm
             "long decode": longest // 16 * (paging.decodes == 1),
             "crowded decode": longest // 4 * (paging.decodes >= 32),
         }
-        attend = TWINS.attention(paging)
+        attend = REFERENCE.attention(paging)
         return lambda *arguments: attend(*arguments) * (1 + (keys[name] > tile * stages))
 
     setup = tiny_setup(tmp_path, "cuda:0", limits=LIMITS | {"max_model_len": 8192}, enforce_eager=True)
@@ -309,13 +309,15 @@ def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_span
         cuda_runtime() as runtime,
         mock.patch("hotseat_engine.memory.host._PIECE", 3 * 4096),
         mock.patch("hotseat_engine.worker.execution.model._RUN_CHUNKS", 1),
-        mock.patch("hotseat_engine.ipc.heartbeat.write_pulse", lambda _, pulse: beats.update([pulse.phase])),
+        mock.patch(
+            "hotseat_engine.ipc.heartbeat.write_pulse", lambda _, heartbeat: beats.update([heartbeat.phase])
+        ),
     ):
-        runner = Runner(setup, heart=Heart(-1))
+        runner = Runner(setup, heartbeat=HeartbeatWriter(-1))
         footprint, loaded = setup.footprint, beats.copy()
         assert runtime.driver.pinned == footprint.weights + footprint.host_kv
         assert [next_after_a_sleep(runner, *prompts(20))] == expected
-        runner.move([Move("offload", 1, slot) for slot in range(400)])
+        runner.move([BlockCopy("offload", 1, slot) for slot in range(400)])
     parts = len(list(image_parts(setup.spec, setup.weight_files)))
     assert loaded[Phase.READING] > parts + (footprint.weights + footprint.host_kv) // (3 * 4096)
     assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk

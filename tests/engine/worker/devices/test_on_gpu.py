@@ -6,9 +6,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.selftest import selftest
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
@@ -22,7 +22,7 @@ from tests.engine.tiny import (
     tiny_setup,
     with_host_kv,
 )
-from tests.kernels.cases import SHAPES, STEPS, assert_attention_matches, assert_match_twins
+from tests.kernels.cases import SHAPES, STEPS, assert_attention_matches, assert_match_references
 
 pytestmark = pytest.mark.gpu
 every_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -37,17 +37,19 @@ def setup(tmp_path):
 
 @every_type
 @pytest.mark.parametrize("shape", SHAPES)
-def test_kernels_match_their_twins(shape, dtype):
-    assert_match_twins(shape, dtype, "cuda")
+def test_kernels_match_their_references(shape, dtype):
+    assert_match_references(shape, dtype, "cuda")
 
 
 @every_type
 @pytest.mark.parametrize("step", STEPS)
-def test_attention_matches_its_twin(step, dtype):
+def test_attention_matches_its_reference(step, dtype):
     assert_attention_matches(STEPS[step], dtype, "cuda")
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1.0, 0.9, 50, seed=7), Sampling(1.0, 0.9, seed=7)])
+@pytest.mark.parametrize(
+    "sampling", [GREEDY, SamplingParams(1.0, 0.9, 50, seed=7), SamplingParams(1.0, 0.9, seed=7)]
+)
 def test_a_gpu_named_by_uuid_gives_the_cpus_tokens_in_float32(sampling, setup):
     starts = prompts(40, 1, 13, 7, 22)
     expected = generate(Runner(replace(setup, device="cpu")), starts, 12, sampling=sampling)
@@ -72,7 +74,8 @@ def test_graphs_match_eager_on_both_sides_of_every_size(setup):
         model.decoder.cache[: model.blocks].normal_()
         for count in range(1, LIMITS["max_num_seqs"] + 1):
             pieces = [
-                Piece([count + i], 3 * i, list(range(1 + 8 * i, 9 + 8 * i)), GREEDY) for i in range(count)
+                ScheduledChunk([count + i], 3 * i, list(range(1 + 8 * i, 9 + 8 * i)), GREEDY)
+                for i in range(count)
             ]
             assert distance([model.logits(pieces)], [model.logits(pieces, eager=True)]) < 1e-4
 
@@ -104,11 +107,11 @@ def test_a_grant_larger_than_the_gpu_is_rolled_back(setup):
     )
     footprint = replace(setup.footprint, chunk=2**28, max_num_seqs=sequences)
     with closing(Runner(replace(setup, footprint=footprint, largest_grant=2 * total))) as runner:
-        size, before = runner.model.arena.size, runner.run([Piece([1, 2], 0, [1], GREEDY)])
+        size, before = runner.model.arena.size, runner.run([ScheduledChunk([1, 2], 0, [1], GREEDY)])
         with pytest.raises(OutOfMemory):
             runner.resize(2 * total)
         assert runner.model.arena.size == size
-        assert runner.run([Piece([1, 2], 0, [1], GREEDY)]) == before
+        assert runner.run([ScheduledChunk([1, 2], 0, [1], GREEDY)]) == before
 
 
 def test_the_selftest_passes():

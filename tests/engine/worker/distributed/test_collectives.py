@@ -13,7 +13,7 @@ from hotseat_engine.models.sharding import sharded
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.runner import Runner
-from hotseat_kernels.reference.kernels import TWINS
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.asking import at_once
 from tests.engine.tiny import TINY, generate, prompts
 from tests.processes import engine_alone
@@ -33,7 +33,7 @@ def be_rank(rank, folder, files, expected):
     peers = Peers.meet(rank, 2, os.open(folder / "rendezvous", os.O_RDWR | os.O_CREAT))
     with (
         cuda_runtime() as runtime,
-        mock.patch.object(kernels, "FUSED", TWINS),
+        mock.patch.object(kernels, "TRITON", REFERENCE),
         mock.patch.object(dist, "new_group", return_value=dist.group.WORLD) as new_group,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
     ):
@@ -58,7 +58,7 @@ def be_rank(rank, folder, files, expected):
         assert generate(runner, prompts(5, 2), 3) == expected
 
         runner.close()
-        with mock.patch.object(kernels, "FUSED", None if rank else TWINS):
+        with mock.patch.object(kernels, "TRITON", None if rank else REFERENCE):
             runner = Runner(setup, peers)
         assert (runner.problem.reason, runner.model.graphs) == ("KernelsFailed", None)
         assert "another rank's check failed" in runner.problem.message

@@ -7,10 +7,10 @@ import pytest
 import torch
 import triton
 
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.graphs import PaddedStep, graph_sizes
 from hotseat_engine.worker.execution.kernel_checks import trials_of
-from hotseat_kernels.triton.kernels import FUSED
+from hotseat_kernels.triton.kernels import TRITON
 from tests.engine.tiny import GREEDY
 from tests.engine.worker.shapes import SPECS, each_kind_of_layer, meta_model
 from tests.standins.launches import compiled_for, specializations
@@ -24,7 +24,7 @@ TARGETS = [(name, each) for name in SPECS for each in SHARED_MEMORY if ONLY.get(
 
 def warm_up(model):
     for _, trial in trials_of(model.decoder, torch.device("cpu"), 8192):
-        trial(FUSED)
+        trial(TRITON)
 
 
 def resources(kernel, folder):
@@ -52,11 +52,11 @@ def test_kernels_compile_within_shared_memory_and_without_spills(name, capabilit
 @pytest.mark.parametrize("name", [*SPECS, "Qwen3-VL-235B-A22B", "gemma-4-26B-A4B", "gemma-4-E2B"])
 def test_a_warmed_model_compiles_nothing_while_it_serves(name):
     model = meta_model(SPECS.get(name) or each_kind_of_layer(name))
-    model.kernels = FUSED
+    model.kernels = TRITON
     with specializations() as kernels:
         warm_up(model)
         warmed = set(kernels)
-        step = PaddedStep(model.decoder, FUSED, 512, 8208)
+        step = PaddedStep(model.decoder, TRITON, 512, 8208)
         state = [1] * model.decoder.plan.state_blocks
         for size in graph_sizes(512):
             step.compute(step.load([], size, blocks=1))
@@ -65,7 +65,10 @@ def test_a_warmed_model_compiles_nothing_while_it_serves(name):
             for prefills in ([], [2], [16, 33], [2048]):
                 if counts := [1] * decodes + prefills:
                     model.logits(
-                        [Piece([1] * count, 8192, [1] * 640, GREEDY, state=state) for count in counts]
+                        [
+                            ScheduledChunk([1] * count, 8192, [1] * 640, GREEDY, state=state)
+                            for count in counts
+                        ]
                     )
     assert warmed and kernels == warmed
 

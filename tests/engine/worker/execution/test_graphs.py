@@ -10,13 +10,13 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine.models.sharding import sharded
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, graph_sizes, warm_stream
 from hotseat_engine.worker.execution.warmup import graph_error
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
-from hotseat_kernels.reference.kernels import TWINS
-from hotseat_kernels.triton.kernels import FUSED
+from hotseat_kernels.reference.kernels import REFERENCE
+from hotseat_kernels.triton.kernels import TRITON
 from tests.engine.published import CONFIGS, published
 from tests.engine.tiny import GREEDY, tiny_setup
 from tests.engine.worker.shapes import SPECS, meta_model
@@ -33,12 +33,12 @@ def test_padding_changes_no_result_and_no_block_on_either_side_of_every_size(tmp
     runner = Runner(tiny_setup(tmp_path, limits={"max_num_seqs": 256}))
     runner.resize(runner.footprint.maximum)
     model, sizes = runner.model, graph_sizes(256)
-    decoder, step = model.decoder, PaddedStep(model.decoder, TWINS, 256, 64)
+    decoder, step = model.decoder, PaddedStep(model.decoder, REFERENCE, 256, 64)
     cache = decoder.cache[1 : model.blocks].normal_()
     decoder.cache[0] = math.nan
     for count in sorted({size + side for size in sizes for side in (-1, 0, 1)} - {0, 257}, reverse=True):
         pieces = [
-            Piece(
+            ScheduledChunk(
                 [(count + i) % 211], 63 if count == 256 else i % 64, [1 + 4 * i + n for n in range(4)], GREEDY
             )
             for i in range(count)
@@ -53,13 +53,13 @@ def test_padding_changes_no_result_and_no_block_on_either_side_of_every_size(tmp
 @pytest.mark.parametrize("size", [1, 4, 24])
 def test_the_check_of_a_graph_does_not_depend_on_who_wins_a_race_for_a_cache_row(size, tmp_path):
     def racing(qkv, rotation, norms, keys, values, rows):
-        queries = TWINS.rope_write(qkv, rotation, norms, keys, values, rows)
+        queries = REFERENCE.rope_write(qkv, rotation, norms, keys, values, rows)
         contested = rows[(rows.unsqueeze(1) == rows).sum(1) > 1]
         values[contested] = torch.randn_like(values[contested])
         return queries
 
     model = Runner(tiny_setup(tmp_path)).model
-    model.kernels = dataclasses.replace(TWINS, rope_write=racing)
+    model.kernels = dataclasses.replace(REFERENCE, rope_write=racing)
     assert graph_error(model, size, 64) < 1e-4
 
 
@@ -97,9 +97,11 @@ def test_the_step_can_be_captured_and_fixes_nothing_that_varies(name):
     # By then each has had every kind of layer.
     spec = replace(spec, layers=spec.layers[: 20 if spec.layer_embedding_size else 6])
     decoder, drafts = meta_model(spec).decoder, spec.draft_tokens
-    step, state = PaddedStep(decoder, FUSED, 8, 4096, 1 + drafts), [7] * decoder.plan.state_blocks
+    step, state = PaddedStep(decoder, TRITON, 8, 4096, 1 + drafts), [7] * decoder.plan.state_blocks
     pieces = [
-        Piece([7 + i] * (1 + drafts), 1000 * i + 5, list(range(1, 257)), GREEDY, drafts=drafts, state=state)
+        ScheduledChunk(
+            [7 + i] * (1 + drafts), 1000 * i + 5, list(range(1, 257)), GREEDY, drafts=drafts, state=state
+        )
         for i in range(5)
     ]
     launches, _ = with_padding_alone = captured(step, [], 8)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hotseat_engine.ipc.messages import Sampling
+from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.worker.sampling.sampler import draw, exponentials, sample
 
 
@@ -32,16 +32,16 @@ def distribution(row, sampling):
 @pytest.mark.parametrize(
     ("vocab", "sampling"),
     [
-        (11, Sampling(1.0)),
-        (600, Sampling(0.6)),
-        (600, Sampling(1.5, top_k=7)),
-        (600, Sampling(0.5, top_p=0.7)),
-        (600, Sampling(1.0, top_p=0.6, top_k=20)),
+        (11, SamplingParams(1.0)),
+        (600, SamplingParams(0.6)),
+        (600, SamplingParams(1.5, top_k=7)),
+        (600, SamplingParams(0.5, top_p=0.7)),
+        (600, SamplingParams(1.0, top_p=0.6, top_k=20)),
         # These cut beyond the shortlist.
-        (600, Sampling(4.0, top_p=0.8)),
-        (600, Sampling(4.0, top_k=300)),
-        (600, Sampling(4.0, top_k=256)),
-        (600, Sampling(4.0, top_p=0.3, top_k=400)),
+        (600, SamplingParams(4.0, top_p=0.8)),
+        (600, SamplingParams(4.0, top_k=300)),
+        (600, SamplingParams(4.0, top_k=256)),
+        (600, SamplingParams(4.0, top_p=0.3, top_k=400)),
     ],
 )
 def test_draws_follow_the_distribution(vocab, sampling):
@@ -56,7 +56,7 @@ def test_draws_follow_the_distribution(vocab, sampling):
 
 
 def test_seeds_are_as_independent_as_positions():
-    picks = sample(torch.zeros(4000, 4), [Sampling(1.0, seed=seed) for seed in range(4000)], [9] * 4000)
+    picks = sample(torch.zeros(4000, 4), [SamplingParams(1.0, seed=seed) for seed in range(4000)], [9] * 4000)
     pairs = torch.tensor(picks).view(-1, 2) @ torch.tensor([4, 1])
     assert ((pairs.bincount() - 125) ** 2 / 125).sum() < 40
 
@@ -64,7 +64,7 @@ def test_seeds_are_as_independent_as_positions():
 def test_a_pick_does_not_depend_on_the_rest_of_the_batch():
     chance, logits = random.Random(0), normal(48, 50_000).bfloat16() * 3
     samplings = [
-        Sampling(
+        SamplingParams(
             chance.choice([0, 0.5, 2]),
             chance.choice([1, 0.9, 0.2]),
             chance.choice([0, 0, 5, 900]),
@@ -84,7 +84,9 @@ def test_a_pick_does_not_depend_on_the_rest_of_the_batch():
 )
 def test_a_draw_reads_nothing_back_from_a_device(cut):
     """On the meta device a read raises."""
-    picks = draw(torch.empty(3, 5000, device="meta"), [Sampling(), *[Sampling(1.0, **cut)] * 2], [0, 1, 2])
+    picks = draw(
+        torch.empty(3, 5000, device="meta"), [SamplingParams(), *[SamplingParams(1.0, **cut)] * 2], [0, 1, 2]
+    )
     assert picks.on_device([0, 2]).shape == (2,)
 
 
@@ -92,7 +94,7 @@ def test_a_draw_reads_nothing_back_from_a_device(cut):
 def test_a_gpus_way_to_cut_gives_the_cpus_picks(dtype):
     logits = torch.randn(60, 3000, generator=torch.Generator().manual_seed(0)).to(dtype)
     cuts = [{"top_p": 0.9}, {"top_p": 0.05}, {"top_k": 700}, {"top_k": 20, "top_p": 0.5}, {}]
-    samplings = [Sampling(1.0, seed=row, **cuts[row % len(cuts)]) for row in range(60)]
+    samplings = [SamplingParams(1.0, seed=row, **cuts[row % len(cuts)]) for row in range(60)]
     expected = sample(logits, samplings, [0] * 60)
     with mock.patch.object(torch.Tensor, "is_cpu", new=False):
         assert sample(logits, samplings, [0] * 60) == expected
@@ -100,12 +102,20 @@ def test_a_gpus_way_to_cut_gives_the_cpus_picks(dtype):
 
 def test_rounding_in_the_logits_does_not_change_picks():
     logits = normal(2, 20_000)
-    assert draws(logits[0], Sampling(1.0), 500) == draws(logits[0] + 1e-4 * logits[1], Sampling(1.0), 500)
+    assert draws(logits[0], SamplingParams(1.0), 500) == draws(
+        logits[0] + 1e-4 * logits[1], SamplingParams(1.0), 500
+    )
 
 
 @pytest.mark.parametrize(
     "sampling",
-    [Sampling(0.0), Sampling(1e-30), Sampling(5e-324), Sampling(1e300, top_k=1), Sampling(1.0, top_p=1e-300)],
+    [
+        SamplingParams(0.0),
+        SamplingParams(1e-30),
+        SamplingParams(5e-324),
+        SamplingParams(1e300, top_k=1),
+        SamplingParams(1.0, top_p=1e-300),
+    ],
 )
 def test_extremes_that_leave_one_token_are_greedy_even_in_a_tie(sampling):
     row = normal(1000)
@@ -114,14 +124,17 @@ def test_extremes_that_leave_one_token_are_greedy_even_in_a_tie(sampling):
 
 
 @pytest.mark.parametrize(
-    "sampling", [Sampling(math.inf), Sampling(1e300, top_k=2**70, seed=2**63 - 1), Sampling(2e-6)]
+    "sampling",
+    [SamplingParams(math.inf), SamplingParams(1e300, top_k=2**70, seed=2**63 - 1), SamplingParams(2e-6)],
 )
 def test_extremes_never_pick_an_impossible_token(sampling):
     row = torch.tensor([-math.inf, 6e4, -math.inf, 6e4, -math.inf])
     assert set(draws(row, sampling, 100)) == {1, 3}
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0), Sampling(1.0, top_p=0.5, top_k=300)])
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, top_p=0.5, top_k=300)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_row_with_nan_or_overflow_gets_no_token_and_harms_no_other(sampling, dtype):
     logits = normal(4, 500).to(dtype)

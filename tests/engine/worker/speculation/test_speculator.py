@@ -12,8 +12,8 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from hotseat_engine.ipc.messages import Resize, Sampling, Steering
-from hotseat_engine.scheduler.batch import Piece
+from hotseat_engine.ipc.messages import LogitsParams, Resize, SamplingParams
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.runner import Runner
 from tests.engine.references import add_mtp, save_assistant, save_tiny
 from tests.engine.worker.inprocess import worker_of
@@ -53,17 +53,31 @@ def mixed_orders(worker):
     prompt = [(7 * at * at + 3) % END for at in range(45)]
     two_tokens = {"bias": {70: 30.0, 71: 30.0}}
     kinds = [
-        (prompt, Sampling(), {}),
-        (prompt[:35], Sampling(), {"bias": {70: 30.0, 71: 29.0}, "frequency_penalty": 0.3}),
+        (prompt, SamplingParams(), {}),
+        (prompt[:35], SamplingParams(), {"bias": {70: 30.0, 71: 29.0}, "frequency_penalty": 0.3}),
         # So hot that even a drafter with random weights is often right.
-        (prompt[:3], Sampling(temperature=4.0, seed=1), {}),
-        (prompt[:20], Sampling(temperature=1.0, top_k=20, seed=2), two_tokens),
-        (prompt[:9], Sampling(temperature=4.0, seed=3), {"repetition_penalty": 1.5, "score_prompt": True}),
-        (prompt[:5], Sampling(1.0, seed=4), {"grammar": LLMatcher.grammar_from_regex("((ab){4}[0-9]){3}")}),
+        (prompt[:3], SamplingParams(temperature=4.0, seed=1), {}),
+        (prompt[:20], SamplingParams(temperature=1.0, top_k=20, seed=2), two_tokens),
+        (
+            prompt[:9],
+            SamplingParams(temperature=4.0, seed=3),
+            {"repetition_penalty": 1.5, "score_prompt": True},
+        ),
+        (
+            prompt[:5],
+            SamplingParams(1.0, seed=4),
+            {"grammar": LLMatcher.grammar_from_regex("((ab){4}[0-9]){3}")},
+        ),
     ]
     return [
-        worker.order(tokens, 40, sampling, stop=[END], steering=Steering(len(tokens), logprobs=0, **steering))
-        for tokens, sampling, steering in kinds
+        worker.order(
+            tokens,
+            40,
+            sampling,
+            stop=[END],
+            logits_params=LogitsParams(len(tokens), logprobs=0, **logits_params),
+        )
+        for tokens, sampling, logits_params in kinds
     ]
 
 
@@ -104,7 +118,7 @@ def test_greedy_sampled_and_steered_answers_are_the_same_through_sleeps(
 
 def test_a_drafter_that_is_the_model_itself_is_always_right_also_after_a_cached_prefix(models):
     with speculating(models, "granite", "draft_model", "granite") as worker:
-        prompt, sampling = list(range(20)), Sampling(temperature=1.0, top_p=0.9, seed=5)
+        prompt, sampling = list(range(20)), SamplingParams(temperature=1.0, top_p=0.9, seed=5)
         (first,) = worker.answers([worker.order(prompt, 29, sampling)])
         assert worker.steps == 1 + 28 // 4
         (second,) = worker.answers([worker.order(prompt + [token.token for token in first], 10)])
@@ -114,7 +128,7 @@ def test_a_drafter_that_is_the_model_itself_is_always_right_also_after_a_cached_
 
 def test_a_stop_token_among_accepted_drafts_ends_the_answer_there(models):
     with speculating(models, "granite", "draft_model", "granite") as worker:
-        sampling = Sampling(temperature=4.0, seed=6)
+        sampling = SamplingParams(temperature=4.0, seed=6)
         (whole,) = tokens_of(worker.answers([worker.order([1, 2], 9, sampling)]))
         (cut,) = tokens_of(worker.answers([worker.order([1, 2], 9, sampling, stop=[whole[2][0]])]))
     assert cut == [*whole[:2], (whole[2][0], "stop")]
@@ -123,10 +137,10 @@ def test_a_stop_token_among_accepted_drafts_ends_the_answer_there(models):
 @pytest.mark.parametrize(("target", "method", "drafter"), [each for each in DRAFTERS if each[1] != "ngram"])
 def test_drafts_follow_from_the_tokens_and_not_from_the_way_that_they_came(models, target, method, drafter):
     """So the drafter's own KV is right after accepted drafts, and after rejected ones."""
-    prompt, sampling, made, draft = list(range(12)), Sampling(temperature=1.5, seed=7), [], Runner.draft
+    prompt, sampling, made, draft = list(range(12)), SamplingParams(temperature=1.5, seed=7), [], Runner.draft
 
-    def noting(runner, stretches):
-        made.append((stretches[0].end, drafts := draft(runner, stretches)))
+    def noting(runner, draft_inputs):
+        made.append((draft_inputs[0].end, drafts := draft(runner, draft_inputs)))
         return drafts
 
     with (
@@ -154,7 +168,8 @@ def test_sampled_answers_keep_the_models_distribution(models):
     prompt, draws, temperature, top_k = [5, 6], 1500, 0.3, 3
     with speculating(models, "granite", "draft_model", "blurred", "--max-num-batched-tokens=1024") as worker:
         orders = [
-            worker.order(prompt, 3, Sampling(temperature, top_k=top_k, seed=seed)) for seed in range(draws)
+            worker.order(prompt, 3, SamplingParams(temperature, top_k=top_k, seed=seed))
+            for seed in range(draws)
         ]
         seen = Counter(tuple(token.token for token in answer) for answer in worker.answers(orders))
     accepted = sum(verdict.accepted for verdict in worker.verdicts)
@@ -163,7 +178,7 @@ def test_sampled_answers_keep_the_models_distribution(models):
     runner, chances = Runner(replace(worker.setup, image_fd=None)), {(): 1.0}
     for _ in range(3):
         best = {
-            made: runner.logits([Piece([*prompt, *made], 0, [1], Sampling())])[0].topk(top_k)
+            made: runner.logits([ScheduledChunk([*prompt, *made], 0, [1], SamplingParams())])[0].topk(top_k)
             for made in chances
         }
         chances = {

@@ -1,4 +1,4 @@
-from hotseat_operator.kube.runtime.cache import Mirror
+from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.client import PODS
 
 
@@ -18,7 +18,7 @@ def versions(mirror):
 
 
 def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted():
-    mirror = Mirror(PODS, lambda body, gone: None)
+    mirror = ObjectCache(PODS, lambda body, gone: None)
     for body in (pod("a", 10), pod("a", 9), pod("b", 3)):
         mirror.put(body)
     mirror.remove(pod("b", 4))
@@ -30,7 +30,7 @@ def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted():
 
 
 def test_an_object_that_left_the_selector_can_come_back():
-    mirror = Mirror(PODS, lambda body, gone: None)
+    mirror = ObjectCache(PODS, lambda body, gone: None)
     mirror.put(pod("a", 1))
     mirror.remove(pod("a", 2))
     mirror.put(pod("a", 3))
@@ -44,7 +44,7 @@ async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_
             return {"metadata": {"resourceVersion": "20"}, "items": [pod("kept", 15)]}
 
     deleted = []
-    mirror = Mirror(PODS, lambda body, gone: gone and deleted.append(body["metadata"]["name"]))
+    mirror = ObjectCache(PODS, lambda body, gone: gone and deleted.append(body["metadata"]["name"]))
     for body in (pod("kept", 5), pod("missed", 6), pod("just made", 21)):
         mirror.put(body)
     await mirror.refresh(Listing())
@@ -52,13 +52,13 @@ async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_
 
 
 def test_a_watch_is_deaf_from_a_change_that_it_does_not_tell_of_until_it_speaks():
-    mirror = Mirror(PODS, lambda body, gone: None)
+    mirror = ObjectCache(PODS, lambda body, gone: None)
     mirror.watched(pod("a", 1), gone=False)
     mirror.put(pod("a", 1))
-    assert mirror.deaf_for == 0
+    assert mirror.stale_for == 0
     mirror.put(pod("a", 2))
-    first = mirror.deaf_for
+    first = mirror.stale_for
     mirror.put(pod("b", 3))
-    assert mirror.deaf_for > first > 0
+    assert mirror.stale_for > first > 0
     mirror.watched(pod("a", 2), gone=False)
-    assert mirror.deaf_for == 0
+    assert mirror.stale_for == 0

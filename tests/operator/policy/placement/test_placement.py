@@ -6,7 +6,7 @@ import pytest
 from hotseat_engine.contract import Footprint, ModelSize
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
 from hotseat_operator.policy.placement.choice import host_memory, place
-from hotseat_operator.policy.placement.gpu_load import Resident, Site
+from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 from hotseat_operator.policy.usage import Usage
 from tests.operator.resources import model
 
@@ -18,7 +18,7 @@ PINNED, WIDE = Resident("x", GiB, True), Resident("x", GiB, False, wide=True)
 
 
 def site(name, gibibytes, *residents, **labels):
-    return Site(name, "cuda", gibibytes * GiB, labels, residents)
+    return GpuLoad(name, "cuda", gibibytes * GiB, labels, residents)
 
 
 def test_the_emptiest_gpu_is_chosen():

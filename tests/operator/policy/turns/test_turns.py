@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from hotseat_engine.contract import Demand
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.plan import plan
-from hotseat_operator.policy.turns.turn_input import LOAD_WAIT_SECONDS, PRIORITY_SECONDS, Contender
+from hotseat_operator.policy.turns.turn_input import LOAD_WAIT_SECONDS, PRIORITY_SECONDS, TurnInput
 from tests.operator.sizes import footprint
 
 
 def idle(name, weights, grant, since=0.0, **terms):
-    return Contender(name, footprint(weights), Terms(**terms), grant, Demand(), grant > 0, since, None, 0.1)
+    return TurnInput(name, footprint(weights), Terms(**terms), grant, Demand(), grant > 0, since, None, 0.1)
 
 
 def waiting(name, weights, grant=10, since=0.0, tokens=0, **terms):
