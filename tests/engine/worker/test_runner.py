@@ -149,7 +149,8 @@ from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.worker.runner import Runner
-Runner(msgspec.json.decode(sys.stdin.read(), type=WorkerSetup)).run([ScheduledChunk([1, 2], 0, [1], SamplingParams(1.0, 0.5))])
+runner = Runner(msgspec.json.decode(sys.stdin.read(), type=WorkerSetup))
+runner.run([ScheduledChunk([1, 2], 0, [1], SamplingParams(1.0, 0.5))])
 print(*sys.modules)
 """
     setup = msgspec.json.encode(tiny_setup(tmp_path))
