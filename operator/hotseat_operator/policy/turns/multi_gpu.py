@@ -84,7 +84,7 @@ class _Round:
             owner = self._owners.get(gpu)
             contenders = [self._as_dealt(each, owner) for each in snapshot.contenders]
             planned = plan(snapshot.capacity, contenders, self._now)
-            plans[gpu] = Plan(planned.grants, min(planned.again_at, self._again_at))
+            plans[gpu] = Plan(planned.grants, min(planned.again_at, self._again_at), planned.reasons)
         return plans
 
     def _order(self, waiter: TurnInput) -> tuple[bool, float, str]:

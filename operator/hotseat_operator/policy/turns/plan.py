@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from hotseat_operator.policy.turns.memory_plan import MemoryPlan
 from hotseat_operator.policy.turns.queue import QueueEntry, order_waiters
+from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.turn_input import BATCH_RATIO, PRIORITY_SECONDS, TurnInput
 
 # A turn lasts at least this many times its wake. While several wait, long turns would make them all late.
@@ -34,6 +35,8 @@ class Plan:
     grants: dict[str, int]
     # When to plan again if nothing happens before.
     again_at: float
+    # Why a replica gets a turn, is paused or waits, by its name.
+    reasons: dict[str, Reason]
 
 
 def plan(capacity: int, contenders: list[TurnInput], now: float) -> Plan:
@@ -75,6 +78,7 @@ class _Round:
             idle = [each for each in idle if each.name not in lingering]
         line = [*(place.waiter for place in self._line), *(each for each in waiters if each.floor > room)]
         self._table = MemoryPlan(capacity, grants, holders, line, idle)
+        self._reasons = dict.fromkeys((each.name for each in line), Reason.QUEUED)
         self._burst = _burst(holders)
         self._long_idle = [each for each in self._table.idle if each.since <= now - COLD_SECONDS]
 
@@ -91,7 +95,7 @@ class _Round:
             if promised and self._excess(promised + need) > 0:
                 continue
             # One that has to pause somebody takes no KV from the burst, and keeps its own maxWait.
-            fits = need <= table.spare
+            fits = need <= (spare := table.spare)
             if fits and self._in_the_way(waiter, need) and not self._has_come(_held_until(waiter)):
                 continue
             if not fits and tries:
@@ -100,11 +104,13 @@ class _Round:
             if fits:
                 self._overhead += waiter.footprint.overhead - asleep
                 self._pinned += waiter.terms.always_awake * (waiter.floor - waiter.footprint.overhead)
+                paused = Reason.PAUSED_FOR_WAITER in self._reasons.values() and need > spare
+                self._reasons[waiter.name] = Reason.AFTER_PAUSE if paused else Reason.FITS
                 table.start(waiter)
             elif self._has_come(place.due):
                 promised = max(promised, need)
         self._deal_kv()
-        return Plan(table.grants, self._again_at)
+        return Plan(table.grants, self._again_at, self._reasons)
 
     def _make_way(self) -> None:
         """Pauses those that hold the memory for which a burst of another's requests is queueing."""
@@ -114,6 +120,7 @@ class _Round:
             )
             if self._in_the_way(each, 0) and self._has_come(paid):
                 self._table.pause(self._pausable.pop(each.name))
+                self._reasons[each.name] = Reason.PAUSED_FOR_BURST
 
     def _in_the_way(self, other: TurnInput, need: int) -> bool:
         """Whether the burst would lack KV beside a far slighter model that takes this much more."""
@@ -175,6 +182,7 @@ class _Round:
             return False
         for each in pauses:
             table.pause(self._pausable.pop(each.name))
+            self._reasons[each.name] = Reason.PAUSED_FOR_WAITER
         self._stop(stops)
         return True
 
