@@ -17,9 +17,9 @@ from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_dis
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.apis.openai.protocol import Defaults
 from hotseat_engine.front.device import Device, find_devices, room
-from hotseat_engine.front.inputs.defaults import defaults_of
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
-from hotseat_engine.front.outputs.dialect import Dialect
+from hotseat_engine.front.outputs.parsers.json_format import Dialect
+from hotseat_engine.front.requests.defaults import defaults_of
+from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_shared.sizes import format_size

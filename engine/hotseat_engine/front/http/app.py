@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES
-from hotseat_engine.front.apis.openai.openapi import with_bodies
-from hotseat_engine.front.apis.openai.routes import openai_routes
+from hotseat_engine.front.apis.openapi import with_bodies
 from hotseat_engine.front.apis.vllm.sleep import sleep_routes
+from hotseat_engine.front.http.generation import openai_routes
 from hotseat_engine.front.http.limits import Limited
 from hotseat_engine.front.http.refused import refused
 from hotseat_engine.front.http.request_ids import RequestIds

@@ -10,10 +10,10 @@ import msgspec
 from pydantic import TypeAdapter, ValidationError
 
 from hotseat_engine.front.apis.openai.conversation import Function
-from hotseat_engine.front.apis.openai.parsing import bad
 from hotseat_engine.front.apis.openai.protocol import ChatRequest, GenerationRequest
-from hotseat_engine.front.outputs.dialect import CLOSER, CallFormat
-from hotseat_engine.front.outputs.reply import Expected
+from hotseat_engine.front.outputs.parsers.json_format import CLOSER, CallFormat
+from hotseat_engine.front.outputs.parsers.json_parser import Expected
+from hotseat_engine.front.requests.validation import bad
 
 # With free white space, a small model writes it until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -9,9 +9,9 @@ import sys
 
 import msgspec
 
-from hotseat_engine.front.apis.openai.parsing import bad
 from hotseat_engine.front.inputs.constraints import Form
 from hotseat_engine.front.inputs.grammar_check import SECONDS, Checked
+from hotseat_engine.front.requests.validation import bad
 from hotseat_shared.refusal import Refusal
 
 _REMEMBERED = 64

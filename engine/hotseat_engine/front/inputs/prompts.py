@@ -1,10 +1,10 @@
 """From a request's text or messages to tokens. It blocks, so it runs in a thread."""
 
 from hotseat_engine.front.apis.openai.conversation import Conversation
-from hotseat_engine.front.apis.openai.parsing import bad
 from hotseat_engine.front.inputs.constraints import ToolUse
-from hotseat_engine.front.outputs.reply import Expected
+from hotseat_engine.front.outputs.parsers.json_parser import Expected
 from hotseat_engine.front.prepare import Prepared
+from hotseat_engine.front.requests.validation import bad
 
 # /tokenize is asked whether a text fits, so it takes this much even where that is far too long.
 _TOKENIZED_CHARACTERS = 2**20

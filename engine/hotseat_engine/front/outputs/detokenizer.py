@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
+from hotseat_engine.front.tokenizer import Tokenizer
 
 # Enough earlier tokens for a decoder to know whether the next begins with a space.
 _CONTEXT = 4

@@ -3,8 +3,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
 from hotseat_engine.front.outputs.detokenizer import TextStream
+from hotseat_engine.front.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

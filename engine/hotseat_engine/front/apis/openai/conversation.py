@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import Field, field_validator, model_validator
 
-from hotseat_engine.front.apis.openai.parsing import Body, Many
+from hotseat_engine.front.requests.validation import Body, Many
 
 
 class Named(Body):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from hotseat_engine.front.apis.openai.protocol import ChatRequest, GenerationRequest
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
-from hotseat_engine.front.outputs.choice import Delta, Scored, call_id
+from hotseat_engine.front.outputs.choice_decoder import Delta, Scored, call_id
+from hotseat_engine.front.tokenizer import Tokenizer
 
 
 class Writer:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from hotseat_engine.contract import RESUME_FIELD, Resume
 from hotseat_engine.front.apis.openai.conversation import Conversation, ToolChoice
-from hotseat_engine.front.apis.openai.parsing import Body, Many, bad
+from hotseat_engine.front.requests.validation import Body, Many, bad
 
 MOST_CHOICES = 1024
 _MOST_LOGPROBS, _MOST_BIASES = 20, 2**14

@@ -7,9 +7,9 @@ from array import array
 from dataclasses import dataclass
 
 from hotseat_engine.contract import RESUME_FIELD, Origin, Progress
-from hotseat_engine.front.apis.openai.parsing import bad
 from hotseat_engine.front.apis.openai.protocol import MOST_CHOICES, ChatRequest, GenerationRequest
 from hotseat_engine.front.prepare import Prepared
+from hotseat_engine.front.requests.validation import bad
 from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams
 from hotseat_shared.refusal import Refusal
 

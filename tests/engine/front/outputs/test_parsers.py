@@ -7,9 +7,9 @@ from tokenizers import Tokenizer as Backend
 
 from hotseat_engine.front.apis.openai.conversation import Function
 from hotseat_engine.front.inputs.constraints import ToolUse, grammar_of
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
-from hotseat_engine.front.outputs.dialect import FORMATS, Dialect
-from hotseat_engine.front.outputs.reply import Expected, Reply
+from hotseat_engine.front.outputs.parsers.json_format import FORMATS, Dialect
+from hotseat_engine.front.outputs.parsers.json_parser import Expected, Reply
+from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, compiled, read_vocabulary, write_vocabulary
 from tests.models import write_tiny_model
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
+from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.refusal import Refusal
 
 

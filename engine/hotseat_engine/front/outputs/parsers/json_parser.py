@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from hotseat_engine.front.outputs.dialect import CLOSER, CallFormat
+from hotseat_engine.front.outputs.parsers.json_format import CLOSER, CallFormat
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)+")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _BETWEEN_CALLS = " \t\r\n[],;"

@@ -7,8 +7,8 @@ import msgspec
 from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.apis.openai.parsing import parse
 from hotseat_engine.front.apis.openai.protocol import Defaults
+from hotseat_engine.front.requests.validation import parse
 from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)

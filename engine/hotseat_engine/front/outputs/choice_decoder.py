@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from hotseat_engine.front.apis.openai.protocol import ChatRequest, GenerationRequest
-from hotseat_engine.front.inputs.tokenizer import Tokenizer
 from hotseat_engine.front.outputs.detokenizer import TextStream
-from hotseat_engine.front.outputs.reply import Expected, Part, Reply
+from hotseat_engine.front.outputs.parsers.json_parser import Expected, Part, Reply
+from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.messages import Generate, Score, Token
 
 

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
+from hotseat_engine.front.inputs.sequences import Job
 from hotseat_engine.front.metrics import Timing
-from hotseat_engine.front.outputs.choice import Choice, Delta
+from hotseat_engine.front.outputs.choice_decoder import Choice, Delta
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.job import Job
 from hotseat_engine.front.requests.journal import Entry, Unread
 from hotseat_engine.ipc.messages import Token
 from hotseat_shared.refusal import Refusal

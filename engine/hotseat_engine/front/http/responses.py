@@ -15,8 +15,8 @@ from hotseat_engine.contract import MARK, TRY_ELSEWHERE, Mark
 from hotseat_engine.front.apis.openai.encoder import Writer
 from hotseat_engine.front.apis.openai.protocol import ChatRequest, GenerationRequest
 from hotseat_engine.front.http.refused import refused
-from hotseat_engine.front.outputs.choice import Delta
-from hotseat_engine.front.requests.generation import Generation
+from hotseat_engine.front.outputs.choice_decoder import Delta
+from hotseat_engine.front.outputs.event_stream import Generation
 from hotseat_shared.events import HEADERS, UNREAD_SECONDS, WAITING, EventWriter, event
 from hotseat_shared.refusal import Refusal
 

@@ -11,10 +11,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hotseat_engine.contract import MARKS_HEADER
-from hotseat_engine.front.apis.openai.answers import StreamedAnswer, WholeAnswer
 from hotseat_engine.front.apis.openai.encoder import Writer
-from hotseat_engine.front.apis.openai.openapi import takes
-from hotseat_engine.front.apis.openai.parsing import parse
 from hotseat_engine.front.apis.openai.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -24,16 +21,19 @@ from hotseat_engine.front.apis.openai.protocol import (
     TokenizeChat,
     TokenizeText,
 )
+from hotseat_engine.front.apis.openapi import takes
 from hotseat_engine.front.http.keys import keyed_router
+from hotseat_engine.front.http.responses import StreamedAnswer, WholeAnswer
 from hotseat_engine.front.inputs.constraints import ToolUse, answer_form, grammar_of, tool_use
 from hotseat_engine.front.inputs.grammars import Grammars
 from hotseat_engine.front.inputs.prompts import expected_after, rendered, tokens_of
-from hotseat_engine.front.outputs.choice import Choice
-from hotseat_engine.front.outputs.reply import Expected
+from hotseat_engine.front.inputs.sequences import Job, check_ids, job_for
+from hotseat_engine.front.outputs.choice_decoder import Choice
+from hotseat_engine.front.outputs.event_stream import Generation
+from hotseat_engine.front.outputs.parsers.json_parser import Expected
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.generation import Generation
-from hotseat_engine.front.requests.job import Job, check_ids, job_for
+from hotseat_engine.front.requests.validation import parse
 from hotseat_shared.refusal import Refusal
 
 _Prompted = tuple[list[list[int]], Expected]

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from hotseat_engine.front.apis.openai import protocol
-from hotseat_engine.front.apis.openai.parsing import Body
+from hotseat_engine.front.requests.validation import Body
 
 _REFERENCE = "#/components/schemas/{model}"
 _SHAPES = (

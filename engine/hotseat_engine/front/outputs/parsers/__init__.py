@@ -1,0 +1,1 @@
+"""Splits the text of a reply into reasoning, content and tool calls."""
