@@ -1,4 +1,4 @@
-"""Makes an error answer of whatever is wrong with a request."""
+"""Turns whatever is wrong with a request into an error response, in the format of the request's API."""
 
 from collections.abc import Awaitable, Callable
 
@@ -8,13 +8,14 @@ from aiohttp.typedefs import Handler
 
 from hotseat_operator.gateway.record import RECORD
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.routes import error_format
 
 MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 _Outermost = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 @web.middleware
-async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def error_responses(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     # No name here outlives its clause: a kept error's traceback would hold the body until a collection.
@@ -32,15 +33,16 @@ def screening_expect(handler: _Outermost) -> _Outermost:
     async def screened(request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Expect", "").lower() in ("", "100-continue"):
             return await handler(request)
-        return _refused(Refusal(417, "Expect can only be 100-continue"))
+        return _response(request, Refusal(417, "Expect can only be 100-continue"))
 
     return screened
 
 
 def _recorded(request: web.Request, refusal: Refusal) -> web.Response:
     request[RECORD].refused = refusal.status, refusal.code
-    return _refused(refusal)
+    return _response(request, refusal)
 
 
-def _refused(refusal: Refusal) -> web.Response:
-    return web.Response(body=refusal.body, status=refusal.status, headers=refusal.headers)
+def _response(request: web.BaseRequest, refusal: Refusal) -> web.Response:
+    body = error_format(request.path).body(refusal)
+    return web.Response(body=body, status=refusal.status, headers=refusal.headers)

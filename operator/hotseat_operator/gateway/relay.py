@@ -19,10 +19,11 @@ from hotseat_operator.gateway.record import RECORD, Recorder
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.lifecycle.status import RESTARTING, speed
-from hotseat_shared.events import KEEP_ALIVE_SECONDS, event
+from hotseat_shared.events import KEEP_ALIVE_SECONDS
 from hotseat_shared.limits import Limits, in_time
 from hotseat_shared.logs import REQUEST_ID_HEADER
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.routes import MODEL_ROUTES, ModelRoute
 
 MAX_OPEN_REQUESTS = 16384
 _RETRY_SECONDS = 0.25
@@ -33,13 +34,12 @@ _WHOLE = aiohttp.ClientTimeout()
 _STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
 # Only `model` and `stream` are read. The other fields pass through byte for byte.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
-GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions")
-TOKENIZING_PATHS = ("/tokenize", "/detokenize")
 
 
 @dataclass
 class _Exchange:
     request: web.Request
+    route: ModelRoute
     # Empty if it names no model.
     name: str
     fields: dict[str, msgspec.Raw]
@@ -103,7 +103,7 @@ class Relay:
                 if not stream.response.prepared:
                     raise
                 exchange.request[RECORD].refused = refusal.status, refusal.code
-                await stream.write(event(refusal.body))
+                await stream.write(exchange.route.errors.event(refusal))
 
     async def _answer(self, exchange: _Exchange) -> web.StreamResponse:
         """Holds the request while no replica is up. A sleeping replica holds it by itself."""
@@ -162,7 +162,7 @@ class Relay:
     async def _pass_on(self, exchange: _Exchange, model: ModelDeployment, url: str) -> web.StreamResponse:
         request, stream, names = exchange.request, exchange.stream, model.served_names
         ours: dict[str, object] = {"model": exchange.name if exchange.name in names else names[0]}
-        if request.path in GENERATING_PATHS:
+        if exchange.route.streams:
             ours[RESUME_FIELD] = stream and stream.resume
         headers = {
             "Content-Type": "application/json",
@@ -181,12 +181,12 @@ class Relay:
                 )
                 raise Refusal(403, f"model {model.metadata.name} {cause}")
             if answer.status != 200:
-                raise Refusal.heard(answer.status, await answer.read())
+                raise exchange.route.errors.read_body(answer.status, await answer.read())
             if stream is None:
                 return web.Response(body=await answer.read(), content_type="application/json")
             if error := await stream.copy(answer):
                 exchange.note_departure()
-                raise Refusal.heard(503, error)
+                raise exchange.route.errors.read_event(503, error)
             return stream.response
 
 
@@ -199,8 +199,9 @@ def _parse(request: web.Request, body: bytearray) -> _Exchange:
         name = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
     except ValueError:
         raise Refusal(400, "model must be a string", param="model") from None
-    streamed = request.path in GENERATING_PATHS and bytes(fields.get("stream", b"")) == b"true"
-    return _Exchange(request, name or "", fields, Stream(request) if streamed else None)
+    route = MODEL_ROUTES[request.path]
+    streamed = route.streams and bytes(fields.get("stream", b"")) == b"true"
+    return _Exchange(request, route, name or "", fields, Stream(request) if streamed else None)
 
 
 def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:

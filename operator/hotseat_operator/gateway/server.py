@@ -11,14 +11,15 @@ from prometheus_client.registry import Collector
 
 from hotseat_operator.gateway.connections import replica_client
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.errors import MALFORMED, openai_errors, screening_expect
+from hotseat_operator.gateway.errors import MALFORMED, error_responses, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
 from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
-from hotseat_operator.gateway.relay import GENERATING_PATHS, TOKENIZING_PATHS, Relay
+from hotseat_operator.gateway.relay import Relay
 from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_shared.host import allow_many_connections
+from hotseat_shared.routes import MODEL_ROUTES
 
 log = logging.getLogger(__name__)
 # aiohttp's report of a malformed request quotes the line at fault, which may hold a key.
@@ -44,7 +45,7 @@ async def gateway(
     async with replica_client() as client:
         relay = Relay(directory, client, recorder, keyed=keys is not None)
         app = _application(recorder, keys, collectors)
-        app.add_routes(web.post(path, relay.handle) for path in (*GENERATING_PATHS, *TOKENIZING_PATHS))
+        app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *routes])
         if leaving:
             app.on_response_prepare.append(leaving.on_response)
@@ -66,7 +67,7 @@ def _application(recorder: Recorder, keys: Keys | None, collectors: Iterable[Col
     own: list[Collector] = [ProcessCollector(registry=None), recorder.metrics]
     for collector in (*own, *collectors):
         registry.register(collector)
-    app = web.Application(middlewares=[recorder.middleware, signing_in, openai_errors, requiring(keys)])
+    app = web.Application(middlewares=[recorder.middleware, signing_in, error_responses, requiring(keys)])
     app.on_response_prepare.append(return_id)
     app.router.add_get("/metrics", make_aiohttp_handler(registry))
     return app

@@ -57,7 +57,7 @@ class Stream:
             for events, mark in runs.completed_by(data):
                 last = mark.last
                 if mark.declined:
-                    error = bytes(events).removeprefix(b"data: ").strip()
+                    error = bytes(events)
                 else:
                     self._note(mark)
                     passed.append(events)

@@ -2,9 +2,13 @@ import gc
 import weakref
 from types import SimpleNamespace
 
-from hotseat_operator.gateway.errors import openai_errors
+from hotseat_operator.gateway.errors import error_responses
 from hotseat_operator.gateway.record import RECORD
 from hotseat_shared.refusal import Refusal
+
+
+class Request(dict):
+    path = "/v1/completions"
 
 
 async def test_what_a_refused_request_held_is_freed_without_a_collection():
@@ -17,7 +21,7 @@ async def test_what_a_refused_request_held_is_freed_without_a_collection():
 
     gc.disable()
     try:
-        answer = await openai_errors({RECORD: SimpleNamespace()}, handle)
+        answer = await error_responses(Request({RECORD: SimpleNamespace()}), handle)
         assert (answer.status, held[0]()) == (404, None)
     finally:
         gc.enable()

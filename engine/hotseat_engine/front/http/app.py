@@ -34,15 +34,18 @@ def application(replica: Replica) -> FastAPI:
 
     @app.exception_handler(Refusal)
     async def refusal(request: Request, error: Refusal) -> Response:
-        return refused(error)
+        return refused(error, request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        return refused(Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+        return refused(
+            Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}"),
+            request.url.path,
+        )
 
     @app.exception_handler(ClientDisconnect)
     async def cut_off(request: Request, error: ClientDisconnect) -> Response:
-        return refused(Refusal(400, "the request was cut off"))
+        return refused(Refusal(400, "the request was cut off"), request.scope["path"])
 
     @app.get("/health")
     async def health() -> Response:

@@ -8,8 +8,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hotseat_engine.front.http.refused import refused
 from hotseat_shared.limits import Limits, in_time
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.routes import MODEL_ROUTES
 
-_PATHS = ("/v1/", "/tokenize", "/detokenize")
+_PATHS = ("/v1/", *MODEL_ROUTES)
 
 
 class Limited:
@@ -38,6 +39,6 @@ class Limited:
             try:
                 count = stack.enter_context(self._limits.admitted(stated))
             except Refusal as refusal:
-                await refused(refusal)(scope, receive, send)
+                await refused(refusal, scope["path"])(scope, receive, send)
             else:
                 await self._app(scope, counted, send)

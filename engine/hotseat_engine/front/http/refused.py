@@ -3,7 +3,8 @@
 from starlette.responses import Response
 
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.routes import error_format
 
 
-def refused(refusal: Refusal) -> Response:
-    return Response(refusal.body, refusal.status, refusal.headers)
+def refused(refusal: Refusal, path: str) -> Response:
+    return Response(error_format(path).body(refusal), refusal.status, refusal.headers)

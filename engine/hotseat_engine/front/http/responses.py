@@ -19,6 +19,7 @@ from hotseat_engine.front.outputs.choice_decoder import Delta
 from hotseat_engine.front.outputs.event_stream import Generation
 from hotseat_shared.events import HEADERS, UNREAD_SECONDS, WAITING, EventWriter, event
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.routes import error_format
 
 _HEADERS = [(name.lower().encode(), value.encode()) for name, value in HEADERS.items()]
 # More are written out in a thread, so that other streams go on.
@@ -47,13 +48,14 @@ class Answer(Response, ABC):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._errors = error_format(scope["path"])
         with contextlib.closing(self._generation), contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as patience:
                 watching = asyncio.create_task(_until_gone(receive, patience))
                 try:
                     response = await self._answer(send)
                 except Refusal as refusal:
-                    response = refused(refusal)
+                    response = refused(refusal, scope["path"])
                 finally:
                     watching.cancel()
             if response:
@@ -126,7 +128,7 @@ class StreamedAnswer(Answer):
                     raise
                 generation.close()
                 events += self._run(
-                    event(refusal.body), Mark(last=True, declined=refusal.code in TRY_ELSEWHERE)
+                    self._errors.event(refusal), Mark(last=True, declined=refusal.code in TRY_ELSEWHERE)
                 )
         async with asyncio.timeout(UNREAD_SECONDS):
             await self._send(send, events, more=False)
