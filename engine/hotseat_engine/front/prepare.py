@@ -15,10 +15,10 @@ from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
 from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_disk
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.apis.openai.protocol import Defaults
 from hotseat_engine.front.device import Device, find_devices, room
-from hotseat_engine.front.outputs.parsers.json_format import Dialect
-from hotseat_engine.front.requests.defaults import defaults_of
+from hotseat_engine.front.outputs.parsers.interface import ChatFormat
+from hotseat_engine.front.outputs.parsers.json_format import JsonChatFormat
+from hotseat_engine.front.requests.defaults import Defaults, defaults_of
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
 from hotseat_engine.ipc.worker_setup import WorkerSetup
@@ -32,7 +32,7 @@ class Prepared:
     # One for each rank, as are the devices.
     setups: list[WorkerSetup]
     tokenizer: Tokenizer
-    dialect: Dialect
+    chat_format: ChatFormat
     defaults: Defaults
     end_tokens: frozenset[int]
     # The same for every replica with these weights.
@@ -95,9 +95,9 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         )
         for rank, (device, image_fd) in enumerate(zip(devices, image_fds, strict=True))
     ]
-    dialect = Dialect.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
+    chat_format = JsonChatFormat.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
     return Prepared(
-        setups, tokenizer, dialect, defaults, ends, _identity(setup.weight_files), devices, problem
+        setups, tokenizer, chat_format, defaults, ends, _identity(setup.weight_files), devices, problem
     )
 
 

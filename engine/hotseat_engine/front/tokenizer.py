@@ -1,4 +1,4 @@
-"""Between text and tokens: a model's tokenizer and its chat template."""
+"""A model's tokenizer and its chat template."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,8 @@ _BYTES |= {chr(0x100 + at): byte for at, byte in enumerate(sorted(set(range(256)
 
 
 class Tokenizer:
+    """Wraps the Hugging Face tokenizer. It never changes, so all requests and threads share it."""
+
     def __init__(self, folder: Path, template: str | None = None) -> None:
         """`template` replaces the model's own chat template."""
         try:
@@ -45,16 +47,16 @@ class Tokenizer:
         text: str = self._backend.to_str()
         return text
 
-    def single(self, marker: str) -> int | None:
-        """Its id, if it was added to the vocabulary as a token of its own."""
+    def marker_id(self, marker: str) -> int | None:
+        """The marker's id, if it was added to the vocabulary as a token of its own."""
         return self._added.get(marker)
 
     def name_of(self, token: int) -> str:
-        """Empty for an id that only pads the model's vocabulary."""
+        """The token's name in the vocabulary. It is empty for an id that is only padding."""
         return self._backend.id_to_token(token) or ""
 
     def bytes_of(self, token: int) -> bytes:
-        """What it adds to a text, which may be part of a character."""
+        """The bytes that the token adds to a text, which may be part of a character."""
         name = self.name_of(token)
         if name in self._added:
             return name.encode()
@@ -65,7 +67,7 @@ class Tokenizer:
         return name.replace("\u2581", " ").encode()
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        # The batch call lets go of the GIL, so a long prompt does not stall other streams.
+        # The batch call releases the GIL, so a long prompt does not stall other streams.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return ids
 
@@ -73,13 +75,13 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
 
-    def render(self, messages: list[dict[str, Any]], settings: dict[str, Any]) -> str:
-        """Applies the chat template, which transformers runs in Jinja's sandbox."""
+    def render(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], param: str = "messages"
+    ) -> str:
+        """Applies the chat template, which transformers runs in Jinja's sandbox. An error names `param`."""
         if not self._pretrained.chat_template:
-            raise Refusal(400, "this model has no chat template; use /v1/completions", param="messages")
+            raise Refusal(400, "this model has no chat template; use /v1/completions", param=param)
         try:
-            return str(self._pretrained.apply_chat_template(messages, tokenize=False, **settings))
+            return str(self._pretrained.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:
-            raise Refusal(
-                400, f"the chat template refused the messages: {error}", param="messages"
-            ) from error
+            raise Refusal(400, f"the chat template refused the messages: {error}", param=param) from error

@@ -1,4 +1,4 @@
-"""The HTTP application: the OpenAI routes, and those that tell of the engine itself."""
+"""The HTTP application: it registers the APIs, and has the routes that tell of the engine itself."""
 
 from typing import Any
 
@@ -9,43 +9,57 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES
+from hotseat_engine.front.apis.interface import GenerationApi
+from hotseat_engine.front.apis.openai.encoder import ChatEncoder, CompletionEncoder
+from hotseat_engine.front.apis.openai.models import model_routes
+from hotseat_engine.front.apis.openai.parser import parse_chat, parse_completion
+from hotseat_engine.front.apis.openai.protocol import ChatRequest, CompletionRequest
 from hotseat_engine.front.apis.openapi import with_bodies
 from hotseat_engine.front.apis.vllm.sleep import sleep_routes
-from hotseat_engine.front.http.generation import openai_routes
+from hotseat_engine.front.apis.vllm.tokenize import TOKENIZE_BODIES, tokenize_routes
+from hotseat_engine.front.http.generation import generation_routes
+from hotseat_engine.front.http.keys import keyed_router
 from hotseat_engine.front.http.limits import Limited
-from hotseat_engine.front.http.refused import refused
 from hotseat_engine.front.http.request_ids import RequestIds
+from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.replica import Replica
 from hotseat_shared.refusal import Refusal
+
+GENERATION_APIS: list[GenerationApi[Any]] = [
+    GenerationApi("chat", "/v1/chat/completions", ChatRequest, parse_chat, ChatEncoder),
+    GenerationApi("completion", "/v1/completions", CompletionRequest, parse_completion, CompletionEncoder),
+]
 
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        return with_bodies(super().openapi())
+        return with_bodies(super().openapi(), [*(api.body for api in GENERATION_APIS), *TOKENIZE_BODIES])
 
 
 def application(replica: Replica) -> FastAPI:
     app = _Application(title="Hotseat engine", docs_url=None, redoc_url=None)
     app.add_middleware(Limited, max_requests=replica.options.max_open_requests)
     app.add_middleware(RequestIds)
-    app.include_router(openai_routes(replica))
+    keyed = keyed_router(replica.options.api_key)
+    keyed.include_router(model_routes(replica))
+    keyed.include_router(generation_routes(replica, GENERATION_APIS))
+    keyed.include_router(tokenize_routes(replica))
     if replica.options.enable_sleep_mode and not replica.managed:
-        app.include_router(sleep_routes(replica))
+        keyed.include_router(sleep_routes(replica))
+    app.include_router(keyed)
 
     @app.exception_handler(Refusal)
     async def refusal(request: Request, error: Refusal) -> Response:
-        return refused(error, request.scope["path"])
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        return refused(
-            Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}"),
-            request.url.path,
-        )
+        message = f"{error.detail}: {request.method} {request.url.path}"
+        return error_response(Refusal(error.status_code, message), request.scope)
 
     @app.exception_handler(ClientDisconnect)
     async def cut_off(request: Request, error: ClientDisconnect) -> Response:
-        return refused(Refusal(400, "the request was cut off"), request.scope["path"])
+        return error_response(Refusal(400, "the request was cut off"), request.scope)
 
     @app.get("/health")
     async def health() -> Response:

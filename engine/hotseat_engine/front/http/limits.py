@@ -5,7 +5,7 @@ import contextlib
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hotseat_engine.front.http.refused import refused
+from hotseat_engine.front.http.responses import error_response
 from hotseat_shared.limits import Limits, in_time
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import MODEL_ROUTES
@@ -39,6 +39,6 @@ class Limited:
             try:
                 count = stack.enter_context(self._limits.admitted(stated))
             except Refusal as refusal:
-                await refused(refusal, scope["path"])(scope, receive, send)
+                await error_response(refusal, scope)(scope, receive, send)
             else:
                 await self._app(scope, counted, send)

@@ -1,1 +1,6 @@
-"""Turns messages and text into tokens and grammars."""
+"""Turns a neutral request into what a worker runs.
+
+`prompts.py` makes the tokens. `grammars.py` makes the grammar, if the request needs one, and has
+`grammar_check.py` compile it in another process. `sequences.py` checks the request against the model, and
+makes one sequence for each choice.
+"""

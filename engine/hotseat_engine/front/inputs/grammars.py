@@ -1,4 +1,4 @@
-"""Has each new grammar checked in a child process, so that a bad one costs a 400 and nothing else."""
+"""Makes one llguidance grammar of a request's structured output and tool calls, and has it checked."""
 
 import asyncio
 import contextlib
@@ -6,43 +6,95 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
-from hotseat_engine.front.inputs.constraints import Form
 from hotseat_engine.front.inputs.grammar_check import SECONDS, Checked
-from hotseat_engine.front.requests.validation import bad
+from hotseat_engine.front.outputs.parsers.interface import MarkerId, ReplyFormat
+from hotseat_engine.front.requests.request import Function, StructuredOutput, ToolUse
+from hotseat_engine.front.requests.validation import invalid
 from hotseat_shared.refusal import Refusal
 
-_REMEMBERED = 64
-_AT_ONCE = 8
+# JSON gets fixed spacing, because a small model writes free white space until it runs out of tokens.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANY_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+# llguidance tokenizes the text that it forces, so forced text that spells a special token would become one.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+_MAX_GRAMMAR_BYTES = 2**20
+_CACHED_GRAMMARS = 64
+_CONCURRENT_CHECKS = 8
 
 
-class Grammars:
+@dataclass(frozen=True)
+class Grammar:
+    # The parameter that an error names.
+    param: str
+    # llguidance's JSON. A part may also be a `regex`, `choice` or `grammar`, which the check turns into Lark.
+    encoded: bytes
+
+
+def grammar_of(
+    structured: StructuredOutput | None, tool_use: ToolUse | None, reply: ReplyFormat, marker_id: MarkerId
+) -> Grammar | None:
+    """The grammar of a whole reply, or None if the model is free to write anything."""
+    required = tool_use is not None and tool_use.required
+    functions = tool_use.functions if tool_use else []
+    if not (structured or required or any(function.strict for function in functions)):
+        return None
+    answer = None if required else structured
+    lark = reply.lark(tool_use, marker_id, structured=answer is not None)
+    parts: list[dict[str, Any]] = [{"lark_grammar": f"{_OPTIONS}\n{lark}"}]
+    for index, function in enumerate(functions):
+        parts.append(_part(f"arguments_{index}", "json_schema", _arguments_schema(function, required)))
+    if answer:
+        parts.append(_part("answer", answer.kind, answer.value))
+    grammar = Grammar(answer.param if answer else "tools", msgspec.json.encode({"grammars": parts}))
+    if len(grammar.encoded) > _MAX_GRAMMAR_BYTES:
+        raise invalid(grammar.param, f"its grammar is longer than {_MAX_GRAMMAR_BYTES} bytes")
+    return grammar
+
+
+def _arguments_schema(function: Function, required: bool) -> dict[str, Any]:
+    exact = required or function.strict
+    return _ANY_OBJECT | (function.parameters or _NO_ARGUMENTS) if exact else _ANY_OBJECT
+
+
+def _part(name: str, kind: str, value: Any) -> dict[str, Any]:
+    return {kind: {"x-guidance": _SPACING} | value if kind == "json_schema" else value, "name": name}
+
+
+class GrammarChecker:
+    """Has each new grammar compiled in a child process, so that a bad one costs a 400 and nothing else.
+
+    It owns that process, whose code is `grammar_check.py`, and a cache of the latest results.
+    """
+
     def __init__(self) -> None:
-        # Started for the first grammar, since most replicas never see one.
+        # The process starts with the first grammar, because most replicas never see one.
         self._checker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._known: dict[bytes, Checked] = {}
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        # The least recently used comes first.
+        self._cache: dict[bytes, Checked] = {}
+        self._slots = asyncio.Semaphore(_CONCURRENT_CHECKS)
 
-    async def checked(self, form: Form, vocabulary: int) -> str:
-        """What a worker can compile. `vocabulary` is the file that describes the model's tokens."""
-        asked = msgspec.json.encode(form.part)
-        async with contextlib.nullcontext() if asked in self._known else self._room:
-            # The last used is the last to be forgotten.
-            result = self._known.pop(asked, None) or await self._ask(asked, vocabulary)
+    async def check(self, grammar: Grammar, vocabulary: int) -> str:
+        """The grammar as a worker compiles it. `vocabulary` is the file that describes the model's tokens."""
+        param, encoded = grammar.param, grammar.encoded
+        async with contextlib.nullcontext() if encoded in self._cache else self._slots:
+            result = self._cache.pop(encoded, None) or await self._ask(encoded, vocabulary)
         if result is None:
-            raise bad(
-                form.param, f"its grammar is too complex: it did not compile within {SECONDS} s and 1Gi"
-            )
-        self._known[asked] = result
-        if len(self._known) > _REMEMBERED:
-            del self._known[next(iter(self._known))]
+            raise invalid(param, f"its grammar is too complex: it did not compile within {SECONDS} s and 1Gi")
+        self._cache[encoded] = result
+        if len(self._cache) > _CACHED_GRAMMARS:
+            del self._cache[next(iter(self._cache))]
         if result.error:
-            raise bad(form.param, f"its grammar cannot be used: {' '.join(result.error.split())[:500]}")
+            raise invalid(param, f"its grammar cannot be used: {' '.join(result.error.split())[:500]}")
         return result.grammar
 
     async def _ask(self, grammar: bytes, vocabulary: int) -> Checked | None:
+        """Returns None if the fork that compiles the grammar ran out of time or memory."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:

@@ -1,44 +1,57 @@
-"""From a request's text or messages to tokens. It blocks, so it runs in a thread."""
+"""Turns a chat or a text into tokens. These functions block, so they run in a thread."""
 
-from hotseat_engine.front.apis.openai.conversation import Conversation
-from hotseat_engine.front.inputs.constraints import ToolUse
-from hotseat_engine.front.outputs.parsers.json_parser import Expected
+from dataclasses import dataclass
+
+from hotseat_engine.front.outputs.parsers.interface import PlainText, ReplyFormat
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.requests.validation import bad
-
-# /tokenize is asked whether a text fits, so it takes this much even where that is far too long.
-_TOKENIZED_CHARACTERS = 2**20
+from hotseat_engine.front.requests.request import Chat, GenerationRequest
+from hotseat_engine.front.requests.validation import invalid
 
 
-def rendered(prepared: Prepared, body: Conversation, *, with_tools: bool = True) -> str:
-    dialect, settings = prepared.dialect, body.template_settings
-    if body.continue_final_message and body.add_generation_prompt:
-        raise bad("continue_final_message", "it cannot go with add_generation_prompt")
-    if body.documents and "documents" not in prepared.tokenizer.template_text:
-        raise bad("documents", "this model's chat template has no place for them")
-    tools = [tool.for_template() for tool in body.tools if with_tools]
-    messages = dialect.shown([message.for_template() for message in body.messages], tools)
-    return prepared.tokenizer.render(
-        messages, ({"tools": tools} if tools and dialect.shows_tools else {}) | settings
-    )
+@dataclass(frozen=True)
+class TokenizedPrompts:
+    tokens: list[list[int]]
+    reply_format: ReplyFormat
+    # Whether a choice continues its prompt's text. A chat's reply is a new text.
+    continued: bool
 
 
-def tokens_of(prepared: Prepared, text: str, param: str, *, special: bool, to_run: bool = True) -> list[int]:
+def tokenize_prompts(prepared: Prepared, request: GenerationRequest) -> TokenizedPrompts:
+    source = request.prompt
+
+    def tokens(text: str) -> list[int]:
+        return tokenize(prepared, text, source.param, special=source.add_special_tokens)
+
+    if isinstance(source, Chat):
+        text = render_chat(prepared, source)
+        reply_format = prepared.chat_format.reply_format(text, request.tool_use)
+        return TokenizedPrompts([tokens(text)], reply_format, continued=False)
+    prompts = [tokens(prompt) if isinstance(prompt, str) else prompt for prompt in source.prompts]
+    return TokenizedPrompts(prompts, PlainText(), continued=True)
+
+
+def render_chat(prepared: Prepared, chat: Chat) -> str:
+    messages, variables = prepared.chat_format.for_template(chat.messages, chat.tools)
+    if chat.documents:
+        if "documents" not in prepared.tokenizer.template_text:
+            raise invalid("documents", "this model's chat template has no place for them")
+        variables = variables | {"documents": chat.documents}
+    return prepared.tokenizer.render(messages, variables | chat.template_kwargs, chat.param)
+
+
+def tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int = 0) -> list[int]:
+    """Refuses a text that cannot fit the context, unless it has at most `always_up_to` characters.
+
+    Tokenizing megabytes takes seconds and gigabytes, so a hopeless text is refused by its length alone.
+    """
     longest = prepared.setup.footprint.max_model_len
-    # Tokenizing megabytes takes seconds and gigabytes, which a hopeless text is not worth.
-    if len(text) > max(longest * prepared.tokenizer.longest_token, 0 if to_run else _TOKENIZED_CHARACTERS):
+    if len(text) > max(longest * prepared.tokenizer.longest_token, always_up_to):
         message = f"{len(text)} characters are far over this model's maximum context length, {longest} tokens"
-        raise bad(param, message, "context_length_exceeded")
+        raise invalid(param, message, "context_length_exceeded")
     return prepared.tokenizer.encode(text, special=special)
 
 
-def expected_after(prepared: Prepared, prompt: str, tools: ToolUse | None) -> Expected:
-    """What a chat's reply may hold, after this rendered prompt."""
-    thoughts, end = prepared.dialect.thoughts, prompt.rstrip()
-    return Expected(
-        thoughts=None if thoughts and end.endswith(thoughts[1]) else thoughts,
-        thinking=bool(thoughts and end.endswith(thoughts[0])),
-        calls=prepared.dialect.calls if tools else None,
-        names=frozenset(function.name for function in tools.functions) if tools else frozenset(),
-        single_call=bool(tools and tools.single),
-    )
+def check_token_ids(prepared: Prepared, param: str, tokens: list[int]) -> None:
+    vocabulary = prepared.setup.spec.vocab_size
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+        raise invalid(param, f"it has a token id outside the vocabulary of {vocabulary}")

@@ -1,137 +1,154 @@
-"""Checks a request against its model, and makes it orders. What a worker cannot take stops here."""
+"""Checks a request against its model, and makes the sequence that a worker runs for each choice.
+
+Whatever a worker could not take is refused here, before the request enters the journal and wakes the model.
+"""
 
 import hashlib
 import secrets
 import time
 from array import array
 from dataclasses import dataclass
+from typing import TypeVar
 
 from hotseat_engine.contract import RESUME_FIELD, Origin, Progress
-from hotseat_engine.front.apis.openai.protocol import MOST_CHOICES, ChatRequest, GenerationRequest
+from hotseat_engine.front.inputs.prompts import check_token_ids
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.requests.validation import bad
+from hotseat_engine.front.requests.request import MAX_CHOICES, GenerationRequest, Sampling, Stopping
+from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams
 from hotseat_shared.refusal import Refusal
 
-# OpenAI's default for a text completion. A chat goes on to the end of its context.
-_COMPLETION_TOKENS = 16
-_MOST_ECHOED = 2**19
+# The most tokens, with their alternatives, that one response may echo.
+_MAX_ECHOED = 2**19
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class Sequences:
     origin: Origin
-    # For each choice: what is to be made, and what another replica has made of it.
-    orders: list[Generate]
-    progress: list[Progress]
-    prompt_tokens: int
+    # For each choice: what the worker is to generate, and how much of that an earlier replica has generated.
+    choices: list[tuple[Generate, Progress]]
 
 
-def job_for(
+def sequences_for(
     prepared: Prepared, request: GenerationRequest, prompts: list[list[int]], grammar: str | None
-) -> Job:
-    request, chat = request.over(prepared.defaults), isinstance(request, ChatRequest)
-    resume, vocabulary = request.resume, prepared.setup.spec.vocab_size
-    if len(prompts) * request.n > MOST_CHOICES:
-        raise bad("n", f"with {len(prompts)} prompts, that makes more than {MOST_CHOICES} choices")
-    echoed = (
-        sum(map(len, prompts)) * request.n * (1 + (request.alternatives or 0))
-        if request.echo and not chat
-        else 0
-    )
-    if echoed > _MOST_ECHOED:
-        raise bad("echo", f"prompt tokens, times n, times 1 + logprobs, make more than {_MOST_ECHOED}")
-    bias = {int(token): value for token, value in request.logit_bias.items()}
+) -> Sequences:
+    _check(prepared, request, prompts)
+    origin = _origin(request, fingerprint(prepared.identity, prompts))
+    stop_tokens = _stop_tokens(prepared, request.stopping, grammar)
+    resumed = request.resume.choices if request.resume else {}
+    choices: list[tuple[Generate, Progress]] = []
     for prompt in prompts:
-        check_ids(prepared, "messages" if chat else "prompt", prompt)
-    check_ids(prepared, "stop_token_ids", request.stop_token_ids)
-    check_ids(prepared, "logit_bias", list(bias))
-    fingerprint = _fingerprint(prepared, prompts)
-    if resume and resume.origin.fingerprint != fingerprint:
-        raise Refusal(409, "the model changed while this stream was under way", code="model_changed")
-    seed = secrets.randbits(63) if request.seed is None else request.seed
-    origin = (
-        resume.origin
-        if resume
-        else Origin(secrets.token_hex(16), int(time.time()), seed % 2**63, fingerprint)
-    )
-    top_k = 1 if request.top_p == 0 else request.top_k
-    # A grammar's last token is the model's end token.
-    ends = (frozenset() if request.ignore_eos and not grammar else prepared.end_tokens).union(
-        request.stop_token_ids
-    )
-    if request.min_tokens and len(ends) >= vocabulary:
-        raise bad("stop_token_ids", "with min_tokens, it leaves no token to pick")
-
-    orders: list[Generate] = []
-    progress: list[Progress] = []
-    for prompt in prompts:
-        limit = len(prompt) + _most_tokens(prepared, request, len(prompt))
-        logits_params = LogitsParams(
-            prompt_length=len(prompt),
-            bias=bias,
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            repetition_penalty=request.repetition_penalty,
-            min_tokens=request.min_tokens,
-            grammar=grammar,
-            logprobs=request.alternatives,
-            score_prompt=request.echo and not chat and request.alternatives is not None,
-        )
+        limit = len(prompt) + _max_tokens(prepared, request, len(prompt))
+        logits_params = _logits_params(prepared, request, len(prompt), grammar)
         for sample in range(request.n):
-            # With a seed, a prompt gets the same answers in a list as alone.
-            own_seed = (origin.seed + (len(orders) if request.seed is None else sample)) % 2**63
-            sampling = SamplingParams(
-                request.temperature,
-                request.top_p or 1.0,
-                top_k if 0 < top_k < vocabulary else 0,
-                own_seed,
-                request.min_p,
-            )
-            progress.append(resume.choices.get(len(orders), Progress()) if resume else Progress())
-            check_ids(prepared, RESUME_FIELD, progress[-1].tokens)
-            if len(prompt) + len(progress[-1].tokens) >= limit + progress[-1].finished:
-                raise bad(RESUME_FIELD, f"the stream cannot go on here, past {limit} tokens")
-            plain = logits_params == LogitsParams(len(prompt))
-            orders.append(
-                Generate(0, prompt, limit, ends, sampling, logits_params=None if plain else logits_params)
-            )
-    return Job(origin, orders, progress, sum(map(len, prompts)))
+            # With a seed of the client's, a prompt gets the same answers in a list as alone.
+            seed = origin.seed + (len(choices) if request.sampling.seed is None else sample)
+            sampling = _sampling_params(prepared, request.sampling, seed % 2**63)
+            progress = resumed.get(len(choices), Progress())
+            check_token_ids(prepared, RESUME_FIELD, progress.tokens)
+            if len(prompt) + len(progress.tokens) >= limit + progress.finished:
+                raise invalid(RESUME_FIELD, f"the stream cannot go on here, past {limit} tokens")
+            sequence = Generate(0, prompt, limit, stop_tokens, sampling, logits_params=logits_params)
+            choices.append((sequence, progress))
+    return Sequences(origin, choices)
 
 
-def check_ids(prepared: Prepared, param: str, tokens: list[int]) -> None:
-    vocabulary = prepared.setup.spec.vocab_size
-    if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
-        raise bad(param, f"it has a token id outside the vocabulary of {vocabulary}")
-
-
-def _most_tokens(prepared: Prepared, request: GenerationRequest, prompt: int) -> int:
-    chat, longest = isinstance(request, ChatRequest), prepared.setup.footprint.max_model_len
-    param, asked = "max_tokens", request.max_tokens
-    if request.max_completion_tokens:
-        param, asked = "max_completion_tokens", request.max_completion_tokens
-    if not prompt:
-        raise bad("messages" if chat else "prompt", "it has no tokens")
-    if asked == 0 and (chat or not request.echo):
-        raise bad(param, "it must be at least 1, except in a completion with echo")
-    if prompt + (asked or 1) > longest:
-        raise Refusal(
-            400,
-            f"this model's maximum context length is {longest} tokens, and the request needs "
-            f"{prompt} for the prompt and {asked or 1} for the answer. Shorten one of them.",
-            param=param if prompt < longest else "messages" if chat else "prompt",
-            code="context_length_exceeded",
-        )
-    default = max(prepared.defaults.max_tokens or longest if chat else _COMPLETION_TOKENS, request.min_tokens)
-    most = min(default, longest - prompt) if asked is None else asked
-    if request.min_tokens > most:
-        raise bad("min_tokens", f"it is more than the {most} tokens that the answer can have")
-    # An echo alone still takes a step, whose token is dropped.
-    return max(most, 1)
-
-
-def _fingerprint(prepared: Prepared, prompts: list[list[int]]) -> str:
-    digest = hashlib.blake2b(prepared.identity.encode(), digest_size=8)
+def fingerprint(weights_identity: str, prompts: list[list[int]]) -> str:
+    """Names the weights and the prompts. It must not change, since streams resume across releases."""
+    digest = hashlib.blake2b(weights_identity.encode(), digest_size=8)
     for prompt in prompts:
         digest.update(array("I", [len(prompt), *prompt]))
     return digest.hexdigest()
+
+
+def _check(prepared: Prepared, request: GenerationRequest, prompts: list[list[int]]) -> None:
+    if len(prompts) * request.n > MAX_CHOICES:
+        raise invalid("n", f"with {len(prompts)} prompts, that makes more than {MAX_CHOICES} choices")
+    output = request.output
+    if output.echo_prompt and sum(map(len, prompts)) * request.n * (1 + (output.logprobs or 0)) > _MAX_ECHOED:
+        raise invalid("echo", f"prompt tokens, times n, times 1 + logprobs, make more than {_MAX_ECHOED}")
+    for prompt in prompts:
+        check_token_ids(prepared, request.prompt.param, prompt)
+    check_token_ids(prepared, "stop_token_ids", request.stopping.token_ids)
+    check_token_ids(prepared, "logit_bias", list(request.sampling.logit_bias))
+
+
+def _origin(request: GenerationRequest, own_fingerprint: str) -> Origin:
+    """A resumed stream keeps the id, time and seed that its first replica chose."""
+    if request.resume:
+        if request.resume.origin.fingerprint != own_fingerprint:
+            raise Refusal(409, "the model changed while this stream was under way", code="model_changed")
+        return request.resume.origin
+    seed = _or_default(request.sampling.seed, secrets.randbits(63))
+    return Origin(secrets.token_hex(16), int(time.time()), seed % 2**63, own_fingerprint)
+
+
+def _stop_tokens(prepared: Prepared, stopping: Stopping, grammar: str | None) -> frozenset[int]:
+    # A grammar ends with the model's end token, so `ignore_eos` cannot apply to it.
+    own = frozenset() if stopping.ignore_eos and not grammar else prepared.end_tokens
+    tokens = own.union(stopping.token_ids)
+    if stopping.min_tokens and len(tokens) >= prepared.setup.spec.vocab_size:
+        raise invalid("stop_token_ids", "with min_tokens, it leaves no token to pick")
+    return tokens
+
+
+def _max_tokens(prepared: Prepared, request: GenerationRequest, prompt_length: int) -> int:
+    stopping, longest = request.stopping, prepared.setup.footprint.max_model_len
+    asked = stopping.max_tokens
+    if not prompt_length:
+        raise invalid(request.prompt.param, "it has no tokens")
+    if asked == 0 and not request.output.echo_prompt:
+        raise invalid(stopping.max_tokens_param, "it must be at least 1, except in a completion with echo")
+    if prompt_length + (asked or 1) > longest:
+        raise Refusal(
+            400,
+            f"this model's maximum context length is {longest} tokens, and the request needs "
+            f"{prompt_length} for the prompt and {asked or 1} for the answer. Shorten one of them.",
+            param=stopping.max_tokens_param if prompt_length < longest else request.prompt.param,
+            code="context_length_exceeded",
+        )
+    default = max(stopping.default_max_tokens or prepared.defaults.max_tokens or longest, stopping.min_tokens)
+    most = _or_default(asked, min(default, longest - prompt_length))
+    if stopping.min_tokens > most:
+        raise invalid("min_tokens", f"it is more than the {most} tokens that the answer can have")
+    # A request for the echo alone still takes one step, whose token is dropped.
+    return max(most, 1)
+
+
+def _sampling_params(prepared: Prepared, sampling: Sampling, seed: int) -> SamplingParams:
+    defaults = prepared.defaults
+    top_p = _or_default(sampling.top_p, defaults.top_p)
+    # A `top_p` of 0 keeps only the best token.
+    top_k = 1 if top_p == 0 else _or_default(sampling.top_k, defaults.top_k)
+    return SamplingParams(
+        temperature=_or_default(sampling.temperature, defaults.temperature),
+        top_p=top_p or 1.0,
+        top_k=top_k if 0 < top_k < prepared.setup.spec.vocab_size else 0,
+        seed=seed,
+        min_p=_or_default(sampling.min_p, defaults.min_p),
+    )
+
+
+def _logits_params(
+    prepared: Prepared, request: GenerationRequest, prompt_length: int, grammar: str | None
+) -> LogitsParams | None:
+    """Returns None for a plain draw, for which the worker does less."""
+    sampling, output = request.sampling, request.output
+    params = LogitsParams(
+        prompt_length=prompt_length,
+        bias=sampling.logit_bias,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=_or_default(sampling.repetition_penalty, prepared.defaults.repetition_penalty),
+        min_tokens=request.stopping.min_tokens,
+        grammar=grammar,
+        logprobs=output.logprobs,
+        score_prompt=output.echo_prompt and output.logprobs is not None,
+    )
+    return None if params == LogitsParams(prompt_length) else params
+
+
+def _or_default(value: T | None, default: T) -> T:
+    return default if value is None else value

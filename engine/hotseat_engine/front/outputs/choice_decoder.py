@@ -1,111 +1,93 @@
-"""One choice of an answer: from its tokens to what its client is told of each."""
+"""Turns the tokens of one choice into events."""
 
-import hashlib
-from dataclasses import dataclass, field
 from itertools import accumulate
 
-from hotseat_engine.front.apis.openai.protocol import ChatRequest, GenerationRequest
-from hotseat_engine.front.outputs.detokenizer import TextStream
-from hotseat_engine.front.outputs.parsers.json_parser import Expected, Part, Reply
+from hotseat_engine.front.outputs.detokenizer import Detokenizer
+from hotseat_engine.front.outputs.events import Delta, Event, Finish, Logprob, Text
+from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
+from hotseat_engine.front.requests.request import GenerationRequest
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_engine.ipc.messages import Generate, Score, Token
+from hotseat_engine.ipc.messages import Token
 
 
-@dataclass(frozen=True)
-class Scored:
-    token: int
-    # None for a prompt's first token, which nothing predicts.
-    score: Score | None
-    # Where its text begins in the choice's.
-    offset: int
+class ChoiceDecoder:
+    """Owns the detokenizer and the output parser of one choice.
 
-
-@dataclass
-class Delta:
-    choice: int
-    tokens: list[int]
-    # Each with the number of the call that it is part of.
-    parts: list[tuple[Part, int]]
-    scores: list[Scored] = field(default_factory=list)
-    finish: str | None = None
-    # The stop string or token that ended it, unless that was the model's own.
-    stop_reason: str | int | None = None
-
-
-class Choice:
-    """It holds nothing but what follows from its tokens, so pushing them again brings it back."""
+    All of its state follows from its tokens. So another replica can resume a stream: it pushes the tokens
+    that the client has had into a new decoder. `event_stream.py` drives it.
+    """
 
     def __init__(
         self,
         index: int,
-        tokenizer: Tokenizer,
         request: GenerationRequest,
-        order: Generate,
-        expected: Expected,
+        tokenizer: Tokenizer,
+        continued: list[int],
+        reply_format: ReplyFormat,
     ) -> None:
-        self.index = index
-        self.made = 0
-        self._tokenizer = tokenizer
-        self._request = request
-        self._prompt = order.tokens
-        self._reply = Reply(expected)
-        self._calls = self._offset = 0
-        self._text = TextStream(
-            tokenizer,
-            [] if isinstance(request, ChatRequest) else order.tokens,
-            request.stops,
-            hidden=tokenizer.special - set(map(tokenizer.single, expected.markers))
-            if request.skip_special_tokens
-            else (),
-            with_stop=request.include_stop_str_in_output,
+        """`continued` is the prompt if the choice continues its text, and is empty for a chat's reply."""
+        self._index = index
+        self._stopping, self._output = request.stopping, request.output
+        self._continued = continued
+        self._parser = reply_format.parser()
+        hidden: frozenset[int] = frozenset()
+        if request.output.skip_special_tokens:
+            hidden = tokenizer.special - set(map(tokenizer.marker_id, reply_format.markers))
+        self._detokenizer = Detokenizer(
+            tokenizer, continued, self._stopping.strings, hidden=hidden, with_stop=self._output.include_stop
         )
-        self._echoed, self._offsets = self._prompt_text() if request.echo else ("", [])
+        self._echo, self._echo_offsets = (
+            _text_and_offsets(tokenizer, continued, hidden)
+            if request.output.echo_prompt
+            else (request.output.echo_text, [])
+        )
+        self._generated = 0
+        # The length of the choice's text so far.
+        self._offset = len(self._echo or "")
 
     def push(self, token: int, result: Token | None = None) -> Delta:
-        """`result` is the worker's account of the token. One that is only replayed has none."""
-        request, finish = self._request, result.finish if result else None
-        delta = Delta(self.index, tokens=[token], parts=[])
-        if not self.made and request.echo:
-            delta.parts.append((Part("content", self._echoed), 0))
-            self._offset = len(self._echoed)
-            if result and request.alternatives is not None:
-                delta.scores += map(Scored, self._prompt, [None, *result.prompt_scores], self._offsets)
-        if request.only_echoes:
-            delta.tokens, delta.finish = [], "length"
-            return delta
-        self.made += 1
-        shown = finish != "stop" or request.include_stop_str_in_output
-        text = self._text.push(
-            token if shown else None, last=bool(finish), may_stop=self.made > request.min_tokens
+        """`result` is what the worker said about the token. A token that is replayed has none."""
+        stopping, detokenizer = self._stopping, self._detokenizer
+        events = [] if self._generated else self._echo_events(result)
+        if stopping.max_tokens == 0:
+            only_echo = Finish("length")
+            return Delta(self._index, [], [*events, only_echo], only_echo)
+        self._generated += 1
+        reason = result.finish if result else None
+        shown = reason != "stop" or self._output.include_stop
+        text = detokenizer.push(
+            token if shown else None, last=bool(reason), may_stop=self._generated > stopping.min_tokens
         )
-        if self._text.stopped is not None:
-            finish, delta.stop_reason = "stop", self._text.stopped
-        elif finish == "stop" and token in request.stop_token_ids:
-            delta.stop_reason = token
+        stop: str | int | None = None
+        if detokenizer.stopped is not None:
+            reason, stop = "stop", detokenizer.stopped
+        elif reason == "stop" and token in stopping.token_ids:
+            stop = token
         if result and result.score:
-            delta.scores.append(Scored(token, result.score, self._offset))
-        self._offset += self._text.last_length
-        for part in self._reply.push(text, last=bool(finish)):
-            self._calls += part.kind == "name"
-            delta.parts.append((part, self._calls - 1))
-        delta.finish = (
-            "tool_calls"
-            if self._reply.done or (finish == "stop" and self._calls and not self._reply.in_call)
-            else finish
-        )
-        return delta
+            events.append(Logprob(token, result.score, self._offset))
+        self._offset += detokenizer.last_length
+        events += self._parser.push(text, last=bool(reason))
+        if self._parser.done or (reason == "stop" and self._parser.calls_complete):
+            finish = Finish("tool_calls", stop)
+        elif reason:
+            finish = Finish(reason, stop)
+        else:
+            return Delta(self._index, [token], events, None)
+        return Delta(self._index, [token], [*events, finish], finish)
 
-    def _prompt_text(self) -> tuple[str, list[int]]:
-        """What is echoed, and for a completion where each token begins in that."""
-        if isinstance(self._request, ChatRequest):
-            last = self._request.messages[-1]
-            return last.text if last.role == "assistant" else "", []
-        stream = TextStream(self._tokenizer, [], [], hidden=self._text.hidden)
-        pieces = [
-            stream.push(token, last=at == len(self._prompt)) for at, token in enumerate(self._prompt, 1)
-        ]
-        return "".join(pieces), list(accumulate(map(len, pieces[:-1]), initial=0))
+    def _echo_events(self, first: Token | None) -> list[Event]:
+        if self._echo is None:
+            return []
+        events: list[Event] = [Text(self._echo)]
+        if first and self._output.logprobs is not None:
+            events += map(Logprob, self._continued, [None, *first.prompt_scores], self._echo_offsets)
+        return events
 
 
-def call_id(answer: str, choice: int, call: int) -> str:
-    return "call_" + hashlib.blake2b(f"{answer}/{choice}/{call}".encode(), digest_size=12).hexdigest()
+def _text_and_offsets(
+    tokenizer: Tokenizer, tokens: list[int], hidden: frozenset[int]
+) -> tuple[str, list[int]]:
+    """The text of the tokens, and where each one begins in it."""
+    detokenizer = Detokenizer(tokenizer, [], [], hidden=hidden)
+    texts = [detokenizer.push(token, last=count == len(tokens)) for count, token in enumerate(tokens, 1)]
+    return "".join(texts), list(accumulate(map(len, texts[:-1]), initial=0))

@@ -4,14 +4,17 @@ from collections.abc import Collection
 
 from hotseat_engine.front.tokenizer import Tokenizer
 
-# Enough earlier tokens for a decoder to know whether the next begins with a space.
+# The tokenizer needs this many earlier tokens to know whether the next one begins with a space.
 _CONTEXT = 4
-# After this many tokens that each end inside a character, the bytes are taken to be no text.
+# After this many tokens that each end inside a character, the bytes are given up as invalid.
 _LONGEST_CHARACTER = 32
 
 
-class TextStream:
-    """It holds back half a character, and what may be a stop string."""
+class Detokenizer:
+    """Decodes one choice's tokens as they come, and finds its stop strings.
+
+    It holds back an incomplete character, and text that may turn out to begin a stop string.
+    """
 
     def __init__(
         self,
@@ -22,13 +25,13 @@ class TextStream:
         hidden: Collection[int] = (),
         with_stop: bool = False,
     ) -> None:
-        """`before` is the tokens whose text it continues. Those in `hidden` have no text."""
-        self.hidden = hidden
-        # The stop string that it has met.
+        """`before` is the tokens whose text it continues. Tokens in `hidden` give no text."""
+        # The stop string that ended the text, once one has.
         self.stopped: str | None = None
         # How many characters the last token brought, held back or not.
         self.last_length = 0
         self._tokenizer = tokenizer
+        self._hidden = hidden
         self._stops = stops
         self._with_stop = with_stop
         # With byte tokens, a context that begins inside a character would spoil the bytes after it too.
@@ -39,13 +42,14 @@ class TextStream:
         self._held = ""
 
     def push(self, token: int | None, *, last: bool, may_stop: bool = True) -> str:
-        if token is not None and token not in self.hidden:
+        """Returns the text that is now safe to send. With `last`, it holds nothing back."""
+        if token is not None and token not in self._hidden:
             self._unread.append(token)
         old, new = len(self._held), self._decode(last)
         text, self.last_length = self._held + new, len(new)
         if not self._stops:
             return new
-        # One that was whole before it was allowed to stop does not count later.
+        # Only a stop string that ends in the new text counts. An earlier one came before `min_tokens`.
         found = [(text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops if may_stop]
         if met := [each for each in found if each[0] >= 0]:
             at, self.stopped = min(met)

@@ -1,1 +1,6 @@
-"""The requests that are open, in a form that belongs to no API."""
+"""Requests, in a form that belongs to no API.
+
+`request.py` is what every API's parser makes. `validation.py` reads a JSON body, and `defaults.py` holds the
+model's sampling defaults. `journal.py` keeps the open requests and their tokens, and `poison.py` finds a
+request that crashes workers.
+"""

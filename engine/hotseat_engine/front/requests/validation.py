@@ -1,27 +1,30 @@
-"""Reads a request's body, and refuses a wrong one by the name of its parameter."""
+"""Reads a JSON body of any API, and refuses a wrong one by the name of its parameter."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from hotseat_engine.contract import RESUME_FIELD, Resume
 from hotseat_shared.refusal import Refusal
 
 T = TypeVar("T")
-# A list that stops at its first fault. A megabyte of them would otherwise take a gigabyte to describe.
+# A list whose validation stops at the first error. Describing a megabyte of errors would take a gigabyte.
 Many = Annotated[list[T], Field(fail_fast=True)]
-# Each of these becomes a Python object of fifty times its size.
-_MOST_BRACKETS = 2**19
+# Each pair of brackets becomes a Python object of fifty times its size, so their number is limited.
+_MAX_BRACKETS = 2**19
 
 
 class Body(BaseModel):
-    """Null means "not set". As in vLLM, an unknown field is passed over."""
+    """A JSON object in a request. Null means "not set". As in vLLM, an unknown field is ignored."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _as_meant(cls, data: Any) -> Any:
-        """JSON does not tell 2.0 from 2."""
+    def _normalize(cls, data: Any) -> Any:
+        """Drops nulls, and makes whole floats integers, because JSON does not tell 2.0 from 2."""
         if not isinstance(data, dict):
             return data
         return {
@@ -35,16 +38,20 @@ class Body(BaseModel):
         return self.model_extra or {}
 
 
+class ModelRequest(Body):
+    model: str | None = None
+
+
 B = TypeVar("B", bound=Body)
 
 
 def parse(shape: type[B], body: bytes) -> B:
-    if body.count(b"{") + body.count(b"[") > _MOST_BRACKETS:
-        raise Refusal(413, f"the request has more than {_MOST_BRACKETS} brackets")
+    if body.count(b"{") + body.count(b"[") > _MAX_BRACKETS:
+        raise Refusal(413, f"the request has more than {_MAX_BRACKETS} brackets")
     try:
         return shape.model_validate_json(body)
     except ValidationError as error:
-        # Of a union's members, the one that got furthest is the one that was meant.
+        # A union gives an error for each member. The client meant the member that got furthest.
         faults = error.errors()
         fault = max((each for each in faults if each["loc"][:1] == faults[0]["loc"][:1]), key=_depth)
         path = [str(part) for part in fault["loc"] if not _names_a_type(part)]
@@ -52,8 +59,26 @@ def parse(shape: type[B], body: bytes) -> B:
         raise Refusal(400, f"{'.'.join(path) or 'body'}: {cause}", param=path[0] if path else None) from None
 
 
-def bad(param: str, message: str, code: str | None = None) -> Refusal:
+def invalid(param: str, message: str, code: str | None = None) -> Refusal:
+    """A 400 that names the parameter. `param` may be a dotted path into it."""
     return Refusal(400, f"{param}: {message}", param=param.partition(".")[0], code=code)
+
+
+def resume_of(body: Body) -> Resume | None:
+    """The point from which a gateway wants the stream resumed. It adds this field to a body of any API."""
+    try:
+        resume: Resume | None = msgspec.convert(body.extra.get(RESUME_FIELD), Resume | None, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise invalid(RESUME_FIELD, str(error)) from None
+    return resume
+
+
+def served_name(asked: str | None, names: Sequence[str]) -> str:
+    """The model name that the response states. A name that this engine does not serve gets a 404."""
+    if asked and asked not in names:
+        message = f"model {asked[:253]} does not exist; this server has: {', '.join(names)}"
+        raise Refusal(404, message, param="model", code="model_not_found")
+    return asked or names[0]
 
 
 def _depth(fault: Any) -> tuple[bool, int]:

@@ -3,7 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotseat_engine.front.outputs.detokenizer import TextStream
+from hotseat_engine.front.outputs.detokenizer import Detokenizer
 from hotseat_engine.front.tokenizer import Tokenizer
 
 
@@ -17,7 +17,7 @@ def tokenizer(tiny_model):
     st.lists(st.text("ab你", min_size=1, max_size=3), max_size=2),
 )
 def test_a_stream_splits_no_character_and_leaks_no_part_of_a_stop_string(tokenizer, text, stops):
-    stream, pieces = TextStream(tokenizer, tokenizer.encode("before 🙂x", special=False), stops), []
+    stream, pieces = Detokenizer(tokenizer, tokenizer.encode("before 🙂x", special=False), stops), []
     tokens = tokenizer.encode(text, special=False)
     while tokens and not stream.stopped:
         pieces.append(stream.push(tokens.pop(0), last=not tokens))
@@ -41,5 +41,5 @@ def test_a_prompt_that_ends_in_byte_tokens_does_not_spoil_the_answer(tmp_path):
     backend.decoder = tokenizers.decoders.ByteFallback()
     backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    stream = TextStream(Tokenizer(tmp_path), list("Hi 鑫淼".encode()), [])
+    stream = Detokenizer(Tokenizer(tmp_path), list("Hi 鑫淼".encode()), [])
     assert "".join(stream.push(byte, last=False) for byte in "焱\n".encode()) == "焱\n"

@@ -1,14 +1,14 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 
-from hotseat_engine.front.apis.openai.conversation import Function
-from hotseat_engine.front.inputs.constraints import ToolUse, grammar_of
-from hotseat_engine.front.outputs.parsers.json_format import FORMATS, Dialect
-from hotseat_engine.front.outputs.parsers.json_parser import Expected, Reply
+from hotseat_engine.front.inputs.grammars import grammar_of
+from hotseat_engine.front.outputs.events import Reasoning, Text, ToolArguments, ToolCall
+from hotseat_engine.front.outputs.parsers.json_format import JsonChatFormat
+from hotseat_engine.front.outputs.parsers.json_parser import JsonParser, JsonReplyFormat
+from hotseat_engine.front.outputs.parsers.json_syntax import SYNTAXES
+from hotseat_engine.front.requests.request import Function, ToolUse
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, compiled, read_vocabulary, write_vocabulary
 from tests.models import write_tiny_model
@@ -61,17 +61,21 @@ CASES = [
 ]
 
 
+def text_of(part):
+    return part.name if isinstance(part, ToolCall) else part.text
+
+
 def read(format, pieces, **more):
-    reply = Reply(Expected(THINK, calls=FORMATS[format], names=frozenset("f"), **more))
+    reply = JsonParser(JsonReplyFormat(THINK, calls=SYNTAXES[format], names=frozenset("f"), **more))
     parts = [part for at, piece in enumerate(pieces, 1) for part in reply.push(piece, last=at == len(pieces))]
     calls = []
     for part in parts:
-        if part.kind == "name":
-            calls.append((part.text, ""))
-        elif part.kind == "arguments":
+        if isinstance(part, ToolCall):
+            calls.append((part.name, ""))
+        elif isinstance(part, ToolArguments):
             calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
     return *(
-        "".join(part.text for part in parts if part.kind == kind) for kind in ("reasoning", "content")
+        "".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Text)
     ), calls
 
 
@@ -94,7 +98,9 @@ SCRAPS = [
 
 
 @given(
-    st.sampled_from(sorted(FORMATS)), st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=8), st.booleans()
+    st.sampled_from(sorted(SYNTAXES)),
+    st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=8),
+    st.booleans(),
 )
 def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(format, scraps, thinking):
     text = "".join(scraps)
@@ -102,9 +108,9 @@ def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(format, scraps, th
 
 
 def test_arguments_are_passed_on_as_they_come():
-    reply = Reply(Expected(calls=FORMATS["hermes"], names=frozenset("f")))
+    reply = JsonParser(JsonReplyFormat(calls=SYNTAXES["hermes"], names=frozenset("f")))
     pieces = ['<tool_call>{"name": "f", "argu', 'ments": {"a', '": 1}}']
-    assert [[part.text for part in reply.push(each, last=False)] for each in pieces] == [
+    assert [[text_of(part) for part in reply.push(each, last=False)] for each in pieces] == [
         [],
         ["f", '{"a'],
         ['": 1}'],
@@ -118,8 +124,8 @@ def test_only_the_first_call_counts_where_one_is_wanted():
 @pytest.mark.parametrize("markers_are_tokens", [False, True])
 @pytest.mark.parametrize("name", ["hermes", "granite", "llama3_json", "mistral"])
 def test_each_formats_grammar_holds_a_strict_call_to_its_schema(tmp_path, name, markers_are_tokens):
-    format, folder = FORMATS[name], write_tiny_model(tmp_path)
-    expected = Expected(THINK, calls=format, names=frozenset("f"))
+    format, folder = SYNTAXES[name], write_tiny_model(tmp_path)
+    expected = JsonReplyFormat(THINK, calls=format, names=frozenset("f"))
     backend = Backend.from_file(str(folder / "tokenizer.json"))
     backend.add_special_tokens(expected.markers if markers_are_tokens else [])
     backend.save(str(folder / "tokenizer.json"))
@@ -128,8 +134,8 @@ def test_each_formats_grammar_holds_a_strict_call_to_its_schema(tmp_path, name, 
     function = Function(name="f", strict=True, parameters={"properties": {"a": {"type": "integer"}}})
 
     def allows(text, required):
-        form = grammar_of(None, ToolUse([function], required, single=False), expected, tokenizer.single)
-        matcher = compiled(vocabulary, json.dumps(form.part))
+        form = grammar_of(None, ToolUse([function], required, single=False), expected, tokenizer.marker_id)
+        matcher = compiled(vocabulary, form.encoded.decode())
         assert not matcher.get_error()
         return matcher.consume_tokens(tokenizer.encode(text, special=False)) and matcher.is_accepting()
 
@@ -146,6 +152,6 @@ def test_each_formats_grammar_holds_a_strict_call_to_its_schema(tmp_path, name, 
     )
     assert read(name, [good])[2] == [("f", '{"a": 1}')]
     if markers_are_tokens:
-        assert Dialect.of(tokenizer, None, None) == Dialect(
+        assert JsonChatFormat.of(tokenizer, None, None) == JsonChatFormat(
             format, THINK, shows_tools=False, shows_calls=False
         )

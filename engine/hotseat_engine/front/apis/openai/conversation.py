@@ -1,9 +1,7 @@
-"""A chat's messages and tools, as a request has them and as a chat template wants them."""
+"""The messages and tools in the body of a chat request."""
 
-import contextlib
 from typing import Annotated, Any, Literal, Self
 
-import msgspec
 from pydantic import Field, field_validator, model_validator
 
 from hotseat_engine.front.requests.validation import Body, Many
@@ -22,13 +20,6 @@ class Function(Named):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        function = self.function.model_dump(include={"name", "description", "parameters"})
-        return {
-            "type": "function",
-            "function": {name: value for name, value in function.items() if value is not None},
-        }
 
 
 class ToolName(Body):
@@ -53,17 +44,6 @@ class Called(Named):
 class ToolCall(Body):
     id: str | None = None
     function: Called
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates want the arguments as an object. What a model once got wrong stays text."""
-        arguments: Any = self.function.arguments or {}
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-        return {
-            "id": self.id,
-            "type": "function",
-            "function": {"name": self.function.name, "arguments": arguments},
-        }
 
 
 class TextPart(Body):
@@ -105,16 +85,6 @@ class Message(Body):
             self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         )
 
-    def for_template(self) -> dict[str, Any]:
-        message = self.extra | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": self.text,
-        }
-        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        calls = [call.for_template() for call in self.tool_calls]
-        return message | ({"tool_calls": calls} if calls else {})
-
 
 class Conversation(Body):
     messages: Annotated[Many[Message], Field(min_length=1, max_length=2**15)]
@@ -132,20 +102,3 @@ class Conversation(Body):
         if "chat_template" in settings:
             raise ValueError("a request cannot bring a chat_template of its own")
         return settings
-
-    @property
-    def template_settings(self) -> dict[str, Any]:
-        prompt = (
-            not self.continue_final_message
-            if self.add_generation_prompt is None
-            else self.add_generation_prompt
-        )
-        settings: dict[str, Any] = {
-            "add_generation_prompt": prompt,
-            "continue_final_message": self.continue_final_message,
-        }
-        if self.documents:
-            settings["documents"] = self.documents
-        if effort := self.reasoning_effort:
-            settings |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return settings | self.chat_template_kwargs

@@ -1,24 +1,21 @@
 """OpenAI's request bodies, with vLLM's additions, as far as the engine honours them."""
 
-from abc import abstractmethod
-from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-import msgspec
 from pydantic import Field, field_validator, model_validator
 
-from hotseat_engine.contract import RESUME_FIELD, Resume
 from hotseat_engine.front.apis.openai.conversation import Conversation, ToolChoice
-from hotseat_engine.front.requests.validation import Body, Many, bad
+from hotseat_engine.front.requests.defaults import Defaults
+from hotseat_engine.front.requests.request import MAX_CHOICES
+from hotseat_engine.front.requests.validation import Body, Many, ModelRequest, invalid
 
-MOST_CHOICES = 1024
-_MOST_LOGPROBS, _MOST_BIASES = 20, 2**14
-# Parameters that would change the answer, and that the engine lacks, with the values that change nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
+_MAX_LOGPROBS, _MAX_BIASES = 20, 2**14
+# The engine lacks these parameters, which would change the answer. Only the listed values are accepted.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
     "function_call": ("none",),
-    # Here even zero means something.
+    # For these, even zero changes the answer.
     **dict.fromkeys(("prompt_logprobs", "thinking_token_budget", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "tfs_z", "num_beams"), (1,)),
     **dict.fromkeys(
@@ -41,29 +38,13 @@ _INSTEAD = {
 
 _Stop = Annotated[str, Field(max_length=1024)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Share = Annotated[float, Field(ge=0, le=1)]
-_FEW = Field(max_length=MOST_CHOICES)
+_FEW = Field(max_length=MAX_CHOICES)
 _Schema = dict[str, Any] | str
-
-
-class ModelRequest(Body):
-    model: str | None = None
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class Defaults(Body):
-    """The parameters for which a model's generation_config.json has defaults."""
-
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
-    top_p: _Share = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
-    min_p: _Share = 0.0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
 
 
 class NamedSchema(Body):
@@ -83,7 +64,12 @@ class StructuredOutputs(Body):
     grammar: str | None = None
 
 
-class GenerationRequest(ModelRequest, Defaults):
+class CommonFields(ModelRequest, Defaults):
+    """The fields that a chat and a completion share."""
+
+    # Fields that show that the request was meant for the other route.
+    of_other_route: ClassVar[tuple[str, ...]]
+
     n: Annotated[int, Field(ge=1, le=128)] = 1
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     seed: int | None = None
@@ -111,99 +97,38 @@ class GenerationRequest(ModelRequest, Defaults):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _few_biases(cls, bias: object) -> object:
-        if isinstance(bias, dict) and len(bias) > _MOST_BIASES:
-            raise ValueError(f"it has more than {_MOST_BIASES} entries")
+        if isinstance(bias, dict) and len(bias) > _MAX_BIASES:
+            raise ValueError(f"it has more than {_MAX_BIASES} entries")
         return bias
 
-    @property
-    def only_echoes(self) -> bool:
-        return self.max_tokens == 0 and not self.max_completion_tokens
-
-    @cached_property
-    def resume(self) -> Resume | None:
-        """Where the gateway's stream from an earlier replica broke off."""
-        try:
-            resume: Resume | None = msgspec.convert(
-                self.extra.get(RESUME_FIELD), Resume | None, str_keys=True
-            )
-        except msgspec.ValidationError as error:
-            raise bad(RESUME_FIELD, str(error)) from None
-        return resume
-
-    @property
-    def stops(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
-
-    @property
-    @abstractmethod
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens it wants with each log probability; None if it wants none."""
-
-    def over(self, defaults: Defaults) -> Self:
-        unset = defaults.model_fields_set - self.model_fields_set - {"max_tokens"}
-        return self.model_copy(update={name: getattr(defaults, name) for name in unset})
-
     @model_validator(mode="after")
-    def _refuse_what_is_lacking(self) -> Self:
+    def _refuse_unsupported(self) -> Self:
         for name, value in self.extra.items():
-            lacking = name in _LACKING and value not in _LACKING[name]
-            if (
-                lacking
-                or (name == "best_of" and value != self.n)
-                or name in _OF_OTHER_ROUTE[type(self).__name__]
-            ):
-                raise bad(
-                    name, f"this is not supported here; {_INSTEAD.get(name, 'leave it out')}", "unsupported"
-                )
+            unsupported = name in _UNSUPPORTED and value not in _UNSUPPORTED[name]
+            if unsupported or (name == "best_of" and value != self.n) or name in self.of_other_route:
+                advice = _INSTEAD.get(name, "leave it out")
+                raise invalid(name, f"this is not supported here; {advice}", "unsupported")
         return self
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(CommonFields, Conversation):
+    of_other_route = ("prompt",)
+
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] = 0
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
-    @property
-    def alternatives(self) -> int | None:
-        if self.top_logprobs and not self.logprobs:
-            raise bad("top_logprobs", "it needs logprobs to be true")
-        return self.top_logprobs if self.logprobs else None
 
+class CompletionRequest(CommonFields):
+    of_other_route = ("messages", "tools", "top_logprobs")
 
-class CompletionRequest(GenerationRequest):
     prompt: str | Many[int] | Annotated[Many[str], _FEW] | Annotated[Many[Many[int]], _FEW]
-    logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] | None = None
     add_special_tokens: bool = True
 
     @field_validator("logprobs", mode="before")
     @classmethod
-    def _as_in_a_chat(cls, logprobs: object) -> object:
+    def _accept_a_boolean(cls, logprobs: object) -> object:
         return {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
-
-    @property
-    def alternatives(self) -> int | None:
-        return self.logprobs
-
-    @property
-    def prompts(self) -> list[str | list[int]]:
-        prompt: Any = self.prompt
-        return prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
-
-
-_OF_OTHER_ROUTE = {"ChatRequest": ("prompt",), "CompletionRequest": ("messages", "tools", "top_logprobs")}
-
-
-class TokenizeText(ModelRequest):
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class TokenizeChat(ModelRequest, Conversation):
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(ModelRequest):
-    tokens: Annotated[Many[int], Field(max_length=2**19)]

@@ -1,1 +1,1 @@
-"""The routes that vLLM adds to OpenAI's."""
+"""The routes that vLLM adds to OpenAI's: `tokenize.py` and `sleep.py`."""

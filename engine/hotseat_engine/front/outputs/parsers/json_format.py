@@ -1,108 +1,106 @@
-"""How a model writes tool calls and reasoning, as learnt from its chat template and its tokens."""
+"""Recognizes, from a model's chat template and tokens, how it writes JSON tool calls and reasoning."""
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from hotseat_engine.front.outputs.parsers.json_parser import JsonReplyFormat
+from hotseat_engine.front.outputs.parsers.json_syntax import (
+    GRANITE_3,
+    HERMES,
+    LLAMA_3,
+    MISTRAL,
+    SYNTAXES,
+    CallSyntax,
+)
+from hotseat_engine.front.requests.request import Function, ToolUse
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.refusal import Refusal
 
-
-@dataclass(frozen=True)
-class CallFormat:
-    """Every format has a call as a JSON object, with a name and arguments."""
-
-    # What comes before a call. The first is the one that a forced call gets.
-    openers: tuple[str, ...]
-    # The text before the first call, between two, and after the last, given that opener.
-    before: str
-    between: str
-    after: str
-    arguments: str = "arguments"
-    # A reply that begins with such an object is a call too.
-    bare: bool = False
-
-    def written(self, calls: list[dict[str, Any]]) -> str:
-        objects = [
-            {"name": call["function"]["name"], self.arguments: call["function"]["arguments"]}
-            for call in calls
-        ]
-        return (
-            self.before
-            + self.between.join(json.dumps(each, ensure_ascii=False) for each in objects)
-            + self.after
-        )
-
-
-_TAGGED = CallFormat(("<tool_call>",), "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-_GRANITE_3 = CallFormat(("<|tool_call|>", "<tool_call>"), "<|tool_call|>[", ", ", "]")
-_LLAMA_3 = CallFormat(("<|python_tag|>",), "", "; ", "", arguments="parameters", bare=True)
-_MISTRAL = CallFormat(("[TOOL_CALLS]",), "[TOOL_CALLS][", ", ", "]")
-CLOSER = "</tool_call>"
-# By vLLM's names, for --tool-call-parser.
-FORMATS = {
-    "hermes": _TAGGED,
-    "granite4": _TAGGED,
-    "granite": _GRANITE_3,
-    "llama3_json": _LLAMA_3,
-    "mistral": _MISTRAL,
-}
-
 _THINK = ("<think>", "</think>")
-_GRANITE_THOUGHTS = ("Here is my thought process:", "Here is my response:")
-_PROBE = "hotseat_probe"
+_GRANITE_REASONING = ("Here is my thought process:", "Here is my response:")
+# A function that is rendered to see whether the template shows it.
+_PROBE = Function("hotseat_probe", "a", {"type": "object", "properties": {}})
 
 
 @dataclass(frozen=True)
-class Dialect:
-    calls: CallFormat
-    # What opens and closes its reasoning, if it reasons.
-    thoughts: tuple[str, str] | None
-    # Whether its template shows the model the tools, and its earlier calls.
+class JsonChatFormat:
+    """The `ChatFormat` of a model whose calls are JSON objects, and whose reasoning lies between markers."""
+
+    calls: CallSyntax
+    # The markers that open and close its reasoning, if it reasons.
+    reasoning: tuple[str, str] | None
+    # Whether its template shows the model the tools, and whether it shows the model's earlier calls.
     shows_tools: bool
     shows_calls: bool
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> "Dialect":
-        def rendered(more: list[dict[str, Any]], **settings: Any) -> str:
+    def of(cls, tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> Self:
+        """The parsers are the values of vLLM's flags, which override what the template suggests."""
+
+        def rendered(more: list[dict[str, Any]], **variables: Any) -> str:
             try:
-                return tokenizer.render([{"role": "user", "content": "a"}, *more], settings)
+                return tokenizer.render([{"role": "user", "content": "a"}, *more], variables)
             except Refusal:
                 return ""
 
-        function = {"name": _PROBE, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-        with_tools = rendered([], tools=[{"type": "function", "function": function}])
+        call = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE.name, "arguments": {}}}
+        with_tools = rendered([], tools=[_as_tool(_PROBE)])
         with_call = rendered([{"role": "assistant", "content": "", "tool_calls": [call]}])
-        calls = FORMATS[tool_parser] if tool_parser else _format_of(tokenizer, with_tools + with_call)
-        template, thoughts = tokenizer.template_text, None
-        if _GRANITE_THOUGHTS[0] in template:
-            thoughts = _GRANITE_THOUGHTS
-        elif reasoning_parser or _THINK[1] in template or tokenizer.single(_THINK[1]) is not None:
-            thoughts = _THINK
-        return cls(calls, thoughts, _PROBE in with_tools, _PROBE in with_call)
+        calls = SYNTAXES[tool_parser] if tool_parser else _syntax_of(tokenizer, with_tools + with_call)
+        template, reasoning = tokenizer.template_text, None
+        if _GRANITE_REASONING[0] in template:
+            reasoning = _GRANITE_REASONING
+        elif reasoning_parser or _THINK[1] in template or tokenizer.marker_id(_THINK[1]) is not None:
+            reasoning = _THINK
+        return cls(calls, reasoning, _PROBE.name in with_tools, _PROBE.name in with_call)
 
-    def shown(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The messages, with whatever the template would drop written into their text."""
+    def for_template(
+        self, messages: list[dict[str, Any]], tools: list[Function]
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Writes into the messages' text whatever the template would drop."""
         if not self.shows_calls:
             messages = [
-                each | {"content": each["content"] + self.calls.written(each["tool_calls"])}
-                if "tool_calls" in each
-                else each
-                for each in messages
+                message | {"content": message["content"] + self.calls.written(message["tool_calls"])}
+                if "tool_calls" in message
+                else message
+                for message in messages
             ]
-        if not tools or self.shows_tools:
-            return messages
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        if not tools:
+            return messages, {}
+        if self.shows_tools:
+            return messages, {"tools": list(map(_as_tool, tools))}
+        listing = "\n".join(json.dumps(_as_tool(tool)["function"], ensure_ascii=False) for tool in tools)
         example = self.calls.written([{"function": {"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}}])
         notice = f"You can call these functions:\n{listing}\n\nTo call one, answer like this:\n{example}"
         if messages[0]["role"] == "system":
-            return [messages[0] | {"content": f"{messages[0]['content']}\n\n{notice}"}, *messages[1:]]
-        return [{"role": "system", "content": notice}, *messages]
+            return [messages[0] | {"content": f"{messages[0]['content']}\n\n{notice}"}, *messages[1:]], {}
+        return [{"role": "system", "content": notice}, *messages], {}
+
+    def reply_format(self, prompt: str, tool_use: ToolUse | None) -> JsonReplyFormat:
+        # A template may end the prompt by opening the reasoning, or by closing it so that there is none.
+        reasoning, end = self.reasoning, prompt.rstrip()
+        return JsonReplyFormat(
+            reasoning=None if reasoning and end.endswith(reasoning[1]) else reasoning,
+            thinking=bool(reasoning and end.endswith(reasoning[0])),
+            calls=self.calls if tool_use else None,
+            names=frozenset(function.name for function in tool_use.functions) if tool_use else frozenset(),
+            single_call=bool(tool_use and tool_use.single),
+        )
 
 
-def _format_of(tokenizer: Tokenizer, rendered: str) -> CallFormat:
-    if _TAGGED.openers[0] in rendered:
-        return _TAGGED
-    own = (each for each in (_GRANITE_3, _LLAMA_3, _MISTRAL) if tokenizer.single(each.openers[0]) is not None)
-    return next(own, _TAGGED)
+def _as_tool(function: Function) -> dict[str, Any]:
+    """The function in the form that Hugging Face chat templates take."""
+    fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
+    stated = {name: value for name, value in fields.items() if value is not None}
+    return {"type": "function", "function": stated}
+
+
+def _syntax_of(tokenizer: Tokenizer, rendered: str) -> CallSyntax:
+    """Hermes's if the template uses it, or else one whose opener is in the vocabulary, or else Hermes's."""
+    if HERMES.openers[0] in rendered:
+        return HERMES
+    for syntax in (GRANITE_3, LLAMA_3, MISTRAL):
+        if tokenizer.marker_id(syntax.openers[0]) is not None:
+            return syntax
+    return HERMES

@@ -1,92 +1,106 @@
-"""Splits a chat's text, as it comes, into reasoning, content and tool calls.
-
-The parts do not depend on how the text is cut up, so a stream and a whole answer agree.
-"""
+"""Parses a reply whose reasoning lies between markers, and whose tool calls are JSON objects."""
 
 import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
 
 import msgspec
 
-from hotseat_engine.front.outputs.parsers.json_format import CLOSER, CallFormat
+from hotseat_engine.front.outputs.events import Event, Reasoning, Text, ToolArguments, ToolCall
+from hotseat_engine.front.outputs.parsers.interface import MarkerId
+from hotseat_engine.front.outputs.parsers.json_syntax import CALL_CLOSER, CallSyntax, LarkWriter
+from hotseat_engine.front.requests.request import ToolUse
 
+# The start of a call, up to the brace that opens its arguments.
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)+")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _BETWEEN_CALLS = " \t\r\n[],;"
 
 
 @dataclass(frozen=True)
-class Part:
-    # A call is its name, and then its arguments in any number of parts.
-    kind: Literal["reasoning", "content", "name", "arguments"]
-    text: str
+class JsonReplyFormat:
+    """The `ReplyFormat` that `JsonChatFormat` gives a request."""
 
-
-@dataclass(frozen=True)
-class Expected:
-    thoughts: tuple[str, str] | None = None
-    # The prompt has opened the reasoning already.
+    # The markers that open and close the reasoning, if the reply may have any.
+    reasoning: tuple[str, str] | None = None
+    # Whether the prompt has opened the reasoning already.
     thinking: bool = False
-    calls: CallFormat | None = None
-    # The functions that it may call, and whether only one call is wanted.
+    calls: CallSyntax | None = None
+    # The functions that may be called, and whether only one call is wanted.
     names: frozenset[str] = frozenset()
     single_call: bool = False
 
     @property
     def markers(self) -> list[str]:
-        """They must reach the text even where they are special tokens."""
-        return [*(self.thoughts or ()), *((*self.calls.openers, CLOSER) if self.calls else ())]
+        return [*(self.reasoning or ()), *((*self.calls.openers, CALL_CLOSER) if self.calls else ())]
+
+    def parser(self) -> "JsonParser":
+        return JsonParser(self)
+
+    def lark(self, tool_use: ToolUse | None, marker_id: MarkerId, *, structured: bool) -> str:
+        writer, answers = LarkWriter(marker_id), []
+        if tool_use and self.calls:
+            calls = writer.calls(tool_use, self.calls)
+            answers = [calls] if tool_use.required or structured else writer.text_or(calls, self.calls)
+        if structured:
+            answers.append("@answer")
+        reasoning = writer.reasoning(*self.reasoning, opened=self.thinking) if self.reasoning else ""
+        return "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *writer.rules])
 
 
-class Reply:
-    def __init__(self, expected: Expected) -> None:
-        # The one call that was wanted is whole.
+class JsonParser:
+    """The `OutputParser` of one choice. It owns the text that it cannot classify yet.
+
+    It is a state machine with a method for each state, in the order of a reply: reasoning, content, and then
+    calls. A state consumes what it can of `_text`, and returns whether it has moved on to another state.
+    """
+
+    def __init__(self, format: JsonReplyFormat) -> None:
         self.done = False
-        self._expected = expected
-        self._called = False
-        self._openers = expected.calls.openers if expected.calls else ()
+        self._format = format
+        self._calls = 0
+        self._openers = format.calls.openers if format.calls else ()
         self._text = ""
-        self._parts: list[Part] = []
-        # Each state takes what it can of `_text`, and returns whether the next has more to do.
-        self._state: Callable[[bool], bool] = self._before_thoughts if expected.thinking else self._opening
-        # What was passed over on the way to an object, which is content should that be no call.
+        self._events: list[Event] = []
+        self._state: Callable[[bool], bool] = self._before_reasoning if format.thinking else self._opening
+        # The markers and separators before the current object. They are content if it proves to be no call.
         self._skipped = ""
         self._scan = _Scan()
 
     @property
-    def in_call(self) -> bool:
-        return self._state == self._arguments
+    def calls_complete(self) -> bool:
+        return self._calls > 0 and self._state != self._arguments
 
-    def push(self, text: str, *, last: bool) -> list[Part]:
+    def push(self, text: str, *, last: bool) -> list[Event]:
         self._text += text
         while not self.done and self._state(last):
             pass
-        parts, self._parts = self._parts, []
-        return parts
+        events, self._events = self._events, []
+        return events
 
     def _opening(self, last: bool) -> bool:
-        if thoughts := self._expected.thoughts:
+        if markers := self._format.reasoning:
             start = self._text.lstrip()
-            if start.startswith(thoughts[0]):
-                return self._go(self._before_thoughts, start.removeprefix(thoughts[0]))
-            if thoughts[0].startswith(start) and not last:
+            if start.startswith(markers[0]):
+                return self._go(self._before_reasoning, start.removeprefix(markers[0]))
+            if markers[0].startswith(start) and not last:
                 return False
         return self._go(self._before_answer, self._text)
 
-    def _before_thoughts(self, last: bool) -> bool:
-        return bool(self._text.strip()) and self._go(self._thoughts, self._text.lstrip())
+    def _before_reasoning(self, last: bool) -> bool:
+        return bool(self._text.strip()) and self._go(self._reasoning, self._text.lstrip())
 
-    def _thoughts(self, last: bool) -> bool:
-        closer = self._until("reasoning", (self._expected.thoughts or ("", ""))[1:], last)
-        return closer is not None and self._go(self._after_thoughts, self._text.lstrip().removeprefix(closer))
+    def _reasoning(self, last: bool) -> bool:
+        closer = self._until(Reasoning, (self._format.reasoning or ("", ""))[1:], last)
+        return closer is not None and self._go(
+            self._after_reasoning, self._text.lstrip().removeprefix(closer)
+        )
 
-    def _after_thoughts(self, last: bool) -> bool:
+    def _after_reasoning(self, last: bool) -> bool:
         return bool(self._text.strip()) and self._go(self._before_answer, self._text.lstrip())
 
     def _before_answer(self, last: bool) -> bool:
-        bare = self._expected.calls is not None and self._expected.calls.bare
+        bare = self._format.calls is not None and self._format.calls.bare
         if bare and not self._text.strip() and not last:
             return False
         return self._go(
@@ -95,14 +109,15 @@ class Reply:
 
     def _content(self, last: bool) -> bool:
         if not self._openers:
-            self._emit("content", self._text)
+            self._emit(Text, self._text)
             self._text = ""
             return False
-        opener = self._until("content", self._openers, last)
+        opener = self._until(Text, self._openers, last)
         return opener is not None and self._go(self._between, self._text)
 
     def _between(self, last: bool) -> bool:
-        markers = (*self._openers, CLOSER)
+        """Skips the markers and separators that come before a call, or after one."""
+        markers = (*self._openers, CALL_CLOSER)
         rest = self._text.lstrip(_BETWEEN_CALLS)
         while marker := next((marker for marker in markers if rest.startswith(marker.lstrip("["))), None):
             rest = rest.removeprefix(marker.lstrip("[")).lstrip(_BETWEEN_CALLS)
@@ -112,13 +127,13 @@ class Reply:
         if rest.startswith("{"):
             self._scan = _Scan()
             return self._go(self._object, rest)
-        # After a call that is its format's closing, but for a bracket that opens the text.
-        closing = len(self._skipped.rstrip("[")) if self._called else 0
-        self._emit("content", self._skipped[closing:])
+        # After a call, the skipped text closes that call. Only a trailing bracket belongs to the content.
+        closing = len(self._skipped.rstrip("[")) if self._calls else 0
+        self._emit(Text, self._skipped[closing:])
         return self._go(self._content, rest)
 
     def _object(self, last: bool) -> bool:
-        """Waits for a call's name. In the usual order of keys, its arguments can then be streamed."""
+        """Reads an object that may be a call. If its name comes first, its arguments are streamed."""
         head = _HEAD.match(self._text)
         if head and self._begin(_decoded(head[1])):
             self._scan = _Scan()
@@ -130,14 +145,14 @@ class Reply:
         call = _decoded(whole)
         if isinstance(call, dict) and self._begin(call.get("name")):
             arguments = call.get("arguments", call.get("parameters")) or {}
-            self._emit("arguments", arguments if isinstance(arguments, str) else json.dumps(arguments))
+            self._emit_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
             return self._end_call(rest)
-        self._emit("content", self._skipped + whole)
+        self._emit(Text, self._skipped + whole)
         return self._go(self._content, rest)
 
     def _arguments(self, last: bool) -> bool:
         end = self._scan.end(self._text)
-        self._emit("arguments", self._text[:end])
+        self._emit_arguments(self._text[:end])
         if end is None:
             self._text, self._scan.at = "", 0
             return False
@@ -145,29 +160,29 @@ class Reply:
         return self._go(self._tail, self._text[end:])
 
     def _tail(self, last: bool) -> bool:
+        """Skips the rest of a call's object, after its arguments."""
         end = self._scan.end(self._text)
         return end is not None and self._end_call(self._text[end:])
 
     def _begin(self, name: object) -> bool:
-        if not isinstance(name, str) or name not in self._expected.names:
+        if not isinstance(name, str) or name not in self._format.names:
             return False
-        self._called = True
-        self._emit("name", name)
+        self._events.append(ToolCall(self._calls, name))
+        self._calls += 1
         return True
 
     def _end_call(self, rest: str) -> bool:
-        self.done = self._expected.single_call
+        self.done = self._format.single_call
         return self._go(self._between, rest)
 
-    def _until(self, kind: Literal["reasoning", "content"], markers: Iterable[str], last: bool) -> str | None:
-        """Emits the text up to a marker, which it returns. It holds back what may lead up to one."""
+    def _until(self, kind: type[Text | Reasoning], markers: Iterable[str], last: bool) -> str | None:
+        """Emits the text up to a marker, which it returns. Holds back what may begin a marker."""
         text, markers = self._text, list(markers)
-        at, marker = min(
-            ((text.find(each), each) for each in markers if each in text), default=(len(text), None)
-        )
+        found = [(text.find(marker), marker) for marker in markers if marker in text]
+        at, marker = min(found, default=(len(text), None))
         if marker is None and not last:
             begun = (
-                len(text) - n for each in markers for n in range(1, len(each)) if text.endswith(each[:n])
+                len(text) - n for whole in markers for n in range(1, len(whole)) if text.endswith(whole[:n])
             )
             at = min(begun, default=at)
         if marker or not last:
@@ -180,9 +195,13 @@ class Reply:
         self._state, self._text = state, text
         return True
 
-    def _emit(self, kind: Literal["reasoning", "content", "name", "arguments"], text: str) -> None:
+    def _emit(self, kind: type[Text | Reasoning], text: str) -> None:
         if text:
-            self._parts.append(Part(kind, text))
+            self._events.append(kind(text))
+
+    def _emit_arguments(self, text: str) -> None:
+        if text:
+            self._events.append(ToolArguments(self._calls - 1, text))
 
 
 @dataclass

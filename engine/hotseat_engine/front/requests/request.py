@@ -1,0 +1,131 @@
+"""The neutral request: what a client wants from a model, whichever API it used.
+
+An API's parser makes one. Its values are valid by themselves, but have not been checked against the model.
+Fields named `param` hold the API's own name for something, so that an error names what the client sent.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hotseat_engine.contract import Resume
+
+# The most choices that one request may have, over all of its prompts.
+MAX_CHOICES = 1024
+
+
+@dataclass(frozen=True)
+class Function:
+    """A tool that the model may call."""
+
+    name: str
+    description: str | None = None
+    # A JSON schema of its arguments.
+    parameters: dict[str, Any] | None = None
+    # Whether a grammar holds the arguments to that schema even when the call is optional.
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """The calls that a reply may contain."""
+
+    functions: list[Function]
+    # Whether the reply must be a call, and whether it ends after its first call.
+    required: bool
+    single: bool
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, which the model's chat template turns into one prompt."""
+
+    param: str
+    # In the form that Hugging Face chat templates take.
+    messages: list[dict[str, Any]]
+    # The functions that the prompt describes. `ToolUse` may allow only some of them.
+    tools: list[Function] = field(default_factory=list)
+    documents: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class RawPrompts:
+    """Texts or token ids, each of which the model continues as it stands."""
+
+    param: str
+    prompts: list[str | list[int]]
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class StructuredOutput:
+    """The form that the answer must have."""
+
+    param: str
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    # A schema as a dict, a list of choices, or the text of a regular expression or a grammar.
+    value: Any
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are picked."""
+
+    # For these five, None means the model's default.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """When a choice ends."""
+
+    # Zero asks for the echo of the prompt alone.
+    max_tokens: int | None = None
+    max_tokens_param: str = "max_tokens"
+    # The API's default for `max_tokens`. None means the model's default, or else the rest of the context.
+    default_max_tokens: int | None = None
+    min_tokens: int = 0
+    strings: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """What the client is told about the tokens."""
+
+    # How many alternatives go with each token's log probability. None asks for no log probabilities.
+    logprobs: int | None = None
+    # Whether each choice begins with its prompt's text, and with the prompt's log probabilities if any.
+    echo_prompt: bool = False
+    # Text with which each choice begins, such as the assistant's message that it continues.
+    echo_text: str | None = None
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    # None means the server's first served name.
+    model: str | None
+    prompt: Chat | RawPrompts
+    # The number of choices for each prompt.
+    n: int = 1
+    sampling: Sampling = field(default_factory=Sampling)
+    stopping: Stopping = field(default_factory=Stopping)
+    output: OutputOptions = field(default_factory=OutputOptions)
+    tool_use: ToolUse | None = None
+    structured_output: StructuredOutput | None = None
+    stream: bool = False
+    # Set by a gateway whose stream from an earlier replica broke off: the tokens that its client has had.
+    resume: Resume | None = None
