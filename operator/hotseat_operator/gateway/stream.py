@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import aiohttp
+import msgspec
 from aiohttp import web
 
-from hotseat_engine.contract import Mark, Origin, Progress, Resume
+from hotseat_engine.contract import MARK, Mark, Origin, Progress, Resume
 from hotseat_operator.gateway.record import CLIENT_GONE, RECORD
-from hotseat_operator.gateway.runs import Runs
 from hotseat_shared.events import HEADERS, EventWriter
+
+_MARKED = b"\n\n" + MARK
+_marks = msgspec.json.Decoder(Mark)
 
 
 class _ClientGone(Exception):
@@ -51,10 +54,10 @@ class Stream:
 
         Raises `aiohttp.ClientError` if the replica is lost. Events after its last mark are then never sent.
         """
-        runs = Runs()
+        reader = MarkReader()
         while data := await answer.content.readany():
             passed, last, error = [], False, None
-            for events, mark in runs.completed_by(data):
+            for events, mark in reader.feed(data):
                 last = mark.last
                 if mark.declined:
                     error = bytes(events)
@@ -83,3 +86,23 @@ class Stream:
         if not self.response.prepared:
             await self.response.prepare(self._request)
         await self.response.write(events)
+
+
+class MarkReader:
+    """Cuts a replica's stream, however it arrives, into runs of events, each with the mark that follows it."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+        self._searched = 0
+
+    def feed(self, data: bytes) -> list[tuple[bytearray, Mark]]:
+        """Returns the runs that these bytes complete."""
+        rest, runs, start = self._rest, [], 0
+        rest += data
+        while (at := rest.find(_MARKED, self._searched)) >= 0 and (end := rest.find(b"\n\n", at + 2)) >= 0:
+            runs.append((rest[start : at + 2], _marks.decode(rest[at + len(_MARKED) : end])))
+            start = self._searched = end + 2
+        # One event may be megabytes long, so the next search starts where this one ended.
+        self._searched = (at if at >= 0 else max(len(rest) - len(_MARKED), start)) - start
+        del rest[:start]
+        return runs

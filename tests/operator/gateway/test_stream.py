@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotseat_engine.contract import MARK, Mark
-from hotseat_operator.gateway.runs import Runs
+from hotseat_operator.gateway.stream import MarkReader
 from tests.operator.gateway.fleet import running
 
 RUNS = [
@@ -22,8 +22,8 @@ MARKED = b"".join(events + MARK + msgspec.json.encode(mark) + b"\n\n" for events
 
 @given(st.sets(st.integers(0, len(MARKED))))
 def test_the_runs_do_not_depend_on_how_the_stream_is_cut(cuts):
-    runs, pieces = Runs(), itertools.pairwise([0, *sorted(cuts), len(MARKED)])
-    assert [run for start, end in pieces for run in runs.completed_by(MARKED[start:end])] == RUNS
+    runs, pieces = MarkReader(), itertools.pairwise([0, *sorted(cuts), len(MARKED)])
+    assert [run for start, end in pieces for run in runs.feed(MARKED[start:end])] == RUNS
 
 
 async def test_one_connection_serves_stream_after_stream_though_each_ends_after_its_last_mark():
