@@ -21,7 +21,11 @@ def event(data: bytes) -> bytes:
 
 
 class EventWriter:
-    """A write sets no timer, since there is one for each token. The keep-alive finds one that is stuck."""
+    """Writes one client's stream, and owns the task that sends keep-alives while the stream is silent.
+
+    A write sets no timer of its own, because there is a write for every token. The keep-alive task finds a
+    write that is stuck: it waits for the same lock, under a deadline.
+    """
 
     def __init__(self, send: Callable[[bytes], Awaitable[None]], keep_alive: bytes = WAITING) -> None:
         self._send = send
@@ -35,26 +39,26 @@ class EventWriter:
 
     @contextlib.asynccontextmanager
     async def kept_alive(self) -> AsyncIterator[None]:
-        """Write inside the `with`. It ends in a `TimeoutError` if the client has stopped reading."""
-        async with asyncio.timeout(None) as patience:
-            keeping = asyncio.create_task(self._keep(patience))
+        """Sends keep-alives inside the `with`. Raises `TimeoutError` if the client has stopped reading."""
+        async with asyncio.timeout(None) as deadline:
+            keeping = asyncio.create_task(self._keep(deadline))
             try:
                 yield
             finally:
                 keeping.cancel()
 
-    async def _keep(self, patience: asyncio.Timeout) -> None:
-        # The server cancels the request of a client that has gone.
+    async def _keep(self, deadline: asyncio.Timeout) -> None:
+        # A client that has disconnected needs no handling here, because the server cancels its request.
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(self._due - time.monotonic())
-                patience.reschedule(asyncio.get_running_loop().time() + UNREAD_SECONDS)
+                deadline.reschedule(asyncio.get_running_loop().time() + UNREAD_SECONDS)
                 async with self._writing:
                     if time.monotonic() >= self._due:
                         await self._write(self._keep_alive)
-                if patience.expired():
+                if deadline.expired():
                     return
-                patience.reschedule(None)
+                deadline.reschedule(None)
 
     async def _write(self, events: bytes) -> None:
         await self._send(events)

@@ -11,6 +11,6 @@ def default_cpu_memory() -> int:
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files would refuse clients long before any limit of ours."""
+    """Raises the limit on open files. The usual 1,024 would refuse clients long before our own limits do."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

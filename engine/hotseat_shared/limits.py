@@ -8,9 +8,9 @@ from typing import TypeVar
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.sizes import format_size
 
-# The largest request: several million tokens of text.
+# The largest body, which holds several million tokens of text.
 MAX_BODY_BYTES = 32 * 2**20
-# The bodies of all open requests together.
+# The most bytes that the bodies of all open requests may hold together.
 MAX_OPEN_BYTES = 2**30
 # A client that sends nothing of its body for this long gets a 408.
 UNSENT_SECONDS = 60.0
@@ -19,15 +19,17 @@ T = TypeVar("T")
 
 
 class Limits:
+    """Owns one server's count of open requests, and of the bytes in their bodies."""
+
     def __init__(self, max_requests: int) -> None:
         self._max_requests = max_requests
         self._requests = self._bytes = 0
 
     @contextlib.contextmanager
     def admitted(self, stated: int) -> Iterator[Callable[[bytes], None]]:
-        """A request counts inside the `with`, as does each part of its body that is passed to what it gives.
+        """Counts a request as open inside the `with`. It yields a function that counts each part of the body.
 
-        `stated` is the length that the request announces.
+        `stated` is the request's Content-Length.
         """
         size = 0
 
@@ -55,7 +57,7 @@ class Limits:
 
 
 async def in_time(part: Awaitable[T]) -> T:
-    """The next part of a request's body."""
+    """Waits for the next part of a request's body, and refuses a client that is too slow."""
     try:
         async with asyncio.timeout(UNSENT_SECONDS):
             return await part

@@ -9,16 +9,17 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def die_with(parent: int) -> None:
-    """This process is killed when its parent ends, however that happens."""
+    """Has the kernel kill this process when its parent ends, however that happens."""
     _prctl(_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def adopt_orphans() -> None:
+    """Makes this process the parent of any descendant whose own parent ends, so that it can reap them."""
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
 def name_process(name: str) -> None:
-    """For `ps` and `top`, since a fork keeps its parent's command line."""
+    """Sets the name that `ps` and `top` show, because a fork keeps its parent's command line."""
     _prctl(_SET_NAME, name.encode())

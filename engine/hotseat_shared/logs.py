@@ -23,7 +23,7 @@ def id_for(offered: str | None) -> str:
 
 
 def configure(format: str | None = None, *, level: int = logging.INFO, text: str = TEXT) -> None:
-    """`format` is `json` or `text`; by default the variable's. Libraries log their warnings only."""
+    """`format` is `json` or `text`, and defaults to `FORMAT_VARIABLE`. Libraries log only their warnings."""
     as_json = (format or os.environ.get(FORMAT_VARIABLE)) == "json"
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if as_json else logging.Formatter(text))

@@ -4,12 +4,12 @@ import ctypes
 import os
 
 _CLOSE_ON_EXEC = 1
-# Not `os.memfd_create`: Pythons that are built for old systems, as conda's is, lack it.
+# libc is called directly, because Pythons built for old systems, such as conda's, lack `os.memfd_create`.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memory_file(label: str) -> int:
-    """Its descriptor. The label shows in /proc."""
+    """Creates the file and returns its descriptor. The label shows in /proc."""
     descriptor: int = _libc.memfd_create(label.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

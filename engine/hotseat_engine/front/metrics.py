@@ -20,7 +20,7 @@ _EARLIER_NAMES = {
 
 @dataclass
 class Timing:
-    """One choice of a request, by the monotonic clock."""
+    """The times of one choice of a request, by the monotonic clock."""
 
     arrived: float
     prompt_tokens: int
@@ -32,6 +32,12 @@ class Timing:
 
 
 class Metrics:
+    """Owns the registry that /metrics serves.
+
+    The supervisor reports steps and deaths, the replica reports swaps, and each request's `EventStream`
+    reports its tokens. Gauges are set only in `scrape`.
+    """
+
     def __init__(self, model: str) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -108,16 +114,18 @@ class Metrics:
         self._computed.inc(stats.computed)
 
     def verified(self, verdicts: list[Verdict]) -> None:
+        """Counts the speculative drafts that one step has checked."""
         if not verdicts:
             return
-        drafted, accepted = sum(each.drafted for each in verdicts), sum(each.accepted for each in verdicts)
+        drafted = sum(verdict.drafted for verdict in verdicts)
+        accepted = sum(verdict.accepted for verdict in verdicts)
         self._drafts.inc(len(verdicts))
         self._drafted.inc(drafted)
         self._accepted.inc(accepted)
         self._computed.inc(drafted - accepted)
-        for position in range(max(each.drafted for each in verdicts)):
+        for position in range(max(verdict.drafted for verdict in verdicts)):
             self._accepted_at.labels(self._model, position).inc(
-                sum(each.accepted > position for each in verdicts)
+                sum(verdict.accepted > position for verdict in verdicts)
             )
 
     def copied(self, sizes: dict[str, int]) -> None:
@@ -128,11 +136,13 @@ class Metrics:
         self._deaths.labels(self._model, reason).inc()
 
     def swapped(self, *, awake: bool, waits: list[float]) -> None:
+        """Counts the start or the end of a turn. `waits` is how long each request waited for it."""
         self._swaps.labels(self._model, "in" if awake else "out").inc()
         for seconds in waits:
             self._gpu_waits.observe(seconds)
 
-    def made(self, timing: Timing, now: float, *, began: float, cached: int) -> None:
+    def generated(self, timing: Timing, now: float, *, began: float, cached: int) -> None:
+        """Counts one token of a choice. `began` and `cached` matter only for its first."""
         self._generation_tokens.inc()
         if timing.tokens:
             self._gaps.observe(now - timing.latest)
@@ -166,12 +176,12 @@ class Metrics:
         requests: int,
         degraded: bool,
     ) -> bytes:
-        """Brings the gauges up to date, and gives all in Prometheus's text format."""
+        """Brings the gauges up to date, and returns all metrics in Prometheus's text format."""
         self._cache.clear()
         if footprint:
             self._cache.labels(footprint.block_size, max(footprint.blocks(held) - 1, 0)).set(1)
-        for each in State:
-            self._state.labels(self._model, each).set(each == state)
+        for possible in State:
+            self._state.labels(self._model, possible).set(possible == state)
         self._kv_usage.set(self._stats.kv_usage)
         self._grant.set(grant)
         self._held.set(held)
@@ -181,11 +191,12 @@ class Metrics:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        """Yields every metric, and a copy of each one that has an earlier name."""
         for metric in self._registry.collect():
             yield metric
             if name := _EARLIER_NAMES.get(metric.name):
                 earlier = Metric(name, f"The earlier name of {metric.name}", metric.type)
                 earlier.samples = [
-                    each._replace(name=each.name.replace(metric.name, name)) for each in metric.samples
+                    sample._replace(name=sample.name.replace(metric.name, name)) for sample in metric.samples
                 ]
                 yield earlier

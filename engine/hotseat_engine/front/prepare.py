@@ -1,4 +1,7 @@
-"""Everything before the first grant: find the devices, fetch and check the model, size it. Blocks."""
+"""Does everything that comes before the first grant: finds the devices, and fetches and sizes the model.
+
+It blocks, so the replica runs it in a thread.
+"""
 
 import dataclasses
 import hashlib
@@ -29,21 +32,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prepared:
-    # One for each rank, as are the devices.
+    """What the front knows of its model before any worker starts."""
+
+    # There is one setup, and one device, for each rank.
     setups: list[WorkerSetup]
     tokenizer: Tokenizer
     chat_format: ChatFormat
     defaults: Defaults
     end_tokens: frozenset[int]
-    # The same for every replica with these weights.
+    # A digest of the weights, which is the same on every replica that has them.
     identity: str
     devices: list[Device]
-    # Why it will serve worse than it was asked to, on these devices.
+    # Why the model will be served worse on these devices than the options asked for, if it will.
     problem: Problem | None
 
     @property
     def setup(self) -> WorkerSetup:
-        """Rank 0's, for what is the same on every rank."""
+        """Rank 0's setup, for reading what is the same on every rank."""
         return self.setups[0]
 
 
@@ -53,7 +58,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     kind = devices[0].kind
     largest = room(devices, options.gpu_memory_utilization if options.control_port is None else 1.0)
     checkpoint = checkpoint_of(options)
-    # The disk was requested for the model as it was sized, which was for no GPU in particular.
+    # This is decided before an old GPU changes the dtype, as it was when the Pod's disk was sized.
     on_disk = keeps_image_on_disk(kind, options.sleep_level, converted=checkpoint.converted)
     old_gpu = next((each for each in devices if each.capability and each.capability < FAST_CAPABILITY), None)
     checkpoint, problem = _for_old_gpu(old_gpu, checkpoint, options) if old_gpu else (checkpoint, None)
@@ -128,7 +133,7 @@ def _for_old_gpu(gpu: Device, checkpoint: Checkpoint, options: Options) -> tuple
 
 
 def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[Path, list[str]]:
-    """Its folder, and its weight files."""
+    """Returns the checkpoint's folder and its weight files."""
     folder = checkpoint.download(
         lambda done, total: progress(f"downloading, {format_size(done)} of {format_size(total)}")
     )
@@ -136,7 +141,7 @@ def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[
 
 
 def _check_host_memory(offloaded: int) -> None:
-    """Left to the worker, too much would end in the kernel's OOM killer, and not in a message."""
+    """Refuses more offloaded KV than the machine has memory. The worker would meet the OOM killer instead."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if offloaded > total:
         raise Unservable(
@@ -147,7 +152,7 @@ def _check_host_memory(offloaded: int) -> None:
 
 
 def _identity(weight_files: list[str]) -> str:
-    """A folder's name says nothing of what is in it now, so the files are sampled."""
+    """Hashes samples of the files, because a folder's name says nothing about what it holds now."""
     digest = hashlib.blake2b()
     for path in map(Path, weight_files):
         size = path.stat().st_size

@@ -1,6 +1,8 @@
-"""The gateway's connections to replicas. A Pod that vanishes with its node sends no reset, so TCP watches.
+"""The gateway's connections to replicas.
 
-A timer in the event loop would also run out when a burst of requests delays the loop, and add to that burst.
+A Pod that vanishes with its node sends no reset, so TCP's own keep-alives and timeouts detect the loss. A
+timer in the event loop would also expire when a burst of requests delays the loop, and its retries would add
+to that burst.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ from typing import Any
 import aiohttp
 from aiohttp.connector import Connection
 
-# For how long a replica may acknowledge nothing: when it is dialled, and from then on.
+# How long a replica may acknowledge nothing while the gateway connects, and once it is connected.
 CONNECT_MILLISECONDS = 3_000
 _SILENT_MILLISECONDS = 25_000
 
@@ -23,7 +25,7 @@ def replica_client() -> aiohttp.ClientSession:
 class _Connector(aiohttp.TCPConnector):
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         connection = await super().connect(*args, **kwargs)
-        # One that has been lost already fails when it is used.
+        # An error is ignored here, because a connection that is already lost fails when it is used.
         if connection.transport:
             with contextlib.suppress(OSError):
                 connected = connection.transport.get_extra_info("socket")

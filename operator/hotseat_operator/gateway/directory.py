@@ -9,7 +9,8 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.gateway.timeline import Timeline
 from hotseat_shared.refusal import Refusal
 
-# A name that a namespace has given up leads to no other for this long, since its model may be coming back.
+# When a namespace gives up a name, requests for it wait this long before they go to another namespace's
+# model, because the first model may be coming back.
 HOLD_SECONDS = 30.0
 _RETRY_SECONDS = 0.25
 # Every model has this name, so a request may leave `model` out while there is only one.
@@ -17,11 +18,15 @@ _UNNAMED = ""
 
 
 class Directory:
-    """What takes `reach`, a key's namespaces, answers as if there were no others."""
+    """Owns the latest ModelDeployments, and the index of their names. `relay.py` and `views.py` read it.
+
+    A watch, or `hotseat up`, calls `put` and `remove`. `reach` is the set of namespaces that a request's key
+    may use, and a method that takes it answers as if there were no others.
+    """
 
     def __init__(self) -> None:
         self.models: dict[str, ModelDeployment] = {}
-        # All that have been seen. A name that begins with one, and a slash, is that namespace's alone.
+        # Every namespace that has been seen. A name that begins with one and a slash belongs to it alone.
         self.namespaces: set[str] = set()
         self.timeline = Timeline()
         self._keys_by_name: defaultdict[str, set[str]] = defaultdict(set)
@@ -37,15 +42,16 @@ class Directory:
         if before:
             self._give_up(before, _names(before) - _names(model))
         self.timeline.note(model)
-        self._tell(model.key)
+        self._notify(model.key)
 
     def remove(self, key: str) -> None:
         if model := self.models.pop(key, None):
             self._give_up(model, _names(model))
         self.timeline.forget(key)
-        self._tell(key)
+        self._notify(key)
 
     async def change(self, key: str) -> None:
+        """Returns at the model's next change."""
         await self._changed[key].wait()
 
     def find(self, name: str, reach: Container[str]) -> list[ModelDeployment]:
@@ -59,6 +65,7 @@ class Directory:
         return [model for model in claimants if model.metadata.namespace in reach]
 
     def resolve(self, name: str, reach: Container[str]) -> ModelDeployment:
+        """The one model that `name` means. An unknown or ambiguous name is refused."""
         found = self.find(name, reach)
         if len(found) == 1:
             return found[0]
@@ -102,7 +109,7 @@ class Directory:
             if not self._keys_by_name[name]:
                 del self._keys_by_name[name]
 
-    def _tell(self, key: str) -> None:
+    def _notify(self, key: str) -> None:
         if changed := self._changed.pop(key, None):
             changed.set()
 

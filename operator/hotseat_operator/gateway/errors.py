@@ -18,7 +18,7 @@ _Outermost = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 async def error_responses(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    # No name here outlives its clause: a kept error's traceback would hold the body until a collection.
+    # No variable keeps an error past its clause. Its traceback would hold the body until a collection.
     except Refusal as error:
         return _recorded(request, error)
     except web.HTTPClientError as error:
@@ -28,7 +28,10 @@ async def error_responses(request: web.Request, handler: Handler) -> web.StreamR
 
 
 def screening_expect(handler: _Outermost) -> _Outermost:
-    """aiohttp answers `Expect` before any middleware, and with a 500 if its value is not Unicode."""
+    """Refuses an unknown `Expect` header.
+
+    aiohttp handles that header before any middleware, and answers 500 if its value is not Unicode.
+    """
 
     async def screened(request: web.BaseRequest) -> web.StreamResponse:
         if request.headers.get("Expect", "").lower() in ("", "100-continue"):

@@ -27,19 +27,19 @@ EVERYWHERE = _Everywhere()
 # The namespaces that a request's key reaches.
 REACH: web.RequestKey[Container[str]] = web.RequestKey("reach")
 _LIMITED = re.compile(rb"(\S+)\s+namespaces=(.*)")
-# A misspelt limit must not pass for a long key that has none.
+# This finds a misspelt limit, which would otherwise be read as part of a key that has no limit.
 _MEANT_AS_LIMITED = re.compile(rb"\snamespace|namespaces?\s*=|\s.*=", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Key:
     digest: bytes
-    # None for all.
+    # None if the key reaches every namespace.
     namespaces: frozenset[str] | None
 
     @classmethod
     def parse(cls, line: bytes) -> "Key":
-        """Of `KEY` or `KEY namespaces=a,b`. Its error quotes nothing of the line."""
+        """Reads `KEY` or `KEY namespaces=a,b`. Its error quotes nothing of the line, which is a secret."""
         if not _MEANT_AS_LIMITED.search(line):
             return cls(hashlib.sha256(line).digest(), None)
         if limited := _LIMITED.fullmatch(line):
@@ -49,16 +49,19 @@ class Key:
         raise ValueError("has a limit that is not like `KEY namespaces=team-a,team-b`")
 
 
-# Gives the keys that are valid just now. If it gives none, nobody gets in.
+# A function that returns the keys that are valid now. If it returns none, every request is refused.
 Keys = Callable[[], Sequence[Key]]
 
 
 class FolderKeys:
-    """A mounted Secret: each line of each file is a key. It is read for every request, so it may change."""
+    """The keys in a mounted Secret, in which each line of each file is a key.
+
+    The folder is read for every request, so a change applies at once. A fault in it is logged once.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     def __call__(self) -> list[Key]:
         keys, faults = [], set()
@@ -66,14 +69,14 @@ class FolderKeys:
             try:
                 keys.append(Key.parse(line))
             except ValueError as error:
-                # It opens nothing, and still counts as a limited key.
+                # A malformed key matches no request. It counts as limited, so /metrics stays closed.
                 keys.append(Key(b"", frozenset()))
                 faults.add(f"line {number} of {name} {error}, so its key is refused")
         if not keys:
             faults.add(f"{self._folder} holds no key, so every request is refused")
-        for fault in sorted(faults - self._told):
+        for fault in sorted(faults - self._logged):
             log.warning("%s. Check the Secret.", fault)
-        self._told = faults
+        self._logged = faults
         return keys
 
     def _lines(self) -> list[tuple[str, int, bytes]]:
@@ -92,7 +95,7 @@ class FolderKeys:
 
 
 def requiring(keys: Keys | None) -> Middleware:
-    """It runs before any handler, so no body is read for a stranger, and a new route is closed by default."""
+    """Checks the key before any handler runs. So no stranger's body is read, and a new route is closed."""
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -113,17 +116,17 @@ def need_unlimited(reach: Container[str], what: str) -> None:
 
 
 def _guard_metrics(request: web.Request, keys: Sequence[Key]) -> None:
-    """They name every model, so they are open only while every key may know of all."""
+    """The metrics name every model, so they are open to all only while no key is limited."""
     if not keys or any(key.namespaces is not None for key in keys):
         need_unlimited(_reach(request, keys), "/metrics")
 
 
 def _reach(request: web.Request, keys: Sequence[Key]) -> Container[str]:
-    """Digests are compared, all of them, so that the time tells neither a key's length nor its place."""
+    """Compares every key's digest, so that the timing reveals neither a key's length nor its place."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     given = hashlib.sha256(token.strip().encode(errors="surrogateescape")).digest()
     matches = [key.namespaces for key in keys if secrets.compare_digest(given, key.digest)]
     if scheme.lower() != "bearer" or not matches:
         raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
     # A key that is listed both with a limit and without one keeps the limit.
-    return {namespace for each in matches for namespace in each or ()} or EVERYWHERE
+    return {namespace for limit in matches for namespace in limit or ()} or EVERYWHERE

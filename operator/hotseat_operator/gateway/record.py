@@ -1,4 +1,4 @@
-"""What is kept of each request: its id, its share of the metrics, and one line in the log."""
+"""Gives each request an id, counts it in the metrics, and logs one line when it ends."""
 
 import asyncio
 import logging
@@ -14,20 +14,22 @@ from hotseat_shared.logs import REQUEST_ID_HEADER, id_for, request_id
 
 log = logging.getLogger(__name__)
 
-# nginx's status for it.
+# 499 is nginx's status for a client that has disconnected.
 CLIENT_GONE = (499, "client_gone")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
-# Probes, scrapes and an open status page ask for these every few seconds.
+# Probes, scrapes and an open status page ask for these every few seconds, so they are logged at debug level.
 _ROUTINE = frozenset({"/health", "/metrics", "/status", "/activity"})
 
 
 @dataclass
 class Record:
+    """What the handlers note about one request, for its log line and the metrics."""
+
     id: str
     began: float = field(default_factory=time.monotonic)
     model: str = ""
     first_output: float | None = None
-    # The error's status and code. A stream that has begun has told its client 200 all the same.
+    # The status and code of its error. A stream that had begun has told its client 200 all the same.
     refused: tuple[int, str | None] | None = None
 
     def note_output(self) -> None:
@@ -38,9 +40,11 @@ RECORD = web.RequestKey("record", Record)
 
 
 class Recorder:
+    """Owns the gateway's metrics. Its middleware is the outermost, so it sees how every request ends."""
+
     def __init__(self) -> None:
         self.metrics = registry = CollectorRegistry()
-        # By model.
+        # The number of open requests, by model.
         self.open: Tally[str] = Tally()
 
         def histogram(name: str, meaning: str) -> Histogram:
@@ -59,9 +63,10 @@ class Recorder:
         self._first = histogram("hotseat_gateway_first_token_seconds", "From arrival to a stream's first")
 
     def addressed(self, request: web.Request, model: str) -> None:
+        """Notes the model that a request goes to."""
         request[RECORD].model = model
         self._count_open(model, 1)
-        # A counter that begins at 1 has no rate.
+        # This creates the counter at 0. Prometheus would see no increase in one that first appears at 1.
         self.failovers.labels(model)
 
     @web.middleware
@@ -100,7 +105,7 @@ class Recorder:
 
 
 def _log(request: web.Request, record: Record, status: int, code: str | None, seconds: float) -> None:
-    """It has the route and the error's code, since a path or a message may quote the client."""
+    """Logs the route and the error's code, and not the path or the message, which may quote the client."""
     resource = request.match_info.route.resource
     path, took = resource.canonical if resource else "-", round(seconds, 3)
     fields = {"method": request.method, "path": path, "model": record.model or None}

@@ -27,9 +27,9 @@ from hotseat_shared.routes import MODEL_ROUTES, ModelRoute
 
 MAX_OPEN_REQUESTS = 16384
 _RETRY_SECONDS = 0.25
-# A request that has been on this many lost replicas, with no token between, may be what ends them.
+# A request is given up after this many lost replicas with no token between, since it may be the cause.
 _LOSSES = 8
-# An answer that is not streamed may be silent for long. A stream has keep-alives, so its silence is a loss.
+# A whole response may take any time. A stream has keep-alives, so silence means that its replica is lost.
 _WHOLE = aiohttp.ClientTimeout()
 _STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
 # Only `model` and `stream` are read. The other fields pass through byte for byte.
@@ -38,13 +38,15 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 @dataclass
 class _Exchange:
+    """One request, and what has happened to it on the replicas that it has tried."""
+
     request: web.Request
     route: ModelRoute
-    # Empty if it names no model.
+    # The `model` in its body, or empty if there is none.
     name: str
     fields: dict[str, msgspec.Raw]
     stream: Stream | None
-    # Since when it has been without a replica.
+    # The time since which it has been without a replica.
     since: float = field(default_factory=time.monotonic)
     losses: int = 0
     had_replica: bool = False
@@ -62,16 +64,22 @@ class _Exchange:
 
 
 class Relay:
+    """The handler of every model route. It owns the count of open requests, in all and for each replica.
+
+    `handle` reads a request, `_answer` picks replicas, and `_pass_on` talks to one. Read `stream.py` next.
+    """
+
     def __init__(
         self, directory: Directory, client: aiohttp.ClientSession, recorder: Recorder, *, keyed: bool
     ) -> None:
-        """Where the gateway has keys, a client's key is the gateway's, and no engine sees it."""
+        """If the gateway is `keyed`, a client's key is meant for the gateway, and no engine sees it."""
         self._keyed = keyed
         self._directory = directory
         self._client = client
         self._recorder = recorder
         self._limits = Limits(MAX_OPEN_REQUESTS)
         self._handlers: set[asyncio.Task[object]] = set()
+        # The number of requests that each replica has from this gateway, by its URL.
         self._open: Counter[str] = Counter()
 
     def abort(self) -> None:
@@ -84,7 +92,7 @@ class Relay:
             self._handlers.add(task)
             task.add_done_callback(self._handlers.discard)
         with self._limits.admitted(request.content_length or 0) as count:
-            # It is kept to the end, for another replica.
+            # The body is kept until the request ends, because another replica may need it.
             body = bytearray()
             while not request.content.at_eof():
                 count(part := await in_time(request.content.readany()))
@@ -106,7 +114,10 @@ class Relay:
                 await stream.write(exchange.route.errors.event(refusal))
 
     async def _answer(self, exchange: _Exchange) -> web.StreamResponse:
-        """Holds the request while no replica is up. A sleeping replica holds it by itself."""
+        """Tries each replica until one answers, and holds the request while none is up.
+
+        A replica that is asleep counts as up: it holds the request itself, until its turn.
+        """
         reach = exchange.request[REACH]
         model = await self._directory.addressee(exchange.name, reach)
         self._recorder.addressed(exchange.request, model.key)
@@ -131,16 +142,18 @@ class Relay:
             model = self._directory.resolve(model.key, reach)
 
     def _replicas(self, model: ModelDeployment) -> list[str]:
-        """The most awake first, and among equals the least busy."""
+        """The replicas' URLs, with the most awake first, and among equals the least busy."""
         ranked = [
-            (speed(each.state), self._open[each.url], each.url) for each in model.status.replicas if each.url
+            (speed(replica.state), self._open[replica.url], replica.url)
+            for replica in model.status.replicas
+            if replica.url
         ]
         return [url for *_, url in sorted(ranked)]
 
     async def _attempt(
         self, exchange: _Exchange, model: ModelDeployment, url: str
     ) -> web.StreamResponse | None:
-        """None if the replica could not be reached, or was lost."""
+        """Returns None if the replica could not be reached, or was lost."""
         tokens = exchange.stream.tokens if exchange.stream else 0
         self._open[url] += 1
         try:
@@ -205,11 +218,12 @@ def _parse(request: web.Request, body: bytearray) -> _Exchange:
 
 
 def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:
+    """Refuses a held request if its model will not become ready, or its time is up."""
     waited = time.monotonic() - exchange.since
     ready = find(model.status.conditions, "Ready")
     name, cause = model.metadata.name, ready.message if ready and not ready.holds else "no replica answers"
     stalled = ready and not ready.holds and not holds(model.status.conditions, "Progressing")
-    # A request that has lost its replica waits for a replacement that is in trouble too, which may pass.
+    # A request that has lost its replica waits even for a failing replacement, since that may recover.
     awaited = exchange.had_replica and model.status.replicas
     if (
         ready

@@ -22,7 +22,7 @@ from hotseat_shared.host import allow_many_connections
 from hotseat_shared.routes import MODEL_ROUTES
 
 log = logging.getLogger(__name__)
-# aiohttp's report of a malformed request quotes the line at fault, which may hold a key.
+# aiohttp's log of a malformed request is dropped, because it quotes the line at fault, which may hold a key.
 log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], MALFORMED)))
 
 
@@ -39,7 +39,7 @@ async def gateway(
     routes: Iterable[web.RouteDef] = (),
     collectors: Iterable[Collector] = (),
 ) -> AsyncIterator[Callable[[], None]]:
-    """Serves inside the `with`, and drains on the way out. What it gives ends all open requests."""
+    """Serves inside the `with`, and drains on the way out. It yields a function that aborts all requests."""
     allow_many_connections()
     recorder = recorder or Recorder()
     async with replica_client() as client:

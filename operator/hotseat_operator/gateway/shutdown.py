@@ -7,12 +7,16 @@ from collections.abc import Sized
 from aiohttp import web
 
 DRAIN_SECONDS = 300.0
-# Services go on sending new connections for a moment, and a client's next request follows its last at once.
+# The gateway ends after it has been idle this long. A Service goes on sending it connections for a moment,
+# and a client's next request may follow its last at once.
 _LINGER_SECONDS = 3
 
 
 class GracefulShutdown:
-    """A connection that is closed under a client's next request loses it. So clients are asked to close."""
+    """Once the drain has begun, asks each client to close its connection after the response.
+
+    If the gateway closed an idle connection itself, the client's next request might be lost on it.
+    """
 
     def __init__(self) -> None:
         self._begun = False
@@ -23,7 +27,7 @@ class GracefulShutdown:
             response.force_close()
 
     async def drain(self, open_requests: Sized) -> None:
-        """It serves on meanwhile, and returns when it has had nothing to do for a while."""
+        """Returns when the gateway, which goes on serving, has had no request for a while."""
         self._begun, idle = True, 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):

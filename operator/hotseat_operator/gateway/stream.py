@@ -1,4 +1,4 @@
-"""A stream as its client has had it: the tokens so far, from which any replica can go on."""
+"""Copies replicas' streams to a client, and reads their marks, so that any replica can resume the stream."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -16,10 +16,15 @@ _marks = msgspec.json.Decoder(Mark)
 
 
 class _ClientGone(Exception):
-    """aiohttp's own error for that would pass for a lost replica."""
+    """The client has disconnected. aiohttp's own error for that would be taken for a lost replica."""
 
 
 class Stream:
+    """One client's stream, across all the replicas that serve it. It owns the tokens that the client has had.
+
+    It never looks inside an event. The engine's `front/http/failover.py` writes the marks that it reads.
+    """
+
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
         self.tokens = 0
@@ -34,7 +39,7 @@ class Stream:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        """Write inside the `with`. It ends early if the client has gone, or has stopped reading."""
+        """Sends keep-alives inside the `with`, which ends early if the client leaves or stops reading."""
         try:
             async with self._writer.kept_alive():
                 yield
@@ -50,7 +55,7 @@ class Stream:
             raise _ClientGone from error
 
     async def copy(self, answer: aiohttp.ClientResponse) -> bytes | None:
-        """Passes on what a mark vouches for, to the stream's end. Returns the error if the replica declined.
+        """Passes on one replica's marked events. Returns its error event if it declined to go on.
 
         Raises `aiohttp.ClientError` if the replica is lost. Events after its last mark are then never sent.
         """
@@ -67,7 +72,7 @@ class Stream:
             if passed:
                 await self.write(b"".join(passed))
             if last:
-                # A connection is used again only if its answer was read to the end, which follows at once.
+                # The connection is reused only if the response is read to its end, which follows at once.
                 with contextlib.suppress(aiohttp.ClientError):
                     await answer.content.readany()
                 return error
@@ -89,7 +94,7 @@ class Stream:
 
 
 class MarkReader:
-    """Cuts a replica's stream, however it arrives, into runs of events, each with the mark that follows it."""
+    """Cuts a replica's stream, however it arrives, into runs of events, each with its closing mark."""
 
     def __init__(self) -> None:
         self._rest = bytearray()

@@ -9,11 +9,11 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.overview import replica_name
 
 WINDOW_SECONDS = 300
-_MOST_PHASES = 1000
+_MAX_PHASES = 1000
 
 
 class Phase(NamedTuple):
-    """It lasts until the next."""
+    """A period in which a replica did not change. It lasts until the next phase begins."""
 
     since: float
     state: str
@@ -21,8 +21,10 @@ class Phase(NamedTuple):
 
 
 class Timeline:
+    """Owns the recent history that the status page draws. `Directory` feeds it, and /activity reads it."""
+
     def __init__(self) -> None:
-        # By model, and then by replica.
+        # A lane is one replica's phases. They are kept by model, and then by replica.
         self._lanes: dict[str, dict[str, deque[Phase]]] = {}
 
     def note(self, model: ModelDeployment) -> None:
@@ -30,7 +32,7 @@ class Timeline:
         lanes = self._lanes[model.key] = {}
         for replica in model.status.replicas:
             name = replica_name(model.metadata.namespace, replica)
-            lane = lanes[name] = before.get(name, deque(maxlen=_MOST_PHASES))
+            lane = lanes[name] = before.get(name, deque(maxlen=_MAX_PHASES))
             phase = Phase(now, replica.state, replica.requests > 0)
             if not lane or lane[-1][1:] != phase[1:]:
                 lane.append(phase)
@@ -40,10 +42,12 @@ class Timeline:
         self._lanes.pop(key, None)
 
     def lanes(self, reach: Container[str]) -> dict[str, list[tuple[float, str, bool]]]:
-        """Each replica's phases, oldest first, with ages for times, so that no two clocks are compared."""
+        """Each replica's phases, oldest first. Times are ages, so that no two clocks are compared."""
         now = time.monotonic()
         return {
-            name: [(round(now - each.since, 2), each.state, each.has_requests) for each in _trim(lane, now)]
+            name: [
+                (round(now - phase.since, 2), phase.state, phase.has_requests) for phase in _trim(lane, now)
+            ]
             for key, lanes in self._lanes.items()
             if key.partition("/")[0] in reach
             for name, lane in lanes.items()

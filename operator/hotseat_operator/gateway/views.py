@@ -1,4 +1,4 @@
-"""The gateway's routes that only tell. Each tells a key of its own namespaces alone."""
+"""The gateway's read-only routes. Each shows only the namespaces that the request's key reaches."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping

@@ -70,7 +70,7 @@ def application(replica: Replica) -> FastAPI:
 
     @app.get("/livez")
     async def front_is_up() -> Response:
-        """For Pod probes: the front holds requests whatever its worker is doing."""
+        """200 while the front runs. Pod probes use it, so that held requests outlive a worker."""
         return Response()
 
     @app.get("/metrics")

@@ -8,7 +8,7 @@ from hotseat_shared.refusal import Refusal
 
 
 def keyed_router(keys: list[str] | None) -> APIRouter:
-    """Its routes need one of these bearer tokens, if there are any."""
+    """A router whose routes need one of these bearer tokens, if there are any."""
 
     async def require_key(request: Request) -> None:
         given = request.headers.get("authorization", "").encode()

@@ -1,4 +1,4 @@
-"""Holds the front's requests to the limits."""
+"""Applies the limits on open requests and their bodies to the routes that a model serves."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ _PATHS = ("/v1/", *MODEL_ROUTES)
 
 
 class Limited:
-    """ASGI middleware. A request counts from its first byte until its answer has been read."""
+    """ASGI middleware. A request counts as open from its first byte until its response has been read."""
 
     def __init__(self, app: ASGIApp, max_requests: int) -> None:
         self._app = app

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class RequestIds:
-    """ASGI middleware. Probes and scrapes are not worth a line."""
+    """ASGI middleware. It handles only POSTs, so that probes and scrapes do not fill the log."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

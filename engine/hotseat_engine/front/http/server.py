@@ -1,4 +1,4 @@
-"""Runs the front: its two ports and its replica, until a signal has drained it."""
+"""Runs the front's HTTP port, its control port and its replica, until a signal has drained it."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
+    """uvicorn, with a drain: after a signal, open requests get `--drain-timeout` to finish."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         config = uvicorn.Config(
@@ -31,7 +33,7 @@ class _Server(uvicorn.Server):
             access_log=False,
             lifespan="off",
             proxy_headers=False,
-            # Longer than clients keep idle connections, so that it is never the one to close under a request.
+            # Clients close idle connections sooner, so the server never closes one under a new request.
             timeout_keep_alive=120,
             timeout_graceful_shutdown=math.ceil(replica.options.drain_timeout) + 2,
         )
@@ -39,7 +41,7 @@ class _Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """uvicorn's own raises the signal again when it is done, before the worker has been reaped."""
+        """Replaces uvicorn's handling, which raises the signal again before the worker has been reaped."""
         for signal in (SIGINT, SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signal, self._drain, signal)
         yield
@@ -51,7 +53,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(options: Options) -> None:
-    """Ends the process, since a download's thread can be neither cancelled nor left behind."""
+    """Never returns. It ends the process, because a download's thread cannot be cancelled."""
     allow_many_connections()
     replica = Replica(options)
     with asyncio.Runner() as runner:
@@ -67,7 +69,7 @@ async def _run(replica: Replica) -> int:
     status = 0
     async with contextlib.AsyncExitStack() as stack:
         if options.control_port is not None:
-            # Here, so that an engine run alone does not import aiohttp.
+            # The import is here so that a standalone engine does not import aiohttp.
             from hotseat_engine.front.grants.control_port import control_port
 
             await stack.enter_async_context(

@@ -1,6 +1,7 @@
 """A child of the front that compiles each grammar in a fork of its own, which may crash or take too long.
 
-For each socket that it is sent, a fork reads a grammar, and answers with what a worker should compile.
+The front sends it one socket for each grammar. A fork reads the grammar from that socket, and answers with
+what a worker should compile. The front's side is `GrammarChecker`, in `grammars.py`.
 """
 
 import json
@@ -47,6 +48,7 @@ def main(channel: socket.socket, vocabulary: int, front: int) -> None:
 
 
 def _limit() -> None:
+    """Limits the time and the memory that this fork may take."""
     signal.alarm(SECONDS)
     os.nice(10)
     with open("/proc/self/statm") as statm:  # noqa: PTH123
@@ -62,10 +64,10 @@ def _check(tokenizer: llguidance.LLTokenizer | str, whole: dict[str, Any]) -> Ch
         parts = list(map(_in_lark, whole["grammars"]))
     except ValueError as error:
         return Checked(error=str(error))
-    # The answer's is tried alone too: behind text that may come first, one that matches nothing would pass.
+    # The answer's grammar is also tried alone. Behind optional text, one that matches nothing would pass.
     for some in [*([part] for part in parts if part.get("name") == "answer"), parts]:
         matcher = compiled(tokenizer, grammar := json.dumps({"grammars": some}))
-        # A warning tells of a part that would not be enforced.
+        # A warning means that part of the grammar would not be enforced, so it counts as an error.
         if fault := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             return Checked(error="it matches no text" if fault.startswith("NoExtension") else fault)
     return Checked(grammar)

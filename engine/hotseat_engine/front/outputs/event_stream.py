@@ -100,7 +100,7 @@ class EventStream:
             self.usage.cached_tokens += cached
         delta = decoder.push(token.token, token)
         self.usage.completion_tokens += len(delta.tokens)
-        self._metrics.made(timing, time.monotonic(), began=token.began, cached=cached)
+        self._metrics.generated(timing, time.monotonic(), began=token.began, cached=cached)
         if finish := delta.finish:
             self._metrics.finished(timing, "stop" if finish.reason == "tool_calls" else finish.reason)
             self._journal.close(self._open.pop(token.request)[0])

@@ -16,7 +16,7 @@ from hotseat_shared.refusal import Refusal
 
 
 class Unread:
-    """What a client has yet to read. The choices of one request share it."""
+    """The queue of tokens and refusals that a client has yet to read. The choices of a request share one."""
 
     def __init__(self) -> None:
         self._items: deque[Token | Refusal] = deque()
@@ -38,52 +38,65 @@ class Unread:
 
 @dataclass(eq=False)
 class Entry:
+    """One open choice. The scheduler and the metrics count each as a request."""
+
+    # The message that asks for it from the start of its answer, and the tokens generated for it so far.
     order: Generate
     made: list[int]
     unread: Unread
     arrived: float = field(default_factory=time.monotonic)
-    suspicion: CrashRecord = field(default_factory=CrashRecord)
+    crashes: CrashRecord = field(default_factory=CrashRecord)
 
     @property
     def length(self) -> int:
         return len(self.order.tokens) + len(self.made)
 
     def continuation(self) -> Generate:
+        """The message that asks a worker to go on from the last token."""
         return replace(
-            self.order, tokens=self.order.tokens + self.made, isolate_until=self.suspicion.isolate_until
+            self.order, tokens=self.order.tokens + self.made, isolate_until=self.crashes.isolate_until
         )
 
 
 class Journal:
+    """Owns every open request and its tokens, so that a request outlives any worker.
+
+    A request's `EventStream` opens and closes its entries. The supervisor connects each new worker and
+    records its tokens. `changed` is called whenever an entry comes or goes, which changes the demand.
+    """
+
     def __init__(self, changed: Callable[[], None]) -> None:
-        # Oldest first.
+        # The entries by their number, oldest first.
         self.entries: dict[int, Entry] = {}
         self._changed = changed
+        # The number of tokens generated for all requests.
         self._made = 0
         self._ids = itertools.count()
         self._send: Callable[[ToWorker], None] | None = None
 
     def connect(self, send: Callable[[ToWorker], None] | None) -> None:
-        """Names the worker that runs the requests from now on, or that there is none."""
+        """Sends every open request, and each later one, to this worker. None means that there is none."""
         self._send = send
-        # The most suspect go last, so that the others get to show whether they run.
-        for entry in sorted(self.entries.values(), key=lambda entry: entry.suspicion.deaths):
-            self._tell(entry.continuation())
+        # The requests most suspected of crashes go last, so that the others can show whether they run.
+        for entry in sorted(self.entries.values(), key=lambda entry: entry.crashes.deaths):
+            self._to_worker(entry.continuation())
 
-    def open(self, order: Generate, made: list[int], unread: Unread) -> Entry:
-        """The journal numbers the request. `made` is what another replica has made of it."""
-        entry = Entry(replace(order, request=next(self._ids)), list(made), unread)
+    def open(self, sequence: Generate, made: list[int], unread: Unread) -> Entry:
+        """Numbers a request and sends it to the worker. `made` is what another replica generated for it."""
+        entry = Entry(replace(sequence, request=next(self._ids)), list(made), unread)
         self.entries[entry.order.request] = entry
-        self._tell(entry.continuation())
+        self._to_worker(entry.continuation())
         self._changed()
         return entry
 
     def close(self, entry: Entry) -> None:
+        """Aborts a request, unless it has ended already."""
         if entry.order.request in self.entries:
             self._drop(entry)
             self._changed()
 
     def refuse(self, entries: list[Entry], refusal: Refusal) -> None:
+        """Aborts these requests, and tells their clients why."""
         for entry in entries:
             entry.unread.put(refusal)
             self._drop(entry)
@@ -91,16 +104,20 @@ class Journal:
             self._changed()
 
     def blame(self, requests: list[int], fault: Problem) -> bool:
-        """A worker has died in a step of these requests. True if one of them may explain that."""
+        """Notes that a worker died in a step of these requests, and refuses one that is proven to be poison.
+
+        Returns True if one of them may explain the death, which then does not count against the replica.
+        """
         entries = [self.entries[request] for request in requests if request in self.entries]
         for entry in entries:
-            entry.suspicion = entry.suspicion.after(fault, entry.length, self._made - len(entry.made))
-        if len(requests) == len(entries) == 1 and entries[0].suspicion.proven:
+            entry.crashes = entry.crashes.after(fault, entry.length, self._made - len(entry.made))
+        if len(requests) == len(entries) == 1 and entries[0].crashes.proven:
             message = f"this request ends the worker every time that it runs: {fault.message}"
             self.refuse(entries, Refusal(500, message, code="poison"))
-        return any(entry.suspicion.explains for entry in entries)
+        return any(entry.crashes.explains for entry in entries)
 
     def record(self, tokens: list[Token]) -> None:
+        """Keeps the tokens of one step, and queues each for its client."""
         before = len(self.entries)
         for token in tokens:
             if entry := self.entries.get(token.request):
@@ -115,8 +132,8 @@ class Journal:
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.order.request]
-        self._tell(Abort(entry.order.request))
+        self._to_worker(Abort(entry.order.request))
 
-    def _tell(self, order: ToWorker) -> None:
+    def _to_worker(self, message: ToWorker) -> None:
         if self._send:
-            self._send(order)
+            self._send(message)

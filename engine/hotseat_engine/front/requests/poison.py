@@ -1,34 +1,38 @@
-"""Finds a request that kills every worker that runs it, by running the suspects apart."""
+"""Finds a request that kills every worker that runs it, by running each suspect in steps of its own."""
 
 from dataclasses import dataclass
 
 from hotseat_engine.contract import GPU_FAULT, OUT_OF_MEMORY, Problem
-from hotseat_engine.front.workers.process import KILLED
-from hotseat_engine.front.workers.watchdog import STOPPED
 
-# After this many deaths in steps that it was in, a request runs apart.
+# The reasons of deaths by a signal from outside: a worker was killed, or was stopped for too long.
+KILLED, STOPPED = "WorkerKilled", "WorkerStopped"
+
+# A request is isolated after it has been in this many steps in which a worker died.
 _SUSPECT_AT = 2
-# And after this many more it is given up. A kill comes from outside as a rule, and a stop always.
+# It is refused after this many more. A kill takes more proof, since it usually comes from outside.
 _GUILTY_AT, _GUILTY_OF_KILLS_AT = 2, 6
-# It is cleared by this many tokens. One is not enough: a resumed request's first comes from a prefill.
+# This many new tokens clear a suspect. One is not enough, because the first comes from a prefill.
 _CLEARING_TOKENS = 4
-# These speak of the device. They are a request's doing only where other requests run well.
+# GPU faults and running out of memory count against a request only if other requests succeed.
 _OF_THE_DEVICE = (GPU_FAULT, OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
 class CrashRecord:
+    """The worker deaths that one request has been part of since it was last cleared."""
+
     deaths: int = 0
-    # The length that clears the request.
+    # The request is cleared when it reaches this length.
     cleared_at: int = 0
     # How many tokens other requests had made at the first of those deaths.
     others_made: int = 0
+    # Whether the request is proven to be poison.
     proven: bool = False
-    # The last death is this request's affair, and no reason yet to think that the replica is failing.
+    # Whether the request may explain the last death, so that it is no sign yet of a failing replica.
     explains: bool = False
 
     def after(self, fault: Problem, length: int, others_made: int) -> "CrashRecord":
-        """A worker has died in a step that held the request, at this length."""
+        """The record after a worker has died in a step that held the request at this length."""
         before = self if length < self.cleared_at else CrashRecord(others_made=others_made)
         outside = fault.reason in (KILLED, STOPPED)
         deaths = before.deaths + 1
@@ -39,7 +43,7 @@ class CrashRecord:
             cleared_at=length + (1 if outside else _CLEARING_TOKENS),
             others_made=before.others_made,
             proven=plausible and deaths >= guilty_at and fault.reason != STOPPED,
-            # Each suspect's first death apart counts against the replica, so that a row of them fails it.
+            # A suspect's first death in isolation counts against the replica, so many suspects fail it.
             explains=plausible and deaths != _SUSPECT_AT + 1,
         )
 

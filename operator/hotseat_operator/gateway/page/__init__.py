@@ -1,4 +1,4 @@
-"""The status page: one document, the same for everyone. Its script asks for the facts, with a key."""
+"""The status page: one document, the same for everyone. Its script fetches the data, with a key."""
 
 import base64
 import functools
@@ -17,7 +17,7 @@ async def page(request: web.Request) -> web.Response:
 
 @web.middleware
 async def signing_in(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A browser cannot send a key by itself. So its 401 carries the page, which then asks for one."""
+    """A browser sends no key by itself. So its 401 carries the page, which then asks the user for one."""
     answer = await handler(request)
     if answer.status == 401 and request.path == "/" and "text/html" in request.headers.get("Accept", ""):
         answer = await page(request)
@@ -28,7 +28,7 @@ async def signing_in(request: web.Request, handler: Handler) -> web.StreamRespon
 
 @functools.cache
 def _document() -> tuple[str, str]:
-    """With the policy under which a browser runs its own style and script, and nothing else."""
+    """The HTML, and a content security policy that allows only the page's own style and script."""
     html, style, script = (
         files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
     )

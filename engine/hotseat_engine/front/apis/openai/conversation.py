@@ -98,7 +98,7 @@ class Conversation(Body):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _keep_the_models_template(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        if "chat_template" in settings:
+    def _keep_the_models_template(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if "chat_template" in kwargs:
             raise ValueError("a request cannot bring a chat_template of its own")
-        return settings
+        return kwargs
