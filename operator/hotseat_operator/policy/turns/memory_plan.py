@@ -1,7 +1,4 @@
-"""One GPU's bytes while a plan is being made, and the order in which they are taken. It knows no clock.
-
-Totals are kept as grants change, and each offer is looked at once, so that a plan takes linear time.
-"""
+"""One GPU's bytes while a plan is being made, and the order in which they are taken. It knows no clock."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -10,121 +7,163 @@ from operator import attrgetter
 
 from hotseat_operator.policy.turns.turn_input import TurnInput, used
 
-# A replica, and a level down to which it may be asked to give.
+# An offer is a replica, and the level down to which its grant may be cut.
 _Offer = tuple[TurnInput, int]
 _COLDNESS = attrgetter("terms.priority", "warmth", "since")
 
 
 class MemoryPlan:
+    """Owns the grants of one plan, which changes them through `pause`, `stop`, `start` and `share_kv`.
+
+    The bytes that can be taken without a pause stand in four lists of offers, from the cheapest to the most
+    costly. Totals are kept up to date as grants change, and a spent offer is dropped, so that a plan takes
+    linear time. `start` shows the order in which the lists are used.
+    """
+
     def __init__(
         self,
         capacity: int,
         grants: dict[str, int],
         holders: list[TurnInput],
-        line: list[TurnInput],
+        waiters: list[TurnInput],
         idle: list[TurnInput],
     ) -> None:
-        """`holders` have a turn and keep it, and those in `line` wait for one."""
+        """`holders` keep their turns unless they are paused. `waiters` come in the order of the queue."""
+        self.capacity = capacity
         self.grants = grants
-        self.holders = {each.name: each for each in holders}
-        self.free = capacity - sum(grants.values())
+        self.holders = {holder.name: holder for holder in holders}
+        # The idle replicas, the coldest first.
         self.idle = sorted(idle, key=_COLDNESS)
-        self._line = line
-        # What is held above holders' floors and the others' overhead.
-        self._loose = 0
-        self._kv: deque[_Offer] = deque()
+        # The bytes that the workers hold even when asleep, alwaysAwake replicas aside.
+        self.overhead = 0
+        self._waiters = waiters
+        self._free = capacity - sum(grants.values())
+        # The least grants of the alwaysAwake replicas, which are never taken.
+        self._pinned = 0
+        # The bytes held above the holders' floors, and above the other replicas' overhead.
+        self._reclaimable = 0
+
+        self._unneeded_kv: deque[_Offer] = deque()
         self._idle_weights: deque[_Offer] = deque()
         self._waiting_weights: deque[_Offer] = deque()
         self._busy_kv: deque[_Offer] = deque()
-        for each in holders:
-            self._loose += grants[each.name] - each.floor
-            self._busy_kv.append((each, each.floor))
-        # The last in line will be the last to need its weights.
-        for resting, offers in ((self.idle, self._idle_weights), (line[::-1], self._waiting_weights)):
-            for each in resting:
-                if (above := grants[each.name] - each.footprint.overhead) > 0:
-                    self._loose += above
-                    offers.append((each, each.footprint.overhead))
-        self._kv += ((each, each.floor) for each, _ in self._idle_weights)
-        self._kv += ((each, each.wanted) for each in holders)
-        self._kv += ((each, each.dozing) for each, _ in self._idle_weights)
+        for holder in holders:
+            if holder.terms.always_awake:
+                self._pinned += holder.floor
+            else:
+                self.overhead += holder.footprint.overhead
+            if (kv := grants[holder.name] - holder.floor) > 0:
+                self._reclaimable += kv
+                self._busy_kv.append((holder, holder.floor))
+        # The last waiter in the queue will be the last to need its weights, so it offers them first.
+        for sleepers, offers in ((self.idle, self._idle_weights), (waiters[::-1], self._waiting_weights)):
+            for sleeper in sleepers:
+                if grant := grants[sleeper.name]:
+                    overhead = sleeper.footprint.overhead
+                    self.overhead += overhead
+                    if grant > overhead:
+                        self._reclaimable += grant - overhead
+                        offers.append((sleeper, overhead))
+        self._unneeded_kv += [(sleeper, sleeper.floor) for sleeper, _ in self._idle_weights]
+        self._unneeded_kv += [(holder, holder.wanted) for holder in holders]
+        self._unneeded_kv += [(sleeper, sleeper.dozing) for sleeper, _ in self._idle_weights]
 
     @property
     def spare(self) -> int:
-        """What a turn can have with no pause and no stop."""
-        return self.free + self._loose
+        """The bytes that a new turn can have with no pause and no stop."""
+        return self._free + self._reclaimable
 
-    def asleep(self, contender: TurnInput) -> int:
-        """What it holds when it has given way, short of being stopped."""
-        return min(contender.footprint.overhead, self.grants[contender.name])
+    def need(self, waiter: TurnInput) -> int:
+        """The spare bytes that the waiter's turn takes. A waiter with a grant already holds its overhead."""
+        return waiter.floor - waiter.footprint.overhead if self.grants[waiter.name] else waiter.floor
+
+    def excess(self, need: int) -> int:
+        """The bytes that a turn would still lack if every holder were paused. Only stops can free those."""
+        return need + self._pinned + self.overhead - self.capacity
 
     def sleepers(self, *, besides: TurnInput) -> Iterable[TurnInput]:
-        """Those that have a worker and no turn, the least missed first."""
-        resting = (each for each in chain(self.idle, reversed(self._line)) if each is not besides)
+        """The replicas that have a worker and no turn, in the order in which they are best stopped."""
+        resting = (each for each in chain(self.idle, reversed(self._waiters)) if each is not besides)
         return (each for each in resting if self.grants[each.name] and each.name not in self.holders)
 
     def pause(self, holder: TurnInput) -> None:
+        """Ends a holder's turn. Its KV comes free, and its weights go on offer."""
         del self.holders[holder.name]
-        self._loose += holder.floor - holder.footprint.overhead
+        self._reclaimable += holder.floor - holder.footprint.overhead
         self._set(holder, holder.dozing)
         self._waiting_weights.appendleft((holder, holder.footprint.overhead))
 
     def stop(self, sleeper: TurnInput) -> None:
-        self._loose += self.asleep(sleeper)
+        """Stops the worker of a replica that has a grant and no turn, which frees its overhead too."""
+        self._reclaimable += sleeper.footprint.overhead
+        self.overhead -= sleeper.footprint.overhead
         self._set(sleeper, 0)
 
     def start(self, waiter: TurnInput) -> None:
-        """Gives a turn to one that lacks nothing, taking only the missing bytes, and the cheapest."""
-        self._loose -= waiter.floor - self.asleep(waiter)
+        """Gives a turn to a waiter whose need is spare. It takes only the missing bytes, and the cheapest."""
+        need, overhead = self.need(waiter), waiter.footprint.overhead
+        if not self.grants[waiter.name]:
+            self.overhead += overhead
+        if waiter.terms.always_awake:
+            self._pinned += waiter.floor - overhead
+        self._reclaimable -= need
         self.holders[waiter.name] = waiter
         self._set(waiter, waiter.floor)
-        for offers in (self._kv, self._idle_weights, self._waiting_weights, self._busy_kv):
-            if offers and self.free < 0:
-                self._gather(0, offers)
+        for offers in (self._unneeded_kv, self._idle_weights, self._waiting_weights, self._busy_kv):
+            if offers and self._free < 0:
+                self._reclaim(0, offers)
 
-    def deal_kv(self, working: list[TurnInput]) -> None:
-        """Those whose requests need more KV get what nobody uses, and at least an even share."""
+    def share_kv(self, working: list[TurnInput]) -> None:
+        """Grows the KV of the holders that have requests."""
         grants = self.grants
-        hungry = [each for each in working if grants[each.name] < each.wanted]
-        for offers in (self._kv, self._idle_weights, self._waiting_weights):
-            for each in hungry:
-                if offers:
-                    self._grow(each, each.wanted, offers)
-        if hungry := [each for each in hungry if grants[each.name] < each.wanted]:
-            share = sum(grants[each.name] - each.floor for each in working) // len(working)
-            rich = (each for each in working if grants[each.name] > each.floor + share)
-            offers = deque((each, used(each.footprint, each.floor + share)) for each in rich)
-            for each in hungry:
-                if grants[each.name] + each.footprint.chunk <= each.floor + share:
-                    self._grow(each, min(each.wanted, used(each.footprint, each.floor + share)), offers)
-        # Memory that nobody holds becomes KV at once.
-        for done, each in enumerate(working):
-            if self.free >= each.footprint.chunk:
-                more = self.free // (len(working) - done)
-                self._set(each, used(each.footprint, min(grants[each.name] + more, each.ceiling)))
+        # Holders whose requests need more KV first get the memory that no request is using.
+        lacking = [holder for holder in working if grants[holder.name] < holder.wanted]
+        for offers in (self._unneeded_kv, self._idle_weights, self._waiting_weights):
+            for holder in lacking:
+                if not offers:
+                    break
+                self._grow(holder, holder.wanted, offers)
+        if lacking := [holder for holder in lacking if grants[holder.name] < holder.wanted]:
+            self._even_out_kv(working, lacking)
+        # Memory that is still free becomes KV at once.
+        for done, holder in enumerate(working):
+            if self._free >= holder.footprint.chunk:
+                more = self._free // (len(working) - done)
+                self._set(holder, used(holder.footprint, min(grants[holder.name] + more, holder.ceiling)))
+
+    def _even_out_kv(self, working: list[TurnInput], lacking: list[TurnInput]) -> None:
+        """Raises each holder that lacks KV to an even share, at the cost of the holders that have more."""
+        grants = self.grants
+        share = sum(grants[holder.name] - holder.floor for holder in working) // len(working)
+        above_share = (holder for holder in working if grants[holder.name] > holder.floor + share)
+        offers = deque((holder, used(holder.footprint, holder.floor + share)) for holder in above_share)
+        for holder in lacking:
+            if grants[holder.name] + holder.footprint.chunk <= holder.floor + share:
+                self._grow(holder, min(holder.wanted, used(holder.footprint, holder.floor + share)), offers)
 
     def _grow(self, taker: TurnInput, goal: int, offers: deque[_Offer]) -> None:
+        """Raises a grant towards the goal, as far as free memory and these offers reach."""
         held = self.grants[taker.name]
         if held < goal:
-            self._gather(goal - held, offers)
-            if self.free > 0:
-                self._set(taker, used(taker.footprint, min(goal, held + self.free)))
+            self._reclaim(goal - held, offers)
+            if self._free > 0:
+                self._set(taker, used(taker.footprint, min(goal, held + self._free)))
 
-    def _gather(self, size: int, offers: deque[_Offer]) -> None:
-        """Takes up offers until this much is free, or they run out."""
-        while offers and self.free < size:
+    def _reclaim(self, size: int, offers: deque[_Offer]) -> None:
+        """Takes up offers until this many bytes are free, or the offers run out."""
+        while offers and self._free < size:
             giver, level = offers[0]
             held = self.grants[giver.name]
             if held <= level or (level < giver.floor and giver.name in self.holders):
                 offers.popleft()
                 continue
-            left = max(held - (size - self.free), level)
-            # Below its floor it has no turn, and so no KV.
+            left = max(held - (size - self._free), level)
+            # A replica below its floor has no turn, so it has no use for KV.
             usable = left if left >= giver.floor else min(left, giver.dozing)
             self._set(giver, used(giver.footprint, usable))
 
-    def _set(self, contender: TurnInput, grant: int) -> None:
-        rise = grant - self.grants[contender.name]
-        self.grants[contender.name] = grant
-        self.free -= rise
-        self._loose += rise
+    def _set(self, replica: TurnInput, grant: int) -> None:
+        rise = grant - self.grants[replica.name]
+        self.grants[replica.name] = grant
+        self._free -= rise
+        self._reclaimable += rise

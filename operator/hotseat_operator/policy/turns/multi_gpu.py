@@ -1,148 +1,224 @@
-"""Turns on GPUs that are tied together by *wide* replicas, which have several GPUs and compute alone on them.
+"""Turns on GPUs that are tied together by replicas with several GPUs.
 
-One pass down one line of all waiters settles which wide replicas have a turn, so no two GPUs can disagree,
-and nobody holds one GPU while waiting for another. Each GPU's bytes are then dealt by `plan`.
+Such a replica computes alone on its GPUs, and is their *owner* while it has a turn. One pass down one queue
+of all waiters settles the owners, so no two GPUs can disagree, and no replica holds one GPU while it waits
+for another. `plan` then shares out the bytes of each GPU.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from hotseat_engine.contract import Demand
-from hotseat_operator.policy.turns.plan import BATCH_LINGER_SECONDS, LINGER_SECONDS, PAYBACK, Plan, plan
+from hotseat_operator.policy.turns.plan import Plan, plan
 from hotseat_operator.policy.turns.queue import due_alone
+from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.turn_input import TurnInput, used
+from hotseat_operator.policy.turns.yielding import Claim, outranked_at, yield_time
+
+# The GPUs of each replica that has several, by the replica's name.
+Spans = Mapping[str, tuple[str, ...]]
+_NO_DEMAND = Demand()
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One GPU's room, and the replicas that share it."""
+
     capacity: int
     contenders: list[TurnInput]
 
 
-def plan_together(
-    snapshots: Mapping[str, Snapshot], spans: Mapping[str, tuple[str, ...]], now: float
-) -> dict[str, Plan]:
-    """`spans` has each wide replica's GPUs. One that is missing from a GPU's snapshot starts no turn."""
-    return _Round(snapshots, spans, now).plan()
+def plan_together(snapshots: Mapping[str, Snapshot], spans: Spans, now: float) -> dict[str, Plan]:
+    """Plans each GPU. A replica that is missing from the snapshot of one of its GPUs starts no turn."""
+    roles = _assign_roles(snapshots, spans)
+    ownership = _Ownership(roles, spans, now)
+    for waiter, gpus in sorted(roles.waiters, key=lambda pair: _sort_key(pair[0], now)):
+        if waiter.name in spans:
+            ownership.consider_multi_gpu(waiter, gpus)
+        else:
+            ownership.consider_single_gpu(waiter, gpus[0])
+    # The order of the queue changes when a waiter begins to starve.
+    starving_times = [time for waiter, _ in roles.waiters if (time := waiter.starving_at) > now]
+    again_at = min(starving_times + ownership.replan_times, default=math.inf)
+    return {gpu: ownership.plan_gpu(gpu, snapshot, again_at) for gpu, snapshot in snapshots.items()}
 
 
-class _Round:
-    def __init__(self, snapshots: Mapping[str, Snapshot], spans: Mapping[str, tuple[str, ...]], now: float):
-        self._snapshots, self._spans, self._now = snapshots, spans, now
-        self._again_at = math.inf
-        # The wide replica that has each GPU's turn, and the one-GPU replicas that have a turn otherwise.
-        self._owners: dict[str, TurnInput] = {}
-        self._holders: dict[str, list[TurnInput]] = defaultdict(list)
-        self._line: list[tuple[TurnInput, tuple[str, ...]]] = []
-        # GPUs that are kept for a wide waiter that is due, and those who may start no turn for that.
-        self._closed: set[str] = set()
+class _Roles(msgspec.Struct, frozen=True):
+    """Where each replica stands before the plan changes any turn."""
+
+    # The owner of each GPU that has one.
+    owners: dict[str, TurnInput]
+    # The single-GPU replicas that have a turn on each GPU, busy or not.
+    holders: dict[str, list[TurnInput]]
+    # Each waiter, with the GPUs that it needs.
+    waiters: list[tuple[TurnInput, tuple[str, ...]]]
+    # The bytes that every rank of a multi-GPU replica fills: the smallest of the replica's grants.
+    filled: dict[str, int]
+
+
+def _assign_roles(snapshots: Mapping[str, Snapshot], spans: Spans) -> _Roles:
+    owners: dict[str, TurnInput] = {}
+    holders: dict[str, list[TurnInput]] = {gpu: [] for gpu in snapshots}
+    waiters: list[tuple[TurnInput, tuple[str, ...]]] = []
+    # A multi-GPU replica appears in the snapshot of each of its GPUs, once for each rank.
+    ranks_of: dict[str, list[TurnInput]] = {}
+    # These GPUs have an alwaysAwake single-GPU replica, so no replica can become their owner.
+    pinned = set()
+    for gpu, snapshot in snapshots.items():
+        for replica in snapshot.contenders:
+            if replica.name in spans:
+                ranks_of.setdefault(replica.name, []).append(replica)
+                continue
+            if replica.kept >= replica.floor:
+                holders[gpu].append(replica)
+            elif replica.busy and replica.floor <= snapshot.capacity:
+                waiters.append((replica, (gpu,)))
+            if replica.terms.always_awake and replica.busy:
+                pinned.add(gpu)
+
+    filled = {}
+    for name, ranks in sorted(ranks_of.items()):
+        replica, gpus = _as_one(ranks), spans[name]
+        filled[name] = replica.kept
+        can_start = (
+            len(ranks) == len(gpus)
+            and pinned.isdisjoint(gpus)
+            and all(replica.floor <= snapshots[gpu].capacity for gpu in gpus)
+        )
+        has_turn = replica.kept >= replica.floor and (can_start or replica.serving_since is not None)
+        if has_turn and owners.keys().isdisjoint(gpus):
+            owners |= dict.fromkeys(gpus, replica)
+        elif replica.busy and can_start:
+            waiters.append((replace(replica, since=min(rank.since for rank in ranks)), gpus))
+    return _Roles(owners, holders, waiters, filled)
+
+
+def _as_one(ranks: list[TurnInput]) -> TurnInput:
+    """A multi-GPU replica holds what its smallest rank holds, and serves only if every rank does."""
+    smallest = min(ranks, key=lambda rank: rank.kept)
+    if any(rank.serving_since is None for rank in ranks):
+        return replace(smallest, serving_since=None)
+    return smallest
+
+
+def _sort_key(waiter: TurnInput, now: float) -> tuple[bool, float, str]:
+    """Starving waiters go first, and then the others by their effective deadlines."""
+    if (starving_at := waiter.starving_at) <= now:
+        return False, starving_at, waiter.name
+    return True, waiter.effective_deadline, waiter.name
+
+
+class _Ownership:
+    """Tracks which replica owns each GPU, while the waiters are considered in the order of the queue.
+
+    Afterwards `plan_gpu` hides from `plan` the demand of every replica that may not run on a GPU.
+    """
+
+    def __init__(self, roles: _Roles, spans: Spans, now: float) -> None:
+        # The future times at which a decision of this pass could come out otherwise.
+        self.replan_times: list[float] = []
+        self._roles, self._spans, self._now = roles, spans, now
+        self._owners = dict(roles.owners)
+        # A single-GPU waiter that was considered earlier is waiting for each of these GPUs.
+        self._awaited: set[str] = set()
+        # These GPUs are kept for a multi-GPU waiter, so no waiter behind it may start a turn there.
+        self._reserved: set[str] = set()
+        # These single-GPU waiters found their GPU reserved.
         self._barred: set[str] = set()
-        # What a wide replica's ranks can fill: the least of its grants.
-        self._filled: dict[str, int] = {}
-        parts: dict[str, list[TurnInput]] = defaultdict(list)
-        pinned = set()
-        for gpu, snapshot in snapshots.items():
-            for each in snapshot.contenders:
-                if each.name in spans:
-                    parts[each.name].append(each)
-                elif each.kept >= each.floor:
-                    self._holders[gpu].append(each)
-                elif each.busy and each.floor <= snapshot.capacity:
-                    self._line.append((each, (gpu,)))
-                if each.terms.always_awake and each.busy and each.name not in spans:
-                    pinned.add(gpu)
-        for name in sorted(parts):
-            gpus, least = spans[name], min(parts[name], key=lambda part: part.kept)
-            if any(part.serving_since is None for part in parts[name]):
-                least = replace(least, serving_since=None)
-            self._filled[name] = least.kept
-            whole = len(parts[name]) == len(gpus) and pinned.isdisjoint(gpus)
-            whole = whole and all(least.floor <= snapshots[gpu].capacity for gpu in gpus)
-            has_turn = least.kept >= least.floor and (whole or least.serving_since is not None)
-            if has_turn and self._owners.keys().isdisjoint(gpus):
-                self._owners |= dict.fromkeys(gpus, least)
-            elif least.busy and whole:
-                self._line.append((replace(least, since=min(part.since for part in parts[name])), gpus))
+        # Busy replicas were paused for these waiters.
+        self._started_by_pause: set[str] = set()
+        # Why each waiter is held back. A later waiter may yet pause the owner that was in its way.
+        self._wait_reasons: dict[str, Reason] = {}
 
-    def plan(self) -> dict[str, Plan]:
-        # GPUs that a one-GPU replica further ahead is waiting for.
-        claimed: set[str] = set()
-        for waiter, gpus in sorted(self._line, key=lambda pair: self._order(pair[0])):
-            if waiter.name in self._spans:
-                self._try_wide(waiter, gpus, first=(claimed | self._closed).isdisjoint(gpus))
-            elif gpus[0] in self._closed:
-                self._barred.add(waiter.name)
-            else:
-                claimed.update(gpus)
-                owner = self._owners.get(gpus[0])
-                if owner and self._has_come(self._gives_way_at(owner, waiter)):
-                    self._pause(owner)
-        plans = {}
-        for gpu, snapshot in self._snapshots.items():
-            owner = self._owners.get(gpu)
-            contenders = [self._as_dealt(each, owner) for each in snapshot.contenders]
-            planned = plan(snapshot.capacity, contenders, self._now)
-            plans[gpu] = Plan(planned.grants, min(planned.again_at, self._again_at), planned.reasons)
-        return plans
-
-    def _order(self, waiter: TurnInput) -> tuple[bool, float, str]:
-        starving = self._has_come(waiter.starving_at)
-        return not starving, waiter.starving_at if starving else waiter.rank, waiter.name
-
-    def _try_wide(self, waiter: TurnInput, gpus: tuple[str, ...], *, first: bool) -> None:
-        """It starts if it is first in line on all its GPUs, and all who have a turn there can give way."""
-        owners = [self._owners[gpu] for gpu in gpus if gpu in self._owners]
-        others = [*owners, *(each for gpu in gpus if gpu not in self._owners for each in self._holders[gpu])]
-        ready_at = max((self._gives_way_at(each, waiter) for each in others), default=-math.inf)
-        if first and self._has_come(ready_at):
-            for owner in owners:
-                self._pause(owner)
-            self._owners |= dict.fromkeys(gpus, waiter)
-            self._closed.update(gpus)
+    def consider_single_gpu(self, waiter: TurnInput, gpu: str) -> None:
+        """Ends the owner's turn on all its GPUs, if the owner yields to this waiter."""
+        if gpu in self._reserved:
+            self._barred.add(waiter.name)
+            self._wait_reasons[waiter.name] = Reason.QUEUED
             return
-        # New turns behind it would keep its GPUs from ever being free at the same time.
-        outranks_at = (waiter.outranks_at(each) for each in others if each.busy)
-        # But a load may take minutes, for which its other GPUs should not stand idle.
-        loading = any(each.demand.load and each.serving_since is None for each in others)
-        if self._has_come(waiter.starving_at if loading else max([due_alone(waiter), *outranks_at])):
-            self._closed.update(gpus)
+        self._awaited.add(gpu)
+        if owner := self._owners.get(gpu):
+            time, reason = yield_time(owner, Claim.of(waiter, due_alone(waiter)))
+            if time > self._now:
+                self.replan_times.append(time)
+                self._wait_reasons[waiter.name] = reason
+            else:
+                self._end_turns([owner], waiter)
 
-    def _gives_way_at(self, holder: TurnInput, waiter: TurnInput) -> float:
-        due = due_alone(waiter)
-        if not holder.busy:
-            batch = waiter.is_batch_beside(holder)
-            lingers = batch or holder.since > waiter.since + LINGER_SECONDS
-            until = holder.since + (BATCH_LINGER_SECONDS if batch else LINGER_SECONDS)
-            return min(until, due) if lingers and holder.serving_since is not None else -math.inf
-        if holder.terms.always_awake or holder.serving_since is None:
-            return math.inf
-        paid = holder.serving_since + PAYBACK * holder.wake_seconds
-        soonest = min(due, paid) if holder.is_batch_beside(waiter) else max(due, paid)
-        return max(soonest, waiter.outranks_at(holder))
+    def consider_multi_gpu(self, waiter: TurnInput, gpus: tuple[str, ...]) -> None:
+        """Makes the waiter the owner, if it is first in the queue on all its GPUs and every holder yields."""
+        holders = [self._owners[gpu] for gpu in gpus if gpu in self._owners]
+        holders += [holder for gpu in gpus if gpu not in self._owners for holder in self._roles.holders[gpu]]
+        claim = Claim.of(waiter, due_alone(waiter))
+        reason = Reason.QUEUED
+        if self._awaited.isdisjoint(gpus) and self._reserved.isdisjoint(gpus):
+            time, reason = max((yield_time(each, claim) for each in holders), default=(-math.inf, reason))
+            if time <= self._now:
+                self._end_turns(holders, waiter)
+                self._owners |= dict.fromkeys(gpus, waiter)
+                self._reserved.update(gpus)
+                return
+            self.replan_times.append(time)
+        self._wait_reasons[waiter.name] = reason
+        reserve_at = _reserve_at(claim, holders)
+        if reserve_at > self._now:
+            self.replan_times.append(reserve_at)
+        else:
+            self._reserved.update(gpus)
 
-    def _pause(self, owner: TurnInput) -> None:
-        for gpu in self._spans[owner.name]:
-            self._owners.pop(gpu, None)
+    def plan_gpu(self, gpu: str, snapshot: Snapshot, again_at: float) -> Plan:
+        """Shares out one GPU's bytes among the replicas that may run there."""
+        owner = self._owners.get(gpu)
+        replicas, reasons = [], {}
+        for replica in snapshot.contenders:
+            if self._may_run(replica.name, owner):
+                replicas.append(replica)
+                continue
+            replicas.append(_as_idle(replica, self._roles.filled.get(replica.name)))
+            if replica.busy and replica.kept >= replica.floor:
+                reasons[replica.name] = self._wait_reasons.get(replica.name, Reason.PAUSED_FOR_WAITER)
+            elif replica.busy:
+                reasons[replica.name] = self._wait_reasons.get(replica.name, Reason.NO_ROOM)
+        planned = plan(snapshot.capacity, replicas, self._now)
+        reasons |= planned.reasons
+        for name in self._started_by_pause:
+            if reasons.get(name) in (Reason.FITS, Reason.AFTER_STOP):
+                reasons[name] = Reason.AFTER_PAUSE
+        return Plan(planned.grants, min(planned.again_at, again_at), reasons)
 
-    def _as_dealt(self, each: TurnInput, owner: TurnInput | None) -> TurnInput:
-        """One that may have no turn is shown to `plan` as idle, with no more than its weights."""
-        may_share = owner is None and each.name not in self._spans and each.name not in self._barred
-        if may_share or (owner and owner.name == each.name):
-            return each
-        footprint = each.footprint
-        resting = used(footprint, min(footprint.dozing, footprint.minimum - 1))
-        grant = min(each.grant, resting, self._filled.get(each.name, resting))
-        if not each.busy:
-            return each if grant == each.grant else replace(each, grant=grant)
-        terms = each.terms
-        if terms.always_awake or terms.stop_after is not None:
-            terms = replace(terms, always_awake=False, stop_after=None)
-        return replace(each, grant=grant, demand=Demand(), terms=terms)
+    def _may_run(self, name: str, owner: TurnInput | None) -> bool:
+        if owner:
+            return name == owner.name
+        return name not in self._spans and name not in self._barred
 
-    def _has_come(self, time: float) -> bool:
-        """If it has not, the plan is made again then."""
-        if self._now < time < self._again_at:
-            self._again_at = time
-        return time <= self._now
+    def _end_turns(self, holders: list[TurnInput], waiter: TurnInput) -> None:
+        """Takes all their GPUs from the owners among these holders. `plan_gpu` deals with the others."""
+        for holder in holders:
+            for gpu in self._spans.get(holder.name, ()):
+                self._owners.pop(gpu, None)
+            if holder.busy:
+                self._started_by_pause.add(waiter.name)
+
+
+def _reserve_at(claim: Claim, holders: list[TurnInput]) -> float:
+    """When a multi-GPU waiter stops new turns on its GPUs, which might otherwise never be free together."""
+    # A load may take minutes, and the waiter's other GPUs should not stand idle for that long.
+    if any(holder.demand.load and holder.serving_since is None for holder in holders):
+        return claim.starving_at
+    return max([claim.due, *(outranked_at(holder, claim) for holder in holders if holder.busy)])
+
+
+def _as_idle(replica: TurnInput, filled: int | None) -> TurnInput:
+    """The replica with no demand and no more than its weights, so that `plan` gives it no turn."""
+    footprint = replica.footprint
+    resting = used(footprint, min(footprint.dozing, footprint.minimum - 1))
+    grant = min(replica.grant, resting if filled is None else min(resting, filled))
+    if not replica.busy:
+        return replica if grant == replica.grant else replace(replica, grant=grant)
+    terms = replica.terms
+    if terms.always_awake or terms.stop_after is not None:
+        terms = replace(terms, always_awake=False, stop_after=None)
+    return replace(replica, grant=grant, demand=_NO_DEMAND, terms=terms)

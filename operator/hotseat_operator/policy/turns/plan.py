@@ -5,273 +5,372 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
+import msgspec
+
 from hotseat_operator.policy.turns.memory_plan import MemoryPlan
 from hotseat_operator.policy.turns.queue import QueueEntry, order_waiters
 from hotseat_operator.policy.turns.reasons import Reason
-from hotseat_operator.policy.turns.turn_input import BATCH_RATIO, PRIORITY_SECONDS, TurnInput
-
-# A turn lasts at least this many times its wake. While several wait, long turns would make them all late.
-PAYBACK, HURRIED_PAYBACK = 2.0, 0.5
-# A client that sends one request after another leaves gaps, which are not worth a swap. Batch work can
-# afford to sit out longer ones.
-LINGER_SECONDS, BATCH_LINGER_SECONDS = 0.1, 1.0
-# While workers' overhead takes more than this share of a GPU, those idle for this long may be stopped.
-CROWDED_SHARE, COLD_SECONDS = 0.2, 1800.0
-# They are stopped to spare a pause if at most this share of a turn's bytes is missing. Once so many models
-# have a turn, one more is worth fewer slow starts.
-_MOST_STOPPED, _ENOUGH_TURNS, _FEW_STOPPED = 0.75, 3, 0.2
-# A burst is a queue whose prefill alone takes this share of maxWait. Models with this many times less at
-# stake make way for its KV, if that is more than this share of their turn, for at most this many maxWaits.
-_BURST, _SLIGHT, _BURST_KV, BURST_DELAY = 0.25, 8, 0.5, 4
-# A pause loses a model its KV. One that has this many times another's is dear beside it, and so few
-# tokens are always cheap.
-_DEAR, _FEW_TOKENS = 2, 4096
-# No more than this many waiters in a plan look in vain for somebody to pause, which bounds its time.
-_TRIES = 4
+from hotseat_operator.policy.turns.tuning import TUNING
+from hotseat_operator.policy.turns.turn_input import TurnInput
+from hotseat_operator.policy.turns.yielding import Claim, is_batch, outranked_at, shortest_turn, yield_time
 
 
 @dataclass(frozen=True)
 class Plan:
+    # The bytes that each replica should hold, by its name.
     grants: dict[str, int]
     # When to plan again if nothing happens before.
     again_at: float
-    # Why a replica gets a turn, is paused or waits, by its name.
+    # Why a replica gets a turn, is paused, is stopped or waits, by its name. Other replicas have no entry.
     reasons: dict[str, Reason]
 
 
-def plan(capacity: int, contenders: list[TurnInput], now: float) -> Plan:
-    return _Round(capacity, contenders, now).plan()
+def plan(capacity: int, replicas: list[TurnInput], now: float) -> Plan:
+    """Decides the grant of every replica on a GPU.
+
+    It first works out where each replica stands, and then changes the grants in three phases.
+    """
+    roles = _assign_roles(capacity, replicas, now)
+    pausable = _cheapest_to_pause(roles.holders)
+    queue = order_waiters(roles.waiters, roles.holders, _concurrent_turns(pausable), now)
+    lingering = _lingering(roles, queue, now)
+
+    draft = _Draft(_memory_plan(capacity, roles, queue, lingering), pausable, queue, lingering, now)
+    draft.pause_for_burst()
+    draft.start_turns()
+    draft.share_kv()
+    again_at = min([roles.next_stop_at, *lingering.values(), *draft.replan_times])
+    return Plan(draft.memory.grants, again_at, roles.reasons | draft.reasons)
 
 
-class _Round:
-    def __init__(self, capacity: int, contenders: list[TurnInput], now: float) -> None:
-        self._capacity = capacity
+class _Roles(msgspec.Struct, frozen=True):
+    """Where each replica stands before the plan changes any turn."""
+
+    grants: dict[str, int]
+    holders: list[TurnInput]
+    waiters: list[TurnInput]
+    # These waiters could not fit beside the alwaysAwake holders, so they stay out of the queue.
+    too_large: list[TurnInput]
+    idle: list[TurnInput]
+    # When the next idle replica reaches its stopAfter.
+    next_stop_at: float
+    reasons: dict[str, Reason]
+
+
+def _assign_roles(capacity: int, replicas: list[TurnInput], now: float) -> _Roles:
+    """Sorts the replicas into holders, waiters and idle ones, and stops those whose stopAfter has passed."""
+    grants, reasons = {}, {}
+    holders, waiters, idle = [], [], []
+    room, next_stop_at = capacity, math.inf
+    for replica in replicas:
+        grants[replica.name] = replica.kept
+        if not replica.busy:
+            idle.append(replica)
+        elif replica.kept < replica.floor:
+            waiters.append(replica)
+        else:
+            holders.append(replica)
+            if replica.terms.always_awake:
+                room -= replica.floor
+    for replica in idle:
+        if replica.terms.stop_after is None:
+            continue
+        if (stop_at := replica.since + replica.terms.stop_after) > now:
+            next_stop_at = min(next_stop_at, stop_at)
+        elif replica.kept:
+            grants[replica.name], reasons[replica.name] = 0, Reason.STOPPED_WHEN_IDLE
+    if too_large := [waiter for waiter in waiters if waiter.floor > room]:
+        waiters = [waiter for waiter in waiters if waiter.floor <= room]
+        reasons |= {waiter.name: Reason.NO_ROOM for waiter in too_large}
+    return _Roles(grants, holders, waiters, too_large, idle, next_stop_at, reasons)
+
+
+def _cheapest_to_pause(holders: list[TurnInput]) -> list[TurnInput]:
+    """The holders that can be paused: by lowest priority, then longest maxWait, then least KV."""
+    pausable = [holder for holder in holders if holder.has_worker and not holder.terms.always_awake]
+    pausable.sort(key=lambda holder: (holder.terms.priority, -holder.terms.max_wait, holder.demand.tokens))
+    return pausable
+
+
+def _concurrent_turns(pausable: list[TurnInput]) -> int:
+    """How many turns the waiters can expect to share: one for each holder that is cheap to pause."""
+    if not pausable:
+        return 1
+    costly_above = _costly_above(pausable[0])
+    return len([holder for holder in pausable if holder.demand.tokens <= costly_above])
+
+
+def _costly_above(cheap: TurnInput) -> int:
+    """A holder with more tokens than this is costly to pause, compared with the given one."""
+    return TUNING.costly_ratio * max(cheap.demand.tokens, TUNING.cheap_tokens)
+
+
+def _lingering(roles: _Roles, queue: list[QueueEntry], now: float) -> dict[str, float]:
+    """The idle replicas that keep their turns for a moment longer, each with the time until which it does."""
+    if not queue:
+        return {}
+    finished = [
+        replica
+        for replica in roles.idle
+        if replica.serving_since is not None and roles.grants[replica.name] >= replica.floor
+    ]
+    if not finished:
+        return {}
+    # The queue makes one claim, which takes from its waiters whatever ends the lingering soonest.
+    claim = msgspec.structs.replace(
+        Claim.of(queue[0].waiter, queue[0].due),
+        since=max(waiter.since for waiter in roles.waiters),
+        max_wait=min(waiter.terms.max_wait for waiter in roles.waiters),
+    )
+    return {replica.name: until for replica in finished if (until := yield_time(replica, claim)[0]) > now}
+
+
+def _memory_plan(
+    capacity: int, roles: _Roles, queue: list[QueueEntry], lingering: dict[str, float]
+) -> MemoryPlan:
+    """Lays out the GPU's bytes. A lingering replica counts as a holder, so its turn is not on offer."""
+    holders, idle = roles.holders, roles.idle
+    if lingering:
+        holders = holders + [replica for replica in idle if replica.name in lingering]
+        idle = [replica for replica in idle if replica.name not in lingering]
+    waiters = [entry.waiter for entry in queue] + roles.too_large
+    return MemoryPlan(capacity, dict(roles.grants), holders, waiters, idle)
+
+
+class _Draft:
+    """A plan while it is being made. Its three public methods are the phases that change grants.
+
+    It decides which replicas start, pause and stop, and records why. `MemoryPlan` moves the bytes.
+    """
+
+    def __init__(
+        self,
+        memory: MemoryPlan,
+        pausable: list[TurnInput],
+        queue: list[QueueEntry],
+        lingering: dict[str, float],
+        now: float,
+    ) -> None:
+        self.memory = memory
+        self.reasons: dict[str, Reason] = {}
+        # The future times at which a decision of this plan could come out otherwise.
+        self.replan_times: list[float] = []
+        self._pausable = {holder.name: holder for holder in pausable}
+        self._queue = queue
+        self._lingering = lingering
         self._now = now
-        self._again_at = math.inf
-        grants: dict[str, int] = {}
-        holders, waiters, idle = [], [], []
-        # What models that never give way hold for good, and what all other workers hold even asleep.
-        self._pinned = self._overhead = 0
-        for each in contenders:
-            stops = each.terms.stop_after is not None and self._has_come(each.stop_at)
-            grant = grants[each.name] = 0 if stops else each.kept
-            if each.terms.always_awake and grant >= each.floor:
-                self._pinned += each.floor
-            elif grant:
-                self._overhead += each.footprint.overhead
-            if not each.busy:
-                idle.append(each)
-            elif grant >= each.floor:
-                holders.append(each)
-            else:
-                waiters.append(each)
-        # Those that could be paused, the one that loses least first.
-        pausable = [each for each in holders if each.has_worker and not each.terms.always_awake]
-        pausable.sort(key=lambda each: (each.terms.priority, -each.terms.max_wait, each.demand.tokens))
-        self._pausable = {each.name: each for each in pausable}
-        bar = _dear_beside(pausable[0]) if pausable else 0
-        seats = max(sum(each.demand.tokens <= bar for each in pausable), 1)
-        room = capacity - self._pinned
-        self._line = order_waiters([each for each in waiters if each.floor <= room], holders, seats, now)
-        if lingering := {each.name: each for each in self._lingering(idle, grants)}:
-            holders += lingering.values()
-            idle = [each for each in idle if each.name not in lingering]
-        line = [*(place.waiter for place in self._line), *(each for each in waiters if each.floor > room)]
-        self._table = MemoryPlan(capacity, grants, holders, line, idle)
-        self._reasons = dict.fromkeys((each.name for each in line), Reason.QUEUED)
-        self._burst = _burst(holders)
-        self._long_idle = [each for each in self._table.idle if each.since <= now - COLD_SECONDS]
+        self._burst = _find_burst(memory.holders.values())
+        cold_before = now - TUNING.cold_seconds
+        self._cold = [replica for replica in memory.idle if replica.since <= cold_before]
 
-    def plan(self) -> Plan:
-        table, tries = self._table, _TRIES
-        self._make_way()
-        # What the largest waiter needs that is due, and has yet to get its turn.
-        promised = 0
-        for place in self._line:
-            waiter = place.waiter
-            asleep = table.asleep(waiter)
-            need = waiter.floor - asleep
-            # Nobody behind such a waiter may start a turn that it would have to sit out too.
-            if promised and self._excess(promised + need) > 0:
-                continue
-            # One that has to pause somebody takes no KV from the burst, and keeps its own maxWait.
-            fits = need <= (spare := table.spare)
-            if fits and self._in_the_way(waiter, need) and not self._has_come(_held_until(waiter)):
-                continue
-            if not fits and tries:
-                fits = self._make_room(place, need)
-                tries -= not fits
-            if fits:
-                self._overhead += waiter.footprint.overhead - asleep
-                self._pinned += waiter.terms.always_awake * (waiter.floor - waiter.footprint.overhead)
-                paused = Reason.PAUSED_FOR_WAITER in self._reasons.values() and need > spare
-                self._reasons[waiter.name] = Reason.AFTER_PAUSE if paused else Reason.FITS
-                table.start(waiter)
-            elif self._has_come(place.due):
-                promised = max(promised, need)
-        self._deal_kv()
-        return Plan(table.grants, self._again_at, self._reasons)
-
-    def _make_way(self) -> None:
-        """Pauses those that hold the memory for which a burst of another's requests is queueing."""
-        for each in list(self._pausable.values()) if self._burst else ():
-            paid = (
-                math.inf if each.serving_since is None else each.serving_since + PAYBACK * each.wake_seconds
-            )
-            if self._in_the_way(each, 0) and self._has_come(paid):
-                self._table.pause(self._pausable.pop(each.name))
-                self._reasons[each.name] = Reason.PAUSED_FOR_BURST
-
-    def _in_the_way(self, other: TurnInput, need: int) -> bool:
-        """Whether the burst would lack KV beside a far slighter model that takes this much more."""
-        burst = self._burst
-        if burst is None or burst.name not in self._table.holders:
-            return False
-        kv = burst.wanted - burst.floor
-        slight = other.weight * _SLIGHT <= burst.weight and other.terms.priority <= burst.terms.priority
-        return slight and kv > max(self._table.spare - need, _BURST_KV * other.floor)
-
-    def _has_come(self, time: float) -> bool:
-        """If it has not, the plan is made again then."""
-        if self._now < time < self._again_at:
-            self._again_at = time
-        return time <= self._now
-
-    def _excess(self, need: int) -> int:
-        """By how much sleepers' overhead would keep this many bytes out, even if all were paused."""
-        return need + self._pinned + self._overhead - self._capacity
-
-    def _lingering(self, idle: list[TurnInput], grants: dict[str, int]) -> Iterable[TurnInput]:
-        """Those that have only just finished, and keep their turn a moment from any that were waiting."""
-        if not self._line:
+    def pause_for_burst(self) -> None:
+        """Pauses the low-traffic holders whose memory a burst needs for KV, once they have paid back."""
+        if self._burst is None:
             return
-        newest = max(place.waiter.since for place in self._line)
-        shortest = min(place.waiter.terms.max_wait for place in self._line)
-        for each in idle:
-            if each.serving_since is None or grants[each.name] < each.floor:
+        for holder in list(self._pausable.values()):
+            if holder.serving_since is None or not self._hinders_burst(holder, need=0):
                 continue
-            batch = shortest >= BATCH_RATIO * each.terms.max_wait
-            # A request that came as this one's ended is a client changing models, and is not held up.
-            if batch or each.since > newest + LINGER_SECONDS:
-                until = each.since + (BATCH_LINGER_SECONDS if batch else LINGER_SECONDS)
-                if not self._has_come(min(until, self._line[0].due)):
-                    yield each
+            paid_back = holder.serving_since + shortest_turn(holder)
+            if paid_back > self._now:
+                self.replan_times.append(paid_back)
+            else:
+                self._pause(holder, Reason.PAUSED_FOR_BURST)
 
-    def _make_room(self, place: QueueEntry, need: int) -> bool:
-        """Stops and pauses as few as will let a waiter start, or none if that cannot be done now."""
-        table, waiter = self._table, place.waiter
-        short, excess = need - table.spare, self._excess(need)
-        stops = _enough(table.sleepers(besides=waiter), excess) if excess > 0 else []
-        # Each stop costs somebody a slow start one day, so a whole turn's worth of them is too many.
-        few = short <= waiter.floor * (_MOST_STOPPED if len(table.holders) < _ENOUGH_TURNS else _FEW_STOPPED)
-        if self._long_idle and len(self._line) > 1 and place.due <= self._now and few:
-            cold = self._cold(waiter, short)
-            stops = cold if _overhead(cold) >= max(short, excess) else stops
-        freed = _overhead(stops)
-        short, excess = short - freed, excess - freed
-        pauses = []
-        for holder in self._yielding(place, short, stopping=excess > 0) if short > 0 else ():
-            pauses.append(holder)
-            short -= holder.floor - holder.footprint.overhead
-            if excess > 0:
-                stops.append(holder)
-                short, excess = short - holder.footprint.overhead, excess - holder.footprint.overhead
-            if short <= 0:
-                break
-        if short > 0:
-            return False
-        for each in pauses:
-            table.pause(self._pausable.pop(each.name))
-            self._reasons[each.name] = Reason.PAUSED_FOR_WAITER
-        self._stop(stops)
-        return True
-
-    def _yielding(self, place: QueueEntry, short: int, *, stopping: bool) -> Iterable[TurnInput]:
-        """The busy replicas that may be paused for a waiter now."""
-        waiter, payback = place.waiter, PAYBACK if len(self._line) == 1 else HURRIED_PAYBACK
-        rank, starving_at = waiter.rank, waiter.starving_at
-        late, dear = max(place.deadline, self._now), math.inf
-        for each in self._pausable.values():
-            terms = each.terms
-            # This is `outranks_at`, with the waiter's part worked out once.
-            time = min(rank - terms.max_wait + terms.priority * PRIORITY_SECONDS, starving_at)
-            if short > 0 and time <= late:
-                short -= each.floor - each.footprint.overhead
-                dear = _dear_beside(each) if short <= 0 else dear
-            elif each.demand.tokens > dear:
-                # The waiter had better be a little late, for a cheaper one's turn to end.
-                time = max(time, place.deadline + waiter.terms.max_wait)
-            if each.serving_since is None:
+    def start_turns(self) -> None:
+        """Goes down the queue, and gives a turn to each waiter that fits or for which room can be made."""
+        memory, searches_left = self.memory, TUNING.max_failed_searches
+        # This is the need of the largest waiter so far that is due and got no turn.
+        reserved = 0
+        for entry in self._queue:
+            waiter = entry.waiter
+            need = memory.need(waiter)
+            if reserved and memory.excess(reserved + need) > 0:
+                # The waiter that is due would have to sit out this turn too.
+                self.reasons.setdefault(waiter.name, Reason.QUEUED)
                 continue
-            batch = terms.max_wait >= BATCH_RATIO * waiter.terms.max_wait
-            time = time if batch else max(time, place.due)
-            # It cannot be paused now, and the plan is made again before it could.
-            if time >= self._again_at:
+            if need <= memory.spare:
+                self._start_in_spare_memory(waiter, need)
                 continue
-            cost = max(each.wake_seconds, each.start_seconds) if stopping else each.wake_seconds
-            # However hurried, a turn outlasts its prefill, or the next would only compute the same again.
-            prefill = min(each.resume_seconds * each.demand.tokens, cost)
-            paid = each.serving_since + max(payback * cost, PAYBACK * prefill)
-            if self._has_come(max(time, min(place.due, paid) if batch else paid)):
-                yield each
+            if not searches_left:
+                self.reasons.setdefault(waiter.name, Reason.QUEUED)
+            elif self._start_by_making_room(entry, need):
+                continue
+            else:
+                searches_left -= 1
+            if entry.due > self._now:
+                self.replan_times.append(entry.due)
+            elif need > reserved:
+                reserved = need
 
-    def _deal_kv(self) -> None:
-        table = self._table
-        working = [each for each in table.holders.values() if each.demand.requests]
-        table.deal_kv(working)
-        for each in working if self._long_idle else ():
-            # Demand is rounded up to a power of two, so it is below half of it that requests surely queue.
-            short = (each.wanted - each.floor) // 2 + each.floor - table.grants[each.name]
-            if short > 0 and (cold := self._cold(each, short)):
-                self._stop(cold)
-                table.deal_kv(working)
+    def share_kv(self) -> None:
+        """Shares out the KV, and stops cold workers for the first holder whose requests still queue."""
+        memory = self.memory
+        working = [holder for holder in memory.holders.values() if holder.demand.requests]
+        memory.share_kv(working)
+        if not self._cold:
+            return
+        for holder in working:
+            # Demand is rounded up to a power of two, so requests surely queue only below half of it.
+            short = (holder.wanted - holder.floor) // 2 + holder.floor - memory.grants[holder.name]
+            if short > 0 and (cold := self._cold_workers(holder, short)):
+                self._stop(cold, Reason.STOPPED_FOR_KV)
+                memory.share_kv(working)
                 return
 
-    def _cold(self, taker: TurnInput, size: int) -> list[TurnInput]:
-        """The coldest workers that may be stopped for this many bytes. They may hold fewer."""
-        crowding = self._overhead - CROWDED_SHARE * self._capacity
-        if crowding <= 0:
+    def _start_in_spare_memory(self, waiter: TurnInput, need: int) -> None:
+        """Starts a waiter that fits, unless a burst needs the same memory for a while."""
+        if self._hinders_burst(waiter, need):
+            held_until = min(waiter.deadline + TUNING.burst_delay * waiter.terms.max_wait, waiter.starving_at)
+            if held_until > self._now:
+                self.replan_times.append(held_until)
+                self.reasons.setdefault(waiter.name, Reason.BEHIND_BURST)
+                return
+        self.memory.start(waiter)
+        self.reasons[waiter.name] = Reason.FITS
+
+    def _start_by_making_room(self, entry: QueueEntry, need: int) -> bool:
+        """Starts a waiter by stopping and pausing as few replicas as it can. False if it has to wait.
+
+        Such a turn takes no KV from a burst, so a burst does not hold it up.
+        """
+        memory, waiter = self.memory, entry.waiter
+        stops = self._sleepers_to_stop(entry, need)
+        freed = _overhead_of(stops)
+        short, excess = need - memory.spare - freed, memory.excess(need) - freed
+        pauses: list[TurnInput] = []
+        if short > 0:
+            claim = Claim.of(waiter, entry.due, hurried=len(self._queue) > 1, stops_worker=excess > 0)
+            choice = _choose_pauses(self._pausable.values(), claim, entry.deadline, short, excess, self._now)
+            self.replan_times.append(choice.next_yield_at)
+            if not choice.enough:
+                lingers = any(until < choice.next_yield_at for until in self._lingering.values())
+                self.reasons.setdefault(waiter.name, Reason.HOLDER_LINGERS if lingers else choice.obstacle)
+                return False
+            pauses, stops = choice.pauses, stops + choice.stops
+        for holder in pauses:
+            self._pause(holder, Reason.PAUSED_FOR_WAITER)
+        self._stop(stops, Reason.STOPPED_FOR_WAITER)
+        memory.start(waiter)
+        self.reasons[waiter.name] = Reason.AFTER_PAUSE if pauses else Reason.AFTER_STOP
+        return True
+
+    def _sleepers_to_stop(self, entry: QueueEntry, need: int) -> list[TurnInput]:
+        """Cold workers, if stopping them avoids a pause. Otherwise only the stops that no pause can avoid."""
+        memory, waiter = self.memory, entry.waiter
+        short, excess = need - memory.spare, memory.excess(need)
+        if self._cold and len(self._queue) > 1 and entry.due <= self._now:
+            # Each stop costs a model a slow start later, so stops may make up only a part of a turn.
+            many = len(memory.holders) >= TUNING.many_holders
+            if short <= waiter.floor * (TUNING.many_holders_stop_share if many else TUNING.stop_share):
+                cold = self._cold_workers(waiter, short)
+                if _overhead_of(cold) >= max(short, excess):
+                    return cold
+        return _first_to_free(memory.sleepers(besides=waiter), excess) if excess > 0 else []
+
+    def _cold_workers(self, taker: TurnInput, size: int) -> list[TurnInput]:
+        """The coldest workers that may be stopped to give the taker this many bytes. They may hold fewer."""
+        memory, terms = self.memory, taker.terms
+        above_limit = memory.overhead - TUNING.overhead_share * memory.capacity
+        if above_limit <= 0:
             return []
-        terms, grants = taker.terms, self._table.grants
-        cold = (
-            each
-            for each in self._long_idle
-            if grants[each.name] and each.terms.priority <= terms.priority
-            if not taker.is_batch_beside(each)
+        stoppable = (
+            sleeper
+            for sleeper in self._cold
+            if memory.grants[sleeper.name]
+            and sleeper.terms.priority <= terms.priority
+            and not is_batch(terms.max_wait, sleeper.terms.max_wait)
         )
-        return _enough(cold, min(size, crowding))
+        return _first_to_free(stoppable, min(size, above_limit))
 
-    def _stop(self, sleepers: list[TurnInput]) -> None:
-        for each in sleepers:
-            self._table.stop(each)
-            self._overhead -= each.footprint.overhead
+    def _hinders_burst(self, other: TurnInput, need: int) -> bool:
+        """True if `other` is a low-traffic model, and the burst would lack KV once it had taken `need`."""
+        burst = self._burst
+        if burst is None or burst.name not in self.memory.holders:
+            return False
+        low_traffic = other.urgency * TUNING.burst_urgency_ratio <= burst.urgency
+        if not low_traffic or other.terms.priority > burst.terms.priority:
+            return False
+        kv, kv_left = burst.wanted - burst.floor, self.memory.spare - need
+        return kv > max(kv_left, TUNING.burst_kv_share * other.floor)
 
+    def _pause(self, holder: TurnInput, reason: Reason) -> None:
+        self.memory.pause(self._pausable.pop(holder.name))
+        self.reasons[holder.name] = reason
 
-def _burst(holders: list[TurnInput]) -> TurnInput | None:
-    """The busiest model, if it has a burst of requests."""
-    top = max(holders, key=attrgetter("weight"), default=None)
-    if top and top.demand.requests >= 2 * _SLIGHT:
-        return top if top.resume_seconds * top.demand.tokens >= _BURST * top.terms.max_wait else None
-    return None
-
-
-def _held_until(waiter: TurnInput) -> float:
-    return min(waiter.deadline + BURST_DELAY * waiter.terms.max_wait, waiter.starving_at)
-
-
-def _dear_beside(cheap: TurnInput) -> int:
-    return _DEAR * max(cheap.demand.tokens, _FEW_TOKENS)
-
-
-def _overhead(sleepers: list[TurnInput]) -> int:
-    return sum(each.footprint.overhead for each in sleepers) if sleepers else 0
+    def _stop(self, sleepers: list[TurnInput], reason: Reason) -> None:
+        for sleeper in sleepers:
+            self.memory.stop(sleeper)
+            self.reasons[sleeper.name] = reason
 
 
-def _enough(sleepers: Iterable[TurnInput], size: float) -> list[TurnInput]:
-    """The first few, whose workers hold this much."""
+class _PauseChoice(msgspec.Struct, frozen=True):
+    """The result of one waiter's search for holders to pause."""
+
+    # True if these pauses free all that the waiter lacks. Nobody is paused otherwise.
+    enough: bool
+    pauses: list[TurnInput]
+    # These paused holders have to stop their workers too.
+    stops: list[TurnInput]
+    # When the first holder that was passed over will yield, and why it does not yield now.
+    next_yield_at: float
+    obstacle: Reason
+
+
+def _choose_pauses(
+    holders: Iterable[TurnInput], claim: Claim, deadline: float, short: int, excess: int, now: float
+) -> _PauseChoice:
+    """Takes the first holders that yield now, until they free `short` bytes, `excess` of them by stops."""
+    pauses, stops = [], []
+    next_yield_at, obstacle = math.inf, Reason.HOLDER_WAKING
+    # The waiter's first choice is the cheapest holders that it outranks by its deadline. Once those add up
+    # to what it lacks, it would rather be one maxWait late than pause a holder with far more KV.
+    first_choice_short, costly_above, latest = short, math.inf, max(deadline, now)
+    for holder in holders:
+        costly = holder.demand.tokens > costly_above
+        if first_choice_short > 0:
+            outranked = outranked_at(holder, claim)
+            if outranked <= latest:
+                first_choice_short -= holder.floor - holder.footprint.overhead
+                if first_choice_short <= 0:
+                    costly_above = _costly_above(holder)
+            elif outranked >= next_yield_at:
+                # No holder yields before it is outranked, so this one cannot change the result.
+                continue
+        time, reason = yield_time(holder, claim)
+        if costly and time < deadline + claim.max_wait:
+            time, reason = deadline + claim.max_wait, Reason.HOLDER_COSTLY
+        if time > now:
+            if time < next_yield_at:
+                next_yield_at, obstacle = time, reason
+            continue
+        pauses.append(holder)
+        short -= holder.floor - holder.footprint.overhead
+        if excess > 0:
+            stops.append(holder)
+            short, excess = short - holder.footprint.overhead, excess - holder.footprint.overhead
+        if short <= 0:
+            break
+    return _PauseChoice(short <= 0, pauses, stops, next_yield_at, obstacle)
+
+
+def _find_burst(holders: Iterable[TurnInput]) -> TurnInput | None:
+    """The most urgent holder, if it has a burst: many requests, whose prefill takes much of its maxWait."""
+    top = max(holders, key=attrgetter("urgency"), default=None)
+    if top is None or top.demand.requests < TUNING.burst_requests:
+        return None
+    prefill = top.resume_seconds * top.demand.tokens
+    return top if prefill >= TUNING.burst_prefill_share * top.terms.max_wait else None
+
+
+def _first_to_free(sleepers: Iterable[TurnInput], size: float) -> list[TurnInput]:
+    """The first few sleepers whose workers together hold this many bytes, or all if they hold fewer."""
     chosen = []
-    for each in sleepers:
-        chosen.append(each)
-        if (size := size - each.footprint.overhead) <= 0:
+    for sleeper in sleepers:
+        chosen.append(sleeper)
+        if (size := size - sleeper.footprint.overhead) <= 0:
             break
     return chosen
+
+
+def _overhead_of(sleepers: list[TurnInput]) -> int:
+    return sum(sleeper.footprint.overhead for sleeper in sleepers) if sleepers else 0

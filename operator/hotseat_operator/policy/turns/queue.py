@@ -1,131 +1,148 @@
-"""The line of waiters on one GPU: in which order they get their turns, and when each has to begin."""
+"""The queue of waiters on one GPU: the order of their turns, and when each turn has to begin.
+
+The order is earliest deadline first. In an overload that order would make every waiter late, so the least
+urgent waiters are *deferred*: they get a later deadline, and the others keep theirs.
+"""
 
 import heapq
 import math
 from dataclasses import dataclass
 from operator import attrgetter
 
+from hotseat_operator.policy.turns.tuning import TUNING
 from hotseat_operator.policy.turns.turn_input import TurnInput
-
-# A pause begins this early, for the step in progress and the two ledger writes.
-HANDOVER_SECONDS = 0.1
-# A wake is given this share of maxWait in hand, since requests go on arriving while it copies.
-PAIR_MARGIN = 0.02
-# Among more than two busy models a wake meets others' copies and prefills. It is then given this share of
-# maxWait in hand, and its own prefill is taken to last this many times as long as the last did.
-_MARGIN, _SLOWDOWN = 0.15, 1.5
-# In a line, a turn is taken to hold its seat for this many times its wake.
-_TURN = 1.5
-# A waiter that is put off waits at most this many maxWaits more.
-MOST_DELAY = 10.0
-# One that was put off goes at once, if those still on time need no more than this share of maxWait.
-_SHORT_LINE = 0.3
-# A worker's start is taken to last this long until it has been measured.
-_START_SECONDS = 10.0
-# Until their deadlines are this near, waiters keep their order, however long their prefills.
-_NEAR_SECONDS = 60.0
 
 
 @dataclass(slots=True)
 class QueueEntry:
+    """A waiter's place in the queue. Only `order_waiters` changes an entry, while it builds the queue."""
+
     waiter: TurnInput
-    # Lower goes first.
-    order: tuple[bool, float]
-    # When it should be serving, and how long before that its turn has to begin.
+    # The lower key goes first. Its first part is False for a starving waiter.
+    sort_key: tuple[bool, float]
+    # When the waiter should be serving, and how long before that its turn has to begin.
     deadline: float
     lead: float
-    # How long its turn holds up the next in line.
+    # How long its turn holds up the next waiter.
     spacing: float
-    # By how much it may be put off. 0 once it has been.
-    delay: float
-    put_off: bool = False
-    # When its turn must begin, for it and all behind it to serve by their deadlines.
+    # By how many seconds it may be deferred. This is 0 once it has been.
+    max_delay: float
+    deferred: bool = False
+    # When its turn has to begin, so that it and all waiters behind it serve by their deadlines.
     due: float = math.inf
 
 
-_ORDER = attrgetter("order")
+_SORT_KEY = attrgetter("sort_key")
+_URGENCY = attrgetter("urgency")
 
 
 def order_waiters(
-    waiters: list[TurnInput], holders: list[TurnInput], seats: int, now: float
+    waiters: list[TurnInput], holders: list[TurnInput], concurrent_turns: int, now: float
 ) -> list[QueueEntry]:
-    """Who must have its weights first goes first. `seats` is how many turns waiters can expect to share."""
+    """Builds the queue. `concurrent_turns` is how many waiters can expect to have a turn at the same time."""
     if not waiters:
         return []
-    crowd = len(waiters) + len(holders) > 2
-    margin, slowdown = (_MARGIN, _SLOWDOWN) if crowd else (PAIR_MARGIN, 1.0)
-    heaviest = max(each.weight for each in (*waiters, *holders))
-    lowest = min(each.terms.priority for each in waiters)
-    line = []
-    for each in waiters:
-        (copy, rest), max_wait, starving_at = each.next_wake, each.terms.max_wait, each.starving_at
-        deadline = min(each.deadline, starving_at)
-        lead = copy + HANDOVER_SECONDS + slowdown * rest + margin * max_wait
-        prefill = min(slowdown * rest, max_wait) if each.has_worker and deadline < now + _NEAR_SECONDS else 0
-        # Only for the sake of a model with more at stake, so that equals are served in turn.
-        delay = min(heaviest / each.weight - 1, MOST_DELAY) * max_wait if each.terms.priority == lowest else 0
-        place = QueueEntry(
-            waiter=each,
-            order=(starving_at > now, each.rank - prefill),
-            deadline=deadline,
-            lead=min(lead, max_wait),
-            spacing=max(copy, (copy + rest) * (_TURN if each.has_worker else 1) / seats),
-            delay=min(delay, starving_at - deadline),
-        )
-        # A start cannot be paused, so one that is late in any case would cost a crowd a seat for nothing.
-        slow = crowd and not each.has_worker and deadline < now + (each.start_seconds or _START_SECONDS)
-        if slow or (len(waiters) > 1 and deadline < now + copy):
-            _put_off(place)
-        line.append(place)
-    line.sort(key=_ORDER)
-    _shed(line, now + sum(each.wake_seconds for each in holders if each.serving_since is None))
-    line.sort(key=_ORDER)
-    behind = math.inf
-    for place in reversed(line):
-        place.due = behind = min(place.deadline - place.lead, behind - place.spacing)
-    _let_one_in(line, now)
-    return line
+    queue = _entries(waiters, holders, concurrent_turns, now)
+    queue.sort(key=_SORT_KEY)
+    wakes_under_way = sum(holder.wake_seconds for holder in holders if holder.serving_since is None)
+    _defer_least_urgent(queue, start=now + wakes_under_way)
+    queue.sort(key=_SORT_KEY)
+    _set_due_times(queue)
+    _advance_one_deferred(queue, now)
+    return queue
 
 
 def due_alone(waiter: TurnInput) -> float:
-    """When its turn has to begin if no other waits."""
+    """When the waiter's turn has to begin if no other replica waits."""
     max_wait = waiter.terms.max_wait
-    lead = sum(waiter.next_wake) + HANDOVER_SECONDS + PAIR_MARGIN * max_wait
+    copy, prefill = waiter.next_wake
+    lead = copy + prefill + TUNING.handover_seconds + TUNING.margin * max_wait
     return min(waiter.deadline, waiter.starving_at) - min(lead, max_wait)
 
 
-def _put_off(place: QueueEntry) -> None:
-    """A late turn at the head of the line would make all others late too, and they in turn the next."""
-    if place.delay > 0:
-        place.order = place.order[0], place.order[1] + place.delay
-        place.deadline, place.delay, place.put_off = place.deadline + place.delay, 0.0, True
+def _entries(
+    waiters: list[TurnInput], holders: list[TurnInput], concurrent_turns: int, now: float
+) -> list[QueueEntry]:
+    """Estimates each waiter's wake, and defers the waiters that will be late whatever the order."""
+    contended = len(waiters) + len(holders) > TUNING.contended_above
+    margin = TUNING.contended_margin if contended else TUNING.margin
+    slowdown = TUNING.contended_slowdown if contended else 1.0
+    top_urgency = max(map(_URGENCY, waiters + holders))
+    lowest_priority = min({waiter.terms.priority for waiter in waiters})
+    entries = []
+    for waiter in waiters:
+        max_wait, starving_at = waiter.terms.max_wait, waiter.starving_at
+        deadline = min(waiter.deadline, starving_at)
+        copy, prefill = waiter.next_wake
+        lead = min(copy + TUNING.handover_seconds + slowdown * prefill + margin * max_wait, max_wait)
+        turn = (copy + prefill) * (TUNING.turn_length if waiter.has_worker else 1)
+        spacing = max(copy, turn / concurrent_turns)
+
+        # The waiter that needs its weights first goes first, so a long prefill moves a waiter forward.
+        position = waiter.effective_deadline
+        if waiter.has_worker and deadline < now + TUNING.near_deadline_seconds:
+            position -= min(slowdown * prefill, max_wait)
+
+        # A waiter is deferred only for a more urgent model, so that equals are served in order.
+        max_delay = 0.0
+        if waiter.terms.priority == lowest_priority:
+            max_waits = min(top_urgency / waiter.urgency - 1, TUNING.max_deferral)
+            max_delay = min(max_waits * max_wait, starving_at - deadline)
+
+        entry = QueueEntry(waiter, (starving_at > now, position), deadline, lead, spacing, max_delay)
+        # A worker's start cannot be paused, so a late one would take a turn from the others for nothing.
+        starts_late = (
+            contended
+            and not waiter.has_worker
+            and deadline < now + (waiter.start_seconds or TUNING.default_start_seconds)
+        )
+        if starts_late or (deadline < now + copy and len(waiters) > 1):
+            _defer(entry)
+        entries.append(entry)
+    return entries
 
 
-def _shed(line: list[QueueEntry], start: float) -> None:
-    """Where not all can be on time, puts off those with the least at stake (as Moore and Hodgson do)."""
-    ahead: list[tuple[float, int]] = []
-    for index, place in enumerate(line):
-        if not place.put_off:
-            if place.delay > 0:
-                heapq.heappush(ahead, (place.waiter.weight, -index))
-            latest = place.deadline - place.lead + _MARGIN * place.waiter.terms.max_wait
-            if start > latest and index and ahead:
-                lightest = line[-heapq.heappop(ahead)[1]]
-                _put_off(lightest)
-                start -= lightest.spacing
-        start += place.spacing
+def _defer(entry: QueueEntry) -> None:
+    """Moves a waiter back as far as it may go. A late turn at the head would make all the others late too."""
+    if entry.max_delay > 0:
+        entry.sort_key = entry.sort_key[0], entry.sort_key[1] + entry.max_delay
+        entry.deadline += entry.max_delay
+        entry.max_delay, entry.deferred = 0.0, True
 
 
-def _let_one_in(line: list[QueueEntry], now: float) -> None:
-    """Brings the first that was put off to the head again, if that makes nobody late."""
-    first = next((index for index, place in enumerate(line) if place.put_off), None)
-    if first is None:
+def _defer_least_urgent(queue: list[QueueEntry], start: float) -> None:
+    """Whenever a waiter would be late, defers the least urgent one so far (Moore and Hodgson's algorithm)."""
+    deferrable: list[tuple[float, int]] = []
+    for index, entry in enumerate(queue):
+        if not entry.deferred:
+            if entry.max_delay > 0:
+                heapq.heappush(deferrable, (entry.waiter.urgency, -index))
+            latest = entry.deadline - entry.lead + TUNING.contended_margin * entry.waiter.terms.max_wait
+            if start > latest and index and deferrable:
+                least_urgent = queue[-heapq.heappop(deferrable)[1]]
+                _defer(least_urgent)
+                start -= least_urgent.spacing
+        start += entry.spacing
+
+
+def _set_due_times(queue: list[QueueEntry]) -> None:
+    """Works back from the end of the queue, so that each waiter leaves time for the waiters behind it."""
+    next_due = math.inf
+    for entry in reversed(queue):
+        for_itself, for_the_next = entry.deadline - entry.lead, next_due - entry.spacing
+        entry.due = next_due = for_itself if for_itself < for_the_next else for_the_next
+
+
+def _advance_one_deferred(queue: list[QueueEntry], now: float) -> None:
+    """Brings the first deferred waiter back to the head, if that makes no other waiter late."""
+    index = next((index for index, entry in enumerate(queue) if entry.deferred), None)
+    if index is None:
         return
-    place = line[first]
-    on_time = [each for each in line if not each.put_off]
-    pressing = sum(each.spacing for each in on_time if each.due < now + place.waiter.terms.max_wait)
-    harmless = first == 0 or line[0].due > now + place.spacing
-    if harmless and pressing <= _SHORT_LINE * place.waiter.terms.max_wait:
-        if place.waiter.has_worker:
-            place.due = min(place.due, place.waiter.deadline - place.lead)
-        line.insert(0, line.pop(first))
+    entry, max_wait = queue[index], queue[index].waiter.terms.max_wait
+    if index and queue[0].due <= now + entry.spacing:
+        return
+    pressing = sum(other.spacing for other in queue if not other.deferred and other.due < now + max_wait)
+    if pressing <= TUNING.short_queue_share * max_wait:
+        if entry.waiter.has_worker:
+            entry.due = min(entry.due, entry.waiter.deadline - entry.lead)
+        queue.insert(0, queue.pop(index))

@@ -6,13 +6,30 @@ from enum import StrEnum
 class Reason(StrEnum):
     """Each value is a clause about the replica, ready for a log line."""
 
-    # It gets a turn.
+    # The replica gets a turn.
     FITS = "it fits without a pause"
+    AFTER_STOP = "sleeping workers were stopped for it"
     AFTER_PAUSE = "a busy replica was paused for it"
 
-    # It is paused.
+    # The replica is busy, and loses its turn.
     PAUSED_FOR_WAITER = "a waiter needs its turn"
     PAUSED_FOR_BURST = "a neighbour's burst needs its memory for KV"
 
-    # It waits.
+    # The replica's worker is stopped.
+    STOPPED_WHEN_IDLE = "it has been idle for its stopAfter"
+    STOPPED_FOR_WAITER = "a waiter needs the memory that its worker holds"
+    STOPPED_FOR_KV = "a neighbour's requests need the memory that its worker holds for KV"
+
+    # The replica waits for a holder. Of several holders, the reason describes the one that yields first.
+    NOT_DUE = "it can wait longer and still keep its maxWait"
+    HOLDER_WAKING = "a holder has yet to serve in its turn"
+    HOLDER_PAYING_BACK = "a holder's turn has yet to pay for its wake"
+    HOLDER_OUTRANKS = "a holder's priority or maxWait puts that holder first"
+    HOLDER_COSTLY = "a pause would discard much KV, and a cheaper turn will end soon"
+    HOLDER_LINGERS = "a holder has only just finished, and may get another request"
+    HOLDER_ALWAYS_AWAKE = "a holder is alwaysAwake"
+
+    # The replica waits for something else.
     QUEUED = "other waiters are ahead of it"
+    BEHIND_BURST = "its turn would take KV from a neighbour's burst"
+    NO_ROOM = "a GPU that it needs is out of reach, or could not hold it even after every possible pause"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hotseat_engine.contract import Demand
 from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
-from hotseat_operator.policy.turns.plan import LINGER_SECONDS
+from hotseat_operator.policy.turns.tuning import TUNING
 from tests.operator.policy.turns.test_turns import idle, serving, waiting
 
 SPANS = {"w": ("0", "1"), "v": ("1", "2")}
@@ -74,4 +74,4 @@ def test_priority_batch_work_and_gaps_count_as_on_one_gpu():
     assert turns([serving("w", 20, 60, max_wait=1800), waiting("a", 20, since=10)], 10)[0] == "a"
     finished = replace(idle("w", 20, 60, since=20), serving_since=0.0)
     assert turns([finished, waiting("a", 20, since=19)], 20)[0] == "w"
-    assert turns([finished, waiting("a", 20, since=19)], 20 + LINGER_SECONDS)[0] == "a"
+    assert turns([finished, waiting("a", 20, since=19)], 20 + TUNING.linger_seconds)[0] == "a"

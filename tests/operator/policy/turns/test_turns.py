@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hotseat_engine.contract import Demand
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.plan import plan
-from hotseat_operator.policy.turns.turn_input import LOAD_WAIT_SECONDS, PRIORITY_SECONDS, TurnInput
+from hotseat_operator.policy.turns.tuning import TUNING
+from hotseat_operator.policy.turns.turn_input import TurnInput
 from tests.operator.sizes import footprint
 
 
@@ -80,15 +81,15 @@ def test_higher_priority_goes_first_but_waiting_ages():
         )
         return max(grants.grants, key=grants.grants.get)
 
-    assert first(waited=2 * PRIORITY_SECONDS - 1) == "high"
-    assert first(waited=2 * PRIORITY_SECONDS + 1) == "low"
+    assert first(waited=2 * TUNING.priority_seconds - 1) == "high"
+    assert first(waited=2 * TUNING.priority_seconds + 1) == "low"
 
 
 def test_a_paused_model_does_not_take_its_turn_straight_back():
     high, low = serving("high", 50, 90, priority=4, max_wait=1), waiting("low", 50, since=0)
     at = plan(100, [high, low], 6).again_at
     assert plan(100, [high, low], at).grants["low"] == 71
-    assert low.rank <= replace(high, since=at).rank
+    assert low.effective_deadline <= replace(high, since=at).effective_deadline
 
 
 def test_small_models_do_not_keep_a_due_large_one_out():
@@ -118,7 +119,7 @@ def test_an_always_awake_model_never_gives_way():
 def test_a_load_that_nobody_waits_for_is_patient():
     loader = replace(idle("b", 50, 0), demand=Demand(load=True))
     assert plan(100, [serving("a", 50, 90), loader], 6).grants["b"] == 0
-    assert plan(100, [serving("a", 50, 90), loader], LOAD_WAIT_SECONDS).grants["b"] == 71
+    assert plan(100, [serving("a", 50, 90), loader], TUNING.load_wait_seconds).grants["b"] == 71
 
 
 def test_a_worker_is_stopped_only_when_sleep_is_not_enough():

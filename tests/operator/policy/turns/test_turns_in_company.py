@@ -6,14 +6,8 @@ import pytest
 from hypothesis import given
 
 from hotseat_engine.contract import Demand
-from hotseat_operator.policy.turns.plan import (
-    BATCH_LINGER_SECONDS,
-    BURST_DELAY,
-    COLD_SECONDS,
-    LINGER_SECONDS,
-    plan,
-)
-from hotseat_operator.policy.turns.queue import HANDOVER_SECONDS, PAIR_MARGIN
+from hotseat_operator.policy.turns.plan import plan
+from hotseat_operator.policy.turns.tuning import TUNING
 from tests.operator.policy.turns.test_turns import idle, serving, tables, waiting
 from tests.operator.sizes import footprint
 
@@ -31,7 +25,7 @@ def loaded(contender, requests, tokens=0):
 def test_a_pause_begins_as_early_as_the_missing_bytes_take_to_copy(rate, grant, copy):
     models = [serving("a", 50, 71), replace(waiting("b", 50, grant, since=10), copy_rate=rate)]
     assert plan(71 + grant, models, 11).again_at == pytest.approx(
-        15 - copy - HANDOVER_SECONDS - 5 * PAIR_MARGIN
+        15 - copy - TUNING.handover_seconds - 5 * TUNING.margin
     )
 
 
@@ -49,14 +43,14 @@ def test_batch_work_gives_way_at_once_and_waits_for_idle_time():
     assert awake(100, [serving("chat", 50, 90), batch], 1700) == {"chat"}
     assert awake(100, [serving("chat", 50, 90), batch], 1800) == {"batch"}
     finished = replace(idle("chat", 50, 90, since=20), serving_since=0.0)
-    assert plan(100, [finished, batch], 20).again_at == 20 + BATCH_LINGER_SECONDS
-    assert awake(100, [finished, batch], 20 + BATCH_LINGER_SECONDS) == {"batch"}
+    assert plan(100, [finished, batch], 20).again_at == 20 + TUNING.batch_linger_seconds
+    assert awake(100, [finished, batch], 20 + TUNING.batch_linger_seconds) == {"batch"}
 
 
 def test_a_gap_between_requests_is_no_swap_but_a_change_of_model_is_not_held_up():
     finished = replace(idle("a", 50, 90, since=20), serving_since=0.0)
     assert awake(100, [finished, waiting("b", 50, since=19)], 20) == {"a"}
-    assert awake(100, [finished, waiting("b", 50, since=19)], 20 + LINGER_SECONDS) == {"b"}
+    assert awake(100, [finished, waiting("b", 50, since=19)], 20 + TUNING.linger_seconds) == {"b"}
     assert awake(100, [finished, waiting("b", 50, since=19.99)], 20) == {"b"}
 
 
@@ -82,13 +76,13 @@ def test_a_late_waiter_is_put_off_only_for_a_model_with_more_at_stake_and_not_fo
 
 def test_a_crowded_gpu_stops_its_coldest_workers_and_pauses_nobody():
     def stopped(idle_for):
-        now = 2 * COLD_SECONDS
+        now = 2 * TUNING.cold_seconds
         sleepers = [replace(idle(f"s{n}", 50, 10, since=now - idle_for), warmth=-n) for n in range(8)]
         line = [waiting(name, 50, since=now - 4.9) for name in "bc"]
         grants = plan(215, [serving("a", 50, 71), *sleepers, *line], now).grants
         return {name for name, grant in grants.items() if not grant}, grants["a"] >= 71
 
-    assert stopped(COLD_SECONDS)[0] == {"s6", "s7"}
+    assert stopped(TUNING.cold_seconds)[0] == {"s6", "s7"}
     assert stopped(60) == (set(), False)
 
 
@@ -96,7 +90,7 @@ def test_a_crowded_gpu_stops_its_coldest_workers_and_pauses_nobody():
 def test_cold_workers_are_stopped_for_kv_only_in_a_crowd_and_not_for_batch_work(sleepers, max_wait, stops):
     cold = [idle(f"s{n}", 50, 10) for n in range(sleepers)]
     hungry = serving("a", 80, 101, tokens=50, max_wait=max_wait)
-    assert (0 in plan(101 + 10 * sleepers, [hungry, *cold], COLD_SECONDS).grants.values()) == stops
+    assert (0 in plan(101 + 10 * sleepers, [hungry, *cold], TUNING.cold_seconds).grants.values()) == stops
 
 
 def test_busy_models_that_fit_together_share_kv_evenly_and_never_swap():
@@ -126,8 +120,8 @@ def bursting(requests=100, **terms):
 def test_a_slight_model_makes_way_for_the_kv_of_a_burst_but_not_for_ever():
     assert awake(100, [bursting(), serving("slight", 20, 41)], 10) == {"burst"}
     paused = waiting("slight", 20, since=10)
-    assert plan(100, [bursting(), paused], 11).again_at == 15 + 5 * BURST_DELAY
-    assert awake(100, [bursting(), paused], 15 + 5 * BURST_DELAY) == {"burst", "slight"}
+    assert plan(100, [bursting(), paused], 11).again_at == 15 + 5 * TUNING.burst_delay
+    assert awake(100, [bursting(), paused], 15 + 5 * TUNING.burst_delay) == {"burst", "slight"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,92 @@
+"""When a holder yields its turn to a waiter. The same rules hold on one GPU and on several."""
+
+import math
+
+import msgspec
+
+from hotseat_operator.policy.turns.reasons import Reason
+from hotseat_operator.policy.turns.tuning import TUNING
+from hotseat_operator.policy.turns.turn_input import TurnInput
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """A waiter's claim on a turn. It is a Struct because a plan makes many, and those are quick to make."""
+
+    # These four are the waiter's own, as `TurnInput` and its terms give them.
+    since: float
+    max_wait: float
+    effective_deadline: float
+    starving_at: float
+    # When the waiter's turn has to begin.
+    due: float
+    # True if other replicas are waiting too.
+    hurried: bool
+    # True if the holder's worker would have to be stopped, and not only put to sleep.
+    stops_worker: bool
+
+    @classmethod
+    def of(
+        cls, waiter: TurnInput, due: float, *, hurried: bool = False, stops_worker: bool = False
+    ) -> "Claim":
+        max_wait = waiter.terms.max_wait
+        return cls(
+            waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due, hurried, stops_worker
+        )
+
+
+def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
+    """Returns the time from which the holder yields to the claim, and the reason for waiting until then."""
+    if not holder.busy:
+        return _lingers_until(holder, claim), Reason.HOLDER_LINGERS
+    if holder.terms.always_awake:
+        return math.inf, Reason.HOLDER_ALWAYS_AWAKE
+    if holder.serving_since is None:
+        return math.inf, Reason.HOLDER_WAKING
+
+    paid_back = holder.serving_since + shortest_turn(holder, claim.hurried, claim.stops_worker)
+    if is_batch(holder.terms.max_wait, claim.max_wait):
+        # Batch work yields as soon as its turn is paid for or the waiter is due. Other work waits for both.
+        time, reason = min(paid_back, claim.due), Reason.HOLDER_PAYING_BACK
+    elif paid_back > claim.due:
+        time, reason = paid_back, Reason.HOLDER_PAYING_BACK
+    else:
+        time, reason = claim.due, Reason.NOT_DUE
+
+    outranked = outranked_at(holder, claim)
+    return (outranked, Reason.HOLDER_OUTRANKS) if outranked > time else (time, reason)
+
+
+def shortest_turn(holder: TurnInput, hurried: bool = False, stops_worker: bool = False) -> float:
+    """For how long the holder has to serve before its turn has paid for its wake."""
+    cost = max(holder.wake_seconds, holder.start_seconds) if stops_worker else holder.wake_seconds
+    if not hurried:
+        return TUNING.payback * cost
+    # Even a hurried turn pays in full for its prefill, or the next turn would only compute the same again.
+    prefill = holder.resume_seconds * holder.demand.tokens
+    for_prefill = TUNING.payback * (prefill if prefill < cost else cost)
+    for_wake = TUNING.hurried_payback * cost
+    return for_prefill if for_prefill > for_wake else for_wake
+
+
+def outranked_at(holder: TurnInput, claim: Claim) -> float:
+    """A holder that is paused before this time would queue ahead of the waiter, and take the turn back."""
+    terms = holder.terms
+    time = claim.effective_deadline - terms.max_wait + terms.priority * TUNING.priority_seconds
+    return time if time < claim.starving_at else claim.starving_at
+
+
+def is_batch(max_wait: float, others_max_wait: float) -> bool:
+    """True if a model with the first maxWait is batch work beside a model with the second."""
+    return max_wait >= TUNING.batch_ratio * others_max_wait
+
+
+def _lingers_until(holder: TurnInput, claim: Claim) -> float:
+    """An idle holder keeps its turn for a moment, because a gap between two requests is not worth a swap."""
+    if holder.serving_since is None:
+        return -math.inf
+    if is_batch(claim.max_wait, holder.terms.max_wait):
+        return min(holder.since + TUNING.batch_linger_seconds, claim.due)
+    # A request that came as the holder's last one ended is a client changing models, and is not held up.
+    if holder.since <= claim.since + TUNING.linger_seconds:
+        return -math.inf
+    return min(holder.since + TUNING.linger_seconds, claim.due)
