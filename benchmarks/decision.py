@@ -36,12 +36,12 @@ CASES = {
 
 def snapshot(serving, awake, waiting, waited, priority):
     """A full GPU, with models that all differ in size."""
-    dice, contenders = random.Random(0), []
+    dice, replicas = random.Random(0), []
     for index in range(REPLICAS):
         footprint = Footprint(300 * MiB, 0, dice.randrange(900, 1100) * MiB, MiB, 16, 8 * MiB, 2048, 128)
         serves, waits = index < serving, index >= REPLICAS - waiting
         requests = dice.randrange(1, 20) if serves or waits else 0
-        each = TurnInput(
+        replica = TurnInput(
             name=f"m{index}",
             footprint=footprint,
             terms=Terms(priority=priority * serves),
@@ -54,8 +54,8 @@ def snapshot(serving, awake, waiting, waited, priority):
             copy_rate=20e9,
             resume_seconds=1e-6,
         )
-        contenders.append(each)
-    return sum(each.grant for each in contenders), contenders
+        replicas.append(replica)
+    return sum(replica.grant for replica in replicas), replicas
 
 
 class Store:
@@ -72,41 +72,41 @@ class Store:
         return lease
 
 
-async def arbiter_round(capacity, contenders):
+async def arbiter_round(capacity, replicas):
     """Every replica has reported since the last round, so that nothing worked out then is of use."""
-    entries = {each.name: Entry("u", each.grant, each.grant, 1, "i") for each in contenders}
+    entries = {replica.name: Entry("u", replica.grant, replica.grant, 1, "i") for replica in replicas}
     now = NOW - 20
     ledger = Ledger(origin="u@1", term=1, epoch=1, capacity=capacity, replicas=entries)
     arbiter = Arbiter("gpu", capacity, Store(ledger), lambda: now)
     reports = {}
-    for each in contenders:
-        serves = each.serving_since is not None
-        arbiter.seat(Member(each.name, "u", "gpu", each.terms, None), lambda order: None)
-        reports[each.name] = Report(
+    for replica in replicas:
+        serves = replica.serving_since is not None
+        arbiter.seat(Member(replica.name, "u", "gpu", replica.terms, None), lambda order: None)
+        reports[replica.name] = Report(
             PROTOCOL,
             "i",
-            each.footprint.state(each.grant),
-            {"gpu": Holding("u@1", 2, each.grant, each.grant)},
+            replica.footprint.state(replica.grant),
+            {"gpu": Holding("u@1", 2, replica.grant, replica.grant)},
             Demand(int(serves)),
-            each.footprint,
+            replica.footprint,
             loaded=True,
             serving=serves,
-            copy_rate=each.copy_rate,
+            copy_rate=replica.copy_rate,
         )
-        arbiter.hear(each.name, reports[each.name])
+        arbiter.hear(replica.name, reports[replica.name])
     await arbiter.step()
     now = NOW
-    for each in contenders:
-        demand = msgspec.structs.replace(each.demand, waited=NOW - each.since)
-        arbiter.hear(each.name, msgspec.structs.replace(reports[each.name], demand=demand))
+    for replica in replicas:
+        demand = msgspec.structs.replace(replica.demand, waited=NOW - replica.since)
+        arbiter.hear(replica.name, msgspec.structs.replace(reports[replica.name], demand=demand))
     began = time.thread_time()
     await arbiter.step()
     return time.thread_time() - began
 
 
-def decision(capacity, contenders):
+def decision(capacity, replicas):
     """The snapshot is built afresh and timed too, though an arbiter rebuilds only what has changed."""
-    facts = [[getattr(each, name) for name in TurnInput.__match_args__] for each in contenders]
+    facts = [[getattr(replica, name) for name in TurnInput.__match_args__] for replica in replicas]
     began = time.thread_time()
     fresh = [TurnInput(*values) for values in facts]
     planning = time.thread_time()
@@ -114,11 +114,11 @@ def decision(capacity, contenders):
     return time.thread_time() - planning, time.thread_time() - began
 
 
-def decision_together(capacity, contenders):
+def decision_together(capacity, replicas):
     """The first replica is on a second GPU too, and has the turn on both."""
-    snapshots = {"a": Snapshot(capacity, contenders), "b": Snapshot(capacity, contenders[:1])}
+    snapshots = {"a": Snapshot(capacity, replicas), "b": Snapshot(capacity, replicas[:1])}
     began = time.thread_time()
-    plan_together(snapshots, {contenders[0].name: ("a", "b")}, NOW)
+    plan_together(snapshots, {replicas[0].name: ("a", "b")}, NOW)
     return time.thread_time() - began
 
 
@@ -130,11 +130,11 @@ async def main():
     print("| In ms: median, p99 | Grants changed | `plan` | With a new snapshot | The arbiter's round |")
     print("| --- | --- | --- | --- | --- |")
     for name, case in CASES.items():
-        capacity, contenders = snapshot(*case)
-        grants = plan(capacity, contenders, NOW).grants
-        changed = sum(grants[each.name] != each.grant for each in contenders)
-        alone, whole = zip(*(decision(capacity, contenders) for _ in range(RUNS)), strict=True)
-        rounds = [await arbiter_round(capacity, contenders) for _ in range(RUNS)]
+        capacity, replicas = snapshot(*case)
+        grants = plan(capacity, replicas, NOW).grants
+        changed = sum(grants[replica.name] != replica.grant for replica in replicas)
+        alone, whole = zip(*(decision(capacity, replicas) for _ in range(RUNS)), strict=True)
+        rounds = [await arbiter_round(capacity, replicas) for _ in range(RUNS)]
         print(f"| {name} | {changed} | {spread(alone)} | {spread(whole)} | {spread(rounds)} |")
     crowd = snapshot(1, 0, REPLICAS - 1, 1.0, 0)
     together = [decision_together(*crowd) for _ in range(RUNS)]

@@ -69,7 +69,7 @@ def read_manifests(paths: list[Path]) -> Manifests:
         else:
             found.notes += [f"{path}: {note}" for note in notes]
             for document in _objects(documents):
-                _take(document, str(path), found)
+                _add_document(document, str(path), found)
     if not found.models and not found.errors:
         found.errors.append(f"{', '.join(map(str, paths))}: no ModelDeployment found")
     return found
@@ -110,7 +110,7 @@ def _objects(documents: list[Any]) -> Iterator[Any]:
             yield document
 
 
-def _take(document: Any, origin: str, found: Manifests) -> None:
+def _add_document(document: Any, origin: str, found: Manifests) -> None:
     if not isinstance(document, dict) or not document.get("kind"):
         found.errors.append(
             f"{origin}: a document has no kind; expected kind: ModelDeployment of {API_VERSION}"

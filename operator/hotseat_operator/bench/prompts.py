@@ -37,10 +37,10 @@ class _Line(msgspec.Struct):
     output_tokens: _Count | None = None
 
 
-def random_prompts(words: int, chance: random.Random) -> Iterator[Prompt]:
+def random_prompts(words: int, rng: random.Random) -> Iterator[Prompt]:
     vocabulary = _WORDS.split()
     while True:
-        yield Prompt(" ".join(chance.choices(vocabulary, k=words)))
+        yield Prompt(" ".join(rng.choices(vocabulary, k=words)))
 
 
 def read_prompts(path: Path, *, chat: bool) -> list[Prompt]:

@@ -74,12 +74,12 @@ async def warm_up(client: Client, load: Load) -> None:
 
 
 async def put_under_load(
-    client: Client, load: Load, prompts: Iterator[Prompt], chance: random.Random, advance: Callable[[], None]
+    client: Client, load: Load, prompts: Iterator[Prompt], rng: random.Random, advance: Callable[[], None]
 ) -> Served:
     """Requests go to the models in turn. `advance` is called as each one ends."""
     answers: list[Streamed] = []
     errors: Counter[str] = Counter()
-    seats = asyncio.Semaphore(load.concurrency or load.requests)
+    slots = asyncio.Semaphore(load.concurrency or load.requests)
 
     async def ask(model: str, prompt: Prompt) -> None:
         most = prompt.max_tokens or load.max_tokens
@@ -96,30 +96,30 @@ async def put_under_load(
             )
         except Failure as failure:
             errors[f"model {model}: {failure}"] += 1
-        seats.release()
+        slots.release()
         advance()
 
     due = began = time.perf_counter()
     async with asyncio.TaskGroup() as tasks:
         for model in itertools.islice(itertools.cycle(load.models), load.requests):
             await asyncio.sleep(due - time.perf_counter())
-            await seats.acquire()
+            await slots.acquire()
             tasks.create_task(ask(model, next(prompts)))
             # Counted from when the last was due, so that a slow client does not lower the rate.
-            due += chance.expovariate(load.rate) if load.rate else 0
+            due += rng.expovariate(load.rate) if load.rate else 0
     return summed(load, answers, errors, time.perf_counter() - began)
 
 
 def summed(load: Load, answers: list[Streamed], errors: Counter[str], seconds: float) -> Served:
-    made = [each.output_tokens or len(each.arrivals) for each in answers]
-    counted = [each.prompt_tokens for each in answers if each.prompt_tokens is not None]
-    read = sum(counted) if len(counted) == len(answers) else None
+    output_counts = [answer.output_tokens or len(answer.arrivals) for answer in answers]
+    prompt_counts = [answer.prompt_tokens for answer in answers if answer.prompt_tokens is not None]
+    read = sum(prompt_counts) if len(prompt_counts) == len(answers) else None
     per_token = [
-        (each.ended - each.arrivals[0]) / (count - 1)
-        for each, count in zip(answers, made, strict=True)
+        (answer.ended - answer.arrivals[0]) / (count - 1)
+        for answer, count in zip(answers, output_counts, strict=True)
         if count > 1
     ]
-    gaps = [after - before for each in answers for before, after in itertools.pairwise(each.arrivals)]
+    gaps = [after - before for answer in answers for before, after in itertools.pairwise(answer.arrivals)]
     return Served(
         models=load.models,
         concurrency=load.concurrency,
@@ -132,15 +132,15 @@ def summed(load: Load, answers: list[Streamed], errors: Counter[str], seconds: f
         errors=dict(errors.most_common()),
         seconds=seconds,
         prompt_tokens=read,
-        output_tokens=sum(made),
-        counted_by_server=all(each.output_tokens for each in answers),
+        output_tokens=sum(output_counts),
+        counted_by_server=all(answer.output_tokens for answer in answers),
         requests_per_second=len(answers) / seconds,
-        output_tokens_per_second=sum(made) / seconds,
-        total_tokens_per_second=None if read is None else (read + sum(made)) / seconds,
-        ttft_seconds=_latency([each.arrivals[0] for each in answers]),
+        output_tokens_per_second=sum(output_counts) / seconds,
+        total_tokens_per_second=None if read is None else (read + sum(output_counts)) / seconds,
+        ttft_seconds=_latency([answer.arrivals[0] for answer in answers]),
         tpot_seconds=_latency(per_token),
         itl_seconds=_latency(gaps),
-        e2e_seconds=_latency([each.ended for each in answers]),
+        e2e_seconds=_latency([answer.ended for answer in answers]),
     )
 
 

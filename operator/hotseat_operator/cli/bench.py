@@ -91,7 +91,7 @@ def serve(
 
     async def measure() -> "Served":
         lines = read_prompts(prompts, chat=chat) if prompts else []
-        count, chance = requests or len(lines) or _REQUESTS, random.Random(seed)
+        count, rng = requests or len(lines) or _REQUESTS, random.Random(seed)
         if 0 < len(lines) < count:
             note(f"the {len(lines)} prompts repeat, which a prefix cache makes faster")
         async with connected(url, api_key=api_key, timeout=timeout) as client:
@@ -103,9 +103,9 @@ def serve(
             )
             note(f"sending {count} requests to {', '.join(models)} at {url}")
             await warm_up(client, load)
-            asked = itertools.cycle(lines) if lines else random_prompts(words, chance)
+            asked = itertools.cycle(lines) if lines else random_prompts(words, rng)
             with _progress("serving", count, at_each_step=False) as advance:
-                return await put_under_load(client, load, asked, chance, advance)
+                return await put_under_load(client, load, asked, rng, advance)
 
     allow_many_connections()
     _report(measure(), show_served, output, "the requests")

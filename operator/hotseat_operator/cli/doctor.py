@@ -97,7 +97,7 @@ def _labels(selector: str | None) -> dict[str, str] | None:
     if selector is None:
         return None
     pairs = [
-        re.fullmatch(r"\s*([\w./-]+)==?([\w.-]*)\s*", each) for each in selector.split(",") if each.strip()
+        re.fullmatch(r"\s*([\w./-]+)==?([\w.-]*)\s*", term) for term in selector.split(",") if term.strip()
     ]
     if not all(pairs):
         fail(f"--node-selector {selector!r} must be like nvidia.com/gpu.present=true,team=blue")

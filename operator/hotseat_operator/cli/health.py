@@ -18,7 +18,7 @@ from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.reading import Reading, Sighting
 from hotseat_operator.health.verdicts import Finding, findings, node_remedy, verdict
 
-_NOT_SUCH_OUTPUT = 2
+_UNREADABLE_INPUT = 2
 _STYLES = {"healthy": "green", "degraded": "yellow", "faulty": "bold red"}
 
 
@@ -44,11 +44,11 @@ def _read(file: Path) -> Sighting:
     try:
         text = paste.decode(sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes())
     except OSError as error:
-        fail(f"cannot read {name}: {error.strerror}", status=_NOT_SUCH_OUTPUT)
+        fail(f"cannot read {name}: {error.strerror}", status=_UNREADABLE_INPUT)
     if (sighting := paste.parse(text)) is None:
         what = "does not look like nvidia-smi's output or a kernel log" if text.strip() else "is empty"
         forms = "nvidia-smi (plain, -q, -q -x, or --query-gpu as CSV with its header) or dmesg"
-        fail(f"{name} {what}. Give the output of {forms}.", status=_NOT_SUCH_OUTPUT)
+        fail(f"{name} {what}. Give the output of {forms}.", status=_UNREADABLE_INPUT)
     return sighting
 
 

@@ -24,7 +24,7 @@ def health_settings(flags: list[str] | None) -> HealthSettings:
     except ValidationError as error:
         fail(
             *(
-                f"--health {each['loc'][0]}: {each['msg'].removeprefix('Value error, ')}"
-                for each in error.errors()
+                f"--health {problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}"
+                for problem in error.errors()
             )
         )

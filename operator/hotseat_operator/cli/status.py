@@ -16,7 +16,7 @@ from hotseat_operator.cli.targets import NoAnswer, Target
 
 _WATCH_SECONDS = 1.0
 # A large cluster's listing is slow. Waiting this many times as long keeps a watch from loading its server.
-_REST = 4
+_IDLE_RATIO = 4
 
 
 async def status(
@@ -26,14 +26,16 @@ async def status(
     async with chosen as target:
         if watch and console.is_terminal and not json:
             with Live(console=console, auto_refresh=False) as live:
-                async for overview, trouble in _changes(target, namespace):
-                    stale = [Text(f"This is out of date: {trouble}", style="red")] if trouble else []
+                async for overview, error_message in _changes(target, namespace):
+                    stale = (
+                        [Text(f"This is out of date: {error_message}", style="red")] if error_message else []
+                    )
                     live.update(Group(*stale, overview_tables(overview)), refresh=True)
         if not console.is_terminal:
             console.width = 200
-        async for overview, trouble in _changes(target, namespace):
-            if trouble:
-                note(f"still watching: {trouble}")
+        async for overview, error_message in _changes(target, namespace):
+            if error_message:
+                note(f"still watching: {error_message}")
             elif json:
                 print(overview.model_dump_json(by_alias=True, indent=None if watch else 2), flush=True)
             else:
@@ -49,7 +51,7 @@ async def _changes(target: Target, namespace: str | None) -> AsyncIterator[tuple
         rest = _WATCH_SECONDS
         try:
             began, overview = time.monotonic(), await target.overview()
-            rest = max(rest, _REST * (time.monotonic() - began))
+            rest = max(rest, _IDLE_RATIO * (time.monotonic() - began))
             latest: tuple[Overview, str | None] = (
                 overview.within({namespace}) if namespace else overview,
                 None,

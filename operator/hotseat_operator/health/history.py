@@ -28,18 +28,18 @@ class History:
     warned_at: float | None = None
 
 
-def unseen(history: History, why: str, settings: HealthSettings) -> History:
+def apply_silent_probe(history: History, why: str, settings: HealthSettings) -> History:
     """After a probe that says nothing of this GPU. That neither confirms a fault nor clears one."""
     history = replace(history, silences=history.silences + 1, clean_since=None)
     return _with(history, unobserved=why) if history.silences >= settings.confirmations else history
 
 
-def seen(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
+def apply_probe(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
     """After a probe that shows this GPU. `found` has the worst first."""
     faults = [each for each in found if each.severity > Severity.WARNING]
     history = replace(history, silences=0, suspicions=history.suspicions + 1 if faults else 0)
     history = _after_any_reset(_with(history, unobserved=None), faults, now)
-    history = told(history, found, now, settings)
+    history = apply_findings(history, found, now, settings)
     fault, clean_period = history.health.fault, seconds(settings.clean_period)
     if history.warned_at is None or now.clock - history.warned_at >= clean_period:
         history = _with(history, warning=None, warning_remedy=None)
@@ -52,7 +52,7 @@ def seen(history: History, found: list[Finding], now: Moment, settings: HealthSe
     return _with(history, fault=None, returned_at=now.time)
 
 
-def told(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
+def apply_findings(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
     """Takes in findings. Unlike a probe, an Xid event says nothing of what it leaves out."""
     faults = [each for each in found if each.severity > Severity.WARNING]
     if warnings := [each for each in found if each.severity == Severity.WARNING]:
@@ -83,7 +83,7 @@ def told(history: History, found: list[Finding], now: Moment, settings: HealthSe
     return _with(history, fault=fault)
 
 
-def released(history: History, annotations: dict[str, str]) -> History:
+def apply_release(history: History, annotations: dict[str, str]) -> History:
     """Takes a person's word, from `hotseat uncordon`. A fault that still shows stays all the same."""
     health = history.health
     words = {name: annotations[name] for name in (RELEASED, WAS_RESET) if name in annotations}

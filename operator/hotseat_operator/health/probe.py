@@ -38,13 +38,13 @@ class Prober:
         lost = [gpu for gpu in (*sighting.gpus, *listed.gpus) if gpu.all(Field.LOST)]
         others = [gpu for gpu in listed.gpus if gpu.uuid] or list(known)
         # Before driver 580, each run stops at the first lost GPU that it meets.
-        while others := [gpu for gpu in others if gpu.uuid and not any(map(gpu.is_of, lost))]:
+        while others := [gpu for gpu in others if gpu.uuid and not any(map(gpu.is_same_gpu, lost))]:
             rest = await self._read("-i", ",".join(gpu.uuid or "" for gpu in others))
             if rest.node_fault is None:
                 # In a report of some GPUs, a position is not an index.
                 unnumbered = [replace(gpu, index=None) for gpu in rest.gpus]
                 return Sighting(merged([*others, *unnumbered, *lost]))
-            more = [gpu for gpu in rest.gpus if gpu.all(Field.LOST) and any(map(gpu.is_of, others))]
+            more = [gpu for gpu in rest.gpus if gpu.all(Field.LOST) and any(map(gpu.is_same_gpu, others))]
             if not more:
                 break
             lost += more

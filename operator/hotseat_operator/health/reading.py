@@ -61,16 +61,18 @@ class Reading:
 
         def first(field: Field, pattern: str) -> str | None:
             return next(
-                (text for each, text in values if each == field and re.fullmatch(pattern, text)), None
+                (text for name, text in values if name == field and re.fullmatch(pattern, text)), None
             )
 
         index, bus_id = first(Field.INDEX, "[0-9]{1,4}"), first(Field.BUS_ID, BUS_ID)
-        return cls(int(index) if index else None, first(Field.UUID, UUID), bus_id and full(bus_id), values)
+        return cls(
+            int(index) if index else None, first(Field.UUID, UUID), bus_id and full_bus_id(bus_id), values
+        )
 
     def all(self, field: Field) -> list[str]:
         return [text for each, text in self.values if each == field]
 
-    def is_of(self, other: "Reading") -> bool:
+    def is_same_gpu(self, other: "Reading") -> bool:
         """By the best name that both have. People blank out UUIDs, so the bus id comes first."""
         names = ((self.bus_id, other.bus_id), (self.uuid, other.uuid), (self.index, other.index))
         return next((ours == theirs for ours, theirs in names if None not in (ours, theirs)), False)
@@ -86,7 +88,7 @@ class Sighting:
     whole: bool = False
 
 
-def full(bus_id: str) -> str:
+def full_bus_id(bus_id: str) -> str:
     domain, bus, device = bus_id.upper().split(":")
     return f"{domain:0>8}:{bus}:{device if '.' in device else device + '.0'}"
 
@@ -99,7 +101,7 @@ def merged(readings: Iterable[Reading]) -> tuple[Reading, ...]:
     having: defaultdict[object, set[int]] = defaultdict(set)
     for reading in readings:
         names = [name for name in (reading.bus_id, reading.uuid, reading.index) if name is not None]
-        at = min((at for name in names for at in having[name] if gpus[at].is_of(reading)), default=None)
+        at = min((at for name in names for at in having[name] if gpus[at].is_same_gpu(reading)), default=None)
         for name in names:
             having[name].add(len(gpus) if at is None else at)
         if at is None:

@@ -22,7 +22,7 @@ from hotseat_operator.health.xids import follow_xids
 log = logging.getLogger(__name__)
 
 # However often a probe is asked for, this much lies between two, so that they are separate readings.
-_REST_SECONDS = 1.0
+_PROBE_GAP_SECONDS = 1.0
 # An Xid listener goes on while its successor starts, since one GPU's Xid often brings others'.
 _OVERLAP_SECONDS = 5.0
 
@@ -63,7 +63,7 @@ class HealthWatch:
 
     def release(self, uuid: str, annotations: dict[str, str]) -> None:
         if gpu := self.gpus.get(uuid):
-            before, gpu.history = gpu.history, history.released(gpu.history, annotations)
+            before, gpu.history = gpu.history, history.apply_release(gpu.history, annotations)
             if gpu.history != before:
                 self.probe_now()
 
@@ -74,24 +74,26 @@ class HealthWatch:
         """Runs until cancelled. With `discover` it takes on every GPU that it sees."""
         interval = seconds(self._settings.probe_interval)
         async with asyncio.TaskGroup() as tasks:
-            sound: list[str] = []
-            listening = tasks.create_task(follow_xids(sound, self._hear))
+            faultless: list[str] = []
+            listening = tasks.create_task(follow_xids(faultless, self._on_xid))
             while True:
                 began = time.monotonic()
                 self._asked.clear()
-                self._take(await self._prober.probe([gpu.name for gpu in self.gpus.values()]), discover)
+                self._apply_probe(
+                    await self._prober.probe([gpu.name for gpu in self.gpus.values()]), discover
+                )
                 # Letting go of a faulty GPU allows its reset.
-                if sound != (
-                    sound := [uuid for uuid, gpu in self.gpus.items() if not gpu.history.health.fault]
+                if faultless != (
+                    faultless := [uuid for uuid, gpu in self.gpus.items() if not gpu.history.health.fault]
                 ):
                     asyncio.get_running_loop().call_later(_OVERLAP_SECONDS, listening.cancel)
-                    listening = tasks.create_task(follow_xids(sound, self._hear))
-                await asyncio.sleep(min(_REST_SECONDS, interval))
+                    listening = tasks.create_task(follow_xids(faultless, self._on_xid))
+                await asyncio.sleep(min(_PROBE_GAP_SECONDS, interval))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(began + interval - time.monotonic()):
                         await self._asked.wait()
 
-    def _take(self, sighting: Sighting, discover: bool) -> None:
+    def _apply_probe(self, sighting: Sighting, discover: bool) -> None:
         self._failures = self._failures + 1 if sighting.node_fault else 0
         fault = sighting.node_fault if self._failures >= self._settings.confirmations else None
         # Nonsense may differ every time, and is not news each time.
@@ -114,15 +116,15 @@ class HealthWatch:
         for gpu in self.gpus.values():
             if (found := _findings_for(gpu.name, sighting)) is None:
                 why = self.node_fault or sighting.node_fault or "nvidia-smi's answer leaves it out"
-                gpu.history = history.unseen(gpu.history, why, self._settings)
+                gpu.history = history.apply_silent_probe(gpu.history, why, self._settings)
             else:
-                gpu.history = history.seen(gpu.history, found, self._now(), self._settings)
+                gpu.history = history.apply_probe(gpu.history, found, self._now(), self._settings)
         self._changed()
 
-    def _hear(self, uuid: str, xid: int) -> None:
+    def _on_xid(self, uuid: str, xid: int) -> None:
         found = findings(Reading(values=((Field.XID, str(xid)),)))
         if found and (gpu := self.gpus.get(uuid)):
-            gpu.history = history.told(gpu.history, found, self._now(), self._settings)
+            gpu.history = history.apply_findings(gpu.history, found, self._now(), self._settings)
             self._changed()
         # An event does not say whether an NVLink error is fatal, or which recovery is due. A probe does.
         self.probe_now()

@@ -35,7 +35,7 @@ def breaker(gpu: SharedGPU, fleet: Collection[SharedGPU], settings: HealthSettin
         return None
     own, window = gpu.fault.since.timestamp(), seconds(settings.breaker_window)
     times = sorted(
-        each.fault.since.timestamp() for each in fleet if each.fault and not each.spec.unschedulable
+        other.fault.since.timestamp() for other in fleet if other.fault and not other.spec.unschedulable
     )
     bursts = (
         bisect.bisect(times, first + window) - at
@@ -114,7 +114,9 @@ def news(before: SharedGPU, now: Assessment) -> Iterator[tuple[str, str, bool]]:
 def suspicion(reports: Iterable[Report | None]) -> str | None:
     """A text that changes whenever one of a GPU's replicas meets a sign that the GPU is sick."""
     signs = [
-        [crash.id for crash in each.crashes if crash.reason in SICK_GPU_SIGNS] for each in reports if each
+        [crash.id for crash in report.crashes if crash.reason in SICK_GPU_SIGNS]
+        for report in reports
+        if report
     ]
     return ",".join(sorted(ids[-1] for ids in signs if ids)) or None
 

@@ -48,16 +48,16 @@ class Batch:
 
     def resize(self, room: int) -> int:
         """Returns the bytes that have to be copied out first."""
-        self._room, parked = room, 0
+        self._room, preempted = room, 0
         while self._used > room:
-            parked += self._park(offload=self._costs.kv_offload)
-        return parked * self._costs.kv_per_token if self._costs.kv_offload else 0
+            preempted += self._preempt(offload=self._costs.kv_offload)
+        return preempted * self._costs.kv_per_token if self._costs.kv_offload else 0
 
     def schedule(self) -> tuple[int, float]:
         """How many steps can run before anything changes, and the seconds of prefill in the first."""
         costs, running = self._costs, self.running
         while self._used + len(running) > self._room:
-            self._park(offload=False)
+            self._preempt(offload=False)
         self._joining, tokens, prefill = [], 0, 0.0
         while self.waiting and len(running) < costs.max_num_seqs:
             job = self.waiting[0]
@@ -87,7 +87,7 @@ class Batch:
         self.running = [job for job in self.running if job.length < job.final]
         self._used = sum(job.length for job in self.running)
 
-    def _park(self, *, offload: bool) -> int:
+    def _preempt(self, *, offload: bool) -> int:
         job = self.running.pop()
         job.offloaded = offload
         self._used -= job.length

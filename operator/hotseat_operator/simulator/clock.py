@@ -10,18 +10,18 @@ Action = Callable[[], None]
 class Clock:
     def __init__(self) -> None:
         self.now = 0.0
-        self._agenda: list[tuple[float, int, Action]] = []
-        self._order = itertools.count()
+        self._events: list[tuple[float, int, Action]] = []
+        self._tie_breaker = itertools.count()
 
     def at(self, time: float, action: Action) -> None:
-        heapq.heappush(self._agenda, (time, next(self._order), action))
+        heapq.heappush(self._events, (time, next(self._tie_breaker), action))
 
     def after(self, seconds: float, action: Action) -> None:
         self.at(self.now + seconds, action)
 
     def run(self) -> None:
-        while self._agenda:
-            self.now, _, action = heapq.heappop(self._agenda)
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
             action()
 
 

@@ -10,7 +10,7 @@ from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs
 
 # As in the front, a mere change of counts is reported no sooner than this after the last report.
-_CALM_SECONDS = 0.25
+_REPORT_GAP_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -44,32 +44,32 @@ class Engine:
         self._steps = 0
         self._serving = False
         self._woken = self._wake_seconds = self._last_awake = 0.0
-        self._told: tuple[object, ...] = ()
-        self._told_tokens = 0
-        self._told_at = -math.inf
-        self._calm = Alarm(self._clock, self.report)
+        self._reported: tuple[object, ...] = ()
+        self._reported_tokens = 0
+        self._reported_at = -math.inf
+        self._report_timer = Alarm(self._clock, self.report)
 
     def submit(self, job: Job) -> None:
         self.batch.waiting.append(job)
-        self._attend()
+        self._react()
 
     def obey(self, epoch: int, grant: int) -> None:
         minimum = self.footprint.minimum
         if (self._grant < minimum) != (grant < minimum):
-            self._told, self._woken = (), self._clock.now
+            self._reported, self._woken = (), self._clock.now
         self._epoch, self._grant = epoch, grant
-        self._attend()
+        self._react()
 
     def report(self) -> None:
         now, requests, tokens = self._clock.now, len(self.batch), self.batch.demand
         urgent = (self.state, self._serving, bool(requests), self.loaded)
-        if urgent == self._told:
-            if tokens == self._told_tokens:
+        if urgent == self._reported:
+            if tokens == self._reported_tokens:
                 return
-            if now < self._told_at + _CALM_SECONDS:
-                self._calm.set(self._told_at + _CALM_SECONDS)
+            if now < self._reported_at + _REPORT_GAP_SECONDS:
+                self._report_timer.set(self._reported_at + _REPORT_GAP_SECONDS)
                 return
-        self._told, self._told_tokens, self._told_at = urgent, tokens, now
+        self._reported, self._reported_tokens, self._reported_at = urgent, tokens, now
         waits = requests and self.state != State.AWAKE
         waited = now - max(self.batch.waiting[0].arrived, self._last_awake) if waits else 0.0
         report = Report(
@@ -85,7 +85,7 @@ class Engine:
         )
         self._device.hear(self, report)
 
-    def _attend(self) -> None:
+    def _react(self) -> None:
         """Turns to what is new: at once, or at the end of the present step."""
         if self._steps > 1:
             step = self._device.costs.decode_step
@@ -93,10 +93,10 @@ class Engine:
             self._device.compute.shorten(spared * step, self._stepped)
             self._steps -= spared
         elif not self._steps and not self._moving:
-            self._go_on()
+            self._advance()
         self.report()
 
-    def _go_on(self) -> None:
+    def _advance(self) -> None:
         device, grant = self._device, self._grant
         if grant != self._filled and self._filled:
             self._resize(grant)
@@ -115,18 +115,18 @@ class Engine:
 
     def _resize(self, grant: int) -> None:
         footprint = self.footprint
-        parked = self.batch.resize(max(footprint.blocks(grant) - 1, 0) * footprint.block_size)
+        preempted = self.batch.resize(max(footprint.blocks(grant) - 1, 0) * footprint.block_size)
         missing = self._weights_in(grant) - self._weights_in(self._filled)
-        self._moving = missing > 0 or parked > 0
+        self._moving = missing > 0 or preempted > 0
         if self._moving:
-            self._device.lane.copy(max(missing, parked), lambda: self._copied(grant))
+            self._device.lane.copy(max(missing, preempted), lambda: self._copied(grant))
         else:
             self._fill(grant)
 
     def _copied(self, grant: int) -> None:
         self._moving = False
         self._fill(grant)
-        self._go_on()
+        self._advance()
         self.report()
 
     def _fill(self, grant: int) -> None:
@@ -142,7 +142,7 @@ class Engine:
         self.batch.record(self._steps, self._clock.now)
         self._steps = 0
         self._serve()
-        self._go_on()
+        self._advance()
         self.report()
 
     def _serve(self) -> None:

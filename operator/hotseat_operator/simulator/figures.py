@@ -28,8 +28,8 @@ def as_tables(study: Study) -> RenderableType:
         f"over {scenario.requests[-1].time:,.0f}s, on {_many(own.gpus, 'GPU')}"
     )
     table = Table("", box=None, pad_edge=False)
-    for each in study.outcomes:
-        table.add_column(each.policy, justify="right", overflow="fold")
+    for outcome in study.outcomes:
+        table.add_column(outcome.policy, justify="right", overflow="fold")
     columns = list(map(_figures, study.outcomes))
     for name in columns[0]:
         table.add_row(name, *(column[name] for column in columns))
@@ -44,18 +44,18 @@ def as_tables(study: Study) -> RenderableType:
     return Group(Text(title), "", table, *([""] if notes else []), *map(Text, notes))
 
 
-def _figures(each: Outcome) -> dict[str, str]:
-    waits = each.wait_seconds
+def _figures(outcome: Outcome) -> dict[str, str]:
+    waits = outcome.wait_seconds
     return {
-        "Within maxWait": _percent(each.within_max_wait),
+        "Within maxWait": _percent(outcome.within_max_wait),
         "Wait, p50": f"{waits.p50:.2f}s",
         "Wait, p99": f"{waits.p99:.2f}s",
         "Wait, most": f"{waits.max:.2f}s",
-        "Past timeout": f"{each.timed_out:,}",
-        "Swaps": f"{each.swaps:,}",
-        "Pauses": f"{each.pauses:,}",
-        "Worker restarts": f"{each.restarts:,}",
-        "Moves": f"{each.moves:,}",
+        "Past timeout": f"{outcome.timed_out:,}",
+        "Swaps": f"{outcome.swaps:,}",
+        "Pauses": f"{outcome.pauses:,}",
+        "Worker restarts": f"{outcome.restarts:,}",
+        "Moves": f"{outcome.moves:,}",
     }
 
 

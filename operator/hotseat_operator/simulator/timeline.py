@@ -58,17 +58,17 @@ def timeline(run: Run, start: float, seconds: float) -> Timeline:
     return Timeline(start, end, rows)
 
 
-def as_text(line: Timeline, width: int) -> str:
-    labels = [f"{gpu} {model}"[:32] for gpu, model in line.rows]
+def as_text(stretch: Timeline, width: int) -> str:
+    labels = [f"{gpu} {model}"[:32] for gpu, model in stretch.rows]
     margin = max(map(len, labels), default=0) + 1
     columns = max(width - margin, 20)
-    scale = columns / (line.end - line.start)
-    left, right = _clock(line.start), _clock(line.end)
+    scale = columns / (stretch.end - stretch.start)
+    left, right = _clock(stretch.start), _clock(stretch.end)
     drawn = [" " * margin + left + right.rjust(columns - len(left))]
-    for label, spans in zip(labels, line.rows.values(), strict=True):
+    for label, spans in zip(labels, stretch.rows.values(), strict=True):
         cells: list[dict[Doing, float]] = [defaultdict(float) for _ in range(columns)]
         for span in spans:
-            first, last = (span.start - line.start) * scale, (span.end - line.start) * scale
+            first, last = (span.start - stretch.start) * scale, (span.end - stretch.start) * scale
             for column in range(int(first), min(int(last) + 1, columns)):
                 if (covered := min(last, column + 1) - max(first, column)) > 0:
                     cells[column][span.doing] += covered
@@ -78,10 +78,10 @@ def as_text(line: Timeline, width: int) -> str:
     return "\n".join([*drawn, " " * margin + legend])
 
 
-def as_svg(line: Timeline) -> str:
+def as_svg(stretch: Timeline) -> str:
     pitch, plot = 16, 900
-    margin = 20 + 8 * max((len(gpu) + len(model) for gpu, model in line.rows), default=0)
-    scale, bottom = plot / (line.end - line.start), pitch * (len(line.rows) + 2)
+    margin = 20 + 8 * max((len(gpu) + len(model) for gpu, model in stretch.rows), default=0)
+    scale, bottom = plot / (stretch.end - stretch.start), pitch * (len(stretch.rows) + 2)
     frame = {"width": str(margin + plot + 60), "height": str(bottom + 2 * pitch)}
     svg = ElementTree.Element("svg", frame, xmlns="http://www.w3.org/2000/svg", style="font: 12px monospace")
 
@@ -94,12 +94,12 @@ def as_svg(line: Timeline) -> str:
     add("text", "simulated", x=4, y=pitch)
     for tick in range(7):
         x = margin + tick * plot / 6
-        add("text", _clock(line.start + (x - margin) / scale), x=x, y=pitch)
+        add("text", _clock(stretch.start + (x - margin) / scale), x=x, y=pitch)
         add("line", x1=x, x2=x, y1=pitch + 4, y2=bottom, stroke="#ddd")
-    for row, ((gpu, model), spans) in enumerate(line.rows.items(), 2):
+    for row, ((gpu, model), spans) in enumerate(stretch.rows.items(), 2):
         add("text", f"{gpu} {model}", x=4, y=row * pitch + 6)
         for span in spans:
-            x, length = margin + (span.start - line.start) * scale, (span.end - span.start) * scale
+            x, length = margin + (span.start - stretch.start) * scale, (span.end - span.start) * scale
             bar = add("rect", x=f"{x:.1f}", y=row * pitch - 4, width=f"{length:.1f}", height=pitch - 4)
             bar.set("fill", span.doing.value[1])
             ElementTree.SubElement(

@@ -28,12 +28,12 @@ class Gpu:
     def probe(self, *found, times=1, after=5):
         for _ in range(times):
             self.clock += after
-            self.history = history.seen(self.history, list(found), self.now, SETTINGS)
+            self.history = history.apply_probe(self.history, list(found), self.now, SETTINGS)
         return self.fault
 
     def miss(self, times=1):
         for _ in range(times):
-            self.history = history.unseen(self.history, "hung", SETTINGS)
+            self.history = history.apply_silent_probe(self.history, "hung", SETTINGS)
 
     def rest(self):
         """Reads well for far longer than the clean period."""
@@ -44,7 +44,9 @@ class Gpu:
 
     def say(self, **words):
         names = {"released": RELEASED, "was_reset": WAS_RESET}
-        self.history = history.released(self.history, {names[word]: value for word, value in words.items()})
+        self.history = history.apply_release(
+            self.history, {names[word]: value for word, value in words.items()}
+        )
 
 
 def test_a_sensor_must_fail_three_times_in_a_row_and_a_hard_fault_once():
@@ -103,7 +105,7 @@ def test_a_fault_that_outlasts_a_reboot_needs_another():
 
 def test_a_reset_is_known_from_the_driver_or_from_a_person():
     gpu = Gpu()
-    gpu.history = history.told(gpu.history, [LOST], gpu.now, SETTINGS)
+    gpu.history = history.apply_findings(gpu.history, [LOST], gpu.now, SETTINGS)
     assert gpu.rest()
     gpu.probe(ASKS_FOR_RESET)
     assert gpu.probe(POWER).awaits_reset

@@ -70,8 +70,8 @@ def parse_query(text: str, lost: set[int]) -> list[Reading]:
 
 def parse_xml(text: str, lost: set[int]) -> list[Reading]:
     # Four fifths of the document, and of no interest.
-    pieces = text.split("<supported_clocks>")
-    kept = [pieces[0], *(piece.rpartition("</supported_clocks>")[2] for piece in pieces[1:])]
+    parts = text.split("<supported_clocks>")
+    kept = [parts[0], *(part.rpartition("</supported_clocks>")[2] for part in parts[1:])]
     return _readings(_xml_items("".join(kept)), lost, has_gaps=bool(_GAP.search(text)))
 
 
