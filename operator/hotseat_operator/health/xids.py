@@ -9,28 +9,29 @@ import sys
 from collections.abc import AsyncIterator, Callable
 
 from hotseat_operator.health.reading import UUID
+from hotseat_shared.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = (1.0, 300.0)
+_RESTART_BACKOFF = Backoff(first=1.0, longest=300.0)
 
 
 async def follow_xids(uuids: list[str], heard: Callable[[str, int], None]) -> None:
     """Runs until cancelled. Without NVML it says so once, and the probes must do."""
-    (pause, longest), said = _PAUSE_SECONDS, set[str]()
+    failures, logged = 0, set[str]()
     while uuids:
         try:
             async with _listener(uuids) as output:
                 while line := (await output.readline()).decode(errors="replace"):
                     if event := re.fullmatch(rf"({UUID}) (\d{{1,4}})\n", line):
                         heard(event[1], int(event[2]))
-                    elif line not in said:
-                        said.add(line)
+                    elif line not in logged:
+                        logged.add(line)
                         log.warning("%s", line.rstrip())
         except OSError as error:
             log.warning("cannot start the Xid listener: %s", error)
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, longest)
+        failures += 1
+        await asyncio.sleep(_RESTART_BACKOFF.delay(failures))
 
 
 @contextlib.asynccontextmanager
