@@ -1,4 +1,4 @@
-"""One line of `hotseat doctor`, alike for a cluster and for one machine."""
+"""One result of `hotseat doctor`. A cluster's checks and one machine's have the same shape."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ class Check(Observed):
         return cls(name=name, result="failed", message=message)
 
 
-# The first driver of each major version of CUDA.
+# The oldest driver that supports each major version of CUDA.
 FIRST_DRIVER = {12: 525, 13: 580}
 
 

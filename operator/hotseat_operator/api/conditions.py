@@ -41,7 +41,7 @@ def holds(conditions: list[Condition], type: str) -> bool:
 
 
 def timestamp() -> str:
-    """Now, as Kubernetes writes a time."""
+    """The present time, in the format that Kubernetes writes."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 

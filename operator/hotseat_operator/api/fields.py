@@ -24,7 +24,10 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
 class Model(BaseModel):
-    """As in Kubernetes: camelCase, no unknown fields, no coercion, and null for "not set"."""
+    """The base of the API's types.
+
+    Like Kubernetes, it uses camelCase, refuses unknown fields, coerces nothing, and reads null as "not set".
+    """
 
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True
@@ -44,14 +47,14 @@ class Model(BaseModel):
 
 
 class Observed(Model):
-    """What our own processes write. A later version may have added fields, so unknown ones pass."""
+    """The base of what Hotseat itself writes. It ignores unknown fields, which a later version may add."""
 
     model_config = ConfigDict(extra="ignore", strict=False, validate_by_name=True)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One check on a value: `holds` in Python, `cel` on the API server."""
+    """One check on a value, written twice: as `holds` for Python, and as `cel` for the API server."""
 
     message: str
     cel: str

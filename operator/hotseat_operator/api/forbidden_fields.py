@@ -24,13 +24,14 @@ _POD_FIELDS = {
 _ENGINE_FIELDS = {"command": _OURS, "args": "use spec.args"}
 _DEVICE_ANNOTATION = re.compile(r"(cdi\.k8s\.io|nri\.io|noderesource\.dev)/")
 _DEVICE_VARIABLE = re.compile(r"(NVIDIA|CUDA)_VISIBLE_DEVICES|NVIDIA_MIG_\w+")
-# Device nodes and the runtime's socket; and the folder in which a mount asks NVIDIA's runtime for a GPU.
+# These paths hold device nodes or the container runtime's socket. A mount in the folder named below them asks
+# NVIDIA's runtime for a GPU.
 _DEVICE_PATH = re.compile(r"/(var)?|/(dev|proc|sys|run|var/run)(/.*)?")
 _DEVICE_MOUNT = "nvidia-container-devices"
 
 
 def forbidden_fields(template: dict[str, Any], cdi_prefix: str) -> Iterator[str]:
-    """For a template of the right shape."""
+    """Yields a message for each forbidden field. The template's shape must have been checked first."""
     for path, why in _in_pod(template, cdi_prefix):
         yield f"spec.podTemplate.{path} may not be set: {why}"
 

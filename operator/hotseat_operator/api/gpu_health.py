@@ -7,7 +7,7 @@ from pydantic import Field
 
 from hotseat_operator.api.fields import GROUP, Duration, Model, Observed
 
-# `hotseat uncordon` sets these annotations on a SharedGPU. Each new value counts once.
+# `hotseat uncordon` sets these annotations on a SharedGPU. The agent acts once on each new value.
 RELEASED = f"{GROUP}/released"
 WAS_RESET = f"{GROUP}/was-reset"
 

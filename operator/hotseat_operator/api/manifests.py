@@ -24,7 +24,7 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 class Manifests:
     models: list[ModelDeployment] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
-    # What kubectl lets pass too, and a person may not have meant.
+    # A note is about something that kubectl accepts too, but that the author may not have meant.
     notes: list[str] = field(default_factory=list)
 
 
@@ -56,7 +56,7 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 
 def read_manifests(paths: list[Path]) -> Manifests:
-    """A path is a file, a folder of them, or `-` for standard input."""
+    """Reads every path, which may be a file, a folder of files, or `-` for standard input."""
     found = Manifests()
     for path in _files(paths):
         try:
@@ -144,14 +144,14 @@ def _explain(fault: ErrorDetails) -> str:
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if fault["type"] == "model_type":
         cause = "must be a mapping"
-    # An engine's arguments may hold a key.
+    # The value is left out of the message if it may hold an API key, as an engine's arguments can.
     hidden = isinstance(fault["input"], dict) or "args" in fault["loc"]
     given = "" if hidden else f" (it is {fault['input']!r:.80})"
     return f"{where} {cause}{given}".lstrip()
 
 
 def _suggestion(where: str) -> str:
-    """The field that was probably meant: one spelt nearly so, here or at another depth."""
+    """Suggests the field that was probably meant: one with a similar name, at this depth or another."""
     schema = ModelDeployment.model_json_schema()
 
     def paths(node: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:

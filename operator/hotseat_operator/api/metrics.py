@@ -1,4 +1,4 @@
-"""An overview as Prometheus metrics, alike for the operator and for `hotseat up`."""
+"""The GPUs and models as Prometheus metrics. The operator and `hotseat up` export the same ones."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -35,7 +35,10 @@ class GpuMetrics(Collector):
 
 
 class ModelMetrics(Collector):
-    """`report` gives a replica's latest, since a status is not written for every request."""
+    """Each model's conditions, replicas and requests.
+
+    `report` gives a replica's latest report, because the status is not written for every request.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class ModelMetrics(Collector):
         yield from (conditions, wanted, states, requests, waiting)
 
     def _replicas(self, model: ModelDeployment) -> Iterator[tuple[str, int]]:
-        """The state of each, and its open requests."""
+        """Yields each replica's state, and how many requests it has open."""
         for replica in model.status.replicas:
             report = self._report(replica_name(model.metadata.namespace, replica))
             yield (report.state, report.demand.requests) if report else (replica.state, replica.requests)

@@ -25,7 +25,7 @@ from hotseat_shared.sizes import parse_size
 _SOURCE = (
     r"^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$"
 )
-# Engine flags that `args` may not hold, by what sets them instead.
+# `args` may not hold these engine flags. Each key says what sets them instead.
 _TAKEN_FLAGS = {
     "spec.revision": "--revision",
     "spec.servedNames": "--served-model-name",
@@ -250,7 +250,7 @@ class Metadata(Model):
     @model_validator(mode="before")
     @classmethod
     def _drop_what_is_not_used(cls, data: Any) -> Any:
-        """A misspelt field is refused. What the API server has stored is right, whatever it holds."""
+        """Drops standard metadata, so that only a misspelt field is refused. Stored objects always pass."""
         if not isinstance(data, dict):
             return data
         unused = data.keys() - cls.model_fields.keys() if "uid" in data else _OTHER_METADATA

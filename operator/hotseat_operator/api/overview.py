@@ -1,4 +1,4 @@
-"""What `hotseat status` shows, alike for a cluster and for `hotseat up`."""
+"""What `hotseat status` shows. A cluster and `hotseat up` give it in the same shape."""
 
 from collections.abc import Container
 
@@ -7,15 +7,15 @@ from hotseat_operator.api.fields import Observed
 from hotseat_operator.api.model_deployment import ModelDeployment, ReplicaStatus
 from hotseat_operator.api.shared_gpu import Booking, SharedGPU
 
-# A route of every gateway, and one that only `hotseat up` has.
+# Every gateway serves the first path, and only `hotseat up` serves the second.
 STATUS_PATH = "/status"
 GPUS_PATH = "/gpus"
-# Stands for the replicas that a key may not see. No replica can have this name.
+# This name stands for the replicas that a key may not see. No real replica can have it.
 OTHERS = "(others)"
 
 
 def replica_name(namespace: str, replica: ReplicaStatus) -> str:
-    """As a ledger has it. Under `hotseat up`, `pod` is that already."""
+    """The replica's name in a ledger. Under `hotseat up`, `pod` already holds that name."""
     return replica.pod if "/" in replica.pod else f"{namespace}/{replica.pod}"
 
 
@@ -52,7 +52,7 @@ class GpuOverview(Observed):
         )
 
     def within(self, namespaces: Container[str]) -> "GpuOverview":
-        """Without the names of other namespaces' replicas, which its message may hold too."""
+        """Hides other namespaces' replicas, and drops the message and remedy, which may name them."""
 
         def seen(replica: str) -> str:
             return replica if replica.partition("/")[0] in namespaces else OTHERS

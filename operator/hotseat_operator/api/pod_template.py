@@ -4,7 +4,8 @@ from typing import Any
 
 from hotseat_operator.api.forbidden_fields import forbidden_fields
 
-# How items of these lists are told apart. Other lists of objects are joined, and the rest replaced.
+# Items of these lists are matched by the given key. Other lists of objects are joined, and lists of plain
+# values are replaced.
 _KEYS = {
     "containers": "name",
     "initContainers": "name",
@@ -14,9 +15,9 @@ _KEYS = {
     "volumeMounts": "mountPath",
     "ports": "containerPort",
 }
-# Their items hold one of several forms, which must not be mixed.
+# An item of these lists is replaced whole, because it takes one of several forms that must not be mixed.
 _WHOLE_ITEMS = {"env", "volumes"}
-# Their keys are the user's own words.
+# The user chooses the keys of these mappings, so a key there is never taken for a field.
 _FREE_MAPPINGS = {"labels", "annotations", "nodeSelector", "limits", "requests"}
 _MAPPINGS = {"metadata", "spec", "resources", "securityContext", "affinity", "nodeAffinity"}
 _MAPPINGS |= {"hostPath", "capabilities", *_FREE_MAPPINGS}
@@ -28,7 +29,7 @@ def template_fault(template: dict[str, Any], cdi_prefix: str = "") -> str | None
 
 
 def _misshapen(template: Any, path: str = "spec.podTemplate") -> str | None:
-    """A list where a mapping belongs, or the reverse. Merged, it would replace the operator's part."""
+    """Finds a list where a mapping belongs, or the reverse. Merged, it would replace the operator's part."""
     field = path.rpartition(".")[2]
     if field in _KEYS or field == "tolerations":
         if not isinstance(template, list) or not all(isinstance(item, dict) for item in template):
@@ -47,7 +48,7 @@ def _misshapen(template: Any, path: str = "spec.podTemplate") -> str | None:
 
 
 def merged(base: Any, over: Any, field: str = "") -> Any:
-    """`over` wins, and a null in it removes the field."""
+    """Merges `over` into `base`. A value in `over` wins, and a null there removes the field."""
     if isinstance(base, dict) and isinstance(over, dict):
         both = base | {name: merged(base.get(name), value, name) for name, value in over.items()}
         return {name: value for name, value in both.items() if value is not None}

@@ -20,7 +20,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read(data: bytes | str, type: type[_Message]) -> _Message:
-    """The version comes first, since the rest of another version's message may have any shape."""
+    """Decodes a message. It checks the version first, because another version may have any shape."""
     if not OLDEST_PROTOCOL <= (spoken := msgspec.json.decode(data, type=_Versioned).protocol) <= PROTOCOL:
         raise OtherProtocol(
             f"it speaks protocol {spoken}, and this operator {OLDEST_PROTOCOL} to {PROTOCOL}. "

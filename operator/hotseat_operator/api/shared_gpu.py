@@ -10,9 +10,9 @@ from hotseat_operator.api.gpu_health import Fault, Health, Verdict
 
 NODE_LABEL = f"{GROUP}/node"
 PRODUCT_LABEL = f"{GROUP}/product"
-# Each is also a value of the chart's `gpu.injection`. They are in the order of preference.
+# These are in the order of preference. Each is also a value of the chart's `gpu.injection`.
 InjectionMethod = Literal["runtimeClass", "runtimeClassCdi", "cdi"]
-# The type of the condition that says whether engines may use the GPU, health apart.
+# This condition says whether engines may use the GPU, leaving its health aside.
 POOLED = "Pooled"
 
 

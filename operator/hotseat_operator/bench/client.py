@@ -1,4 +1,4 @@
-"""A streaming client for any OpenAI server, which notes when each piece of an answer arrives."""
+"""A streaming client for any OpenAI server, which notes when each chunk of an answer arrives."""
 
 import contextlib
 import time
@@ -20,7 +20,7 @@ class Failure(Exception):
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0
-    # None leaves it to the server, which may take the model's own.
+    # None leaves top_p to the server, which may use the model's default.
     top_p: float | None = None
 
 
@@ -31,16 +31,16 @@ GREEDY = Sampling()
 class Streamed:
     # Seconds from sending the request to each chunk that held a token. There is at least one.
     arrivals: list[float]
-    # To the chunk that finished the answer.
+    # Seconds from sending the request to the chunk that finished the answer.
     ended: float
-    # As the server counts them, if it does.
+    # These are the server's own counts, or None if it sends none.
     prompt_tokens: int | None
     output_tokens: int | None
 
 
 class _Delta(msgspec.Struct):
     content: str | None = None
-    # Servers disagree on the name of a model's thoughts.
+    # Servers disagree on the name of the field for a model's reasoning.
     reasoning: str | None = None
     reasoning_content: str | None = None
 
@@ -68,7 +68,7 @@ class _Chunk(msgspec.Struct):
 
 class _Card(msgspec.Struct):
     id: str
-    # Where a server has this field, it is the same for all names of one model.
+    # If a server sends this field, it is the same for all names of one model.
     root: str | None = None
 
 
@@ -77,12 +77,14 @@ class _Listing(msgspec.Struct):
 
 
 class Client:
+    """Sends requests to one server, and turns every error into a `Failure`. `connected` makes one."""
+
     def __init__(self, session: aiohttp.ClientSession, base: str) -> None:
         self._session = session
         self._base = base
 
     async def models(self) -> list[str]:
-        """One name for each model."""
+        """Lists the server's models, with only the first name of a model that has several."""
         names: dict[str, str] = {}
         async with self._request("GET", "/models") as answer:
             for card in msgspec.json.decode(await answer.read(), type=_Listing).data or []:
@@ -136,7 +138,7 @@ class Client:
 
 @contextlib.asynccontextmanager
 async def connected(url: str, *, api_key: str | None, timeout: float) -> AsyncIterator[Client]:
-    """`url` may end in /v1 or not. `timeout` is for each request, whole."""
+    """Opens a client. `url` may end in /v1 or not, and `timeout` limits the whole of each request."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -164,7 +166,8 @@ async def _read(answer: aiohttp.ClientResponse, began: float) -> Streamed:
             raise Failure(f"the stream ended with an error: {_complaint(data)}")
         for choice in chunk.choices or []:
             ended = now if choice.finish_reason else ended
-            # A role may be sent before any work is done. An answer with no text has its end as its token.
+            # A chunk with only a role does not count, because it may come before any work is done. For an
+            # answer with no text, the last chunk counts as its token.
             if choice.has_text or (ended is not None and not arrivals):
                 arrivals.append(now)
         usage = chunk.usage or usage

@@ -13,7 +13,7 @@ import msgspec
 
 from hotseat_operator.bench.client import Failure, Messages
 
-# Common enough to be one token each in most vocabularies.
+# These words are common enough to be one token each in most vocabularies.
 _WORDS = (
     "time year people way day man thing life child world school state family group country problem hand part "
     "place case week company system program question work number night point home water room mother area "
@@ -31,7 +31,7 @@ class Prompt:
 class _Line(msgspec.Struct):
     prompt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     messages: Annotated[Messages, msgspec.Meta(min_length=1)] | None = None
-    # As OpenAI's two APIs and vLLM's data sets name it.
+    # OpenAI's two APIs and vLLM's data sets each have their own name for this limit.
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     output_tokens: _Count | None = None

@@ -20,7 +20,7 @@ from hotseat_operator.bench.spread import percentile
 class Load:
     models: list[str]
     requests: int
-    # The most that are open at once, and how many start in a second. None sets no limit.
+    # These limit how many requests are open at once, and how many start in a second. None sets no limit.
     concurrency: int | None
     rate: float | None
     max_tokens: int
@@ -38,7 +38,7 @@ class Latency(msgspec.Struct, frozen=True):
 
 
 class Served(msgspec.Struct, frozen=True, rename="camel"):
-    """All figures but the failures are of the requests that completed."""
+    """The result of `bench serve`. Except for the failures, its figures cover completed requests only."""
 
     models: list[str]
     concurrency: int | None
@@ -48,7 +48,7 @@ class Served(msgspec.Struct, frozen=True, rename="camel"):
     requests: int
     completed: int
     failures: int
-    # How often each message was seen.
+    # How often each error message was seen.
     errors: dict[str, int]
     seconds: float
     prompt_tokens: int | None
@@ -65,7 +65,7 @@ class Served(msgspec.Struct, frozen=True, rename="camel"):
 
 
 async def warm_up(client: Client, load: Load) -> None:
-    """Loads each model, and finds a wrong name or key before the run. No prompt of the run gets cached."""
+    """Loads each model, and finds a wrong name or key early. It uses none of the run's own prompts."""
     for model in load.models:
         try:
             await client.stream(model, "Hello", max_tokens=1, chat=load.chat, sampling=load.sampling)
@@ -76,7 +76,7 @@ async def warm_up(client: Client, load: Load) -> None:
 async def put_under_load(
     client: Client, load: Load, prompts: Iterator[Prompt], rng: random.Random, advance: Callable[[], None]
 ) -> Served:
-    """Requests go to the models in turn. `advance` is called as each one ends."""
+    """Sends the requests to the models in rotation. It calls `advance` as each request ends."""
     answers: list[Streamed] = []
     errors: Counter[str] = Counter()
     slots = asyncio.Semaphore(load.concurrency or load.requests)
@@ -105,7 +105,8 @@ async def put_under_load(
             await asyncio.sleep(due - time.perf_counter())
             await slots.acquire()
             tasks.create_task(ask(model, next(prompts)))
-            # Counted from when the last was due, so that a slow client does not lower the rate.
+            # The gap counts from when the last request was due, so that a slow client does not lower the
+            # rate.
             due += rng.expovariate(load.rate) if load.rate else 0
     return summed(load, answers, errors, time.perf_counter() - began)
 

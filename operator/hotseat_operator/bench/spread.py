@@ -20,5 +20,5 @@ def spread(seconds: list[float]) -> Spread | None:
 
 
 def percentile(ranked: list[float], percent: int) -> float:
-    """By nearest rank, so it is a time that was seen, and p99 of under 100 is the longest."""
+    """Takes the nearest rank, so the result is a measured time. Of under 100 times, p99 is the longest."""
     return ranked[math.ceil(percent * len(ranked) / 100) - 1]

@@ -21,14 +21,14 @@ class Asking:
 class Switches(msgspec.Struct, frozen=True, rename="camel"):
     models: list[str]
     rounds: int
-    # The rounds that were timed: one that follows a failure may have been no switch.
+    # How many rounds were timed. A round that follows a failure is left out if it needed no switch.
     switches: int
     failures: int
-    # How often each message was seen.
+    # How often each error message was seen.
     errors: dict[str, int]
     prompt_tokens: int | None
     switch_seconds: Spread | None
-    # A second request to the model that has just answered, which needs no switch.
+    # These times are of a second request to the model that has just answered, which needs no switch.
     warm_seconds: Spread | None
     by_model: dict[str, Spread | None]
     # Each switch's seconds, model by model.
@@ -36,7 +36,7 @@ class Switches(msgspec.Struct, frozen=True, rename="camel"):
 
 
 async def chosen_models(client: Client, named: list[str]) -> list[str]:
-    """Those named, or else the first two that the server lists."""
+    """Returns the named models, or else the first two that the server lists."""
     models = list(dict.fromkeys(named)) if named else (await client.models())[:2]
     if len(models) < 2:
         source = "--model names" if named else "the server lists"
@@ -47,7 +47,7 @@ async def chosen_models(client: Client, named: list[str]) -> list[str]:
 async def time_switches(
     client: Client, models: list[str], rounds: int, asking: Asking, advance: Callable[[], None]
 ) -> Switches:
-    """Each round goes to the next model. `advance` is called after each round, and each model's load."""
+    """Asks the next model in each round. It calls `advance` after each first load, and after each round."""
     numbers = itertools.count(1)
 
     async def ask(model: str) -> Streamed:

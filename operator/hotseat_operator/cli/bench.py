@@ -135,7 +135,7 @@ def swap(
         async with connected(url, api_key=api_key, timeout=timeout) as client:
             models = await chosen_models(client, model or [])
             note(f"switching between {' and '.join(models)} at {url}")
-            # It is drawn between requests only, so that it takes no time from one.
+            # The bar is drawn only between requests, so that drawing never slows a timed request.
             with _progress("switching", len(models) + rounds, at_each_step=True) as advance:
                 return await time_switches(client, models, rounds, Asking(prompt, max_tokens, chat), advance)
 
@@ -144,7 +144,7 @@ def swap(
 
 @contextlib.contextmanager
 def _progress(doing: str, total: int, *, at_each_step: bool) -> Iterator[Callable[[], None]]:
-    """Gives what advances the bar. It is drawn at each step, or else a few times a second."""
+    """Shows a bar, and yields the function that advances it. It is drawn at each step, or twice a second."""
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)

@@ -9,7 +9,7 @@ from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.cli.console import fail
 from hotseat_operator.cli.targets import Target
 
-# Long enough for an agent to probe once more, and for the operator to take that in.
+# The command waits this long for the result, which lets an agent probe again and the operator react.
 _SETTLE_SECONDS = 4.0
 _MOST_NAMED = 20
 
@@ -35,7 +35,7 @@ async def set_cordon(chosen: AbstractAsyncContextManager[Target], name: str, req
 
 
 def _named(gpus: list[GpuOverview], name: str) -> GpuOverview:
-    """By its name, or by its UUID or the start of that."""
+    """Finds a GPU by its name, by its UUID, or by the start of its UUID."""
     found = [gpu for gpu in gpus if gpu.name == name]
     if name.upper().startswith("GPU-"):
         found = found or [gpu for gpu in gpus if gpu.uuid.lower().startswith(name.lower())]

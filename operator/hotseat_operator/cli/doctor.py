@@ -71,7 +71,7 @@ async def _check_cluster(
     selector: dict[str, str] | None,
     image: str | None,
 ) -> list[Check]:
-    # Imported late: the Kubernetes client takes a second.
+    # These imports are late because the Kubernetes client takes a second to import.
     from hotseat_operator.kube.doctor.checks import check_before_install, check_installation
     from hotseat_operator.kube.doctor.installation import default_settings, installed_settings
     from hotseat_operator.kube.runtime.client import ApiError, Client

@@ -23,7 +23,7 @@ _STYLES = {"healthy": "green", "degraded": "yellow", "faulty": "bold red"}
 
 
 def health(file: Path | None, *, as_json: bool) -> int:
-    """The exit status."""
+    """Prints the verdicts, and returns the exit status: 1 if a GPU or the node is faulty, and otherwise 0."""
     sighting = _read(file) if file else asyncio.run(Prober(seconds(HealthSettings().probe_timeout)).probe())
     judged = [(gpu, findings(gpu)) for gpu in sighting.gpus]
     if as_json:

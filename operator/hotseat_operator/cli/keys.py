@@ -1,4 +1,4 @@
-"""The keys of a `hotseat up`, on its own command line and on those of the commands that talk to it."""
+"""The API keys of `hotseat up`, as flags of that command and of the commands that talk to it."""
 
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -23,7 +23,7 @@ ClientKey = Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="A key 
 
 
 def server_keys(flags: list[str] | None) -> "Keys | None":
-    """Takes the variable out of the environment, which engines inherit."""
+    """Reads the keys, and removes their variable from the environment so that engines do not inherit it."""
     from hotseat_operator.gateway.keys import Key
 
     variable, source = os.environ.pop(KEY_VARIABLE, None), "--api-key" if flags else KEY_VARIABLE
@@ -36,6 +36,6 @@ def server_keys(flags: list[str] | None) -> "Keys | None":
         keys = [Key.parse(line.strip()) for value in values for line in value.splitlines() if line.strip()]
     except ValueError as error:
         fail(f"{source} {error}")
-    # Engines would ask for this one, and get none from a gateway that has its own.
+    # Engines would demand this key, and a gateway that has keys of its own does not pass one on.
     os.environ.pop("VLLM_API_KEY", None)
     return lambda: keys

@@ -29,7 +29,7 @@ class TimeUnit(enum.StrEnum):
 
 
 def _seconds(text: str) -> float:
-    """A duration as in a manifest, or a number of seconds."""
+    """Parses a duration as a manifest writes it, or a plain number of seconds."""
     if re.fullmatch(r"\d{1,9}(\.\d+)?s?|0ms", text):
         return float(text.rstrip("ms"))
     try:
@@ -71,7 +71,7 @@ def _drawing(help: str, **more: Any) -> Any:
 
 
 def _flag(value: float) -> Any:
-    """A default of `Costs` as it would be typed, since a flag's parser reads its default too."""
+    """Formats a default as a user would type it, because Typer passes the default through the parser too."""
     if isinstance(value, float):
         return f"{value:g}s"
     return f"{value / 2**30:.3g}Gi" if value >= 2**30 else f"{value // 2**10}Ki"

@@ -15,7 +15,7 @@ from hotseat_operator.cli.tables import overview_tables
 from hotseat_operator.cli.targets import NoAnswer, Target
 
 _WATCH_SECONDS = 1.0
-# A large cluster's listing is slow. Waiting this many times as long keeps a watch from loading its server.
+# A watch sleeps for this many times as long as its last query took, to spare a large cluster's API server.
 _IDLE_RATIO = 4
 
 
@@ -26,16 +26,14 @@ async def status(
     async with chosen as target:
         if watch and console.is_terminal and not json:
             with Live(console=console, auto_refresh=False) as live:
-                async for overview, error_message in _changes(target, namespace):
-                    stale = (
-                        [Text(f"This is out of date: {error_message}", style="red")] if error_message else []
-                    )
+                async for overview, failure in _changes(target, namespace):
+                    stale = [Text(f"This is out of date: {failure}", style="red")] if failure else []
                     live.update(Group(*stale, overview_tables(overview)), refresh=True)
         if not console.is_terminal:
             console.width = 200
-        async for overview, error_message in _changes(target, namespace):
-            if error_message:
-                note(f"still watching: {error_message}")
+        async for overview, failure in _changes(target, namespace):
+            if failure:
+                note(f"still watching: {failure}")
             elif json:
                 print(overview.model_dump_json(by_alias=True, indent=None if watch else 2), flush=True)
             else:
@@ -45,7 +43,7 @@ async def status(
 
 
 async def _changes(target: Target, namespace: str | None) -> AsyncIterator[tuple[Overview, str | None]]:
-    """The latest overview, and why there is none later. Only the first must be had."""
+    """Yields each new overview, with the reason if it is out of date. Only the first query has to succeed."""
     shown: tuple[Overview, str | None] | None = None
     while True:
         rest = _WATCH_SECONDS

@@ -9,7 +9,7 @@ from hotseat_operator.api.shared_gpu import Status
 from hotseat_operator.health.reading import Field, Reading
 from hotseat_shared.sizes import format_size, parse_size
 
-# Kept back on every GPU, for fragmentation and for what an engine cannot count.
+# This much of every GPU is never granted, to allow for fragmentation and for what an engine cannot count.
 MARGIN_BYTES = 512 * 2**20
 
 
@@ -36,7 +36,7 @@ class Device:
         return cls(status.device_kind, *facts)
 
     def facts(self, node: str) -> dict[str, object]:
-        """Its part of a SharedGPU's status."""
+        """The fields of a SharedGPU's status that describe this device."""
         return {
             "node": node,
             "index": self.index,
@@ -63,12 +63,12 @@ def cpu_device(node: str, index: int, size: int) -> Device:
 
 
 def engine_device(kind: DeviceKind, uuid: str, capacity: int) -> str:
-    """The engine's `--device` for it."""
+    """The value of the engine's `--device` flag for this device."""
     return f"cpu:{capacity}" if kind == "cpu" else uuid
 
 
 def device_of(reading: Reading) -> Device | None:
-    """None for a GPU that is split by MIG, or gives no UUID or size."""
+    """The device that a reading describes. None if MIG splits the GPU, or it gives no UUID or size."""
     total = _bytes(reading, Field.MEMORY)
     if not reading.uuid or not total or is_split(reading):
         return None
@@ -85,7 +85,7 @@ def device_of(reading: Reading) -> Device | None:
 
 
 def product_of(reading: Reading) -> str | None:
-    """The table cuts a long name short, so the last one found is the best."""
+    """The last product name in the reading. nvidia-smi's table is read first, and cuts long names short."""
     names = [name for name in reading.all(Field.PRODUCT) if name not in ("ERR!", "Unknown Error")]
     return next((name for name in reversed(names) if not name.startswith("GPU ")), None)
 

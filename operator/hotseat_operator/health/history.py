@@ -1,4 +1,4 @@
-"""One GPU's health over time: when findings become a fault, and when a fault has passed. Pure."""
+"""Pure functions over one GPU's health: when findings become a fault, and when a fault has passed."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -10,7 +10,7 @@ from hotseat_operator.health.verdicts import RESET_REQUIRED, Finding, Severity
 
 @dataclass(frozen=True)
 class Moment:
-    # The wall clock, for what is stored, and a monotonic one, for what is not.
+    # `time` is the wall clock, for stored times. `clock` is monotonic, for times that stay in this process.
     time: datetime
     clock: float
     boot_id: str
@@ -18,10 +18,10 @@ class Moment:
 
 @dataclass(frozen=True)
 class History:
-    """Only `health` is stored. So after a restart, a clean period begins again."""
+    """What is known of one GPU. Only `health` is stored, so a restart begins a clean period again."""
 
     health: Health
-    # Probes in a row that showed a fault, and that said nothing of it.
+    # These count the probes in a row that showed a fault, and those that said nothing of the GPU.
     suspicions: int = 0
     silences: int = 0
     clean_since: float | None = None
@@ -29,13 +29,13 @@ class History:
 
 
 def apply_silent_probe(history: History, why: str, settings: HealthSettings) -> History:
-    """After a probe that says nothing of this GPU. That neither confirms a fault nor clears one."""
+    """Takes in a probe that says nothing of this GPU. Such a probe neither confirms nor clears a fault."""
     history = replace(history, silences=history.silences + 1, clean_since=None)
     return _with(history, unobserved=why) if history.silences >= settings.confirmations else history
 
 
 def apply_probe(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
-    """After a probe that shows this GPU. `found` has the worst first."""
+    """Takes in a probe that shows this GPU, which may also clear a fault. `found` has the worst first."""
     faults = [each for each in found if each.severity > Severity.WARNING]
     history = replace(history, silences=0, suspicions=history.suspicions + 1 if faults else 0)
     history = _after_any_reset(_with(history, unobserved=None), faults, now)
@@ -53,7 +53,7 @@ def apply_probe(history: History, found: list[Finding], now: Moment, settings: H
 
 
 def apply_findings(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
-    """Takes in findings. Unlike a probe, an Xid event says nothing of what it leaves out."""
+    """Takes in the findings of a probe or an Xid event. This can raise a fault, but never clears one."""
     faults = [each for each in found if each.severity > Severity.WARNING]
     if warnings := [each for each in found if each.severity == Severity.WARNING]:
         history = replace(history, warned_at=now.clock)
@@ -84,7 +84,7 @@ def apply_findings(history: History, found: list[Finding], now: Moment, settings
 
 
 def apply_release(history: History, annotations: dict[str, str]) -> History:
-    """Takes a person's word, from `hotseat uncordon`. A fault that still shows stays all the same."""
+    """Takes in the annotations that `hotseat uncordon` sets. A fault that still shows is kept."""
     health = history.health
     words = {name: annotations[name] for name in (RELEASED, WAS_RESET) if name in annotations}
     news = {name for name, value in words.items() if value != health.acknowledged.get(name)}
@@ -96,8 +96,9 @@ def apply_release(history: History, annotations: dict[str, str]) -> History:
 
 
 def _after_any_reset(history: History, faults: list[Finding], now: Moment) -> History:
+    """Stops waiting for a reset once the node has rebooted, or the driver no longer asks for one."""
     fault = history.health.fault
-    # While it cannot be read at all, it could not ask for a reset either.
+    # A GPU that cannot be read cannot ask for a reset either, so only a probe with no fault counts.
     if fault is None or (fault.boot_id == now.boot_id and (faults or not fault.reset_requested)):
         return history
     done = {"awaits_reset": False, "reset_requested": False, "boot_id": now.boot_id}

@@ -14,6 +14,8 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 60)
 
 
 class MeasuredWatch(HealthWatch):
+    """Owns the registry `metrics`, in which it records the duration and the failures of its probes."""
+
     def __init__(self, settings: HealthSettings, changed: Callable[[], None]) -> None:
         super().__init__(settings, changed)
         self.metrics = CollectorRegistry()

@@ -1,4 +1,4 @@
-"""The GPUs' health as Prometheus metrics, alike for the operator and for `hotseat up`."""
+"""The GPUs' health as Prometheus metrics. The operator and `hotseat up` export the same ones."""
 
 from collections.abc import Callable, Iterable, Iterator
 

@@ -23,14 +23,17 @@ class _NoAnswer(Exception):
 
 
 class Prober:
-    """At most one nvidia-smi of its own exists at a time, so they cannot pile up behind a hung driver."""
+    """Owns the one nvidia-smi process that may run at a time, so that none pile up behind a hung driver.
+
+    `probe` is the entry point, and `formats.paste` parses what the process prints.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 
     async def probe(self, known: Iterable[Reading] = ()) -> Sighting:
-        """`known` are the GPUs to ask for, should a lost one keep nvidia-smi from listing them."""
+        """Reads all GPUs. It asks for the `known` ones by UUID if a lost GPU stops the listing."""
         sighting = await self._read()
         if sighting.node_fault != paste.CUT_SHORT:
             return sighting
@@ -41,7 +44,7 @@ class Prober:
         while others := [gpu for gpu in others if gpu.uuid and not any(map(gpu.is_same_gpu, lost))]:
             rest = await self._read("-i", ",".join(gpu.uuid or "" for gpu in others))
             if rest.node_fault is None:
-                # In a report of some GPUs, a position is not an index.
+                # In a report of only some GPUs, a GPU's position is not its index.
                 unnumbered = [replace(gpu, index=None) for gpu in rest.gpus]
                 return Sighting(merged([*others, *unnumbered, *lost]))
             more = [gpu for gpu in rest.gpus if gpu.all(Field.LOST) and any(map(gpu.is_same_gpu, others))]
@@ -51,7 +54,7 @@ class Prober:
         return Sighting(merged([*sighting.gpus, *lost]), sighting.node_fault)
 
     async def _read(self, *which: str) -> Sighting:
-        """The XML has the UUIDs and the memory's state. Some drivers show `ERR!` only in the table."""
+        """Merges the XML, which has the UUIDs and memory state, with the table, which may show `ERR!`."""
         report = await self._ask("-q", "-x", *which)
         if report.node_fault and self._is_running():
             return report
@@ -63,18 +66,18 @@ class Prober:
             text = paste.decode(await self._run(arguments))
         except _NoAnswer as error:
             return Sighting(node_fault=str(error))
-        # In a thread, since `hotseat up` relays tokens on this loop.
+        # Parsing runs in a thread, because `hotseat up` relays tokens on this event loop.
         sighting = await asyncio.to_thread(paste.parse, text)
         if sighting and (sighting.gpus or sighting.node_fault):
             return sighting
         return Sighting(node_fault=f"nvidia-smi said: {' '.join(text[:400].split())[:200] or 'nothing'}")
 
     async def _run(self, arguments: tuple[str, ...]) -> bytes:
-        """Both of its outputs, whatever its exit status, which can be 0 over a table of `ERR!`."""
+        """Returns stdout and stderr together. The exit status is ignored: it can be 0 despite `ERR!`."""
         hung = _NoAnswer(f"nvidia-smi did not answer within {self._timeout:g} s")
         if self._is_running():
             raise hung
-        # A file and not a pipe, which a process that will not die would keep open.
+        # The output goes to a file, because a process that cannot be killed would keep a pipe open.
         with os.fdopen(memory_file("nvidia-smi"), "rb") as output:
             try:
                 self._process = process = subprocess.Popen(

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-# The kernel leaves out the function, and the domain has four digits or eight.
+# The kernel leaves the function out of a bus id, and the domain has four digits or eight.
 BUS_ID = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}(?:\.[0-7])?"
 UUID = r"GPU-[0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}"
 
 
 class Field(enum.StrEnum):
-    """The values that matter. Each is named as a message names it."""
+    """The values that matter for health. Each member's value is the name that messages use for it."""
 
     INDEX = "index"
     UUID = "UUID"
@@ -35,11 +35,11 @@ class Field(enum.StrEnum):
     REPAIR_PENDING = "a channel or TPC repair"
     REMAP_FAILURE = "remap failure"
     THROTTLE = "throttling"
-    # From error lines and the kernel's log.
+    # These three come from error lines and from the kernel's log.
     LOST = "lost"
     INFOROM = "infoROM"
     XID = "Xid"
-    # Any other field, since a GPU that is lost or requires a reset says so in fields of all kinds.
+    # This stands for any other field, because a GPU that is lost or needs a reset says so in all of them.
     OTHER = "a field"
 
 
@@ -48,7 +48,7 @@ Values = tuple[tuple[Field, str], ...]
 
 @dataclass(frozen=True)
 class Reading:
-    """One GPU. Whatever the text leaves out is None."""
+    """What a text says of one GPU. An identifier that the text leaves out is None."""
 
     index: int | None = None
     uuid: str | None = None
@@ -65,15 +65,14 @@ class Reading:
             )
 
         index, bus_id = first(Field.INDEX, "[0-9]{1,4}"), first(Field.BUS_ID, BUS_ID)
-        return cls(
-            int(index) if index else None, first(Field.UUID, UUID), bus_id and full_bus_id(bus_id), values
-        )
+        bus_id = bus_id and full_bus_id(bus_id)
+        return cls(int(index) if index else None, first(Field.UUID, UUID), bus_id, values)
 
     def all(self, field: Field) -> list[str]:
         return [text for each, text in self.values if each == field]
 
     def is_same_gpu(self, other: "Reading") -> bool:
-        """By the best name that both have. People blank out UUIDs, so the bus id comes first."""
+        """Compares the best identifier that both have. The bus id is first: people blank out UUIDs."""
         names = ((self.bus_id, other.bus_id), (self.uuid, other.uuid), (self.index, other.index))
         return next((ours == theirs for ours, theirs in names if None not in (ours, theirs)), False)
 
@@ -84,20 +83,21 @@ class Sighting:
 
     gpus: tuple[Reading, ...] = ()
     node_fault: str | None = None
-    # It names every GPU that the driver has, so one that it lacks is missing.
+    # True if the text names every GPU that the driver has, so that a GPU that it lacks is missing.
     whole: bool = False
 
 
 def full_bus_id(bus_id: str) -> str:
+    """Writes a bus id as nvidia-smi does, with a domain of eight digits and a function."""
     domain, bus, device = bus_id.upper().split(":")
     return f"{domain:0>8}:{bus}:{device if '.' in device else device + '.0'}"
 
 
 def merged(readings: Iterable[Reading]) -> tuple[Reading, ...]:
-    """One reading for each GPU. Where two give it different names, the earlier one's stand."""
+    """Merges the readings into one for each GPU. If their identifiers differ, the earlier ones are kept."""
     gpus: list[Reading] = []
     values: list[dict[tuple[Field, str], None]] = []
-    # A pasted log has thousands of readings. Only a GPU that shares a name with one can be the same.
+    # A pasted log has thousands of readings, so each is compared only with GPUs that share an identifier.
     having: defaultdict[object, set[int]] = defaultdict(set)
     for reading in readings:
         names = [name for name in (reading.bus_id, reading.uuid, reading.index) if name is not None]

@@ -1,4 +1,4 @@
-"""The rules: what a reading says of a GPU's health, and what a person should do about it. Pure."""
+"""Pure rules for what a reading says of a GPU's health, and what a person should do about it."""
 
 import enum
 import re
@@ -11,9 +11,9 @@ from hotseat_operator.health.reading import Field, Reading
 
 class Severity(enum.IntEnum):
     WARNING = 1
-    # A fault once several probes in a row agree.
+    # A soft finding becomes a fault once several probes in a row agree.
     SOFT = 2
-    # A fault at once, and until a reset.
+    # A hard finding is a fault at once, and stays one until the GPU is reset.
     HARD = 3
 
 
@@ -62,7 +62,7 @@ _AN_ACTION = re.compile(r"reset|reboot|drain|recover|^[1-9]$", re.IGNORECASE)
 
 
 def findings(reading: Reading) -> list[Finding]:
-    """The worst first, and of an Xid that recurs only the first."""
+    """Returns the reading's findings, the worst first. An Xid that recurs is listed only once."""
     found: dict[object, Finding] = {}
     for finding in _findings(reading):
         found.setdefault((finding.severity, finding.message.partition(":")[0]), finding)
@@ -70,7 +70,7 @@ def findings(reading: Reading) -> list[Finding]:
 
 
 def verdict(found: list[Finding]) -> Verdict:
-    """Of a single reading, with no later one to confirm it."""
+    """The verdict on a single reading, which no later probe has confirmed."""
     worst = max((finding.severity for finding in found), default=None)
     return "healthy" if worst is None else "degraded" if worst == Severity.WARNING else "faulty"
 
@@ -113,7 +113,7 @@ def _findings(reading: Reading) -> Iterator[Finding]:
 def _of_sensors(reading: Reading) -> Iterator[Finding]:
     unreadable = {field for field, text in reading.values if text.lower() in _UNREADABLE}
     vital = [field for field in _VITAL if field in unreadable]
-    # A board with no cap has no power sensor to speak of.
+    # A board that reports no power cap has no usable power sensor, so `ERR!` there is not a fault.
     caps = reading.all(Field.POWER_CAP)
     if vital == [Field.POWER] and caps and all(cap in ("N/A", "Not Supported") for cap in caps):
         vital = []
@@ -125,7 +125,7 @@ def _of_sensors(reading: Reading) -> Iterator[Finding]:
 
 
 def _of_xid(text: str) -> Iterator[Finding]:
-    """`text` is the number, and then what the kernel said. An NVML event has only the number."""
+    """Classifies an Xid. `text` is its number and the kernel's message, which an NVML event lacks."""
     number, _, said = text.partition(" ")
     xid, message = int(number), f"Xid {number}: {said[:120].strip()}".removesuffix(": ")
     if xid == _RECOVERY_XID:

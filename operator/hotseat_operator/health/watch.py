@@ -21,9 +21,9 @@ from hotseat_operator.health.xids import follow_xids
 
 log = logging.getLogger(__name__)
 
-# However often a probe is asked for, this much lies between two, so that they are separate readings.
+# At least this long passes between two probes, so that each is a separate reading.
 _PROBE_GAP_SECONDS = 1.0
-# An Xid listener goes on while its successor starts, since one GPU's Xid often brings others'.
+# An Xid listener runs on for this long while its successor starts, because one GPU's Xid often causes others.
 _OVERLAP_SECONDS = 5.0
 
 
@@ -38,11 +38,17 @@ class Watched:
 
 
 class HealthWatch:
+    """Owns the history of each GPU on this machine, and keeps it current from probes and Xid events.
+
+    It calls `changed` after each update, and its owner then reads `gpus`. Read `run` first, and then
+    `history` for the rules.
+    """
+
     def __init__(self, settings: HealthSettings, changed: Callable[[], None]) -> None:
-        # By UUID.
+        # The watched GPUs, by UUID.
         self.gpus: dict[str, Watched] = {}
         self.node_fault: str | None = None
-        # None until nvidia-smi has answered.
+        # The census is None until nvidia-smi has answered.
         self.census: Census | None = None
         self._settings = settings
         self._changed = changed
@@ -53,11 +59,11 @@ class HealthWatch:
         self._listed: set[str | None] = set()
 
     def adopt(self, device: Device, health: Health | None) -> None:
-        """Goes on from a stored record."""
+        """Starts to watch a device, from its stored health record if it has one."""
         self.gpus.setdefault(device.uuid, Watched(device, History(health or Health())))
 
     def forget_if_absent(self, uuid: str) -> None:
-        """For a card that was taken out. One that is still there keeps its record."""
+        """Forgets a card that was taken out. A card that nvidia-smi still lists keeps its record."""
         if uuid not in self._listed:
             self.gpus.pop(uuid, None)
 
@@ -71,7 +77,7 @@ class HealthWatch:
         self._asked.set()
 
     async def run(self, *, discover: bool) -> None:
-        """Runs until cancelled. With `discover` it takes on every GPU that it sees."""
+        """Probes until it is cancelled. With `discover`, it also adopts every new GPU that it sees."""
         interval = seconds(self._settings.probe_interval)
         async with asyncio.TaskGroup() as tasks:
             faultless: list[str] = []
@@ -79,13 +85,13 @@ class HealthWatch:
             while True:
                 began = time.monotonic()
                 self._asked.clear()
-                self._apply_probe(
-                    await self._prober.probe([gpu.name for gpu in self.gpus.values()]), discover
-                )
-                # Letting go of a faulty GPU allows its reset.
-                if faultless != (
-                    faultless := [uuid for uuid, gpu in self.gpus.items() if not gpu.history.health.fault]
-                ):
+                sighting = await self._prober.probe([gpu.name for gpu in self.gpus.values()])
+                self._apply_probe(sighting, discover)
+                # The listener is replaced by one without the faulty GPUs, because an open GPU cannot be
+                # reset.
+                before = faultless
+                faultless = [uuid for uuid, gpu in self.gpus.items() if not gpu.history.health.fault]
+                if faultless != before:
                     asyncio.get_running_loop().call_later(_OVERLAP_SECONDS, listening.cancel)
                     listening = tasks.create_task(follow_xids(faultless, self._on_xid))
                 await asyncio.sleep(min(_PROBE_GAP_SECONDS, interval))
@@ -96,7 +102,7 @@ class HealthWatch:
     def _apply_probe(self, sighting: Sighting, discover: bool) -> None:
         self._failures = self._failures + 1 if sighting.node_fault else 0
         fault = sighting.node_fault if self._failures >= self._settings.confirmations else None
-        # Nonsense may differ every time, and is not news each time.
+        # A broken nvidia-smi may print something new each time, so only a fault's start and end count.
         if bool(fault) != bool(self.node_fault):
             self.node_fault = fault
             log.warning(
@@ -110,7 +116,7 @@ class HealthWatch:
         for reading in sighting.gpus:
             if (device := device_of(reading)) and (discover or device.uuid in self.gpus):
                 self.adopt(device, None)
-                # A sick GPU misreports its name and its memory too.
+                # A faulty GPU may misreport its name and memory too, so the earlier values are kept.
                 if verdict(findings(reading)) != "faulty":
                     self.gpus[device.uuid].device = device
         for gpu in self.gpus.values():
@@ -134,7 +140,10 @@ class HealthWatch:
 
 
 def _findings_for(name: Reading, sighting: Sighting) -> list[Finding] | None:
-    """None if the probe says nothing of it. A bus id counts only without a UUID, and an index never."""
+    """The findings for one GPU, or None if the probe says nothing of it.
+
+    A reading matches by its UUID, or by its bus id if it has no UUID. It never matches by its index.
+    """
     same = [gpu for gpu in sighting.gpus if gpu.uuid == name.uuid]
     same = same or [gpu for gpu in sighting.gpus if not gpu.uuid and gpu.bus_id and gpu.bus_id == name.bus_id]
     if not same:

@@ -1,7 +1,7 @@
-"""A child process that prints each Xid of the GPUs named, as "UUID XID". An NVML call can hang or crash.
+"""A child process that prints each Xid of the named GPUs, as "UUID XID".
 
-It opens only those GPUs, since one that any process has open cannot be reset. It ends with its parent,
-whose pipe is its standard input.
+It is a process of its own because an NVML call can hang or crash. It opens only the named GPUs, because an
+open GPU cannot be reset. It ends with its parent, whose pipe is its standard input.
 """
 
 import select
@@ -15,7 +15,7 @@ _WAIT_MILLISECONDS = 1000
 def listen(uuids: list[str]) -> None:
     pynvml.nvmlInit()
     events = pynvml.nvmlEventSetCreate()
-    # Taken now: a GPU that has fallen off the bus no longer gives its UUID.
+    # The UUIDs are recorded now, because a GPU that has fallen off the bus no longer gives its own.
     names = {}
     for uuid in uuids:
         try:

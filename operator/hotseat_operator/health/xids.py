@@ -17,7 +17,7 @@ _RESTART_BACKOFF = Backoff(first=1.0, longest=300.0)
 
 
 async def follow_xids(uuids: list[str], heard: Callable[[str, int], None]) -> None:
-    """Runs until cancelled. Without NVML it says so once, and the probes must do."""
+    """Calls `heard` for each Xid until it is cancelled. Without NVML it warns once, and only probes work."""
     failures, logged = 0, set[str]()
     while uuids:
         try:
@@ -36,7 +36,11 @@ async def follow_xids(uuids: list[str], heard: Callable[[str, int], None]) -> No
 
 @contextlib.asynccontextmanager
 async def _listener(uuids: list[str]) -> AsyncIterator[asyncio.StreamReader]:
-    """Not an asyncio subprocess, which must be waited for: like a probe, this one may never end."""
+    """Runs a listener, and yields its output.
+
+    It does not use an asyncio subprocess, which has to be waited for, because a hung driver can keep the
+    listener from ever ending.
+    """
     process = subprocess.Popen(
         [sys.executable, "-m", "hotseat_operator.health.xid_listener", *uuids],
         stdin=subprocess.PIPE,

@@ -10,26 +10,29 @@ from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.gpu_health import Fault, Health, HealthSettings
 from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
 
-# The reasons of conditions that are not a fault's own.
+# These are the reasons of conditions that do not come from a fault.
 ADMINISTRATOR = "Administrator"
 UNDEAD = "PodWillNotEnd"
 BREAKER_OPEN = "BreakerOpen"
 AGENT_SILENT = "AgentSilent"
-# The reason of a model that would fit, but only on a GPU that takes no replicas.
+# A model gets this reason if it would fit, but only on a GPU that takes no replicas.
 NO_GPU_IN_SERVICE = "GPUOutOfService"
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """A GPU's Healthy and Cordoned conditions, and what a person should do about them."""
+
     healthy: Condition
     cordoned: Condition
     remedy: str | None
 
 
 def breaker(gpu: SharedGPU, fleet: Collection[SharedGPU], settings: HealthSettings) -> str | None:
-    """Why it holds back this GPU's fault, if it does: so many at once are more likely the driver's.
+    """Returns why the circuit breaker keeps this faulty GPU from being cordoned, or None.
 
-    It keeps no state, and closes when enough of them have returned, or have been cordoned by a person.
+    When many GPUs turn faulty at once, the driver is the likelier cause. The breaker keeps no state. It
+    closes when enough of those GPUs have recovered, or a person has cordoned them.
     """
     if gpu.fault is None:
         return None
@@ -56,7 +59,11 @@ def assess(
     silence: str | None = None,
     undead: str | None = None,
 ) -> Assessment:
-    """`tripped` is why the breaker is open, `silence` why its agent is not heard, and `undead` a Pod."""
+    """Derives a GPU's conditions from its health record.
+
+    `tripped` is why the breaker is open, and `silence` is why the node's agent is not heard. `undead` names a
+    deleted Pod that will not end.
+    """
     health, fault = gpu.status.health or Health(), gpu.fault
     remedy = _remedy(gpu, fault, settings) if fault else health.warning_remedy
     if silence:
@@ -73,7 +80,7 @@ def assess(
     else:
         healthy = Condition.of("Healthy", True, "Healthy")
 
-    # The breaker undoes no cordon: those models have left.
+    # The breaker does not undo a cordon, because that GPU's models have already left.
     if fault and (not tripped or gpu.spec.unschedulable or eviction(gpu)):
         cordoned = Condition.of("Cordoned", True, fault.reason, fault.message)
     elif undead:
@@ -92,7 +99,7 @@ def assess(
 
 
 def news(before: SharedGPU, now: Assessment) -> Iterator[tuple[str, str, bool]]:
-    """What a person should hear of: each with a reason, a message, and whether it is a warning."""
+    """Yields an event for each changed condition: its reason, its message, and whether it is a warning."""
     healthy, cordoned = (find(before.status.conditions, type) for type in ("Healthy", "Cordoned"))
     if now.healthy.reason != (healthy.reason if healthy else "Healthy"):
         well = now.healthy.reason == "Healthy"
@@ -126,7 +133,7 @@ def has_reason(gpu: SharedGPU, reason: str) -> bool:
 
 
 def eviction(gpu: SharedGPU) -> str | None:
-    """Why its replicas must stop at once, if they must. Under any other cordon they serve until replaced."""
+    """Why the GPU's replicas must stop at once, or None. Under other cordons they serve until replaced."""
     cordoned = find(gpu.status.conditions, "Cordoned")
     if cordoned is None or not cordoned.holds or cordoned.reason in (ADMINISTRATOR, UNDEAD):
         return None
@@ -142,15 +149,15 @@ def takes_replicas(gpu: SharedGPU) -> bool:
 
 
 def sickest(gpus: Iterable[SharedGPU]) -> SharedGPU:
-    """The one of a replica's GPUs that decides its fate. Of equals, the first."""
+    """The GPU in the worst state, which decides a multi-GPU replica's fate. The first wins a tie."""
     return min(gpus, key=lambda gpu: (eviction(gpu) is None, keeps_replicas(gpu), takes_replicas(gpu)))
 
 
 def only_place(gpu: SharedGPU, model: str) -> Problem:
-    """For a model that would fit on this GPU, and fits on none that takes replicas."""
+    """The problem of a model that would fit on this GPU, and fits on no GPU that takes replicas."""
     healthy, cordoned = (find(gpu.status.conditions, type) for type in ("Healthy", "Cordoned"))
     if cordoned and cordoned.holds:
-        # That Pod may be another tenant's.
+        # The message does not name the Pod, which may be another tenant's.
         why = f"is cordoned: {'a Pod on it will not end' if cordoned.reason == UNDEAD else cordoned.message}"
     elif healthy and not healthy.holds:
         why = f"is not known to be healthy: {healthy.message}"

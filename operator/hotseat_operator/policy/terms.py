@@ -1,4 +1,4 @@
-"""A model's wishes about sharing, as plain numbers."""
+"""A model's `sharing` settings and memory limits, as seconds and bytes."""
 
 from dataclasses import dataclass
 

@@ -1,26 +1,26 @@
-"""How a replica has fared lately, and when that is worth telling its owner."""
+"""How busy a replica has been lately, and whether it keeps missing its maxWait."""
 
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
 
-# Misses count for this long.
+# A miss counts for this long.
 MISS_SECONDS = 300.0
-# With this many, a replica or a GPU keeps missing maxWait.
+# A replica or a GPU with this many misses keeps missing maxWait.
 MANY_MISSES = 3
-# One wait that has overrun by this much counts as many.
+# A single wait that has overrun by this much counts as many misses.
 _STUCK_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Usage:
-    # The share of recent time in which it had requests.
+    # The share of recent time in which the replica had requests.
     busy: float = 0.0
-    # Its waits that overran maxWait in the last `MISS_SECONDS`, the present one included.
+    # How many of its waits overran maxWait in the last `MISS_SECONDS`, the present one included.
     misses: int = 0
-    # By how much the present wait has overrun.
+    # By how many seconds the present wait has overrun.
     overdue: float = 0.0
-    # For how long it has been watched.
+    # For how many seconds the arbiter has known the replica.
     age: float = 0.0
     # The same share as `busy`, over the last minute or so.
     busy_now: float = 0.0
@@ -31,7 +31,10 @@ class Usage:
 
 
 def missing_max_wait(usage: Usage, gpu: str, max_wait: float) -> Problem | None:
-    """The message holds no count, so that a status need not be written for every miss."""
+    """The problem of a replica that keeps missing maxWait, or None.
+
+    The message holds no count, so that the status need not be written again for every miss.
+    """
     if not usage.keeps_missing:
         return None
     message = (

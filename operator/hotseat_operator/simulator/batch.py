@@ -1,4 +1,4 @@
-"""A simulated engine's requests, scheduled as the real one does: in order, and the newest gives way."""
+"""A simulated engine's scheduler. Like the real one, it admits in order and preempts the newest request."""
 
 import itertools
 from collections import deque
@@ -6,20 +6,22 @@ from dataclasses import dataclass
 
 from hotseat_operator.simulator.costs import BLOCK_SIZE, Costs
 
-# The engine's tokens in a step, and how far ahead of a request it asks for KV.
+# These are the real engine's token budget for a step, and how far ahead of a request it asks for KV.
 _STEP_TOKENS = 4096
 _AHEAD = 256
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """One request while it is simulated."""
+
     model: str
     arrived: float
-    # Its prompt and output so far.
+    # The tokens of its prompt and of its output so far.
     length: int
-    # The length at which it ends. Nothing but that end depends on it.
+    # The length at which it ends. The scheduler makes no decision from this, as a real one could not.
     final: int
-    # When it last had a token, or else arrived.
+    # When it last got a token or, before its first, when it arrived.
     served: float
     # Its longest time without the GPU.
     wait: float = 0.0
@@ -27,11 +29,16 @@ class Job:
 
 
 class Batch:
+    """Owns one engine's waiting and running requests, and counts their KV.
+
+    `Engine` calls `schedule` before each run of steps, and `record` after it.
+    """
+
     def __init__(self, costs: Costs) -> None:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self._costs = costs
-        # KV, in tokens.
+        # The KV that the grant allows, and the KV in use, both in tokens.
         self._room = self._used = 0
         self._joining: list[Job] = []
 
@@ -40,21 +47,21 @@ class Batch:
 
     @property
     def demand(self) -> int:
-        """The KV that the engine would ask for, not knowing when any request will end."""
+        """The KV tokens that a real front would ask for, which does not know when a request will end."""
         next_up = itertools.islice(self.waiting, self._costs.max_num_seqs - len(self.running))
         tokens = self._used + sum(job.length for job in next_up)
         tokens += min(len(self), self._costs.max_num_seqs) * (_AHEAD + BLOCK_SIZE)
         return 1 << (tokens - 1).bit_length() if tokens else 0
 
     def resize(self, room: int) -> int:
-        """Returns the bytes that have to be copied out first."""
+        """Preempts requests until the KV fits in `room` tokens. Returns the bytes to copy out first."""
         self._room, preempted = room, 0
         while self._used > room:
             preempted += self._preempt(offload=self._costs.kv_offload)
         return preempted * self._costs.kv_per_token if self._costs.kv_offload else 0
 
     def schedule(self) -> tuple[int, float]:
-        """How many steps can run before anything changes, and the seconds of prefill in the first."""
+        """Returns how many steps can run before the batch changes, and the first one's prefill time."""
         costs, running = self._costs, self.running
         while self._used + len(running) > self._room:
             self._preempt(offload=False)
@@ -74,7 +81,7 @@ class Batch:
                 tokens += job.length
         if self._joining:
             return 1, prefill + tokens / costs.prefill_rate
-        # Demand grows with every token, so a long run is cut for a report.
+        # Demand grows with every token, so a long run of steps is cut short to let the engine report.
         first_end = min(job.final - job.length for job in running)
         return min(first_end, (self._room - self._used) // len(running), _AHEAD // 2), 0.0
 

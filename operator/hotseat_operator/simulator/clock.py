@@ -8,6 +8,8 @@ Action = Callable[[], None]
 
 
 class Clock:
+    """Owns the virtual time and the pending actions. Actions for the same time run in the order given."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Action]] = []
@@ -26,7 +28,7 @@ class Clock:
 
 
 class Alarm:
-    """Rings once, at the time that it was last set for."""
+    """A timer that runs its action once, at the time that it was last set for. None cancels it."""
 
     def __init__(self, clock: Clock, action: Action) -> None:
         self._clock = clock
@@ -45,12 +47,15 @@ class Alarm:
 
 
 class Compute:
-    """Time slicing: each of k pieces of work gets a k-th of the time. A piece is known by its action."""
+    """A time-sliced GPU, on which each of k tasks gets a k-th of the time.
+
+    A task is identified by `done`, the action that runs when it ends.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._alarm = Alarm(clock, self._finish)
-        # The seconds that a piece would have had by `_read_at`, had it been there from the start.
+        # `_served` is the GPU time that a task would have had by `_read_at`, had it run from the start.
         self._served = self._read_at = 0.0
         self._ends: dict[Action, float] = {}
 
@@ -87,7 +92,7 @@ class Compute:
 
 
 class Lane:
-    """One copy at a time."""
+    """The link between the host and a GPU, which makes one copy at a time."""
 
     def __init__(self, clock: Clock, rate: float) -> None:
         self._clock = clock

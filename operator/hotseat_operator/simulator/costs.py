@@ -14,20 +14,20 @@ class Costs:
     weights: int = 15 * GiB
     context: int = 12 * GiB // 10
     min_kv: int = 2 * GiB
-    # That of an 8B model with 32 layers and 8 KV heads of 128, in 16 bits.
+    # This default is for an 8B model with 32 layers and 8 KV heads of 128, in 16 bits.
     kv_per_token: int = 128 * 2**10
     max_num_seqs: int = 128
     copy_per_gib: float = 0.047
     decode_step: float = 0.007
     prefill_rate: int = 30_000
-    # Both ledger writes of a swap, and their messages.
+    # The time for both ledger writes of a swap, and for their messages.
     hand_over: float = 0.05
-    # A stopped worker's start, before its copy.
+    # The time that a stopped worker takes to start, before it copies its weights.
     restart: float = 10.0
-    # A moved replica's Pod needs no GPU to start. Its first load does.
+    # A moved replica's Pod starts without the GPU, and then holds the GPU for its first load.
     pod_start: float = 30.0
     load: float = 30.0
-    # A paused request's KV is copied out and back, and not computed again.
+    # If True, a paused request's KV is copied out and back instead of being computed again.
     kv_offload: bool = False
 
     @property
@@ -35,7 +35,7 @@ class Costs:
         return GiB / self.copy_per_gib
 
     def footprint(self, longest: int) -> Footprint:
-        """That of a model whose least KV has to hold a request of this many tokens."""
+        """The footprint of a model whose least KV has to hold a request of this many tokens."""
         block_bytes = BLOCK_SIZE * self.kv_per_token
         return Footprint(
             overhead=self.context,
@@ -43,7 +43,7 @@ class Costs:
             weights=self.weights,
             block_bytes=block_bytes,
             block_size=BLOCK_SIZE,
-            # As in the engine: a power of two, near a hundredth of the weights.
+            # As in the engine, a chunk is a power of two near a hundredth of the weights.
             chunk=1 << (self.weights // 128).bit_length(),
             max_model_len=max((self.min_kv // block_bytes - 1) * BLOCK_SIZE, longest),
             max_num_seqs=self.max_num_seqs,

@@ -9,26 +9,35 @@ from hotseat_operator.simulator.batch import Batch, Job
 from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs
 
-# As in the front, a mere change of counts is reported no sooner than this after the last report.
+# Like the real front, the engine reports a mere change of counts at most this often.
 _REPORT_GAP_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Device:
+    """What the engines on one simulated GPU share."""
+
     clock: Clock
     costs: Costs
     compute: Compute
     lane: Lane
-    # Its arbiter's ears: for a report, and for the epoch and bytes of a grant that has been followed.
+    # An engine calls `hear` with each report, and `confirm` with the epoch and bytes of each grant that it
+    # has followed.
     hear: Callable[["Engine", Report], None]
     confirm: Callable[["Engine", int, int], None]
 
 
 class Engine:
+    """Owns one replica's state, grant and batch.
+
+    Requests come in through `submit`, and grants through `obey`. Read `_advance` next: it chooses between a
+    resize, a load and a run of steps.
+    """
+
     def __init__(
         self, name: str, model: str, footprint: Footprint, device: Device, grant: int | None
     ) -> None:
-        """With no `grant` it is new, and has yet to load."""
+        """An engine with no `grant` is new, and has yet to load."""
         self.name = name
         self.model = model
         self.footprint = footprint
@@ -39,7 +48,7 @@ class Engine:
         self._grant = self._filled = grant or 0
         self._epoch = self._confirmed = 0
         self.state = footprint.state(self._filled) if self.loaded else State.PENDING
-        # Memory is on its way, or this many steps are running.
+        # `_moving` is True during a load or a copy, and `_steps` counts the steps that are running.
         self._moving = False
         self._steps = 0
         self._serving = False
@@ -61,6 +70,7 @@ class Engine:
         self._react()
 
     def report(self) -> None:
+        """Reports to the arbiter. A new state goes at once, and a mere change of demand may wait."""
         now, requests, tokens = self._clock.now, len(self.batch), self.batch.demand
         urgent = (self.state, self._serving, bool(requests), self.loaded)
         if urgent == self._reported:
@@ -86,7 +96,7 @@ class Engine:
         self._device.hear(self, report)
 
     def _react(self) -> None:
-        """Turns to what is new: at once, or at the end of the present step."""
+        """Acts on a new request or grant: at once if the engine is idle, or else after the present step."""
         if self._steps > 1:
             step = self._device.costs.decode_step
             spared = min(int(self._device.compute.left(self._stepped) / step), self._steps - 1)
@@ -97,6 +107,7 @@ class Engine:
         self.report()
 
     def _advance(self) -> None:
+        """Follows the grant, starts the next steps if it can, and confirms the grant once it is filled."""
         device, grant = self._device, self._grant
         if grant != self._filled and self._filled:
             self._resize(grant)

@@ -60,7 +60,7 @@ def _figures(outcome: Outcome) -> dict[str, str]:
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that a miss never reads as 100%, nor as a target met."""
+    """Rounds down, so that a run with a miss never reads as 100%, or as having met its target."""
     return f"{math.floor(share * 10_000 + 1e-9) / 100:.2f}%"
 
 

@@ -25,9 +25,10 @@ class Outcome(msgspec.Struct, frozen=True, rename="camel"):
     pauses: int
     restarts: int
     moves: int
-    # Requests that waited past their model's timeout. They are served here, and would get a 503.
+    # How many requests waited past their model's timeout. The simulator serves them, but a real engine would
+    # answer 503.
     timed_out: int
-    # Requests that missed maxWait, by model, most first.
+    # How many requests of each model missed maxWait, the model with the most first.
     missed: dict[str, int]
 
 
@@ -54,7 +55,7 @@ def outcome(scenario: Scenario, run: Run) -> Outcome:
 
 
 def fewest_gpus(meets: Callable[[int], bool], guess: int, most: int) -> int | None:
-    """Doubles and then bisects, taking it that more GPUs never do worse. None if even `most` fall short."""
+    """Doubles and then bisects, assuming that more GPUs never do worse. None if even `most` are too few."""
     too_few, enough = 0, min(guess, most)
     while not meets(enough):
         if enough == most:

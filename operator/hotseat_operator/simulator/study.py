@@ -10,7 +10,7 @@ from hotseat_operator.simulator.replay import Policy, Run, Scenario, replay
 @dataclass(frozen=True)
 class Search:
     target: float
-    # None if even a GPU for each model falls short.
+    # The fewest GPUs that meet the target. None if even one GPU for each model falls short.
     gpus: int | None
     # The share of requests within maxWait, for each count that was tried.
     tried: dict[int, float]
@@ -20,13 +20,13 @@ class Search:
 class Study:
     scenario: Scenario
     run: Run
-    # Hotseat's own first.
+    # The outcome of Hotseat's policy comes first, and then those of the baselines.
     outcomes: list[Outcome]
     search: Search | None
 
     @classmethod
     def of(cls, scenario: Scenario, gpus: int | None, target: float | None, *, baselines: bool) -> "Study":
-        """With no `gpus`, it is of the fewest that meet `target`."""
+        """Runs the study on `gpus` GPUs or, if that is None, on the fewest that meet `target`."""
         runs: dict[int, Run] = {}
         shares: dict[int, float] = {}
 

@@ -11,7 +11,7 @@ from hotseat_operator.simulator.replay import Run
 
 
 class Doing(enum.Enum):
-    """Each with its character and its colour."""
+    """What a replica is doing. Each value is the character and the colour that draw it."""
 
     SERVING = "█", "#2a7d4f"
     WAITING = "░", "#e0a030"
@@ -30,7 +30,7 @@ class Span:
 class Timeline:
     start: float
     end: float
-    # By GPU and model. A replica that neither had nor wanted a turn has no row.
+    # The rows are keyed by GPU and model. A replica that neither had nor wanted a turn has no row.
     rows: dict[tuple[str, str], list[Span]]
 
 

@@ -10,7 +10,7 @@ from decimal import Decimal
 
 COLUMNS = ("time", "model", "prompt_tokens", "output_tokens")
 SECONDS_IN = {"s": Decimal(1), "ms": Decimal("1e-3"), "us": Decimal("1e-6"), "ns": Decimal("1e-9")}
-# Other names for the columns, without case, spaces or signs.
+# Each column may go by any of these names. Case, spaces and punctuation are ignored.
 _NAMES = {
     "time": ("time", "times", "timeseconds", "timestamp", "arrivaltime"),
     "model": ("model", "modelname", "modelid"),
@@ -39,7 +39,7 @@ class Request:
 
 
 def read_trace(data: bytes, time_unit: str = "s") -> list[Request]:
-    """The requests in order of time, whatever the order of the rows."""
+    """Returns the requests in order of time, whatever the order of the rows."""
     rows, notation = [], _Times(SECONDS_IN[time_unit])
     for line, cells in _records(_text(data)):
         try:
@@ -72,7 +72,7 @@ def _text(data: bytes) -> str:
 
 
 def _records(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The number of each row's line, and its cells in the order of `COLUMNS`."""
+    """Yields each row's line number, and its cells in the order of `COLUMNS`."""
     lines = io.StringIO(text, newline=None).readlines()
     start, delimiter, header = _header(lines)
     places = [header.index(column) for column in COLUMNS]
@@ -101,7 +101,7 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names all the columns: its number, its delimiter and its names."""
+    """Finds the first line that names all the columns. Returns its number, delimiter and names."""
     nearest: tuple[int, list[str]] = 0, list(COLUMNS)
     for number, line in enumerate(lines[:100], 1):
         for delimiter in ",;\t|":

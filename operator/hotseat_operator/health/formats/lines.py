@@ -5,7 +5,7 @@ import re
 from hotseat_operator.health.reading import BUS_ID, UUID, Field, Reading
 
 NOT_INSTALLED = "nvidia-smi is not installed"
-# As in "GPU0000:C2:00.0", "GPU 0000:C2:00.0" and "GPU1: 0000:C2:00.0".
+# The GPU may be written as "GPU0000:C2:00.0", "GPU 0000:C2:00.0" or "GPU1: 0000:C2:00.0".
 _NO_HANDLE = re.compile(
     r"Unable to determine the device handle for GPU ?"
     rf"(?:(?P<index>\d{{1,3}})(?![\dA-F]):? ?)?(?P<bus>{BUS_ID})?"
@@ -18,7 +18,7 @@ _LISTED = re.compile(rf"GPU (\d{{1,3}}): (.{{1,80}}?) \(UUID: ({UUID})\)")
 _XID = re.compile(rf"Xid \((?:PCI:)?({BUS_ID})[^)]{{0,40}}\): (\d{{1,4}})\b,? ?(.{{0,300}})")
 _BY_WHOM = re.compile(r"(pid=[^,]*, )?(name=[^,]*, )?")
 _NAMED = re.compile(rf"NVRM: GPU at (?:PCI:)?({BUS_ID}): ({UUID})")
-# Each is sought in the driver's messages, joined, since it may be broken over lines.
+# These patterns are matched against the driver's messages joined together, because a message may span lines.
 _GONE = {
     "it has fallen off the bus": re.compile(
         rf"GPU (?:at )?({BUS_ID})(?:: GPU| \(PCI ID: \S+\) installed in this system)? has fallen off the bus"
@@ -39,7 +39,7 @@ _NODE_FAULTS = {
     r"Failed to initialize NVML(: [A-Z][\w /]{0,60})?|NVIDIA-SMI has failed because[\w ]{0,80}": "{}",
     r"Unable to determine the number of GPUs[\w :]{0,40}": "{}",
 }
-# As dmesg stamps a line (plain, -r, -T and -x), and as syslog and /dev/kmsg do.
+# This matches the line prefixes of dmesg (plain, -r, -T and -x), of syslog and of /dev/kmsg.
 _KERNEL_LOG = re.compile(
     r"NVRM: |^[ \t]{0,20}(<\d>)?\[( *\d+\.\d{6}|[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d [\d:]{8} \d{4})\] "
     r"|^kern +:\w+ *: |^.{0,120} kernel: |^\d,\d+,\d+,[-c+][^;\n]{0,20};",

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from hotseat_operator.health.reading import BUS_ID, Field, Reading
 
-# Each name as the text has it and as the XML does, in lower case with underscores.
+# Each field's names in the text and in the XML, in lower case with underscores.
 _ANYWHERE = {
     Field.PRODUCT: "product_name",
     Field.UUID: "gpu_uuid uuid",
@@ -43,11 +43,11 @@ _BY_SECTION = {
     ("fb_memory_usage", "total"): Field.MEMORY,
     ("fb_memory_usage", "reserved"): Field.RESERVED,
 }
-# These have a power draw too, which many sound boards cannot read.
+# These sections have a power draw too, which many healthy boards cannot read.
 _NOT_THE_GPU = {"module_power_readings", "gpu_memory_power_readings"}
 _THROTTLE = re.compile(r"(?:clocks_[a-z]+_reason_)?(hw_(?:thermal_|power_brake_)?|sw_thermal_)slowdown")
 _NAMES = {Field.PRODUCT, Field.UUID, Field.BUS_ID}
-# A GPU has one of each, so where the headings were left out, the second is the next GPU's.
+# A GPU has each of these fields once. If the headings were left out, a repeat begins the next GPU.
 _SINGLE = _NAMES | {Field.FAN, Field.PERFORMANCE, Field.TEMPERATURE}
 _SINGLE |= {Field.RECOVERY, Field.REMAP_FAILURE, Field.REMAP_PENDING}
 _READING = re.compile(
@@ -60,7 +60,7 @@ _TAG = re.compile(r"<(\w{1,60})([^<>]{0,200})>([^<]*)(?=(</)?)")
 _GAP = re.compile(r"^[ \t(\[]{0,20}(\.\.\.|…)", re.MULTILINE)
 _GPU = "GPU heading"
 
-# A section, a name and a value. A section's heading is no item, but a GPU's is: its value is the bus id.
+# An item is a section, a name and a value. A GPU's heading is an item too, and its value is the bus id.
 _Item = tuple[str, str, str]
 
 
@@ -69,7 +69,7 @@ def parse_query(text: str, lost: set[int]) -> list[Reading]:
 
 
 def parse_xml(text: str, lost: set[int]) -> list[Reading]:
-    # Four fifths of the document, and of no interest.
+    # The supported clocks are dropped first, because they are four fifths of the document and of no use here.
     parts = text.split("<supported_clocks>")
     kept = [parts[0], *(part.rpartition("</supported_clocks>")[2] for part in parts[1:])]
     return _readings(_xml_items("".join(kept)), lost, has_gaps=bool(_GAP.search(text)))
@@ -85,7 +85,8 @@ def _text_items(text: str) -> Iterator[_Item]:
         if heading := _HEADING.search(line) if not colon else None:
             yield (section := ""), _GPU, heading[1]
         elif colon:
-            # Where the section's heading was left out, this neighbour shows it.
+            # If the section's heading was left out, this line shows that the one before was about remapped
+            # rows.
             if name == "remapping_failure_occurred" and before[0] == "pending" and section != "remapped_rows":
                 yield "remapped_rows", *before
             yield section, name, value
@@ -107,7 +108,7 @@ def _xml_items(text: str) -> Iterator[_Item]:
 
 
 def _readings(items: Iterable[_Item], lost: set[int], *, has_gaps: bool) -> list[Reading]:
-    """`lost` are the indexes of GPUs that are attached, and have no part in the report."""
+    """Groups the items by GPU. `lost` has the indexes of attached GPUs that the report leaves out."""
     reports: list[tuple[int | None, list[list[tuple[Field, str]]]]] = [(None, [])]
     headed, seen = False, set[Field]()
     for section, name, value in items:
@@ -131,7 +132,7 @@ def _readings(items: Iterable[_Item], lost: set[int], *, has_gaps: bool) -> list
 
 
 def _is_a_gpu(reading: Reading) -> bool:
-    """All sorts of things have a UUID, a bus id or a fan. Few say of them what nvidia-smi does."""
+    """True if the values look like nvidia-smi's. Many other tools print a UUID, a bus id or a fan too."""
     telling = any(field not in _NAMES and _READING.fullmatch(text) for field, text in reading.values)
     return bool(reading.uuid or telling or (reading.bus_id and reading.values[0][0] == Field.BUS_ID))
 
@@ -146,7 +147,7 @@ def _value(section: str, name: str, value: str) -> tuple[Field, str] | None:
 
 
 def _numbered(gpus: list[Reading], attached: int | None, lost: set[int], has_gaps: bool) -> list[Reading]:
-    """A report lists GPUs in the order of their indexes. One GPU of several may be any, under `-i`."""
+    """Gives each GPU the index of its position, unless the report may show only some GPUs, as under `-i`."""
     if attached is None or (len(gpus) + len(lost) < attached and (len(gpus) == 1 or has_gaps)):
         return gpus
     indexes = (index for index in itertools.count() if index not in lost)

@@ -31,13 +31,14 @@ _NAMES = {
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
 _COLUMN = re.compile(r"([a-z][\w.]*)( ?\[[^\]]*\])?")
 _THROTTLE = re.compile(r"clocks_[a-z]+_reasons\.(hw_\w*slowdown|sw_thermal_slowdown)")
-# Any spreadsheet may have an index and a name. One of these in its header or its rows makes it nvidia-smi's.
+# Any spreadsheet may have an index and a name, so a CSV counts as nvidia-smi's only if a column or a cell
+# matches one of these.
 _TELLTALE_COLUMN = re.compile(
     r"(memory|power|temperature|utilization|fan|pcie?|ecc|mig|clocks\w*|remapped_rows|retired_pages|reset_status)\."
     r"|(pstate|driver_version|compute_cap|gpu_(uuid|bus_id|name|recovery_action))$"
 )
 _TELLTALE_CELL = re.compile(r"NVIDIA |Tesla [A-Z]\d|Quadro |GeForce |GPU-[0-9a-f]{8}|\[GPU ")
-# Any line would pass for a row of one column, so that must look like a value.
+# Any line would pass for a row of one column, so such a row has to look like one of nvidia-smi's values.
 _LONE_CELL = re.compile(
     r"\[[A-Z][\w /]*\]|[-\d.]+( \S+)?|P\d+|N/A|[0-9A-F:.]+|Yes|No|None|Reset|Reboot|Drain.*"
     r"|(Not )?Active|(En|Dis)abled|(NVIDIA|Tesla|Quadro|GeForce) [\w -]*|GPU-\S+"
@@ -49,13 +50,13 @@ _COMMAND = re.compile(r"--query-(?:gpu|remapped-rows)[= ][\"']?([\w.,]+)")
 
 
 def parse_csv(text: str, lost: set[int]) -> list[Reading]:
-    """`lost` are the indexes of GPUs that have no row."""
+    """Returns a reading for each row. `lost` has the indexes of the GPUs that have no row."""
     readings: list[Reading] = []
     only_some = _SOME_GPUS.search(text)
     for columns, rows in _blocks(text):
         ours = any(map(_TELLTALE_COLUMN.match, columns))
         ours = ours or any(_TELLTALE_CELL.match(cell) for row in rows for cell in row)
-        # With a pid, each row is a process.
+        # If there is a pid column, each row is a process and not a GPU.
         if ours and "pid" not in columns:
             gpus = [Reading.of(map(_value, columns, row)) for row in rows]
             readings += gpus if only_some else _numbered(gpus, _rounds(columns, rows), lost)
@@ -63,11 +64,11 @@ def parse_csv(text: str, lost: set[int]) -> list[Reading]:
 
 
 def _blocks(text: str) -> list[tuple[list[str], list[list[str]]]]:
-    """Each header, with the rows under it."""
+    """Splits the text into blocks, each of which is a header and the rows under it."""
     blocks: list[tuple[list[str], list[list[str]]]] = []
     delimiter, open_ = ",", False
     for line in filter(None, map(str.strip, text.splitlines())):
-        # A spreadsheet may have saved it again.
+        # A spreadsheet may have saved the file again with another delimiter.
         its_own = max(",;\t", key=line.count)
         if command := _COMMAND.search(line):
             blocks.append((command[1].split(","), []))
@@ -94,7 +95,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _header(cells: list[str]) -> list[str]:
-    """Somebody may have added a column, or left one without a name."""
+    """The columns, if these cells are a header. A person may have added a column, even a nameless one."""
     columns = [match[1] if (match := _COLUMN.fullmatch(cell.lower())) else "" for cell in cells]
     known = sum(column in _FIELDS or bool(_TELLTALE_COLUMN.match(column)) for column in columns)
     return columns if known and known >= columns.count("") else []
@@ -107,7 +108,7 @@ def _value(column: str, cell: str) -> tuple[Field, str]:
 
 
 def _rounds(columns: list[str], rows: list[list[str]]) -> list[int]:
-    """Each row's place in its round of `--loop`, all of whose rows are printed within a moment."""
+    """Each row's position in its round of `--loop`. The rows of a round are printed within a moment."""
     places: list[int] = []
     last = None
     for row in rows:
@@ -122,7 +123,7 @@ def _rounds(columns: list[str], rows: list[list[str]]) -> list[int]:
 
 
 def _numbered(gpus: list[Reading], places: list[int], lost: set[int]) -> Iterator[Reading]:
-    """Rows come in the order of the GPUs' indexes."""
+    """Gives an index to each GPU that lacks one. nvidia-smi prints its rows in the order of the indexes."""
     unused = (index for index in itertools.count() if index not in lost)
     indexes: dict[object, int] = {}
     for place, gpu in zip(places, gpus, strict=True):

@@ -42,9 +42,9 @@ def test_once_it_is_due_nobody_behind_it_starts_a_turn():
 
 def test_its_other_gpus_serve_on_through_a_load_on_one_until_it_starves():
     loading = replace(serving("b", 20, 60), serving_since=None, demand=Demand(load=True))
-    models = [loading, wide := waiting("w", 20, since=10), waiting("a", 20, since=11)]
+    models = [loading, multi_gpu := waiting("w", 20, since=10), waiting("a", 20, since=11)]
     assert turns(models, 100) == ["a", "b", ""]
-    assert turns(models, wide.starving_at) == ["", "b", ""]
+    assert turns(models, multi_gpu.starving_at) == ["", "b", ""]
 
 
 def test_a_waiter_on_one_of_its_gpus_pauses_it_on_all_and_then_others_share_again():

@@ -1,4 +1,4 @@
-"""Measured costs, batch work, lines and crowded GPUs. Sizes are as in `test_turns`."""
+"""Measured costs, batch work, queues and crowded GPUs. Sizes are as in `test_turns`."""
 
 from dataclasses import replace
 
@@ -17,8 +17,8 @@ def awake(capacity, models, now):
     return {each.name for each in models if grants[each.name] >= each.floor}
 
 
-def loaded(contender, requests, tokens=0):
-    return replace(contender, demand=Demand(requests, tokens))
+def loaded(replica, requests, tokens=0):
+    return replace(replica, demand=Demand(requests, tokens))
 
 
 @pytest.mark.parametrize(("rate", "grant", "copy"), [(50, 10, 1.0), (25, 10, 2.0), (25, 35, 1.0)])
@@ -31,8 +31,8 @@ def test_a_pause_begins_as_early_as_the_missing_bytes_take_to_copy(rate, grant, 
 
 def test_waiters_with_one_deadline_leave_time_for_each_others_copies():
     def first_pause(names):
-        line = [replace(waiting(name, 50, since=10), copy_rate=100) for name in names]
-        return plan(71 + 10 * len(line), [serving("a", 50, 71), *line], 10).again_at
+        queue = [replace(waiting(name, 50, since=10), copy_rate=100) for name in names]
+        return plan(71 + 10 * len(queue), [serving("a", 50, 71), *queue], 10).again_at
 
     assert first_pause("bcd") <= first_pause("b") - 2 * 0.5
 
@@ -78,8 +78,8 @@ def test_a_crowded_gpu_stops_its_coldest_workers_and_pauses_nobody():
     def stopped(idle_for):
         now = 2 * TUNING.cold_seconds
         sleepers = [replace(idle(f"s{n}", 50, 10, since=now - idle_for), warmth=-n) for n in range(8)]
-        line = [waiting(name, 50, since=now - 4.9) for name in "bc"]
-        grants = plan(215, [serving("a", 50, 71), *sleepers, *line], now).grants
+        queue = [waiting(name, 50, since=now - 4.9) for name in "bc"]
+        grants = plan(215, [serving("a", 50, 71), *sleepers, *queue], now).grants
         return {name for name, grant in grants.items() if not grant}, grants["a"] >= 71
 
     assert stopped(TUNING.cold_seconds)[0] == {"s6", "s7"}
