@@ -24,7 +24,7 @@ from hotseat_engine.contract import (
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.grants.fence import Fence
 from hotseat_engine.front.grants.local_grant import LocalGrant
-from hotseat_engine.front.grants.standalone import StandaloneMode
+from hotseat_engine.front.grants.sleep import SleepController
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
 from hotseat_engine.front.requests.journal import Entry, Journal
@@ -52,7 +52,7 @@ class Replica:
         self.listeners: set[Callable[[], None]] = set()
         self.prepared: Prepared | None = None
         # Set once an engine that runs alone has its device.
-        self.standalone: StandaloneMode | None = None
+        self.standalone: SleepController | None = None
         self._fence = Fence(options.tensor_parallel_size)
         self._supervisor: Supervisor | None = None
         self._unprepared: Problem | None = None
@@ -108,7 +108,7 @@ class Replica:
         )
         if shares:
             local_grant = LocalGrant(shares, prepared.setup.largest_grant, supervisor, self._changed)
-            self.standalone = StandaloneMode(self.options, local_grant, supervisor, self.journal, self.until)
+            self.standalone = SleepController(self.options, local_grant, supervisor, self.journal, self.until)
         self._changed()
         with shares or contextlib.nullcontext(), contextlib.closing(spawner):
             async with asyncio.TaskGroup() as tasks:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.grants.booking_files import Share, Shares
+from hotseat_engine.front.grants.booking_files import BookingFile, BookingFiles
 from hotseat_engine.front.prepare import Prepared
 
 log = logging.getLogger(__name__)
@@ -44,13 +44,16 @@ class StateDir:
             fcntl.flock(lock, fcntl.LOCK_EX)
         return lock
 
-    def shares(self, prepared: Prepared, options: Options) -> Shares:
+    def shares(self, prepared: Prepared, options: Options) -> BookingFiles:
         holder = f"model {options.names[0][:100]} on port {options.port}"
         largest = prepared.setup.largest_grant
         devices = sorted(prepared.devices, key=lambda device: device.label)
         try:
-            return Shares(
-                [Share(self._path / each.label, holder, max(each.capacity, largest)) for each in devices]
+            return BookingFiles(
+                [
+                    BookingFile(self._path / each.label, holder, max(each.capacity, largest))
+                    for each in devices
+                ]
             )
         except OSError as error:
             raise self._unusable(error) from error

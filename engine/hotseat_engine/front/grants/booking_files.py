@@ -20,7 +20,7 @@ class _Record(msgspec.Struct):
     booking: int
 
 
-class Share:
+class BookingFile:
     def __init__(self, folder: Path, holder: str, capacity: int) -> None:
         """`folder` is the device's."""
         self.booking = 0
@@ -88,10 +88,10 @@ class Share:
         self.booking = booking
 
 
-class Shares:
+class BookingFiles:
     """A share of each rank's device. They rise all or none, and to the same size."""
 
-    def __init__(self, shares: list[Share]) -> None:
+    def __init__(self, shares: list[BookingFile]) -> None:
         """Every engine has them in one order, so that of two that want the same devices one gets all."""
         self._shares = shares
         self.descriptors = [share.descriptor for share in shares]

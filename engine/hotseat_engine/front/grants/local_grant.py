@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Problem, State
-from hotseat_engine.front.grants.booking_files import Shares
+from hotseat_engine.front.grants.booking_files import BookingFiles
 from hotseat_engine.front.workers.supervisor import Supervisor
 
 # Nothing tells of a neighbour's death, so an engine looks again: soon while it waits, and later for more KV.
@@ -13,7 +13,7 @@ _WAITING_SECONDS, _GROWING_SECONDS = 0.01, 1.0
 
 class LocalGrant:
     def __init__(
-        self, shares: Shares, largest: int, supervisor: Supervisor, changed: Callable[[], None]
+        self, shares: BookingFiles, largest: int, supervisor: Supervisor, changed: Callable[[], None]
     ) -> None:
         self.grant = 0
         self.goal = State.AWAKE

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from hotseat_engine.front.grants.booking_files import Share
+from hotseat_engine.front.grants.booking_files import BookingFile
 from tests.asking import ask
 from tests.processes import engine_alone, gone, wait_for
 
@@ -89,7 +89,7 @@ def test_sigkill_leaves_no_process_file_socket_or_shared_memory(engine):
     wait_for(lambda: gone(processes), 20)
     state = engine.log.parent / "state"
     # Its share dies with its last thread, and the device's next engine removes that file.
-    successor = Share(state / f"cpu-{64 * 2**20}", "next", 64 * 2**20)
+    successor = BookingFile(state / f"cpu-{64 * 2**20}", "next", 64 * 2**20)
     wait_for(lambda: successor.grow(64 * 2**20, 64 * 2**20) is None, 20)
     left = sorted(file.suffix or file.name for file in state.rglob("*") if file.is_file())
     assert left == [".share", "format", "lock"]

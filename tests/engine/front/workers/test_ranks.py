@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hotseat_engine.front.grants.booking_files import Share
+from hotseat_engine.front.grants.booking_files import BookingFile
 from hotseat_engine.ipc.messages import LogitsParams, SamplingParams
 from tests.asking import ask, at_once
 from tests.engine.references import save_tiny
@@ -144,7 +144,7 @@ def test_a_wake_takes_every_device_or_none(folder, undisturbed, engine, saboteur
     workers = engine.workers
     engine.http("/sleep", b"")
     (asleep,) = bookings()
-    neighbour = Share(folder / "state" / f"cpu-{MEMORY}-2", "the neighbour", MEMORY)
+    neighbour = BookingFile(folder / "state" / f"cpu-{MEMORY}-2", "the neighbour", MEMORY)
     assert neighbour.grow(1, MEMORY) is None
     status, body = engine.http("/wake_up", b"")
     assert (status, "the neighbour has" in body, bookings()) == (503, True, {asleep, neighbour.booking})

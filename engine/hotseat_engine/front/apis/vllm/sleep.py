@@ -6,7 +6,7 @@ from typing import Any, get_args
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from hotseat_engine.front.grants.standalone import TAGS, Mode, StandaloneMode
+from hotseat_engine.front.grants.sleep import TAGS, Mode, SleepController
 from hotseat_engine.front.http.keys import keyed_router
 from hotseat_engine.front.replica import Replica
 from hotseat_shared.refusal import Refusal
@@ -20,7 +20,7 @@ _WAKE = {"tags": {"type": "array", "items": {"type": "string", "enum": _TAGS}}}
 def sleep_routes(replica: Replica) -> APIRouter:
     router = keyed_router(replica.options.api_key)
 
-    async def started() -> StandaloneMode:
+    async def started() -> SleepController:
         await replica.until(lambda: replica.standalone is not None and replica.standalone.started)
         assert replica.standalone is not None
         return replica.standalone

@@ -21,7 +21,7 @@ TAGS = frozenset({"weights", "kv_cache"})
 Mode = Literal["keep", "wait", "abort"]
 
 
-class StandaloneMode:
+class SleepController:
     def __init__(
         self,
         options: Options,
