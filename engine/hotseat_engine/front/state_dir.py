@@ -6,10 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
-from hotseat_engine.front.grants.booking_files import BookingFile, BookingFiles
-from hotseat_engine.front.prepare import Prepared
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +14,10 @@ FORMAT = 1
 
 
 class StateDir:
+    """The folder that `--state-dir` names. Making one creates the folder, and checks its format."""
+
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         marker = path / "format"
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -26,7 +25,7 @@ class StateDir:
             if not written:
                 marker.write_text(f"{FORMAT}\n")
         except OSError as error:
-            raise self._unusable(error) from error
+            raise self.unusable(error) from error
         if written not in ("", str(FORMAT)):
             message = f"state folder {path} has format {written}, and this version reads {FORMAT}"
             raise Unservable("StateDirUnusable", message)
@@ -36,33 +35,19 @@ class StateDir:
 
         Returns the lock, for workers to inherit: the kernel frees it only when its last holder ends.
         """
-        lock = os.open(self._path / "workers.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        lock = os.open(self.path / "workers.lock", os.O_CREAT | os.O_RDWR, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            log.warning("waiting for an earlier engine in %s to end", self._path)
+            log.warning("waiting for an earlier engine in %s to end", self.path)
             fcntl.flock(lock, fcntl.LOCK_EX)
         return lock
 
-    def shares(self, prepared: Prepared, options: Options) -> BookingFiles:
-        holder = f"model {options.names[0][:100]} on port {options.port}"
-        largest = prepared.setup.largest_grant
-        devices = sorted(prepared.devices, key=lambda device: device.label)
-        try:
-            return BookingFiles(
-                [
-                    BookingFile(self._path / each.label, holder, max(each.capacity, largest))
-                    for each in devices
-                ]
-            )
-        except OSError as error:
-            raise self._unusable(error) from error
-
     def unnamed_file(self) -> int:
-        """A file that goes when the front does, however that ends."""
-        with tempfile.TemporaryFile(dir=self._path) as file:
+        """Opens a file without a name, which the kernel deletes however the engine ends."""
+        with tempfile.TemporaryFile(dir=self.path) as file:
             return os.dup(file.fileno())
 
-    def _unusable(self, error: OSError) -> Unservable:
-        message = f"cannot use state folder {self._path}: {error}. Name another with --state-dir."
+    def unusable(self, error: OSError) -> Unservable:
+        message = f"cannot use state folder {self.path}: {error}. Name another with --state-dir."
         return Unservable("StateDirUnusable", message)

@@ -25,8 +25,12 @@ class Supervised:
     holdings: list[int]
 
     @property
+    def workers(self):
+        return self.supervisor.workers
+
+    @property
     def crashes(self):
-        return [f"{crash.reason}: {crash.message}" for crash in self.supervisor.restarts.crashes]
+        return [f"{crash.reason}: {crash.message}" for crash in self.workers.restarts.crashes]
 
     async def until(self, condition):
         async with asyncio.timeout(120):
@@ -35,7 +39,7 @@ class Supervised:
 
     async def generate(self, prompt, count):
         entry = self.journal.open(Generate(0, prompt, len(prompt) + count, frozenset(), GREEDY), [], Unread())
-        await self.until(lambda: len(entry.made) == count or self.supervisor.failure)
+        await self.until(lambda: len(entry.made) == count or self.workers.failure)
         return entry.made
 
 
@@ -43,16 +47,20 @@ class Supervised:
 async def supervised(setups, spawner, hanging=lambda deaths: False):
     """It is granted what it needs. Its watchdog is quick only while the workers are known to be `hanging`."""
 
-    def changed():
-        holdings.append(supervisor.held)
-        supervisor.follow(supervisor.footprint.minimum)
+    def on_state(workers):
+        holdings.append(workers.held)
+        supervisor.set_grant(workers.footprint.minimum)
+
+    def on_requests():
+        supervisor.set_demand(has_requests=bool(journal.entries))
 
     def time_allowed(heartbeat, *_):
-        return 0.1 if heartbeat.doing == "loading" and hanging(len(supervisor.restarts.crashes)) else 120
+        deaths = len(supervisor.workers.restarts.crashes)
+        return 0.1 if heartbeat.doing == "loading" and hanging(deaths) else 120
 
-    holdings, journal, timeouts = [], Journal(changed), watchdog.Timeouts(120, 120)
+    holdings, journal, timeouts = [], Journal(on_requests), watchdog.Timeouts(120, 120)
     supervisor = Supervisor(
-        setups, journal, Metrics("m"), spawner=spawner, timeouts=timeouts, changed=changed
+        setups, journal, Metrics("m"), spawner=spawner, timeouts=timeouts, on_state=on_state
     )
     with (
         mock.patch.object(watchdog, "time_allowed", time_allowed),
@@ -60,7 +68,7 @@ async def supervised(setups, spawner, hanging=lambda deaths: False):
     ):
         running = asyncio.create_task(supervisor.run())
         try:
-            changed()
+            on_state(supervisor.workers)
             yield Supervised(supervisor, journal, holdings)
         finally:
             running.cancel()

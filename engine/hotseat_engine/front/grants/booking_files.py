@@ -1,6 +1,6 @@
-"""How engines that run alone divide a device: each writes what it may hold into a file that it keeps locked.
+"""How engines that run alone divide a device: each writes its booking into a file that it keeps locked.
 
-Workers inherit that lock, so a share counts until the engine's last process has ended, however it ends.
+Workers inherit that lock, so a booking counts until the engine's last process has ended, however it ends.
 """
 
 import contextlib
@@ -21,8 +21,14 @@ class _Record(msgspec.Struct):
 
 
 class BookingFile:
+    """One engine's booking on one device: the most that it may be holding there.
+
+    It owns a `.share` file in the device's folder. A booking rises only under the folder's own lock, after
+    the files of all live engines have been added up.
+    """
+
     def __init__(self, folder: Path, holder: str, capacity: int) -> None:
-        """`folder` is the device's."""
+        """`holder` names this engine in the messages of those that it keeps waiting."""
         self.booking = 0
         self._folder = folder
         self._holder = holder
@@ -30,7 +36,7 @@ class BookingFile:
         self._path = folder / f"{secrets.token_hex(8)}.share"
         folder.mkdir(exist_ok=True)
         self._lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
-        # Under its real name and not yet locked, it would be swept away as a dead engine's.
+        # The file gets its real name only once it is locked. A neighbour deletes any that is not.
         draft = self._path.with_suffix(".new")
         self.descriptor = os.open(draft, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         fcntl.flock(self.descriptor, fcntl.LOCK_EX)
@@ -64,7 +70,7 @@ class BookingFile:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Never waits, since a neighbour that was stopped with the lock would freeze this front."""
+        """Takes the device's lock without waiting, so that a stopped neighbour cannot freeze this front."""
         fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
             yield
@@ -72,6 +78,7 @@ class BookingFile:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def _others(self) -> Iterator[_Record]:
+        """Reads the other live engines' files, and deletes those of dead engines."""
         for path in set(self._folder.glob("*.share")) - {self._path}:
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 try:
@@ -82,42 +89,42 @@ class BookingFile:
                     path.unlink()
 
     def _write(self, booking: int) -> None:
-        # Padded to one length, a record overwrites the last in place, which a full disk allows too.
+        # Records are padded to one length and overwritten in place, which works on a full disk too.
         padding = b" " * (20 - len(str(booking)))
         os.pwrite(self.descriptor, msgspec.json.encode(_Record(self._holder, booking)) + padding, 0)
         self.booking = booking
 
 
 class BookingFiles:
-    """A share of each rank's device. They rise all or none, and to the same size."""
+    """An engine's booking file on each of its devices. They rise all or none, and to the same size."""
 
-    def __init__(self, shares: list[BookingFile]) -> None:
-        """Every engine has them in one order, so that of two that want the same devices one gets all."""
-        self._shares = shares
-        self.descriptors = [share.descriptor for share in shares]
+    def __init__(self, files: list[BookingFile]) -> None:
+        """All engines list the files in one order, so that of two that want the same devices one gets all."""
+        self._files = files
+        self.descriptors = [file.descriptor for file in files]
 
-    def __enter__(self) -> None:
-        """Workers run inside the `with`."""
-
-    def __exit__(self, *_: object) -> None:
-        for share in self._shares:
-            share.close()
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
 
     @property
     def booking(self) -> int:
-        return min(share.booking for share in self._shares)
+        return min(file.booking for file in self._files)
 
     def grow(self, least: int, most: int) -> str | None:
-        """As a share's. What the first ones book beyond the rest stays until the next `set`."""
-        for share in self._shares:
-            if shortage := share.grow(least, most):
+        """Grows the booking on every device. Returns why not, or None.
+
+        What the first devices book beyond the rest stays booked until the next `set`.
+        """
+        for file in self._files:
+            if shortage := file.grow(least, most):
                 return shortage
-            most = min(most, share.booking)
+            most = min(most, file.booking)
         return None
 
     def set(self, booking: int) -> bool:
-        """False while any of them has yet to take it. It touches only the files that differ."""
-        for share in self._shares:
-            if share.booking != booking:
-                share.set(booking)
-        return all(share.booking == booking for share in self._shares)
+        """Writes the files whose booking differs. Returns False if any of them could not be written yet."""
+        for file in self._files:
+            if file.booking != booking:
+                file.set(booking)
+        return all(file.booking == booking for file in self._files)

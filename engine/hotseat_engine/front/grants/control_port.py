@@ -1,12 +1,13 @@
-"""The control port: the arbiter dials it, sends orders, and hears a report whenever something changes."""
+"""The control port: the arbiter dials it, sends grants, and gets a report whenever something changes."""
 
 import asyncio
 import contextlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from socket import socket
+from typing import Protocol
 
 import msgspec
 from aiohttp import WSMsgType, web
@@ -21,17 +22,33 @@ from hotseat_engine.contract import (
     Report,
     token_digest,
 )
-from hotseat_engine.front.replica import Replica
+from hotseat_engine.front.grants.arbiter import ArbiterGrants
+from hotseat_engine.front.grants.source import GrantSource
 
 log = logging.getLogger(__name__)
 
-# Counts and progress are reported at most this often. What a swap depends on goes at once.
-_CALM_SECONDS = 0.25
+# Counts and progress are reported at most this often. Whatever a swap depends on is reported at once.
+_THROTTLE_SECONDS = 0.25
 _decoder: msgspec.json.Decoder[Order] = msgspec.json.Decoder(Order)
 
 
+class Reporter(Protocol):
+    """What the control port needs of the `Replica`."""
+
+    @property
+    def grants(self) -> GrantSource: ...
+
+    def report(self) -> Report: ...
+
+    async def until(self, condition: Callable[[], bool]) -> None: ...
+
+
 @contextlib.asynccontextmanager
-async def control_port(replica: Replica, listener: socket) -> AsyncIterator[None]:
+async def control_port(replica: Reporter, listener: socket) -> AsyncIterator[None]:
+    """Serves the arbiter's WebSocket on `listener`, for as long as the context lasts."""
+    grants = replica.grants
+    assert isinstance(grants, ArbiterGrants)
+
     async def converse(request: web.Request) -> web.WebSocketResponse:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         if not secrets.compare_digest(
@@ -40,11 +57,11 @@ async def control_port(replica: Replica, listener: socket) -> AsyncIterator[None
             raise web.HTTPForbidden(text="only this replica's operator may use the control port")
         channel = web.WebSocketResponse(heartbeat=HEARTBEAT_SECONDS, compress=False)
         await channel.prepare(request)
-        reporting = asyncio.create_task(_report(replica, channel))
+        reporting = asyncio.create_task(_push_reports(replica, channel))
         try:
             async for message in channel:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    _obey(replica, message.data)
+                    _obey(grants, message.data)
         finally:
             reporting.cancel()
         return channel
@@ -60,37 +77,39 @@ async def control_port(replica: Replica, listener: socket) -> AsyncIterator[None
         await runner.cleanup()
 
 
-def _obey(replica: Replica, message: str | bytes) -> None:
+def _obey(grants: ArbiterGrants, message: str | bytes) -> None:
     try:
         order = _decoder.decode(message)
     except msgspec.DecodeError as error:
         log.warning("ignored an order that this version cannot read: %s", error)
     else:
-        replica.obey(order)
+        grants.obey(order)
 
 
-async def _report(replica: Replica, channel: web.WebSocketResponse) -> None:
-    loop = asyncio.get_running_loop()
+async def _push_reports(replica: Reporter, channel: web.WebSocketResponse) -> None:
     with contextlib.suppress(ConnectionError):
         while True:
             sent = replica.report()
             await channel.send_bytes(msgspec.json.encode(sent))
-            await _news(replica, sent, loop.time() + _CALM_SECONDS)
+            await _until_outdated(replica, sent)
 
 
-async def _news(replica: Replica, sent: Report, calm_until: float) -> None:
+async def _until_outdated(replica: Reporter, sent: Report) -> None:
+    """Waits for an urgent change, or for any change once the throttle's time has passed."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout_at(calm_until):
+        async with asyncio.timeout(_THROTTLE_SECONDS):
             await replica.until(lambda: _urgent_part(replica.report()) != _urgent_part(sent))
             return
-    await replica.until(lambda: _ageless(replica.report()) != _ageless(sent))
+    await replica.until(lambda: _without_wait(replica.report()) != _without_wait(sent))
 
 
 def _urgent_part(report: Report) -> Report:
+    """The report without its progress text, and with only the fact that there is demand."""
     return replace(
         report, progress="", demand=Demand(min(report.demand.requests, 1), load=report.demand.load)
     )
 
 
-def _ageless(report: Report) -> Report:
+def _without_wait(report: Report) -> Report:
+    """A wait grows by itself, so a longer one is no reason to send a report."""
     return replace(report, demand=replace(report.demand, waited=0.0))

@@ -1,4 +1,4 @@
-"""The engine's half of the hand-over protocol: which grants count. No I/O."""
+"""The engine's half of the hand-over protocol: it decides which grants count. It does no I/O."""
 
 import secrets
 
@@ -6,7 +6,12 @@ from hotseat_engine.contract import Attach, Grant, Holding
 
 
 class Fence:
-    """Starts with no grant, and takes only grants for its incarnation, in rising epochs for each GPU."""
+    """Keeps late, repeated and misaddressed grants from taking effect.
+
+    It owns the front's incarnation and, for each GPU, the ledger's name and the latest epoch and grant. It
+    starts with no grant, and takes only grants for its incarnation, in rising epochs. The other half of the
+    protocol is the operator's `arbiter/ledger.py`.
+    """
 
     def __init__(self, gpus: int = 1) -> None:
         self._gpus = gpus
@@ -17,13 +22,13 @@ class Fence:
 
     @property
     def grant(self) -> int:
-        """What it may hold on each of its GPUs. Ranks are alike, so the smallest grant counts for all."""
+        """What the replica may hold on each GPU. Ranks are alike, so the smallest grant counts for all."""
         return min(self._grants.values()) if len(self._grants) >= self._gpus else 0
 
     def attach(self, order: Attach) -> None:
-        """A new ledger starts its epochs afresh, so grants from the old one must stop counting.
+        """Starts a new incarnation if the ledgers differ, so that grants from the old ones stop counting.
 
-        The grant itself stays, and an awake model goes on serving.
+        A new ledger starts its epochs afresh. The grant itself stays, and an awake model goes on serving.
         """
         if order.ledgers != self._ledgers:
             self.incarnation = secrets.token_hex(8)
@@ -37,7 +42,7 @@ class Fence:
             self._grants[grant.gpu] = grant.bytes
 
     def holdings(self, held: int) -> dict[str, Holding]:
-        """`held` counts the workers' memory, and any that they have been told to map."""
+        """The account of each GPU. `held` is the workers' memory, with any that they were told to map."""
         return {
             gpu: Holding(ledger, self._epochs[gpu], self._grants[gpu], max(self._grants[gpu], held))
             for gpu, ledger in self._ledgers.items()

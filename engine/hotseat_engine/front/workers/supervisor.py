@@ -1,27 +1,43 @@
-"""Keeps the workers inside the grant: starts, resizes and stops them, and restarts all when one dies."""
+"""The shell around the workers' state machine: it turns what happens into events, and runs the commands."""
 
 import asyncio
 import logging
 import os
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
 
-from msgspec.structs import replace
-
-from hotseat_engine.contract import OUT_OF_MEMORY, Problem, State
+from hotseat_engine.contract import Crash, Problem
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.front.workers.channel import new_address
-from hotseat_engine.front.workers.fallbacks import combined, fallback_after
 from hotseat_engine.front.workers.ranks import Ranks
-from hotseat_engine.front.workers.restarts import Restarts
 from hotseat_engine.front.workers.spawner import Spawner
+from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
+from hotseat_engine.front.workers.state_machine import (
+    Command,
+    ConnectJournal,
+    Crashed,
+    DemandChanged,
+    Event,
+    Exited,
+    Faulted,
+    Forked,
+    Granted,
+    Kill,
+    LoadModel,
+    Log,
+    RecordWake,
+    Spawn,
+    StartTimer,
+    TokenMade,
+    transition,
+)
 from hotseat_engine.front.workers.watchdog import STUCK, Timeouts, last_heartbeat, until_stuck
-from hotseat_engine.ipc.heartbeat import Heartbeat, Phase, write_heartbeat
+from hotseat_engine.ipc.heartbeat import Heartbeat, write_heartbeat
 from hotseat_engine.ipc.messages import (
     WORKER_FAILED,
-    WRONG_NUMBERS,
     Failing,
     Load,
     Loaded,
@@ -34,16 +50,19 @@ from hotseat_engine.ipc.messages import (
     ToFront,
 )
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
 
-_LONGEST_GROWTH_PAUSE = 60
-# KV grows by this many chunks at a time, so that neither a step nor a shrink waits for all of a large grant.
-_GROWTH_CHUNKS = 32
-
 
 class Supervisor:
+    """Keeps a replica's workers inside its grant, and restarts all of them when one dies.
+
+    It owns the worker processes and the current `WorkerState`, and decides nothing: read `state_machine.py`
+    for the decisions. Events come from two sides. The replica calls `set_grant` and `set_demand`, which
+    never call back. The workers and the timers cause all other events, and each of those ends with a call
+    of `on_state`. A step's tokens go straight to the journal.
+    """
+
     def __init__(
         self,
         setups: list[WorkerSetup],
@@ -52,243 +71,147 @@ class Supervisor:
         *,
         spawner: Spawner,
         timeouts: Timeouts,
-        changed: Callable[[], None],
+        on_state: Callable[[WorkerState], None],
     ) -> None:
-        self._setups, self._setup = setups, setups[0]
-        self.footprint = self._setup.footprint
-        self.loaded = False
-        # Why no worker stays up.
-        self.failure: Problem | None = None
-        self.wants_load = True
-        self.serving = False
-        self.wake_seconds = self.copy_rate = 0.0
-        self.restarts = Restarts()
+        self.workers = WorkerState(setups=setups, footprint=setups[0].footprint, load_timeout=timeouts.load)
         self._journal = journal
         self._metrics = metrics
         self._spawner = spawner
         self._timeouts = timeouts
-        self._changed = changed
-        self._grant = 0
-        self._due = asyncio.Event()
-        self._woken = 0.0
-        self._ranks: Ranks | None = None
-        # The grant that the worker fills, and one that it has been told to fill.
-        self._filled = 0
-        self._filling: int | None = None
-        self._loading = False
-        self._checksum: int | None = None
-        # What workers go without: since one died of it, the latest first, and by the present one's choice.
-        self._fallbacks: list[Problem] = []
-        self._own_fallback: Problem | None = None
-        self._out_of_memory: Problem | None = None
-        self._may_grow = True
-        self._growth_pause = 1
-        self._sleep_level_set: asyncio.Future[Problem | None] | None = None
+        self._on_state = on_state
+        self._spawn_due = asyncio.Event()
+        # The latest processes. The state machine commands them only while they exist.
+        self._ranks = Ranks([])
+        self._sleep_level_reply: asyncio.Future[Problem | None] | None = None
 
-    @property
-    def held(self) -> int:
-        return self.footprint.used(max(self._filled, self._filling or 0))
+    def set_grant(self, grant: int) -> None:
+        if grant != self.workers.grant:
+            self._apply(Granted(grant))
 
-    @property
-    def state(self) -> State:
-        if self.failure:
-            return State.FAILED
-        # A worker that was killed for a fault can take long to go, and holds its memory until then.
-        if self._filled and not (self._ranks and self._ranks.fault):
-            return self.footprint.state(self._filled)
-        if self.held:
-            return State.LOADING
-        return State.PENDING if self.wants_load else State.STOPPED
-
-    @property
-    def problem(self) -> Problem | None:
-        own = [self._own_fallback] if self._own_fallback else []
-        return self.failure or self._out_of_memory or combined([*self._fallbacks, *own])
-
-    def follow(self, grant: int) -> None:
-        """Moves toward `grant`. Called whenever the grant or the demand has changed."""
-        if self._grant < self.footprint.minimum <= grant:
-            self._woken = time.monotonic()
-        self._grant = grant
-        ranks = self._ranks
-        if ranks is None:
-            self._due.set()
-        elif grant < (self.footprint.minimum if self._loading else self.footprint.overhead):
-            ranks.kill(None)
-        elif self._filling is None and (grant < self._filled or (grant > self._filled and self._may_grow)):
-            self._resize(ranks, grant)
+    def set_demand(self, *, has_requests: bool) -> None:
+        if has_requests != self.workers.has_requests:
+            self._apply(DemandChanged(has_requests))
 
     async def set_sleep_level(self, level: int) -> Problem | None:
-        """Has a loaded worker keep its image where this sleep level has it. One call at a time."""
-        if self._ranks is None or self._loading:
+        """Has loaded workers move their weight image for this sleep level. Returns why they could not.
+
+        Only one call may be in progress at a time.
+        """
+        if self.workers.phase not in (WorkerPhase.RUNNING, WorkerPhase.RESIZING):
             return None
-        self._sleep_level_set = asyncio.get_running_loop().create_future()
+        self._sleep_level_reply = asyncio.get_running_loop().create_future()
         self._ranks.send(SetSleepLevel(level))
-        return await self._sleep_level_set
+        return await self._sleep_level_reply
 
     async def run(self) -> None:
+        """Runs one set of workers for each `Spawn` command, until it is cancelled."""
         while True:
-            await self._due.wait()
-            self._due.clear()
-            if (self.wants_load or self._journal.entries) and self._grant >= self.footprint.minimum:
-                fault, rank = await self._run_ranks()
-                if fault:
-                    await self._recover_from(fault, rank)
-                self._changed()
+            await self._spawn_due.wait()
+            self._spawn_due.clear()
+            fault, rank = await self._run_workers()
+            self._handle(self._investigate(fault, rank) if fault else Exited())
 
-    async def _run_ranks(self) -> tuple[Problem | None, int | None]:
-        """Returns once every rank is gone, with what went wrong, and on which."""
-        self._loading, self._filling = True, self.footprint.minimum
-        self._woken = time.monotonic()
-        spawner, relay = self._spawner, new_address()
+    def _handle(self, event: Event) -> None:
+        self._apply(event)
+        self._on_state(self.workers)
+
+    def _apply(self, event: Event) -> None:
+        self.workers, commands = transition(self.workers, event, time.monotonic())
+        for command in commands:
+            self._carry_out(command)
+
+    def _carry_out(self, command: Command) -> None:
+        match command:
+            case Resize():
+                self._ranks.send(command)
+            case Spawn():
+                self._spawn_due.set()
+            case LoadModel(setups):
+                spawner, relay = self._spawner, new_address()
+                for setup, worker in zip(setups, self._ranks.workers, strict=True):
+                    heartbeat_fd = spawner.heartbeat_fds[setup.rank]
+                    worker.channel.send(Load(setup, heartbeat_fd, spawner.rendezvous_fd, relay))
+            case ConnectJournal():
+                self._journal.connect(self._ranks.send)
+            case Kill(fault, rank):
+                self._ranks.kill(fault, rank)
+            case StartTimer(seconds, event):
+                asyncio.get_running_loop().call_later(seconds, self._handle, event)
+            case RecordWake(seconds):
+                self._metrics.wakes.observe(seconds)
+            case Log(level, message):
+                log.log(level, "%s", message)
+
+    def _on_message(self, rank: int, message: ToFront) -> None:
+        """Takes a worker's message. Ranks other than 0 send nothing but `Failing`."""
+        match message:
+            case Stepped():
+                self._on_step(message)
+            case Loaded() | Resized():
+                self._handle(message)
+            case Failing(problem):
+                self._handle(Faulted(problem, rank))
+            case SleepLevelSet(problem):
+                self._reply_to_sleep_level(problem)
+
+    def _on_step(self, step: Stepped) -> None:
+        self._journal.record(step.tokens)
+        self._metrics.stepped(step.stats)
+        self._metrics.copied(step.copied)
+        self._metrics.verified(step.verdicts)
+        if step.tokens and self.workers.awaits_token:
+            self._handle(TokenMade())
+
+    async def _run_workers(self) -> tuple[Problem | None, int | None]:
+        """Forks the workers, and returns once all are gone, with the fault, if any, and its rank."""
+        spawner = self._spawner
         for heartbeat_fd in spawner.heartbeat_fds:
             write_heartbeat(heartbeat_fd, Heartbeat())
         os.ftruncate(spawner.rendezvous_fd, 0)
         try:
-            # A slow import must not keep it from giving its turn back.
-            if not await spawner.imported(lambda: self._grant >= self.footprint.minimum):
+            # A slow import must not keep the replica from giving its turn back.
+            imported = await spawner.imported(lambda: self.workers.grant_serves)
+            if not imported or not self.workers.grant_serves:
                 return None, None
-            async with Ranks.running(spawner, len(self._setups)) as ranks, asyncio.TaskGroup() as tasks:
-                self._ranks = ranks
-                attending = [tasks.create_task(self._watch(ranks))]
-                for setup, worker in zip(self._setups, ranks.workers, strict=True):
-                    known = replace(setup, footprint=self.footprint, checksum=self._checksum)
-                    worker.channel.send(
-                        Load(known, spawner.heartbeat_fds[setup.rank], spawner.rendezvous_fd, relay)
-                    )
-                    hear = partial(self._hear, ranks, setup.rank)
-                    attending.append(tasks.create_task(worker.channel.listen(hear)))
-                self._changed()
-                await ranks.lose_one()
-                for task in attending:
-                    task.cancel()
-                return ranks.fault, ranks.culprit
+            async with Ranks.running(spawner, len(self.workers.setups)) as self._ranks:
+                await self._attend(self._ranks)
+                return self._ranks.fault, self._ranks.culprit
         except OSError as error:
             reason = STUCK if isinstance(error, TimeoutError) else WORKER_FAILED
             return Problem(reason, f"could not start a worker: {error}", transient=True), 0
         finally:
             self._journal.connect(None)
-            self._ranks, self._filled, self._filling, self.serving = None, 0, None, False
-            self._out_of_memory = None
-            self._note_sleep_level_set(None)
+            self._reply_to_sleep_level(None)
             self._metrics.stepped(Stats())
 
+    async def _attend(self, ranks: Ranks) -> None:
+        """Listens to the workers and watches their heartbeats, until one of them has ended."""
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._watch(ranks))]
+            for rank, worker in enumerate(ranks.workers):
+                tasks.append(group.create_task(worker.channel.listen(partial(self._on_message, rank))))
+            self._handle(Forked())
+            await ranks.until_one_ends()
+            if ranks.fault:
+                self._handle(Faulted(ranks.fault, ranks.culprit))
+            for task in tasks:
+                task.cancel()
+
     async def _watch(self, ranks: Ranks) -> None:
-        ranks.kill(
-            *await until_stuck(self._spawner.heartbeat_fds, ranks.stopped, self._setup, self._timeouts)
-        )
-        self._changed()
+        heartbeat_fds, setup = self._spawner.heartbeat_fds, self.workers.setups[0]
+        fault, rank = await until_stuck(heartbeat_fds, ranks.stopped_rank, setup, self._timeouts)
+        self._handle(Faulted(fault, rank))
 
-    async def _recover_from(self, fault: Problem, rank: int | None) -> None:
+    def _investigate(self, fault: Problem, rank: int | None) -> Crashed:
+        """Finds out what the dead workers were doing, and has the journal suspect their last requests."""
         heartbeat = last_heartbeat(self._spawner.heartbeat_fds, rank)
-        self.restarts.report(fault, rank, heartbeat)
+        who = "all ranks" if rank is None else f"rank {rank}"
+        crash = Crash(secrets.token_hex(6), fault.reason, f"{who}, {heartbeat.where}: {fault.message}")
+        log.error("%s: %s", crash.reason, crash.message)
         self._metrics.died(fault.reason)
-        self.wants_load = True
-        if fault.reason == WRONG_NUMBERS:
-            # The image may be what is wrong, so the next worker makes it anew.
-            self._checksum = None
-        fell_back = self._fall_back(fault, heartbeat)
-        if self._journal.blame(heartbeat.requests, fault):
-            return
-        pause, failed = self.restarts.count(fault, heartbeat)
-        hung = fault.reason == STUCK and heartbeat.doing == "loading" and not fell_back
-        if hung and (rest := self.restarts.count_hung_load(self._timeouts.load)):
-            message = f"{fault.message} {heartbeat.where}. If it is only slow, raise --load-timeout."
-            fault, pause, failed = replace(fault, message=message), max(pause, rest), True
-        if failed:
-            self.failure, self.wants_load = fault, False
-        self._changed()
-        await asyncio.sleep(pause)
-        self.wants_load = True
+        request_suspected = self._journal.blame(heartbeat.requests, fault)
+        return Crashed(fault, heartbeat, crash, request_suspected)
 
-    def _fall_back(self, fault: Problem, heartbeat: Heartbeat) -> bool:
-        """Whether the next workers go without something that this one had."""
-        fallback = fallback_after(fault, heartbeat, self._setups)
-        if fallback:
-            log.warning("%s", fallback.problem.message)
-            self._setups = fallback.setups
-            self._fallbacks.insert(0, fallback.problem)
-        # A worker that has fallen back by itself may not fit in what the one before it measured either.
-        outgrown = fault.reason == OUT_OF_MEMORY and heartbeat.phase == Phase.REHEARSING
-        if outgrown or (fallback and fallback.remeasure):
-            self.footprint, self._own_fallback = self._setup.footprint, None
-        return fallback is not None
-
-    def _hear(self, ranks: Ranks, rank: int, message: ToFront) -> None:
-        """Ranks other than 0 say nothing but their last words."""
-        match message:
-            case Stepped() as step:
-                self._stepped(step)
-                return
-            case Loaded(footprint) if footprint.minimum > self._setup.largest_grant:
-                needs, has = map(format_size, (footprint.minimum, self._setup.largest_grant))
-                ranks.kill(
-                    Problem("DoesNotFit", f"as measured it needs {needs} of {has}. Lower maxModelLen."),
-                    rank,
-                )
-            case Loaded(footprint, problem, checksum):
-                self.footprint, self._own_fallback, self._checksum = footprint, problem, checksum
-                self._loading, self.restarts.hung_loads = False, 0
-                self._filling = footprint.minimum
-                self._journal.connect(ranks.send)
-                self._resize(ranks, self._grant)
-            case Resized(grant, problem, copy_rate):
-                self.copy_rate = copy_rate
-                self._resized(grant, problem)
-            case SleepLevelSet(problem):
-                self._note_sleep_level_set(problem)
-            case Failing(problem):
-                ranks.kill(problem, rank)
-        self._changed()
-
-    def _stepped(self, step: Stepped) -> None:
-        """Most steps change nothing that anyone waits for, and then nobody is told."""
-        self._journal.record(step.tokens)
-        self._metrics.stepped(step.stats)
-        self._metrics.copied(step.copied)
-        self._metrics.verified(step.verdicts)
-        if step.tokens:
-            self.restarts.in_a_row = 0
-            if not self.serving:
-                self._serve()
-                self._changed()
-
-    def _resize(self, ranks: Ranks, grant: int) -> None:
-        reach = max(self._filled, self.footprint.minimum) + _GROWTH_CHUNKS * self.footprint.chunk
-        if reach < min(grant, self.footprint.maximum):
-            grant = reach
-        # Until the worker answers, it may hold the most that it has been told to.
-        self._filling = max(grant, self._filling or 0)
-        ranks.send(Resize(grant))
-
-    def _resized(self, grant: int, problem: Problem | None) -> None:
-        before = self.state
-        self._filled, self._filling, self._out_of_memory = grant, None, problem
-        self.loaded, self.wants_load, self.failure = True, False, None
-        self._may_grow = problem is None
-        if problem:
-            log.warning("%s", problem.message)
-            # A try stalls the step loop, so one that serves tries ever more rarely.
-            self._growth_pause = (
-                min(2 * self._growth_pause, _LONGEST_GROWTH_PAUSE) if self.state == State.AWAKE else 1
-            )
-            asyncio.get_running_loop().call_later(self._growth_pause, self._allow_growth)
-        if self.state != before:
-            log.info("%s, holding %s", self.state, format_size(self.held))
-        if self.state != State.AWAKE:
-            self.serving = False
-        elif not self._journal.entries:
-            self._serve()
-
-    def _note_sleep_level_set(self, problem: Problem | None) -> None:
-        if self._sleep_level_set and not self._sleep_level_set.done():
-            self._sleep_level_set.set_result(problem)
-
-    def _serve(self) -> None:
-        if not self.serving and self.state == State.AWAKE:
-            self.serving, self.wake_seconds = True, time.monotonic() - self._woken
-            self._metrics.wakes.observe(self.wake_seconds)
-
-    def _allow_growth(self) -> None:
-        self._may_grow = True
-        self._changed()
+    def _reply_to_sleep_level(self, problem: Problem | None) -> None:
+        if self._sleep_level_reply and not self._sleep_level_reply.done():
+            self._sleep_level_reply.set_result(problem)

@@ -1,4 +1,4 @@
-"""The shares of one device, without engines."""
+"""The booking files of one device, without engines."""
 
 import fcntl
 

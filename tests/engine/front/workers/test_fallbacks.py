@@ -89,7 +89,7 @@ async def test_a_fast_path_that_always_kills_or_hangs_its_worker_costs_one_resta
     hanging = once_struck(saboteur) if "sleep" in fault else lambda _: False
     async with supervised([setup], spawner, hanging) as replica:
         assert await replica.generate(PROMPT, 3) == expected
-        (report,), problem = replica.crashes, replica.supervisor.problem
+        (report,), problem = replica.crashes, replica.workers.problem
         assert report.startswith(f"{crash}: rank 0, while loading ({where})")
         assert (problem.reason, where in problem.message) == (reason, True)
 
@@ -99,15 +99,14 @@ async def test_a_kernel_that_faults_in_service_is_given_up_and_so_is_its_footpri
 ):
     saboteur.plan({"position": 4} | TRITON | POISON)
     async with supervised([setup], spawner) as replica:
-        supervisor = replica.supervisor
-        await replica.until(lambda: supervisor.loaded)
-        assert supervisor.footprint.minimum < setup.footprint.minimum
+        await replica.until(lambda: replica.workers.loaded)
+        assert replica.workers.footprint.minimum < setup.footprint.minimum
         replica.holdings.clear()
         assert await replica.generate(PROMPT, 3) == expected
         assert max(replica.holdings) == setup.footprint.minimum
         (report,) = replica.crashes
         assert report.startswith("ProgramFault: rank 0, in a step")
-        assert supervisor.problem.reason == "KernelsFailed"
+        assert replica.workers.problem.reason == "KernelsFailed"
 
 
 @pytest.mark.parametrize(
@@ -127,11 +126,14 @@ async def test_a_load_that_hangs_twice_with_nothing_to_go_without_fails_by_name_
     async with supervised(
         [replace(setup, reference_kernels=True)], spawner, once_struck(saboteur)
     ) as replica:
-        supervisor = replica.supervisor
-        await replica.until(lambda: supervisor.failure)
-        assert (supervisor.state, supervisor.held, supervisor.wants_load) == (State.FAILED, 0, False)
-        assert (supervisor.problem.reason, len(replica.crashes)) == ("WorkerStuck", 2)
-        assert all(words in supervisor.problem.message for words in (where, "--load-timeout"))
+        await replica.until(lambda: replica.workers.failure)
+        assert (replica.workers.state, replica.workers.held, replica.workers.wants_load) == (
+            State.FAILED,
+            0,
+            False,
+        )
+        assert (replica.workers.problem.reason, len(replica.crashes)) == ("WorkerStuck", 2)
+        assert all(words in replica.workers.problem.message for words in (where, "--load-timeout"))
 
 
 async def test_ranks_whose_first_collective_hangs_connect_without_peer_to_peer(
@@ -141,7 +143,7 @@ async def test_ranks_whose_first_collective_hangs_connect_without_peer_to_peer(
     setups = [replace(setup, reference_kernels=True) for setup in two_ranks]
     async with supervised(setups, spawner, once_struck(saboteur, ranks=2)) as replica:
         assert await replica.generate(PROMPT, 3) == expected
-        (report,), problem = replica.crashes, replica.supervisor.problem
+        (report,), problem = replica.crashes, replica.workers.problem
         assert report.startswith("WorkerStuck: all ranks, while loading (connecting the ranks)")
         assert (problem.reason, "NCCL_P2P_DISABLE=1" in problem.message) == ("PeerToPeerOff", True)
     assert saboteur.struck == [2, 0], "no weights are read before the ranks have connected"
@@ -155,14 +157,14 @@ async def test_one_ranks_error_among_collectives_ends_all_ranks_and_they_fall_ba
         assert await replica.generate(PROMPT, 3) == expected
         (report,) = replica.crashes
         assert report.startswith(f"WorkerFailed: rank 1, while loading ({Phase.KERNELS})")
-        assert replica.supervisor.problem.reason == "KernelsFailed"
+        assert replica.workers.problem.reason == "KernelsFailed"
 
 
 async def test_a_cpus_compiled_kernels_are_given_up_too(tmp_path, spawner, saboteur):
     saboteur.plan({"when": "first steps", "given": "llvm", "signal": "SIGILL"})
     async with supervised([tiny_setup(tmp_path, dtype="bfloat16")], spawner) as replica:
         assert len(await replica.generate(PROMPT, 3)) == 3
-        assert (len(replica.crashes), replica.supervisor.problem.reason) == (1, "KernelsFailed")
+        assert (len(replica.crashes), replica.workers.problem.reason) == (1, "KernelsFailed")
 
 
 @pytest.mark.parametrize(

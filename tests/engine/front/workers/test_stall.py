@@ -1,5 +1,6 @@
-"""The processes that start before there is a pulse: the probe for GPUs, and the spawner."""
+"""The processes that start before there is a heartbeat: the probe for GPUs, and the spawner."""
 
+import asyncio
 import contextlib
 import os
 from unittest import mock
@@ -44,11 +45,15 @@ async def test_an_import_that_hangs_gives_its_turn_back_when_told_and_fails_by_n
         spawner = spawners.Spawner([], write_vocabulary(Vocabulary("", 0, [])), ranks=1, timeout=TIMEOUT)
     with contextlib.closing(spawner):
         async with supervised([tiny_setup(tmp_path)], spawner) as replica:
-            supervisor = replica.supervisor
-            await replica.until(lambda: supervisor.held)
-            supervisor.follow(0)
+            await replica.until(lambda: replica.workers.held)
+            await asyncio.sleep(0)  # The supervisor begins to wait for the import.
+            replica.supervisor.set_grant(0)
             await replica.until(lambda: 0 in replica.holdings[1:])
             assert replica.crashes == []
-            await replica.until(lambda: supervisor.failure)
-            assert (supervisor.failure.reason, supervisor.held, len(replica.crashes)) == ("WorkerStuck", 0, 2)
-            assert "imports torch" in supervisor.failure.message
+            await replica.until(lambda: replica.workers.failure)
+            assert (replica.workers.failure.reason, replica.workers.held, len(replica.crashes)) == (
+                "WorkerStuck",
+                0,
+                2,
+            )
+            assert "imports torch" in replica.workers.failure.message

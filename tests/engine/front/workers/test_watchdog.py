@@ -50,8 +50,8 @@ async def test_a_hung_load_is_blamed_on_the_rank_and_the_phase_that_the_others_w
 
 
 def test_loads_that_keep_hanging_hold_the_device_for_an_ever_smaller_share_of_the_time():
-    restarts = Restarts()
-    assert [restarts.count_hung_load(120) for _ in range(6)] == [0, 240, 480, 960, 960, 960]
+    records = [Restarts(hung_loads=count) for count in range(1, 7)]
+    assert [record.pause_after_hung_load(120) for record in records] == [0, 240, 480, 960, 960, 960]
 
 
 def test_the_beats_of_a_load_do_not_make_a_worker_that_dies_straight_after_it_look_sound(request):
@@ -60,4 +60,5 @@ def test_the_beats_of_a_load_do_not_make_a_worker_that_dies_straight_after_it_lo
     for _ in range(1000):
         heartbeat.tick()
     heartbeat.beat("idle")
-    assert restarts.count(Problem("WorkerDied", "", transient=True), last_heartbeat([file], 0)) == (2, True)
+    fault = Problem("WorkerDied", "", transient=True)
+    assert restarts.after_death(fault, last_heartbeat([file], 0), now=0).pause_after(fault) == (2, True)

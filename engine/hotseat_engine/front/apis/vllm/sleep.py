@@ -6,7 +6,8 @@ from typing import Any, get_args
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from hotseat_engine.front.grants.sleep import TAGS, Mode, SleepController
+from hotseat_engine.front.grants.sleep import TAGS, Mode
+from hotseat_engine.front.grants.standalone import StandaloneGrants
 from hotseat_engine.front.http.keys import keyed_router
 from hotseat_engine.front.replica import Replica
 from hotseat_shared.refusal import Refusal
@@ -18,41 +19,43 @@ _WAKE = {"tags": {"type": "array", "items": {"type": "string", "enum": _TAGS}}}
 
 
 def sleep_routes(replica: Replica) -> APIRouter:
+    """Only an engine that runs alone has these routes. An arbiter decides by itself who sleeps."""
+    grants = replica.grants
+    assert isinstance(grants, StandaloneGrants)
     router = keyed_router(replica.options.api_key)
 
-    async def started() -> SleepController:
-        await replica.until(lambda: replica.standalone is not None and replica.standalone.started)
-        assert replica.standalone is not None
-        return replica.standalone
-
-    @router.post("/sleep", response_class=Response, openapi_extra=_described(_SLEEP))
+    @router.post("/sleep", response_class=Response, openapi_extra=_openapi(_SLEEP))
     async def sleep(request: Request) -> Response:
         """Frees the device's memory. The weights wait in host memory at level 1, and on disk at level 2."""
         given = await _parameters(request, _SLEEP)
-        level = _one("level", given, _LEVELS, replica.options.sleep_level)
-        mode = _one("mode", given, _MODES, "keep")
-        await (await started()).sleep(int(level), mode)
+        level = _one_value("level", given, _LEVELS, replica.options.sleep_level)
+        mode = _one_value("mode", given, _MODES, "keep")
+        controller = await grants.sleep_controller()
+        await controller.sleep(int(level), mode)
         return Response()
 
-    @router.post("/wake_up", response_class=Response, openapi_extra=_described(_WAKE))
+    @router.post("/wake_up", response_class=Response, openapi_extra=_openapi(_WAKE))
     async def wake_up(request: Request) -> Response:
         """Brings back what the tags name, or everything. It waits for memory that others hold."""
         given = await _parameters(request, _WAKE)
         tags = {part for each in given["tags"] for part in str(each).split(",")}
         for tag in tags:
             _check("tags", tag, _TAGS)
-        await (await started()).wake(frozenset(tags) or TAGS)
+        controller = await grants.sleep_controller()
+        await controller.wake(frozenset(tags) or TAGS)
         return Response()
 
     @router.get("/is_sleeping")
     async def is_sleeping() -> Response:
         """True while any part sleeps. 503 if the worker is dead."""
-        return JSONResponse({"is_sleeping": (await started()).is_sleeping()})
+        controller = await grants.sleep_controller()
+        return JSONResponse({"is_sleeping": controller.is_sleeping()})
 
     return router
 
 
-def _described(parameters: dict[str, Any]) -> dict[str, Any]:
+def _openapi(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Describes a route's parameters, which FastAPI cannot see because they are parsed by hand."""
     body = {"type": "object", "properties": parameters, "additionalProperties": False}
     return {
         "parameters": [{"name": name, "in": "query", "schema": each} for name, each in parameters.items()],
@@ -65,7 +68,7 @@ def _described(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _parameters(request: Request, known: dict[str, Any]) -> dict[str, list[Any]]:
-    """Every value of each parameter. An unknown one is refused, since it is probably misspelt."""
+    """Collects every value of each parameter. An unknown name is refused, since it is probably misspelt."""
     given: dict[str, list[Any]] = {name: [] for name in known}
     for name, value in [*request.query_params.multi_items(), *(await _body(request)).items()]:
         if name not in known:
@@ -91,7 +94,8 @@ async def _body(request: Request) -> dict[str, Any]:
     return fields or {}
 
 
-def _one(name: str, given: dict[str, list[Any]], choices: Any, default: Any) -> Any:
+def _one_value(name: str, given: dict[str, list[Any]], choices: Any, default: Any) -> Any:
+    """The value of a parameter that takes only one. It may be repeated, but must not differ."""
     values = sorted({str(value) for value in given[name]}) or [str(default)]
     for value in values:
         _check(name, value, choices)

@@ -1,0 +1,332 @@
+"""The workers' life as a pure function: `transition` maps a state and an event to a state and commands.
+
+    ABSENT ─▶ STARTING ─▶ LOADING ─▶ RESIZING ◀─▶ RUNNING
+      ▲                      └──────────┼────────────┘
+      ├─────────── STOPPING ◀───────────┤ the grant is too small
+      └─ BACKING_OFF ◀─ CRASHING ◀──────┘ a fault
+
+A start that is called off, and a crash that a request explains, lead straight back to ABSENT.
+`supervisor.py` feeds in the events and carries out the commands.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from hotseat_engine.contract import OUT_OF_MEMORY, Crash, Problem, State
+from hotseat_engine.front.workers.fallbacks import Fallback, fallback_after
+from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
+from hotseat_engine.front.workers.watchdog import STUCK
+from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, Loaded, Resize, Resized
+from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_shared.backoff import Backoff
+from hotseat_shared.sizes import format_size
+
+# KV grows by this many chunks at a time, so that neither a step nor a shrink waits for all of a large grant.
+_GROWTH_CHUNKS = 32
+_GROWTH_BACKOFF = Backoff(first=1, longest=60)
+
+
+@dataclass(frozen=True)
+class Granted:
+    """The grant source has set the grant."""
+
+    grant: int
+
+
+@dataclass(frozen=True)
+class DemandChanged:
+    """The journal has got its first request, or lost its last."""
+
+    has_requests: bool
+
+
+@dataclass(frozen=True)
+class Forked:
+    """Every rank's process exists."""
+
+
+@dataclass(frozen=True)
+class TokenMade:
+    """A step has made a token. This is sent only while the state `awaits_token`."""
+
+
+@dataclass(frozen=True)
+class Faulted:
+    """A worker has died, has reported an error or is stuck. `rank` is None if it could be any."""
+
+    fault: Problem
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Exited:
+    """Every worker has been reaped, or none was forked, and nothing went wrong."""
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """Every worker has been reaped after a fault."""
+
+    fault: Problem
+    # What the workers were doing, and the record of it for the report.
+    heartbeat: Heartbeat
+    crash: Crash
+    # True if a request may have caused it, so that it does not count against the replica.
+    request_suspected: bool
+
+
+@dataclass(frozen=True)
+class RestartDue:
+    """The pause after a crash is over."""
+
+
+@dataclass(frozen=True)
+class GrowthDue:
+    """The pause after a failure to grow is over."""
+
+
+# `Loaded` and `Resized` are rank 0's own messages.
+Event = (
+    Granted
+    | DemandChanged
+    | Forked
+    | Loaded
+    | Resized
+    | TokenMade
+    | Faulted
+    | Exited
+    | Crashed
+    | RestartDue
+    | GrowthDue
+)
+
+
+@dataclass(frozen=True)
+class Spawn:
+    """Fork a worker for each rank. `Forked` follows if that works, and `Exited` or `Crashed` in the end."""
+
+
+@dataclass(frozen=True)
+class LoadModel:
+    """Send each rank its setup."""
+
+    setups: list[WorkerSetup]
+
+
+@dataclass(frozen=True)
+class ConnectJournal:
+    """Send the open requests to the workers, and new ones as they come."""
+
+
+@dataclass(frozen=True)
+class Kill:
+    """Kill every rank."""
+
+    fault: Problem | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class StartTimer:
+    seconds: float
+    event: RestartDue | GrowthDue
+
+
+@dataclass(frozen=True)
+class RecordWake:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    message: str
+
+
+# A `Resize` goes to rank 0 as it is.
+Command = Spawn | LoadModel | ConnectJournal | Resize | Kill | StartTimer | RecordWake | Log
+Transition = tuple[WorkerState, list[Command]]
+
+
+def transition(state: WorkerState, event: Event, now: float) -> Transition:
+    """Takes in the event, and then takes the workers' next step toward the grant."""
+    state, reactions = _take_in(state, event, now)
+    state, moves = _follow_grant(state, now)
+    return state, reactions + moves
+
+
+def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
+    match event:
+        case Granted(grant):
+            wakes = state.grant < state.footprint.minimum <= grant
+            return replace(state, grant=grant, woken_at=now if wakes else state.woken_at), []
+        case DemandChanged(has_requests):
+            return replace(state, has_requests=has_requests), []
+        case Forked():
+            return _load(state)
+        case Loaded():
+            return _loaded(state, event)
+        case Resized():
+            return _resized(state, event, now)
+        case TokenMade():
+            return _begin_serving(replace(state, restarts=replace(state.restarts, in_a_row=0)), now)
+        case Faulted(fault, rank):
+            return _kill_for(state, fault, rank)
+        case Exited():
+            return _without_workers(state), []
+        case Crashed():
+            return _crashed(_without_workers(state), event, now)
+        case RestartDue():
+            return replace(state, phase=WorkerPhase.ABSENT, wants_load=True), []
+        case GrowthDue():
+            return replace(state, may_grow=True), []
+
+
+def _follow_grant(state: WorkerState, now: float) -> Transition:
+    """Starts, stops or resizes the workers. Only one resize is in flight at a time."""
+    grant, footprint = state.grant, state.footprint
+    match state.phase:
+        case WorkerPhase.ABSENT if (state.wants_load or state.has_requests) and state.grant_serves:
+            starting = replace(state, phase=WorkerPhase.STARTING, filling=footprint.minimum, woken_at=now)
+            return starting, [Spawn()]
+        # A load cannot shrink, and a loaded worker cannot shrink below its overhead.
+        case WorkerPhase.LOADING if not state.grant_serves:
+            return replace(state, phase=WorkerPhase.STOPPING), [Kill()]
+        case WorkerPhase.RESIZING | WorkerPhase.RUNNING if grant < footprint.overhead:
+            return replace(state, phase=WorkerPhase.STOPPING), [Kill()]
+        case WorkerPhase.RUNNING if grant < state.filled or (grant > state.filled and state.may_grow):
+            return _resize(state)
+    return state, []
+
+
+def _load(state: WorkerState) -> Transition:
+    """Has new workers load, with what earlier ones have measured."""
+    setups = [
+        msgspec.structs.replace(setup, footprint=state.footprint, checksum=state.checksum)
+        for setup in state.setups
+    ]
+    return replace(state, phase=WorkerPhase.LOADING), [LoadModel(setups)]
+
+
+def _loaded(state: WorkerState, loaded: Loaded) -> Transition:
+    needed, largest = loaded.footprint.minimum, state.setups[0].largest_grant
+    if needed > largest:
+        message = f"as measured it needs {format_size(needed)} of {format_size(largest)}. Lower maxModelLen."
+        return _kill_for(state, Problem("DoesNotFit", message), rank=0)
+    state = replace(
+        state,
+        footprint=loaded.footprint,
+        filling=needed,
+        checksum=loaded.checksum,
+        own_fallback=loaded.problem,
+        restarts=replace(state.restarts, hung_loads=0),
+    )
+    if state.phase is not WorkerPhase.LOADING:
+        # The workers were killed while this message was on its way.
+        return state, []
+    state, commands = _resize(state)
+    return state, [ConnectJournal(), *commands]
+
+
+def _resize(state: WorkerState) -> Transition:
+    footprint = state.footprint
+    reach = max(state.filled, footprint.minimum) + _GROWTH_CHUNKS * footprint.chunk
+    target = reach if reach < min(state.grant, footprint.maximum) else state.grant
+    # Until the workers answer, they may hold the most that they have been told to.
+    return replace(state, phase=WorkerPhase.RESIZING, filling=max(target, state.filling)), [Resize(target)]
+
+
+def _resized(before: WorkerState, resized: Resized, now: float) -> Transition:
+    state = replace(
+        before,
+        phase=WorkerPhase.RUNNING if before.phase is WorkerPhase.RESIZING else before.phase,
+        filled=resized.grant,
+        filling=0,
+        copy_rate=resized.copy_rate,
+        out_of_memory=resized.problem,
+        may_grow=resized.problem is None,
+        loaded=True,
+        wants_load=False,
+        failure=None,
+    )
+    awake = state.state == State.AWAKE
+    commands: list[Command] = []
+    if resized.problem:
+        # Each attempt to grow stalls the step loop, so a replica that is awake tries ever more rarely.
+        state = replace(state, growth_failures=state.growth_failures + 1 if awake else 0)
+        pause = _GROWTH_BACKOFF.delay(state.growth_failures + 1)
+        commands += [Log(logging.WARNING, resized.problem.message), StartTimer(pause, GrowthDue())]
+    if state.state != before.state:
+        commands.append(Log(logging.INFO, f"{state.state}, holding {format_size(state.held)}"))
+    if not awake:
+        return replace(state, serving=False), commands
+    if state.has_requests:
+        # The wake ends with the first token, so that recomputing paused requests counts as part of it.
+        return state, commands
+    state, wake = _begin_serving(state, now)
+    return state, commands + wake
+
+
+def _begin_serving(state: WorkerState, now: float) -> Transition:
+    if state.serving or state.state != State.AWAKE:
+        return state, []
+    seconds = now - state.woken_at
+    return replace(state, serving=True, wake_seconds=seconds), [RecordWake(seconds)]
+
+
+def _kill_for(state: WorkerState, fault: Problem, rank: int | None) -> Transition:
+    """Kills the workers for a fault, unless they have been killed already."""
+    if state.phase in (WorkerPhase.STOPPING, WorkerPhase.CRASHING):
+        return state, []
+    return replace(state, phase=WorkerPhase.CRASHING), [Kill(fault, rank)]
+
+
+def _without_workers(state: WorkerState) -> WorkerState:
+    return replace(state, phase=WorkerPhase.ABSENT, filled=0, filling=0, serving=False, out_of_memory=None)
+
+
+def _crashed(state: WorkerState, event: Crashed, now: float) -> Transition:
+    """Records a crash, and decides how the next workers differ and when they may start."""
+    fallback = fallback_after(event.fault, event.heartbeat, state.setups)
+    commands: list[Command] = [Log(logging.WARNING, fallback.problem.message)] if fallback else []
+    state = _for_next_workers(state, event, fallback)
+    state = replace(state, wants_load=True, restarts=state.restarts.with_crash(event.crash))
+    if event.request_suspected:
+        return state, commands
+    state, pause = _back_off(state, event, now, fell_back=fallback is not None)
+    return state, [*commands, StartTimer(pause, RestartDue())]
+
+
+def _for_next_workers(state: WorkerState, event: Crashed, fallback: Fallback | None) -> WorkerState:
+    """Applies the fallback, and forgets whatever the crash has put in doubt."""
+    if fallback:
+        state = replace(state, setups=fallback.setups, fallbacks=(fallback.problem, *state.fallbacks))
+    if event.fault.reason == WRONG_NUMBERS:
+        # The weight image may be what is wrong, so the next worker makes it anew.
+        state = replace(state, checksum=None)
+    # A worker that has fallen back by itself may not fit in what the one before it measured.
+    outgrown = event.fault.reason == OUT_OF_MEMORY and event.heartbeat.phase == Phase.REHEARSING
+    if outgrown or (fallback and fallback.remeasure):
+        state = replace(state, footprint=state.setups[0].footprint, own_fallback=None)
+    return state
+
+
+def _back_off(
+    state: WorkerState, event: Crashed, now: float, *, fell_back: bool
+) -> tuple[WorkerState, float]:
+    """Counts a crash against the replica. Returns the pause before the next start too."""
+    fault, heartbeat = event.fault, event.heartbeat
+    restarts = state.restarts.after_death(fault, heartbeat, now)
+    pause, failed = restarts.pause_after(fault)
+    if fault.reason == STUCK and heartbeat.doing == "loading" and not fell_back:
+        restarts = replace(restarts, hung_loads=restarts.hung_loads + 1)
+        if hang_pause := restarts.pause_after_hung_load(state.load_timeout):
+            message = f"{fault.message} {heartbeat.where}. If it is only slow, raise --load-timeout."
+            fault = msgspec.structs.replace(fault, message=message)
+            pause, failed = max(pause, hang_pause), True
+    state = replace(state, phase=WorkerPhase.BACKING_OFF, restarts=restarts)
+    # A failed replica asks for no turn during the pause, which leaves the device to others.
+    return replace(state, failure=fault, wants_load=False) if failed else state, pause
