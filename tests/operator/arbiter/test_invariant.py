@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.operator.arbiter.world import CAPACITY, Engine, World
+from tests.operator.arbiter.engine import Engine
+from tests.operator.arbiter.world import CAPACITY, World
 
 WEIGHTS = [50, 50, 20, 70]
 
@@ -17,11 +18,13 @@ class Storm:
         "order": 14,
         "send_report": 10,
         "report": 14,
-        "memory": 12,
+        "engine": 24,
         "demand": 3,
         "time": 3,
         "unreachable": 0.4,
         "lose_worker": 0.4,
+        "suspect_worker": 0.2,
+        "fail_to_grow": 1,
         "restart_front": 0.3,
         "workers_gone": 1,
         "write_fault": 0.5,
@@ -34,7 +37,7 @@ class Storm:
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.world = World("a", "b", "c")
+        self.world = World("a", "b", "c", engine=Engine)
         self.reports = []
         self.deleted = []
         self.lost_a_ledger = False
@@ -79,9 +82,9 @@ class Storm:
         if message := self.some(self.reports):
             self.operator().hear(*message)
 
-    def do_memory(self):
-        engine = self.engine()
-        self.random.choice([engine.begin_resize, engine.finish_resize])()
+    def do_engine(self):
+        if moves := self.engine().moves():
+            self.random.choice(moves)()
 
     def do_demand(self):
         self.engine().requests = self.random.choice([0, 1])
@@ -95,8 +98,14 @@ class Storm:
     def do_lose_worker(self):
         self.engine().lose_worker()
 
+    def do_suspect_worker(self):
+        self.engine().suspect_worker()
+
+    def do_fail_to_grow(self):
+        self.engine().fail_to_grow()
+
     def do_restart_front(self):
-        self.engine().restart_front()
+        self.engine().restart_front(first_load=True)
 
     def do_workers_gone(self):
         self.engine().lingering = 0
@@ -139,6 +148,8 @@ class Storm:
         world.operator = world.start_operator()
         for engine in world.engines.values():
             engine.lingering = engine.requests = 0
+        # Restarted engines take a turn each, to load.
+        world.settle(rounds=6 * len(world.engines))
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 200, 50)], ids=str)

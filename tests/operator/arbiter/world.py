@@ -44,6 +44,11 @@ class Engine:
     def finish_resize(self):
         self.held, self.mapping = max(self.held, self.mapping), 0
 
+    def catch_up(self):
+        self.finish_resize()
+        self.begin_resize()
+        self.finish_resize()
+
     def lose_worker(self):
         self.held = self.mapping = 0
 
@@ -79,7 +84,7 @@ class Pause:
 
 
 class World:
-    def __init__(self, *names):
+    def __init__(self, *names, engine=Engine):
         self.now = 1.0
         self.engines = {}
         self.attested = set()
@@ -94,7 +99,7 @@ class World:
         self.operator = self.start_operator()
         self.step()
         for name in names:
-            self.add(Engine(name))
+            self.add(engine(name))
         self.settle()
 
     # The platform. Every call can be overtaken, before it takes effect and after.
@@ -192,9 +197,7 @@ class World:
         engine = self.engines[name]
         for order in self.take_orders(name) if orders is None else orders:
             engine.obey(order)
-        engine.finish_resize()
-        engine.begin_resize()
-        engine.finish_resize()
+        engine.catch_up()
         self.check()
 
     def settle(self, *names, rounds=6):
@@ -227,10 +230,10 @@ class World:
 
     def check(self):
         held = granted = 0
-        for each in self.engines.values():
-            holding = each.lingering + max(each.held, each.mapping)
+        for engine in self.engines.values():
+            holding = engine.lingering + max(engine.held, engine.mapping)
             # Whatever is granted could be mapped at any moment.
-            held, granted = held + holding, granted + max(holding, each.fence.grant)
+            held, granted = held + holding, granted + max(holding, engine.fence.grant)
         assert held <= CAPACITY, f"over capacity: {held}"
         assert granted <= CAPACITY, f"granted over capacity: {granted}"
 
