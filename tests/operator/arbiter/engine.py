@@ -106,7 +106,10 @@ class Engine:
         if self.awake or not self.requests:
             self._waiting_since = now
         demand = Demand(self.requests, load=self._workers.wants_load, waited=now - self._waiting_since)
-        return make_report(self._grants, self._workers, demand, self._workers.problem)
+        report = make_report(self._grants, self._workers, demand, self._workers.problem)
+        for holding in report.holdings.values():
+            assert holding.claim >= max(self.held, self.mapping), "it claims less than it maps"
+        return report
 
     # What can happen.
 
