@@ -28,7 +28,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    """argparse's own would have every start search the installed packages."""
+    """Looks the version up only when asked. argparse's action would search the packages at every start."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
         from importlib.metadata import version
@@ -114,6 +114,7 @@ def _selftest(device: str | None) -> None:
 
 @contextmanager
 def _needing_the_extra() -> Iterator[None]:
+    """Turns a missing import into an error that says to install the `engine` extra."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -126,12 +127,12 @@ def _needing_the_extra() -> Iterator[None]:
 
 @contextmanager
 def _importing_without_torch() -> Iterator[None]:
-    """transformers imports torch when it can. The front needs none, and saves seconds and memory without."""
+    """Hides torch, which transformers imports when it can. That saves the front seconds and memory."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # Modules are never garbage, and looking through them takes a quarter of the start.
+    # Modules are never garbage, and the collector would spend a quarter of the start looking through them.
     gc.disable()
     yield
     gc.freeze()

@@ -17,7 +17,7 @@ PROTOCOL = 1
 OLDEST_PROTOCOL = 1
 CONTROL_PATH = "/control"
 # The arbiter dials with a bearer token that is for one replica only, since addresses are reused. The engine
-# is given just its `token_digest`, in this variable, so reading its Pod gets nobody in.
+# is given only the `token_digest`, in this variable, so that its Pod's spec does not reveal the token.
 DIGEST_VARIABLE = "HOTSEAT_CONTROL_DIGEST"
 # Both sides ping this often, and hang up on a peer that misses the answer.
 HEARTBEAT_SECONDS = 10.0
@@ -25,7 +25,7 @@ HEARTBEAT_SECONDS = 10.0
 GPU_FAULT = "GPUFault"
 # The reason of an engine that does not see the GPU that it was told to use.
 GPU_NOT_FOUND = "GPUNotFound"
-# With those that a worker meets as it starts on one.
+# All reasons that point at a sick GPU, including those that a worker meets as it starts.
 SICK_GPU_SIGNS = frozenset({GPU_FAULT, GPU_NOT_FOUND, "GPUUnavailable"})
 # The reason of a crash or a problem where the device had less memory free than the grant promised.
 OUT_OF_MEMORY = "OutOfMemory"
@@ -40,11 +40,16 @@ def token_digest(token: str) -> str:
 
 
 def keeps_image_on_disk(kind: DeviceKind, sleep_level: int, *, converted: bool) -> bool:
-    """A pinned image dies with its worker. A copy on disk pays only if making it takes a conversion."""
+    """Whether the weight image is kept in a file, which outlives the worker as pinned memory does not.
+
+    For a GPU at sleep level 1 the file is worthwhile only if making the image takes a dtype conversion.
+    """
     return kind == "cpu" or sleep_level == 2 or converted
 
 
 class State(enum.StrEnum):
+    """A replica's state. From `Awake` to `Stopped`, it follows from the grant: see `Footprint.state`."""
+
     PENDING = "Pending"
     LOADING = "Loading"
     AWAKE = "Awake"
@@ -63,7 +68,7 @@ class Problem(msgspec.Struct, frozen=True):
 
     reason: str
     message: str
-    # Trying again later may help, with nothing changed.
+    # True if trying again later may help, with nothing changed.
     transient: bool = False
 
 
@@ -84,7 +89,7 @@ class Footprint(msgspec.Struct, frozen=True):
     max_num_seqs: int
     # The part of the overhead that torch's allocator holds, once it has been measured.
     resident: int = 0
-    # Host memory in which KV waits (`--kv-offloading-size`). It is no part of a grant.
+    # The host memory for offloaded KV (`--kv-offloading-size`). It is not part of a grant.
     host_kv: int = 0
     # The blocks that each running request holds for its recurrent state, besides its KV.
     state_blocks: int = 0
@@ -101,12 +106,12 @@ class Footprint(msgspec.Struct, frozen=True):
 
     @property
     def maximum(self) -> int:
-        """The most that it can use: KV for a full batch of longest requests."""
+        """The largest grant that is of use: KV for a full batch of longest requests."""
         blocks = self.max_num_seqs * (self.blocks_for(self.max_model_len) + self.state_blocks)
         return self.awake((blocks - self.state_blocks) * self.block_size)
 
     def awake(self, tokens: int) -> int:
-        """The grant that holds KV for this many tokens, and one state."""
+        """The grant that holds KV for this many tokens, and one request's recurrent state."""
         arena = self.weights + (1 + self.state_blocks + self.blocks_for(tokens)) * self.block_bytes
         return self.overhead + self.activations + self._whole_chunks(arena)
 
@@ -129,7 +134,7 @@ class Footprint(msgspec.Struct, frozen=True):
         return room - room % self.chunk
 
     def blocks(self, grant: int) -> int:
-        """The KV blocks that a grant maps, block 0 included; none unless it is awake."""
+        """The KV blocks that a grant maps, block 0 included. A grant that does not serve maps none."""
         return (self.arena(grant) - self.weights) // self.block_bytes if grant >= self.minimum else 0
 
     def used(self, grant: int) -> int:
@@ -157,9 +162,9 @@ class ModelSize(msgspec.Struct, frozen=True):
     revision: str | None
     cpu: Footprint
     cuda: Footprint
-    # The weight files that are fetched from the hub, a drafter's included. Earlier releases did not say.
+    # The size of the weight files on the hub, a drafter's included. Earlier releases leave it out.
     download_bytes: int | None = None
-    # Its weights are stored in another dtype than they are served in.
+    # True if the weights are stored in another dtype than they are served in.
     converted: bool = False
 
     def on(self, kind: DeviceKind) -> Footprint:
@@ -182,18 +187,18 @@ class Toolchain(msgspec.Struct, frozen=True):
     cuda: str | None
     capabilities: list[int]
     triton: str
-    # Why Triton could not build its launcher.
+    # Why Triton could not build its launcher, or None if it could.
     compiler_fault: str | None
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
-    """Names the ledger of each of the replica's GPUs. Other ledgers start a new incarnation."""
+    """Names the ledger of each of the replica's GPUs. A change of ledgers starts a new incarnation."""
 
     ledgers: dict[str, str]
 
 
 class Grant(msgspec.Struct, frozen=True, tag=True):
-    """Hold at most `bytes` on this GPU."""
+    """Tells a replica to hold at most `bytes` on this GPU. The fence checks the incarnation and epoch."""
 
     gpu: str
     incarnation: str
@@ -202,22 +207,27 @@ class Grant(msgspec.Struct, frozen=True, tag=True):
 
 
 class Patience(msgspec.Struct, frozen=True, tag=True):
-    """A request that has been without the GPU for this long gets a 503."""
+    """Sets how long a request may wait for the GPU before it gets a 503."""
 
     seconds: float
 
 
 class Evict(msgspec.Struct, frozen=True, tag=True):
-    """Refuse every request with this reason, so that a gateway takes it elsewhere. None lifts that."""
+    """Has a replica refuse every request, so that a gateway takes it elsewhere. `why=None` ends that."""
 
     why: str | None
 
 
+# Everything that an arbiter sends to an engine.
 Order = Attach | Grant | Patience | Evict
 
 
 class Holding(msgspec.Struct, frozen=True):
-    """A replica's account of one GPU. `claim` is the largest of its grant, its memory and any in flight."""
+    """A replica's account of one GPU: the latest grant that it has accepted, and its claim.
+
+    The claim is the most that it may be holding: the largest of its grant, the memory that its worker has
+    mapped, and the memory that its worker has been told to map.
+    """
 
     ledger: str
     epoch: int
@@ -229,11 +239,11 @@ class Demand(msgspec.Struct, frozen=True):
     """The work that a replica has. Times are ages, so that no two clocks are ever compared."""
 
     requests: int = 0
-    # KV room that those requests could use now, in tokens.
+    # The KV cache that those requests could use now, in tokens.
     tokens: int = 0
-    # It has its files and waits for a first turn, to load.
+    # True if the replica wants a turn in order to load: at its start, and after a crash.
     load: bool = False
-    # Seconds for which its longest-waiting request has been without the GPU.
+    # The seconds for which its longest-waiting request has been without the GPU.
     waited: float = 0.0
 
     @property
@@ -258,29 +268,29 @@ class Report(msgspec.Struct, frozen=True):
     holdings: dict[str, Holding] = {}
     demand: Demand = Demand()
     footprint: Footprint | None = None
-    # It has loaded before, so `Loading` is a wake from `Stopped` and not its first start.
+    # True if the replica has loaded before, so that `Loading` is a wake and not its first start.
     loaded: bool = False
-    # What it is doing, for people: "downloading, 120Mi of 690Mi".
+    # What the replica is doing, for people to read: "downloading, 120Mi of 690Mi".
     progress: str = ""
-    # Why it is `Failed`; in any other state, why it serves worse than it should.
+    # Why the replica is `Failed`. In any other state, why it serves worse than it should.
     problem: Problem | None = None
-    # Its turn has borne fruit: it has made a token, or finished loading with nothing to do.
+    # True once the replica has made a token in this turn, or has loaded or woken with no requests.
     serving: bool = False
-    # From its last wake's grant to that point, so recomputing paused requests counts.
+    # The time from the last wake's grant until `serving`. It includes recomputing paused requests.
     wake_seconds: float = 0.0
-    # Bytes a second at which it maps and copies weights to the device. 0 until that has been measured.
+    # The bytes a second at which weights are mapped and copied to the device, or 0 until that is measured.
     copy_rate: float = 0.0
-    # The latest few, oldest first.
+    # The latest few crashes, oldest first.
     crashes: tuple[Crash, ...] = ()
 
 
-# To a request with this header, a stream follows each run of events with a comment: `MARK` and a `Mark`.
-# The gateway passes on only what is marked, and so always knows the tokens that its client has had. With
-# those in `RESUME_FIELD` of the same body, any replica of the model goes on from there.
+# If a request has this header, each run of events in its stream is followed by an SSE comment: `MARK` and a
+# `Mark`. The gateway passes on only what is marked, and so always knows which tokens its client has had. If
+# it sends the same body with those in `RESUME_FIELD`, any replica of the model goes on from there.
 MARKS_HEADER = "Hotseat-Marks"
 MARK = b":mark "
 RESUME_FIELD = "hotseat_resume"
-# The codes of errors that are about one replica, so that another may yet answer.
+# The codes of errors that are about one replica, so that another replica may still answer.
 DRAINING = "draining"
 TRY_ELSEWHERE = frozenset({DRAINING, "model_failed", "queue_full", "model_changed"})
 
@@ -291,26 +301,33 @@ class Origin(msgspec.Struct, frozen=True):
     id: str
     created: int
     seed: int
-    # Names the weights, and the prompt's tokens. A replica with others does not go on.
+    # A hash of the weights and the prompt's tokens. A replica whose own differs refuses to resume.
     fingerprint: str
 
 
 class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Tells the gateway which tokens the events before it stand for."""
+
     choice: int = 0
-    # Those made for that choice since its mark before, and whether they were its last.
+    # The tokens made for that choice since its previous mark, and whether they finished it.
     tokens: list[int] = []
     finished: bool = False
     origin: Origin | None = None
+    # True if this mark ends the stream.
     last: bool = False
-    # What it marks is an error with a code in `TRY_ELSEWHERE`.
+    # True if the marked event is an error with a code in `TRY_ELSEWHERE`.
     declined: bool = False
 
 
 class Progress(msgspec.Struct):
+    """The tokens of one choice that the client has had."""
+
     tokens: list[int] = []
     finished: bool = False
 
 
 class Resume(msgspec.Struct, frozen=True):
+    """The value of `RESUME_FIELD`: all that a replica needs to go on with another's stream."""
+
     origin: Origin
     choices: dict[int, Progress]

@@ -4,6 +4,8 @@ from hotseat_engine.contract import Problem
 
 
 class Unservable(Exception):
+    """Carries a `Problem`, so that the command can print it and a report can pass it to the operator."""
+
     def __init__(self, reason: str, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
         self.problem = Problem(reason, message, transient)

@@ -24,7 +24,7 @@ _GPU_MARGIN = 512 * 2**20
 @dataclass(frozen=True)
 class Device:
     kind: DeviceKind
-    # `cpu`, or the GPU's UUID.
+    # This is `cpu`, or the GPU's UUID.
     name: str
     memory: int
     # Engines that run alone and have the same label share the device.
@@ -38,12 +38,15 @@ class Device:
 
     @property
     def capacity(self) -> int:
-        """What such engines may hold together."""
+        """What all engines that run alone on the device may hold together."""
         return self.memory - (_GPU_MARGIN if self.kind == "cuda" else 0)
 
 
 def find_devices(names: list[str] | None, ranks: int, timeout: float = LOAD_TIMEOUT) -> list[Device]:
-    """One for each rank. A lone `cpu:SIZE` gives each a device of that size; `cuda` is the first GPUs."""
+    """Finds a device for each rank.
+
+    A single `cpu:SIZE` gives every rank a device of that size, and `cuda` stands for the first GPUs.
+    """
     names = names or []
     on_cpu = [name.startswith("cpu") for name in names]
     if names == ["cuda"]:
@@ -73,7 +76,7 @@ def find_devices(names: list[str] | None, ranks: int, timeout: float = LOAD_TIME
 
 
 def _visible_gpus(timeout: float) -> tuple[dict[str, Device], str | None]:
-    """Each by its UUID, and why CUDA does not start, if it does not."""
+    """Returns the GPUs by UUID, and the error if CUDA does not start."""
     probe = _probe(timeout)
     lines = [line.split() for line in probe.stdout.splitlines() if line.startswith("GPU-")]
     gpus = {uuid: Device("cuda", uuid, int(memory), uuid, int(sm)) for uuid, memory, sm in lines}
@@ -90,7 +93,7 @@ def _probe(timeout: float) -> subprocess.CompletedProcess[str]:
             output, errors = process.communicate(timeout=BEAT_SECONDS)
             return subprocess.CompletedProcess(command, process.returncode, output, errors)
     process.kill()
-    # One that is stuck in the driver cannot end.
+    # A probe that is stuck in the driver cannot end, so the wait for it is short.
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.communicate(timeout=1)
     raise Unservable(
@@ -102,7 +105,7 @@ def _probe(timeout: float) -> subprocess.CompletedProcess[str]:
 
 
 def _cpus(names: list[str]) -> list[Device]:
-    """A CPU device is known by its size and its rank. Those without a size divide one between them."""
+    """Labels each CPU device by its size and its rank. Ranks without a size share one device."""
     devices, unsized = [], default_cpu_memory()
     for rank, name in enumerate(names):
         size = name.partition(":")[2]

@@ -1,1 +1,6 @@
-"""Starts, resizes, watches and restarts a replica's worker processes."""
+"""Starts, resizes, watches and restarts a replica's worker processes.
+
+Read `state.py` and `state_machine.py` first. They decide, with the rules in `restarts.py` and `fallbacks.py`.
+`supervisor.py` carries the decisions out on `ranks.py`: a set of processes (`process.py`) that `spawner.py`
+forks, each with a socket (`channel.py`). `watchdog.py` and `stall.py` notice a process that hangs.
+"""

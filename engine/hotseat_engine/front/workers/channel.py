@@ -19,12 +19,15 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 
 def new_address() -> str:
-    """An abstract address leaves no file behind. It has no permissions either, so filter its socket."""
+    """An abstract address. It leaves no file behind, but has no permissions, so filter its socket by uid."""
     return f"ipc://@hotseat-{secrets.token_hex(12)}"
 
 
 class Channel:
-    """It takes messages in the event loop's own callback. `zmq.asyncio` takes twice the time."""
+    """Owns the socket to one worker, and the messages that have yet to be sent on it.
+
+    It reads in a plain callback of the event loop, because `zmq.asyncio` takes twice the time per message.
+    """
 
     def __init__(self) -> None:
         self.address = new_address()
@@ -34,39 +37,39 @@ class Channel:
         socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
         socket.bind(self.address)
         self._unsent: deque[bytes] = deque()
-        self._attend: Callable[[], None] | None = None
+        self._pump: Callable[[], None] | None = None
 
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, order: ToWorker) -> None:
-        """Orders go out in order, once the worker has connected and `listen` runs."""
-        if self._attend and not self._unsent:
-            asyncio.get_running_loop().call_soon(self._attend)
-        self._unsent.append(msgspec.msgpack.encode(order))
+    def send(self, message: ToWorker) -> None:
+        """Queues a message. The queue drains in order, once the worker has connected and `listen` runs."""
+        if self._pump and not self._unsent:
+            asyncio.get_running_loop().call_soon(self._pump)
+        self._unsent.append(msgspec.msgpack.encode(message))
 
-    async def listen(self, hear: Callable[[ToFront], None]) -> None:
-        """Runs until cancelled, or until `hear` raises."""
+    async def listen(self, on_message: Callable[[ToFront], None]) -> None:
+        """Passes each message to `on_message`, until that raises or this is cancelled."""
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         ended = loop.create_future()
 
-        def attend() -> None:
+        def pump() -> None:
             try:
-                while not ended.done() and self._move_one(hear):
+                while not ended.done() and self._move_one(on_message):
                     pass
             except Exception as error:
                 ended.set_exception(error)
 
-        self._attend = attend
-        loop.add_reader(descriptor, attend)
+        self._pump = pump
+        loop.add_reader(descriptor, pump)
         try:
-            attend()
+            pump()
             await ended
         finally:
             loop.remove_reader(descriptor)
 
-    def _move_one(self, hear: Callable[[ToFront], None]) -> bool:
-        """The descriptor tells only of a change, so this must be called until nothing moves."""
+    def _move_one(self, on_message: Callable[[ToFront], None]) -> bool:
+        """Sends or receives one message. ZMQ's descriptor is edge-triggered, so repeat this until False."""
         events = cast(int, self._socket.get(zmq.EVENTS))
         if self._unsent and events & _WRITABLE:
             # The worker may have died just now.
@@ -74,7 +77,7 @@ class Channel:
                 self._socket.send(self._unsent[0], zmq.NOBLOCK)
                 self._unsent.popleft()
         elif events & _READABLE:
-            hear(_decoder.decode(self._socket.recv(zmq.NOBLOCK)))
+            on_message(_decoder.decode(self._socket.recv(zmq.NOBLOCK)))
         else:
             return False
         return True

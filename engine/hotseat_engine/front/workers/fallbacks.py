@@ -1,4 +1,4 @@
-"""What a replica's next workers go without, after one has died of it.
+"""Decides which feature a replica's next workers turn off, after a worker has died of it. Pure.
 
 A fault in a kernel poisons the CUDA context, so the worker that meets it cannot fall back by itself. A
 fallback lasts for as long as the front lives, since nothing would show that its cause has gone.
@@ -23,15 +23,16 @@ _KERNEL_PHASES = (Phase.KERNELS, Phase.REHEARSING, Phase.FIRST_STEPS)
 
 @dataclass(frozen=True)
 class Fallback:
+    # What is turned off and why, for the replica's condition.
     problem: Problem
-    # Each rank's, from now on.
+    # Each rank's setup from now on.
     setups: list[WorkerSetup]
     # The next worker uses memory in another way, so what the last one measured no longer holds.
     remeasure: bool = True
 
 
 def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetup]) -> Fallback | None:
-    """None if nothing that the workers could go without is likely to have caused this death."""
+    """The fallback for this death, or None if no optional feature is likely to have caused it."""
     setup, own_doing = setups[0], fault.reason in _OWN_DOING
     on_gpu = setup.device != "cpu"
 
@@ -58,6 +59,6 @@ def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetu
 
 
 def combined(problems: list[Problem]) -> Problem | None:
-    """A condition has one reason, which is the first's. Its message tells of all."""
+    """Joins problems into one condition, with the reason of the first and the messages of all."""
     messages = [problem.message for problem in problems]
     return Problem(problems[0].reason, " It is also ".join(messages)) if problems else None

@@ -16,18 +16,21 @@ KILLED, DIED = "WorkerKilled", "WorkerDied"
 
 
 class WorkerProcess:
+    """Owns a worker's pid, the channel to it, and the thread that waits for its end."""
+
     def __init__(self, pid: int, channel: Channel) -> None:
         self._pid = pid
         self.channel = channel
-        # Its status, once it has been reaped. A pool's threads could all be waiting for other ranks.
+        # Each worker has its own thread, since those of a shared pool could all be waiting for other ranks.
         reaper = ThreadPoolExecutor(1)
+        # This gives the exit status, once the process has been reaped.
         self.ended = asyncio.wrap_future(reaper.submit(_reap, pid))
         reaper.shutdown(wait=False)
 
     @classmethod
     @contextlib.asynccontextmanager
     async def running(cls, spawner: Spawner) -> AsyncIterator["WorkerProcess"]:
-        """On the way out the worker is killed and reaped, so its memory is known to be free."""
+        """Forks a worker. On exit it kills and reaps the worker, so its memory is known to be free."""
         with contextlib.closing(Channel()) as channel:
             worker = cls(await spawner.spawn(channel.address), channel)
             try:
@@ -42,14 +45,14 @@ class WorkerProcess:
                 os.kill(self._pid, signal.SIGKILL)
 
     def is_stopped(self) -> bool:
-        """By a signal. One that a debugger holds counts too."""
+        """True if a signal or a debugger has stopped the process."""
         with contextlib.suppress(OSError):
             return Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
         return False
 
     @property
     def death(self) -> Problem | None:
-        """How it has ended, if it has."""
+        """How the process has ended, or None if it has not."""
         if not self.ended.done():
             return None
         status = self.ended.result()
@@ -60,7 +63,7 @@ class WorkerProcess:
 
 def _reap(pid: int) -> int:
     """Waits for a worker's end, and ends any compiler that it had started."""
-    # Unreaped, it keeps its number from being given to another process group.
+    # The group is killed before the worker is reaped, while its pid cannot be given to another group.
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     os.killpg(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -1,4 +1,4 @@
-"""The front's hold on the process that forks its workers. If that has gone, it is started again."""
+"""The front's handle on the process that imports torch once, and then forks each worker."""
 
 import asyncio
 import contextlib
@@ -16,15 +16,19 @@ from hotseat_shared.memory_file import memory_file
 
 
 class Spawner:
-    """A wait for the process raises `TimeoutError` if it stalls, and `ConnectionError` if it ends."""
+    """Owns the spawner process, which it starts again if it has ended, and the files that workers inherit.
+
+    A wait for the process raises `TimeoutError` if it stalls, and `ConnectionError` if it ends. The other
+    side is the `__main__` module of `hotseat_engine.worker`.
+    """
 
     _process: subprocess.Popen[bytes]
     _imported: bool
 
     def __init__(self, inherited: list[int], vocabulary_fd: int, *, ranks: int, timeout: float) -> None:
-        """Starts it at once, so that it imports while the replica waits for its first turn."""
+        """Starts the process at once, so that it imports while the replica waits for its first turn."""
         adopt_orphans()
-        # Workers inherit these too: a file for each rank's pulse, and one for the ranks to meet in.
+        # Workers inherit these too: a file for each rank's heartbeat, and one for the ranks to meet in.
         self.heartbeat_fds = [memory_file("hotseat-heartbeat") for _ in range(ranks)]
         self.rendezvous_fd = memory_file("hotseat-rendezvous")
         self._inherited = [*inherited, *self.heartbeat_fds, self.rendezvous_fd]
@@ -33,14 +37,14 @@ class Spawner:
         self._start()
 
     async def imported(self, wanted: Callable[[], bool] = lambda: True) -> bool:
-        """Waits until it can fork. False if a worker is no longer `wanted` before that."""
+        """Waits until the process can fork. Returns False if a worker is no longer `wanted` before that."""
         if self._process.poll() is not None:
             self._restart()
         self._imported = self._imported or await self._receive(wanted) is not None
         return self._imported
 
     async def spawn(self, address: str) -> int:
-        """The pid of a new worker, which is a child of this process and leads a process group."""
+        """Forks a worker, and returns its pid. It is a child of the front, and leads a process group."""
         with contextlib.suppress(ConnectionError):
             return await self._ask(address)
         self._restart()
@@ -49,7 +53,7 @@ class Spawner:
     def close(self) -> None:
         self._channel.close()
         self._process.kill()
-        # One that is stuck in the kernel cannot end, and holds nothing on a device.
+        # A spawner that is stuck in the kernel cannot end. It holds nothing on a device, so it is left.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
 
@@ -83,7 +87,7 @@ class Spawner:
         loop.add_reader(self._channel, readable.set)
         try:
             while not readable.is_set() and wanted() and not (stuck := stall.is_stuck()):
-                # No watchdog is on it, so a stop signal is simply undone.
+                # The watchdog does not cover the spawner, so a stop signal is simply undone.
                 self._process.send_signal(signal.SIGCONT)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(BEAT_SECONDS):

@@ -1,18 +1,21 @@
-"""Tells a child process that has stalled from one that starts slowly, before it has a pulse."""
+"""Tells a child process that has stalled from one that starts slowly, before it has a heartbeat."""
 
 import time
 from pathlib import Path
 
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
 
-# Among the fields that follow the name in /proc/PID/stat: minor faults, major faults and the size in memory.
+# These fields, counted from after the name in /proc/PID/stat, are minor faults, major faults and RSS.
 _SIGNS = (7, 9, 20)
-# A loop that allocates for ever looks like progress, so there is a limit in all, of this many time-outs.
+# A loop that allocates for ever looks like progress, so the whole wait is limited to this many time-outs.
 _MOST_TIMEOUTS = 30
 
 
 class Stall:
-    """A process that imports keeps touching new pages, however slow its disk. One that hangs does not."""
+    """Watches one process's page faults, and keeps the time since they last changed.
+
+    A process that imports keeps touching new pages, however slow its disk. One that hangs does not.
+    """
 
     def __init__(self, pid: int, timeout: float) -> None:
         self._stat = Path(f"/proc/{pid}/stat")
@@ -22,7 +25,7 @@ class Stall:
         self._silent = self._waited = 0.0
 
     def is_stuck(self) -> bool:
-        """Ask once a beat. Time in which the front itself did not run is not held against the process."""
+        """Call this once a beat. Time in which the front did not run is not held against the process."""
         now = time.monotonic()
         passed, self._looked = min(now - self._looked, 2 * BEAT_SECONDS), now
         before, self._signs = self._signs, self._read()

@@ -1,4 +1,4 @@
-"""Tells a stuck worker from a slow one, by its pulse."""
+"""Tells a stuck worker from a slow one, by its heartbeat."""
 
 import asyncio
 import time
@@ -14,20 +14,20 @@ STOPPED, STUCK = "WorkerStopped", "WorkerStuck"
 _FULL_PREFILL = 8
 # A step may always take this many times as long as the one before it.
 _SLOWDOWN = 4
-# A slow disk, in bytes a second, for a wake from a file.
+# A resize is allowed the time to read the weights from a slow disk, at this many bytes a second.
 _WAKE_RATE = 50e6
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    """In seconds: for a decode step, and between two beats of a load."""
+    """The seconds allowed for a decode step, and between two heartbeats of a load."""
 
     step: float
     load: float
 
 
 def time_allowed(heartbeat: Heartbeat, setup: WorkerSetup, timeouts: Timeouts, last_step: float) -> float:
-    """The seconds for which a running worker may do this without a beat."""
+    """The seconds for which a running worker may stay on this heartbeat."""
     if heartbeat.doing == "loading":
         return timeouts.load
     if heartbeat.doing == "resizing":
@@ -37,17 +37,20 @@ def time_allowed(heartbeat: Heartbeat, setup: WorkerSetup, timeouts: Timeouts, l
 
 
 def last_heartbeat(heartbeat_fds: list[int], rank: int | None) -> Heartbeat:
-    """Where a replica was when this rank, or all of them, failed. After the load, rank 0 speaks for all."""
+    """What the workers were doing when `rank`, or all, failed. After the load, rank 0 speaks for all."""
     heartbeats = _read_all(heartbeat_fds)
     if heartbeats[0].doing != "loading":
         return heartbeats[0]
-    return heartbeats[_hindmost(heartbeats)[0] if rank is None else rank]
+    return heartbeats[_slowest_ranks(heartbeats)[0] if rank is None else rank]
 
 
 async def until_stuck(
     heartbeat_fds: list[int], stopped_rank: Callable[[], int | None], setup: WorkerSetup, timeouts: Timeouts
 ) -> tuple[Problem, int | None]:
-    """The fault, and its rank if that can be told. Ranks wait for any that hangs, so all fall silent."""
+    """Waits until the workers are stuck or stopped. Returns the fault, and its rank if that is known.
+
+    The rank is often unknown, because the others wait for one that hangs, and so all fall silent.
+    """
     seen, silent, stopped, last_step = [Heartbeat()] * len(heartbeat_fds), 0.0, 0.0, 0.0
     while True:
         before = time.monotonic()
@@ -65,19 +68,19 @@ async def until_stuck(
             continue
         silent += passed
         if not stopped and silent >= time_allowed(last, setup, timeouts, last_step):
-            suspects = _hindmost(heartbeats) if last.doing == "loading" else range(len(heartbeats))
+            suspects = _slowest_ranks(heartbeats) if last.doing == "loading" else range(len(heartbeats))
             message = f"the worker made no progress for {silent:.0f} s"
             return Problem(STUCK, message, transient=True), suspects[0] if len(suspects) == 1 else None
 
 
 def _read_all(heartbeat_fds: list[int]) -> list[Heartbeat]:
-    """A pulse that is caught in the middle of its write is most likely a step's."""
+    """Reads each rank's heartbeat. One that is caught in the middle of a write is taken to be a step's."""
     return [
         read_heartbeat(descriptor) or Heartbeat(-1, "stepping", phase=None) for descriptor in heartbeat_fds
     ]
 
 
-def _hindmost(heartbeats: list[Heartbeat]) -> list[int]:
+def _slowest_ranks(heartbeats: list[Heartbeat]) -> list[int]:
     """The ranks in the earliest phase of a load, for which any others are waiting."""
     places = [[*Phase, None].index(heartbeat.phase) for heartbeat in heartbeats]
     return [rank for rank, place in enumerate(places) if place == min(places)]
