@@ -127,12 +127,12 @@ def device_time(worker):
     with mock.patch.object(runner, "logits", wraps=runner.logits) as logits:
         while not logits.called:
             worker.loop.advance()
-    pieces = logits.call_args.args[0]
+    chunks = logits.call_args.args[0]
     for _ in range(9):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(40_000_000)
         start.record()
-        stepper.plain_picks(runner.logits(pieces), pieces)
+        stepper.plain_picks(runner.logits(chunks), chunks)
         stop.record()
         stop.synchronize()
         times.append(start.elapsed_time(stop))

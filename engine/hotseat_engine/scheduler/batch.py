@@ -31,7 +31,7 @@ class DraftInput:
     """What a step has settled of one sequence, for a drafter to go on from."""
 
     # The sequence's place among the step's pieces.
-    piece: int
+    chunk_index: int
     # From position `start` on: those that the step computed and kept, and then the one that follows them.
     tokens: list[int]
     start: int

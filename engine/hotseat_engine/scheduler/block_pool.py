@@ -43,7 +43,7 @@ class BlockPool:
         return self.used / max(self.size - 1, 1)
 
     @property
-    def moving(self) -> bool:
+    def has_moves(self) -> bool:
         return bool(self._moves)
 
     def has(self, key: bytes) -> bool:
@@ -57,7 +57,7 @@ class BlockPool:
         moves, self._moves = self._moves, []
         return moves
 
-    def share(self, keys: list[bytes]) -> list[int]:
+    def take_cached(self, keys: list[bytes]) -> list[int]:
         """Takes up blocks that it `has`. Each one that is not `in_use` costs one of the `available`."""
         # All are secured first, since making room for one pushes others out.
         lent = {key: self._host.lend(key) for key in keys if key not in self._block_of}
@@ -67,7 +67,7 @@ class BlockPool:
         for key, slot in lent.items():
             block = self.take()
             self._moves.append(BlockCopy("restore", slot, block))
-            self.remember(block, key)
+            self.cache_block(block, key)
             # The host keeps its copy, so that the block can leave again for nothing.
             self._host.give_back(key, slot)
         return [self._block_of[key] for key in keys]
@@ -83,7 +83,7 @@ class BlockPool:
         self._users[block] = 1
         return block
 
-    def remember(self, block: int, key: bytes) -> None:
+    def cache_block(self, block: int, key: bytes) -> None:
         known = self._block_of.setdefault(key, block)
         self._key_of[known] = key
         if known in self._idle:

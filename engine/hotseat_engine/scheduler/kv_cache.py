@@ -9,7 +9,7 @@ import itertools
 from typing import NamedTuple
 
 from hotseat_engine.scheduler.block_pool import BlockPool, block_key
-from hotseat_engine.scheduler.sequence import Sequence, table
+from hotseat_engine.scheduler.sequence import Sequence, block_table
 
 
 class Prefix(NamedTuple):
@@ -26,7 +26,7 @@ class KVCacheManager:
         self._state_blocks = state_blocks
         self._shared = prefix_caching and not state_blocks
 
-    def room(self, sequence: Sequence) -> int:
+    def capacity(self, sequence: Sequence) -> int:
         """The positions that its blocks cover."""
         return len(sequence.blocks) * self._block_size
 
@@ -38,7 +38,7 @@ class KVCacheManager:
             sequence.blocks.append(self._pool.take())
         return True
 
-    def offer(self, sequence: Sequence) -> Prefix | None:
+    def admissible_prefix(self, sequence: Sequence) -> Prefix | None:
         """What a waiting sequence would start from, or None if there are not blocks for all of it."""
         prefix = self._prefix(sequence)
         needed = -(-len(sequence.tokens) // self._block_size) + self._state_blocks
@@ -50,17 +50,17 @@ class KVCacheManager:
         if state and (computed != sequence.computed or not computed or not all(map(pool.has, state))):
             self._discard(sequence, sequence.keys)
             keys, state, computed = [], [], 0
-        shared = pool.share(keys + state)
-        sequence.blocks, sequence.computed = table(shared[: len(keys)]), computed
-        sequence.state = table(shared[len(keys) :] or [pool.take() for _ in range(self._state_blocks)])
+        shared = pool.take_cached(keys + state)
+        sequence.blocks, sequence.computed = block_table(shared[: len(keys)]), computed
+        sequence.state = block_table(shared[len(keys) :] or [pool.take() for _ in range(self._state_blocks)])
         # Those blocks are about to be written to.
         self._discard(sequence, [])
 
-    def remember(self, sequence: Sequence, start: int) -> None:
+    def cache_full_blocks(self, sequence: Sequence, start: int) -> None:
         """Offers to others the blocks that it has filled since position `start`."""
         if self._shared:
             for index in range(start // self._block_size, sequence.computed // self._block_size):
-                self._pool.remember(sequence.blocks[index], self._key(sequence, index))
+                self._pool.cache_block(sequence.blocks[index], self._key(sequence, index))
 
     def rewind(self, sequence: Sequence) -> None:
         """A step that failed can be run again over its KV, but it may have advanced a state."""
@@ -72,11 +72,11 @@ class KVCacheManager:
         full, rest = divmod(sequence.computed, self._block_size)
         keys = [self._key(sequence, index) for index in range(full)] + [_tail_key(sequence)] * bool(rest)
         for block, key in zip(sequence.blocks, keys, strict=False):
-            self._pool.remember(block, key)
+            self._pool.cache_block(block, key)
         for block, key in zip(sequence.state, self._state_keys(sequence), strict=True):
-            self._pool.remember(block, key)
+            self._pool.cache_block(block, key)
         self._pool.release(sequence.blocks + sequence.state)
-        sequence.blocks, sequence.state = table(), table()
+        sequence.blocks, sequence.state = block_table(), block_table()
 
     def release(self, sequence: Sequence) -> None:
         """For one that has ended."""
@@ -91,8 +91,8 @@ class KVCacheManager:
     def _prefix(self, sequence: Sequence) -> Prefix:
         # The last token is always computed, for its logits, and so is each that has yet to be scored.
         most = len(sequence.tokens) - 1
-        if sequence.order.scores_prompt:
-            most = min(most, sequence.reached)
+        if sequence.request.scores_prompt:
+            most = min(most, sequence.most_computed)
         keys = (self._key(sequence, index) for index in range(most // self._block_size))
         hits, tail = list(itertools.takewhile(self._pool.has, keys)), _tail_key(sequence)
         if len(hits) == sequence.computed // self._block_size and self._pool.has(tail):
@@ -103,7 +103,7 @@ class KVCacheManager:
         keys = sequence.keys
         while len(keys) <= index:
             # Without a prefix cache a sequence's keys are its own, and serve only to resume it.
-            root = b"" if self._shared else b"%d:" % sequence.order.request
+            root = b"" if self._shared else b"%d:" % sequence.id
             start = len(keys) * self._block_size
             keys.append(
                 block_key(keys[-1] if keys else root, sequence.tokens[start : start + self._block_size])
@@ -111,9 +111,9 @@ class KVCacheManager:
         return keys[index]
 
     def _state_keys(self, sequence: Sequence) -> list[bytes]:
-        return [b"state %d of %d" % (index, sequence.order.request) for index in range(self._state_blocks)]
+        return [b"state %d of %d" % (index, sequence.id) for index in range(self._state_blocks)]
 
 
 def _tail_key(sequence: Sequence) -> bytes:
     """Names the part-filled block that it was parked with, which no other sequence can use."""
-    return b"tail of %d" % sequence.order.request
+    return b"tail of %d" % sequence.id

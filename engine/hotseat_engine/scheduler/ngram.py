@@ -5,7 +5,7 @@ from array import array
 _WIDTH = array("I").itemsize
 
 
-class Lookup:
+class NgramLookup:
     """For one sequence, which only ever grows."""
 
     def __init__(self, shortest: int, longest: int) -> None:

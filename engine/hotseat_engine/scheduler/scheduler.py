@@ -7,7 +7,7 @@ from hotseat_engine.ipc.messages import Generate, Stats, Token
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
 from hotseat_engine.scheduler.kv_cache import KVCacheManager, Prefix
-from hotseat_engine.scheduler.sequence import Batch, Sequence, table
+from hotseat_engine.scheduler.sequence import Batch, Sequence, block_table
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
@@ -35,14 +35,14 @@ class Scheduler:
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: list[Sequence] = []
         self._preemptions = self._computed = 0
-        self._others_waited = True
+        self._others_are_next = True
 
-    def add(self, order: Generate) -> None:
-        sequence = self._sequences[order.request] = Sequence(order, list(order.tokens))
+    def add(self, request: Generate) -> None:
+        sequence = self._sequences[request.request] = Sequence(request.request, request, list(request.tokens))
         self._waiting[sequence] = None
 
-    def remove(self, request: int) -> None:
-        sequence = self._sequences.pop(request, None)
+    def remove(self, request_id: int) -> None:
+        sequence = self._sequences.pop(request_id, None)
         if sequence is not None:
             sequence.finished = True
             if sequence.blocks:
@@ -57,8 +57,8 @@ class Scheduler:
             self._preempt_newest()
         if places := self.pool.resize(blocks):
             for sequence in self._running:
-                sequence.blocks = table(places.get(block, block) for block in sequence.blocks)
-                sequence.state = table(places.get(block, block) for block in sequence.state)
+                sequence.blocks = block_table(places.get(block, block) for block in sequence.blocks)
+                sequence.state = block_table(places.get(block, block) for block in sequence.state)
 
     def schedule(self, max_tokens: int) -> Batch:
         batch: Batch = []
@@ -67,10 +67,10 @@ class Scheduler:
             sequence = self._running[len(batch)]
             if not self._extend(sequence):
                 break
-            if len(sequence.tokens) < sequence.order.isolate_until:
+            if len(sequence.tokens) < sequence.request.isolate_until:
                 # Suspects and the others take steps in turn.
-                self._others_waited = not (batch and self._others_waited)
-                return [(sequence, sequence.piece(max_tokens))] if self._others_waited else batch
+                self._others_are_next = not (batch and self._others_are_next)
+                return [(sequence, sequence.chunk(max_tokens))] if self._others_are_next else batch
             batch.append((sequence, self._with_drafts(sequence, budget, max_tokens)))
             budget -= len(batch[-1][1].tokens)
         return batch
@@ -82,43 +82,41 @@ class Scheduler:
         """
         batch: Batch = []
         rows, running = [], 0
-        for row, (sequence, piece) in enumerate(before):
+        for row, (sequence, chunk) in enumerate(before):
             if sequence.finished:
                 continue
             running += 1
-            order, length = sequence.order, len(sequence.tokens)
-            if piece.sampling is None or length < order.isolate_until:
+            request, length = sequence.request, len(sequence.tokens)
+            if chunk.sampling is None or length < request.isolate_until:
                 return [], []
-            if length + 1 < order.limit:
+            if length + 1 < request.limit:
                 if not self._cache.grow(sequence, length + 1):
                     return [], []
-                batch.append((sequence, sequence.following()))
+                batch.append((sequence, sequence.chunk_ahead()))
                 rows.append(row)
-        admits = self._waiting and (len(batch) < running or self._offer())
+        admits = self._waiting and (len(batch) < running or self._next_admission())
         return ([], []) if admits or running < len(self._running) else (batch, rows)
 
-    def record(self, batch: Batch, picked: list[int | None]) -> list[Token]:
+    def record(self, batch: Batch, sampled: list[int | None]) -> list[Token]:
         """Takes in a step's results: one token for each piece that sampled. Drafts count for nothing."""
         results = []
-        picks = iter(picked)
-        for sequence, piece in batch:
-            count = len(piece.tokens) - piece.drafts
+        tokens = iter(sampled)
+        for sequence, chunk in batch:
+            count = len(chunk.tokens) - chunk.drafts
             self._computed += count
-            token = next(picks) if piece.sampling else None
+            token = next(tokens) if chunk.sampling else None
             if sequence.finished:
                 # The step ran ahead of the one that ended it.
                 continue
             sequence.computed += count
-            sequence.reached = max(sequence.reached, sequence.computed)
-            if token is not None or not piece.sampling:
-                self._cache.remember(sequence, piece.start)
-            if piece.sampling:
+            sequence.most_computed = max(sequence.most_computed, sequence.computed)
+            if token is not None or not chunk.sampling:
+                self._cache.cache_full_blocks(sequence, chunk.start)
+            if chunk.sampling:
                 finish = sequence.append(token)
-                results.append(
-                    Token(sequence.order.request, token, finish, sequence.cached or 0, sequence.began)
-                )
+                results.append(Token(sequence.id, token, finish, sequence.cached_tokens or 0, sequence.began))
                 if finish:
-                    self.remove(sequence.order.request)
+                    self.remove(sequence.id)
         return results
 
     def rewind(self, failed: Batch) -> None:
@@ -130,7 +128,7 @@ class Scheduler:
         """How many could follow its tokens: each needs its KV, and a token after it within the limit."""
         if sequence.finished or len(sequence.tokens) > sequence.computed + 1:
             return 0
-        reach = min(self._cache.room(sequence), sequence.order.limit - 1)
+        reach = min(self._cache.capacity(sequence), sequence.request.limit - 1)
         return max(min(self._draft_tokens, reach - len(sequence.tokens)), 0)
 
     def stats(self) -> Stats:
@@ -138,19 +136,19 @@ class Scheduler:
         self._preemptions = self._computed = 0
         return stats
 
-    def _offer(self) -> Prefix | None:
+    def _next_admission(self) -> Prefix | None:
         """What the next waiting sequence would start from, if it can start."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
             return None
-        return self._cache.offer(next(iter(self._waiting)))
+        return self._cache.admissible_prefix(next(iter(self._waiting)))
 
     def _admit(self) -> bool:
-        if (prefix := self._offer()) is None:
+        if (prefix := self._next_admission()) is None:
             return False
         sequence, _ = self._waiting.popitem(last=False)
         self._cache.admit(sequence, prefix)
-        if sequence.cached is None:
-            sequence.cached = sequence.computed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
         self._running.append(sequence)
         return True
 
@@ -164,16 +162,16 @@ class Scheduler:
 
     def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> ScheduledChunk:
         """Drafts take only the blocks and the part of a step that are to spare."""
-        piece = sequence.piece(budget)
-        if not self._draft_tokens or not piece.sampling:
-            return piece
+        chunk = sequence.chunk(budget)
+        if not self._draft_tokens or not chunk.sampling:
+            return chunk
         # For these drafts, the token after them, and the next drafts, which a drafter writes KV for.
         reach = len(sequence.tokens) + len(sequence.drafts) + 1 + self._draft_tokens
-        self._cache.grow(sequence, min(reach, sequence.order.limit))
+        self._cache.grow(sequence, min(reach, sequence.request.limit))
         share = int(_DRAFTING_SHARE * max_tokens) // len(self._running) - 1
-        count = min(self.room_for_drafts(sequence), share, budget - len(piece.tokens))
+        count = min(self.room_for_drafts(sequence), share, budget - len(chunk.tokens))
         drafts = sequence.drafts[: max(count, 0)]
-        return replace(piece, tokens=piece.tokens + drafts, drafts=len(drafts))
+        return replace(chunk, tokens=chunk.tokens + drafts, drafts=len(drafts))
 
     def _preempt_newest(self) -> Sequence:
         sequence = self._running.pop()

@@ -6,60 +6,61 @@ from dataclasses import dataclass, field
 
 from hotseat_engine.ipc.messages import Finish, Generate
 from hotseat_engine.scheduler.batch import ScheduledChunk
-from hotseat_engine.scheduler.ngram import Lookup
+from hotseat_engine.scheduler.ngram import NgramLookup
 
 
-def table(blocks: Iterable[int] = ()) -> "array[int]":
+def block_table(blocks: Iterable[int] = ()) -> "array[int]":
     """Every step copies all of its sequences' blocks, and an array's are copied at the speed of memory."""
     return array("q", blocks)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    order: Generate
+    id: int
+    request: Generate
     tokens: list[int]
     # How many of the tokens have their KV in `blocks`; while it is parked, how many had.
     computed: int = 0
-    blocks: "array[int]" = field(default_factory=table)
+    blocks: "array[int]" = field(default_factory=block_table)
     # The blocks of its recurrent state, if the model has one.
-    state: "array[int]" = field(default_factory=table)
+    state: "array[int]" = field(default_factory=block_table)
     # The prefix-cache keys of its first full blocks.
     keys: list[bytes] = field(default_factory=list)
     # What the prefix cache gave it when it first ran.
-    cached: int | None = None
+    cached_tokens: int | None = None
     # The most that it has ever computed, and when its first step began.
-    reached: int = 0
+    most_computed: int = 0
     began: float = 0.0
     finished: bool = False
     # Guesses at the tokens that come next, for its next step to check.
     drafts: list[int] = field(default_factory=list)
-    lookup: Lookup | None = None
+    lookup: NgramLookup | None = None
 
-    def piece(self, budget: int) -> ScheduledChunk:
+    def chunk(self, budget: int) -> ScheduledChunk:
         tokens = self.tokens[self.computed : self.computed + budget]
         stop = self.computed + len(tokens)
         # The scores leave with its first token.
-        unscored = len(self.tokens) == len(self.order.tokens) and self.order.scores_prompt
+        unscored = len(self.tokens) == len(self.request.tokens) and self.request.scores_prompt
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
-        sampling = self.order.sampling if stop == len(self.tokens) else None
+        sampling = self.request.sampling if stop == len(self.tokens) else None
         return ScheduledChunk(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
 
-    def following(self) -> ScheduledChunk:
+    def chunk_ahead(self) -> ScheduledChunk:
         """Decodes the token that a step in flight is picking, which is fed to it in the place of this 0."""
-        return ScheduledChunk([0], len(self.tokens), self.blocks, self.order.sampling, state=self.state)
+        return ScheduledChunk([0], len(self.tokens), self.blocks, self.request.sampling, state=self.state)
 
     def append(self, token: int | None) -> Finish | None:
         if token is None:
             return "error"
         self.tokens.append(token)
         self.drafts = []
-        if token in self.order.stop_tokens:
+        if token in self.request.stop_tokens:
             return "stop"
-        return "length" if len(self.tokens) >= self.order.limit else None
+        return "length" if len(self.tokens) >= self.request.limit else None
 
-    def confirms(self, piece: ScheduledChunk) -> bool:
-        """Its newest token is the draft that `piece` had in that place, so that step has computed it."""
-        drafted = piece.tokens[self.computed - piece.start :][:1]
+    def confirms(self, chunk: ScheduledChunk) -> bool:
+        """Its newest token is the draft that `chunk` had in that place, so that step has computed it."""
+        drafted = chunk.tokens[self.computed - chunk.start :][:1]
         return not self.finished and drafted == self.tokens[-1:]
 
 

@@ -13,7 +13,7 @@ _CALM_STEPS = 100
 _LEAST_STEP_TRIES = 20
 
 
-class Budget:
+class TokenBudget:
     def __init__(self, most: int) -> None:
         self.tokens = self._most = most
         self._good_steps = self._failed_tries = 0
@@ -22,12 +22,12 @@ class Budget:
     def exhausted(self) -> bool:
         return self._failed_tries >= _LEAST_STEP_TRIES
 
-    def fitted(self) -> None:
+    def note_success(self) -> None:
         self._good_steps, self._failed_tries = self._good_steps + 1, 0
         if self._good_steps % _CALM_STEPS == 0:
             self.tokens = min(2 * self.tokens, self._most)
 
-    def ran_out(self, tokens: int) -> None:
+    def note_out_of_memory(self, tokens: int) -> None:
         self.tokens, self._good_steps = max(tokens // 2, 1), 0
         log.warning("a step of %d tokens ran out of memory; going on with %d", tokens, self.tokens)
         if tokens == 1:

@@ -87,8 +87,8 @@ class WorkerLoop:
         if stepper.flight is None:
             while self._socket.poll(0):
                 self._obey()
-            for order in self._processors.compiled():
-                self._scheduler.add(order)
+            for request in self._processors.compiled():
+                self._scheduler.add(request)
             if not stepper.start():
                 return False
         if stepper.flight is None or self._socket.poll(0) or self._processors.compiling:
@@ -109,12 +109,12 @@ class WorkerLoop:
 
     def _obey(self) -> None:
         match self._decoder.decode(self._socket.recv()):
-            case Generate() as order:
-                if self._processors.admit(order):
-                    self._scheduler.add(order)
-            case Abort(request):
-                self._processors.drop(request)
-                self._scheduler.remove(request)
+            case Generate() as request:
+                if self._processors.admit(request):
+                    self._scheduler.add(request)
+            case Abort(request_id):
+                self._processors.drop(request_id)
+                self._scheduler.remove(request_id)
             case Resize(grant):
                 self._heartbeat.beat("resizing")
                 self._send(self._resize(grant))

@@ -18,8 +18,8 @@ from hotseat_engine.models.collectives import ALONE as NO_OTHERS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
-from hotseat_engine.worker.devices.cpu import Cpu, limit_threads
-from hotseat_engine.worker.devices.interface import Device
+from hotseat_engine.worker.devices.cpu import CpuDevice, limit_threads
+from hotseat_engine.worker.devices.interface import WorkerDevice
 from hotseat_engine.worker.distributed.peers import ALONE, Peers
 from hotseat_engine.worker.execution.model import Model
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
@@ -130,25 +130,25 @@ class Runner:
         self.model.move(moves, self._host_pool)
 
     def run(
-        self, pieces: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
+        self, chunks: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
     ) -> list[int | None]:
         """One step. Returns a token for each piece with a `sampling`, or None where none can be picked."""
-        return first_picks(self.logits(pieces, processors), pieces, processors) if pieces else []
+        return first_picks(self.logits(chunks, processors), chunks, processors) if chunks else []
 
     @torch.inference_mode()
     def logits(
         self,
-        pieces: list[ScheduledChunk],
+        chunks: list[ScheduledChunk],
         processors: Sequence[LogitsProcessor | None] = (),
         fed: Tensor | None = None,
     ) -> Tensor:
         """One step, without its picks: a row for each piece with a `sampling`, and one for each draft."""
         decoder = self.model.decoder
         scored = [
-            (piece, processors[i] if processors else None) for i, piece in enumerate(pieces) if piece.targets
+            (chunk, processors[i] if processors else None) for i, chunk in enumerate(chunks) if chunk.targets
         ]
-        score = partial(score_prompts, head=decoder.logits, vocabulary=decoder.spec.vocab_size, pieces=scored)
-        logits = self.model.logits(pieces, score=score if scored else None, fed=fed)
+        score = partial(score_prompts, head=decoder.logits, vocabulary=decoder.spec.vocab_size, chunks=scored)
+        logits = self.model.logits(chunks, score=score if scored else None, fed=fed)
         # Where nothing will be picked, a fault must still show in its own step.
         if self._peers.rank or not len(logits):
             self._device.synchronize()
@@ -194,10 +194,10 @@ def _largest(footprints: list[Footprint]) -> Footprint:
     )
 
 
-def open_device(name: str, heartbeat: HeartbeatWriter) -> Device:
+def open_device(name: str, heartbeat: HeartbeatWriter) -> WorkerDevice:
     if name == "cpu":
-        return Cpu(heartbeat)
+        return CpuDevice(heartbeat)
     # Imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
-    from hotseat_engine.worker.devices.gpu import Gpu
+    from hotseat_engine.worker.devices.gpu import GpuDevice
 
-    return Gpu(name, heartbeat)
+    return GpuDevice(name, heartbeat)

@@ -15,12 +15,12 @@ from hotseat_engine.ipc.messages import Stepped, Token, Verdict
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.scheduler.sequence import Batch
-from hotseat_engine.worker.budget import Budget
+from hotseat_engine.worker.budget import TokenBudget
 from hotseat_engine.worker.devices.faults import is_out_of_memory
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import first_picks, plain_picks
-from hotseat_engine.worker.sampling.sampler import Picks
+from hotseat_engine.worker.sampling.sampler import SampledTokens
 from hotseat_engine.worker.speculation.speculator import Speculator
 
 
@@ -29,7 +29,7 @@ class PendingStep:
     """A step that is launched and not yet recorded. Each of its pieces has a pick."""
 
     batch: Batch
-    picks: Picks
+    picks: SampledTokens
 
 
 class Stepper:
@@ -48,7 +48,7 @@ class Stepper:
         self._heartbeat = heartbeat
         self._send = send
         self._alone = setup.ranks == 1
-        self._budget = Budget(setup.max_batch_tokens)
+        self._budget = TokenBudget(setup.max_batch_tokens)
         self._speculator = (
             Speculator(setup.speculation, runner, scheduler, processors) if setup.speculation else None
         )
@@ -70,7 +70,7 @@ class Stepper:
         batch, rows = self._scheduler.schedule_ahead(flight.batch)
         # Tokens are not kept waiting if they are there, nor for a launch without a graph, which is most of a
         # step. A copy of blocks would wait for them anyway.
-        slow = self._runner.model.graphs is None or self._scheduler.pool.moving
+        slow = self._runner.model.graphs is None or self._scheduler.pool.has_moves
         if not batch or flight.picks.arrived() or slow:
             # If a sequence has ended, its place is worth more than this batch.
             if any(token.finish for token in self.land()) or not batch:
@@ -98,28 +98,28 @@ class Stepper:
             self._runner.move(moves)
 
     def _run(self, batch: Batch, fed: Callable[[], Tensor | None] = lambda: None) -> None:
-        pieces = [piece for _, piece in batch]
-        processors = [self._processors.ready.get(sequence.order.request) for sequence, _ in batch]
+        chunks = [chunk for _, chunk in batch]
+        processors = [self._processors.ready.get(sequence.id) for sequence, _ in batch]
         # Other ranks, a drafter and a guide each need a token on the host before its successor is computed.
         plain = (
-            self._alone and not self._speculator and not any(processors) and all(p.sampling for p in pieces)
+            self._alone and not self._speculator and not any(processors) and all(p.sampling for p in chunks)
         )
         # Until the step in flight has landed the pulse is that one's, which names these requests too.
         if self.flight is None:
             self._beat(batch)
         try:
-            logits = self._runner.logits(pieces, processors, fed())
-            picks = plain_picks(logits, pieces) if plain else first_picks(logits, pieces, processors)
+            logits = self._runner.logits(chunks, processors, fed())
+            picks = plain_picks(logits, chunks) if plain else first_picks(logits, chunks, processors)
         except Exception as error:
             # Any other error may have poisoned the context, and other ranks are left in a collective.
             if not is_out_of_memory(error) or not self._alone or self._budget.exhausted:
                 raise
             self.land()
             self._scheduler.rewind(batch)
-            self._budget.ran_out(sum(len(piece.tokens) for piece in pieces))
+            self._budget.note_out_of_memory(sum(len(chunk.tokens) for chunk in chunks))
             return
-        self._budget.fitted()
-        if isinstance(picks, Picks):
+        self._budget.note_success()
+        if isinstance(picks, SampledTokens):
             if self.flight is not None:
                 self.land()
                 self._beat(batch)
@@ -134,7 +134,7 @@ class Stepper:
             self._speculator.propose(batch)
 
     def _beat(self, batch: Batch) -> None:
-        requests = [sequence.order.request for sequence, _ in batch]
-        prefill = sum([len(piece.tokens) for _, piece in batch if len(piece.tokens) - piece.drafts > 1])
-        longest = max([piece.start + len(piece.tokens) for _, piece in batch])
+        requests = [sequence.id for sequence, _ in batch]
+        prefill = sum([len(chunk.tokens) for _, chunk in batch if len(chunk.tokens) - chunk.drafts > 1])
+        longest = max([chunk.start + len(chunk.tokens) for _, chunk in batch])
         self._heartbeat.beat("stepping", requests, prefill, longest)

@@ -72,30 +72,30 @@ class Bench:
     def step(self, pick=following):
         batch = self.scheduler.schedule(self.limits[1])
         self.move()
-        pieces = [piece for _, piece in batch]
-        assert len(pieces) <= self.limits[0]
-        assert sum(len(piece.tokens) for piece in pieces) <= self.limits[1]
+        chunks = [chunk for _, chunk in batch]
+        assert len(chunks) <= self.limits[0]
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits[1]
         picked = []
-        for piece in pieces:
-            assert all(0 < block < self.blocks for block in piece.blocks)
-            slots = [(piece.blocks[at // BLOCK], at % BLOCK) for at in range(piece.start + len(piece.tokens))]
+        for chunk in chunks:
+            assert all(0 < block < self.blocks for block in chunk.blocks)
+            slots = [(chunk.blocks[at // BLOCK], at % BLOCK) for at in range(chunk.start + len(chunk.tokens))]
             # Like real KV, an entry is good only after the very tokens that it was computed after.
-            tokens = [self.kv[slot][-1] for slot in slots[: piece.start]] + piece.tokens
-            self.kv |= {slots[at]: tokens[: at + 1] for at in range(piece.start, len(tokens))}
+            tokens = [self.kv[slot][-1] for slot in slots[: chunk.start]] + chunk.tokens
+            self.kv |= {slots[at]: tokens[: at + 1] for at in range(chunk.start, len(tokens))}
             assert all(self.kv[slot] == tokens[: at + 1] for at, slot in enumerate(slots))
-            picked += [pick(tokens[: len(tokens) - piece.drafts])] if piece.sampling else []
+            picked += [pick(tokens[: len(tokens) - chunk.drafts])] if chunk.sampling else []
         for token in self.scheduler.record(batch, picked) + self.speculate(batch):
             self.made[token.request].append(token.token)
             self.cached[token.request], self.finishes[token.request] = token.cached, token.finish
-        self.batches.append([len(piece.tokens) for piece in pieces])
+        self.batches.append([len(chunk.tokens) for chunk in chunks])
         return bool(batch)
 
     def speculate(self, batch):
         """The tokens after drafts that were right. In the next drafts, every third position is wrong."""
         tokens = []
-        for sequence, piece in batch:
-            while piece.drafts and sequence.confirms(piece):
-                tokens += self.scheduler.record([(sequence, sequence.piece(1))], [following(sequence.tokens)])
+        for sequence, chunk in batch:
+            while chunk.drafts and sequence.confirms(chunk):
+                tokens += self.scheduler.record([(sequence, sequence.chunk(1))], [following(sequence.tokens)])
             right = undisturbed(sequence.tokens, self.scheduler.room_for_drafts(sequence))
             sequence.drafts = [token + (at % 3 == 0) for at, token in enumerate(right, len(sequence.tokens))]
         return tokens

@@ -36,21 +36,21 @@ class Machine:
     def step(self, *, fails=False):
         batch, picked = self.scheduler.schedule(7), []
         self.move()
-        for sequence, piece in batch:
+        for sequence, chunk in batch:
             before, after = (
-                sequence.tokens[:stop] for stop in (piece.start, piece.start + len(piece.tokens))
+                sequence.tokens[:stop] for stop in (chunk.start, chunk.start + len(chunk.tokens))
             )
-            assert len(piece.state) == STATE
-            for index, block in enumerate(piece.state):
+            assert len(chunk.state) == STATE
+            for index, block in enumerate(chunk.state):
                 assert not before or self.device[block] == ("state", index, before)
                 self.device[block] = "state", index, after
-            for index, block in enumerate(piece.blocks):
+            for index, block in enumerate(chunk.blocks):
                 first, stop = index * BLOCK, (index + 1) * BLOCK
                 if before[first:stop]:
                     assert self.device[block][: len(before[first:stop])] == before[first:stop]
                 self.device[block] = after[first:stop]
-            picked += [following(after)] if piece.sampling else []
-            self.computed += len(piece.tokens)
+            picked += [following(after)] if chunk.sampling else []
+            self.computed += len(chunk.tokens)
         if fails:
             self.scheduler.rewind(batch)
         for token in [] if fails else self.scheduler.record(batch, picked):
@@ -97,7 +97,7 @@ def test_a_resumed_request_whose_step_fails_can_be_paused_and_resumed_again():
     def step(tokens):
         batch = scheduler.schedule(tokens)
         scheduler.pool.moves()
-        scheduler.record(batch, [1 for _, piece in batch if piece.sampling])
+        scheduler.record(batch, [1 for _, chunk in batch if chunk.sampling])
         return batch[0][1].start
 
     scheduler.add(Generate(0, list(range(40)), 90, frozenset(), SamplingParams(), 0, None))

@@ -88,7 +88,7 @@ def test_sleep_returns_the_weights_memory_every_time(larger):
 
 
 @pytest.mark.parametrize(
-    ("piece", "message"),
+    ("chunk", "message"),
     [
         (ScheduledChunk([211], 0, [1], GREEDY), "token 211 is out of range"),
         (ScheduledChunk([3, -1], 0, [1], GREEDY), "token -1 is out of range"),
@@ -97,9 +97,9 @@ def test_sleep_returns_the_weights_memory_every_time(larger):
         (ScheduledChunk([], 0, [1], GREEDY), "not within 1 blocks"),
     ],
 )
-def test_no_stray_index_reaches_a_kernel(piece, message, tmp_path):
+def test_no_stray_index_reaches_a_kernel(chunk, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        Runner(tiny_setup(tmp_path)).run([piece])
+        Runner(tiny_setup(tmp_path)).run([chunk])
 
 
 def test_a_step_while_asleep_is_refused_and_does_not_fault(larger):

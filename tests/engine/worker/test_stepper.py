@@ -72,17 +72,17 @@ def watched(worker, arrived, fails=lambda: False):
     """
     log, computed, logits, wait = [], {}, Model.logits, Download.wait
 
-    def launch(model, pieces, **options):
+    def launch(model, chunks, **options):
         log.append("run" if options["fed"] is None else "fed")
-        assert len(read_heartbeat(worker.heartbeat_fd).requests) >= len(pieces)
-        assert not worker.loop._scheduler.pool.moving
-        rows = logits(model, pieces, **options)
+        assert len(read_heartbeat(worker.heartbeat_fd).requests) >= len(chunks)
+        assert not worker.loop._scheduler.pool.has_moves
+        rows = logits(model, chunks, **options)
         if fails():
             # As late as can be, when states have been advanced.
             log.append("failed")
             raise torch.OutOfMemoryError("out of memory")
         places = [
-            (piece.sampling.seed, piece.start + len(piece.tokens)) for piece in pieces if piece.sampling
+            (chunk.sampling.seed, chunk.start + len(chunk.tokens)) for chunk in chunks if chunk.sampling
         ]
         computed.update(zip(places, rows.nan_to_num(), strict=True))
         return rows

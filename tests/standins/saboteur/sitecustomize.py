@@ -21,11 +21,11 @@ _GIVEN = {
 }
 
 
-def _take(when, pieces=()):
+def _take(when, chunks=()):
     """The planned fault that is due now, if any."""
     file = Path(os.environ["SABOTAGE"])
     for fault in json.loads(file.read_text()):
-        seeds = [piece.sampling.seed for piece in pieces if piece.sampling]
+        seeds = [chunk.sampling.seed for chunk in chunks if chunk.sampling]
         done = file.with_name(fault["id"])
         if (
             fault["when"] == when
@@ -33,9 +33,9 @@ def _take(when, pieces=()):
             and fault.get("model", "") in _WORKER["files"]
             and ("given" not in fault or _GIVEN[fault["given"]]())
             and ("seed" not in fault or fault["seed"] in seeds)
-            and ("position" not in fault or any(piece.start == fault["position"] for piece in pieces))
-            and max((piece.drafts for piece in pieces), default=0) >= fault.get("drafts", 0)
-            and sum(len(piece.tokens) for piece in pieces) >= fault.get("tokens", 0)
+            and ("position" not in fault or any(chunk.start == fault["position"] for chunk in chunks))
+            and max((chunk.drafts for chunk in chunks), default=0) >= fault.get("drafts", 0)
+            and sum(len(chunk.tokens) for chunk in chunks) >= fault.get("tokens", 0)
             and done.stat().st_size < fault.get("times", float("inf"))
         ):
             # In a Pod the plan is on a read-only volume.
@@ -86,17 +86,17 @@ def _wrap():
         _strike(_take("start"))
         start(self, setup, *arguments, **options)
 
-    def sabotaged_logits(self, pieces, **options):
-        fault = _take("step", pieces)
+    def sabotaged_logits(self, chunks, **options):
+        fault = _take("step", chunks)
         _strike(fault)
         if "token" in fault:
-            pieces = [
-                dataclasses.replace(piece, tokens=[fault["token"]] * len(piece.tokens)) for piece in pieces
+            chunks = [
+                dataclasses.replace(chunk, tokens=[fault["token"]] * len(chunk.tokens)) for chunk in chunks
             ]
-        rows = logits(self, pieces, **options)
+        rows = logits(self, chunks, **options)
         if "nan" in fault:
             rows = rows.clone()
-            rows[[piece.sampling.seed for piece in pieces if piece.sampling].index(fault["seed"])] = float(
+            rows[[chunk.sampling.seed for chunk in chunks if chunk.sampling].index(fault["seed"])] = float(
                 "nan"
             )
         return rows

@@ -22,7 +22,7 @@ from hotseat_engine.worker.execution.model import Model
 from hotseat_kernels.reference.kernels import REFERENCE
 
 
-class Cpu:
+class CpuDevice:
     def __init__(self, heartbeat: HeartbeatWriter) -> None:
         self._heartbeat = heartbeat
         self._cleanup = contextlib.ExitStack()

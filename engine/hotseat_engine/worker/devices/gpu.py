@@ -23,7 +23,7 @@ from hotseat_engine.worker.devices.meter import held_bytes
 from hotseat_engine.worker.devices.toolchain import built_capabilities
 from hotseat_engine.worker.distributed.collectives import Nccl
 from hotseat_engine.worker.execution.model import Model
-from hotseat_engine.worker.execution.warmup import rehearse, speed_up
+from hotseat_engine.worker.execution.warmup import enable_fast_paths, rehearse
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _LATE_CODE = 128 * MiB
 
 
-class Gpu:
+class GpuDevice:
     def __init__(self, name: str, heartbeat: HeartbeatWriter) -> None:
         index = find_gpu(name)
         self._heartbeat = heartbeat
@@ -77,7 +77,7 @@ class Gpu:
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         torch.cuda.reset_peak_memory_stats()
-        problem = speed_up(setup, model, self._heartbeat) if setup.fast_kernels else None
+        problem = enable_fast_paths(setup, model, self._heartbeat) if setup.fast_kernels else None
         # A later worker makes the same checks within what is measured here.
         checks = torch.cuda.max_memory_allocated()
         self.trim()

@@ -1,4 +1,4 @@
-"""What the runner asks of a device. `cpu.Cpu` and `gpu.Gpu` answer."""
+"""What the runner asks of a device. `cpu.CpuDevice` and `gpu.GpuDevice` answer."""
 
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.worker.execution.model import Model
 
 
-class Device(Protocol):
+class WorkerDevice(Protocol):
     def reserve(self, size: int, chunk: int) -> Backing: ...
 
     def connect(self, setup: WorkerSetup) -> Collectives:

@@ -21,7 +21,7 @@ from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 
 
 class Run(msgspec.Struct, frozen=True, tag=True):
-    pieces: list[ScheduledChunk]
+    chunks: list[ScheduledChunk]
 
 
 class Draft(msgspec.Struct, frozen=True, tag=True):
@@ -47,12 +47,12 @@ class Leader(Runner):
 
     def logits(
         self,
-        pieces: list[ScheduledChunk],
+        chunks: list[ScheduledChunk],
         processors: Sequence[LogitsProcessor | None] = (),
         fed: Tensor | None = None,
     ) -> Tensor:
-        self._relay(Run(pieces))
-        return super().logits(pieces, processors, fed)
+        self._relay(Run(chunks))
+        return super().logits(chunks, processors, fed)
 
     def draft(self, draft_inputs: list[DraftInput]) -> list[list[int]]:
         self._relay(Draft(draft_inputs))
@@ -87,8 +87,8 @@ def follow(setup: WorkerSetup, peers: Peers, address: str, heartbeat: HeartbeatW
     decoder: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
     while True:
         match decoder.decode(socket.recv()):
-            case Run(pieces):
-                runner.logits(pieces)
+            case Run(chunks):
+                runner.logits(chunks)
             case Draft(draft_inputs):
                 runner.draft(draft_inputs)
             case Moves(moves):

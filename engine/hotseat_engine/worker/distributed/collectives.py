@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hotseat_engine.worker.distributed.peers import PATIENCE
+from hotseat_engine.worker.distributed.peers import TIMEOUT
 
 _NCCL_SETTINGS = {
     # Ranks are on one machine, and nothing else is to reach them.
@@ -37,7 +37,7 @@ class Nccl:
         if not peer_to_peer:
             os.environ["NCCL_P2P_DISABLE"] = "1"
         self._ranks = ranks
-        self._group = dist.new_group(backend="nccl", timeout=PATIENCE, device_id=device)
+        self._group = dist.new_group(backend="nccl", timeout=TIMEOUT, device_id=device)
         for elements in _WARMING_ELEMENTS:
             self.all_gather(self.all_reduce(torch.zeros(elements, device=device)))
         # The calls only queue work, and it is that work which hangs where peer-to-peer is broken.

@@ -11,8 +11,8 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 # The front's watchdog ends a collective that hangs, so no time-out is ever meant to pass.
-PATIENCE = timedelta(days=1)
-_NOTE_BYTES = 4096
+TIMEOUT = timedelta(days=1)
+_VALUE_BYTES = 4096
 
 
 class Peers:
@@ -28,24 +28,24 @@ class Peers:
         if count > 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             store = dist.FileStore(f"/proc/self/fd/{rendezvous_fd}", count)  # type: ignore[attr-defined]
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=PATIENCE)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=TIMEOUT)
         return cls(rank, count)
 
-    def gather(self, note: T, kind: Any) -> list[T]:
+    def gather(self, value: T, kind: Any) -> list[T]:
         """Each rank's note, which is small and of type `kind`. It returns once every rank has got here."""
         if self.count == 1:
-            return [note]
-        data = msgspec.json.encode(note).ljust(_NOTE_BYTES)
-        if len(data) > _NOTE_BYTES:
+            return [value]
+        data = msgspec.json.encode(value).ljust(_VALUE_BYTES)
+        if len(data) > _VALUE_BYTES:
             raise ValueError(f"a note of {len(data)} bytes is too long for the other ranks")
         sent = torch.frombuffer(bytearray(data * self.count), dtype=torch.uint8)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent)
         return [msgspec.json.decode(each.numpy().tobytes(), type=kind) for each in received.chunk(self.count)]
 
-    def first(self, note: T | None, kind: Any) -> T | None:
+    def first(self, value: T | None, kind: Any) -> T | None:
         """The note of the lowest rank that has one."""
-        return next((each for each in self.gather(note, kind | None) if each is not None), None)
+        return next((each for each in self.gather(value, kind | None) if each is not None), None)
 
 
 ALONE = Peers()

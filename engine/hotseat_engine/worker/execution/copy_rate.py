@@ -1,7 +1,7 @@
 """How fast a model's weights reach its device, learnt from the copies that its load and wakes make."""
 
 # A smaller copy is mostly the fixed cost of any copy, which says nothing of a large one.
-_TELLING = 16 * 2**20
+_LEAST_MEASURED = 16 * 2**20
 
 
 class CopyRate:
@@ -17,7 +17,7 @@ class CopyRate:
         return self._bytes / self._seconds if self._seconds else 0.0
 
     def note(self, size: int, seconds: float) -> None:
-        if size >= min(_TELLING, self._weights / 4):
+        if size >= min(_LEAST_MEASURED, self._weights / 4):
             kept = 0.25 ** (size / self._weights)
             self._bytes = kept * self._bytes + size
             self._seconds = kept * self._seconds + seconds

@@ -47,8 +47,8 @@ class PaddedStep:
         self._data = decoder.cache.new_zeros(capacity(largest * width, tables), dtype=torch.int64)
         self.output = decoder.cache.new_zeros(largest * width, decoder.spec.hidden_size)
 
-    def load(self, pieces: list[ScheduledChunk], size: int, blocks: int, fed: Tensor | None = None) -> Inputs:
-        packed = pack(pieces + [padding(self.width)] * (size - len(pieces)), self._decoder, blocks)
+    def load(self, chunks: list[ScheduledChunk], size: int, blocks: int, fed: Tensor | None = None) -> Inputs:
+        packed = pack(chunks + [padding(self.width)] * (size - len(chunks)), self._decoder, blocks)
         self._data[: len(packed.data)].copy_(upload(packed.data, self._data.device))
         return packed.inputs(self._data, fed)
 
@@ -98,13 +98,13 @@ class DecodeGraphs:
                 progress()
         torch.cuda.synchronize()
 
-    def hidden(self, pieces: list[ScheduledChunk], blocks: int, fed: Tensor | None = None) -> Tensor | None:
-        width = len(pieces[0].tokens)
+    def hidden(self, chunks: list[ScheduledChunk], blocks: int, fed: Tensor | None = None) -> Tensor | None:
+        width = len(chunks[0].tokens)
         step = self.steps.get(width)
-        alike = all(len(p.tokens) == 1 + p.drafts == width and p.sampling is not None for p in pieces)
-        if step is None or not alike or len(pieces) > step.sizes[-1]:
+        alike = all(len(p.tokens) == 1 + p.drafts == width and p.sampling is not None for p in chunks)
+        if step is None or not alike or len(chunks) > step.sizes[-1]:
             return None
-        size = step.sizes[bisect.bisect_left(step.sizes, len(pieces))]
-        step.load(pieces, size, blocks, fed)
+        size = step.sizes[bisect.bisect_left(step.sizes, len(chunks))]
+        step.load(chunks, size, blocks, fed)
         self._graphs[width, size].replay()
-        return step.output[: len(pieces) * width]
+        return step.output[: len(chunks) * width]

@@ -24,7 +24,7 @@ _HOST_RUN = 2**28
 
 
 class Graphs(Protocol):
-    def hidden(self, pieces: list[ScheduledChunk], blocks: int, fed: Tensor | None) -> Tensor | None:
+    def hidden(self, chunks: list[ScheduledChunk], blocks: int, fed: Tensor | None) -> Tensor | None:
         """The final states of a step, or None if no graph fits it."""
 
 
@@ -88,7 +88,7 @@ class Model:
     @torch.inference_mode()
     def logits(
         self,
-        pieces: list[ScheduledChunk],
+        chunks: list[ScheduledChunk],
         *,
         eager: bool = False,
         score: Callable[[Tensor], None] | None = None,
@@ -101,40 +101,40 @@ class Model:
         """
         self._states = None
         graphs = None if eager or score else self.graphs
-        hidden = graphs.hidden(pieces, self.blocks, fed) if graphs else None
+        hidden = graphs.hidden(chunks, self.blocks, fed) if graphs else None
         if hidden is None:
-            packed = pack(pieces, self.decoder, self.blocks)
+            packed = pack(chunks, self.decoder, self.blocks)
             inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
             every, firsts = self.decoder.hidden(inputs, self.kernels), packed.firsts
             hidden = every.index_select(0, inputs.picks)
         else:
-            every, firsts = hidden, list(range(0, len(hidden), len(pieces[0].tokens)))
+            every, firsts = hidden, list(range(0, len(hidden), len(chunks[0].tokens)))
         if (drafter := self.decoder.spec.drafter) and drafter.role != "model":
-            self._states = every, pieces, firsts
+            self._states = every, chunks, firsts
         if score:
-            sampled = sum(1 + piece.drafts for piece in pieces if piece.sampling is not None)
+            sampled = sum(1 + chunk.drafts for chunk in chunks if chunk.sampling is not None)
             score(hidden[sampled:])
             hidden = hidden[:sampled]
         return self.decoder.logits(hidden, self.kernels)
 
-    def states(self, piece: int) -> Tensor:
+    def states(self, index: int) -> Tensor:
         """The final state of each token of this piece of the last step, [tokens, hidden]."""
         if self._states is None:
             raise ValueError("final states are kept only for a drafter, and until the next step or resize")
-        every, pieces, firsts = self._states
-        return every.narrow(0, firsts[piece], len(pieces[piece].tokens))
+        every, chunks, firsts = self._states
+        return every.narrow(0, firsts[index], len(chunks[index].tokens))
 
     @torch.inference_mode()
-    def draft(self, pieces: list[ScheduledChunk], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def draft(self, chunks: list[ScheduledChunk], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One pass of the drafter: logits and a state to go on from, for each piece that has a `sampling`.
 
-        `states` has a row for each token, in the order of `pieces`.
+        `states` has a row for each token, in the order of `chunks`.
         """
         assert self.decoder.drafter is not None
-        packed = pack(pieces, self.decoder, self.blocks, drafter=True)
+        packed = pack(chunks, self.decoder, self.blocks, drafter=True)
         if states is not None:
             own = zip(
-                packed.firsts, torch.split(states, [len(piece.tokens) for piece in pieces]), strict=True
+                packed.firsts, torch.split(states, [len(chunk.tokens) for chunk in chunks]), strict=True
             )
             states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0])])
         inputs = packed.inputs(upload(packed.data, self.arena.memory.device))

@@ -28,7 +28,7 @@ class Mismatch(Exception):
     """A fast path gave other numbers than the plain one."""
 
 
-def speed_up(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWriter) -> Problem | None:
+def enable_fast_paths(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWriter) -> Problem | None:
     """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
 
     Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
@@ -129,21 +129,21 @@ def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> 
     decoder = model.decoder
     if state := list(range(2, 2 + decoder.plan.state_blocks)):
         # There may be room for just one state.
-        pieces = [ScheduledChunk(_tokens(model, size + 2, width), 2, [1, 1], SamplingParams(), state=state)]
+        chunks = [ScheduledChunk(_tokens(model, size + 2, width), 2, [1, 1], SamplingParams(), state=state)]
     else:
         own = range(1, min(model.blocks, 9, size + 1))
         decoder.cache[: own.stop].normal_()
-        pieces = [
-            _piece(model, _tokens(model, size + block, width), min(37 * block, max_model_len), block)
+        chunks = [
+            _chunk(model, _tokens(model, size + block, width), min(37 * block, max_model_len), block)
             for block in own
         ]
-    padded = [padding(width)] * (size - len(pieces)) + [replace(piece, drafts=width - 1) for piece in pieces]
+    padded = [padding(width)] * (size - len(chunks)) + [replace(chunk, drafts=width - 1) for chunk in chunks]
 
     def step(*, eager: bool) -> Tensor:
         if state:
             # Anew, since a step advances it.
             model.logits([ScheduledChunk(_tokens(model, size, 2), 0, [1], None, state=state)])
-        return model.logits(padded, eager=eager)[-len(pieces) * width :].clone()
+        return model.logits(padded, eager=eager)[-len(chunks) * width :].clone()
 
     # The graph goes first, so that it cannot lean on what the eager step has written.
     return distance([step(eager=False)], [step(eager=True)])
@@ -172,22 +172,24 @@ def rehearse(setup: WorkerSetup, model: Model, progress: Callable[[], None]) -> 
     """Runs the steps that need the most memory, and each of the sampler's paths."""
     model.decoder.cache[0].zero_()
     # Nearly flat, so that top-p must sort the whole vocabulary.
-    order = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
-    processor = LogitsProcessor(order, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
+    request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
+    processor = LogitsProcessor(request, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
     with _layer_by_layer(model, progress):
-        for pieces in _largest_steps(setup, model):
+        for chunks in _largest_steps(setup, model):
             # Where states share block 0 with KV, each is noise to the other.
-            logits = model.logits(pieces).nan_to_num_(0, 0, 0)
+            logits = model.logits(chunks).nan_to_num_(0, 0, 0)
             pick(
-                logits, [ScheduledChunk([0], 0, [0], order.sampling)] * len(logits), [processor] * len(logits)
+                logits,
+                [ScheduledChunk([0], 0, [0], request.sampling)] * len(logits),
+                [processor] * len(logits),
             )
             if drafter := setup.spec.drafter:
                 states = (
                     None
                     if drafter.role == "model"
-                    else torch.cat([model.states(i) for i in range(len(pieces))])
+                    else torch.cat([model.states(i) for i in range(len(chunks))])
                 )
-                model.draft([replace(piece, drafts=0) for piece in pieces], states)
+                model.draft([replace(chunk, drafts=0) for chunk in chunks], states)
 
 
 def _largest_steps(setup: WorkerSetup, model: Model) -> Iterator[list[ScheduledChunk]]:
@@ -195,7 +197,7 @@ def _largest_steps(setup: WorkerSetup, model: Model) -> Iterator[list[ScheduledC
     sequences = min(setup.footprint.max_num_seqs, budget)
 
     def ending(count: int, length: int) -> ScheduledChunk:
-        return _piece(model, [0] * count, length, 0)
+        return _chunk(model, [0] * count, length, 0)
 
     # The longest sequence decoding beside the most others, then the most tokens in the fewest pieces and
     # in the most.
@@ -211,7 +213,7 @@ def _tokens(model: Model, first: int, count: int) -> list[int]:
     return [token % model.decoder.spec.vocab_size for token in range(first, first + count)]
 
 
-def _piece(model: Model, tokens: list[int], length: int, block: int) -> ScheduledChunk:
+def _chunk(model: Model, tokens: list[int], length: int, block: int) -> ScheduledChunk:
     """The end of a sequence whose every block is the same one."""
     return ScheduledChunk(
         tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), SamplingParams()

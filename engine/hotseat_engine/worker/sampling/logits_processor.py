@@ -12,23 +12,23 @@ from hotseat_engine.ipc.vocabulary import compiled
 
 # Masks are made within the step, so a grammar gets this much time for them, and this much a token.
 _MASK_SECONDS, _MASK_SECONDS_A_TOKEN = 0.5, 0.02
-_REMEMBERED, _COPIES_A_STEP = 16, 8
+_CACHED_GRAMMARS, _COPIES_A_STEP = 16, 8
 
 
 class LogitsProcessor:
     """All of it follows from the request's tokens, so a new worker makes the same guide again."""
 
     def __init__(
-        self, order: Generate, logits_params: LogitsParams, matcher: LLMatcher | None = None
+        self, request: Generate, logits_params: LogitsParams, matcher: LLMatcher | None = None
     ) -> None:
-        made = order.tokens[logits_params.prompt_length :]
+        made = request.tokens[logits_params.prompt_length :]
         self.logits_params = logits_params
         self.counts = Counter(made)
-        self.seen = set(order.tokens) if logits_params.repetition_penalty != 1 else set()
+        self.seen = set(request.tokens) if logits_params.repetition_penalty != 1 else set()
         # Of the token just picked, and of the prompt's from its second on.
         self.score: Score | None = None
         self.prompt_scores: list[Score] = []
-        self._ends = sorted(order.stop_tokens)
+        self._ends = sorted(request.stop_tokens)
         self._made = len(made)
         self._matcher = matcher
         self._time_left = _MASK_SECONDS
@@ -83,29 +83,31 @@ class LogitsProcessors:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(4)
 
-    def admit(self, order: Generate) -> bool:
+    def admit(self, request: Generate) -> bool:
         """False if it must wait until `compiled` gives it back."""
-        logits_params, vocabulary = order.logits_params, self._vocabulary
+        logits_params, vocabulary = request.logits_params, self._vocabulary
         if logits_params is None:
             return True
         if (grammar := logits_params.grammar) is None:
-            self.ready[order.request] = LogitsProcessor(order, logits_params)
+            self.ready[request.request] = LogitsProcessor(request, logits_params)
             return True
         if vocabulary is None:
             raise ValueError("a request has a grammar, and the worker could not read the vocabulary")
         matcher = self._matchers.pop(grammar, None) or self._threads.submit(compiled, vocabulary, grammar)
-        self._matchers[grammar], self.compiling[order.request] = matcher, (order, logits_params, matcher)
-        if len(self._matchers) > _REMEMBERED:
+        self._matchers[grammar], self.compiling[request.request] = matcher, (request, logits_params, matcher)
+        if len(self._matchers) > _CACHED_GRAMMARS:
             del self._matchers[next(iter(self._matchers))]
         return False
 
     def compiled(self) -> list[Generate]:
         """A large grammar takes a moment to copy, so only a few are given out before the next step."""
         done = [each for each in self.compiling.values() if each[2].done()][:_COPIES_A_STEP]
-        for order, logits_params, matcher in done:
-            del self.compiling[order.request]
-            self.ready[order.request] = LogitsProcessor(order, logits_params, matcher.result().deep_copy())
-        return [order for order, _, _ in done]
+        for request, logits_params, matcher in done:
+            del self.compiling[request.request]
+            self.ready[request.request] = LogitsProcessor(
+                request, logits_params, matcher.result().deep_copy()
+            )
+        return [request for request, _, _ in done]
 
     def accept(self, token: Token) -> Token:
         if processor := self.ready.get(token.request):
@@ -114,6 +116,6 @@ class LogitsProcessors:
                 del self.ready[token.request]
         return token
 
-    def drop(self, request: int) -> None:
-        self.ready.pop(request, None)
-        self.compiling.pop(request, None)
+    def drop(self, request_id: int) -> None:
+        self.ready.pop(request_id, None)
+        self.compiling.pop(request_id, None)

@@ -12,38 +12,38 @@ from hotseat_engine.ipc.messages import SamplingParams, Score
 from hotseat_engine.memory.transfers import upload
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
-from hotseat_engine.worker.sampling.sampler import Picks, draw, rows_together, sample
+from hotseat_engine.worker.sampling.sampler import SampledTokens, draw, rows_together, sample
 
 # JSON has no infinity, and this is what OpenAI sends in its place.
 _LEAST_LOGPROB = -9999.0
 
 
-def plain_picks(logits: Tensor, pieces: list[ScheduledChunk]) -> Picks:
+def plain_picks(logits: Tensor, chunks: list[ScheduledChunk]) -> SampledTokens:
     """For pieces that all sample, and have neither drafts nor guides. It does not wait for the device."""
-    return draw(logits, *_wanted(pieces))
+    return draw(logits, *_wanted(chunks))
 
 
 def first_picks(
-    logits: Tensor, pieces: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
+    logits: Tensor, chunks: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
 ) -> list[int | None]:
     """From a whole step's logits, the token that each sampling piece has in the place of its first draft."""
-    sampled = [index for index, piece in enumerate(pieces) if piece.sampling]
+    sampled = [index for index, chunk in enumerate(chunks) if chunk.sampling]
     if not sampled:
         return []
     if len(logits) > len(sampled):
-        rows = list(accumulate((pieces[index].drafts + 1 for index in sampled[:-1]), initial=0))
+        rows = list(accumulate((chunks[index].drafts + 1 for index in sampled[:-1]), initial=0))
         logits = logits[upload(rows, logits.device)]
     return pick(
-        logits, [pieces[i] for i in sampled], [processors[i] if processors else None for i in sampled]
+        logits, [chunks[i] for i in sampled], [processors[i] if processors else None for i in sampled]
     )
 
 
 @torch.inference_mode()
 def pick(
-    logits: Tensor, pieces: list[ScheduledChunk], processors: list[LogitsProcessor | None]
+    logits: Tensor, chunks: list[ScheduledChunk], processors: list[LogitsProcessor | None]
 ) -> list[int | None]:
-    """`pieces` and `processors` go with the rows of `logits`. A guide that wants a score is given it."""
-    samplings, positions = _wanted(pieces)
+    """`chunks` and `processors` go with the rows of `logits`. A guide that wants a score is given it."""
+    samplings, positions = _wanted(chunks)
     plain = [
         SamplingParams() if processor else sampling
         for sampling, processor in zip(samplings, processors, strict=True)
@@ -54,7 +54,7 @@ def pick(
     for first in range(0, len(guided), together := rows_together(logits.shape[1], logits)):
         rows, some = zip(*guided[first : first + together], strict=True)
         raw = logits[upload(rows, logits.device)]
-        steered = _steered(raw.to(torch.float32, copy=True), some)
+        steered = _processed(raw.to(torch.float32, copy=True), some)
         picked = sample(steered, [samplings[row] for row in rows], [positions[row] for row in rows])
         wanted = [processor.logits_params.logprobs for processor in some]
         scored = _scores(raw, [token or 0 for token in picked], wanted)
@@ -67,16 +67,16 @@ def score_prompts(
     hidden: Tensor,
     head: Callable[[Tensor], Tensor],
     vocabulary: int,
-    pieces: Iterable[tuple[ScheduledChunk, LogitsProcessor | None]],
+    chunks: Iterable[tuple[ScheduledChunk, LogitsProcessor | None]],
 ) -> None:
     """`hidden` has a row for each target of these pieces. A few rows at a time become logits.
 
     A rank that has no guides only takes its part in the head.
     """
     done, together = 0, rows_together(vocabulary, hidden)
-    for piece, processor in pieces:
-        for first in range(0, len(piece.targets), together):
-            targets, at = piece.targets[first : first + together], piece.start + first
+    for chunk, processor in chunks:
+        for first in range(0, len(chunk.targets), together):
+            targets, at = chunk.targets[first : first + together], chunk.start + first
             logits = head(hidden[done : done + len(targets)])
             if processor:
                 scored = _scores(logits, targets, [processor.logits_params.logprobs] * len(targets))
@@ -85,13 +85,13 @@ def score_prompts(
             done += len(targets)
 
 
-def _wanted(pieces: list[ScheduledChunk]) -> tuple[list[SamplingParams], list[int]]:
+def _wanted(chunks: list[ScheduledChunk]) -> tuple[list[SamplingParams], list[int]]:
     """How each piece's token is to be picked, and its position."""
-    samplings = [piece.sampling or SamplingParams() for piece in pieces]
-    return samplings, [piece.start + len(piece.tokens) - piece.drafts for piece in pieces]
+    samplings = [chunk.sampling or SamplingParams() for chunk in chunks]
+    return samplings, [chunk.start + len(chunk.tokens) - chunk.drafts for chunk in chunks]
 
 
-def _steered(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -> Tensor:
+def _processed(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -> Tensor:
     """In vLLM's order: the bias, and then the repetition, frequency and presence penalties."""
     device, vocabulary = scores.device, scores.shape[1]
 

@@ -24,7 +24,7 @@ _COLDEST, _HOTTEST = 1e-6, 1e30
 _SHORTLIST = 256
 
 
-class Picks:
+class SampledTokens:
     """A token for each row of some logits, on the device and on its way to the host."""
 
     def __init__(self, tokens: Tensor, best: Tensor) -> None:
@@ -52,12 +52,12 @@ def sample(logits: Tensor, samplings: list[SamplingParams], positions: list[int]
 
 
 @torch.inference_mode()
-def draw(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) -> Picks:
+def draw(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) -> SampledTokens:
     """Only launches work, and reads nothing back from a GPU."""
     best, tokens = logits.max(dim=1)
     rows = [row for row, s in enumerate(samplings) if s.temperature >= _COLDEST and s.top_k != 1]
     if not rows:
-        return Picks(tokens, best)
+        return SampledTokens(tokens, best)
     vocab = logits.shape[1]
     index, keys = upload([rows, [_key(samplings[row].seed, positions[row]) for row in rows]], logits.device)
     noise = exponentials(keys, 2 * (math.isqrt(vocab - 1) + 1))
@@ -67,7 +67,7 @@ def draw(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) 
         tops = best.index_select(0, own).unsqueeze(1)
         weights = _weights(logits.index_select(0, own), tops, [samplings[row] for row in rows[some]])
         tokens.index_copy_(0, own, _race(weights, noise[some]))
-    return Picks(tokens, best)
+    return SampledTokens(tokens, best)
 
 
 def rows_together(vocabulary: int, like: Tensor) -> int:

@@ -16,10 +16,10 @@ def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
     assert model.decoder.spec.drafter is not None
     role = model.decoder.spec.drafter.role
     drafts: list[list[int]] = [[] for _ in draft_inputs]
-    pieces, states = _first_pass(model, role, draft_inputs)
-    while pieces:
-        logits, states = model.draft(list(pieces.values()), states)
-        drafting = [index for index, piece in pieces.items() if piece.sampling]
+    chunks, states = _first_pass(model, role, draft_inputs)
+    while chunks:
+        logits, states = model.draft(list(chunks.values()), states)
+        drafting = [index for index, chunk in chunks.items() if chunk.sampling]
         if not drafting:
             break
         # With the target's own noise, a drafter that has its distribution also has its tokens.
@@ -30,7 +30,7 @@ def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
             drafts[index].append(token or 0)
         rows = [row for row, index in enumerate(drafting) if len(drafts[index]) < draft_inputs[index].wanted]
         going = [drafting[row] for row in rows]
-        pieces = {index: _next(pieces[index], drafts[index][-1], role) for index in going}
+        chunks = {index: _next(chunks[index], drafts[index][-1], role) for index in going}
         states = None if role == "model" or states is None else states[rows]
     return drafts
 
@@ -39,24 +39,24 @@ def _first_pass(
     model: Model, role: str, draft_inputs: list[DraftInput]
 ) -> tuple[dict[int, ScheduledChunk], Tensor | None]:
     """It brings the drafter's KV up to the target's, also where no draft is wanted."""
-    pieces, states = {}, []
+    chunks, states = {}, []
     for index, draft_input in enumerate(draft_inputs):
         tokens, sampling = draft_input.tokens, draft_input.sampling if draft_input.wanted else None
         if role == "model":
-            pieces[index] = ScheduledChunk(
+            chunks[index] = ScheduledChunk(
                 tokens if sampling else tokens[:-1], draft_input.start, draft_input.blocks, sampling
             )
         elif role == "mtp" or sampling:
             # Each state goes with the token that followed it. An assistant has no KV, so the last will do.
             skipped = 0 if role == "mtp" else len(tokens) - 2
-            pieces[index] = ScheduledChunk(
+            chunks[index] = ScheduledChunk(
                 tokens[skipped + 1 :], draft_input.start + skipped, draft_input.blocks, sampling
             )
-            states.append(model.states(draft_input.piece)[skipped : len(tokens) - 1])
-    return pieces, torch.cat(states) if states else None
+            states.append(model.states(draft_input.chunk_index)[skipped : len(tokens) - 1])
+    return chunks, torch.cat(states) if states else None
 
 
-def _next(piece: ScheduledChunk, token: int, role: str) -> ScheduledChunk:
+def _next(chunk: ScheduledChunk, token: int, role: str) -> ScheduledChunk:
     """An assistant attends to the target's KV, which its own drafts are not in, so it stays where it is."""
-    start = piece.start if role == "assistant" else piece.start + len(piece.tokens)
-    return ScheduledChunk([token], start, piece.blocks, piece.sampling)
+    start = chunk.start if role == "assistant" else chunk.start + len(chunk.tokens)
+    return ScheduledChunk([token], start, chunk.blocks, chunk.sampling)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hotseat_engine.config.speculation import Speculation
 from hotseat_engine.ipc.messages import Token, Verdict
 from hotseat_engine.scheduler.batch import DraftInput
-from hotseat_engine.scheduler.ngram import Lookup
+from hotseat_engine.scheduler.ngram import NgramLookup
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.scheduler.sequence import Batch, Sequence
 from hotseat_engine.worker.runner import Runner
@@ -30,20 +30,20 @@ class Speculator:
 
     def verify(self, batch: Batch, logits: Tensor) -> tuple[list[Token], list[Verdict]]:
         """For a batch whose first picks are recorded: the tokens after those, a round for each draft."""
-        sampled = [(sequence, piece) for sequence, piece in batch if piece.sampling]
-        first_rows = accumulate((piece.drafts + 1 for _, piece in sampled), initial=0)
+        sampled = [(sequence, chunk) for sequence, chunk in batch if chunk.sampling]
+        first_rows = accumulate((chunk.drafts + 1 for _, chunk in sampled), initial=0)
         going = dict(zip(first_rows, sampled, strict=False))
         tokens: list[Token] = []
         while going := {row + 1: each for row, each in going.items() if each[0].confirms(each[1])}:
             # Each is now what a step of one token would be, but for having been computed already.
-            round_ = [(sequence, sequence.piece(1)) for sequence, _ in going.values()]
-            processors = [self._processors.ready.get(sequence.order.request) for sequence, _ in round_]
-            picked = pick(logits[list(going)], [piece for _, piece in round_], processors)
+            round_ = [(sequence, sequence.chunk(1)) for sequence, _ in going.values()]
+            processors = [self._processors.ready.get(sequence.id) for sequence, _ in round_]
+            picked = pick(logits[list(going)], [chunk for _, chunk in round_], processors)
             tokens += map(self._processors.accept, self._scheduler.record(round_, picked))
         verdicts = [
-            Verdict(piece.drafts, sequence.computed - piece.start - len(piece.tokens) + piece.drafts)
-            for sequence, piece in sampled
-            if piece.drafts
+            Verdict(chunk.drafts, sequence.computed - chunk.start - len(chunk.tokens) + chunk.drafts)
+            for sequence, chunk in sampled
+            if chunk.drafts
         ]
         return tokens, verdicts
 
@@ -57,14 +57,14 @@ class Speculator:
         # Those that have finished count too, since their blocks stay in the prefix cache.
         draft_inputs = {
             sequence: DraftInput(
-                piece=index,
-                tokens=sequence.tokens[piece.start : sequence.computed + 1],
-                start=piece.start,
-                blocks=piece.blocks,
-                sampling=sequence.order.sampling,
+                chunk_index=index,
+                tokens=sequence.tokens[chunk.start : sequence.computed + 1],
+                start=chunk.start,
+                blocks=chunk.blocks,
+                sampling=sequence.request.sampling,
                 wanted=self._scheduler.room_for_drafts(sequence),
             )
-            for index, (sequence, piece) in enumerate(batch)
+            for index, (sequence, chunk) in enumerate(batch)
             if len(sequence.tokens) > sequence.computed
         }
         for sequence, drafts in zip(
@@ -72,7 +72,9 @@ class Speculator:
         ):
             sequence.drafts = drafts
 
-    def _lookup(self, sequence: Sequence) -> Lookup:
+    def _lookup(self, sequence: Sequence) -> NgramLookup:
         if sequence.lookup is None:
-            sequence.lookup = Lookup(self._speculation.prompt_lookup_min, self._speculation.prompt_lookup_max)
+            sequence.lookup = NgramLookup(
+                self._speculation.prompt_lookup_min, self._speculation.prompt_lookup_max
+            )
         return sequence.lookup

@@ -60,5 +60,5 @@ def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_references(tm
     assert plain.model.kernels is REFERENCE
     assert plain.problem.reason == "KernelsFailed"
 
-    pieces = [ScheduledChunk(*prompts(11), 0, [1], GREEDY)]
-    assert distance([compiled.logits(pieces)], [plain.logits(pieces)]) < TOLERANCE[torch.bfloat16]
+    chunks = [ScheduledChunk(*prompts(11), 0, [1], GREEDY)]
+    assert distance([compiled.logits(chunks)], [plain.logits(chunks)]) < TOLERANCE[torch.bfloat16]

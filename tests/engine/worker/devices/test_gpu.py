@@ -75,12 +75,12 @@ def speculate(runner):
     runner.resize(runner.footprint.maximum)
     model, count, results = runner.model, 1 + runner.footprint.state_blocks, []
     for starts in ([0, 0, 0], [1, 2, 3]):
-        pieces = []
+        chunks = []
         for i, start in enumerate(starts):
             block, *state = range(1 + i * count, 1 + (i + 1) * count)
-            pieces.append(ScheduledChunk([i, start, 7], start, [block], GREEDY, drafts=2, state=state))
-        results.append(model.logits(pieces))
-        results.append(model.draft(pieces, torch.cat([model.states(i) for i in range(3)]))[0])
+            chunks.append(ScheduledChunk([i, start, 7], start, [block], GREEDY, drafts=2, state=state))
+        results.append(model.logits(chunks))
+        results.append(model.draft(chunks, torch.cat([model.states(i) for i in range(3)]))[0])
     return results
 
 
@@ -205,7 +205,9 @@ def test_a_restarted_worker_converts_nothing_and_has_the_room_that_was_measured(
         before, cap = generate(first, prompts(3), 2), runtime.limit
         first.close()
         caps = []
-        with mock.patch("hotseat_engine.worker.devices.gpu.speed_up", lambda *_: caps.append(runtime.limit)):
+        with mock.patch(
+            "hotseat_engine.worker.devices.gpu.enable_fast_paths", lambda *_: caps.append(runtime.limit)
+        ):
             second = Runner(
                 replace(setup, footprint=first.footprint, checksum=first.checksum, weight_files=[])
             )
@@ -310,7 +312,8 @@ def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_span
         mock.patch("hotseat_engine.memory.host._PIECE", 3 * 4096),
         mock.patch("hotseat_engine.worker.execution.model._RUN_CHUNKS", 1),
         mock.patch(
-            "hotseat_engine.ipc.heartbeat.write_pulse", lambda _, heartbeat: beats.update([heartbeat.phase])
+            "hotseat_engine.ipc.heartbeat.write_heartbeat",
+            lambda _, heartbeat: beats.update([heartbeat.phase]),
         ),
     ):
         runner = Runner(setup, heartbeat=HeartbeatWriter(-1))

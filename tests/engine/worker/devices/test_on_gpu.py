@@ -73,11 +73,11 @@ def test_graphs_match_eager_on_both_sides_of_every_size(setup):
         model = runner.model
         model.decoder.cache[: model.blocks].normal_()
         for count in range(1, LIMITS["max_num_seqs"] + 1):
-            pieces = [
+            chunks = [
                 ScheduledChunk([count + i], 3 * i, list(range(1 + 8 * i, 9 + 8 * i)), GREEDY)
                 for i in range(count)
             ]
-            assert distance([model.logits(pieces)], [model.logits(pieces, eager=True)]) < 1e-4
+            assert distance([model.logits(chunks)], [model.logits(chunks, eager=True)]) < 1e-4
 
 
 @pytest.mark.parametrize("level", [1, 2])

@@ -37,16 +37,16 @@ def test_padding_changes_no_result_and_no_block_on_either_side_of_every_size(tmp
     cache = decoder.cache[1 : model.blocks].normal_()
     decoder.cache[0] = math.nan
     for count in sorted({size + side for size in sizes for side in (-1, 0, 1)} - {0, 257}, reverse=True):
-        pieces = [
+        chunks = [
             ScheduledChunk(
                 [(count + i) % 211], 63 if count == 256 else i % 64, [1 + 4 * i + n for n in range(4)], GREEDY
             )
             for i in range(count)
         ]
         before = cache.clone()
-        expected, written = model.logits(pieces), cache.clone()
+        expected, written = model.logits(chunks), cache.clone()
         cache.copy_(before)
-        step.compute(step.load(pieces, min(size for size in sizes if size >= count), model.blocks))
+        step.compute(step.load(chunks, min(size for size in sizes if size >= count), model.blocks))
         assert distance([decoder.logits(step.output[:count]), cache], [expected, written]) < 1e-4
 
 
@@ -75,7 +75,7 @@ def test_a_rank_whose_capture_fails_has_run_every_step_that_the_others_will():
     assert step.compute.call_count == len(step.sizes)
 
 
-def captured(step, pieces, size):
+def captured(step, chunks, size):
     """Everything that a graph would fix for good: the launches, with their numbers and their addresses."""
     launches, rules = [], CaptureRules("meta")
 
@@ -85,7 +85,7 @@ def captured(step, pieces, size):
         fixed = [(x.data_ptr(), x.shape) if isinstance(x, torch.Tensor) else x for x in arguments]
         launches.append((kernel.__name__, grid, fixed, options))
 
-    inputs = step.load(pieces, size, blocks=1000)
+    inputs = step.load(chunks, size, blocks=1000)
     with rules, diverted(launch), mock.patch("hotseat_kernels.triton.tiles._is_hopper", lambda: True):
         step.compute(inputs)
     return launches, [field.data_ptr() for field in (inputs.tokens, inputs.positions, inputs.picks)]
@@ -98,7 +98,7 @@ def test_the_step_can_be_captured_and_fixes_nothing_that_varies(name):
     spec = replace(spec, layers=spec.layers[: 20 if spec.layer_embedding_size else 6])
     decoder, drafts = meta_model(spec).decoder, spec.draft_tokens
     step, state = PaddedStep(decoder, TRITON, 8, 4096, 1 + drafts), [7] * decoder.plan.state_blocks
-    pieces = [
+    chunks = [
         ScheduledChunk(
             [7 + i] * (1 + drafts), 1000 * i + 5, list(range(1, 257)), GREEDY, drafts=drafts, state=state
         )
@@ -106,7 +106,7 @@ def test_the_step_can_be_captured_and_fixes_nothing_that_varies(name):
     ]
     launches, _ = with_padding_alone = captured(step, [], 8)
     assert len(launches) >= 6 * len(spec.layers)
-    assert captured(step, pieces, 8) == with_padding_alone
+    assert captured(step, chunks, 8) == with_padding_alone
 
 
 @pytest.mark.parametrize(
