@@ -24,8 +24,10 @@ from hotseat_engine.models.layers.linear import Head
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.selftest.gauges import anonymous_memory
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
-from hotseat_engine.worker import stepper
+from hotseat_engine.worker import runner as runner_module
+from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_engine.worker.runner import Runner
+from hotseat_engine.worker.sampling.pipeline import PendingStep
 from tests.engine.worker.inprocess import worker_with
 
 SEQUENCES, BATCH_TOKENS = 128, 8192
@@ -38,9 +40,9 @@ LEAST = {"vocab": 64, "hidden": 8, "inner": 8, "layers": 1, "heads": 1, "kv_head
 REAL = {"vocab": 49152, "hidden": 2048, "inner": 8192, "heads": 32, "kv_heads": 8, "head_dim": 64}
 PARTS = {
     "schedule": [(Scheduler, "schedule"), (Scheduler, "schedule_ahead")],
-    "inputs": [(Runner, "logits")],
-    "picks": [(stepper, "plain_picks")],
-    "results": [(stepper.Stepper, "land")],
+    "inputs": [(Runner, "forward")],
+    "sampling": [(runner_module, "sample_step")],
+    "results": [(PendingStep, "finish"), (WorkerLoop, "_record"), (WorkerLoop, "_report")],
 }
 
 
@@ -62,7 +64,7 @@ def decoding(worker, length, queued, sampling):
     """Inside, every place is taken by a sequence that decodes. Gives the ms and Mi that this has taken."""
     draw, vocabulary, requests = random.Random(), range(worker.setup.spec.vocab_size), []
     # It maps its KV.
-    worker.loop.advance()
+    worker.loop.step()
     before = memory()
     for seed in range(SEQUENCES + queued):
         prompt = draw.choices(vocabulary, k=length)
@@ -70,12 +72,12 @@ def decoding(worker, length, queued, sampling):
         requests.append(order.request)
     began = time.thread_time()
     while len(worker.tokens()) < SEQUENCES:
-        worker.loop.advance()
+        worker.loop.step()
     yield (time.thread_time() - began) * 1e3, (memory() - before) / 2**20
     assert not any(token.finish for token in worker.tokens())
     for request in requests:
         worker.send(Abort(request))
-    while worker.loop.advance():
+    while worker.loop.step():
         pass
     worker.tokens()
 
@@ -89,7 +91,7 @@ def round_time(worker, clock):
     """Milliseconds a step."""
     began = clock()
     for _ in range(STEPS):
-        worker.loop.advance()
+        worker.loop.step()
     return (clock() - began) / STEPS * 1e3
 
 
@@ -124,15 +126,15 @@ def part_times(worker):
 def device_time(worker):
     """Of a step's work alone: the GPU is kept busy until all of it has been launched."""
     runner, times = worker.loop.runner, []
-    with mock.patch.object(runner, "logits", wraps=runner.logits) as logits:
-        while not logits.called:
-            worker.loop.advance()
-    chunks = logits.call_args.args[0]
+    with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
+        while not launch.called:
+            worker.loop.step()
+    chunks = launch.call_args.args[0]
     for _ in range(9):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(40_000_000)
         start.record()
-        stepper.plain_picks(runner.logits(chunks), chunks)
+        runner.launch(chunks)
         stop.record()
         stop.synchronize()
         times.append(start.elapsed_time(stop))
@@ -159,7 +161,7 @@ def without_the_model():
     logits = torch.zeros(SEQUENCES, LEAST["vocab"])
     cases = [(256, 0, name) for name in SAMPLINGS] + [(2560, 0, "greedy"), (25600, 0, "greedy")]
     cases += [(256, 1000, "greedy"), (256, 10000, "greedy")]
-    table("Prompt", "Queued", "SamplingParams", *map(str.title, PARTS), "A step, ms", "All prompts, ms", "Mi")
+    table("Prompt", "Queued", "Sampling", *map(str.title, PARTS), "A step, ms", "All prompts, ms", "Mi")
     for case in cases:
         with (
             mock.patch.object(Decoder, "hidden", hidden),
@@ -172,7 +174,7 @@ def without_the_model():
 
 def on_a_gpu(device, layers):
     # The GPU's own time is taken twice, since the sequences grow meanwhile.
-    table("Prompt", "SamplingParams", "A step, ms", "The GPU's own", "With none run ahead", "The GPU's own")
+    table("Prompt", "Sampling", "A step, ms", "The GPU's own", "With none run ahead", "The GPU's own")
     with worker_on(device, REAL | {"layers": layers}, 2560) as worker:
         for length, sampling in ((length, name) for length in (256, 2560) for name in SAMPLINGS):
             with decoding(worker, length, 0, sampling):

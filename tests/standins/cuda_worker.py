@@ -30,7 +30,7 @@ def install(before):
     from cuda.bindings import driver
 
     from hotseat_engine.memory.image import MemoryImage
-    from hotseat_engine.worker import loop
+    from hotseat_engine.worker import ranks
     from hotseat_engine.worker.devices import gpu
     from hotseat_engine.worker.execution import warmup
     from hotseat_engine.worker.execution.graphs import PaddedStep
@@ -38,13 +38,13 @@ def install(before):
     from tests.standins import interpreter  # noqa: F401
     from tests.standins.cuda_runtime import Graph, Runtime, cuda_runtime
 
-    work, stack = loop.work, contextlib.ExitStack()
+    run_rank, stack = ranks.run_rank, contextlib.ExitStack()
 
-    def work_on_the_stand_in(*arguments):
+    def run_on_the_stand_in(*arguments):
         stack.enter_context(cuda_runtime())
-        work(*arguments)
+        run_rank(*arguments)
 
-    loop.work, dist.new_group = work_on_the_stand_in, lambda **_: dist.group.WORLD
+    ranks.run_rank, dist.new_group = run_on_the_stand_in, lambda **_: dist.group.WORLD
     before("connect", dist, "all_reduce")
     before("pin", driver, "cuMemHostRegister")
     before("copy", MemoryImage, "copy")
@@ -52,5 +52,5 @@ def install(before):
     before("eager pass", PaddedStep, "compute")
     before("capture", Runtime, "capture")
     before("replay", Graph, "replay")
-    before("rehearsal", warmup, "pick")
+    before("rehearsal", warmup, "sample_rows")
     before("meter", gpu, "held_bytes")

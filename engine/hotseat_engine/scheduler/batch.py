@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from hotseat_engine.ipc.messages import SamplingParams
+from hotseat_engine.ipc.messages import SamplingParams, Score
 
 
 # Never changed. Frozen, it would take four times as long to make, and a step makes one for each sequence.
@@ -24,6 +24,16 @@ class ScheduledChunk:
     drafts: int = 0
     # The blocks of the sequence's recurrent state, if the model has one.
     state: Sequence[int] = ()
+
+
+class StepOutput(NamedTuple):
+    """All that a step has produced."""
+
+    # One for each chunk that samples. None means that its logits were not numbers, or its grammar failed.
+    tokens: list[int | None]
+    # By request, for those that ask for logprobs: the score of the new token, and those of a chunk's targets.
+    scores: dict[int, Score]
+    prompt_scores: dict[int, list[Score]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hotseat_engine.ipc.messages import Finish, Generate
-from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.ipc.messages import Finish, Generate, Score, Token
+from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
 from hotseat_engine.scheduler.ngram import NgramLookup
 
 
@@ -35,6 +35,8 @@ class Sequence:
     # Guesses at the tokens that come next, for its next step to check.
     drafts: list[int] = field(default_factory=list)
     lookup: NgramLookup | None = None
+    # The scores of the prompt, from its second token on. They gather here until the first token takes them.
+    prompt_scores: list[Score] = field(default_factory=list)
 
     def chunk(self, budget: int) -> ScheduledChunk:
         tokens = self.tokens[self.computed : self.computed + budget]
@@ -65,3 +67,17 @@ class Sequence:
 
 
 Batch = list[tuple[Sequence, ScheduledChunk]]
+
+
+def attach_scores(batch: Batch, output: StepOutput, tokens: list[Token]) -> None:
+    """Puts a step's logprobs in the `tokens` that it has produced."""
+    if not output.scores and not output.prompt_scores:
+        return
+    token_of = {token.request: token for token in tokens}
+    for sequence, chunk in batch:
+        if scores := output.prompt_scores.get(sequence.id):
+            # They are stored by position, since a chunk may be computed more than once.
+            sequence.prompt_scores[chunk.start : chunk.start + len(scores)] = scores
+        if token := token_of.get(sequence.id):
+            token.score = output.scores.get(sequence.id)
+            token.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, []

@@ -36,7 +36,7 @@ def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
     logs.configure(text="%(asctime)s %(levelname)s worker: %(message)s")
     # Modules are never garbage. Frozen, their pages also stay shared with the workers.
     gc.disable()
-    from hotseat_engine.worker.loop import work
+    from hotseat_engine.worker.ranks import run_rank
 
     # Here, since it would stall a worker's steps. If it fails, the front refuses every grammar.
     vocabulary = None
@@ -46,7 +46,7 @@ def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
     gc.enable()
     channel.send(b"ready")
     while address := channel.recv(256).decode():
-        channel.send(str(_fork(lambda link: work(link, vocabulary), address, front, channel)).encode())
+        channel.send(str(_fork(lambda link: run_rank(link, vocabulary), address, front, channel)).encode())
 
 
 def _fork(work: Work, address: str, front: int, channel: socket.socket) -> int:

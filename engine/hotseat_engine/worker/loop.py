@@ -1,67 +1,80 @@
-"""The worker's loop: obeys its front's orders, and between them has steps run."""
+"""The worker's loop. It handles the front's messages, and between them takes steps: schedule, run, record."""
 
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import zmq
 from llguidance import LLTokenizer
+from torch import Tensor
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Problem
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import (
     Abort,
     Generate,
-    Load,
     Loaded,
     Resize,
     Resized,
     SamplingParams,
     SetSleepLevel,
     SleepLevelSet,
+    Stepped,
     ToFront,
+    Token,
     ToWorker,
+    Verdict,
 )
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
 from hotseat_engine.scheduler.scheduler import Scheduler
-from hotseat_engine.worker.distributed.broadcast import Leader, follow
-from hotseat_engine.worker.distributed.peers import Peers
+from hotseat_engine.scheduler.sequence import Batch, attach_scores
+from hotseat_engine.worker.budget import TokenBudget
+from hotseat_engine.worker.devices.faults import is_out_of_memory
+from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
-from hotseat_engine.worker.stepper import Stepper
+from hotseat_engine.worker.sampling.pipeline import PendingStep
+from hotseat_engine.worker.speculation.speculator import Speculator, verdicts
 from hotseat_shared.sizes import format_size
 
 _COMPILE_POLL_MILLISECONDS = 2
 
 
-def work(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
-    """A worker's life. Rank 0 runs the loop, and any others follow it."""
-    load = msgspec.msgpack.decode(socket.recv(), type=Load)
-    peers = Peers.meet(load.setup.rank, load.setup.ranks, load.rendezvous_fd)
-    if peers.rank:
-        follow(load.setup, peers, load.relay, HeartbeatWriter(load.heartbeat_fd))
-    WorkerLoop(socket, load, peers, vocabulary).run()
+@dataclass(slots=True)
+class ScheduledStep:
+    """A step that has been scheduled, and has not been recorded yet."""
+
+    batch: Batch
+    # For a step that runs ahead, this returns its input tokens, which the step before left on the device.
+    fed: Callable[[], Tensor] | None = None
+    # What came of its launch, if it was launched before the step before it had finished.
+    launched: PendingStep | OutOfMemory | None = None
 
 
 class WorkerLoop:
+    """The main loop of rank 0. It owns the socket to the front, the scheduler and the logits processors.
+
+    Start at `step`. From there, `scheduler/scheduler.py` chooses the batch, and `runner.py` runs it.
+    A pause or a wake arrives as a `Resize` message, which `_resize` handles.
+    """
+
     def __init__(
-        self, socket: zmq.Socket[Any], load: Load, peers: Peers, vocabulary: LLTokenizer | None
+        self,
+        socket: zmq.Socket[Any],
+        setup: WorkerSetup,
+        runner: Runner,
+        heartbeat: HeartbeatWriter,
+        vocabulary: LLTokenizer | None,
     ) -> None:
-        self._processors = LogitsProcessors(vocabulary)
+        self.runner = runner
         self._socket = socket
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-        self._setup = setup = load.setup
-        self._heartbeat = HeartbeatWriter(load.heartbeat_fd)
-        self.runner = Leader(setup, peers, load.relay, self._heartbeat)
-        self._heartbeat.enter(Phase.FIRST_STEPS)
-        # A fault that any prefill, batch or decode would meet ends it here, where no request is blamed.
-        prefill, decode = (
-            ScheduledChunk([0, 0], 0, [0], SamplingParams()),
-            ScheduledChunk([0], 0, [0], SamplingParams(temperature=1.0)),
-        )
-        self.runner.run([prefill, decode])
-        self._heartbeat.tick()
-        self.runner.run([decode])
-        self._grant = self.runner.footprint.minimum
+        self._setup = setup
+        self._heartbeat = heartbeat
+        self._grant = runner.footprint.minimum
         self._scheduler = Scheduler(
             block_size=setup.footprint.block_size,
             max_num_seqs=setup.footprint.max_num_seqs,
@@ -70,65 +83,169 @@ class WorkerLoop:
             state_blocks=setup.footprint.state_blocks,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
         )
-        self._stepper = Stepper(
-            setup, self.runner, self._scheduler, self._processors, self._heartbeat, self._send
+        self._budget = TokenBudget(setup.max_batch_tokens)
+        self._processors = LogitsProcessors(vocabulary)
+        self._speculator = (
+            Speculator(setup.speculation, runner, self._scheduler, self._processors)
+            if setup.speculation
+            else None
         )
-        self._send(Loaded(self.runner.footprint, self.runner.problem, self.runner.checksum))
+        self._alone = setup.ranks == 1
+        # The step that the last one has scheduled ahead. Messages wait for as long as there is one.
+        self._ahead: ScheduledStep | None = None
+        # The model's totals of copied bytes, as of the last report.
+        self._reported_copies: dict[str, int] = {}
+        _run_first_steps(runner, heartbeat)
+        self._send(Loaded(runner.footprint, runner.problem, runner.checksum))
 
     def run(self) -> None:
         while True:
-            if not self.advance():
-                self._stepper.report([], [])
-                self._idle()
+            if not self.step():
+                self._report([], [])
+                self._wait_for_work()
 
-    def advance(self) -> bool:
-        """Takes the orders that have come, and sees one step to its end. False if there was none."""
-        stepper = self._stepper
-        if stepper.flight is None:
-            while self._socket.poll(0):
-                self._obey()
-            for request in self._processors.compiled():
-                self._scheduler.add(request)
-            if not stepper.start():
-                return False
-        if stepper.flight is None or self._socket.poll(0) or self._processors.compiling:
-            stepper.land()
-        else:
-            stepper.follow(stepper.flight)
+    def step(self) -> bool:
+        """Takes one step to its end: schedule, run, record. Returns False if there was nothing to run.
+
+        To keep the device busy, a step schedules the next one *ahead*, before its own tokens have reached
+        the host. That step decodes the same sequences, and is *fed* those tokens on the device.
+        """
+        # Schedule, unless the last step has done so.
+        step, self._ahead = self._ahead, None
+        if step is None:
+            self._handle_messages()
+            step = ScheduledStep(self._scheduler.schedule(self._budget.tokens))
+        self._move_blocks()
+        if not step.batch:
+            return False
+
+        # Run. A launch only queues work on a GPU.
+        self._mark_begun(step)
+        pending = step.launched or self._launch(step)
+        if isinstance(pending, OutOfMemory):
+            self._scheduler.rewind(step.batch)
+            self._budget.note_out_of_memory(sum(len(chunk.tokens) for _, chunk in step.batch))
+            return True
+
+        # Run ahead: queue the next step behind this one.
+        ahead = self._schedule_ahead(step, pending)
+        if ahead and self._should_overlap(pending):
+            ahead.launched = self._launch(ahead)
+
+        # Record. With speculation, each round of drafts that proves right adds a token to its sequences.
+        speculator, tokens = self._speculator, []
+        rounds = speculator.verify(step.batch, pending) if speculator else [(step.batch, pending.finish())]
+        for batch, output in rounds:
+            tokens += self._record(batch, output)
+        self._report(tokens, verdicts(step.batch) if speculator else [])
+
+        # Prepare the next step. If a sequence has ended, schedule anew, so that its place is filled at once.
+        if ahead and (ahead.launched or not any(token.finish for token in tokens)):
+            self._ahead = ahead
+        if speculator:
+            # Free the target's logits before the drafter allocates its own.
+            del pending
+            speculator.propose(step.batch)
         return True
 
-    def _idle(self) -> None:
+    def _mark_begun(self, step: ScheduledStep) -> None:
+        """Puts the step in the heartbeat, from which the front learns what ran if this worker dies.
+
+        A step that is launched early needs no beat until now, since the one before it has all its requests.
+        """
+        batch = step.batch
+        if step.fed is None:
+            now = time.monotonic()
+            for sequence, _ in batch:
+                sequence.began = sequence.began or now
+        prefill = sum([len(chunk.tokens) for _, chunk in batch if len(chunk.tokens) - chunk.drafts > 1])
+        longest = max([chunk.start + len(chunk.tokens) for _, chunk in batch])
+        self._heartbeat.beat("stepping", [sequence.id for sequence, _ in batch], prefill, longest)
+
+    def _launch(self, step: ScheduledStep) -> PendingStep | OutOfMemory:
+        """A lack of memory is returned, not raised, because the step before may still have to be recorded."""
+        chunks = [chunk for _, chunk in step.batch]
+        try:
+            fed = step.fed() if step.fed else None
+            pending = self.runner.launch(chunks, self._processors.of(step.batch), fed)
+        except Exception as error:
+            # Any other error may have poisoned the CUDA context, and other ranks are left in a collective.
+            if not is_out_of_memory(error) or not self._alone or self._budget.exhausted:
+                raise
+            # The error itself would keep the step's tensors alive, through its traceback.
+            return OutOfMemory(str(error))
+        self._budget.note_success()
+        return pending
+
+    def _schedule_ahead(self, step: ScheduledStep, pending: PendingStep) -> ScheduledStep | None:
+        """Returns the next step, if it can be chosen and run without this step's tokens on the host."""
+        # Other ranks, a drafter and logits processors all need each token on the host.
+        if not self._alone or self._speculator or not (sampled := pending.to_feed(len(step.batch))):
+            return None
+        # A message, or a request whose grammar is about to be ready, may change the next batch.
+        if self._socket.poll(0) or self._processors.compiling:
+            return None
+        batch, rows = self._scheduler.schedule_ahead(step.batch)
+        return ScheduledStep(batch, lambda: sampled.on_device(rows)) if batch else None
+
+    def _should_overlap(self, pending: PendingStep) -> bool:
+        """Whether to launch the next step before waiting for this one's tokens.
+
+        That would only delay tokens that have arrived. Without CUDA graphs, a launch takes most of a step.
+        And a copy of blocks, which has to come first, waits for the device anyway.
+        """
+        slow_launch = self.runner.model.graphs is None or self._scheduler.pool.has_moves
+        return not slow_launch and not pending.arrived()
+
+    def _record(self, batch: Batch, output: StepOutput) -> list[Token]:
+        tokens = self._scheduler.record(batch, output.tokens)
+        attach_scores(batch, output, tokens)
+        self._processors.accept(tokens)
+        return tokens
+
+    def _report(self, tokens: list[Token], draft_verdicts: list[Verdict]) -> None:
+        before, totals = self._reported_copies, dict(self.runner.model.copied)
+        copied = {kind: size - before.get(kind, 0) for kind, size in totals.items() - before.items()}
+        self._reported_copies = totals
+        self._send(Stepped(tokens, self._scheduler.stats(), copied, draft_verdicts))
+
+    def _wait_for_work(self) -> None:
+        """Returns when a message has come, or when a grammar may have finished compiling."""
+        compiling = bool(self._processors.compiling)
+        timeout = _COMPILE_POLL_MILLISECONDS if compiling else int(BEAT_SECONDS * 1000)
         while True:
             self._heartbeat.beat("idle")
-            waiting = bool(self._processors.compiling)
-            if (
-                self._socket.poll(_COMPILE_POLL_MILLISECONDS if waiting else int(BEAT_SECONDS * 1000))
-                or waiting
-            ):
+            if self._socket.poll(timeout) or compiling:
                 return
 
-    def _obey(self) -> None:
-        match self._decoder.decode(self._socket.recv()):
-            case Generate() as request:
-                if self._processors.admit(request):
-                    self._scheduler.add(request)
-            case Abort(request_id):
-                self._processors.drop(request_id)
-                self._scheduler.remove(request_id)
-            case Resize(grant):
-                self._heartbeat.beat("resizing")
-                self._send(self._resize(grant))
-            case SetSleepLevel(level):
-                self._heartbeat.beat("resizing")
-                self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
+    def _handle_messages(self) -> None:
+        """Handles all that the front has sent. No step is on the device now."""
+        while self._socket.poll(0):
+            match self._decoder.decode(self._socket.recv()):
+                case Generate() as request:
+                    if self._processors.add(request):
+                        self._scheduler.add(request)
+                case Abort(request_id):
+                    self._processors.remove(request_id)
+                    self._scheduler.remove(request_id)
+                case Resize(grant):
+                    self._heartbeat.beat("resizing")
+                    self._send(self._resize(grant))
+                case SetSleepLevel(level):
+                    self._heartbeat.beat("resizing")
+                    self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
+        for request in self._processors.take_compiled():
+            self._scheduler.add(request)
 
     def _resize(self, grant: int) -> Resized:
+        """Fits the worker to a new grant. A pause and a wake are both a resize."""
         # The scheduler lets go of blocks before they are unmapped, and learns of them after they are mapped.
-        self._scheduler.resize(min(self._blocks(grant), self._scheduler.pool.size))
-        self._stepper.move_blocks()
+        self._scheduler.resize(min(self._blocks_in(grant), self._scheduler.pool.size))
+        self._move_blocks()
         problem, least = None, max(self.runner.footprint.minimum, self._grant)
-        # Where something else holds part of the grant, less KV is better than no wake.
-        for target in (grant, *((least + (grant - least) // 2, least) if grant > least else ())):
+        # If another process holds part of the grant, waking with less KV is better than not waking.
+        smaller = (least + (grant - least) // 2, least) if grant > least else ()
+        for target in (grant, *smaller):
             try:
                 self.runner.resize(target)
                 self._grant = target
@@ -136,12 +253,28 @@ class WorkerLoop:
             except OutOfMemory as error:
                 message = f"could not fill a grant of {format_size(grant)}: {error}"
                 problem = Problem(OUT_OF_MEMORY, message, transient=True)
-        self._scheduler.resize(self._blocks(self._grant))
+        self._scheduler.resize(self._blocks_in(self._grant))
         return Resized(self._grant, problem, self.runner.copy_rate)
 
-    def _blocks(self, grant: int) -> int:
+    def _move_blocks(self) -> None:
+        """Makes the copies of KV blocks that the scheduler's latest decisions count on."""
+        if moves := self._scheduler.pool.moves():
+            self._heartbeat.beat("resizing")
+            self.runner.move(moves)
+
+    def _blocks_in(self, grant: int) -> int:
         blocks = self.runner.footprint.blocks(grant)
         return blocks if self._setup.max_blocks is None else min(blocks, 1 + self._setup.max_blocks)
 
     def _send(self, message: ToFront) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
+
+
+def _run_first_steps(runner: Runner, heartbeat: HeartbeatWriter) -> None:
+    """Runs a prefill and a decode. A fault that any step would meet shows here, and blames no request."""
+    heartbeat.enter(Phase.FIRST_STEPS)
+    prefill = ScheduledChunk([0, 0], 0, [0], SamplingParams())
+    decode = ScheduledChunk([0], 0, [0], SamplingParams(temperature=1.0))
+    runner.run([prefill, decode])
+    heartbeat.tick()
+    runner.run([decode])

@@ -1,7 +1,6 @@
 """The worker's tensor side: loads a model, fits it to each grant, and runs steps."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from torch import Tensor
 from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, Resize, Score, SetSleepLevel
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.image import Parts
@@ -20,18 +19,23 @@ from hotseat_engine.models.weights import image_parts
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
 from hotseat_engine.worker.devices.cpu import CpuDevice, limit_threads
 from hotseat_engine.worker.devices.interface import WorkerDevice
+from hotseat_engine.worker.distributed.broadcast import Broadcaster, Draft, Forward, Move
 from hotseat_engine.worker.distributed.peers import ALONE, Peers
 from hotseat_engine.worker.execution.model import Model
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
-from hotseat_engine.worker.sampling.pipeline import first_picks, score_prompts
+from hotseat_engine.worker.sampling.pipeline import PendingStep, sample_step, score_prompts
 from hotseat_engine.worker.speculation.drafter import draft
 from hotseat_shared.sizes import format_size
 
 
 class Runner:
-    """Starts awake, inside `setup.footprint.minimum`. Use it from one thread, which owns the CUDA context.
+    """Owns one rank's device, its loaded model, and the host memory that weights and KV wait in.
 
-    Where there are `peers`, every rank makes the same calls in the same order, and gets the same answers.
+    It starts awake, inside `setup.footprint.minimum`. Use it from one thread, which owns the CUDA context.
+    With several ranks, each makes the same calls in the same order and gets the same answers, so rank 0's
+    runner has a `broadcaster` that passes its calls on.
+
+    A step enters at `launch`, and a pause or a wake at `resize`. Both go on in `execution/model.py`.
     """
 
     def __init__(
@@ -40,10 +44,12 @@ class Runner:
         peers: Peers = ALONE,
         parts: Parts | None = None,
         heartbeat: HeartbeatWriter | None = None,
+        broadcaster: Broadcaster | None = None,
     ) -> None:
         """`parts` are weights to take in place of the checkpoint's."""
         limit_threads(ranks=peers.count)
         self._peers = peers
+        self._broadcaster = broadcaster
         estimate = setup.footprint
         heartbeat = heartbeat or HeartbeatWriter()
         self._device = open_device(setup.device, heartbeat)
@@ -54,7 +60,7 @@ class Runner:
             collectives = self._device.connect(setup)
         heartbeat.enter(Phase.READING)
         parts = parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files)
-        image = self._device.image(setup, _with_progress(parts, heartbeat.tick))
+        self._image_store, image = self._device.store_weights(setup, _with_progress(parts, heartbeat.tick))
         self._host_pool = (
             self._device.host_pool(estimate.host_kv, estimate.block_bytes)
             if estimate.host_kv
@@ -70,7 +76,7 @@ class Runner:
         self.model = Model(decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick)
         try:
             self.model.resize(estimate.arena(estimate.minimum))
-            measured, problem = self._device.warm_up(setup, self.model)
+            warm_up = self._device.warm_up(setup, self.model)
         except OutOfMemory as error:
             self.close()
             raise Unservable(
@@ -80,8 +86,9 @@ class Runner:
                 transient=True,
             ) from error
         heartbeat.enter(Phase.MEASURING)
-        self.footprint = _largest(peers.gather(measured, Footprint))
-        self.problem = peers.first(problem, Problem)
+        self.footprint = _largest(peers.gather(warm_up.footprint, Footprint))
+        self.problem = peers.first(warm_up.problem, Problem)
+        self._fingerprint = warm_up.fingerprint
         self.checksum = sum(peers.gather(self.model.checksum(), int)) % 2**63
         if setup.checksum not in (None, self.checksum):
             self.close()
@@ -94,13 +101,15 @@ class Runner:
 
     def resize(self, grant: int) -> None:
         """Maps what `grant` pays for. Raises `OutOfMemory`, with nothing changed, if any rank lacks it."""
+        if self._broadcaster:
+            self._broadcaster.send(Resize(grant))
         model, before = self.model, self.model.arena.size
         self._refilled |= before < model.weights
         self._map(min(self.footprint.arena(grant), len(model.arena.memory)))
         # A probe needs a KV block and room for activations, which a dozing model lacks.
         if self._refilled and grant >= self.footprint.minimum:
             try:
-                self._device.verify(model)
+                self._device.verify(model, self._fingerprint)
             except OutOfMemory as error:
                 if self._peers.count > 1:
                     # The others are left in the probe's collectives.
@@ -118,44 +127,69 @@ class Runner:
 
     def set_sleep_level(self, level: int) -> Problem | None:
         """Keeps the weight image where this sleep level has it, or says why it stays where it is."""
+        if self._broadcaster:
+            self._broadcaster.send(SetSleepLevel(level))
         problem = None
         if level != self._level:
             try:
-                self.model.image, self._level = self._device.set_sleep_level(level), level
+                self.model.image, self._level = self._image_store.at(level), level
             except Unservable as error:
                 problem = error.problem
         return self._peers.first(problem, Problem)
 
     def move(self, moves: list[BlockCopy]) -> None:
+        """Copies KV blocks within the device, or between it and host memory."""
+        if self._broadcaster:
+            self._broadcaster.send(Move(moves))
         self.model.move(moves, self._host_pool)
 
-    def run(
-        self, chunks: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
-    ) -> list[int | None]:
-        """One step. Returns a token for each piece with a `sampling`, or None where none can be picked."""
-        return first_picks(self.logits(chunks, processors), chunks, processors) if chunks else []
-
-    @torch.inference_mode()
-    def logits(
+    def launch(
         self,
         chunks: list[ScheduledChunk],
         processors: Sequence[LogitsProcessor | None] = (),
         fed: Tensor | None = None,
-    ) -> Tensor:
-        """One step, without its picks: a row for each piece with a `sampling`, and one for each draft."""
-        decoder = self.model.decoder
-        scored = [
-            (chunk, processors[i] if processors else None) for i, chunk in enumerate(chunks) if chunk.targets
-        ]
-        score = partial(score_prompts, head=decoder.logits, vocabulary=decoder.spec.vocab_size, chunks=scored)
-        logits = self.model.logits(chunks, score=score if scored else None, fed=fed)
-        # Where nothing will be picked, a fault must still show in its own step.
+    ) -> PendingStep:
+        """Starts one step: the model, and then the sampler. The result's `finish` gives its `StepOutput`.
+
+        `processors` is empty, or has an entry for each chunk. `fed` is as for `Model.logits`.
+        """
+        logits, prompt_scores = self.forward(chunks, processors, fed)
+        return sample_step(logits, chunks, processors, prompt_scores)
+
+    def run(self, chunks: list[ScheduledChunk]) -> list[int | None]:
+        """Runs one step to its end, outside the loop. Returns a token for each chunk that samples."""
+        return self.launch(chunks).finish().tokens if chunks else []
+
+    @torch.inference_mode()
+    def forward(
+        self,
+        chunks: list[ScheduledChunk],
+        processors: Sequence[LogitsProcessor | None] = (),
+        fed: Tensor | None = None,
+    ) -> tuple[Tensor, dict[int, list[Score]]]:
+        """Runs the model, which is the part of a step that every rank takes. Only rank 0 goes on to sample.
+
+        Returns the logits, and by request the scores of the prompt tokens that were to be scored.
+        """
+        if self._broadcaster:
+            self._broadcaster.send(Forward(chunks))
+        prompt_scores: dict[int, list[Score]] = {}
+
+        def score(hidden: Tensor) -> None:
+            prompt_scores.update(score_prompts(hidden, self.model.decoder, chunks, processors))
+
+        scoring = any(chunk.targets for chunk in chunks)
+        logits = self.model.logits(chunks, score=score if scoring else None, fed=fed)
+        # If nothing will be sampled, nothing else waits for the device, and a fault would show a step late.
         if self._peers.rank or not len(logits):
             self._device.synchronize()
-        return logits
+        return logits, prompt_scores
 
     @torch.inference_mode()
     def draft(self, draft_inputs: list[DraftInput]) -> list[list[int]]:
+        """Runs the draft model, right after a step. Returns the draft tokens for each input."""
+        if self._broadcaster:
+            self._broadcaster.send(Draft(draft_inputs))
         return draft(self.model, draft_inputs)
 
     def close(self) -> None:

@@ -11,10 +11,11 @@ import msgspec
 import zmq
 
 from hotseat_engine.config.options import Options, add_flags
-from hotseat_engine.ipc.messages import Generate, Load, Resize, SamplingParams, Stepped, ToFront
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter
+from hotseat_engine.ipc.messages import Generate, Resize, SamplingParams, Stepped, ToFront
 from hotseat_engine.ipc.vocabulary import read_vocabulary
-from hotseat_engine.worker.distributed.peers import ALONE
 from hotseat_engine.worker.loop import WorkerLoop
+from hotseat_engine.worker.runner import Runner
 from hotseat_shared.memory_file import memory_file
 
 
@@ -56,7 +57,7 @@ class Worker:
         for order in orders:
             self.send(order)
         while not all(made[order.request] and made[order.request][-1].finish for order in orders):
-            self.steps += self.loop.advance()
+            self.steps += self.loop.step()
             for token in self.tokens():
                 made[token.request].append(token)
             between_steps()
@@ -71,10 +72,9 @@ def worker_with(setup, vocabulary=None):
         ours.hwm = theirs.hwm = ours.linger = theirs.linger = 0
         ours.bind(address := f"inproc://{uuid.uuid4()}")
         theirs.connect(address)
-        worker = Worker(
-            setup, WorkerLoop(theirs, Load(setup, heartbeat, -1, ""), ALONE, vocabulary), ours, heartbeat
-        )
-        stack.callback(worker.loop.runner.close)
+        writer = HeartbeatWriter(heartbeat)
+        runner = stack.enter_context(contextlib.closing(Runner(setup, heartbeat=writer)))
+        worker = Worker(setup, WorkerLoop(theirs, setup, runner, writer, vocabulary), ours, heartbeat)
         worker.send(Resize(setup.largest_grant))
         yield worker
 

@@ -131,11 +131,11 @@ def disturbed(worker, orders, draw):
         elif 0.3 < chance < 0.35:
             worker.send(Resize(draw.choice([footprint.overhead, footprint.minimum])))
             worker.send(Resize(footprint.maximum))
-        worker.loop.advance()
+        worker.loop.step()
         for token in worker.tokens():
             made[token.request].append((token.token, token.finish))
             ended |= {token.request} if token.finish else set()
-    while worker.loop.advance():
+    while worker.loop.step():
         pass
     worker.tokens()
     return [made[order.request] for order in orders]
@@ -182,9 +182,9 @@ def test_a_step_is_launched_before_a_wait_for_picks_unless_that_delays_them(plai
 def test_no_step_is_launched_past_an_order(plain):
     with with_graphs(plain) as worker, watched(worker, lambda: False) as (log, _):
         worker.send(worker.order([1, 2], 9))
-        worker.loop.advance()
+        worker.loop.step()
         worker.send(Resize(worker.footprint.overhead))
-        while worker.loop.advance():
+        while worker.loop.step():
             pass
         assert (log, len(worker.tokens())) == (["run", "fed", "wait", "wait"], 2)
         assert worker.loop.runner.model.arena.size == 0

@@ -55,7 +55,7 @@ def test_decoding_never_synchronizes_and_gives_the_tokens_of_a_loop_that_does(ea
         try:
             with (
                 mock.patch.object(Download, "wait", noting),
-                mock.patch.object(runner, "logits", wraps=runner.logits) as launches,
+                mock.patch.object(runner, "launch", wraps=runner.launch) as launches,
             ):
                 assert tokens_of(worker, keep_busy) == expected
         finally:

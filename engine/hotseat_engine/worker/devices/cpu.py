@@ -4,17 +4,20 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from hotseat_engine.contract import Footprint, Problem
+from hotseat_engine.contract import Problem
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import KERNELS_FAILED
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
 from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
+from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
 from hotseat_engine.worker.distributed.collectives import Gloo
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import padding
@@ -22,7 +25,19 @@ from hotseat_engine.worker.execution.model import Model
 from hotseat_kernels.reference.kernels import REFERENCE
 
 
+@dataclass(frozen=True)
+class _FileStore:
+    """The image is always in a file. Sleep level 1 maps the file, and level 2 reads it at each wake."""
+
+    file: BinaryIO
+
+    def at(self, level: int) -> Image:
+        return mapped(self.file) if level == 1 else FileImage(self.file)
+
+
 class CpuDevice:
+    """The CPU as a `WorkerDevice`. It owns the file that holds the weight image."""
+
     def __init__(self, heartbeat: HeartbeatWriter) -> None:
         self._heartbeat = heartbeat
         self._cleanup = contextlib.ExitStack()
@@ -33,25 +48,21 @@ class CpuDevice:
     def connect(self, setup: WorkerSetup) -> Gloo:
         return Gloo(setup.ranks)
 
-    def image(self, setup: WorkerSetup, parts: Parts) -> Image:
-        self._file = self._cleanup.enter_context(
-            image_file(setup.image_fd, setup.footprint.weights, parts, written=setup.checksum is not None)
-        )
-        return self.set_sleep_level(setup.sleep_level)
-
-    def set_sleep_level(self, level: int) -> Image:
-        return mapped(self._file) if level == 1 else FileImage(self._file)
+    def store_weights(self, setup: WorkerSetup, parts: Parts) -> tuple[ImageStore, Image]:
+        file = image_file(setup.image_fd, setup.footprint.weights, parts, written=setup.checksum is not None)
+        store = _FileStore(self._cleanup.enter_context(file))
+        return store, store.at(setup.sleep_level)
 
     def host_pool(self, size: int, block_bytes: int) -> Tensor:
         return host_memory(size)
 
-    def warm_up(self, setup: WorkerSetup, model: Model) -> tuple[Footprint, Problem | None]:
+    def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
         if not setup.fast_kernels:
-            return setup.footprint, None
+            return WarmUp(setup.footprint, None)
         self._heartbeat.enter(Phase.KERNELS)
-        return setup.footprint, _compile_kernels(model)
+        return WarmUp(setup.footprint, _compile_kernels(model))
 
-    def verify(self, model: Model) -> None:
+    def verify(self, model: Model, expected: Fingerprint | None) -> None:
         """A plain copy needs no proof, and a probe would take longer than the wake."""
 
     def synchronize(self) -> None:

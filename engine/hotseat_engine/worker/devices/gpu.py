@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hotseat_engine.config.gpu_names import gpu_index
-from hotseat_engine.contract import GPU_NOT_FOUND, Footprint, Problem
+from hotseat_engine.contract import GPU_NOT_FOUND
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import WRONG_NUMBERS, SamplingParams
@@ -19,6 +19,7 @@ from hotseat_engine.memory.image import Image, Parts
 from hotseat_engine.memory.weight_store import WeightStore
 from hotseat_engine.models.footprint import CUDA_CONTEXT, NCCL, MiB
 from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
 from hotseat_engine.worker.devices.meter import held_bytes
 from hotseat_engine.worker.devices.toolchain import built_capabilities
 from hotseat_engine.worker.distributed.collectives import Nccl
@@ -37,7 +38,6 @@ class GpuDevice:
         self._heartbeat = heartbeat
         self._device = torch.device("cuda", index)
         self._cleanup = ExitStack()
-        self._expected = (0, b"")
         try:
             enter_context(index)
         except (OutOfMemory, DriverError) as error:
@@ -57,13 +57,10 @@ class GpuDevice:
     def connect(self, setup: WorkerSetup) -> Nccl:
         return Nccl(self._device, setup.ranks, peer_to_peer=setup.peer_to_peer)
 
-    def image(self, setup: WorkerSetup, parts: Parts) -> Image:
-        self._weight_store = WeightStore(setup, self.synchronize, self._heartbeat.tick)
-        self._cleanup.callback(self._weight_store.close)
-        return self._weight_store.fill(parts)
-
-    def set_sleep_level(self, level: int) -> Image:
-        return self._weight_store.at(level)
+    def store_weights(self, setup: WorkerSetup, parts: Parts) -> tuple[ImageStore, Image]:
+        store = WeightStore(setup, self.synchronize, self._heartbeat.tick)
+        self._cleanup.callback(store.close)
+        return store, store.fill(parts)
 
     def host_pool(self, size: int, block_bytes: int) -> Tensor:
         pool = Pinned(size, "KV", "lower --kv-offloading-size", self._heartbeat.tick, unit=block_bytes)
@@ -71,7 +68,7 @@ class GpuDevice:
         return pool.memory
 
     @torch.inference_mode()
-    def warm_up(self, setup: WorkerSetup, model: Model) -> tuple[Footprint, Problem | None]:
+    def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
         # What it holds outside torch's allocator.
         estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
@@ -89,7 +86,7 @@ class GpuDevice:
             raise OutOfMemory(
                 f"the largest step does not fit in {format_size(estimate.activations)}"
             ) from error
-        self._expected = _probe(model)
+        fingerprint = _fingerprint(model)
         peak = max(torch.cuda.max_memory_reserved(), checks)
         self.trim()
         self._heartbeat.enter(Phase.MEASURING)
@@ -105,14 +102,15 @@ class GpuDevice:
         else:
             log.info("NVML does not show this process's memory, so its overhead stays an estimate")
             overhead = max(estimate.overhead, outside + resident)
-        return replace(estimate, overhead=overhead, activations=activations, resident=resident), problem
+        measured = replace(estimate, overhead=overhead, activations=activations, resident=resident)
+        return WarmUp(measured, problem, fingerprint)
 
-    def verify(self, model: Model) -> None:
+    def verify(self, model: Model, expected: Fingerprint | None) -> None:
         try:
-            found = _probe(model)
+            found = _fingerprint(model)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory("the GPU has no room for activations") from error
-        if found != self._expected:
+        if found != expected:
             message = "after its wake the model gives other numbers than before it slept"
             raise Unservable(WRONG_NUMBERS, message, transient=True)
 
@@ -136,7 +134,7 @@ class GpuDevice:
 
 
 @torch.inference_mode()
-def _probe(model: Model) -> tuple[int, bytes]:
+def _fingerprint(model: Model) -> Fingerprint:
     """A checksum of all the weights, and the bits of one decode step's logits, through a graph if any."""
     logits = model.logits([ScheduledChunk([model.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
     return model.checksum(), logits.cpu().view(torch.uint8).numpy().tobytes()

@@ -1,5 +1,6 @@
-"""What the runner asks of a device. `cpu.CpuDevice` and `gpu.GpuDevice` answer."""
+"""What the runner asks of a device. `cpu.py` and `gpu.py` implement it."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -11,30 +12,54 @@ from hotseat_engine.memory.image import Image, Parts
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.worker.execution.model import Model
 
+# A checksum of the weights, and the bits of the logits of one decode step.
+Fingerprint = tuple[int, bytes]
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    """What a device has found out by warming a model up."""
+
+    footprint: Footprint
+    # Why the model serves on a slower path, if it does.
+    problem: Problem | None
+    # What the model must give again after each wake. It is None on a device that does not verify wakes.
+    fingerprint: Fingerprint | None = None
+
+
+class ImageStore(Protocol):
+    """Keeps the weight image, from which each wake refills the arena."""
+
+    def at(self, level: int) -> Image:
+        """Returns the image for this sleep level. The one before is no longer usable, unless this raises."""
+
 
 class WorkerDevice(Protocol):
-    def reserve(self, size: int, chunk: int) -> Backing: ...
+    """A load calls `connect`, `store_weights`, `host_pool`, `reserve` and `warm_up`, in that order."""
 
     def connect(self, setup: WorkerSetup) -> Collectives:
-        """To the devices of the other ranks, which have met already. It returns once they have answered."""
+        """Connects to the devices of the other ranks, and returns once they have answered."""
 
-    def image(self, setup: WorkerSetup, parts: Parts) -> Image: ...
-
-    def set_sleep_level(self, level: int) -> Image:
-        """The image for the other sleep level. The one before is no longer usable, unless this raises."""
+    def store_weights(self, setup: WorkerSetup, parts: Parts) -> tuple[ImageStore, Image]:
+        """Makes the weight image. Returns its store, and the image for the setup's sleep level."""
 
     def host_pool(self, size: int, block_bytes: int) -> Tensor:
-        """Host memory for KV to wait in."""
+        """Allocates the host memory that KV blocks are offloaded to."""
 
-    def warm_up(self, setup: WorkerSetup, model: Model) -> tuple[Footprint, Problem | None]:
-        """Readies a loaded model to serve. Returns its footprint, and why it is slow, if it is."""
+    def reserve(self, size: int, chunk: int) -> Backing:
+        """Reserves the arena's addresses, to which memory is later mapped `chunk` bytes at a time."""
 
-    def verify(self, model: Model) -> None:
+    def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
+        """Readies a loaded model to serve, on the fastest path that works, and measures its footprint."""
+
+    def verify(self, model: Model, expected: Fingerprint | None) -> None:
         """Raises unless a woken model gives the numbers that it gave when it was warmed up."""
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Waits for all the work that has been launched."""
 
     def trim(self) -> None:
         """Gives back what allocators have kept from past steps."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the weight image and the host pool."""

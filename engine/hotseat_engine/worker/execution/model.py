@@ -47,7 +47,7 @@ class Model:
         self.graphs: Graphs | None = None
         self.image = image
         self.copy_rate = CopyRate(weights)
-        # Bytes, by what was copied, for whoever reads and clears it.
+        # The bytes copied since the load: `weights`, and KV by the kind of copy.
         self.copied: Counter[str] = Counter()
         self._synchronize = synchronize
         self._progress = progress

@@ -18,7 +18,7 @@ from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, pad
 from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_engine.worker.execution.model import Model
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
-from hotseat_engine.worker.sampling.pipeline import pick
+from hotseat_engine.worker.sampling.pipeline import sample_rows
 from hotseat_kernels.checks.trials import TOLERANCE, distance
 from hotseat_kernels.interface import Kernels
 from hotseat_kernels.reference.kernels import REFERENCE
@@ -178,11 +178,8 @@ def rehearse(setup: WorkerSetup, model: Model, progress: Callable[[], None]) -> 
         for chunks in _largest_steps(setup, model):
             # Where states share block 0 with KV, each is noise to the other.
             logits = model.logits(chunks).nan_to_num_(0, 0, 0)
-            pick(
-                logits,
-                [ScheduledChunk([0], 0, [0], request.sampling)] * len(logits),
-                [processor] * len(logits),
-            )
+            decode = ScheduledChunk([0], 0, [0], request.sampling)
+            sample_rows(logits, [decode] * len(logits), [processor] * len(logits)).finish()
             if drafter := setup.spec.drafter:
                 states = (
                     None

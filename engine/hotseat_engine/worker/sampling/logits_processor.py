@@ -3,12 +3,14 @@
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from hotseat_engine.ipc.messages import Generate, LogitsParams, Score, Token
+from hotseat_engine.ipc.messages import Generate, LogitsParams, Token
 from hotseat_engine.ipc.vocabulary import compiled
+from hotseat_engine.scheduler.sequence import Batch
 
 # Masks are made within the step, so a grammar gets this much time for them, and this much a token.
 _MASK_SECONDS, _MASK_SECONDS_A_TOKEN = 0.5, 0.02
@@ -22,12 +24,10 @@ class LogitsProcessor:
         self, request: Generate, logits_params: LogitsParams, matcher: LLMatcher | None = None
     ) -> None:
         made = request.tokens[logits_params.prompt_length :]
+        self.request_id = request.request
         self.logits_params = logits_params
         self.counts = Counter(made)
         self.seen = set(request.tokens) if logits_params.repetition_penalty != 1 else set()
-        # Of the token just picked, and of the prompt's from its second on.
-        self.score: Score | None = None
-        self.prompt_scores: list[Score] = []
         self._ends = sorted(request.stop_tokens)
         self._made = len(made)
         self._matcher = matcher
@@ -61,61 +61,78 @@ class LogitsProcessor:
         # A grammar that has come to its end goes before `min_tokens`.
         return without_ends if without_ends.any() else bits
 
-    def accept(self, token: Token) -> None:
-        """Takes in the step's result, and adds to it what the request asked to know."""
-        token.score, token.error = self.score, self.error
-        token.prompt_scores, self.prompt_scores = self.prompt_scores, []
-        if token.token is not None and not token.finish:
-            self._made += 1
-            self.counts[token.token] += 1
-            self.seen.add(token.token)
-            if self._matcher:
-                self._matcher.consume_token(token.token)
+    def accept(self, token: int) -> None:
+        """Takes in a token that the sequence goes on from."""
+        self._made += 1
+        self.counts[token] += 1
+        self.seen.add(token)
+        if self._matcher:
+            self._matcher.consume_token(token)
+
+
+class _Compiling(NamedTuple):
+    request: Generate
+    logits_params: LogitsParams
+    matcher: Future[LLMatcher]
 
 
 class LogitsProcessors:
-    """By request. Each grammar compiles once, in a thread, while other requests go on."""
+    """Owns the processor of each request that has one, and a small cache of compiled grammars.
+
+    A grammar compiles in a thread while other requests go on, and its request is scheduled only afterwards.
+    `pipeline.py` applies the processors to logits.
+    """
 
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
-        self.ready: dict[int, LogitsProcessor] = {}
-        self.compiling: dict[int, tuple[Generate, LogitsParams, Future[LLMatcher]]] = {}
+        self.compiling: dict[int, _Compiling] = {}
+        self._ready: dict[int, LogitsProcessor] = {}
+        # By grammar, with the least recently used first.
         self._matchers: dict[str, Future[LLMatcher]] = {}
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(4)
 
-    def admit(self, request: Generate) -> bool:
-        """False if it must wait until `compiled` gives it back."""
+    def add(self, request: Generate) -> bool:
+        """Returns whether the request can be scheduled now. If not, `take_compiled` returns it later."""
         logits_params, vocabulary = request.logits_params, self._vocabulary
         if logits_params is None:
             return True
         if (grammar := logits_params.grammar) is None:
-            self.ready[request.request] = LogitsProcessor(request, logits_params)
+            self._ready[request.request] = LogitsProcessor(request, logits_params)
             return True
         if vocabulary is None:
             raise ValueError("a request has a grammar, and the worker could not read the vocabulary")
         matcher = self._matchers.pop(grammar, None) or self._threads.submit(compiled, vocabulary, grammar)
-        self._matchers[grammar], self.compiling[request.request] = matcher, (request, logits_params, matcher)
+        self._matchers[grammar] = matcher
         if len(self._matchers) > _CACHED_GRAMMARS:
             del self._matchers[next(iter(self._matchers))]
+        self.compiling[request.request] = _Compiling(request, logits_params, matcher)
         return False
 
-    def compiled(self) -> list[Generate]:
-        """A large grammar takes a moment to copy, so only a few are given out before the next step."""
-        done = [each for each in self.compiling.values() if each[2].done()][:_COPIES_A_STEP]
+    def take_compiled(self) -> list[Generate]:
+        """Returns requests whose grammars are ready. It returns few at a time, since copying one is slow."""
+        done = [entry for entry in self.compiling.values() if entry.matcher.done()][:_COPIES_A_STEP]
         for request, logits_params, matcher in done:
-            del self.compiling[request.request]
-            self.ready[request.request] = LogitsProcessor(
-                request, logits_params, matcher.result().deep_copy()
-            )
-        return [request for request, _, _ in done]
+            processor = LogitsProcessor(request, logits_params, matcher.result().deep_copy())
+            self._ready[processor.request_id] = processor
+            del self.compiling[processor.request_id]
+        return [entry.request for entry in done]
 
-    def accept(self, token: Token) -> Token:
-        if processor := self.ready.get(token.request):
-            processor.accept(token)
-            if token.finish:
-                del self.ready[token.request]
-        return token
+    def of(self, batch: Batch) -> list[LogitsProcessor | None]:
+        """Returns an entry for each sequence, or an empty list if no request has a processor."""
+        return [self._ready.get(sequence.id) for sequence, _ in batch] if self._ready else []
 
-    def drop(self, request_id: int) -> None:
-        self.ready.pop(request_id, None)
+    def accept(self, tokens: list[Token]) -> None:
+        """Advances each processor by its request's new token, and puts a grammar's error in that token."""
+        if not self._ready:
+            return
+        for token in tokens:
+            if processor := self._ready.get(token.request):
+                token.error = processor.error
+                if token.finish:
+                    del self._ready[token.request]
+                elif token.token is not None:
+                    processor.accept(token.token)
+
+    def remove(self, request_id: int) -> None:
+        self._ready.pop(request_id, None)
         self.compiling.pop(request_id, None)

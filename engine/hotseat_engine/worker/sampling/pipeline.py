@@ -1,7 +1,8 @@
-"""Picks a step's tokens as their guides have it: penalties, bias and masks, and then the sampler."""
+"""From a step's logits to its `StepOutput`: bias, penalties and masks, then the sampler, then logprobs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from hotseat_engine.ipc.messages import SamplingParams, Score
 from hotseat_engine.memory.transfers import upload
-from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.sampler import SampledTokens, draw, rows_together, sample
 
@@ -18,80 +20,127 @@ from hotseat_engine.worker.sampling.sampler import SampledTokens, draw, rows_tog
 _LEAST_LOGPROB = -9999.0
 
 
-def plain_picks(logits: Tensor, chunks: list[ScheduledChunk]) -> SampledTokens:
-    """For pieces that all sample, and have neither drafts nor guides. It does not wait for the device."""
-    return draw(logits, *_wanted(chunks))
+@dataclass(slots=True)
+class PendingStep:
+    """A step that has been launched, and whose tokens may still be on their way from the device."""
+
+    # A token for each chunk that samples. It is None if no chunk does.
+    sampled: SampledTokens | None
+    # By row, the tokens of chunks with a logits processor. They take the place of those in `sampled`.
+    processed: dict[int, int | None] = field(default_factory=dict)
+    scores: dict[int, Score] = field(default_factory=dict)
+    prompt_scores: dict[int, list[Score]] = field(default_factory=dict)
+    # All of the step's logits. They are large, so they are kept only if there are drafts to verify.
+    logits: Tensor | None = None
+
+    def arrived(self) -> bool:
+        """Whether `finish` would return without waiting."""
+        return self.sampled is None or self.sampled.arrived()
+
+    def to_feed(self, chunks: int) -> SampledTokens | None:
+        """Returns the tokens for the next step to be fed, if the device has one for each of the `chunks`."""
+        complete = self.sampled is not None and len(self.sampled) == chunks and not self.processed
+        return self.sampled if complete else None
+
+    def finish(self) -> StepOutput:
+        """Waits for the device."""
+        tokens = [] if self.sampled is None else self.sampled.read()
+        for row, token in self.processed.items():
+            tokens[row] = token
+        return StepOutput(tokens, self.scores, self.prompt_scores)
 
 
-def first_picks(
-    logits: Tensor, chunks: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None] = ()
-) -> list[int | None]:
-    """From a whole step's logits, the token that each sampling piece has in the place of its first draft."""
-    sampled = [index for index, chunk in enumerate(chunks) if chunk.sampling]
-    if not sampled:
-        return []
-    if len(logits) > len(sampled):
-        rows = list(accumulate((chunks[index].drafts + 1 for index in sampled[:-1]), initial=0))
-        logits = logits[upload(rows, logits.device)]
-    return pick(
-        logits, [chunks[i] for i in sampled], [processors[i] if processors else None for i in sampled]
-    )
+def sample_step(
+    logits: Tensor,
+    chunks: list[ScheduledChunk],
+    processors: Sequence[LogitsProcessor | None],
+    prompt_scores: dict[int, list[Score]],
+) -> PendingStep:
+    """Samples one token for each chunk that wants one: the token at the position of its first draft, if any.
+
+    `logits` has a row for each such chunk, followed by a row for each of that chunk's drafts.
+    """
+    sampling = [chunk for chunk in chunks if chunk.sampling]
+    if not sampling:
+        return PendingStep(None, prompt_scores=prompt_scores)
+    if processors:
+        processors = [
+            processor for chunk, processor in zip(chunks, processors, strict=True) if chunk.sampling
+        ]
+    has_drafts = len(logits) > len(sampling)
+    first_rows = logits[upload(first_row_of(sampling), logits.device)] if has_drafts else logits
+    first = sample_rows(first_rows, sampling, processors)
+    kept = logits if has_drafts else None
+    return PendingStep(first.sampled, first.processed, first.scores, prompt_scores, kept)
+
+
+def first_row_of(sampling: list[ScheduledChunk]) -> list[int]:
+    """Returns where the rows of each chunk that samples begin in its step's logits."""
+    return list(accumulate((chunk.drafts + 1 for chunk in sampling), initial=0))[:-1]
 
 
 @torch.inference_mode()
-def pick(
-    logits: Tensor, chunks: list[ScheduledChunk], processors: list[LogitsProcessor | None]
-) -> list[int | None]:
-    """`chunks` and `processors` go with the rows of `logits`. A guide that wants a score is given it."""
-    samplings, positions = _wanted(chunks)
-    plain = [
-        SamplingParams() if processor else sampling
-        for sampling, processor in zip(samplings, processors, strict=True)
-    ]
-    # Not read yet, so that the guides work out their masks while the device runs the step.
-    picks, tokens = draw(logits, plain, positions), {}
-    guided = [(row, processor) for row, processor in enumerate(processors) if processor]
-    for first in range(0, len(guided), together := rows_together(logits.shape[1], logits)):
-        rows, some = zip(*guided[first : first + together], strict=True)
+def sample_rows(
+    logits: Tensor, chunks: list[ScheduledChunk], processors: Sequence[LogitsProcessor | None]
+) -> PendingStep:
+    """Samples from each row for the chunk in the same place. Only a row with a processor makes it wait."""
+    samplings, positions = _params_and_positions(chunks)
+    with_processor = [(row, processor) for row, processor in enumerate(processors) if processor]
+    plain = list(samplings)
+    for row, _ in with_processor:
+        # This row is sampled again below, so here it takes the cheapest path.
+        plain[row] = SamplingParams()
+    # These are not read yet, so that grammars work out their masks while the device runs the step.
+    sampled = draw(logits, plain, positions)
+    processed: dict[int, int | None] = {}
+    scores: dict[int, Score] = {}
+    while with_processor:
+        together = rows_together(logits.shape[1], logits)
+        rows, group = zip(*with_processor[:together], strict=True)
+        del with_processor[:together]
         raw = logits[upload(rows, logits.device)]
-        steered = _processed(raw.to(torch.float32, copy=True), some)
-        picked = sample(steered, [samplings[row] for row in rows], [positions[row] for row in rows])
-        wanted = [processor.logits_params.logprobs for processor in some]
-        scored = _scores(raw, [token or 0 for token in picked], wanted)
-        for row, processor, token, score in zip(rows, some, picked, scored, strict=True):
-            tokens[row], processor.score = None if processor.error else token, score
-    return [tokens.get(row, token) for row, token in enumerate(picks.read())]
+        adjusted = _apply_processors(raw.to(torch.float32, copy=True), group)
+        tokens = sample(adjusted, [samplings[row] for row in rows], [positions[row] for row in rows])
+        wanted = [processor.logits_params.logprobs for processor in group]
+        scored = _scores(raw, [token or 0 for token in tokens], wanted)
+        for row, processor, token, score in zip(rows, group, tokens, scored, strict=True):
+            processed[row] = None if processor.error else token
+            if score:
+                scores[processor.request_id] = score
+    return PendingStep(sampled, processed, scores)
 
 
 def score_prompts(
     hidden: Tensor,
-    head: Callable[[Tensor], Tensor],
-    vocabulary: int,
-    chunks: Iterable[tuple[ScheduledChunk, LogitsProcessor | None]],
-) -> None:
-    """`hidden` has a row for each target of these pieces. A few rows at a time become logits.
+    decoder: Decoder,
+    chunks: list[ScheduledChunk],
+    processors: Sequence[LogitsProcessor | None],
+) -> dict[int, list[Score]]:
+    """Returns, by request, the scores of the chunks' `targets`. `hidden` has a row for each target.
 
-    A rank that has no guides only takes its part in the head.
+    A whole prompt's logits would not fit in memory, so they are made a few rows at a time. Ranks other than
+    0 have no processors, and only take their part in computing the logits.
     """
-    done, together = 0, rows_together(vocabulary, hidden)
-    for chunk, processor in chunks:
+    scores: dict[int, list[Score]] = {}
+    done, together = 0, rows_together(decoder.spec.vocab_size, hidden)
+    for chunk, processor in zip(chunks, processors or [None] * len(chunks), strict=True):
         for first in range(0, len(chunk.targets), together):
-            targets, at = chunk.targets[first : first + together], chunk.start + first
-            logits = head(hidden[done : done + len(targets)])
+            targets = chunk.targets[first : first + together]
+            logits = decoder.logits(hidden[done : done + len(targets)])
             if processor:
                 scored = _scores(logits, targets, [processor.logits_params.logprobs] * len(targets))
-                # By position, since a step may be repeated.
-                processor.prompt_scores[at : at + len(targets)] = filter(None, scored)
+                scores.setdefault(processor.request_id, []).extend(filter(None, scored))
             done += len(targets)
+    return scores
 
 
-def _wanted(chunks: list[ScheduledChunk]) -> tuple[list[SamplingParams], list[int]]:
+def _params_and_positions(chunks: list[ScheduledChunk]) -> tuple[list[SamplingParams], list[int]]:
     """How each piece's token is to be picked, and its position."""
     samplings = [chunk.sampling or SamplingParams() for chunk in chunks]
     return samplings, [chunk.start + len(chunk.tokens) - chunk.drafts for chunk in chunks]
 
 
-def _processed(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -> Tensor:
+def _apply_processors(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -> Tensor:
     """In vLLM's order: the bias, and then the repetition, frequency and presence penalties."""
     device, vocabulary = scores.device, scores.shape[1]
 

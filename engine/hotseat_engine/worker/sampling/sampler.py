@@ -32,6 +32,9 @@ class SampledTokens:
         # float32 holds any token exactly.
         self._download = Download(torch.stack((tokens.float(), best.float())))
 
+    def __len__(self) -> int:
+        return len(self._tokens)
+
     def arrived(self) -> bool:
         return self._download.arrived()
 

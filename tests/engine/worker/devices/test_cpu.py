@@ -61,4 +61,4 @@ def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_references(tm
     assert plain.problem.reason == "KernelsFailed"
 
     chunks = [ScheduledChunk(*prompts(11), 0, [1], GREEDY)]
-    assert distance([compiled.logits(chunks)], [plain.logits(chunks)]) < TOLERANCE[torch.bfloat16]
+    assert distance([compiled.model.logits(chunks)], [plain.model.logits(chunks)]) < TOLERANCE[torch.bfloat16]

@@ -413,7 +413,9 @@ def test_a_gpu_that_is_taken_or_full_at_the_start_may_be_tried_again(tmp_path):
         problems = [refusal(setup)]
         driver.fail("cuMemCreate", libcuda.OUT_OF_MEMORY, after=1)
         problems.append(refusal(setup))
-        with mock.patch("hotseat_engine.worker.execution.warmup.pick", side_effect=torch.OutOfMemoryError):
+        with mock.patch(
+            "hotseat_engine.worker.execution.warmup.sample_rows", side_effect=torch.OutOfMemoryError
+        ):
             problems.append(refusal(setup))
         assert [problem.reason for problem in problems] == ["GPUUnavailable", "OutOfMemory", "OutOfMemory"]
         assert all(problem.transient for problem in problems)

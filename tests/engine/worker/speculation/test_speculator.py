@@ -175,10 +175,10 @@ def test_sampled_answers_keep_the_models_distribution(models):
     accepted = sum(verdict.accepted for verdict in worker.verdicts)
     assert draws / 10 < accepted < len(worker.verdicts) - draws / 10
 
-    runner, chances = Runner(replace(worker.setup, image_fd=None)), {(): 1.0}
+    model, chances = Runner(replace(worker.setup, image_fd=None)).model, {(): 1.0}
     for _ in range(3):
         best = {
-            made: runner.logits([ScheduledChunk([*prompt, *made], 0, [1], SamplingParams())])[0].topk(top_k)
+            made: model.logits([ScheduledChunk([*prompt, *made], 0, [1], SamplingParams())])[0].topk(top_k)
             for made in chances
         }
         chances = {

@@ -1,0 +1,47 @@
+"""The life of a worker process. Each rank loads the model; then rank 0 runs the loop, and the rest follow."""
+
+import contextlib
+from typing import Any, NoReturn
+
+import msgspec
+import zmq
+from llguidance import LLTokenizer
+
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
+from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel
+from hotseat_engine.memory.arena import OutOfMemory
+from hotseat_engine.worker.distributed.broadcast import Broadcaster, Draft, Forward, Move, Receiver
+from hotseat_engine.worker.distributed.peers import Peers
+from hotseat_engine.worker.loop import WorkerLoop
+from hotseat_engine.worker.runner import Runner
+
+
+def run_rank(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
+    """Waits for the front's `Load`, and serves until the process is ended."""
+    load = msgspec.msgpack.decode(socket.recv(), type=Load)
+    setup, heartbeat = load.setup, HeartbeatWriter(load.heartbeat_fd)
+    peers = Peers.meet(setup.rank, setup.ranks, load.rendezvous_fd)
+    if peers.rank > 0:
+        _follow(Receiver(load.relay, peers.rank), Runner(setup, peers, heartbeat=heartbeat), heartbeat)
+    broadcaster = Broadcaster(load.relay, peers.count) if peers.count > 1 else None
+    runner = Runner(setup, peers, heartbeat=heartbeat, broadcaster=broadcaster)
+    WorkerLoop(socket, setup, runner, heartbeat, vocabulary).run()
+
+
+def _follow(receiver: Receiver, runner: Runner, heartbeat: HeartbeatWriter) -> NoReturn:
+    """Repeats each call of rank 0's runner. It sends no beats: if this rank hangs, so does rank 0."""
+    heartbeat.enter(Phase.FIRST_STEPS)
+    while True:
+        match receiver.receive():
+            case Forward(chunks):
+                runner.forward(chunks)
+            case Draft(draft_inputs):
+                runner.draft(draft_inputs)
+            case Move(moves):
+                runner.move(moves)
+            case Resize(grant):
+                # Rank 0 gets the same error, and chooses what to try next.
+                with contextlib.suppress(OutOfMemory):
+                    runner.resize(grant)
+            case SetSleepLevel(level):
+                runner.set_sleep_level(level)
