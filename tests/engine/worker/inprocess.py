@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import msgspec
 import zmq
@@ -24,6 +24,7 @@ class Worker:
         self.setup, self.loop, self._link, self.heartbeat_fd = setup, loop, link, heartbeat_fd
         self.footprint = setup.footprint
         self.verdicts, self.steps, self.stats = [], 0, None
+        self.copied = Counter()
         self._requests = itertools.count()
 
     def send(self, order):
@@ -48,6 +49,7 @@ class Worker:
             if isinstance(message := msgspec.msgpack.decode(self._link.recv(), type=ToFront), Stepped):
                 self.verdicts += message.verdicts
                 tokens += message.tokens
+                self.copied.update(message.copied)
                 self.stats = message.stats
         return tokens
 

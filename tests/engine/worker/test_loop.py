@@ -1,4 +1,4 @@
-"""Steps that run ahead change no answer. The device is the CPU, with picks that are slow to arrive."""
+"""Steps that run ahead change no answer. The device is the CPU, with tokens that are slow to arrive."""
 
 import contextlib
 import itertools
@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from hotseat_engine.ipc.heartbeat import read_heartbeat
 from hotseat_engine.ipc.messages import Abort, LogitsParams, Resize, SamplingParams
 from hotseat_engine.memory.transfers import Download
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep
 from hotseat_engine.worker.execution.model import Model
@@ -66,7 +67,7 @@ def with_graphs(setup):
 
 @contextlib.contextmanager
 def watched(worker, arrived, fails=lambda: False):
-    """Gives a log of launches, as `fed` or `run`, and of each `wait` for picks.
+    """Gives a log of launches, as `fed` or `run`, and of each `wait` for tokens.
 
     Also the logits by seed and position, which show a wrong state or block that the tokens might hide.
     """
@@ -173,13 +174,13 @@ def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model
     ],
     ids=["a device that is still busy", "one that has finished", "one without graphs"],
 )
-def test_a_step_is_launched_before_a_wait_for_picks_unless_that_delays_them(plain, start, arrived, expected):
+def test_a_step_is_launched_before_a_wait_for_tokens_unless_that_delays_them(plain, start, arrived, expected):
     with start(plain) as worker, watched(worker, lambda: arrived) as (log, _):
         worker.answers([worker.order([1, 2], 3)])
     assert log == expected.split()
 
 
-def test_no_step_is_launched_past_an_order(plain):
+def test_no_step_is_launched_past_a_message(plain):
     with with_graphs(plain) as worker, watched(worker, lambda: False) as (log, _):
         worker.send(worker.order([1, 2], 9))
         worker.loop.step()
@@ -194,3 +195,28 @@ def test_a_place_that_a_stop_token_frees_is_taken_in_the_very_next_step(plain):
     with worker_with(replace(plain, footprint=replace(plain.footprint, max_num_seqs=1))) as worker:
         worker.answers([worker.order([1, 2], 9, stop=range(40)), worker.order([3], 1)])
     assert worker.steps == 2
+
+
+def test_each_copied_byte_is_reported_once(plain):
+    with worker_with(plain) as worker:
+        for _ in range(2):
+            worker.answers([worker.order([1, 2], 3)])
+            worker.send(Resize(worker.footprint.overhead))
+            worker.send(Resize(worker.footprint.maximum))
+    assert worker.copied["weights"] == 2 * worker.footprint.weights
+
+
+def test_a_prompts_scores_arrive_whole_with_its_first_token_however_it_was_chunked(plain):
+    prompt, scored = [at % POISON for at in range(40)], []
+    for budget in (24, 7):
+        with worker_with(replace(plain, max_batch_tokens=budget)) as worker:
+            wanted = LogitsParams(len(prompt), logprobs=0, score_prompt=True)
+            ((first, second),) = worker.answers([worker.order(prompt, 2, logits_params=wanted)])
+        assert (len(first.prompt_scores), second.prompt_scores) == (len(prompt) - 1, [])
+        scored.append([score.logprob for score in first.prompt_scores])
+    assert scored[0] == pytest.approx(scored[1], abs=1e-4)
+
+
+def test_a_pending_step_keeps_no_logits_unless_it_has_drafts(plain):
+    with worker_with(plain) as worker:
+        assert worker.loop.runner.launch([ScheduledChunk([1, 2], 0, [1], SamplingParams())]).logits is None
