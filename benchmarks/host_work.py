@@ -68,8 +68,8 @@ def decoding(worker, length, queued, sampling):
     before = memory()
     for seed in range(SEQUENCES + queued):
         prompt = draw.choices(vocabulary, k=length)
-        worker.send(order := worker.order(prompt, OUTPUT, SamplingParams(seed=seed, **SAMPLINGS[sampling])))
-        requests.append(order.request)
+        worker.send(request := worker.order(prompt, OUTPUT, SamplingParams(seed=seed, **SAMPLINGS[sampling])))
+        requests.append(request.request)
     began = time.thread_time()
     while len(worker.tokens()) < SEQUENCES:
         worker.loop.step()
@@ -154,8 +154,8 @@ def without_the_model():
     def hidden(decoder, inputs, kernels):
         return inputs.tokens
 
-    def head(_, picked, *kernels):
-        return logits[: len(picked)]
+    def head(_, states, *kernels):
+        return logits[: len(states)]
 
     torch.set_num_threads(1)
     logits = torch.zeros(SEQUENCES, LEAST["vocab"])

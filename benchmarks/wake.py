@@ -25,7 +25,7 @@ def main():
             del arguments["named_model"]
             setup = prepare(Options(**arguments), [image.fileno()], lambda _: None).setup
             runner = Runner(setup)
-            # What it keeps while its twin is awake, and then nothing.
+            # What it keeps while a second copy of the model is awake, and then nothing.
             for kept in (setup.footprint.arena(parse_size(DEVICE) - setup.footprint.minimum), 0):
                 times = time_swap(runner, kept, REPEATS, on_gpu=False)
                 print(

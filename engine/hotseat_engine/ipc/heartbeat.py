@@ -1,6 +1,6 @@
 """What a worker is doing, kept in a file in memory that its front can read even after it has died.
 
-A message would not do: the last one is lost with the process that had yet to send it.
+A message would not do, because a process that dies loses the messages that it has not sent yet.
 """
 
 import enum
@@ -10,13 +10,13 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-# An idle worker beats this often, and its front looks as often.
+# An idle worker beats this often, and its front reads the heartbeat as often.
 BEAT_SECONDS = 0.25
 Doing = Literal["loading", "idle", "resizing", "stepping"]
 
 
 class Phase(enum.StrEnum):
-    """The phases of a load, in their order. Each waits for the device, so that a fault shows in its own."""
+    """The phases of a load, in order. Each waits for the device, so that a fault shows where it happened."""
 
     STARTING = "starting"
     CONNECTING = "connecting the ranks"
@@ -30,19 +30,19 @@ class Phase(enum.StrEnum):
 
 
 class Heartbeat(msgspec.Struct, frozen=True, array_like=True):
-    # Rises with every beat, and starts again when the load has ended.
+    # The count rises with every beat, and starts again when the load has ended.
     count: int = 0
     doing: Doing = "loading"
     # The step's requests, how many prompt tokens it computes, and its longest sequence.
     requests: list[int] = []
     prefill_tokens: int = 0
     longest: int = 0
-    # None once it has loaded.
+    # The phase of the load, or None once the worker has loaded.
     phase: Phase | None = Phase.STARTING
 
     @property
     def where(self) -> str:
-        """For a crash report."""
+        """Describes what the worker was doing, for a crash report."""
         if self.doing == "stepping":
             shape = (
                 f"{len(self.requests)} sequences up to {self.longest} long, {self.prefill_tokens} to prefill"
@@ -52,7 +52,7 @@ class Heartbeat(msgspec.Struct, frozen=True, array_like=True):
 
 
 class HeartbeatWriter:
-    """The worker's end. Each rank has its own. Without a file, nobody watches it."""
+    """Writes one rank's heartbeat, which the front's watchdog reads. Without a file, it writes nothing."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self._descriptor = descriptor
@@ -68,7 +68,7 @@ class HeartbeatWriter:
         self._write(Heartbeat(self._last.count + 1, phase=phase))
 
     def tick(self) -> None:
-        """Says that it has got further with what it was doing."""
+        """Reports progress within the same activity, so that slow work is not taken for a hang."""
         self._write(replace(self._last, count=self._last.count + 1))
 
     def _write(self, heartbeat: Heartbeat) -> None:
@@ -83,7 +83,7 @@ def write_heartbeat(descriptor: int, heartbeat: Heartbeat) -> None:
 
 
 def read_heartbeat(descriptor: int) -> Heartbeat | None:
-    """None if it was caught in the middle of a write."""
+    """Returns None if the read fell in the middle of a write."""
     data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
     try:
         return msgspec.msgpack.decode(data[4 : 4 + int.from_bytes(data[:4])], type=Heartbeat)

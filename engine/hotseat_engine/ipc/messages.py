@@ -8,41 +8,43 @@ from hotseat_engine.contract import Footprint, Problem
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 Finish = Literal["stop", "length", "error"]
-# The reason of a worker's failure when its weights or its results are not what they were before a sleep.
+# A worker fails with this reason when its weights or its results are not what they were before a sleep.
 WRONG_NUMBERS = "WrongNumbers"
-# The reason of a crash that is the fault of the program, such as an illegal address, and not of the GPU.
+# A crash has this reason when the program is at fault and the GPU is not, as with an illegal address.
 PROGRAM_FAULT = "ProgramFault"
-# That of any error which says no more.
+# Any other error has this reason.
 WORKER_FAILED = "WorkerFailed"
 # The reasons for serving on the reference kernels, and for serving without CUDA graphs.
 KERNELS_FAILED, GRAPHS_FAILED = "KernelsFailed", "GraphsFailed"
 
 
 class Load(msgspec.Struct, frozen=True, tag=True):
+    """The first message that each rank gets. Only rank 0 gets any others."""
+
     setup: WorkerSetup
-    # Inherited files: for this rank's pulse, and for the ranks to meet in.
+    # These are inherited files: one for this rank's heartbeat, and one in which the ranks meet.
     heartbeat_fd: int
     rendezvous_fd: int
-    # Where rank 0 passes its calls on to the others.
+    # The address at which rank 0 broadcasts its calls to the other ranks.
     relay: str
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
-    """How to pick tokens. The pick at a position depends on the logits, the seed and that position alone."""
+    """How to sample. The token at a position depends only on the logits, the seed and that position."""
 
     # 0 is greedy.
     temperature: float = 0.0
     top_p: float = 1.0
     # 0 keeps every token.
     top_k: int = 0
-    # In [0, 2**63).
+    # The seed is in [0, 2**63).
     seed: int = 0
-    # Cuts the tokens that are less likely than this share of the best.
+    # Tokens are dropped if their probability is below this fraction of the best token's.
     min_p: float = 0.0
 
 
 class LogitsParams(msgspec.Struct, frozen=True):
-    """What a request wants beyond a plain draw from the logits."""
+    """What a request needs a logits processor for: bias, penalties, a grammar or logprobs."""
 
     prompt_length: int
     bias: dict[int, float] = {}
@@ -50,15 +52,15 @@ class LogitsParams(msgspec.Struct, frozen=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     min_tokens: int = 0
-    # In llguidance's own format, and known to compile.
+    # The grammar is in llguidance's own format, and the front has checked that it compiles.
     grammar: str | None = None
-    # How many alternatives go with each token's score. None: there are no scores.
+    # How many alternatives go with each token's logprob. With None, no logprobs are computed.
     logprobs: int | None = None
     score_prompt: bool = False
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
-    """Continue `tokens`: a prompt, and after a restart also what was made of it so far."""
+    """Asks the worker to continue `tokens`: the prompt, and after a restart also the output so far."""
 
     request: int
     tokens: list[int]
@@ -66,13 +68,13 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     limit: int
     stop_tokens: frozenset[int]
     sampling: SamplingParams
-    # Until it is this long, it shares no step: it is suspected of killing workers.
+    # A request that is suspected of killing workers runs in steps of its own until it is this long.
     isolate_until: int = 0
     logits_params: LogitsParams | None = None
 
     @property
     def scores_prompt(self) -> bool:
-        """Those scores go with the first token, so they are not wanted again after it."""
+        """Whether to score the prompt. Those scores go with the first token, and are not made again."""
         return bool(
             self.logits_params
             and self.logits_params.score_prompt
@@ -85,22 +87,24 @@ class Abort(msgspec.Struct, frozen=True, tag=True):
 
 
 class Resize(msgspec.Struct, frozen=True, tag=True):
+    """Asks the worker to fit itself to this many bytes. A pause and a wake are both a resize."""
+
     grant: int
 
 
 class SetSleepLevel(msgspec.Struct, frozen=True, tag=True):
-    """Keep the weight image where this sleep level has it."""
+    """Asks the worker to keep its weight image in host memory (level 1) or on disk (level 2)."""
 
     level: int
 
 
 class SleepLevelSet(msgspec.Struct, frozen=True, tag=True):
-    # Why the image is still where it was.
+    # Why the image could not be moved, or None if it was.
     problem: Problem | None
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
-    """The worker holds the least that serves, by its measured footprint, and runs nothing until resized."""
+    """The worker has loaded. It holds its footprint's minimum, and runs no request until it is resized."""
 
     footprint: Footprint
     problem: Problem | None
@@ -108,31 +112,32 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
 
 
 class Resized(msgspec.Struct, frozen=True, tag=True):
-    """The grant that the worker fills now: an earlier one if it could not grow, and then why."""
+    """The grant that the worker fills now. If that is less than it was asked for, `problem` says why."""
 
     grant: int
     problem: Problem | None
+    # The bytes a second at which weights reach the slowest rank's device.
     copy_rate: float
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):
     logprob: float
-    # The likeliest tokens, each with its own.
+    # The likeliest tokens at this position, each with its logprob.
     best: list[tuple[int, float]]
 
 
 class Token(msgspec.Struct, array_like=True):
     request: int
-    # None when the logits were not numbers or its grammar failed, which finishes the request with `error`.
+    # This is None when the logits were not numbers or the grammar failed. Then `finish` is `error`.
     token: int | None
     finish: Finish | None
-    # How much of the prompt came from the prefix cache.
+    # How many of the prompt's tokens came from the prefix cache.
     cached: int
     # When the request's first step began, by the machine's monotonic clock.
     began: float = 0.0
     score: Score | None = None
     prompt_scores: list[Score] = []
-    # Its grammar's.
+    # The grammar matcher's error, if it failed.
     error: str | None = None
 
 
@@ -142,7 +147,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     running: int = 0
     kv_usage: float = 0.0
     preemptions: int = 0
-    # Tokens that went through the model.
+    # How many tokens went through the model.
     computed: int = 0
 
 
@@ -154,6 +159,8 @@ class Verdict(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Stepped(msgspec.Struct, frozen=True, tag=True):
+    """Reports a step. A worker that goes idle also sends one, without tokens, to update the gauges."""
+
     tokens: list[Token]
     stats: Stats
     # The bytes copied since the last such message: `weights`, and KV by the kind of its move.
@@ -162,7 +169,7 @@ class Stepped(msgspec.Struct, frozen=True, tag=True):
 
 
 class Failing(msgspec.Struct, frozen=True, tag=True):
-    """A worker's last words."""
+    """The worker has met an error that it cannot survive, and waits for the front to end it."""
 
     problem: Problem
 

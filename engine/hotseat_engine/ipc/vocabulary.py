@@ -9,7 +9,7 @@ from hotseat_shared.memory_file import memory_file
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
-    # As the `tokenizers` library serializes it.
+    # The tokenizer, as the `tokenizers` library serializes it.
     tokenizer: str
     # The width of the model's logits.
     size: int
@@ -33,7 +33,7 @@ def read_vocabulary(descriptor: int) -> LLTokenizer:
 
 
 def compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """It lets go of the GIL. A fault shows in the matcher's `get_error`."""
+    """Compiles a grammar, without holding the GIL. A failure shows in the matcher's `get_error`."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     # The first mask is much the slowest, and shows a grammar that matches nothing.
     matcher.compute_bitmask()

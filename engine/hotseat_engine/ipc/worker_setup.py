@@ -8,7 +8,7 @@ from hotseat_engine.models.spec import ModelSpec
 
 
 class WorkerSetup(msgspec.Struct, frozen=True):
-    # This rank's. So are the device and the image's files.
+    # The spec, the device and the image's files are those of this rank.
     spec: ModelSpec
     # The safetensors files, already checked against the spec.
     weight_files: list[str]
@@ -23,28 +23,28 @@ class WorkerSetup(msgspec.Struct, frozen=True):
     max_blocks: int | None = None
     prefix_caching: bool = True
     enforce_eager: bool = False
-    # Plain torch serves, without Triton's kernels, CUDA graphs or the CPU's compiled kernels.
+    # If set, plain torch serves, without Triton's kernels, CUDA graphs or the CPU's compiled kernels.
     reference_kernels: bool = False
-    # NCCL may have the GPUs reach into each other's memory.
+    # Whether NCCL may let the GPUs access each other's memory directly.
     peer_to_peer: bool = True
-    # 1: the weight image waits in host memory; 2: on disk.
+    # At level 1 the weight image waits in host memory, and at level 2 on disk.
     sleep_level: int = 1
     # An unnamed file that outlives the worker, for a weight image that is kept on disk.
     image_fd: int | None = None
-    # In its place, one for an image that goes to disk only when it is shelved there.
+    # A pinned image has this file instead of `image_fd`. It is written at the first level-2 sleep.
     spare_fd: int | None = None
     # An inherited file that describes the tokens, for grammars.
     vocabulary_fd: int = -1
-    # Of the weights, as an earlier worker found them. So an image in that file is whole.
+    # The weights' checksum, as an earlier worker found it. If it is set, the image in `image_fd` is complete.
     checksum: int | None = None
-    # Where the spec's drafter has a checkpoint of its own.
+    # The drafter's safetensors files, if it has a checkpoint of its own.
     drafter_files: list[str] = []
-    # None also after a crash, though the spec then still has its drafter.
+    # A crash may turn speculation off. This is then None, though the spec still has its drafter.
     speculation: Speculation | None = None
 
     @property
     def fast_kernels(self) -> bool:
-        """Whether the worker tries any. The CPU has them for bfloat16 only."""
+        """Whether the worker tries kernels other than the reference. The CPU has them only for bfloat16."""
         return not self.reference_kernels and (self.device != "cpu" or self.spec.dtype == "bfloat16")
 
     @property

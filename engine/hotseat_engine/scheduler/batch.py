@@ -1,4 +1,4 @@
-"""What the scheduler hands to the runner for one step."""
+"""What passes between the scheduler and the runner in one step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,20 +7,20 @@ from typing import Literal, NamedTuple
 from hotseat_engine.ipc.messages import SamplingParams, Score
 
 
-# Never changed. Frozen, it would take four times as long to make, and a step makes one for each sequence.
+# Treat it as frozen. A frozen dataclass takes four times as long to make, and a step makes one a sequence.
 @dataclass(slots=True)
 class ScheduledChunk:
-    """One sequence's share of a step: `tokens` sit at positions `start` onwards."""
+    """The tokens that one sequence computes in a step. They sit at positions `start` onwards."""
 
     tokens: list[int]
     start: int
     # The sequence's KV blocks, in order, covering at least `start + len(tokens)` positions.
     blocks: Sequence[int]
-    # None while more of the prompt is to come, and no token is picked.
+    # This is None while more of the prompt is to come, so that no token is sampled.
     sampling: SamplingParams | None
-    # Where the prompt is scored: for its first tokens, the one that follows each.
+    # If the prompt is scored, these are the tokens to score: `targets[i]` is the one after `tokens[i]`.
     targets: Sequence[int] = ()
-    # The last of `tokens` that are guesses. The next piece may start at any of them, or after all.
+    # How many of the last `tokens` are drafts. The next chunk may start at any of them, or after them all.
     drafts: int = 0
     # The blocks of the sequence's recurrent state, if the model has one.
     state: Sequence[int] = ()
@@ -38,14 +38,14 @@ class StepOutput(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DraftInput:
-    """What a step has settled of one sequence, for a drafter to go on from."""
+    """The tokens that a step has confirmed for one sequence, from which a drafter goes on."""
 
-    # The sequence's place among the step's pieces.
+    # The sequence's place among the step's chunks.
     chunk_index: int
-    # From position `start` on: those that the step computed and kept, and then the one that follows them.
+    # From position `start` on, these are the tokens that the step computed and kept, and the one after them.
     tokens: list[int]
     start: int
-    # They cover the drafts too.
+    # The blocks have room for the new drafts too.
     blocks: Sequence[int]
     sampling: SamplingParams
     # How many drafts to make, which may be none.

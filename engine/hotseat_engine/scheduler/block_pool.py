@@ -1,4 +1,4 @@
-"""The pool of KV blocks, with the prefix cache in the blocks that no sequence uses, and in host memory."""
+"""The pool of KV blocks. Blocks that no sequence uses hold the prefix cache, which spills to the host."""
 
 import hashlib
 import heapq
@@ -12,12 +12,16 @@ from hotseat_engine.scheduler.offload import HostPool
 
 
 def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a full block by its tokens and, through its parent's key, by all before them."""
+    """Hashes a full block's tokens with its parent's key, so that the key covers the whole prefix."""
     return hashlib.blake2b(parent + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
-    """Blocks 1 to `size - 1`. Low blocks go out first, so that a shrink has few to move."""
+    """Owns the ids of blocks 1 to `size - 1`, their reference counts, and the prefix cache's index.
+
+    Block 0 is kept for padding. Low blocks are handed out first, so that a shrink has few to move. The pool
+    copies nothing itself: it lists the copies in `moves`. Blocks that it evicts go on to `offload.py`.
+    """
 
     def __init__(self, host_slots: int = 0) -> None:
         self.size = 0
@@ -53,13 +57,13 @@ class BlockPool:
         return self._block_of.get(key) in self._users
 
     def moves(self) -> list[BlockCopy]:
-        """The copies that the calls so far count on. Make them in this order, before any step or unmap."""
+        """Hands over the copies that are due. The caller makes them in order, before any step or unmap."""
         moves, self._moves = self._moves, []
         return moves
 
     def take_cached(self, keys: list[bytes]) -> list[int]:
-        """Takes up blocks that it `has`. Each one that is not `in_use` costs one of the `available`."""
-        # All are secured first, since making room for one pushes others out.
+        """Takes the blocks of keys that the pool `has`. Each that is not `in_use` costs one `available`."""
+        # All hits are held first, since making room for one of them could evict another.
         lent = {key: self._host.lend(key) for key in keys if key not in self._block_of}
         for block in (self._block_of[key] for key in keys if key not in lent):
             self._idle.pop(block, None)
@@ -68,12 +72,12 @@ class BlockPool:
             block = self.take()
             self._moves.append(BlockCopy("restore", slot, block))
             self.cache_block(block, key)
-            # The host keeps its copy, so that the block can leave again for nothing.
+            # The host keeps its copy, so that evicting the block again needs no copy.
             self._host.give_back(key, slot)
         return [self._block_of[key] for key in keys]
 
     def take(self) -> int:
-        """One of the `available` blocks, at the cost of the oldest cached one if none is empty."""
+        """Takes one of the `available` blocks. If none is empty, it evicts the oldest cached one."""
         if not self._empty and self._untouched < self.size:
             self._empty.append(self._untouched)
             self._untouched += 1
@@ -84,19 +88,20 @@ class BlockPool:
         return block
 
     def cache_block(self, block: int, key: bytes) -> None:
+        """Puts a block in the prefix cache, unless another block already holds this key."""
         known = self._block_of.setdefault(key, block)
         self._key_of[known] = key
         if known in self._idle:
             self._idle.move_to_end(known)
 
     def discard(self, key: bytes) -> None:
-        """Nothing will ask for this key again."""
+        """Drops a key that nothing will ask for again, from the device and from the host."""
         self._host.discard(key)
         if key in self._block_of:
             self._forget(self._block_of[key])
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first: a block is of no use once the one before it has left the cache.
+        # The last block is to be evicted first, since a block is of no use without the one before it.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block] == 0:
@@ -107,7 +112,7 @@ class BlockPool:
                     heapq.heappush(self._empty, block)
 
     def resize(self, size: int) -> dict[int, int]:
-        """Returns the new places of the blocks from `size` on. Those that are `used` must fit."""
+        """Grows or shrinks the pool, and returns the new id of each moved block. The `used` ones must fit."""
         self.size = size
         if size >= self._untouched:
             return {}
@@ -129,7 +134,7 @@ class BlockPool:
         """Empties the oldest cached blocks. The newest of those go to the host, as many as it holds."""
         leaving = list(itertools.islice(self._idle, count))
         saved = leaving[max(count - self._host.slots, 0) :]
-        # Those that are there already must not be pushed out by the rest, only to be copied again.
+        # Blocks that the host already has are refreshed first, or the rest could push them out.
         for block in saved:
             self._host.refresh(self._key_of[block])
         for block in saved:

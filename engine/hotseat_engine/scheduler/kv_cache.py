@@ -1,8 +1,8 @@
-"""Which blocks hold a sequence, and what it finds again of those that it or others have left.
+"""Gives sequences their KV blocks, and finds the blocks that the prefix cache already has for them.
 
-A parked sequence leaves its KV to the cache, and later computes again only what has left that. A recurrent
-state is good at one position alone, so such a sequence shares no prefix, and resumes with all of its blocks
-or from its start.
+A preempted sequence leaves its KV in the cache, and later computes again only what has been evicted.
+A recurrent state is valid at one position only, so a sequence that has one shares no prefix. It resumes with
+all of its blocks, or else from its start.
 """
 
 import itertools
@@ -20,6 +20,8 @@ class Prefix(NamedTuple):
 
 
 class KVCacheManager:
+    """Keeps the block table and the cache keys in each `Sequence`. The blocks come from `block_pool.py`."""
+
     def __init__(self, pool: BlockPool, block_size: int, state_blocks: int, *, prefix_caching: bool) -> None:
         self._pool = pool
         self._block_size = block_size
@@ -27,11 +29,11 @@ class KVCacheManager:
         self._shared = prefix_caching and not state_blocks
 
     def capacity(self, sequence: Sequence) -> int:
-        """The positions that its blocks cover."""
+        """Returns how many positions the sequence's blocks cover."""
         return len(sequence.blocks) * self._block_size
 
     def grow(self, sequence: Sequence, length: int) -> bool:
-        """Gives it blocks for `length` positions. False if there were too few to spare."""
+        """Gives the sequence blocks for `length` positions. Returns False if the pool runs out."""
         while len(sequence.blocks) * self._block_size < length:
             if not self._pool.available:
                 return False
@@ -39,12 +41,13 @@ class KVCacheManager:
         return True
 
     def admissible_prefix(self, sequence: Sequence) -> Prefix | None:
-        """What a waiting sequence would start from, or None if there are not blocks for all of it."""
+        """Returns a waiting sequence's cached prefix, or None if the pool lacks blocks for the rest of it."""
         prefix = self._prefix(sequence)
         needed = -(-len(sequence.tokens) // self._block_size) + self._state_blocks
         return prefix if needed - sum(map(self._pool.in_use, prefix.keys)) <= self._pool.available else None
 
     def admit(self, sequence: Sequence, prefix: Prefix) -> None:
+        """Gives a waiting sequence the blocks of its prefix, and blocks for its recurrent state."""
         pool, (keys, computed) = self._pool, prefix
         state = self._state_keys(sequence)
         if state and (computed != sequence.computed or not computed or not all(map(pool.has, state))):
@@ -53,22 +56,23 @@ class KVCacheManager:
         shared = pool.take_cached(keys + state)
         sequence.blocks, sequence.computed = block_table(shared[: len(keys)]), computed
         sequence.state = block_table(shared[len(keys) :] or [pool.take() for _ in range(self._state_blocks)])
-        # Those blocks are about to be written to.
+        # Its tail and state blocks are about to be written to, so their keys no longer describe them.
         self._discard(sequence, [])
 
     def cache_full_blocks(self, sequence: Sequence, start: int) -> None:
-        """Offers to others the blocks that it has filled since position `start`."""
+        """Puts the blocks that the sequence has filled since position `start` in the prefix cache."""
         if self._shared:
             for index in range(start // self._block_size, sequence.computed // self._block_size):
                 self._pool.cache_block(sequence.blocks[index], self._key(sequence, index))
 
     def rewind(self, sequence: Sequence) -> None:
-        """A step that failed can be run again over its KV, but it may have advanced a state."""
+        """Undoes a failed step. KV can be written again, but a recurrent state has to start over."""
         if self._state_blocks:
             sequence.computed = 0
             self._discard(sequence, sequence.keys)
 
     def preempt(self, sequence: Sequence) -> None:
+        """Releases the sequence's blocks, under keys by which it finds them again unless they are evicted."""
         full, rest = divmod(sequence.computed, self._block_size)
         keys = [self._key(sequence, index) for index in range(full)] + [_tail_key(sequence)] * bool(rest)
         for block, key in zip(sequence.blocks, keys, strict=False):
@@ -79,17 +83,17 @@ class KVCacheManager:
         sequence.blocks, sequence.state = block_table(), block_table()
 
     def release(self, sequence: Sequence) -> None:
-        """For one that has ended."""
+        """Releases the blocks of a sequence that has ended."""
         self._pool.release(sequence.blocks + sequence.state)
         self._discard(sequence, [] if self._shared else sequence.keys)
 
     def _discard(self, sequence: Sequence, keys: list[bytes]) -> None:
-        """Drops these keys, and those of what it was parked with."""
+        """Drops these keys, and those of the tail and the state that the sequence was preempted with."""
         for key in (_tail_key(sequence), *self._state_keys(sequence), *keys):
             self._pool.discard(key)
 
     def _prefix(self, sequence: Sequence) -> Prefix:
-        # The last token is always computed, for its logits, and so is each that has yet to be scored.
+        # The last token is always computed, for its logits, and so is each token that has yet to be scored.
         most = len(sequence.tokens) - 1
         if sequence.request.scores_prompt:
             most = min(most, sequence.most_computed)
@@ -115,5 +119,5 @@ class KVCacheManager:
 
 
 def _tail_key(sequence: Sequence) -> bytes:
-    """Names the part-filled block that it was parked with, which no other sequence can use."""
+    """Returns the key of a preempted sequence's partly filled block, which no other sequence can use."""
     return b"tail of %d" % sequence.id

@@ -1,4 +1,4 @@
-"""Drafts from a sequence's own past: what followed its last few tokens when they were there before."""
+"""Prompt lookup: drafts the tokens that followed an earlier occurrence of a sequence's last few tokens."""
 
 from array import array
 
@@ -6,15 +6,15 @@ _WIDTH = array("I").itemsize
 
 
 class NgramLookup:
-    """For one sequence, which only ever grows."""
+    """Owns a packed copy of one sequence's tokens. It only appends, since a sequence only grows."""
 
     def __init__(self, shortest: int, longest: int) -> None:
         self._lengths = range(longest, shortest - 1, -1)
-        # Searched as bytes, at the speed of memory.
+        # Bytes can be searched much faster than a list.
         self._packed = bytearray()
 
     def drafts(self, tokens: list[int], count: int) -> list[int]:
-        """The longest match counts, and of those the latest."""
+        """Returns `count` drafts, or none. It prefers the longest match, and among those the latest."""
         self._packed += array("I", tokens[len(self._packed) // _WIDTH :]).tobytes()
         for length in self._lengths:
             if end := self._earlier(length):
@@ -24,7 +24,7 @@ class NgramLookup:
         return []
 
     def _earlier(self, length: int) -> int | None:
-        """Where the last `length` tokens ended the time before."""
+        """Returns where the previous occurrence of the last `length` tokens ends, if there is one."""
         tail, before = self._packed[-length * _WIDTH :], len(self._packed) - _WIDTH
         while (at := self._packed.rfind(tail, 0, before)) >= 0:
             if at % _WIDTH == 0:

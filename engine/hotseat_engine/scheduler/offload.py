@@ -4,7 +4,10 @@ from collections import OrderedDict
 
 
 class HostPool:
-    """Slots of one block each. When it is full, the block that was used longest ago gives way."""
+    """Owns the host's slots, of one block each. When they are full, it evicts the least recently used block.
+
+    It only keeps the index. `block_pool.py` lists the copies, and the runner owns the memory.
+    """
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
@@ -20,7 +23,7 @@ class HostPool:
             self._slot_of.move_to_end(key)
 
     def keep(self, key: bytes) -> int | None:
-        """The slot to copy this block to. None if it is here already, or if every slot is lent."""
+        """Returns the slot to copy a block to, or None if it is here already or every slot is lent."""
         if key in self._slot_of:
             self.refresh(key)
             return None
@@ -37,7 +40,7 @@ class HostPool:
         return slot
 
     def lend(self, key: bytes) -> int:
-        """The block's slot, which nothing overwrites until it is given back."""
+        """Returns the block's slot, and keeps it from being overwritten until `give_back`."""
         return self._slot_of.pop(key)
 
     def give_back(self, key: bytes, slot: int) -> None:

@@ -14,7 +14,11 @@ _DRAFTING_SHARE = 0.75
 
 
 class Scheduler:
-    """First come, first served. When KV runs out the newest sequence is parked."""
+    """Owns a worker's sequences, waiting and running, and the pool of their KV blocks.
+
+    It serves them first come, first served, and preempts the newest when KV runs out. Each step calls
+    `schedule` or `schedule_ahead`, and then `record`. Read `kv_cache.py` next, for how blocks are found.
+    """
 
     def __init__(
         self,
@@ -31,10 +35,11 @@ class Scheduler:
         self._max_num_seqs = max_num_seqs
         self._draft_tokens = draft_tokens
         self._sequences: dict[int, Sequence] = {}
-        # In order. Any of them may be aborted, which must not take a search.
+        # This is a queue from which an abort can remove any sequence without a search.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: list[Sequence] = []
         self._preemptions = self._computed = 0
+        # Whether the sequences ahead of an isolated one get the next step.
         self._others_are_next = True
 
     def add(self, request: Generate) -> None:
@@ -52,7 +57,7 @@ class Scheduler:
             self._cache.release(sequence)
 
     def resize(self, blocks: int) -> None:
-        """Vacates every block from `blocks` on. It parks only the sequences that the rest cannot hold."""
+        """Sets the number of blocks. A shrink preempts only the sequences that the rest cannot hold."""
         while self.pool.used > max(blocks - 1, 0):
             self._preempt_newest()
         if places := self.pool.resize(blocks):
@@ -61,6 +66,7 @@ class Scheduler:
                 sequence.state = block_table(places.get(block, block) for block in sequence.state)
 
     def schedule(self, max_tokens: int) -> Batch:
+        """Chooses a step of at most `max_tokens`: the running sequences first, and then waiting ones."""
         batch: Batch = []
         budget = max_tokens
         while budget and (len(batch) < len(self._running) or self._admit()):
@@ -68,7 +74,7 @@ class Scheduler:
             if not self._extend(sequence):
                 break
             if len(sequence.tokens) < sequence.request.isolate_until:
-                # Suspects and the others take steps in turn.
+                # A sequence that is suspected of killing workers runs alone, in turn with the others.
                 self._others_are_next = not (batch and self._others_are_next)
                 return [(sequence, sequence.chunk(max_tokens))] if self._others_are_next else batch
             batch.append((sequence, self._with_drafts(sequence, budget, max_tokens)))
@@ -76,9 +82,10 @@ class Scheduler:
         return batch
 
     def schedule_ahead(self, before: Batch) -> tuple[Batch, list[int]]:
-        """The step after `before`, whose picks are not known yet, and which of them each piece is to be fed.
+        """Chooses the step after `before`, whose tokens are not known yet.
 
-        It is empty unless that step would only decode the same sequences, in blocks that are to spare.
+        Returns the batch, and for each chunk the row of `before` whose token it is to be fed. The batch is
+        empty unless that step would only decode the same sequences, and would neither admit nor preempt one.
         """
         batch: Batch = []
         rows, running = [], 0
@@ -98,7 +105,7 @@ class Scheduler:
         return ([], []) if admits or running < len(self._running) else (batch, rows)
 
     def record(self, batch: Batch, sampled: list[int | None]) -> list[Token]:
-        """Takes in a step's results: one token for each piece that sampled. Drafts count for nothing."""
+        """Advances each sequence past its chunk, but for the drafts, and appends its token if it sampled."""
         results = []
         tokens = iter(sampled)
         for sequence, chunk in batch:
@@ -106,7 +113,7 @@ class Scheduler:
             self._computed += count
             token = next(tokens) if chunk.sampling else None
             if sequence.finished:
-                # The step ran ahead of the one that ended it.
+                # This step ran ahead, and the step before it has ended the sequence.
                 continue
             sequence.computed += count
             sequence.most_computed = max(sequence.most_computed, sequence.computed)
@@ -125,19 +132,20 @@ class Scheduler:
             self._cache.rewind(sequence)
 
     def room_for_drafts(self, sequence: Sequence) -> int:
-        """How many could follow its tokens: each needs its KV, and a token after it within the limit."""
+        """Returns how many drafts fit. Each needs room for its KV, and for one more token in the limit."""
         if sequence.finished or len(sequence.tokens) > sequence.computed + 1:
             return 0
         reach = min(self._cache.capacity(sequence), sequence.request.limit - 1)
         return max(min(self._draft_tokens, reach - len(sequence.tokens)), 0)
 
     def stats(self) -> Stats:
+        """Returns the gauges, and the counts since the last call."""
         stats = Stats(len(self._running), self.pool.usage, self._preemptions, self._computed)
         self._preemptions = self._computed = 0
         return stats
 
     def _next_admission(self) -> Prefix | None:
-        """What the next waiting sequence would start from, if it can start."""
+        """Returns the cached prefix of the first waiting sequence, or None if it cannot start now."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
             return None
         return self._cache.admissible_prefix(next(iter(self._waiting)))
@@ -153,7 +161,7 @@ class Scheduler:
         return True
 
     def _extend(self, sequence: Sequence) -> bool:
-        """Gives a running sequence blocks for all its tokens. False if it had to give way itself."""
+        """Gives a running sequence blocks for all its tokens. Returns False if it was itself preempted."""
         while not self._cache.grow(sequence, len(sequence.tokens)):
             self._preemptions += 1
             if self._preempt_newest() is sequence:
@@ -161,11 +169,11 @@ class Scheduler:
         return True
 
     def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> ScheduledChunk:
-        """Drafts take only the blocks and the part of a step that are to spare."""
+        """Returns the sequence's chunk, with as many of its drafts as spare blocks and budget allow."""
         chunk = sequence.chunk(budget)
         if not self._draft_tokens or not chunk.sampling:
             return chunk
-        # For these drafts, the token after them, and the next drafts, which a drafter writes KV for.
+        # KV is needed for these drafts, for the token after them, and for the drafter's next drafts.
         reach = len(sequence.tokens) + len(sequence.drafts) + 1 + self._draft_tokens
         self._cache.grow(sequence, min(reach, sequence.request.limit))
         share = int(_DRAFTING_SHARE * max_tokens) // len(self._running) - 1

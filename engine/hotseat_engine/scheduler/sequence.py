@@ -1,4 +1,4 @@
-"""A request as the scheduler holds it: its tokens, how far they are computed, and where that lies."""
+"""A request as the scheduler holds it: its tokens, how many are computed, and where their KV is."""
 
 from array import array
 from collections.abc import Iterable
@@ -10,26 +10,30 @@ from hotseat_engine.scheduler.ngram import NgramLookup
 
 
 def block_table(blocks: Iterable[int] = ()) -> "array[int]":
-    """Every step copies all of its sequences' blocks, and an array's are copied at the speed of memory."""
+    """Makes a block table. It is an array, because every step copies all of its sequences' tables."""
     return array("q", blocks)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """The state of one request. `scheduler.py` advances it, and `kv_cache.py` keeps its blocks and keys."""
+
     id: int
     request: Generate
+    # The prompt, and then the output so far.
     tokens: list[int]
-    # How many of the tokens have their KV in `blocks`; while it is parked, how many had.
+    # How many of the tokens have their KV in `blocks`. A preempted sequence keeps the count that it had.
     computed: int = 0
     blocks: "array[int]" = field(default_factory=block_table)
     # The blocks of its recurrent state, if the model has one.
     state: "array[int]" = field(default_factory=block_table)
     # The prefix-cache keys of its first full blocks.
     keys: list[bytes] = field(default_factory=list)
-    # What the prefix cache gave it when it first ran.
+    # How many tokens the prefix cache had for it when it first ran.
     cached_tokens: int | None = None
-    # The most that it has ever computed, and when its first step began.
+    # The highest that `computed` has ever been.
     most_computed: int = 0
+    # When its first step began, by the monotonic clock.
     began: float = 0.0
     finished: bool = False
     # Guesses at the tokens that come next, for its next step to check.
@@ -39,19 +43,21 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
 
     def chunk(self, budget: int) -> ScheduledChunk:
+        """Returns the next tokens to compute, at most `budget` of them."""
         tokens = self.tokens[self.computed : self.computed + budget]
         stop = self.computed + len(tokens)
-        # The scores leave with its first token.
+        # The prompt's scores go out with the first token, so they are wanted only until then.
         unscored = len(self.tokens) == len(self.request.tokens) and self.request.scores_prompt
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.request.sampling if stop == len(self.tokens) else None
         return ScheduledChunk(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
 
     def chunk_ahead(self) -> ScheduledChunk:
-        """Decodes the token that a step in flight is picking, which is fed to it in the place of this 0."""
+        """Returns a decode of the token that is still being sampled. The device puts it in place of the 0."""
         return ScheduledChunk([0], len(self.tokens), self.blocks, self.request.sampling, state=self.state)
 
     def append(self, token: int | None) -> Finish | None:
+        """Adds a sampled token. Returns why the sequence ends there, if it does."""
         if token is None:
             return "error"
         self.tokens.append(token)
@@ -61,7 +67,7 @@ class Sequence:
         return "length" if len(self.tokens) >= self.request.limit else None
 
     def confirms(self, chunk: ScheduledChunk) -> bool:
-        """Its newest token is the draft that `chunk` had in that place, so that step has computed it."""
+        """Whether the newest token equals the draft that `chunk` had there, and so is already computed."""
         drafted = chunk.tokens[self.computed - chunk.start :][:1]
         return not self.finished and drafted == self.tokens[-1:]
 

@@ -1,4 +1,10 @@
-"""The process that holds device memory and runs the model."""
+"""The process that holds device memory and runs the model.
+
+`__main__.py` forks a worker for each rank, and `ranks.py` is that worker's life. To follow a request or a
+swap, start at `loop.py`, where `WorkerLoop.step` is schedule, run, record. Then read `runner.py`, which owns
+the tensors, `execution/` for the forward pass, and `sampling/` for the tokens. `speculation/`, `distributed/`
+and `devices/` add draft tokens, several GPUs, and what differs between the CPU and CUDA.
+"""
 
 import os
 

@@ -1,7 +1,7 @@
 """The spawner: it imports torch once, and forks a worker for each address that its front sends.
 
-Importing would be most of a restart. The spawner itself runs no tensor operation and never touches CUDA,
-since a fork after either would hang.
+Importing torch would otherwise be most of a restart. The spawner itself runs no tensor operation and never
+touches CUDA, since a fork after either would hang.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from hotseat_engine.worker.devices.faults import diagnose, is_lost_peer
 from hotseat_shared import logs
 from hotseat_shared.lineage import die_with, name_process
 
-# How long a rank that has lost another leaves it to the front to find the one that went first.
+# A rank that loses a peer waits this long to report it, so that the front blames the rank that failed first.
 _BYSTANDER_SECONDS = 2.0
 Work = Callable[[zmq.Socket[Any]], None]
 
@@ -34,11 +34,11 @@ def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
     die_with(front)
     name_process("hotseat-spawner")
     logs.configure(text="%(asctime)s %(levelname)s worker: %(message)s")
-    # Modules are never garbage. Frozen, their pages also stay shared with the workers.
+    # Modules never become garbage. Freezing them also keeps their pages shared with the forked workers.
     gc.disable()
     from hotseat_engine.worker.ranks import run_rank
 
-    # Here, since it would stall a worker's steps. If it fails, the front refuses every grammar.
+    # Reading the vocabulary in a worker would stall its steps. If this fails, the front refuses all grammars.
     vocabulary = None
     with contextlib.suppress(ValueError):
         vocabulary = read_vocabulary(vocabulary_fd)
@@ -50,7 +50,7 @@ def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
 
 
 def _fork(work: Work, address: str, front: int, channel: socket.socket) -> int:
-    """Forks twice. The orphan goes to the front, which can then reap it, and so know that it is gone."""
+    """Forks a worker and returns its pid. Forking twice lets the front adopt it, and so see when it ends."""
     reading, writing = os.pipe()
     if (parent := os.fork()) == 0:
         try:

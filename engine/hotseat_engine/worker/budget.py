@@ -1,4 +1,4 @@
-"""How many tokens a step may hold. That is halved when one runs out of memory, and slowly restored."""
+"""How many tokens a step may hold."""
 
 import logging
 import time
@@ -7,13 +7,15 @@ from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
 
 log = logging.getLogger(__name__)
 
-# It doubles again after each run of this many good steps.
+# The budget doubles again after each run of this many good steps.
 _CALM_STEPS = 100
 # How often a step of one token may run out of memory in a row, a beat apart, before the worker gives up.
 _LEAST_STEP_TRIES = 20
 
 
 class TokenBudget:
+    """Owns the limit on a step's tokens. It halves when a step runs out of memory, and slowly recovers."""
+
     def __init__(self, most: int) -> None:
         self.tokens = self._most = most
         self._good_steps = self._failed_tries = 0

@@ -46,7 +46,7 @@ class Runner:
         heartbeat: HeartbeatWriter | None = None,
         broadcaster: Broadcaster | None = None,
     ) -> None:
-        """`parts` are weights to take in place of the checkpoint's."""
+        """Loads the model and warms it up. If `parts` are given, they replace the checkpoint's weights."""
         limit_threads(ranks=peers.count)
         self._peers = peers
         self._broadcaster = broadcaster
@@ -106,13 +106,13 @@ class Runner:
         model, before = self.model, self.model.arena.size
         self._refilled |= before < model.weights
         self._map(min(self.footprint.arena(grant), len(model.arena.memory)))
-        # A probe needs a KV block and room for activations, which a dozing model lacks.
+        # Verifying the weights takes a step, for which a grant below the minimum has no room.
         if self._refilled and grant >= self.footprint.minimum:
             try:
                 self._device.verify(model, self._fingerprint)
             except OutOfMemory as error:
                 if self._peers.count > 1:
-                    # The others are left in the probe's collectives.
+                    # The other ranks are left waiting in that step's collectives.
                     raise Unservable(OUT_OF_MEMORY, str(error), transient=True) from error
                 model.resize(before)
                 self._device.trim()
@@ -126,7 +126,7 @@ class Runner:
         self.copy_rate = min(self._peers.gather(model.copy_rate.value, float))
 
     def set_sleep_level(self, level: int) -> Problem | None:
-        """Keeps the weight image where this sleep level has it, or says why it stays where it is."""
+        """Moves the weight image to where this sleep level keeps it. Returns why it could not, or None."""
         if self._broadcaster:
             self._broadcaster.send(SetSleepLevel(level))
         problem = None
@@ -199,7 +199,7 @@ class Runner:
         self._device.close()
 
     def _map(self, size: int) -> None:
-        """On every rank or on none."""
+        """Resizes the arena on every rank, or raises `OutOfMemory` and leaves it as it was on all of them."""
         before, lack = self.model.arena.size, None
         try:
             self.model.resize(size)
@@ -207,7 +207,7 @@ class Runner:
             lack = f"{error}, on rank {self._peers.rank}" if self._peers.count > 1 else str(error)
         if lack := self._peers.first(lack, str):
             self.model.resize(before)
-            # No rank may still hold more when rank 0 says that they have gone back.
+            # This waits for all ranks, so that none still holds the memory when rank 0 reports the failure.
             self._peers.gather(None, None)
             raise OutOfMemory(lack)
 
@@ -219,19 +219,19 @@ def _with_progress(parts: Parts, progress: Callable[[], None]) -> Parts:
 
 
 def _largest(footprints: list[Footprint]) -> Footprint:
-    """Ranks fill the same grant alike, so each books what the hungriest has measured."""
+    """All ranks fill a grant in the same way, so each books the most that any of them has measured."""
     return replace(
         footprints[0],
-        overhead=max(each.overhead for each in footprints),
-        activations=max(each.activations for each in footprints),
-        resident=max(each.resident for each in footprints),
+        overhead=max(footprint.overhead for footprint in footprints),
+        activations=max(footprint.activations for footprint in footprints),
+        resident=max(footprint.resident for footprint in footprints),
     )
 
 
 def open_device(name: str, heartbeat: HeartbeatWriter) -> WorkerDevice:
     if name == "cpu":
         return CpuDevice(heartbeat)
-    # Imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
+    # This is imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
     from hotseat_engine.worker.devices.gpu import GpuDevice
 
     return GpuDevice(name, heartbeat)

@@ -63,7 +63,7 @@ class CpuDevice:
         return WarmUp(setup.footprint, _compile_kernels(model))
 
     def verify(self, model: Model, expected: Fingerprint | None) -> None:
-        """A plain copy needs no proof, and a probe would take longer than the wake."""
+        """Does nothing. A plain copy needs no proof, and a step would take longer than the wake."""
 
     def synchronize(self) -> None:
         """Work on the CPU has ended when its call returns."""
@@ -78,7 +78,7 @@ class CpuDevice:
 def _compile_kernels(model: Model) -> Problem | None:
     """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
     try:
-        # Imported late, so that no other worker loads LLVM.
+        # This is imported late, so that no other worker loads LLVM.
         from hotseat_kernels.cpu.kernels import COMPILED
 
         model.kernels = COMPILED
@@ -92,14 +92,14 @@ def _compile_kernels(model: Model) -> Problem | None:
 
 
 def limit_threads(root: Path = Path("/"), ranks: int = 1) -> None:
-    """torch counts the machine's cores, and more threads than a cgroup's quota only get throttled."""
+    """Keeps torch's threads within the cgroup's CPU quota. By default it would start one for every core."""
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(torch.get_num_threads(), len(os.sched_getaffinity(0)), *_quotas(root))
         torch.set_num_threads(max(math.floor(cores / ranks), 1))
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limit, in cores, of this process's cgroup and of each one above it that has a limit."""
+    """Yields the CPU limit, in cores, of this process's cgroup and of each one above it that has a limit."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

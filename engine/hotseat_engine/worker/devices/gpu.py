@@ -28,11 +28,16 @@ from hotseat_engine.worker.execution.warmup import enable_fast_paths, rehearse
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
-# CUDA loads a kernel's code when it is first used, and cuBLAS picks other kernels for other shapes.
+# This is room for kernels that CUDA loads after the warm-up, as when cuBLAS meets a new shape.
 _LATE_CODE = 128 * MiB
 
 
 class GpuDevice:
+    """A GPU as a `WorkerDevice`. It owns the CUDA context, the pinned host memory and the allocator's cap.
+
+    Most of it is `warm_up`, which goes on in `execution/warmup.py`.
+    """
+
     def __init__(self, name: str, heartbeat: HeartbeatWriter) -> None:
         index = find_gpu(name)
         self._heartbeat = heartbeat
@@ -69,13 +74,13 @@ class GpuDevice:
 
     @torch.inference_mode()
     def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
-        # What it holds outside torch's allocator.
+        # `outside` is what the process holds apart from torch's allocator.
         estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         torch.cuda.reset_peak_memory_stats()
         problem = enable_fast_paths(setup, model, self._heartbeat) if setup.fast_kernels else None
-        # A later worker makes the same checks within what is measured here.
+        # A restarted worker repeats these checks within the measured footprint, so that must cover them.
         checks = torch.cuda.max_memory_allocated()
         self.trim()
         self._heartbeat.enter(Phase.REHEARSING)
@@ -128,20 +133,20 @@ class GpuDevice:
         self._cleanup.close()
 
     def _limit(self, size: int) -> None:
-        """At this size torch's allocator recycles its cache, where it would take a neighbour's grant."""
+        """Caps torch's allocator, so that it reuses its cache instead of growing into a neighbour's grant."""
         total = torch.cuda.get_device_properties(self._device.index).total_memory
         torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0))
 
 
 @torch.inference_mode()
 def _fingerprint(model: Model) -> Fingerprint:
-    """A checksum of all the weights, and the bits of one decode step's logits, through a graph if any."""
+    """Sums all the weights and runs one decode step, through a CUDA graph if there is one."""
     logits = model.logits([ScheduledChunk([model.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
     return model.checksum(), logits.cpu().view(torch.uint8).numpy().tobytes()
 
 
 def find_gpu(name: str) -> int:
-    """The index, among those visible, of `cuda:N` or of a GPU's UUID. torch must have code for it."""
+    """Returns the index of the GPU named `cuda:N` or by its UUID. Raises if torch cannot use that GPU."""
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise Unservable(
             GPU_NOT_FOUND,
@@ -162,11 +167,11 @@ def find_gpu(name: str) -> int:
 
 
 def capability_of(index: int) -> int:
-    """Such as 75 for sm_75."""
+    """Returns a GPU's compute capability, such as 75 for sm_75."""
     properties = torch.cuda.get_device_properties(index)
     return int(10 * properties.major + properties.minor)
 
 
 def _uuid(index: int) -> str:
-    """As nvidia-smi writes it. torch leaves the prefix out."""
+    """Returns a GPU's UUID as nvidia-smi writes it, with the prefix that torch leaves out."""
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"

@@ -16,7 +16,7 @@ _SIGNAL = 64 * 2**20
 
 
 def held_bytes(uuid: str, model: Model, chunk: int) -> int | None:
-    """All that this process holds, its arena included, or None if that cannot be told."""
+    """Returns all the bytes that this process holds, its arena included, or None if NVML does not show it."""
     size = model.arena.size
     signal = min(max(_SIGNAL // chunk, 1) * chunk, size)
     before = _usage(uuid)

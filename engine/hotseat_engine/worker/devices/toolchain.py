@@ -15,13 +15,14 @@ from hotseat_engine.contract import Toolchain
 
 
 def built_capabilities() -> list[int]:
-    """Those that torch has code for, such as 75 for sm_75. Its public list is empty unless CUDA starts."""
+    """Returns the compute capabilities that torch has code for, such as 75 for sm_75."""
+    # torch's public list is empty unless CUDA starts.
     flags = torch._C._cuda_getArchFlags() if torch.version.cuda else None
     return sorted({int(number) for number in re.findall(r"_(\d+)", flags or "")})
 
 
 def _compiler_fault() -> str | None:
-    """Triton builds its launcher, a Python extension, with the first of these that it finds."""
+    """Returns why Triton could not build its launcher, a Python extension, or None if it could."""
     if not (compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "there is no gcc or clang"
     with tempfile.TemporaryDirectory() as folder:
@@ -38,7 +39,7 @@ def _compiler_fault() -> str | None:
 
 
 if __name__ == "__main__":
-    # Late, since a worker imports this module too, and can serve without Triton.
+    # This is imported late, since a worker imports this module too, and can serve without Triton.
     import triton
 
     found = Toolchain(

@@ -19,17 +19,17 @@ _NCCL_SETTINGS = {
     "NCCL_NVLS_ENABLE": "0",
     # The front watches the ranks. torch's own monitor would end one that is only being loaded slowly.
     "TORCH_NCCL_ENABLE_MONITORING": "0",
-    # Its watchdog would abort at a CUDA error, perhaps before the worker has told the front which it was.
+    # torch's watchdog would abort at a CUDA error, perhaps before the worker has told the front which it was.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
 # NCCL chooses its protocol, and loads that one's kernel, by the size of the message.
 _WARMING_ELEMENTS = (1, 2**10, 2**16, 2**22)
-# Up to here gloo's time goes into the hops of its ring, and not into the bytes.
+# Up to this size, gloo's time goes into the hops of its ring, and not into the bytes.
 _SMALL_BYTES = 2**18
 
 
 class Nccl:
-    """It stays resident through sleep. It sees only activations, and no address in the arena."""
+    """Owns the NCCL communicator. That can stay through a sleep, since it never sees an arena's address."""
 
     def __init__(self, device: torch.device, ranks: int, *, peer_to_peer: bool) -> None:
         for name, value in _NCCL_SETTINGS.items():
@@ -54,6 +54,8 @@ class Nccl:
 
 
 class Gloo:
+    """The collectives between CPU ranks, over the process group in which `Peers` has met."""
+
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
 
@@ -64,7 +66,7 @@ class Gloo:
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """In one hop: each rank sends to every other."""
+        """Gathers in one hop, in which each rank sends to every other."""
         gathered = x.new_empty(self._ranks, *x.shape)
         if x.numel():
             dist.all_to_all_single(gathered, x.expand_as(gathered).contiguous())

@@ -16,7 +16,7 @@ _VALUE_BYTES = 4096
 
 
 class Peers:
-    """What the ranks tell each other outside the model, over gloo whatever their devices are."""
+    """Exchanges small values between the ranks, outside the model. It uses gloo, whatever the devices."""
 
     def __init__(self, rank: int = 0, count: int = 1) -> None:
         self.rank = rank
@@ -24,7 +24,10 @@ class Peers:
 
     @classmethod
     def meet(cls, rank: int, count: int, rendezvous_fd: int) -> "Peers":
-        """A TCP store would listen on every address, and a named file could be left behind."""
+        """Waits for all ranks to meet in an unnamed file.
+
+        A TCP store would listen on every address, and a named file could be left behind.
+        """
         if count > 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             store = dist.FileStore(f"/proc/self/fd/{rendezvous_fd}", count)  # type: ignore[attr-defined]
@@ -32,7 +35,7 @@ class Peers:
         return cls(rank, count)
 
     def gather(self, value: T, kind: Any) -> list[T]:
-        """Each rank's note, which is small and of type `kind`. It returns once every rank has got here."""
+        """Returns each rank's value, which is small and of type `kind`, once every rank has got here."""
         if self.count == 1:
             return [value]
         data = msgspec.json.encode(value).ljust(_VALUE_BYTES)
@@ -44,7 +47,7 @@ class Peers:
         return [msgspec.json.decode(each.numpy().tobytes(), type=kind) for each in received.chunk(self.count)]
 
     def first(self, value: T | None, kind: Any) -> T | None:
-        """The note of the lowest rank that has one."""
+        """Returns the value of the lowest rank that has one."""
         return next((each for each in self.gather(value, kind | None) if each is not None), None)
 
 

@@ -1,1 +1,6 @@
-"""Runs the model on a step's chunks, eagerly or as CUDA graphs, and warms that up."""
+"""Runs the model on a step's chunks, eagerly or as CUDA graphs, and warms that up.
+
+A step enters at `model.py`. `inputs.py` packs its chunks, and `graphs.py` replays it if it only decodes.
+At a load, `warmup.py` runs the trials of `kernel_checks.py`, and `fallback.py` reports a failed path.
+`copy_rate.py` learns how fast the weights reach the device.
+"""

@@ -5,7 +5,7 @@ _LEAST_MEASURED = 16 * 2**20
 
 
 class CopyRate:
-    """Each copy counts by its size, and what was known fades by half with every half of the weights."""
+    """A moving average, weighted by size. Its past counts half as much after each half of the weights."""
 
     def __init__(self, weights: int) -> None:
         self._weights = weights
@@ -13,7 +13,7 @@ class CopyRate:
 
     @property
     def value(self) -> float:
-        """Bytes a second, or 0 before the first copy."""
+        """The rate in bytes a second, or 0 before the first copy."""
         return self._bytes / self._seconds if self._seconds else 0.0
 
     def note(self, size: int, seconds: float) -> None:

@@ -13,5 +13,5 @@ def fall_back(reason: str, outcome: str, error: Exception) -> Problem:
 
 
 def cause_of(error: Exception) -> str:
-    """A compiler's error ends with its cause, after a listing of the source."""
+    """Returns an error's last line, where a compiler puts the cause after a listing of the source."""
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:300]

@@ -1,6 +1,6 @@
 """CUDA graphs for decode steps: one for each of a few batch sizes, over buffers that never move.
 
-A step's *width* is the tokens of each sequence: 1, or in a speculating model one more than its drafts.
+A step's *width* is the number of tokens that each sequence has in it: one, plus any drafts.
 """
 
 import bisect
@@ -22,7 +22,7 @@ _LARGEST = 512
 
 
 def padding(width: int) -> ScheduledChunk:
-    """It reads and writes block 0 alone, which no request has."""
+    """Returns a chunk that pads a batch. It reads and writes only block 0, which no request has."""
     return ScheduledChunk([0] * width, 0, [0], SamplingParams(), drafts=width - 1)
 
 
@@ -34,7 +34,7 @@ def graph_sizes(largest: int, width: int = 1) -> list[int]:
 
 
 class PaddedStep:
-    """A decode step whose every varying input is in `_data`, and whose result is in `output`."""
+    """Owns the fixed buffers of the graphs of one width: `_data` for their inputs, and `output`."""
 
     def __init__(
         self, decoder: Decoder, kernels: Kernels, largest: int, max_model_len: int, width: int = 1
@@ -53,12 +53,12 @@ class PaddedStep:
         return packed.inputs(self._data, fed)
 
     def compute(self, inputs: Inputs) -> None:
-        """All that a graph holds. The head stays outside, so that logits are not resident in a sleeper."""
+        """This is what a graph captures. The LM head stays outside, so a sleeping model keeps no logits."""
         self.output[: len(inputs.tokens)].copy_(self._decoder.hidden(inputs, self._kernels))
 
 
 def warm_stream(steps: list[PaddedStep], progress: Callable[[], None]) -> torch.cuda.Stream:
-    """A stream on which every step has run eagerly.
+    """Returns a stream on which every step has run eagerly.
 
     Compiling, loading modules and making a stream's cuBLAS workspace cannot be captured. All that comes
     before any capture, so that a rank whose capture fails leaves no other waiting in a collective.
@@ -79,16 +79,18 @@ def _largest_first(steps: list[PaddedStep]) -> list[tuple[PaddedStep, int]]:
 
 
 class DecodeGraphs:
+    """Owns a graph for each width and batch size. They hold through a sleep, since no address changes."""
+
     def __init__(
         self, steps: list[PaddedStep], stream: torch.cuda.Stream, progress: Callable[[], None]
     ) -> None:
-        """Captures them on their `warm_stream`."""
+        """Captures the graphs on `stream`, which `warm_stream` has made for these steps."""
         self.steps = {step.width: step for step in steps}
         self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
-        # One pool serves all, in any order, since no graph leaves a result in it. The largest goes first,
-        # so that the others fit in what it has freed.
+        # The graphs share one memory pool, and may replay in any order, since none leaves a result in it.
+        # The largest is captured first, so that the others fit in what it has freed.
         pool = torch.cuda.graph_pool_handle()
-        # Entered here too, because a failed capture does not restore the stream.
+        # The stream is entered here too, because a failed capture does not restore the stream.
         with torch.cuda.stream(stream):
             for step, size in _largest_first(steps):
                 inputs = step.load([], size, blocks=1)

@@ -1,4 +1,4 @@
-"""A model on a device: its arena, the image that refills it, and the way from pieces to logits."""
+"""A model on a device: its arena, the image that refills it, and the way from chunks to logits."""
 
 import time
 from collections import Counter
@@ -17,19 +17,24 @@ from hotseat_engine.worker.execution.copy_rate import CopyRate
 from hotseat_engine.worker.execution.inputs import pack
 from hotseat_kernels.reference.kernels import REFERENCE
 
-# A wake's transfers to a GPU are this many chunks each, so it makes about 25 of them.
+# A wake copies this many of the arena's chunks to a GPU at a time, which makes about 25 transfers.
 _RUN_CHUNKS = 4
-# On the CPU, a refill reports its progress after so many bytes. No chunk is larger.
+# On the CPU, a refill reports its progress after this many bytes. No chunk of an arena is larger.
 _HOST_RUN = 2**28
 
 
 class Graphs(Protocol):
     def hidden(self, chunks: list[ScheduledChunk], blocks: int, fed: Tensor | None) -> Tensor | None:
-        """The final states of a step, or None if no graph fits it."""
+        """Returns the final hidden states of a step, or None if no graph fits it."""
 
 
 class Model:
-    """Starts on the plain path. A GPU's warm-up sets the kernels and graphs that pass its checks."""
+    """A decoder, with the arena that holds its weights and KV, and the image that refills those weights.
+
+    It starts on the reference kernels and without graphs. A device's warm-up sets those that pass its checks.
+    From `logits`, a step goes on to `inputs.py` and `models/decoder.py`. From `resize`, a wake goes on to
+    `memory/arena.py` and `memory/image.py`.
+    """
 
     def __init__(
         self,
@@ -52,15 +57,16 @@ class Model:
         self._synchronize = synchronize
         self._progress = progress
         self._block_bytes = decoder.plan.size
-        # The last step's final states, its pieces and where each begins, if the drafter goes on from those.
+        # If the drafter needs them: the last step's hidden states, its chunks, and the first row of each.
         self._states: tuple[Tensor, list[ScheduledChunk], list[int]] | None = None
 
     @property
     def blocks(self) -> int:
-        """The KV blocks that are mapped."""
+        """The number of KV blocks that are mapped."""
         return max(self.arena.size - self.weights, 0) // self._block_bytes
 
     def resize(self, size: int) -> None:
+        """Maps or unmaps the arena to `size`, and refills missing weights. `OutOfMemory` changes nothing."""
         kept, self._states = self.arena.size, None
         try:
             if kept < min(size, self.weights):
@@ -94,10 +100,10 @@ class Model:
         score: Callable[[Tensor], None] | None = None,
         fed: Tensor | None = None,
     ) -> Tensor:
-        """Runs one step, and returns a row for each piece that has a `sampling`, and for each of its drafts.
+        """Runs one step, and returns a row for each chunk that has a `sampling`, and for each of its drafts.
 
-        `score` is given a final state for each of the pieces' targets, whose logits would be too many.
-        `fed` is on the device, and replaces the tokens of pieces that have one each.
+        `score` is called with the hidden states for the chunks' targets, whose logits would not all fit.
+        `fed` has a token on the device for each chunk of a decode step, and replaces that chunk's own.
         """
         self._states = None
         graphs = None if eager or score else self.graphs
@@ -118,7 +124,7 @@ class Model:
         return self.decoder.logits(hidden, self.kernels)
 
     def states(self, index: int) -> Tensor:
-        """The final state of each token of this piece of the last step, [tokens, hidden]."""
+        """Returns the final hidden states of this chunk of the last step, [tokens, hidden]."""
         if self._states is None:
             raise ValueError("final states are kept only for a drafter, and until the next step or resize")
         every, chunks, firsts = self._states
@@ -126,7 +132,7 @@ class Model:
 
     @torch.inference_mode()
     def draft(self, chunks: list[ScheduledChunk], states: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """One pass of the drafter: logits and a state to go on from, for each piece that has a `sampling`.
+        """Runs one pass of the drafter. Returns logits and a hidden state for each chunk that samples.
 
         `states` has a row for each token, in the order of `chunks`.
         """
@@ -136,12 +142,12 @@ class Model:
             own = zip(
                 packed.firsts, torch.split(states, [len(chunk.tokens) for chunk in chunks]), strict=True
             )
-            states = torch.cat([rows for _, rows in sorted(own, key=lambda each: each[0])])
+            states = torch.cat([rows for _, rows in sorted(own, key=lambda pair: pair[0])])
         inputs = packed.inputs(upload(packed.data, self.arena.memory.device))
         return self.decoder.drafter(inputs, states, self.kernels)
 
     def _refill(self, size: int) -> None:
-        """Maps and copies the missing weights. On a GPU, one run is mapped while the last one crosses."""
+        """Maps and copies the missing weights. On a GPU, each part is mapped while the last is copied."""
         began, start, stop = time.perf_counter(), self.arena.size, min(size, self.weights)
         stride = _RUN_CHUNKS * self.arena.chunk if self.image.asynchronous else _HOST_RUN
         try:

@@ -31,8 +31,8 @@ class Mismatch(Exception):
 def enable_fast_paths(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWriter) -> Problem | None:
     """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
 
-    Whatever stops a fast path, such as a GPU that Triton cannot compile for, the plain one may still serve.
-    What this worker cannot survive is raised, and its front then starts one that leaves that phase out.
+    If a fast path fails, as on a GPU that Triton cannot compile for, the plain path may still serve. An error
+    that this worker cannot survive is raised, and the front then starts a worker that skips that phase.
     """
     heartbeat.enter(Phase.KERNELS)
     try:
@@ -43,14 +43,14 @@ def enable_fast_paths(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWrit
     model.kernels = kernels
     if setup.enforce_eager:
         return None
-    # A lasting buffer that was cut from a trial's cached segment would keep all of it in a sleeper.
+    # If a graph's buffer were cut from a trial's cached segment, a sleeping model would keep all of that.
     torch.cuda.empty_cache()
     try:
         steps = _padded_steps(setup, model)
         stream = warm_stream(steps, heartbeat.tick)
     except Exception as error:
         if setup.ranks > 1:
-            # The others are left in the step's collectives.
+            # The other ranks are left waiting in the step's collectives.
             raise
         return _without_kernels(model, error)
 
@@ -121,7 +121,7 @@ def _on_every_rank(decoder: Decoder) -> Iterator[None]:
 
 
 def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> float:
-    """How far a decode step of `size` sequences is from the same step run eagerly. Overwrites blocks.
+    """Returns how far a graph's decode of `size` sequences is from the eager one. It overwrites KV blocks.
 
     Only sequences with blocks of their own count, and the rest is padding. Those that share a block race to
     write it, with values that a ring's sum has rounded differently, and that can change a choice of experts.
@@ -141,7 +141,7 @@ def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> 
 
     def step(*, eager: bool) -> Tensor:
         if state:
-            # Anew, since a step advances it.
+            # The recurrent state is made again for each run, since a step advances it.
             model.logits([ScheduledChunk(_tokens(model, size, 2), 0, [1], None, state=state)])
         return model.logits(padded, eager=eager)[-len(chunks) * width :].clone()
 
@@ -171,12 +171,12 @@ def _layer_by_layer(model: Model, progress: Callable[[], None]) -> Iterator[None
 def rehearse(setup: WorkerSetup, model: Model, progress: Callable[[], None]) -> None:
     """Runs the steps that need the most memory, and each of the sampler's paths."""
     model.decoder.cache[0].zero_()
-    # Nearly flat, so that top-p must sort the whole vocabulary.
+    # The distribution is nearly flat, so that top-p must sort the whole vocabulary.
     request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
     processor = LogitsProcessor(request, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
     with _layer_by_layer(model, progress):
         for chunks in _largest_steps(setup, model):
-            # Where states share block 0 with KV, each is noise to the other.
+            # Recurrent states and KV overwrite each other in block 0, so the logits may not be numbers.
             logits = model.logits(chunks).nan_to_num_(0, 0, 0)
             decode = ScheduledChunk([0], 0, [0], request.sampling)
             sample_rows(logits, [decode] * len(logits), [processor] * len(logits)).finish()
@@ -196,8 +196,8 @@ def _largest_steps(setup: WorkerSetup, model: Model) -> Iterator[list[ScheduledC
     def ending(count: int, length: int) -> ScheduledChunk:
         return _chunk(model, [0] * count, length, 0)
 
-    # The longest sequence decoding beside the most others, then the most tokens in the fewest pieces and
-    # in the most.
+    # First the longest sequence decodes in a full batch. Then a full budget of tokens comes in the fewest
+    # chunks, and then in the most.
     yield [ending(1, longest)] + [ending(1, min(longest, 256))] * (sequences - 1)
     counts = [min(longest, budget - start) for start in range(0, budget, longest)]
     yield [ending(count, longest) for count in counts[:sequences]]
@@ -211,7 +211,7 @@ def _tokens(model: Model, first: int, count: int) -> list[int]:
 
 
 def _chunk(model: Model, tokens: list[int], length: int, block: int) -> ScheduledChunk:
-    """The end of a sequence whose every block is the same one."""
+    """Returns the last chunk of a sequence of this length, with `block` in every place of its table."""
     return ScheduledChunk(
         tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), SamplingParams()
     )

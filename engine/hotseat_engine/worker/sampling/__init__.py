@@ -1,1 +1,4 @@
-"""Turns logits into tokens."""
+"""Turns logits into tokens.
+
+Read `pipeline.py` first. It applies each request's `logits_processor.py`, and then calls `sampler.py`.
+"""

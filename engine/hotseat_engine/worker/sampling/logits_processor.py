@@ -1,4 +1,4 @@
-"""What a worker keeps for a request that asks for more than a plain draw: counts, a grammar, scores."""
+"""The state of requests that need more than plain sampling: token counts for penalties, and grammars."""
 
 import time
 from collections import Counter
@@ -12,13 +12,16 @@ from hotseat_engine.ipc.messages import Generate, LogitsParams, Token
 from hotseat_engine.ipc.vocabulary import compiled
 from hotseat_engine.scheduler.sequence import Batch
 
-# Masks are made within the step, so a grammar gets this much time for them, and this much a token.
+# Masks are made within the step, so a grammar has a reserve of time for them, which each token tops up.
 _MASK_SECONDS, _MASK_SECONDS_A_TOKEN = 0.5, 0.02
 _CACHED_GRAMMARS, _COPIES_A_STEP = 16, 8
 
 
 class LogitsProcessor:
-    """All of it follows from the request's tokens, so a new worker makes the same guide again."""
+    """Owns one request's token counts and grammar matcher, which `pipeline.py` applies to its logits.
+
+    All of that follows from the request's tokens, so a restarted worker rebuilds the same processor.
+    """
 
     def __init__(
         self, request: Generate, logits_params: LogitsParams, matcher: LLMatcher | None = None
@@ -42,7 +45,7 @@ class LogitsProcessor:
         return (self._matcher.get_error() or None) if self._matcher else None
 
     def allowed(self, vocabulary: int) -> np.ndarray | None:
-        """One bit for each token that may come next, or None if all may."""
+        """Returns a bit for each token, set if it may come next, or None if all may."""
         early = self._made < self.logits_params.min_tokens
         if self._matcher is None and not early:
             return None
@@ -58,7 +61,7 @@ class LogitsProcessor:
         without_ends = bits.copy()
         for token in (token for token in self._ends if token < vocabulary):
             without_ends[token // 8] &= 255 - (1 << token % 8)
-        # A grammar that has come to its end goes before `min_tokens`.
+        # If the grammar allows nothing but an end, it overrides `min_tokens`.
         return without_ends if without_ends.any() else bits
 
     def accept(self, token: int) -> None:

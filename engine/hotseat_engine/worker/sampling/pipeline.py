@@ -135,13 +135,13 @@ def score_prompts(
 
 
 def _params_and_positions(chunks: list[ScheduledChunk]) -> tuple[list[SamplingParams], list[int]]:
-    """How each piece's token is to be picked, and its position."""
+    """Returns how each chunk's token is to be sampled, and that token's position."""
     samplings = [chunk.sampling or SamplingParams() for chunk in chunks]
     return samplings, [chunk.start + len(chunk.tokens) - chunk.drafts for chunk in chunks]
 
 
 def _apply_processors(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -> Tensor:
-    """In vLLM's order: the bias, and then the repetition, frequency and presence penalties."""
+    """Applies, in vLLM's order, the bias and the repetition, frequency and presence penalties. Then masks."""
     device, vocabulary = scores.device, scores.shape[1]
 
     def tensor(values: Iterable[float], dtype: type) -> Tensor:
@@ -167,7 +167,7 @@ def _apply_processors(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -
 
 
 def _scores(logits: Tensor, tokens: Sequence[int], counts: list[int | None]) -> list[Score | None]:
-    """Of the model's own distribution, before any steering, as in vLLM. A count of None wants no score."""
+    """Returns logprobs from the raw logits, as vLLM does. A row whose count is None gets no score."""
     if all(count is None for count in counts):
         return [None] * len(tokens)
     logprobs = logits.log_softmax(dim=1, dtype=torch.float32).nan_to_num_(_LEAST_LOGPROB, 0.0, _LEAST_LOGPROB)

@@ -1,6 +1,6 @@
-"""Picks tokens from logits, as a function of each row's seed and position.
+"""Samples tokens from logits, as a function of each row's seed and position.
 
-A pick is a Gumbel race, which rounding in the logits almost never changes; an inverted cumulative sum
+It uses a Gumbel race, which rounding in the logits almost never changes; an inverted cumulative sum
 would move with every token's error. The race has two rounds, among runs of the vocabulary and then within
 the winning run, so that it needs only twice the square root of the vocabulary in noise.
 """
@@ -18,7 +18,7 @@ from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.memory.transfers import Download, upload
 from hotseat_engine.models.footprint import sampled_together
 
-# Below the first, sampling is greedy. Above the second, float32 would overflow.
+# Below the first temperature, sampling is greedy. Above the second, float32 would overflow.
 _COLDEST, _HOTTEST = 1e-6, 1e30
 # Most cuts by top-k or top-p fall among this many best tokens, and need no sort of the whole vocabulary.
 _SHORTLIST = 256
@@ -39,12 +39,12 @@ class SampledTokens:
         return self._download.arrived()
 
     def read(self) -> list[int | None]:
-        """Waits for them. A row with NaN or no finite best has None."""
+        """Waits for the tokens. A row gets None if its logits had a NaN, or no finite maximum."""
         tokens, best = self._download.wait().tolist()
         return [int(token) if math.isfinite(top) else None for token, top in zip(tokens, best, strict=True)]
 
     def on_device(self, rows: list[int]) -> Tensor:
-        """Those of some rows, which ascend. Even a row that reads as None has a real token here."""
+        """Returns the tokens of these ascending rows. Even a row that reads as None has a valid token."""
         if len(rows) == len(self._tokens):
             return self._tokens
         return self._tokens.index_select(0, upload(rows, self._tokens.device))
@@ -56,7 +56,7 @@ def sample(logits: Tensor, samplings: list[SamplingParams], positions: list[int]
 
 @torch.inference_mode()
 def draw(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) -> SampledTokens:
-    """Only launches work, and reads nothing back from a GPU."""
+    """Launches the sampling of each row. It reads nothing back from a GPU, so it never waits for one."""
     best, tokens = logits.max(dim=1)
     rows = [row for row, s in enumerate(samplings) if s.temperature >= _COLDEST and s.top_k != 1]
     if not rows:
@@ -74,18 +74,19 @@ def draw(logits: Tensor, samplings: list[SamplingParams], positions: list[int]) 
 
 
 def rows_together(vocabulary: int, like: Tensor) -> int:
+    """Returns how many rows of logits the footprint has room to work on at once."""
     return sampled_together(vocabulary, "cpu" if like.is_cpu else "cuda")
 
 
 def _weights(logits: Tensor, best: Tensor, samplings: list[SamplingParams]) -> Tensor:
-    """Probabilities up to a factor, with zero for the tokens that min-p, top-k and then top-p cut."""
+    """Returns probabilities up to a factor, with zero for the tokens that min-p, top-k and then top-p cut."""
     vocab, device = logits.shape[1], logits.device
     top_ks = [min(s.top_k or vocab, vocab) for s in samplings]
     columns = [[min(s.temperature, _HOTTEST) for s in samplings], [s.min_p for s in samplings]]
     temperatures, min_p = upload(columns, device, np.float32).unsqueeze(2)
 
     def weigh(some: Tensor) -> Tensor:
-        # A broken row is drawn from like any other, and its pick dropped.
+        # A row with NaN is sampled like any other, and `SampledTokens.read` drops its token.
         scores = some.to(torch.float32, copy=True).sub_(best).nan_to_num_(0.0, 0.0, -math.inf)
         weights = scores.div_(temperatures).exp_()
         return weights.masked_fill_(weights < min_p, 0.0) if any(s.min_p for s in samplings) else weights
@@ -100,7 +101,7 @@ def _weights(logits: Tensor, best: Tensor, samplings: list[SamplingParams]) -> T
     by_p, total = top_p < 1, weights.sum(dim=1, keepdim=True)
 
     def cut(width: int) -> tuple[Tensor, Tensor]:
-        """The best logits, and how many tokens are kept: `width` or more, if the cut may lie further on."""
+        """Returns the `width` best logits, and how many are kept. `width` or more means a cut beyond them."""
         ranked = _best(logits, width)
         mass = weigh(ranked).cumsum(dim=1, dtype=torch.float64)
         within_k = torch.where(top_k < width, mass.gather(1, top_k.clamp(max=width) - 1), total)
@@ -108,13 +109,13 @@ def _weights(logits: Tensor, best: Tensor, samplings: list[SamplingParams]) -> T
         known = by_p & ((top_k < width) | (top_k == vocab))
         return ranked, torch.where(known, needed.minimum(top_k), top_k)
 
-    # To see whether a shortlist has done, the host would have to wait for a GPU.
+    # Only the CPU tries a shortlist. To see whether it was enough, the host would have to wait for a GPU.
     enough = min(max(reaches) + 1, vocab)
     width = min(_SHORTLIST, enough) if logits.is_cpu else enough
     ranked, kept = cut(width)
     if width < enough and ((kept >= width) & (by_p | (top_k < vocab))).any():
         ranked, kept = cut(width := enough)
-    # Ties, which 16-bit logits are full of, go to the lower token, as in a greedy pick.
+    # Ties, which 16-bit logits are full of, go to the lower token, as in greedy sampling.
     worst = ranked.gather(1, kept.clamp(max=width) - 1).masked_fill_(kept == vocab, -math.inf)
     tied = logits == worst
     spare = kept - (ranked > worst).sum(dim=1, keepdim=True)
@@ -146,7 +147,7 @@ def _key(seed: int, position: int) -> int:
 
 
 def exponentials(keys: Tensor, count: int) -> Tensor:
-    """[keys, count] unit exponentials, from SplitMix64: integer arithmetic, alike on every device."""
+    """Returns [keys, count] unit exponentials. SplitMix64 uses integers, so every device gives the same."""
 
     def signed(constant: int) -> int:
         return constant - 2**64

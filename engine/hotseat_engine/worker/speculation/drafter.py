@@ -1,6 +1,6 @@
 """Drafts from a model: a small one of its own, or a head that goes on from the target's final states.
 
-What runs depends on the stretches alone, and never on a pick, so that ranks cannot fall out of step.
+Which passes run depends only on the inputs, and never on a sampled token, so the ranks stay in step.
 """
 
 import torch
@@ -12,7 +12,7 @@ from hotseat_engine.worker.sampling.sampler import sample
 
 
 def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
-    """The drafts that each stretch wants. Call it right after their step."""
+    """Returns the drafts that each input wants. Call it right after their step, whose states it may need."""
     assert model.decoder.spec.drafter is not None
     role = model.decoder.spec.drafter.role
     drafts: list[list[int]] = [[] for _ in draft_inputs]
@@ -22,7 +22,7 @@ def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
         drafting = [index for index, chunk in chunks.items() if chunk.sampling]
         if not drafting:
             break
-        # With the target's own noise, a drafter that has its distribution also has its tokens.
+        # It uses the target's seed and position, so a drafter with the same logits samples the same tokens.
         samplings = [draft_inputs[index].sampling for index in drafting]
         positions = [draft_inputs[index].end + len(drafts[index]) for index in drafting]
         for index, token in zip(drafting, sample(logits, samplings, positions), strict=True):
@@ -38,7 +38,7 @@ def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
 def _first_pass(
     model: Model, role: str, draft_inputs: list[DraftInput]
 ) -> tuple[dict[int, ScheduledChunk], Tensor | None]:
-    """It brings the drafter's KV up to the target's, also where no draft is wanted."""
+    """Returns the first pass's chunks and states. It updates the drafter's KV even if no draft is wanted."""
     chunks, states = {}, []
     for index, draft_input in enumerate(draft_inputs):
         tokens, sampling = draft_input.tokens, draft_input.sampling if draft_input.wanted else None
@@ -57,6 +57,7 @@ def _first_pass(
 
 
 def _next(chunk: ScheduledChunk, token: int, role: str) -> ScheduledChunk:
-    """An assistant attends to the target's KV, which its own drafts are not in, so it stays where it is."""
+    """Returns the chunk that decodes a draft token."""
+    # An assistant attends to the target's KV, which its own drafts are not in, so its position stays.
     start = chunk.start if role == "assistant" else chunk.start + len(chunk.tokens)
     return ScheduledChunk([token], start, chunk.blocks, chunk.sampling)

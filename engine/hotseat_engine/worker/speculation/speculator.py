@@ -70,7 +70,7 @@ class Speculator:
                 if wanted := self._scheduler.room_for_drafts(sequence):
                     sequence.drafts = self._lookup(sequence).drafts(sequence.tokens, wanted)
             return
-        # Those that have finished count too, since their blocks stay in the prefix cache.
+        # The drafter also runs for sequences that have finished, since their blocks stay in the prefix cache.
         draft_inputs = {
             sequence: DraftInput(
                 chunk_index=index,
