@@ -6,10 +6,10 @@ from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.collectives import ALONE, Collectives
 from hotseat_engine.models.drafter import Drafter
 from hotseat_engine.models.layers.linear import Embedding, Head
-from hotseat_engine.models.layers.stack import Stack
 from hotseat_engine.models.layers.step import Inputs, Step
 from hotseat_engine.models.layout import layout
 from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.stack.stack import Stack
 from hotseat_engine.models.weights import TORCH_DTYPES, views
 from hotseat_kernels.interface import Kernels
 

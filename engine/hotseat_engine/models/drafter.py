@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.layers.linear import Embedding, Head
-from hotseat_engine.models.layers.stack import Stack
 from hotseat_engine.models.layers.step import Inputs, Step
+from hotseat_engine.models.stack.stack import Stack
 from hotseat_kernels.interface import Kernels
 
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.models.layers.attention import AttentionLayer
-from hotseat_engine.models.layers.delta_net import DeltaNetLayer
-from hotseat_engine.models.layers.stack import Stack
+from hotseat_engine.models.mixers.attention.layer import AttentionLayer
+from hotseat_engine.models.mixers.delta_net.layer import DeltaNetLayer
+from hotseat_engine.models.stack.stack import Stack
 from hotseat_kernels.checks.trials import HeadShapes, StateShapes, Trial, Trials
 
 # The short trials of attention reach this length, in a layer without a window.

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from hotseat_engine.models.block_plan import BlockPlan
 from hotseat_engine.models.collectives import Collectives
-from hotseat_engine.models.layers.attention import AttentionLayer, Pages
-from hotseat_engine.models.layers.delta_net import DeltaNetLayer
-from hotseat_engine.models.layers.feed import Feed
+from hotseat_engine.models.feed_forward.layer import Feed
 from hotseat_engine.models.layers.linear import Embedding, Tensors
 from hotseat_engine.models.layers.step import Step
+from hotseat_engine.models.mixers.attention.layer import AttentionLayer, Pages
+from hotseat_engine.models.mixers.delta_net.layer import DeltaNetLayer
 from hotseat_engine.models.spec import Attention, ModelSpec
 
 
