@@ -8,7 +8,8 @@ import torch
 from benchmarks.gpu_serving.model import layer_of
 from benchmarks.gpu_serving.plan import Plan
 from hotseat_engine.models.layout import stored_shapes
-from hotseat_engine.models.spec import ITEM_SIZE, ModelSpec
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.tensors import ITEM_SIZE
 from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.selftest.gauges import median_time
 from hotseat_engine.selftest.kernel_rows import Ceilings

@@ -5,8 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
+from hotseat_engine.models.feed_forward.spec import Mlp
 from hotseat_engine.models.layout import layout
-from hotseat_engine.models.spec import Attention, Mlp, ModelSpec
+from hotseat_engine.models.mixers.attention.spec import Attention
+from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.selftest.random_model import write_weights
 from hotseat_shared.sizes import format_size
 from tests.models import write_tiny_model

@@ -106,3 +106,7 @@ def test_helpers_fall_asleep_when_there_is_no_work():
 def test_a_tensor_with_gaps_is_refused():
     with pytest.raises(ValueError, match="contiguous"):
         COMPILED.gate(normal(4, 32)[:, :16], "silu")
+
+
+def test_an_operation_without_a_compiled_kernel_runs_as_its_reference():
+    assert COMPILED.delta_rule is REFERENCE.delta_rule

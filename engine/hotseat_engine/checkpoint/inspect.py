@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from dataclasses import replace as changed
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_args
 
 from msgspec.structs import replace
 
@@ -15,8 +15,10 @@ from hotseat_engine.checkpoint.source import Source
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
+from hotseat_engine.models.formats import format_of
 from hotseat_engine.models.sharding import sharded
-from hotseat_engine.models.spec import ITEM_SIZE, DeltaNet, DType, ModelSpec
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.tensors import DType
 
 _GENERATION = "generation_config.json"
 _VOCABULARIES = {"tokenizer.json", "vocab.json"}
@@ -88,20 +90,21 @@ def _inspect(source: Source, dtype: str, mtp: bool) -> Checkpoint:
     texts = [config, text] if isinstance(text, dict) else [config]
     if dtype == "auto":
         stated = (each.get(key) for each in texts for key in ("dtype", "torch_dtype"))
-        dtype = next((each for each in stated if each in list(ITEM_SIZE)), "float32")
+        dtype = next((str(each) for each in stated if each in get_args(DType)), "float32")
     spec = _spec(source, config, FAMILIES, cast(DType, dtype))
     weight_files = weight_files_of(source)
     headers = read_headers(source, weight_files)
     spec = as_stored(spec, headers)
     stored = check_tensors(source.name, headers, spec)
     if mtp:
-        if kind not in MTP or not any(name.startswith("mtp.") for name in headers):
+        drafter = _spec(source, config, MTP, spec.dtype) if kind in MTP else None
+        if not drafter or not any(name.startswith(drafter.naming.prefix) for name in headers):
             raise Unservable(
                 "InvalidArguments",
                 f"model {source.name} has no layer for multi-token prediction. In --speculative-config, name "
                 "its assistant as `model`, or use the method ngram.",
             )
-        drafter = as_stored(_spec(source, config, MTP, spec.dtype), headers)
+        drafter = as_stored(drafter, headers)
         stored |= check_tensors(source.name, headers, drafter)
         spec = replace(spec, drafter=drafter)
     if not _VOCABULARIES & source.files:
@@ -123,7 +126,7 @@ def _inspect_drafter(source: Source, target: ModelSpec) -> Checkpoint:
             f"the drafter {source.name} has {spec.vocab_size} tokens and the model {target.vocab_size}. "
             "Use a drafter with the model's vocabulary.",
         )
-    if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers):
+    if spec.has_state:
         raise Unservable("InvalidArguments", f"the drafter {source.name} has a recurrent state; use another")
     weight_files = weight_files_of(source)
     headers = read_headers(source, weight_files)
@@ -155,15 +158,9 @@ def _spec(
             f"model {source.name} has the unsupported architecture {kind} "
             f"(architectures: {config.get('architectures')}). Supported: {', '.join(families)}.",
         )
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else "unnamed"
-        raise Unservable(
-            "UnsupportedQuantization",
-            f"model {source.name} uses {method} quantization, which is not supported. "
-            "Use its bfloat16, float16 or float32 release.",
-        )
+    linear_format = format_of(source.name, config)
     try:
-        return families[kind](config_of(config), given)
+        return replace(families[kind](config_of(config), given), format=linear_format)
     except Unservable as error:
         raise Unservable(error.problem.reason, f"model {source.name}: {error}") from error
     except Exception as error:

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from hotseat_engine.checkpoint.source import TensorHeader
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.layout import stored_shapes
-from hotseat_engine.models.spec import ModelSpec, Naming
+from hotseat_engine.models.scope import Naming
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.tensors import FLOATS
 
 Headers = dict[str, TensorHeader]
-_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # Where multimodal checkpoints have their text side, by the version of transformers that wrote them.
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
@@ -20,9 +21,11 @@ _UNREAD = r".*inv_freq"
 
 def as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
     """The spec with this checkpoint's names."""
-    prefix = next((each for each in _PREFIXES if f"{each}norm.weight" in found), spec.naming.prefix)
-    head = next((each for each in _HEADS if each in found), spec.naming.head)
-    naming = replace(spec.naming, prefix=prefix, embedding=f"{prefix}embed_tokens.weight", head=head)
+    naming = spec.naming
+    prefix = next((each for each in _PREFIXES if f"{each}{naming.norm}.weight" in found), naming.prefix)
+    head = next((each for each in _HEADS if each in found), naming.head)
+    embedding = prefix + naming.embedding.removeprefix(naming.prefix)
+    naming = replace(naming, prefix=prefix, embedding=embedding, head=head)
     if spec.tied_embeddings and head in found:
         # As in transformers, a stored head counts for more than the config. It may stand for both, too.
         if naming.embedding in found:
@@ -35,8 +38,8 @@ def as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
 def _with_experts(spec: ModelSpec, naming: Naming, found: Headers) -> Naming:
     for index, layer in enumerate(spec.layers):
         if experts := layer.experts:
-            names = (experts.gate_up_name, experts.down_name)
-            stored = [found.get(f"{naming.prefix}layers.{index}.{name}") for name in names]
+            names = (experts.names.stacked_gate_up, experts.names.stacked_down)
+            stored = [found.get(naming.layer_prefix(index) + name) for name in names]
             if any(stored):
                 # Either of the two may be square, but not both.
                 columns = [header.shape[1:2] if header else () for header in stored]
@@ -50,7 +53,7 @@ def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
     wanted, unread = stored_shapes(spec), re.compile("|".join((_UNREAD, *spec.naming.unread)))
     found = {name: header for name, header in found.items() if name in wanted or not unread.fullmatch(name)}
     for name, header in found.items():
-        if header.dtype not in _FLOATS:
+        if header.dtype not in spec.format.stored_dtypes:
             raise Unservable(
                 "UnsupportedQuantization",
                 f"tensor {name} of model {model} is {header.dtype}; quantization is not supported",
@@ -65,7 +68,7 @@ def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
                 "InvalidModel",
                 f"tensor {name} of model {model} is {found[name].shape}, but its config says {shape}",
             )
-    return {_FLOATS[found[name].dtype] for name in wanted}
+    return {FLOATS[found[name].dtype] for name in wanted if found[name].dtype in FLOATS}
 
 
 def few(names: list[str]) -> str:

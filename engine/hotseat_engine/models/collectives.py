@@ -1,4 +1,4 @@
-"""All that a model knows of its other ranks."""
+"""The collective operations through which a model's ranks combine their results."""
 
 from typing import Protocol
 
@@ -9,10 +9,10 @@ class Collectives(Protocol):
     """Every rank makes the same calls, with contiguous tensors of one shape, and gets the same result."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The ranks' sum, which may overwrite `x`. It is called within graphs."""
+        """Returns the sum over the ranks, and may overwrite `x`. CUDA graphs capture this call."""
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[ranks, *x.shape]"""
+        """Returns every rank's `x`, as [ranks, *x.shape]."""
 
 
 class _Alone:

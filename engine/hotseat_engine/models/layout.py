@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from hotseat_engine.models.spec import ModelSpec, Shard
-from hotseat_engine.models.tensors import Shape, Weight, weights_of
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.tensors import Shape, Shard, Weight
 
 _ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
 class Layout:
-    # Each with its offset.
+    # The model's weights and then the drafter's, each with its offset in bytes.
     weights: list[tuple[Weight, int]]
     drafter: list[tuple[Weight, int]]
     size: int
@@ -23,7 +23,7 @@ def layout(spec: ModelSpec) -> Layout:
     def place(model: ModelSpec | None) -> list[tuple[Weight, int]]:
         nonlocal size
         placed = []
-        for weight in weights_of(model) if model else ():
+        for weight in model.weights() if model else ():
             placed.append((weight, size))
             size += math.ceil(weight.size / _ALIGNMENT) * _ALIGNMENT
         return placed
@@ -34,4 +34,4 @@ def layout(spec: ModelSpec) -> Layout:
 def stored_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """The tensors that the checkpoint must hold, without the drafter's."""
     whole = spec.with_shard(Shard())
-    return {part.source: part.stored for weight in weights_of(whole) for part in weight.parts}
+    return {part.source: part.stored for weight in whole.weights() for part in weight.parts}

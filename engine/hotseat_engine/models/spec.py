@@ -1,162 +1,118 @@
-"""A model as plain numbers. A family's file makes one of a config; all that follows knows no families."""
+"""A whole model as plain numbers and names. A family makes one from a config, and a worker receives it."""
 
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import replace as changed
+from typing import ClassVar, Literal
 
 import msgspec
 from msgspec.structs import replace
 
-DType = Literal["bfloat16", "float16", "float32"]
-ITEM_SIZE: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+from hotseat_engine.models.cache import PagedCache, StateCache
+from hotseat_engine.models.scope import CommonSpec, Scope
+from hotseat_engine.models.stack.spec import Layer, LayerEmbeddings
+from hotseat_engine.models.tensors import MatrixSlice, Shard, Weight
+
+Role = Literal["model", "mtp", "assistant"]
 
 
-class Shard(msgspec.Struct, frozen=True):
-    """One rank's part of a model. All ranks' parts have the same shapes."""
+class Mtp(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """Joins a multi-token prediction layer to its target.
 
-    rank: int = 0
-    ranks: int = 1
-    # Ranks take whole experts, and not a slice of each.
-    experts: bool = False
+    The layer has its own KV, and uses the target's embedding and head.
+    """
 
-    def count(self, total: int) -> int:
-        return -(-total // self.ranks)
+    role: ClassVar[Role] = "mtp"
 
-    def span(self, total: int) -> slice:
-        """Fewer things than ranks are each held by several."""
-        first = self.rank * total // self.ranks
-        return slice(first, first + self.count(total))
+    # The checkpoint's modules.
+    embedding_norm: str
+    state_norm: str
+    entry: str
 
-    def vocabulary(self, total: int) -> slice:
-        """It need not divide: the last ranks' rows are padding."""
-        count = self.count(total)
-        return slice(min(self.rank * count, total), min((self.rank + 1) * count, total))
+    def weights(self, scope: Scope) -> Iterator[Weight]:
+        hidden = scope.model.hidden_size
+        yield scope.norm("embedding_norm", hidden, self.embedding_norm)
+        yield scope.norm("state_norm", hidden, self.state_norm)
+        yield from scope.replicated("entry", self.entry, hidden, 2 * hidden)
 
 
-class Rope(msgspec.Struct, frozen=True):
-    """Rotary embedding: the angle per position of each pair, in as much of a head as has pairs."""
+class Assistant(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """Joins an assistant model to its target. It has its own head, and the target's embedding and KV."""
 
-    frequencies: tuple[float, ...]
+    role: ClassVar[Role] = "assistant"
 
+    target_hidden_size: int
+    # The checkpoint's modules, which lie outside its prefix.
+    entry: str
+    exit: str
 
-class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope | None
-    # A token sees this many positions, its own included. 0: all.
-    window: int = 0
-    # Scores are bounded by it, through tanh. 0: they are not.
-    cap: float = 0.0
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norm: bool = False
-    v_norm: bool = False
-    # Each head's output passes a sigmoid gate, which is stored beside its query.
-    gated: bool = False
-    # Values come from the keys' projection.
-    k_is_v: bool = False
-    # It writes no KV, and reads this layer's. In an assistant, that is a layer of the target.
-    reads: int | None = None
+    def weights(self, scope: Scope) -> Iterator[Weight]:
+        root, hidden, target = (
+            changed(scope, source_prefix=""),
+            scope.model.hidden_size,
+            self.target_hidden_size,
+        )
+        yield from root.replicated("entry", self.entry, hidden, 2 * target)
+        yield from root.replicated("exit", self.exit, target, hidden)
 
 
-class DeltaNet(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    """Gated DeltaNet: a short convolution, and then a matrix for each head in place of KV."""
+class ModelSpec(CommonSpec, frozen=True, kw_only=True):
+    """One rank's view of a model. Its weights, its caches and its footprint all follow from this."""
 
-    key_heads: int
-    heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-
-    def channels(self, shard: Shard) -> int:
-        """Of the convolution: q, k and v."""
-        return (2 * self.key_heads * self.key_dim + self.heads * self.value_dim) // shard.ranks
-
-
-class Mlp(msgspec.Struct, frozen=True):
-    inner: int
-    bias: bool = False
-    # The checkpoint's names for gate and up (apart, or as one tensor), and for down.
-    gate_up_names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    down_name: str = "mlp.down_proj"
-    # Of a sigmoid gate on its output, if it has one.
-    opening_name: str | None = None
-
-
-class Experts(msgspec.Struct, frozen=True, kw_only=True):
-    count: int
-    top_k: int
-    inner: int
-    # The chosen experts' shares are scaled to sum to 1.
-    normalized: bool = True
-    router_name: str = "mlp.gate.weight"
-    # Of the two tensors that hold all experts, in checkpoints that do not store them apart.
-    gate_up_name: str = "mlp.experts.gate_up_proj"
-    down_name: str = "mlp.experts.down_proj"
-
-    def __post_init__(self) -> None:
-        if not 0 < self.top_k <= self.count:
-            raise ValueError(f"a token cannot choose {self.top_k} of {self.count} experts")
-
-
-class Layer(msgspec.Struct, frozen=True):
-    """With both an MLP and experts, their outputs are added."""
-
-    mixer: Attention | DeltaNet
-    mlp: Mlp | None
-    experts: Experts | None = None
-
-
-class Naming(msgspec.Struct, frozen=True):
-    """What differs among the checkpoints of one family."""
-
-    prefix: str = "model."
-    embedding: str = "model.embed_tokens.weight"
-    head: str = "lm_head.weight"
-    experts: Literal["apart", "joined", "transposed"] = "apart"
-    # Patterns of the tensors that it may hold and that are not read.
-    unread: tuple[str, ...] = ()
-
-
-class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
-    dtype: DType
-    vocab_size: int
-    hidden_size: int
     layers: tuple[Layer, ...]
     max_positions: int
-    norm_eps: float
-    tied_embeddings: bool
-    activation: Literal["silu", "gelu"] = "silu"
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logits_divisor: float = 1.0
-    logits_cap: float = 0.0
-    # A norm's weight is one more than what is stored.
-    offset_norms: bool = False
-    # Each branch of a layer has a norm after it too. Experts are then a branch of their own.
-    sandwich_norms: bool = False
-    # Each layer ends by multiplying the stream with a stored number.
-    layer_scalars: bool = False
-    # The width of a second embedding, of which each layer gets its own.
-    layer_embedding_size: int = 0
-    naming: Naming = Naming()
-    shard: Shard = Shard()
-    # The most drafts in a piece, which a recurrent state must be able to take back.
-    draft_tokens: int = 0
-    # It shares this model's image and blocks.
+    layer_embeddings: LayerEmbeddings | None = None
+    # A drafter shares this model's weight image and blocks.
     drafter: "ModelSpec | None" = None
-    # Of a drafter that goes on from its target's final states. `mtp` has KV of its own, and the target's
-    # embedding and head; an `assistant` has a head of its own, and the target's KV.
-    role: Literal["model", "mtp", "assistant"] = "model"
-    target_hidden_size: int = 0
+    # Set in a drafter that continues from its target's final hidden states.
+    link: Mtp | Assistant | None = None
 
     @property
-    def ropes(self) -> list[Rope]:
-        mixers = (layer.mixer for layer in self.layers)
-        return list(dict.fromkeys(each.rope for each in mixers if isinstance(each, Attention) and each.rope))
+    def role(self) -> Role:
+        return self.link.role if self.link else "model"
+
+    @property
+    def layer_embedding_size(self) -> int:
+        return self.layer_embeddings.size if self.layer_embeddings else 0
+
+    @property
+    def caches(self) -> list[PagedCache | StateCache]:
+        """The cache of each layer."""
+        return [layer.mixer.cache(self) for layer in self.layers]
+
+    @property
+    def has_state(self) -> bool:
+        return any(isinstance(cache, StateCache) for cache in self.caches)
+
+    @property
+    def constants(self) -> dict[tuple[float, ...], str]:
+        """The mixers' tables of constants, each with its name. The image holds equal tables only once."""
+        tables = dict.fromkeys(table for layer in self.layers for table in layer.mixer.constants)
+        return {table: f"constants.{index}" for index, table in enumerate(tables)}
+
+    def weights(self) -> Iterator[Weight]:
+        """This rank's tensors in the order of the image, without the drafter's."""
+        ends = Scope(self, "", self.naming.prefix)
+        yield ends.norm("norm", self.hidden_size, self.naming.norm)
+        if self.role != "mtp":
+            yield from self._embedding_and_head()
+        if self.link:
+            yield from self.link.weights(ends)
+        if self.layer_embeddings:
+            yield from self.layer_embeddings.weights(ends, len(self.layers))
+        for index, layer in enumerate(self.layers):
+            yield from layer.weights(Scope(self, f"layers.{index}.", self.naming.layer_prefix(index)))
+        for table, name in self.constants.items():
+            yield Weight(name, (len(table),), "float32", [], constants=table)
 
     def with_shard(self, shard: Shard) -> "ModelSpec":
         return replace(self, shard=shard, drafter=self.drafter and self.drafter.with_shard(shard))
 
     def for_rank(self, rank: int) -> "ModelSpec":
         return self.with_shard(replace(self.shard, rank=rank))
+
+    def _embedding_and_head(self) -> Iterator[Weight]:
+        root, tokens, hidden = Scope(self, "", ""), self.vocab_size, self.hidden_size
+        yield root.embedding("embedding", self.naming.embedding, hidden)
+        if not self.tied_embeddings:
+            own = MatrixSlice(self.naming.head, (tokens,), hidden, (self.shard.vocabulary(tokens),))
+            yield from root.matrix("head", (self.shard.count(tokens), hidden), [own])

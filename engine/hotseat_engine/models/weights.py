@@ -1,4 +1,4 @@
-"""Reads a rank's part of a checkpoint as the bytes of its weight image, a bounded run at a time."""
+"""Reads a rank's part of a checkpoint as the bytes of its weight image, a few million numbers at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hotseat_engine.errors import Unservable
+from hotseat_engine.models.formats.interface import LinearMethod, method_of
 from hotseat_engine.models.layout import layout
-from hotseat_engine.models.spec import ITEM_SIZE, DType, ModelSpec
-from hotseat_engine.models.tensors import Part, Weight
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.tensors import ITEM_SIZE, DType, Part, Weight
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {
     "bfloat16": torch.bfloat16,
@@ -25,22 +26,26 @@ def image_parts(
 ) -> Iterator[tuple[int, Tensor]]:
     """Yields offsets in the image, each with the bytes that belong there. The gaps are zeros.
 
-    A drafter without files of its own is in the model's.
+    If there are no `drafter_files`, the drafter's weights are read from the model's files.
     """
     image = layout(spec)
-    yield from _read(image.weights, files)
-    if image.drafter:
-        yield from _read(image.drafter, drafter_files or files)
+    yield from _read(image.weights, files, method_of(spec.format))
+    if spec.drafter:
+        yield from _read(image.drafter, drafter_files or files, method_of(spec.drafter.format))
 
 
 def views(placed: list[tuple[Weight, int]], memory: Tensor) -> dict[str, Tensor]:
+    """Each weight as a view of `memory`, by name."""
     return {
         weight.name: memory.narrow(0, offset, weight.size).view(TORCH_DTYPES[weight.dtype]).view(weight.shape)
         for weight, offset in placed
     }
 
 
-def _read(placed: list[tuple[Weight, int]], files: Sequence[str]) -> Iterator[tuple[int, Tensor]]:
+def _read(
+    placed: list[tuple[Weight, int]], files: Sequence[str], method: LinearMethod
+) -> Iterator[tuple[int, Tensor]]:
+    """Goes through the files one at a time, and sends each tensor to every place that wants a part of it."""
     places: dict[str, list[tuple[Weight, Part, int]]] = defaultdict(list)
     for weight, offset in placed:
         if weight.constants:
@@ -52,7 +57,8 @@ def _read(placed: list[tuple[Weight, int]], files: Sequence[str]) -> Iterator[tu
         for name, tensor in _tensors(file, set(places)):
             for weight, part, offset in places.pop(name):
                 for run in _runs(tensor, part):
-                    data = run.to(TORCH_DTYPES[weight.dtype]).contiguous().flatten()
+                    data = method.repack(weight, run) if weight.repacked else run
+                    data = data.to(TORCH_DTYPES[weight.dtype]).contiguous().flatten()
                     yield offset, (data + weight.plus if weight.plus else data).view(torch.uint8)
                     offset += data.nbytes
     if places:
@@ -60,7 +66,7 @@ def _read(placed: list[tuple[Weight, int]], files: Sequence[str]) -> Iterator[tu
 
 
 def _runs(tensor: Tensor, part: Part) -> Iterator[Tensor]:
-    """The tensor is a view of its file's mapping, so only the pages of the part are ever read."""
+    """The part, in runs of bounded size. `tensor` views a mapped file, so only the part's pages are read."""
     taken = tensor.view(part.view or part.stored)[part.cut]
     if taken.numel():
         yield from _bounded(taken.permute(part.order) if part.order else taken)

@@ -10,10 +10,17 @@ from torch import Tensor
 
 from hotseat_engine.contract import DeviceKind
 from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_engine.models.families.llama import ATTENTION, MLP, NAMING, NORMS
+from hotseat_engine.models.feed_forward.spec import Mlp
 from hotseat_engine.models.footprint import estimate
 from hotseat_engine.models.layout import layout, stored_shapes
+from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.rope import rope_from
-from hotseat_engine.models.spec import Attention, DType, Layer, Mlp, ModelSpec
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.stack.spec import (
+    PreNorm,
+)
+from hotseat_engine.models.tensors import DType
 from hotseat_engine.models.weights import TORCH_DTYPES
 
 # A large matrix repeats this many numbers. It is prime, so that no two rows are alike.
@@ -32,15 +39,18 @@ def llama_shaped(
     head_dim: int,
 ) -> ModelSpec:
     rope = rope_from({"rope_theta": 1e4}, head_dim)
-    attention = Attention(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5, rope=rope)
+    attention = Attention(
+        names=ATTENTION, heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5, rope=rope
+    )
     return ModelSpec(
         dtype=dtype,
         vocab_size=vocab,
         hidden_size=hidden,
-        layers=(Layer(attention, Mlp(inner)),) * layers,
+        layers=(PreNorm(NORMS, attention, Mlp(MLP, inner)),) * layers,
         max_positions=2**17,
         norm_eps=1e-5,
         tied_embeddings=False,
+        naming=NAMING,
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -18,6 +19,8 @@ _FULL_BLOCKS = 11
 
 # Runs one operation of a set of kernels, on the same inputs each time, and returns all that it wrote.
 Trial = Callable[[Kernels], Sequence[Tensor]]
+# A name for errors, and a method of `Trials` with its positional arguments. Equal checks run only once.
+Check = tuple[str, partial[Trial]]
 
 
 @dataclass(frozen=True)

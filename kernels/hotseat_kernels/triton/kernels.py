@@ -1,7 +1,11 @@
-"""The Triton kernels, which a GPU serves with. They take contiguous tensors."""
+"""The kernels that a GPU serves with. They take contiguous tensors.
 
-from hotseat_kernels.interface import Kernels
-from hotseat_kernels.reference.linear import linear
+An operation that is not named here runs as its reference.
+"""
+
+from dataclasses import replace
+
+from hotseat_kernels.reference.kernels import REFERENCE
 from hotseat_kernels.triton.add_norm import add_norm, norm
 from hotseat_kernels.triton.attention import Attention
 from hotseat_kernels.triton.delta_rule import DeltaRule
@@ -9,8 +13,8 @@ from hotseat_kernels.triton.experts import experts
 from hotseat_kernels.triton.gate import gate
 from hotseat_kernels.triton.rope_write import rope_write
 
-TRITON = Kernels(
-    linear=linear,
+TRITON = replace(
+    REFERENCE,
     add_norm=add_norm,
     norm=norm,
     gate=gate,

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModel
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.footprint import _plain_path, estimate
+from hotseat_engine.models.footprint import estimate
 from hotseat_engine.models.layout import stored_shapes
 from hotseat_engine.models.sharding import sharded
-from hotseat_engine.models.spec import ITEM_SIZE
+from hotseat_engine.models.tensors import ITEM_SIZE
 from hotseat_engine.selftest.random_model import llama_shaped
 from hotseat_kernels.checks.trials import HeadShapes, Trials
 from hotseat_kernels.reference import attention
@@ -109,4 +109,4 @@ def test_the_attention_reference_needs_no_more_than_is_booked_for_it_however_man
 
     rehearsed, crowded = peak(128), peak(1, 1, 128, 128)
     assert 2 * longest * kv_heads * head_dim * ITEM_SIZE[dtype] < rehearsed
-    assert crowded <= min(1.05 * rehearsed, _plain_path(spec, spec.layers[0], longest, 4))
+    assert crowded <= min(1.05 * rehearsed, spec.layers[0].mixer.reference_scratch(spec, longest, 4))

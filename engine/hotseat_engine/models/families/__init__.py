@@ -1,4 +1,8 @@
-"""The families that the engine runs, by the `model_type` of their config."""
+"""The families that the engine runs, by the `model_type` of their config.
+
+A family is a function from transformers' config to a `ModelSpec`. It chooses the layers, and gives the names
+that its checkpoints use. Read `llama.py` first, since the others say how they differ from it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,13 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families import gemma, gemma4, granite, llama, mistral, qwen, qwen3_next
-from hotseat_engine.models.spec import DType, ModelSpec
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.tensors import DType
 
 Family = Callable[[Any, DType], ModelSpec]
 
 
 def _text_side(family: Family, *towers: str) -> Family:
-    """Of a multimodal checkpoint, whose other parts are neither read nor counted."""
+    """The family for the text model of a multimodal checkpoint. Its `towers` are neither read nor counted."""
 
     def text_side(config: Any, dtype: DType) -> ModelSpec:
         spec = family(config.text_config, dtype)

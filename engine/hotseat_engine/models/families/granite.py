@@ -5,24 +5,38 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.families.llama import attention, model
-from hotseat_engine.models.spec import Attention, DType, Experts, Layer, Mlp, ModelSpec
+from hotseat_engine.models.families.llama import MLP, NORMS, attention, model
+from hotseat_engine.models.families.qwen import EXPERTS
+from hotseat_engine.models.feed_forward.spec import Experts, Mlp, MlpNames
+from hotseat_engine.models.mixers.attention.spec import Attention
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.stack.spec import (
+    PreNorm,
+)
+from hotseat_engine.models.tensors import DType
+
+_EXPERTS = replace(
+    EXPERTS,
+    router="block_sparse_moe.router.layer",
+    stacked_gate_up="block_sparse_moe.input_linear.weight",
+    stacked_down="block_sparse_moe.output_linear.weight",
+)
+_SHARED_MLP = MlpNames(gate_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear")
 
 
 def granite(config: Any, dtype: DType) -> ModelSpec:
-    return _model(config, dtype, Layer(_attention(config), Mlp(config.intermediate_size, config.mlp_bias)))
+    mlp = Mlp(MLP, config.intermediate_size, config.mlp_bias)
+    return _model(config, dtype, PreNorm(NORMS, _attention(config), mlp))
 
 
 def granite_moe(config: Any, dtype: DType) -> ModelSpec:
     experts = Experts(
+        names=_EXPERTS,
         count=config.num_local_experts,
         top_k=config.num_experts_per_tok,
         inner=config.intermediate_size,
-        router_name="block_sparse_moe.router.layer.weight",
-        gate_up_name="block_sparse_moe.input_linear.weight",
-        down_name="block_sparse_moe.output_linear.weight",
     )
-    return _model(config, dtype, Layer(_attention(config), None, experts))
+    return _model(config, dtype, PreNorm(NORMS, _attention(config), None, experts))
 
 
 def granite4(config: Any, dtype: DType) -> ModelSpec:
@@ -36,17 +50,14 @@ def granite4(config: Any, dtype: DType) -> ModelSpec:
     mixer = _attention(config)
     if config.position_embedding_type != "rope":
         mixer = replace(mixer, rope=None)
-    mlp = Mlp(
-        config.shared_intermediate_size, False, ("shared_mlp.input_linear",), "shared_mlp.output_linear"
-    )
-    return _model(config, dtype, Layer(mixer, mlp))
+    return _model(config, dtype, PreNorm(NORMS, mixer, Mlp(_SHARED_MLP, config.shared_intermediate_size)))
 
 
 def _attention(config: Any) -> Attention:
     return attention(config, scale=float(config.attention_multiplier))
 
 
-def _model(config: Any, dtype: DType, layer: Layer) -> ModelSpec:
+def _model(config: Any, dtype: DType, layer: PreNorm) -> ModelSpec:
     return model(
         config,
         dtype,

@@ -2,10 +2,16 @@
 
 from typing import Any
 
-from hotseat_engine.models.families.llama import attention, model, window
-from hotseat_engine.models.spec import DType, Layer, Mlp, ModelSpec
+from hotseat_engine.models.families.llama import MLP, NORMS, attention, model, window
+from hotseat_engine.models.feed_forward.spec import Mlp
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.stack.spec import (
+    PreNorm,
+)
+from hotseat_engine.models.tensors import DType
 
 
 def mistral(config: Any, dtype: DType) -> ModelSpec:
     mixers = (attention(config, window=window(config, index)) for index in range(config.num_hidden_layers))
-    return model(config, dtype, [Layer(mixer, Mlp(config.intermediate_size)) for mixer in mixers])
+    mlp = Mlp(MLP, config.intermediate_size)
+    return model(config, dtype, [PreNorm(NORMS, mixer, mlp) for mixer in mixers])

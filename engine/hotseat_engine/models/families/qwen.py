@@ -2,8 +2,22 @@
 
 from typing import Any
 
-from hotseat_engine.models.families.llama import attention, model, window
-from hotseat_engine.models.spec import DType, Experts, Layer, Mlp, ModelSpec
+from hotseat_engine.models.families.llama import MLP, NORMS, attention, model, window
+from hotseat_engine.models.feed_forward.spec import ExpertNames, Experts, Mlp
+from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.stack.spec import (
+    PreNorm,
+)
+from hotseat_engine.models.tensors import DType
+
+EXPERTS = ExpertNames(
+    router="mlp.gate",
+    gate="mlp.experts.{}.gate_proj",
+    up="mlp.experts.{}.up_proj",
+    down="mlp.experts.{}.down_proj",
+    stacked_gate_up="mlp.experts.gate_up_proj",
+    stacked_down="mlp.experts.down_proj",
+)
 
 
 def qwen2(config: Any, dtype: DType) -> ModelSpec:
@@ -15,14 +29,16 @@ def qwen3(config: Any, dtype: DType) -> ModelSpec:
 
 
 def experts(config: Any, layer: int) -> Experts | None:
+    """A layer's experts, or None if it has a plain MLP."""
     count = getattr(config, "num_experts", 0)
     if not count or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
         return None
     return Experts(
+        names=EXPERTS,
         count=count,
         top_k=config.num_experts_per_tok,
         inner=config.moe_intermediate_size,
-        # Qwen3-VL always does.
+        # Qwen3-VL always normalizes, and its config has no field for that.
         normalized=config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob,
     )
 
@@ -31,5 +47,5 @@ def _model(config: Any, dtype: DType, **changes: Any) -> ModelSpec:
     layers = []
     for index in range(config.num_hidden_layers):
         mixer, sparse = attention(config, window=window(config, index), **changes), experts(config, index)
-        layers.append(Layer(mixer, None if sparse else Mlp(config.intermediate_size), sparse))
+        layers.append(PreNorm(NORMS, mixer, None if sparse else Mlp(MLP, config.intermediate_size), sparse))
     return model(config, dtype, layers)

@@ -2,36 +2,51 @@
 
 from typing import Any
 
-from hotseat_engine.models.families.llama import attention, model
-from hotseat_engine.models.families.qwen import experts
-from hotseat_engine.models.spec import DeltaNet, DType, Layer, Mlp, ModelSpec, Naming
+from msgspec.structs import replace
 
-_SHARED = "mlp.shared_expert"
+from hotseat_engine.models.families.llama import MLP, NAMING, NORMS, attention, model
+from hotseat_engine.models.families.qwen import experts
+from hotseat_engine.models.feed_forward.spec import Mlp, MlpNames
+from hotseat_engine.models.mixers.delta_net.spec import DeltaNet, DeltaNetNames
+from hotseat_engine.models.spec import ModelSpec, Mtp
+from hotseat_engine.models.stack.spec import (
+    PreNorm,
+)
+from hotseat_engine.models.tensors import DType
+
+_DELTA_NET = DeltaNetNames(
+    qkvz="linear_attn.in_proj_qkvz",
+    ba="linear_attn.in_proj_ba",
+    convolution="linear_attn.conv1d",
+    norm="linear_attn.norm",
+    out="linear_attn.out_proj",
+    log_decay="linear_attn.A_log",
+    decay_bias="linear_attn.dt_bias",
+)
+_SHARED_EXPERT = MlpNames(
+    gate_up=("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+    down="mlp.shared_expert.down_proj",
+    output_gate="mlp.shared_expert_gate",
+)
+_MTP = Mtp(embedding_norm="pre_fc_norm_embedding", state_norm="pre_fc_norm_hidden", entry="fc")
 
 
 def qwen3_next(config: Any, dtype: DType) -> ModelSpec:
     layers = [_layer(config, index, kind) for index, kind in enumerate(config.layer_types)]
-    return model(config, dtype, layers, offset_norms=True, naming=Naming(unread=(r"mtp\..*",)))
+    return model(config, dtype, layers, replace(NAMING, unread=(r"mtp\..*",)), offset_norms=True)
 
 
 def qwen3_next_mtp(config: Any, dtype: DType) -> ModelSpec:
-    """The one layer that its checkpoint holds for multi-token prediction."""
-    naming = Naming(prefix="mtp.", unread=(r"(?!mtp\.).*",))
-    layers = [_layer(config, 0, "full_attention")]
-    return model(config, dtype, layers, offset_norms=True, naming=naming, role="mtp")
+    """The one layer that the model's checkpoint holds for multi-token prediction."""
+    naming = replace(NAMING, prefix="mtp.", unread=(r"(?!mtp\.).*",))
+    return model(config, dtype, [_layer(config, 0, "full_attention")], naming, offset_norms=True, link=_MTP)
 
 
-def _layer(config: Any, index: int, kind: str) -> Layer:
+def _layer(config: Any, index: int, kind: str) -> PreNorm:
     mixer = _delta_net(config) if kind == "linear_attention" else attention(config, qk_norm=True, gated=True)
     if (sparse := experts(config, index)) is None:
-        return Layer(mixer, Mlp(config.intermediate_size))
-    shared = Mlp(
-        config.shared_expert_intermediate_size,
-        gate_up_names=(f"{_SHARED}.gate_proj", f"{_SHARED}.up_proj"),
-        down_name=f"{_SHARED}.down_proj",
-        opening_name=f"{_SHARED}_gate",
-    )
-    return Layer(mixer, shared, sparse)
+        return PreNorm(NORMS, mixer, Mlp(MLP, config.intermediate_size))
+    return PreNorm(NORMS, mixer, Mlp(_SHARED_EXPERT, config.shared_expert_intermediate_size), sparse)
 
 
 def _delta_net(config: Any) -> DeltaNet:
@@ -39,6 +54,7 @@ def _delta_net(config: Any) -> DeltaNet:
     if heads % key_heads:
         raise ValueError(f"{key_heads} linear key heads do not divide {heads} linear value heads")
     return DeltaNet(
+        names=_DELTA_NET,
         key_heads=key_heads,
         heads=heads,
         key_dim=config.linear_key_head_dim,

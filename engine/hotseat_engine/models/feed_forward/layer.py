@@ -1,61 +1,74 @@
-"""What follows a layer's mixer: an MLP, experts, or both."""
+"""A gated MLP and a mixture of experts. Each returns this rank's term of a sum over the ranks."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from hotseat_engine.models.collectives import Collectives
-from hotseat_engine.models.layers.linear import Linear, Tensors
-from hotseat_engine.models.spec import Experts, Layer, ModelSpec
+from hotseat_engine.models.feed_forward.spec import Experts, Mlp
+from hotseat_engine.models.layers.builder import Builder
+from hotseat_kernels.checks.trials import Check, Trials
 from hotseat_kernels.interface import Kernels
 
 
 class MlpLayer:
-    def __init__(self, model: ModelSpec, tensors: Tensors) -> None:
-        self._activation = model.activation
-        self._gate_up, self.down = Linear(tensors, "gate_up"), Linear(tensors, "down")
-        self._opening = tensors.get("opening")
+    def __init__(self, spec: Mlp, builder: Builder) -> None:
+        self._inner, self._activation = builder.model.shard.count(spec.inner), builder.model.activation
+        self._gate_up, self._down = builder.linear("gate_up"), builder.linear("down")
+        self._output_gate = builder.linear("output_gate") if spec.names.output_gate else None
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        out = self.down(kernels.gate(self._gate_up(x, kernels), self._activation), kernels)
-        return out if self._opening is None else out.mul_(kernels.linear(x, self._opening).sigmoid_())
+        out = self._down(kernels.gate(self._gate_up(x, kernels), self._activation), kernels)
+        return out.mul_(self._output_gate(x, kernels).sigmoid_()) if self._output_gate else out
+
+    def checks(self, trials: Trials) -> Iterator[Check]:
+        yield "gate", partial(trials.gate, self._inner, self._activation)
 
 
 class ExpertsLayer:
-    def __init__(self, model: ModelSpec, spec: Experts, tensors: Tensors) -> None:
-        self.spec, self._activation = spec, model.activation
-        self.router, self._scales = Linear(tensors, "router"), tensors.get("expert_scales")
-        self.gate_up, self.down = tensors["experts.gate_up"], tensors["experts.down"]
-        self._first = model.shard.span(spec.count).start if model.shard.experts else 0
+    def __init__(self, spec: Experts, builder: Builder, scales: Tensor | None = None) -> None:
+        """`scales` has a factor for each expert's routing weight."""
+        shard = builder.model.shard
+        self._spec, self._scales = spec, scales
+        self.router = builder.linear("router")
+        self._experts = builder.experts("experts.gate_up", "experts.down", spec.top_k)
+        self._first_held = shard.span(spec.count).start if shard.experts else 0
 
-    def __call__(self, x: Tensor, scores: Tensor, kernels: Kernels) -> Tensor:
-        shares, chosen = scores.softmax(1, dtype=torch.float32).topk(self.spec.top_k, sorted=False)
-        if self.spec.normalized:
+    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return self.routed(x, self.router(x, kernels), kernels)
+
+    def routed(self, x: Tensor, scores: Tensor, kernels: Kernels) -> Tensor:
+        """Sends each token to the experts that have its highest router `scores`."""
+        shares, chosen = scores.softmax(1, dtype=torch.float32).topk(self._spec.top_k, sorted=False)
+        if self._spec.normalized:
             shares = shares / shares.sum(1, keepdim=True)
         if self._scales is not None:
             shares = shares * self._scales[chosen]
-        local = chosen - self._first
-        return kernels.experts(x, self.gate_up, self.down, local, shares.to(x.dtype), self._activation)
+        return self._experts(x, chosen - self._first_held, shares.to(x.dtype), kernels)
+
+    def checks(self, trials: Trials) -> Iterable[Check]:
+        """The model's format launches all of the experts' kernels, and has its own checks for them."""
+        return ()
 
 
-class Feed:
-    def __init__(self, model: ModelSpec, spec: Layer, tensors: Tensors, collectives: Collectives) -> None:
-        self.mlp = MlpLayer(model, tensors) if spec.mlp else None
-        self.experts = ExpertsLayer(model, spec.experts, tensors) if spec.experts else None
-        self._model, self._tensors, self._sum = model, tensors, collectives.all_reduce
+class SharedExpertLayer:
+    """Routed experts beside an MLP that every token passes. Their outputs are added."""
 
-    def __call__(self, x: Tensor, normed: Tensor, kernels: Kernels) -> Tensor:
-        """The update of the stream `x`."""
-        mlp, experts = self.mlp, self.experts
-        if mlp and experts and self._model.sandwich_norms:
-            return self._side_by_side(x, mlp(normed, kernels), experts, kernels)
-        terms = [mlp(normed, kernels)] if mlp else []
-        terms += [experts(normed, experts.router(normed, kernels), kernels)] if experts else []
-        return self._sum(sum(terms[1:], terms[0]))
+    def __init__(self, mlp: Mlp, experts: Experts, builder: Builder) -> None:
+        self._mlp, self._experts = MlpLayer(mlp, builder), ExpertsLayer(experts, builder)
 
-    def _side_by_side(self, x: Tensor, dense: Tensor, experts: ExpertsLayer, kernels: Kernels) -> Tensor:
-        def norm(values: Tensor, name: str) -> Tensor:
-            return kernels.norm(values, self._tensors[name], self._model.norm_eps)
+    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return self._mlp(x, kernels) + self._experts(x, kernels)
 
-        scores = experts.router(norm(x, "router_norm").mul_(x.shape[1] ** -0.5), kernels)
-        sparse = experts(norm(x, "experts_norm"), scores, kernels)
-        return norm(self._sum(dense), "after_mlp").add_(norm(self._sum(sparse), "after_experts"))
+    def checks(self, trials: Trials) -> Iterator[Check]:
+        return self._mlp.checks(trials)
+
+
+def build_feed_forward(
+    mlp: Mlp | None, experts: Experts | None, builder: Builder
+) -> MlpLayer | ExpertsLayer | SharedExpertLayer:
+    if experts:
+        return SharedExpertLayer(mlp, experts, builder) if mlp else ExpertsLayer(experts, builder)
+    assert mlp is not None
+    return MlpLayer(mlp, builder)

@@ -1,1 +1,5 @@
-"""The layers that all families are built from. Each holds views of the arena, and no memory of its own."""
+"""The torch building blocks that mixers, feed-forwards and stacks share.
+
+`builder.py` makes them from views of the arena, so they own no memory. `step.py` holds the inputs of one
+forward pass, `norm.py` the RMS norm, and `linear.py` the embedding and the head.
+"""

@@ -1,32 +1,21 @@
-"""Matrix products, and the embedding and head, which the ranks divide by token."""
-
-from collections.abc import Mapping
+"""The linear maps at a model's two ends: the embedding and the head. The ranks divide both by token."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from hotseat_engine.models.collectives import Collectives
-from hotseat_engine.models.spec import ModelSpec
+from hotseat_engine.models.layers.builder import Builder
 from hotseat_kernels.interface import Kernels
 from hotseat_kernels.reference.kernels import REFERENCE
 
-Tensors = Mapping[str, Tensor]
-
-
-class Linear:
-    def __init__(self, tensors: Tensors, name: str) -> None:
-        self.weight, self._bias = tensors[name], tensors.get(f"{name}.bias")
-
-    def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.linear(x, self.weight, self._bias)
-
 
 class Embedding:
-    def __init__(self, spec: ModelSpec, weight: Tensor, scale: float, collectives: Collectives) -> None:
-        self._weight, self._collectives = weight, collectives
-        self._first = spec.shard.rank * len(weight) if spec.shard.ranks > 1 else None
-        # Gemma was trained with its scale rounded like its weights.
+    def __init__(self, builder: Builder, name: str, scale: float) -> None:
+        shard, weight = builder.model.shard, builder.tensor(name)
+        self._weight, self._collectives = weight, builder.collectives
+        # The first token that this rank holds, or None if it holds them all.
+        self._first = shard.rank * len(weight) if shard.ranks > 1 else None
+        # Gemma was trained with its scale rounded to the type of its weights.
         self._scale = torch.tensor(scale, dtype=weight.dtype).item()
 
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -39,17 +28,21 @@ class Embedding:
 
 
 class Head:
-    def __init__(self, spec: ModelSpec, tensors: Tensors, collectives: Collectives) -> None:
-        self._spec, self._collectives = spec, collectives
-        self._weight = tensors["embedding" if spec.tied_embeddings else "head"]
+    """Turns final hidden states into logits over the whole vocabulary, on every rank."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._model, self._collectives = builder.model, builder.collectives
+        self._linear = (
+            builder.tied_linear("embedding") if builder.model.tied_embeddings else builder.linear("head")
+        )
 
     def __call__(self, hidden: Tensor, kernels: Kernels = REFERENCE) -> Tensor:
-        spec, logits = self._spec, kernels.linear(hidden, self._weight)
-        if spec.shard.ranks > 1:
+        model, logits = self._model, self._linear(hidden, kernels)
+        if model.shard.ranks > 1:
             if not len(hidden):
-                return logits.new_empty(0, spec.vocab_size)
+                return logits.new_empty(0, model.vocab_size)
             logits = self._collectives.all_gather(logits).transpose(0, 1).flatten(1)
-            logits = logits[:, : spec.vocab_size].contiguous()
-        if spec.logits_divisor != 1:
-            logits.div_(spec.logits_divisor)
-        return logits.div_(spec.logits_cap).tanh_().mul_(spec.logits_cap) if spec.logits_cap else logits
+            logits = logits[:, : model.vocab_size].contiguous()
+        if model.logits_divisor != 1:
+            logits.div_(model.logits_divisor)
+        return logits.div_(model.logits_cap).tanh_().mul_(model.logits_cap) if model.logits_cap else logits

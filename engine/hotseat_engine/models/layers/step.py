@@ -1,4 +1,4 @@
-"""One step's inputs, and what its layers work out from them once and then share."""
+"""One step's inputs, and the values that its layers compute from them once and then share."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -19,20 +19,23 @@ class Inputs(Sequences):
     tokens: Tensor
     positions: Tensor
     blocks: Tensor
-    # The tokens whose successors are wanted, as indices into the above.
+    # The indices of the tokens whose logits are wanted.
     picks: Tensor
-    # Empty unless the model has a recurrent state: each sequence's drafts, and then its state's blocks.
+    # Each sequence's number of draft tokens, and its state's blocks. Both are empty if there is no state.
     drafts: Tensor
     state_tables: Tensor
 
 
 @dataclass(frozen=True)
 class Step:
+    """One forward pass, as the layers see it. It keeps what they share, such as the rotary angles."""
+
     inputs: Inputs
     kernels: Kernels
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, work: Callable[["Step"], Shared]) -> Shared:
+        """Returns `work(self)`, which is computed only for the first layer that asks for this key."""
         if key not in self._shared:
             self._shared[key] = work(self)
         return cast(Shared, self._shared[key])

@@ -1,0 +1,1 @@
+"""Grouped-query attention over paged KV. Read `spec.py`, then `layer.py`."""

@@ -1,14 +1,21 @@
 """Attention over paged KV, for this rank's heads."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
-from hotseat_engine.models.block_plan import BlockPlan
-from hotseat_engine.models.layers.linear import Linear, Tensors
+from hotseat_engine.models.layers.builder import Builder, LayerCache
 from hotseat_engine.models.layers.step import Step
-from hotseat_engine.models.spec import Attention
+from hotseat_engine.models.mixers.attention.spec import Attention
+from hotseat_engine.models.tensors import Shape
+from hotseat_kernels.checks.trials import Check, HeadShapes, Trials
 from hotseat_kernels.interface import Attend, HeadNorms, Rotation
+
+# The short checks reach this length, in a layer without a window.
+_SHORT = 150
 
 
 @dataclass(frozen=True)
@@ -17,47 +24,88 @@ class Pages:
 
     keys: Tensor
     values: Tensor
+    # The positions in a block, and the rows from the start of one block to the start of the next.
     block_size: int
     block_stride: int
 
     @classmethod
-    def of(cls, cache: Tensor, plan: BlockPlan, first_byte: int, kv_heads: int, head_dim: int) -> "Pages":
-        rest, row = cache.flatten()[first_byte // cache.itemsize :], kv_heads * head_dim
-        keys = rest[: len(rest) // row * row].view(-1, kv_heads, head_dim)
-        return cls(keys, keys[plan.positions :], plan.positions, cache.shape[1] // row)
+    def of(cls, cache: LayerCache, shape: Shape) -> "Pages":
+        blocks, positions, row = cache.blocks, cache.plan.positions, math.prod(shape)
+        rest = blocks.flatten()[cache.place // blocks.itemsize :]
+        keys = rest[: len(rest) // row * row].view(-1, *shape)
+        return cls(keys, keys[positions:], positions, blocks.shape[1] // row)
 
     def rows(self, step: Step) -> Tensor:
+        """The row in which each of the step's tokens is stored."""
         return step.inputs.blocks * self.block_stride + step.inputs.positions % self.block_size
 
 
 class AttentionLayer:
-    def __init__(
-        self, spec: Attention, tensors: Tensors, pages: Pages, frequencies: Tensor | None, eps: float
-    ) -> None:
-        self.spec, self.pages, self.frequencies = spec, pages, frequencies
-        self.norms = HeadNorms(tensors["head_norms"], eps, spec.v_norm) if spec.qk_norm else None
-        self._qkv, self._out = Linear(tensors, "qkv"), Linear(tensors, "out")
-        self._gates = Linear(tensors, "head_gates") if spec.gated else None
+    def __init__(self, spec: Attention, builder: Builder, cache: LayerCache) -> None:
+        model, kv = builder.model, spec.cache(builder.model)
+        self._spec, self._heads = spec, model.shard.count(spec.heads)
+        self._pages, self._window = Pages.of(cache, kv.shape), kv.window
+        self._frequencies = builder.constants[spec.rope.frequencies] if spec.rope else None
+        self._norms = None
+        if spec.qk_norm:
+            self._norms = HeadNorms(
+                builder.tensor("head_norms").view(-1, spec.head_dim), model.norm_eps, spec.v_norm
+            )
+        self._qkv, self._out = builder.linear("qkv"), builder.linear("out")
+        self._gates = builder.linear("head_gates") if spec.gated else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        """This rank's term of the update."""
-        spec, pages, kernels = self.spec, self.pages, step.kernels
-        rotation = step.once(("rotation", id(self.frequencies)), self._rotation)
+        spec, pages, kernels = self._spec, self._pages, step.kernels
+        rotation = step.once(("rotation", id(self._frequencies)), self._rotation)
         rows = step.once(("rows", pages.block_stride), pages.rows) if spec.reads is None else None
-        attend = step.once(("attention", pages.block_stride, spec.window), self._attention)
+        attend = step.once(("attention", pages.block_stride, self._window), self._attention)
         qkv = self._qkv(x, kernels)
-        queries = kernels.rope_write(qkv, rotation, self.norms, pages.keys, pages.values, rows)
+        queries = kernels.rope_write(qkv, rotation, self._norms, pages.keys, pages.values, rows)
         attended = attend(queries, pages.keys, pages.values, spec.scale, spec.cap).flatten(1)
         if self._gates:
             attended.mul_(self._gates(x, kernels).sigmoid_())
         return self._out(attended, kernels)
 
+    def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
+        shapes = HeadShapes(
+            heads=self._heads,
+            kv_heads=self._pages.keys.shape[1],
+            head_dim=self._spec.head_dim,
+            block_size=self._pages.block_size,
+            block_stride=self._pages.block_stride,
+            pairs=0 if self._frequencies is None else len(self._frequencies),
+            window=self._window,
+            cap=self._spec.cap,
+            norms=self._norms.weights.dtype if self._norms else None,
+            norm_values=self._spec.v_norm,
+            writes=self._spec.reads is None,
+        )
+        yield "rope_write", partial(trials.rope_write, shapes)
+        for name, sequences in _checked_steps(self._window, max_model_len):
+            yield name, partial(trials.attention, shapes, sequences)
+
     def _rotation(self, step: Step) -> Rotation | None:
-        if self.frequencies is None:
+        if self._frequencies is None:
             return None
-        angles = step.inputs.positions[:, None] * self.frequencies
+        angles = step.inputs.positions[:, None] * self._frequencies
         return angles.cos(), angles.sin()
 
     def _attention(self, step: Step) -> Attend:
-        paging = step.inputs.paging(self.pages.block_size, self.pages.block_stride, self.spec.window)
+        paging = step.inputs.paging(self._pages.block_size, self._pages.block_stride, self._window)
         return step.kernels.attention(paging)
+
+
+def _checked_steps(window: int, longest: int) -> Iterator[tuple[str, tuple[tuple[int, int], ...]]]:
+    """The steps on which attention is checked. Each sequence is given as its queries and its length."""
+    # The sequences are longer than the window, unless the reference kernel would need much memory for that.
+    past = min(window, 4096) + 20
+    yield "decode attention", ((1, 1), (1, past + 130), (1, 32))
+    yield "prefill attention", ((70, past + 70), (3, 3))
+    # These steps take the kernels' loops round more often than their pipelines have stages.
+    if longest > _SHORT:
+        length = min(900, longest)
+        # Most of a long prompt's work is in the loop without masks, over the keys before its queries.
+        yield "long prefill attention", ((length // 3, length),)
+        # A single decode is split into the most parts along its keys, and a large batch into the fewest.
+        yield "long decode attention", ((1, min(4200, longest)),)
+        yield "crowded decode attention", tuple((1, min(1100, longest) - 8 * (i % 8)) for i in range(32))

@@ -1,33 +1,93 @@
 """Gated DeltaNet, for this rank's heads.
 
-A state takes in no draft. It keeps their inputs beside those that the convolution needs, and the next step
-replays as many as its start shows to have been accepted. So a rejection costs nothing, as with KV.
+The state never takes in a draft token. The drafts' inputs are kept beside those that the convolution needs.
+The next step sees from its start position how many were accepted, and replays those. So rejecting a draft
+costs nothing, as with KV.
 """
+
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from hotseat_engine.models.block_plan import StatePlan
-from hotseat_engine.models.layers.linear import Linear, Tensors
+from hotseat_engine.models.cache import StatePlan
+from hotseat_engine.models.layers.builder import Builder, LayerCache
 from hotseat_engine.models.layers.step import Step
+from hotseat_engine.models.mixers.delta_net.spec import DeltaNet
+from hotseat_kernels.checks.trials import Check, StateShapes, Trials
 from hotseat_kernels.interface import Recurrence
 
 
+class DeltaNetLayer:
+    def __init__(self, spec: DeltaNet, builder: Builder, cache: LayerCache) -> None:
+        assert cache.plan.state is not None
+        self._spec, self._plan, self._state_blocks = spec, cache.plan.state, cache.plan.state_blocks
+        self._index, self._states = cache.place, cache.blocks.view(-1, spec.key_dim)
+        shard = builder.model.shard
+        self._heads, self._key_heads = shard.count(spec.heads), shard.count(spec.key_heads)
+        self._entry, self._out = builder.linear("entry"), builder.linear("out")
+        self._taps, self._head_norm = builder.tensor("taps"), builder.norm("head_norm")
+        self._log_decay, self._decay_bias = builder.tensor("log_decay"), builder.tensor("decay_bias")
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        spec, plan, states, channels = self._spec, self._plan, self._states, len(self._taps)
+        history = step.once("history", lambda step: _History(step, plan, states))
+        # A position's inputs are `width` numbers, which the cache pads to whole rows.
+        width, padded = channels + 2 * self._heads, plan.cache.input_rows * spec.key_dim
+        entered = self._entry(x, step.kernels)
+
+        # Join the step's inputs to the recent ones, and store those that the next step will need.
+        recent_rows = history.recent_rows[self._index]
+        recent = states.index_select(0, recent_rows).view(-1, padded)[:, :width].to(x.dtype)
+        inputs = torch.cat((x.new_zeros(1, width), entered[:, :width], recent))
+        kept = pad(inputs.index_select(0, history.kept).float(), (0, padded - width))
+        states.index_copy_(0, recent_rows, kept.view(-1, spec.key_dim))
+
+        own = inputs.index_select(0, history.taps[-1])
+        convolved = own[:, :channels] * self._taps[:, -1]
+        for tap in range(spec.taps - 1):
+            convolved.addcmul_(inputs.index_select(0, history.taps[tap])[:, :channels], self._taps[:, tap])
+        b, a = own[:, channels:].float().chunk(2, dim=1)
+        keep = softplus(a + self._decay_bias).mul_(self._log_decay.exp()).neg_().exp_()
+        qkv, gates = silu(convolved).to(x.dtype), torch.stack((keep, b.sigmoid()), dim=1)
+        read = history.delta_rule(qkv, gates, states, plan.first_state_row(self._index), self._key_heads)
+        normed = self._head_norm(read, step.kernels).flatten(1)
+        return self._out(normed.mul_(silu(entered[:, width:])), step.kernels)
+
+    def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
+        shapes = StateShapes(
+            key_heads=self._key_heads,
+            heads=self._heads,
+            key_dim=self._spec.key_dim,
+            value_dim=self._spec.value_dim,
+            blocks=self._state_blocks,
+            block_stride=self._plan.rows_per_block,
+            spare=self._plan.spare,
+        )
+        yield "delta_rule", partial(trials.delta_rule, shapes)
+        yield self._head_norm.check(trials)
+
+
 class _History:
-    """Finds positions among a layer's inputs: a row of zeros, the step's tokens, and all recent inputs."""
+    """The indices that all DeltaNet layers share in one step. Making it advances each state's token count.
+
+    `kept` and `taps` index a layer's joined inputs: a row of zeros, the step's tokens, and all recent inputs.
+    """
 
     def __init__(self, step: Step, plan: StatePlan, states: Tensor) -> None:
         inputs, sequences, tokens = step.inputs, len(step.inputs.lengths), len(step.inputs.tokens)
         self._inputs, self._plan = inputs, plan
         self._starts = starts = inputs.lengths - inputs.query_starts.diff()
-        tables = inputs.state_tables.view(sequences, -1)
+        tables, taps = inputs.state_tables.view(sequences, -1), plan.cache.window
 
         counters, rows = states.view(torch.int32), tables[:, 0] * plan.rows_per_block
-        # A new sequence or padding finds anything there, so it is clamped to what can be.
+        # The counter of a new sequence or of padding is arbitrary, so the replays are clamped to their range.
         replays = (starts - counters.index_select(0, rows)[:, 0]).clamp_(0, plan.spare).minimum(starts)
+        # How many tokens each state has taken in before this step, and will have after it.
         self._taken, taking = starts - replays, inputs.lengths - inputs.drafts
-        counters.index_copy_(0, rows, taking.int().unsqueeze(1).expand(-1, plan.width))
+        counters.index_copy_(0, rows, taking.int().unsqueeze(1).expand(-1, states.shape[1]))
 
         recurrence = Recurrence(
             inputs.query_starts,
@@ -40,68 +100,35 @@ class _History:
             plan.rows_per_block,
         )
         self.delta_rule = step.kernels.delta_rule(recurrence)
-        homes = recurrence.rows(1, plan.first_matrix_row(0) - 1).view(sequences, plan.layers, -1)
-        # [layers, rows]: where the recent inputs are.
-        self.homes = homes.transpose(0, 1).flatten(1)
+        recent_rows = recurrence.rows(1, plan.first_state_row(0) - 1).view(sequences, plan.layers, -1)
+        # [layers, rows]: the rows of the cache that hold the recent inputs.
+        self.recent_rows = recent_rows.transpose(0, 1).flatten(1)
 
-        each, recent = self._count(sequences).unsqueeze(1), self._count(plan.recent)
-        # [sequences * recent]: what will be recent after this step.
-        self.kept = self._find(each, taking.unsqueeze(1) + recent - (plan.taps - 1)).flatten()
+        indices, recent = self._count(sequences).unsqueeze(1), self._count(plan.recent)
+        # [sequences * recent]: the inputs that will be the recent ones after this step.
+        self.kept = self._find(indices, taking.unsqueeze(1) + recent - (taps - 1)).flatten()
         owners = torch.searchsorted(inputs.query_starts, self._count(tokens), right=True) - 1
-        owners = torch.cat((owners, each.expand(-1, plan.spare).flatten()))
+        owners = torch.cat((owners, indices.expand(-1, plan.spare).flatten()))
         positions = torch.cat(
             (inputs.positions, (self._taken.unsqueeze(1) + self._count(plan.spare)).flatten())
         )
         # [taps, tokens + sequences * spare]: what each token and each replay convolves, its own input last.
-        self.taps = self._find(owners, positions + self._count(plan.taps).unsqueeze(1) - (plan.taps - 1))
+        self.taps = self._find(owners, positions + self._count(taps).unsqueeze(1) - (taps - 1))
 
     def _find(self, sequences: Tensor, positions: Tensor) -> Tensor:
+        """The index of each position among the joined inputs. One outside its sequence gets the zeros."""
         inputs, plan, starts = self._inputs, self._plan, self._starts[sequences]
         new = inputs.query_starts[sequences] + positions - starts
         old = (
-            len(inputs.tokens) + sequences * plan.recent + positions - self._taken[sequences] + plan.taps - 1
+            len(inputs.tokens)
+            + sequences * plan.recent
+            + positions
+            - self._taken[sequences]
+            + plan.cache.window
+            - 1
         )
         exists = (positions >= 0) & (positions < inputs.lengths[sequences])
         return (1 + new.where(positions >= starts, old)) * exists
 
     def _count(self, stop: int) -> Tensor:
         return torch.arange(stop, device=self._starts.device)
-
-
-class DeltaNetLayer:
-    def __init__(self, tensors: Tensors, plan: StatePlan, index: int, cache: Tensor, eps: float) -> None:
-        """`index` counts the layers with a state."""
-        self.plan, self.head_norm = plan, tensors["head_norm"]
-        self._index, self._eps = index, eps
-        self._states = cache.view(torch.float32).view(-1, plan.width)
-        self._entry, self._out = Linear(tensors, "entry"), Linear(tensors, "out")
-        self._taps, self._log_decay = tensors["taps"], tensors["log_decay"]
-        self._decay_bias = tensors["decay_bias"]
-        self.heads = len(self._log_decay)
-        self.key_heads = (len(self._taps) - plan.matrix_rows) // (2 * plan.width)
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        """This rank's term of the update."""
-        plan, states, channels = self.plan, self._states, len(self._taps)
-        history = step.once("history", lambda step: _History(step, plan, states))
-        homes, width, room = (
-            history.homes[self._index],
-            channels + 2 * self.heads,
-            plan.input_rows * plan.width,
-        )
-        entered = self._entry(x, step.kernels)
-        recent = states.index_select(0, homes).view(-1, room)[:, :width].to(x.dtype)
-        inputs = torch.cat((x.new_zeros(1, width), entered[:, :width], recent))
-        kept = pad(inputs.index_select(0, history.kept).float(), (0, room - width))
-        states.index_copy_(0, homes, kept.view(-1, plan.width))
-
-        own = inputs.index_select(0, history.taps[-1])
-        convolved = own[:, :channels] * self._taps[:, -1]
-        for tap in range(plan.taps - 1):
-            convolved.addcmul_(inputs.index_select(0, history.taps[tap])[:, :channels], self._taps[:, tap])
-        b, a = own[:, channels:].float().chunk(2, dim=1)
-        keep = softplus(a + self._decay_bias).mul_(self._log_decay.exp()).neg_().exp_()
-        qkv, gates = silu(convolved).to(x.dtype), torch.stack((keep, b.sigmoid()), dim=1)
-        read = history.delta_rule(qkv, gates, states, plan.first_matrix_row(self._index), self.key_heads)
-        normed = step.kernels.norm(read, self.head_norm, self._eps).flatten(1)
-        return self._out(normed.mul_(silu(entered[:, width:])), step.kernels)
