@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hotseat_engine.contract import Problem
+from hotseat_engine.front.requests.poison import KILLED
 from hotseat_engine.front.workers.channel import Channel
 from hotseat_engine.front.workers.spawner import Spawner
 
-KILLED, DIED = "WorkerKilled", "WorkerDied"
+DIED = "WorkerDied"
 
 
 class WorkerProcess:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
+from hotseat_engine.front.requests.poison import STOPPED
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heartbeat, Phase, read_heartbeat
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 
-STOPPED, STUCK = "WorkerStopped", "WorkerStuck"
+STUCK = "WorkerStuck"
 # A step that is all prompt gets this many step time-outs more than a decode step.
 _FULL_PREFILL = 8
 # A step may always take this many times as long as the one before it.

@@ -8,7 +8,6 @@ from fastapi.responses import JSONResponse
 
 from hotseat_engine.front.grants.sleep import TAGS, Mode
 from hotseat_engine.front.grants.standalone import StandaloneGrants
-from hotseat_engine.front.http.keys import keyed_router
 from hotseat_engine.front.replica import Replica
 from hotseat_shared.refusal import Refusal
 
@@ -22,7 +21,7 @@ def sleep_routes(replica: Replica) -> APIRouter:
     """Only an engine that runs alone has these routes. An arbiter decides by itself who sleeps."""
     grants = replica.grants
     assert isinstance(grants, StandaloneGrants)
-    router = keyed_router(replica.options.api_key)
+    router = APIRouter()
 
     @router.post("/sleep", response_class=Response, openapi_extra=_openapi(_SLEEP))
     async def sleep(request: Request) -> Response:
