@@ -19,7 +19,10 @@ decode = functools.lru_cache(ledgers.decode)
 
 
 class Engine:
-    """It needs 71 to be awake, so no two of them can be."""
+    """A minimal engine around a real fence, for scripted stories. The storm uses the one in `engine.py`.
+
+    It needs 71 to be awake, so no two of them can be.
+    """
 
     def __init__(self, name, weights=50, gpus=1):
         self.name = name
