@@ -46,16 +46,16 @@ def test_a_sleep_that_frees_nothing_fails_and_so_does_a_second_process_that_ends
     with (
         mock.patch.object(report, "ON_CPU", scale),
         mock.patch.object(HostBacking, "unmap"),
-        mock.patch.object(neighbour, "obey", slice),
+        mock.patch.object(neighbour, "fill_grants", slice),
     ):
         assert not selftest("cpu")
     table = capsys.readouterr().out
     assert all(part in table for part in ("FAIL  sleep", "process ended", "Checks failed: 2"))
 
 
-def obey_on_the_stand_ins(*arguments):
+def fill_grants_on_the_stand_ins(*arguments):
     with cuda_runtime():
-        neighbour.obey(*arguments)
+        neighbour.fill_grants(*arguments)
 
 
 def on_the_stand_ins(scale, *devices):
@@ -66,7 +66,7 @@ def on_the_stand_ins(scale, *devices):
         mock.patch.object(report, "ON_GPU", scale),
         mock.patch.object(gauges, "REPEATS", 1),
         mock.patch.object(report, "default_cpu_memory", lambda: 0),
-        mock.patch.object(neighbour, "obey", obey_on_the_stand_ins),
+        mock.patch.object(neighbour, "fill_grants", fill_grants_on_the_stand_ins),
         redirect_stdout(table),
     ):
         return [selftest(device) for device in devices], table.getvalue()

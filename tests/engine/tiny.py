@@ -106,11 +106,11 @@ def generate(runner, starts, count, *, chunk=6, sampling=GREEDY):
     blocks = states + runner.footprint.blocks_for(max(map(len, starts)) + count)
     tables = [[1 + i + len(starts) * n for n in reversed(range(blocks))] for i in range(len(starts))]
     while running := [i for i, start in enumerate(starts) if len(sequences[i]) < len(start) + count]:
-        pieces, picking = [], []
+        chunks, picking = [], []
         for i in running:
             tokens = sequences[i][cached[i] : cached[i] + chunk]
             ends = cached[i] + len(tokens) == len(sequences[i])
-            pieces.append(
+            chunks.append(
                 ScheduledChunk(
                     tokens,
                     cached[i],
@@ -121,6 +121,6 @@ def generate(runner, starts, count, *, chunk=6, sampling=GREEDY):
             )
             cached[i] += len(tokens)
             picking += [i] * ends
-        for i, token in zip(picking, runner.run(pieces), strict=True):
+        for i, token in zip(picking, runner.run(chunks), strict=True):
             sequences[i].append(token)
     return [sequence[len(start) :] for sequence, start in zip(sequences, starts, strict=True)]

@@ -33,7 +33,7 @@ _INSTEAD = {
 
 
 @dataclass(frozen=True)
-class _Idle:
+class _Ignored:
     """A flag that changes nothing here, and why."""
 
     why: str
@@ -43,50 +43,52 @@ class _Idle:
     otherwise: str = ""
 
 
-_IDLE = {
-    "--disable-log-requests --no-enable-log-requests --enable-log-requests": _Idle(_LOGS),
-    "--disable-log-stats --disable-uvicorn-access-log": _Idle(_LOGS),
-    "--uvicorn-log-level --max-log-len": _Idle(_LOGS, ".*"),
-    "--trust-remote-code --no-trust-remote-code": _Idle("a model's own code never runs"),
-    "--enable-chunked-prefill": _Idle("prefill is always chunked, by --max-num-batched-tokens"),
-    "--enable-prompt-tokens-details": _Idle("usage always has them"),
-    "--disable-custom-all-reduce": _Idle("ranks always use NCCL's"),
-    "--disable-frontend-multiprocessing --async-scheduling --no-async-scheduling": _Idle(
+_IGNORED = {
+    "--disable-log-requests --no-enable-log-requests --enable-log-requests": _Ignored(_LOGS),
+    "--disable-log-stats --disable-uvicorn-access-log": _Ignored(_LOGS),
+    "--uvicorn-log-level --max-log-len": _Ignored(_LOGS, ".*"),
+    "--trust-remote-code --no-trust-remote-code": _Ignored("a model's own code never runs"),
+    "--enable-chunked-prefill": _Ignored("prefill is always chunked, by --max-num-batched-tokens"),
+    "--enable-prompt-tokens-details": _Ignored("usage always has them"),
+    "--disable-custom-all-reduce": _Ignored("ranks always use NCCL's"),
+    "--disable-frontend-multiprocessing --async-scheduling --no-async-scheduling": _Ignored(
         "it tunes a part of vLLM that the engine does not have"
     ),
-    "--seed": _Idle("each request has its own seed; send one for an answer that repeats", r"-?\d+"),
-    "--swap-space": _Idle("KV waits in host memory only with --kv-offloading-size GIB", r"\d*\.?\d+"),
-    "--max-seq-len-to-capture": _Idle("CUDA graphs serve every length", r"\d+"),
-    "--block-size": _Idle("blocks hold 16 tokens", "16", "leave it out; blocks hold 16 tokens"),
-    "--pipeline-parallel-size -pp --data-parallel-size -dp": _Idle("it is 1", "1", _ONE_WAY),
-    "--distributed-executor-backend": _Idle("ranks are the engine's children", "mp|uni", _ONE_WAY),
-    "--kv-cache-dtype": _Idle("KV has the model's dtype", "auto", "leave it out; KV has the model's dtype"),
-    "--load-format": _Idle("weights are safetensors", "auto|safetensors", "use the safetensors release"),
-    "--tokenizer-mode": _Idle("the model's tokenizer.json is used", "auto|hf", _OWN_TOKENIZER),
-    "--task --runner": _Idle("models generate text", "auto|generate", "serve only models that generate text"),
-    "--scheduling-policy": _Idle("requests go in order", "fcfs", "leave it out; requests go in order"),
-    "--cpu-offload-gb": _Idle("it is 0", r"0+(\.0*)?", _INSTEAD["--cpu-offload"]),
-    "--guided-decoding-backend": _Idle("grammars are always llguidance's", ".*"),
+    "--seed": _Ignored("each request has its own seed; send one for an answer that repeats", r"-?\d+"),
+    "--swap-space": _Ignored("KV waits in host memory only with --kv-offloading-size GIB", r"\d*\.?\d+"),
+    "--max-seq-len-to-capture": _Ignored("CUDA graphs serve every length", r"\d+"),
+    "--block-size": _Ignored("blocks hold 16 tokens", "16", "leave it out; blocks hold 16 tokens"),
+    "--pipeline-parallel-size -pp --data-parallel-size -dp": _Ignored("it is 1", "1", _ONE_WAY),
+    "--distributed-executor-backend": _Ignored("ranks are the engine's children", "mp|uni", _ONE_WAY),
+    "--kv-cache-dtype": _Ignored(
+        "KV has the model's dtype", "auto", "leave it out; KV has the model's dtype"
+    ),
+    "--load-format": _Ignored("weights are safetensors", "auto|safetensors", "use the safetensors release"),
+    "--tokenizer-mode": _Ignored("the model's tokenizer.json is used", "auto|hf", _OWN_TOKENIZER),
+    "--task --runner": _Ignored(
+        "models generate text", "auto|generate", "serve only models that generate text"
+    ),
+    "--scheduling-policy": _Ignored("requests go in order", "fcfs", "leave it out; requests go in order"),
+    "--cpu-offload-gb": _Ignored("it is 0", r"0+(\.0*)?", _INSTEAD["--cpu-offload"]),
+    "--guided-decoding-backend": _Ignored("grammars are always llguidance's", ".*"),
 }
 
 
-class _PassOver(argparse.Action):
+class _Ignore(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, parsed: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:
-        idle: _Idle = self.const
-        if idle.values and not re.fullmatch(idle.values, value):
-            parser.error(f"{flag} {value} is not supported: {idle.otherwise or 'it is not a number'}")
-        parsed.notes = [*parsed.notes, f"{flag} has no effect: {idle.why}"]
+        ignored: _Ignored = self.const
+        if ignored.values and not re.fullmatch(ignored.values, value):
+            parser.error(f"{flag} {value} is not supported: {ignored.otherwise or 'it is not a number'}")
+        parsed.notes = [*parsed.notes, f"{flag} has no effect: {ignored.why}"]
 
 
 def add_idle_flags(parser: argparse.ArgumentParser) -> None:
     """Each one that is given adds a line to `notes`."""
-    for flags, idle in _IDLE.items():
-        settings: dict[str, Any] = {"nargs": None if idle.values else 0, "const": idle, "default": []}
-        parser.add_argument(
-            *flags.split(), action=_PassOver, dest="notes", help=argparse.SUPPRESS, **settings
-        )
+    for flags, ignored in _IGNORED.items():
+        settings: dict[str, Any] = {"nargs": None if ignored.values else 0, "const": ignored, "default": []}
+        parser.add_argument(*flags.split(), action=_Ignore, dest="notes", help=argparse.SUPPRESS, **settings)
 
 
 def refusal(unknown: list[str]) -> str:

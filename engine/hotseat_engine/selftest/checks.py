@@ -93,11 +93,11 @@ class Checks:
         yield self._decode_speed("top-p decode", most, SamplingParams(temperature=1.0, top_p=0.9))
 
     def _decode_speed(self, name: str, count: int, sampling: SamplingParams) -> Row:
-        pieces = [ScheduledChunk([i], self._length - 1, self._table(i), sampling) for i in range(count)]
-        seconds = self._median(lambda: self._runner.run(pieces))
+        chunks = [ScheduledChunk([i], self._length - 1, self._table(i), sampling) for i in range(count)]
+        seconds = self._median(lambda: self._runner.run(chunks))
         result = f"{duration(seconds)}, {count / seconds:.0f} tokens/s"
         if self._model.graphs is not None and not sampling.temperature:
-            result += f"; eager {duration(self._median(lambda: self._model.logits(pieces, eager=True)))}"
+            result += f"; eager {duration(self._median(lambda: self._model.logits(chunks, eager=True)))}"
         footprint, spec = self._setup.footprint, self._setup.spec
         # Only the embedding is not read whole.
         weights = footprint.weights - spec.vocab_size * spec.hidden_size * self._model.decoder.cache.itemsize

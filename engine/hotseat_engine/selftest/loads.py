@@ -67,9 +67,9 @@ class Loads:
         for model, heads in sizes.heads.items():
             yield self.attention(f"decode attention, {model}", heads, sizes.sequences, 1)
             yield self.attention(f"prefill attention, {model}", heads, 1, sizes.tokens)
-        for step, sequences, each in (("decode", sizes.sequences, 1), ("prefill", 1, sizes.tokens)):
-            yield self.experts(f"experts, {step}", sequences * each)
-            yield self.delta_rule(f"delta_rule, {step}", sequences, each)
+        for step, sequences, new_tokens in (("decode", sizes.sequences, 1), ("prefill", 1, sizes.tokens)):
+            yield self.experts(f"experts, {step}", sequences * new_tokens)
+            yield self.delta_rule(f"delta_rule, {step}", sequences, new_tokens)
 
     def _add_norm(self) -> Load:
         x, update = self._normal(2, self._sizes.tokens, self._sizes.hidden)
@@ -92,25 +92,25 @@ class Loads:
             2 * qkv.nbytes,
         )
 
-    def attention(self, name: str, heads: Heads, sequences: int, each: int) -> Load:
-        """`each` tokens at the end of each sequence."""
+    def attention(self, name: str, heads: Heads, sequences: int, new_tokens: int) -> Load:
+        """`new_tokens` tokens at the end of each sequence."""
         length = self._sizes.tokens
         blocks, starts = -(-length // BLOCK_SIZE), torch.arange(sequences + 1, device=self._device)
         cache = self._normal(sequences * blocks * 2 * BLOCK_SIZE, heads.kv, heads.size)
         paging = Paging(
             lengths=starts.new_full((sequences,), length),
-            query_starts=starts * each,
+            query_starts=starts * new_tokens,
             table_starts=starts[:-1] * blocks,
             tables=self._shuffled(sequences * blocks),
-            decodes=sequences if each == 1 else 0,
-            longest_query=each,
+            decodes=sequences if new_tokens == 1 else 0,
+            longest_query=new_tokens,
             block_size=BLOCK_SIZE,
             block_stride=2 * BLOCK_SIZE,
             window=heads.window,
         )
-        queries = self._normal(sequences * each, heads.count, heads.size)
-        seen = [min(stop + 1, heads.window or length) for stop in range(length - each, length)]
-        rows = sequences * min(seen[0] + each - 1, length)
+        queries = self._normal(sequences * new_tokens, heads.count, heads.size)
+        seen = [min(stop + 1, heads.window or length) for stop in range(length - new_tokens, length)]
+        rows = sequences * min(seen[0] + new_tokens - 1, length)
         return Load(
             name,
             lambda kernels: [
@@ -133,14 +133,14 @@ class Loads:
             6 * chosen.numel() * hidden * inner,
         )
 
-    def delta_rule(self, name: str, sequences: int, each: int) -> Load:
+    def delta_rule(self, name: str, sequences: int, new_tokens: int) -> Load:
         heads, starts = self._sizes.delta, torch.arange(sequences + 1, device=self._device)
-        rows, tokens = heads.count * heads.size, sequences * each
+        rows, tokens = heads.count * heads.size, sequences * new_tokens
         qkv = self._normal(tokens, 2 * heads.kv * heads.size + rows)
         gates = self._normal(tokens, 2, heads.count).float().sigmoid()
         states = self._normal(sequences * rows, heads.size).float()
         step = Recurrence(
-            query_starts=starts * each,
+            query_starts=starts * new_tokens,
             starts=starts.new_ones(sequences),
             replays=starts.new_zeros(sequences),
             drafts=starts.new_zeros(sequences),

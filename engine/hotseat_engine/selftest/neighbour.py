@@ -32,7 +32,7 @@ def neighbour(setup: WorkerSetup) -> Iterator[Neighbour]:
     """It starts awake."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=obey, args=(setup, theirs))
+    process = context.Process(target=fill_grants, args=(setup, theirs))
     process.start()
     theirs.close()
     try:
@@ -44,7 +44,7 @@ def neighbour(setup: WorkerSetup) -> Iterator[Neighbour]:
         process.join()
 
 
-def obey(setup: WorkerSetup, link: Connection) -> None:
+def fill_grants(setup: WorkerSetup, link: Connection) -> None:
     runner = Runner(setup, parts=random_parts(setup.spec))
     link.send(runner.footprint)
     while True:

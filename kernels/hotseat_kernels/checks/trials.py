@@ -154,13 +154,16 @@ class Trials:
         inputs = sum(counts) + 3 * spare
         qkv = self._normal(inputs, 2 * shapes.key_heads * shapes.key_dim + rows)
         gates = self._normal(inputs, 2, shapes.heads).float().sigmoid()
-        homes = step.rows(first_row, rows)
+        state_rows = step.rows(first_row, rows)
         before = self._normal(2 * rows, shapes.key_dim).float()
 
         def trial(kernels: Kernels) -> list[Tensor]:
             states = before.new_full((3 * blocks * shapes.block_stride, shapes.key_dim), math.nan)
-            states[homes[:2].flatten()] = before
-            return [kernels.delta_rule(step)(qkv, gates, states, first_row, shapes.key_heads), states[homes]]
+            states[state_rows[:2].flatten()] = before
+            return [
+                kernels.delta_rule(step)(qkv, gates, states, first_row, shapes.key_heads),
+                states[state_rows],
+            ]
 
         return trial
 

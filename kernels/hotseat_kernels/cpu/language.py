@@ -174,7 +174,7 @@ class Code:
 
     def __init__(self, function: Any) -> None:
         self.builder = ir.IRBuilder(function.append_basic_block())
-        self.words = Pointer(self, function.args[0], torch.int64)
+        self.args = Pointer(self, function.args[0], torch.int64)
         # The entry block is left to the variables.
         self.builder.branch(start := function.append_basic_block())
         self.builder.position_at_end(start)
@@ -202,7 +202,7 @@ class Code:
 
     def tasks(self, count: Value | int) -> Iterator[Value]:
         """Each goes to the first thread that is free. The first word counts them, for one such loop."""
-        builder, counter = self.builder, self.words.address
+        builder, counter = self.builder, self.args.address
         return self.loop(lambda: Value(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count)
 
     def chunks(self, size: int) -> Iterator[tuple[Value | int, int]]:

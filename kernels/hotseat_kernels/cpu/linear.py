@@ -103,8 +103,8 @@ def _tiles(
                 weights = [(row + k).load_alternate(_LANES, odd) for row in rows]
                 for i, totals in enumerate(tile):
                     numbers = (wide + k * _INPUTS + (i * _STEP + odd * _LANES)).load(_LANES)
-                    for total, each in zip(totals, weights, strict=True):
-                        total.now += numbers * each
+                    for total, weight in zip(totals, weights, strict=True):
+                        total.now += numbers * weight
                 code.forget_loads()
         for i, totals in enumerate(tile):
             for row, total in enumerate(totals):

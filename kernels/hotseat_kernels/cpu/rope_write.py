@@ -61,7 +61,7 @@ def _rope_write(
     def normed(x: Value) -> Value:
         return x * ((x * x).sum() / dim + eps).rsqrt()
 
-    def turn(token: Value, source: Pointer, target: Pointer, count: int, weights_at: int) -> None:
+    def rotate(token: Value, source: Pointer, target: Pointer, count: int, weights_at: int) -> None:
         for at in code.range(0, count * dim, dim):
             head = (source + at).load(dim)
             if weights is not None:
@@ -76,10 +76,10 @@ def _rope_write(
 
     for token in code.tasks(tokens):
         own = qkv + token * ((heads + 2 * kv_heads) * dim)
-        turn(token, own, out + token * (heads * dim), heads, 0)
+        rotate(token, own, out + token * (heads * dim), heads, 0)
         if rows is not None:
             row = rows[token] * (kv_heads * dim)
-            turn(token, own + heads * dim, keys + row, kv_heads, dim)
+            rotate(token, own + heads * dim, keys + row, kv_heads, dim)
             for at in code.range(0, kv_heads * dim, dim):
                 value = (own + (heads + kv_heads) * dim + at).load(dim)
                 (values + row + at).store(normed(value) if norm_values else value)

@@ -38,7 +38,7 @@ class ThreadPool:
 
 
 def _lead(code: Code) -> None:
-    helpers = code.words[_HELPERS]
+    helpers = code.args[_HELPERS]
     for _ in code.range(0, helpers):
         _semaphore(code, "sem_post", _TICKETS)
     _work(code)
@@ -57,8 +57,8 @@ def _help(code: Code) -> None:
 
 def _work(code: Code) -> None:
     kind = ir.FunctionType(ir.VoidType(), [ADDRESS])
-    function = code.builder.inttoptr(code.words[_FUNCTION].value, kind.as_pointer())
-    code.builder.call(function, [code.builder.inttoptr(code.words[_ARGUMENT].value, ADDRESS)])
+    function = code.builder.inttoptr(code.args[_FUNCTION].value, kind.as_pointer())
+    code.builder.call(function, [code.builder.inttoptr(code.args[_ARGUMENT].value, ADDRESS)])
 
 
 def _take(code: Code, semaphore: int, tries: int, *, yields: bool) -> None:
@@ -75,4 +75,4 @@ def _take(code: Code, semaphore: int, tries: int, *, yields: bool) -> None:
 
 def _semaphore(code: Code, operation: str, semaphore: int) -> Value:
     """0, or -1 where it fails."""
-    return Value(code, code.builder.sext(code.call(operation, WORD, (code.words + semaphore).address), INT))
+    return Value(code, code.builder.sext(code.call(operation, WORD, (code.args + semaphore).address), INT))

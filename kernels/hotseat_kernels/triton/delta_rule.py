@@ -40,17 +40,17 @@ def _delta_rule(
     is_key, is_value = dims < KEY_DIM, run < VALUE_DIM
     own = first_row + head * VALUE_DIM + run
     blocks = tl.load(tables + sequence * BLOCKS + own // BLOCK_STRIDE, is_value, 0)
-    home = states + (blocks * BLOCK_STRIDE + own % BLOCK_STRIDE)[:, None] * KEY_DIM + dims[None, :]
+    stored = states + (blocks * BLOCK_STRIDE + own % BLOCK_STRIDE)[:, None] * KEY_DIM + dims[None, :]
     real = is_value[:, None] & is_key[None, :]
-    state = tl.load(home, real & (tl.load(starts + sequence) > 0), 0.0)
+    state = tl.load(stored, real & (tl.load(starts + sequence) > 0), 0.0)
 
     first_token = tl.load(query_starts + sequence)
     count = (tl.load(query_starts + sequence + 1) - first_token).to(tl.int32)
     replayed = tl.load(replays + sequence).to(tl.int32)
     kept = count - tl.load(drafts + sequence).to(tl.int32)
     key_head = head // (HEADS // KEY_HEADS)
-    for turn in tl.range(replayed + count, num_stages=STAGES):
-        at = tl.where(turn < replayed, tokens + sequence * SPARE + turn, first_token + turn - replayed)
+    for index in tl.range(replayed + count, num_stages=STAGES):
+        at = tl.where(index < replayed, tokens + sequence * SPARE + index, first_token + index - replayed)
         source = qkv + at * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
         q = _unit(source + key_head * KEY_DIM + dims, is_key)
         k = _unit(source + (KEY_HEADS + key_head) * KEY_DIM + dims, is_key)
@@ -59,9 +59,9 @@ def _delta_rule(
         surprise = (v - tl.sum(state * k, 1)) * tl.load(gates + (at * 2 + 1) * HEADS + head)
         state += surprise[:, None] * k
         read = tl.sum(state * q, 1) * KEY_DIM**-0.5
-        tl.store(out + (at * HEADS + head) * VALUE_DIM + run, read, is_value & (turn >= replayed))
-        if turn + 1 == replayed + kept:
-            tl.store(home, state, real)
+        tl.store(out + (at * HEADS + head) * VALUE_DIM + run, read, is_value & (index >= replayed))
+        if index + 1 == replayed + kept:
+            tl.store(stored, state, real)
 
 
 @triton.jit

@@ -32,8 +32,8 @@ def _grouped(
     """`out[choice] = weights[its expert] @ x[choice // SHARING]`. `starts` divides `order` by expert."""
     # Programs that read the same choices run together, and so share them in the cache.
     program, across = tl.program_id(0) // tl.cdiv(OUTER, COLUMNS), tl.program_id(0) % tl.cdiv(OUTER, COLUMNS)
-    each = tl.arange(0, ALL)
-    counts = tl.load(starts + each + 1, each < EXPERTS, 0) - tl.load(starts + each, each < EXPERTS, 0)
+    ids = tl.arange(0, ALL)
+    counts = tl.load(starts + ids + 1, ids < EXPERTS, 0) - tl.load(starts + ids, ids < EXPERTS, 0)
     programs = tl.cdiv(counts.to(tl.int32), ROWS)
     before = tl.cumsum(programs, 0) <= program
     expert = tl.sum(before.to(tl.int32), 0)

@@ -35,23 +35,23 @@ def _rope_write(
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
     # `y` holds the other number of each one's pair.
-    turns = real & ~is_value & (dims < 2 * PAIRS)
+    rotates = real & ~is_value & (dims < 2 * PAIRS)
     partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
     x = tl.load(source + dims, real, 0.0).to(tl.float32)
-    y = tl.load(source + partners, turns, 0.0).to(tl.float32)
+    y = tl.load(source + partners, rotates, 0.0).to(tl.float32)
     if weights is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
         if not NORM_VALUES:
             factor = tl.where(is_value, 1.0, factor)
         own = weights + tl.where(is_query, 0, DIM)
         x *= factor * tl.load(own + dims, real & ~is_value, 1.0).to(tl.float32)
-        y *= factor * tl.load(own + partners, turns, 1.0).to(tl.float32)
+        y *= factor * tl.load(own + partners, rotates, 1.0).to(tl.float32)
     if cosines is not None:
         angles = token * PAIRS + dims % PAIRS
         cos = tl.load(cosines + angles, dims < 2 * PAIRS, 0.0)
         sin = tl.load(sines + angles, dims < 2 * PAIRS, 0.0)
-        x = tl.where(turns, x * cos + y * tl.where(dims < PAIRS, -sin, sin), x)
+        x = tl.where(rotates, x * cos + y * tl.where(dims < PAIRS, -sin, sin), x)
 
     tl.store(queries + (token * HEADS + head) * DIM + dims, x, real & is_query)
     if rows is not None:

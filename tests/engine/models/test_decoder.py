@@ -41,8 +41,8 @@ def saved(tmp_path_factory):
 
 def logits_at_cuts(model):
     table, state = list(range(12, 0, -1)), list(range(12 + model.decoder.plan.state_blocks, 12, -1))
-    pieces = [ScheduledChunk(PROMPT[a:b], a, table, GREEDY, state=state) for a, b in pairwise(CUTS)]
-    return torch.cat([model.logits([piece]) for piece in pieces])
+    chunks = [ScheduledChunk(PROMPT[a:b], a, table, GREEDY, state=state) for a, b in pairwise(CUTS)]
+    return torch.cat([model.logits([chunk]) for chunk in chunks])
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])

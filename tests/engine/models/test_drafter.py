@@ -42,8 +42,8 @@ def test_mtp_goes_on_from_each_final_state_and_the_next_token(ranks, tmp_path):
                 ScheduledChunk(PROMPT[:1], 0, [4], GREEDY, state=list(range(5 + blocks, 5 + 2 * blocks))),
             ]
         )
-        pieces = [ScheduledChunk(PROMPT[1:], 0, TABLE, GREEDY), ScheduledChunk(PROMPT[1:2], 0, [4], GREEDY)]
-        logits, onward = model.draft(pieces, torch.cat((model.states(0), model.states(1))))
+        chunks = [ScheduledChunk(PROMPT[1:], 0, TABLE, GREEDY), ScheduledChunk(PROMPT[1:2], 0, [4], GREEDY)]
+        logits, onward = model.draft(chunks, torch.cat((model.states(0), model.states(1))))
         return torch.cat((logits, model.draft([ScheduledChunk([9], 40, TABLE, GREEDY)], onward[:1])[0]))
 
     results = on_ranks(setup_of(tmp_path, ranks=ranks, draft_tokens=2, mtp=True), draft)
@@ -81,11 +81,11 @@ def test_a_draft_model_keeps_its_own_kv_in_its_targets_blocks(ranks, tmp_path):
     references = save_tiny("qwen2", tmp_path), save_tiny("qwen3", tmp_path / "small", hidden_size=20)
 
     def in_turns(model):
-        for piece in (
+        for chunk in (
             ScheduledChunk(PROMPT[:-1], 0, TABLE, None),
             ScheduledChunk(PROMPT[-1:], 40, TABLE, GREEDY),
         ):
-            results = [model.logits([piece]), model.draft([piece])[0]]
+            results = [model.logits([chunk]), model.draft([chunk])[0]]
         return results
 
     setup = setup_of(tmp_path, ranks=ranks, draft_tokens=2, drafter=str(tmp_path / "small"))

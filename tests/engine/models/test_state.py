@@ -45,17 +45,17 @@ def test_any_number_of_drafts_is_taken_back_and_the_rest_count(ranks, hybrid):
         draw, starts, results, wanted = random.Random(0), [0, 0, 0], [], []
         outcomes = cycle((drafts, accepted) for drafts in range(DRAFTS + 1) for accepted in range(drafts + 1))
         while running := [i for i in range(3) if starts[i] < 50]:
-            pieces, right = [], []
+            chunks, right = [], []
             for i in running:
                 sure, (drafts, accepted) = draw.choice([1, 1, 1, 2, 5]), next(outcomes)
                 blocks, state = places(model, i)
                 stop = starts[i] + sure + accepted
                 tokens = truths[i][starts[i] : stop] + [255] * (drafts - accepted)
-                pieces.append(ScheduledChunk(tokens, starts[i], blocks, GREEDY, drafts=drafts, state=state))
+                chunks.append(ScheduledChunk(tokens, starts[i], blocks, GREEDY, drafts=drafts, state=state))
                 right += [True] * (1 + accepted) + [False] * (drafts - accepted)
                 wanted.append(expected[i, stop - 1 - accepted : stop])
                 starts[i] = stop
-            results.append(model.logits(pieces)[right])
+            results.append(model.logits(chunks)[right])
         return distance([torch.cat(results)], [torch.cat(wanted)])
 
     assert max(on_ranks(setup_of(folder, ranks=ranks, draft_tokens=DRAFTS), speculate)) < 1e-4
@@ -66,7 +66,7 @@ def test_padding_changes_no_state_on_either_side_of_every_size(width, hybrid):
     def compare(model):
         step, own = PaddedStep(model.decoder, REFERENCE, 20, 64, width), [places(model, i) for i in range(20)]
 
-        def pieces(count, first, drafts):
+        def chunks(count, first, drafts):
             return [
                 ScheduledChunk(
                     [count, i, 9][: 1 + drafts],
@@ -79,11 +79,11 @@ def test_padding_changes_no_state_on_either_side_of_every_size(width, hybrid):
                 for i, (kv, state) in enumerate(own[:count])
             ]
 
-        model.logits(pieces(20, 0, 2))
+        model.logits(chunks(20, 0, 2))
         cache = model.decoder.cache[1:].view(torch.int32)
         before = cache.clone()
         for count in sorted({size + side for size in step.sizes for side in (-1, 0, 1)} - {0, 21}):
-            padded, later = pieces(count, 1, width - 1), pieces(count, 1 + width, 0)
+            padded, later = chunks(count, 1, width - 1), chunks(count, 1 + width, 0)
             cache.copy_(before)
             expected = [model.logits(padded), model.logits(later)]
             cache.copy_(before)
@@ -133,7 +133,7 @@ def test_requests_go_on_alike_through_sleeps_shrinks_and_preemption(host_blocks,
         for _ in range(5):
             batch = scheduler.schedule(24)
             runner.move(scheduler.pool.moves())
-            for token in scheduler.record(batch, runner.run([piece for _, piece in batch])):
+            for token in scheduler.record(batch, runner.run([chunk for _, chunk in batch])):
                 made[token.request].append(token.token)
     assert made == expected
     once = sum(len(tokens) + 19 for tokens in starts)

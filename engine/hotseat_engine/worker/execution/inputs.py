@@ -35,45 +35,45 @@ class Packed:
         return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query)
 
 
-def pack(pieces: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
-    """Puts decodes first. Picks keep the order of `pieces`: those that sample, and then the targets'.
+def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
+    """Puts decodes first. Picks keep the order of `chunks`: those that sample, and then the targets'.
 
     A piece that samples has a pick for the token before its drafts, and for each of them.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
-    order = np.argsort([len(piece.tokens) > 1 for piece in pieces], kind="stable")
+    order = np.argsort([len(chunk.tokens) > 1 for chunk in chunks], kind="stable")
     tokens, tables, states = array("q"), array("q"), array("q")
     counts, lengths, table_starts = [], [], []
-    for piece in (ordered := [pieces[i] for i in order.tolist()]):
-        count = len(piece.tokens)
-        length = piece.start + count
-        if not 0 <= piece.start < length <= len(piece.blocks) * size:
-            raise ValueError(f"positions {piece.start} to {length} are not within {len(piece.blocks)} blocks")
-        if piece.drafts and not 0 < piece.drafts <= min(count - 1, decoder.spec.draft_tokens):
-            raise ValueError(f"{piece.drafts} drafts are more than the piece or the model has room for")
+    for chunk in (ordered := [chunks[i] for i in order.tolist()]):
+        count = len(chunk.tokens)
+        length = chunk.start + count
+        if not 0 <= chunk.start < length <= len(chunk.blocks) * size:
+            raise ValueError(f"positions {chunk.start} to {length} are not within {len(chunk.blocks)} blocks")
+        if chunk.drafts and not 0 < chunk.drafts <= min(count - 1, decoder.spec.draft_tokens):
+            raise ValueError(f"{chunk.drafts} drafts are more than the piece or the model has room for")
         if state_blocks:
-            states.extend(_state(piece, state_blocks))
+            states.extend(_state(chunk, state_blocks))
         counts.append(count)
         lengths.append(length)
         table_starts.append(len(tables))
-        tables.extend(piece.blocks[: -(-length // size)])
-        tokens.fromlist(piece.tokens)
+        tables.extend(chunk.blocks[: -(-length // size)])
+        tokens.fromlist(chunk.tokens)
 
     block_ids = _checked(tables, blocks, "block")
     query_starts = np.array(list(accumulate(counts, initial=0)))
     # For each token, the place of its piece in `ordered`.
-    owners = np.arange(len(pieces)).repeat(counts)
+    owners = np.arange(len(chunks)).repeat(counts)
     positions = np.arange(len(tokens)) + (lengths - query_starts[1:])[owners]
     firsts = query_starts[order.argsort()].tolist()
     arrays: dict[str, list[int] | np.ndarray] = {
         "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
         "positions": positions,
         "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
-        "picks": _picks(pieces, firsts),
+        "picks": _picks(chunks, firsts),
         "lengths": lengths,
         "query_starts": query_starts,
         "table_starts": table_starts,
-        "drafts": [piece.drafts for piece in ordered] if states else [],
+        "drafts": [chunk.drafts for chunk in ordered] if states else [],
         "state_tables": _checked(states, blocks, "block") if states else [],
         "tables": block_ids,
     }
@@ -93,25 +93,25 @@ def capacity(tokens: int, table_entries: int) -> int:
     return 8 * (tokens + 2) + table_entries + 2
 
 
-def _picks(pieces: list[ScheduledChunk], firsts: list[int]) -> list[int]:
+def _picks(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
     sampled: list[int] = []
     scored: list[int] = []
-    for piece, first in zip(pieces, firsts, strict=True):
-        if piece.sampling:
-            stop = first + len(piece.tokens)
-            sampled += range(stop - 1 - piece.drafts, stop) if piece.drafts else (stop - 1,)
-        if piece.targets:
-            scored += range(first, first + len(piece.targets))
+    for chunk, first in zip(chunks, firsts, strict=True):
+        if chunk.sampling:
+            stop = first + len(chunk.tokens)
+            sampled += range(stop - 1 - chunk.drafts, stop) if chunk.drafts else (stop - 1,)
+        if chunk.targets:
+            scored += range(first, first + len(chunk.targets))
     return sampled + scored
 
 
-def _state(piece: ScheduledChunk, blocks: int) -> Sequence[int]:
+def _state(chunk: ScheduledChunk, blocks: int) -> Sequence[int]:
     """Padding and probes, which lie in block 0, have their state there too."""
-    if not piece.state and piece.blocks[0] == 0:
+    if not chunk.state and chunk.blocks[0] == 0:
         return [0] * blocks
-    if len(piece.state) != blocks:
-        raise ValueError(f"a state has {blocks} blocks, not {len(piece.state)}")
-    return piece.state
+    if len(chunk.state) != blocks:
+        raise ValueError(f"a state has {blocks} blocks, not {len(chunk.state)}")
+    return chunk.state
 
 
 def _checked(values: "array[int]", limit: int, kind: str) -> np.ndarray:
