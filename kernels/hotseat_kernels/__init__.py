@@ -1,4 +1,5 @@
-"""Triton kernels, each beside its plain-torch twin.
+"""The operations that a model's layers are built from, on three back ends.
 
-`triton/`, `cpu/` and `reference/` offer the same operations. The last needs only torch.
+Read `interface.py` first: it defines each operation. `reference/` has them all in plain torch. `triton/` and
+`cpu/` replace those that they can run faster, and `checks/` compares the two at a model's shapes.
 """

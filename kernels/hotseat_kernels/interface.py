@@ -2,7 +2,7 @@
 
 One layer's keys, and its values, are each a contiguous `[rows, kv_heads, head_dim]` tensor. Position `p`
 of a sequence is in row `block * block_stride + p % block_size`, where `block` is entry `p // block_size`
-of its table. Other rows may be unmapped or hold NaN, so nothing may be computed from them.
+of its block table. Other rows may be unmapped or hold NaN, so nothing may be computed from them.
 """
 
 from collections.abc import Callable
@@ -17,11 +17,11 @@ from torch import Tensor
 class Sequences:
     """A step's sequences: first `decodes` of one token each, then the prefills. All tensors are int64."""
 
-    # [sequences]: the positions in the cache, this step's included.
+    # [sequences]: how many positions each sequence has in the cache, this step's included.
     lengths: Tensor
     # [sequences + 1]: where each one's tokens begin among the step's.
     query_starts: Tensor
-    # [sequences]: where each one's table begins in `tables`.
+    # [sequences]: where each one's block table begins in `tables`.
     table_starts: Tensor
     tables: Tensor
     decodes: int
@@ -34,11 +34,11 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Paging(Sequences):
-    """Those sequences, as one kind of layer finds them in the cache."""
+    """A step's sequences, with the geometry in which one kind of layer finds them in the cache."""
 
     block_size: int
     block_stride: int
-    # A token sees this many positions, its own included. 0: all.
+    # A token sees this many positions, its own included. 0 means all of them.
     window: int = 0
 
 
@@ -49,14 +49,14 @@ class Recurrence:
     A state is float32 rows in blocks. Its row `r` is at `block * block_stride + r % block_stride`,
     where `block` is entry `r // block_stride` of its table.
 
-    A state never takes in a draft, so a rejection has nothing to undo. Drafts that were accepted are replayed
-    ahead of the next step's tokens. They are inputs `tokens + sequence * spare` onwards.
+    A state never takes in a draft token, so a rejection has nothing to undo. Accepted drafts are replayed
+    before the next step's tokens. A sequence's replays are the inputs from `tokens + sequence * spare` on.
     """
 
     # [sequences + 1]: where each one's tokens begin among the step's.
     query_starts: Tensor
-    # Each [sequences]: its first token's position (at 0 it has no state yet), the tokens to replay, and how
-    # many of its last tokens are drafts.
+    # Each [sequences]: the position of a sequence's first token (at 0 it has no state yet), how many tokens
+    # it replays, and how many of its last tokens are drafts.
     starts: Tensor
     replays: Tensor
     drafts: Tensor
@@ -67,7 +67,7 @@ class Recurrence:
     block_stride: int
 
     def rows(self, first: int, count: int) -> Tensor:
-        """Where this run of each sequence's rows is, as [sequences, count]."""
+        """Where each sequence's `count` rows from `first` lie in the cache, as [sequences, count]."""
         own = torch.arange(first, first + count, device=self.tables.device)
         blocks = self.tables.index_select(1, own // self.block_stride)
         return blocks * self.block_stride + own % self.block_stride
@@ -82,17 +82,18 @@ Activation = Literal["silu", "gelu"]
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """RMS norms of each head, ahead of the rotation. That of the values has no weight."""
+    """The RMS norms of each head, which come before the rotation."""
 
-    # [2, head_dim]: of queries and of keys. One row, where there are no keys.
+    # [2, head_dim]: the weights for queries and for keys. A layer that writes no keys has only the first row.
     weights: Tensor
     eps: float
+    # True if the values are normed too. Their norm has no weight.
     values: bool
 
 
 class Product(Protocol):
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """[tokens, inputs] times [outputs, inputs], as [tokens, outputs]."""
+        """Multiplies [tokens, inputs] by the transpose of [outputs, inputs], giving [tokens, outputs]."""
 
 
 class AddNorm(Protocol):
@@ -139,21 +140,27 @@ class DeltaRule(Protocol):
         """Runs the gated delta rule over a step, and returns [tokens, heads, value_dim].
 
         `qkv` is [inputs, 2 * key_heads * key_dim + heads * value_dim], and `gates` is float32
-        [inputs, 2, heads]: what a head keeps of its state, and how fast it learns. `states` is
-        [rows, key_dim]. Each head has `value_dim` rows, and the first's begin at a sequence's `first_row`.
+        [inputs, 2, heads]: each head's decay factor and learning rate. `states` is [rows, key_dim].
+        Each head has `value_dim` rows, and those of the first head begin at a sequence's `first_row`.
         """
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """One implementation of each operation.
+
+    Only `REFERENCE` names them all. A back end is `replace(REFERENCE, ...)` with the operations that it has,
+    so a new operation needs only a field here and its reference, and then runs everywhere.
+    """
+
     linear: Product
     add_norm: AddNorm
     # The RMS norm along the last axis, given its weight and epsilon. Any norm's weight may be float32.
     norm: Callable[[Tensor, Tensor, float], Tensor]
-    # [tokens, 2 * inner] to [tokens, inner]: the activation of the first half, times the second.
+    # Maps [tokens, 2 * inner] to [tokens, inner]: the activation of the first half, times the second.
     gate: Callable[[Tensor, Activation], Tensor]
     rope_write: RopeWrite
     experts: Experts
-    # These are called once in a step, so that layers share what is worked out from their argument.
+    # These two are called once in a step, and the layers share the function that they return.
     attention: Callable[[Paging], Attend]
     delta_rule: Callable[[Recurrence], DeltaRule]

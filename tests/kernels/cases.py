@@ -1,4 +1,4 @@
-"""The shapes and steps that kernels are compared with their twins on, interpreted or on a GPU."""
+"""The shapes and steps that kernels are compared with their references on, interpreted or on a GPU."""
 
 import torch
 

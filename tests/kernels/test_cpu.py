@@ -1,4 +1,4 @@
-"""The kernels that are compiled for the CPU, against their twins and against exact products."""
+"""The kernels that are compiled for the CPU, against their references and against exact products."""
 
 import math
 import threading
@@ -55,7 +55,7 @@ def test_attention_matches_its_reference(step):
         ([1, 48, 49, 103], 576, 211),
         # Too wide for a whole batch on the stack.
         ([33], 16400, 13),
-        # The twin's: no whole vectors, no whole block, and weights that it widens in parts.
+        # For the reference: no whole vectors, no whole block, and weights that it widens in parts.
         ([2, 9], 40, 24),
         ([2], 16, 1),
         ([9], 520, 2017),

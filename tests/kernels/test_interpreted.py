@@ -1,4 +1,4 @@
-"""Every Triton kernel against its twin, in Triton's interpreter, which gets bfloat16 wrong."""
+"""Every Triton kernel against its reference, in Triton's interpreter, which gets bfloat16 wrong."""
 
 from unittest import mock
 

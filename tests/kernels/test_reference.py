@@ -1,4 +1,4 @@
-"""The attention twin against attention written out, and the measure that all comparisons rest on."""
+"""The attention reference against attention written out, and the measure that all comparisons rest on."""
 
 import math
 import random

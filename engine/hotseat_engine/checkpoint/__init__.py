@@ -1,1 +1,6 @@
-"""Finds a model's files, on the hub or in a folder, and reads what they say of it. Needs no torch."""
+"""Finds a model's files, on the hub or in a folder, and reads what they say of it. Needs no torch.
+
+Start at `inspect.py`, which turns a model's name into a checked `ModelSpec`. `files.py` opens a `Source`
+(`source.py`), which is a `folder.py` or a `hub.py`. `tensors.py` checks the headers against the spec.
+`pretrained.py` is the one use of transformers, and `partial_files.py` cleans up after downloads.
+"""

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 def opened(model: str, revision: str, read: Callable[[Source], T]) -> T:
+    """Calls `read` with the model's source, which is a folder or a repository on the hub."""
     with readable():
         if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
             return read(Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision))
@@ -25,7 +26,7 @@ def opened(model: str, revision: str, read: Callable[[Source], T]) -> T:
         try:
             return read(Hub(repo, revision))
         except Unservable as error:
-            # Where the hub cannot be reached, a whole copy in the cache stands in for it.
+            # If the hub cannot be reached, a complete copy in the local cache is read instead.
             with suppress(Unservable):
                 if error.problem.transient and (kept := cached(repo, revision)):
                     return read(kept)
@@ -34,6 +35,7 @@ def opened(model: str, revision: str, read: Callable[[Source], T]) -> T:
 
 @contextmanager
 def readable() -> Iterator[None]:
+    """Turns an I/O error into a problem that is worth a retry."""
     try:
         yield
     except OSError as error:
@@ -55,7 +57,7 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
 
 
 def _with_floats(fields: dict[str, Any]) -> Any:
-    """transformers writes an infinite number as an object, which JSON allows."""
+    """Reads the object that transformers writes for an infinite number, which JSON cannot express."""
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 

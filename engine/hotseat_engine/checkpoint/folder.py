@@ -10,6 +10,8 @@ from hotseat_engine.errors import Unservable
 
 
 class Folder:
+    """A `Source` whose files are already local, so it downloads nothing."""
+
     def __init__(self, path: Path, revision: str) -> None:
         self.name = str(path)
         self.revision: str | None = None

@@ -20,12 +20,17 @@ _TOKEN_ADVICE = "give a token that may read it (hfTokenSecretRef, or HF_TOKEN)"
 
 
 def cached(repo: str, revision: str) -> Source | None:
-    """What the local cache has of a model, which may be only a part."""
+    """The local cache's copy of a model, which may be incomplete."""
     config = try_to_load_from_cache(repo, "config.json", revision=revision)
     return Folder(Path(config).parents[2], revision) if isinstance(config, str) else None
 
 
 class Hub:
+    """A `Source` on the hub. It resolves its revision to a commit once, and reads every file at that commit.
+
+    It remembers the size of each weight file whose header it has read. `_explain` words the hub's errors.
+    """
+
     def __init__(self, repo: str, revision: str) -> None:
         self.name = repo
         self._asked = revision
@@ -34,7 +39,7 @@ class Hub:
             info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         self.revision = info.sha
         self.files = frozenset(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
-        # Of weight files, from their headers, since mirrors of the hub may list no sizes.
+        # The weight files' sizes come from their headers, since a mirror of the hub may list none.
         self._sizes: Counter[str] = Counter()
 
     def path(self, file: str) -> Path:
@@ -69,7 +74,7 @@ class Hub:
                 path = hf_hub_download(self.name, file, revision=self.revision, tqdm_class=Reporter)
             done += size
         folder = Path(path).parent
-        # Files are fetched by commit, which leaves the cache unable to resolve a branch while offline.
+        # A download by commit records no branch. Record it here, so that the cache can resolve it offline.
         if self._asked != self.revision:
             with suppress(OSError):
                 ref = folder.parents[1] / "refs" / self._asked

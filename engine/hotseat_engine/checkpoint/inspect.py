@@ -1,4 +1,4 @@
-"""Reads a model's config and safetensors headers, and refuses by name what the engine cannot run."""
+"""Reads a model's config and safetensors headers, and says why if the engine cannot run it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,15 +36,17 @@ _Given = TypeVar("_Given")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model that the engine can run, as its config and headers describe it. No weights have been read."""
+
     source: Source
     architecture: str
     spec: ModelSpec
     weight_files: list[str]
     generation_config: dict[str, Any]
     end_tokens: frozenset[int]
-    # Its weights are stored in another dtype than they are served in.
+    # True if its weights are stored in another dtype than the one they are served in.
     converted: bool
-    # Where `spec.drafter` has a checkpoint of its own.
+    # Set if `spec.drafter` has a checkpoint of its own.
     drafter: "Checkpoint | None" = None
 
     @property
@@ -54,7 +56,7 @@ class Checkpoint:
         )
 
     def download(self, progress: Callable[[int, int], None]) -> Path:
-        """The folder with every file that serving needs, its weights checked where they now lie."""
+        """Fetches every file that serving needs, checks the local headers, and returns the folder."""
         folder = self.source.fetch([*sorted(_SMALL_FILES & self.source.files), *self.weight_files], progress)
         with readable():
             local = Folder(folder, "main")
@@ -74,7 +76,10 @@ def inspect(
     drafter: str | None = None,
     drafter_revision: str = "main",
 ) -> Checkpoint:
-    """Its spec is rank 0's. The drafter is the model that `drafter` names, or else with `mtp` its own."""
+    """Reads and checks a model. The result's spec is that of rank 0.
+
+    Its drafter is the model that `drafter` names or else, with `mtp`, the model's own prediction layer.
+    """
     checkpoint = opened(model, revision, lambda source: _inspect(source, dtype, mtp and not drafter))
     spec = replace(checkpoint.spec, draft_tokens=draft_tokens)
     if drafter:

@@ -1,6 +1,6 @@
 """Removes the partial files of downloads that were cut off.
 
-huggingface_hub downloads into a file with a name of its own, which nothing ever resumes. It removes that
+huggingface_hub downloads into a file with a random name, which nothing ever resumes. It removes that
 file on an error, but not when the process ends first.
 """
 
@@ -15,7 +15,7 @@ _PARTIAL = re.compile(r"(?P<etag>[^.]+)\.[0-9a-f]{8}\.incomplete")
 
 
 def remove_own() -> None:
-    """For a process that is about to end. A download keeps its file open."""
+    """Removes the partial files that this process has open. Call it just before the process ends."""
     for descriptor in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
             if _PARTIAL.fullmatch((file := descriptor.readlink()).name):
@@ -23,11 +23,11 @@ def remove_own() -> None:
 
 
 def remove_abandoned() -> None:
-    """Those of killed processes. A download that goes on, on any machine, holds the lock of its file."""
+    """Removes the partial files of killed processes. A live download, on any machine, holds a lock."""
     cache = Path(constants.HF_HUB_CACHE)
     for file in cache.glob("*/blobs/*.incomplete"):
         if name := _PARTIAL.fullmatch(file.name):
             lock = cache / ".locks" / file.parents[1].name / f"{name['etag']}.lock"
-            # The time-out of a lock that is held is an OSError too.
+            # A lock that is held raises a timeout, which is an OSError too.
             with contextlib.suppress(OSError), FileLock(lock, timeout=0, mode=0o664):
                 file.unlink()

@@ -11,14 +11,14 @@ from typing import Any
 
 import transformers
 
-# That package's `__init__` reads the source of every model again, to offer names that `transformers` itself
-# has already. This takes a sixth of a front's start. Its modules import as well from an empty package.
+# Importing `transformers.models` reads the source of every model, which takes a sixth of a front's start. It
+# only offers names that `transformers` has already, so an empty package takes its place.
 if not transformers.is_torch_available() and (_spec := importlib.util.find_spec("transformers.models")):
     sys.modules.setdefault(_spec.name, importlib.util.module_from_spec(_spec))
 
 
 def config_of(fields: dict[str, Any]) -> Any:
-    """With the defaults of its `model_type`."""
+    """The config for these fields of a config.json, with the defaults of its `model_type` filled in."""
     return transformers.AutoConfig.for_model(**copy.deepcopy(fields))
 
 

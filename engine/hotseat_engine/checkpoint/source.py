@@ -13,7 +13,7 @@ class TensorHeader:
 
 
 class Source(Protocol):
-    # How the user named it.
+    # The model's name as the user gave it.
     name: str
     # The commit, where there is one.
     revision: str | None
@@ -21,7 +21,7 @@ class Source(Protocol):
     files: frozenset[str]
 
     def path(self, file: str) -> Path:
-        """Where a small file can be read."""
+        """The local path of a small file, which is downloaded first if need be."""
 
     def tensors(self, file: str) -> dict[str, TensorHeader]:
         """The header of a safetensors file, without its weights."""
@@ -30,4 +30,4 @@ class Source(Protocol):
         """What `fetch` would write to an empty cache for these weight files, once their headers are read."""
 
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
-        """A folder that has these files. `progress` hears of bytes done and bytes in all."""
+        """Returns a folder that has these files. `progress` is called with the bytes done and the total."""

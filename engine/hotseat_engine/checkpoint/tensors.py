@@ -1,4 +1,4 @@
-"""Holds a checkpoint's safetensors headers against a spec."""
+"""Fits a spec to a checkpoint's safetensors headers, and checks that they have the tensors that it needs."""
 
 import re
 
@@ -12,7 +12,7 @@ from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import FLOATS
 
 Headers = dict[str, TensorHeader]
-# Where multimodal checkpoints have their text side, by the version of transformers that wrote them.
+# The prefix of a multimodal checkpoint's text model depends on the version of transformers that wrote it.
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 # Old checkpoints store RoPE's frequencies.
@@ -20,14 +20,14 @@ _UNREAD = r".*inv_freq"
 
 
 def as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
-    """The spec with this checkpoint's names."""
+    """Returns the spec with this checkpoint's prefix, its head, and its way of storing experts."""
     naming = spec.naming
     prefix = next((each for each in _PREFIXES if f"{each}{naming.norm}.weight" in found), naming.prefix)
     head = next((each for each in _HEADS if each in found), naming.head)
     embedding = prefix + naming.embedding.removeprefix(naming.prefix)
     naming = replace(naming, prefix=prefix, embedding=embedding, head=head)
     if spec.tied_embeddings and head in found:
-        # As in transformers, a stored head counts for more than the config. It may stand for both, too.
+        # As in transformers, a stored head overrides the config. If stored alone, it is the embedding too.
         if naming.embedding in found:
             spec = replace(spec, tied_embeddings=False)
         else:
@@ -41,7 +41,7 @@ def _with_experts(spec: ModelSpec, naming: Naming, found: Headers) -> Naming:
             names = (experts.names.stacked_gate_up, experts.names.stacked_down)
             stored = [found.get(naming.layer_prefix(index) + name) for name in names]
             if any(stored):
-                # Either of the two may be square, but not both.
+                # One of the two matrices may be square, but not both, so together they show the orientation.
                 columns = [header.shape[1:2] if header else () for header in stored]
                 transposed = columns == [(spec.hidden_size,), (experts.inner,)]
                 return replace(naming, experts="transposed" if transposed else "joined")
@@ -49,7 +49,7 @@ def _with_experts(spec: ModelSpec, naming: Naming, found: Headers) -> Naming:
 
 
 def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
-    """Returns the dtypes in which they are stored."""
+    """Refuses missing, unexpected and misshapen tensors. Returns the float dtypes that are stored."""
     wanted, unread = stored_shapes(spec), re.compile("|".join((_UNREAD, *spec.naming.unread)))
     found = {name: header for name, header in found.items() if name in wanted or not unread.fullmatch(name)}
     for name, header in found.items():

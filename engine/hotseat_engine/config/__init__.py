@@ -1,1 +1,5 @@
-"""What a user asks of the engine: its flags, and the footprint that follows from them."""
+"""What a user asks of the engine: its flags, and the footprint that follows from them.
+
+`options.py` has the flags, with `speculation.py` for one that is JSON, and `vllm_flags.py` for those of vLLM
+that the engine lacks. `sizing.py` makes a footprint from them. `gpu_names.py` resolves `--device`.
+"""

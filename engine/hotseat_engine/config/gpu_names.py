@@ -7,7 +7,7 @@ from hotseat_engine.errors import Unservable
 
 
 def gpu_index(name: str, uuids: list[str], fault: str | None) -> int:
-    """`name` is `cuda:N` or a UUID, and `fault` why CUDA does not start, if it does not."""
+    """The index of `name`, which is `cuda:N` or a UUID. `fault` says why CUDA did not start, if so."""
     seen = f"CUDA does not start ({fault})" if fault else f"the engine sees {', '.join(uuids) or 'no GPU'}"
     if fault and re.search(r"INSUFFICIENT_DRIVER|driver on your system is too old", fault):
         raise Unservable(GPU_NOT_FOUND, f"{seen}. This build of torch needs a newer NVIDIA driver.")

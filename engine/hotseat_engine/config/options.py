@@ -21,6 +21,8 @@ _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed flags. `add_flags` says what each one means."""
+
     model: str
     revision: str
     dtype: str
@@ -150,7 +152,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def with_dashes(arguments: list[str]) -> list[str]:
-    """Flags may be spelt with underscores."""
+    """Replaces the underscores in flags' names by dashes, since vLLM takes both spellings."""
     return [re.sub(r"^--[\w-]*", lambda name: name[0].replace("_", "-"), argument) for argument in arguments]
 
 

@@ -17,7 +17,7 @@ _BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}
 
 
 def checkpoint_of(options: Options) -> Checkpoint:
-    """Divided among the ranks, and with its drafter."""
+    """Inspects the model that the flags name, divided among the ranks and with its drafter."""
     read = partial(
         inspect,
         options.model,
@@ -31,7 +31,7 @@ def checkpoint_of(options: Options) -> Checkpoint:
     return read(
         draft_tokens=speculation.num_speculative_tokens,
         mtp=speculation.method == "mtp",
-        # vLLM's users also name the model itself, for a head that is among its weights.
+        # vLLM also takes the model's own name here, for a prediction layer that is among its weights.
         drafter=None
         if (speculation.method, speculation.model) == ("mtp", options.model)
         else speculation.model,
@@ -56,7 +56,7 @@ def batch_tokens(options: Options, kind: DeviceKind) -> int:
 
 
 def fitted(footprint: Footprint, options: Options, room: int) -> Footprint:
-    """Lowers a length that the user left open until one longest request fits in `room`."""
+    """Lowers `max_model_len`, unless the user set it, until one longest request fits in `room` bytes."""
     fitting = footprint.shortened(room) if options.max_model_len is None else footprint
     if fitting.minimum > room or not fitting.max_model_len:
         raise Unservable(

@@ -17,13 +17,13 @@ class Speculation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # The drafter's checkpoint. None for `ngram`, and for an `mtp` whose weights are among the model's own.
     model: str | None = None
     revision: str = "main"
-    # `ngram` looks for the longest run of this many last tokens that has been there before.
+    # `ngram` looks for an earlier occurrence of the last n tokens, with the largest n in this range.
     prompt_lookup_max: _Count = 5
     prompt_lookup_min: _Count = 2
 
 
 def speculation_from(given: dict[str, Any]) -> Speculation:
-    """Raises `ValueError`, with the way out."""
+    """Checks the flag's JSON object. Raises a `ValueError` that says what to change."""
     fields = {name: value for name, value in given.items() if value is not None}
     if fields.get("model") in ("ngram", "[ngram]"):
         fields.setdefault("method", fields.pop("model"))

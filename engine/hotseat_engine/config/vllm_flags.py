@@ -1,4 +1,4 @@
-"""vLLM's flags that the engine lacks: those that it can pass over, and what to use in place of the rest."""
+"""vLLM's flags that the engine lacks: those that it can ignore, and what to use in place of the rest."""
 
 import argparse
 import re
@@ -9,7 +9,7 @@ _ONE_WAY = "use --tensor-parallel-size over the GPUs of one machine, or run more
 _OWN_TOKENIZER = "put the tokenizer's files in the model's folder"
 _LOGS = "the log never holds a request, and counts are on /metrics"
 
-# By the start of a flag's name.
+# Advice for a refused flag, by a pattern for the start of its name.
 _INSTEAD = {
     "--quantization|-q$": "use the model's bfloat16, float16 or float32 release",
     "--download-dir": "set HF_HOME",
@@ -37,7 +37,7 @@ class _Ignored:
     """A flag that changes nothing here, and why."""
 
     why: str
-    # A pattern for the values of which that is true; None for a flag without one.
+    # A pattern for the values that change nothing. It is None for a flag that takes no value.
     values: str | None = None
     # What to do about any other value.
     otherwise: str = ""
@@ -85,14 +85,14 @@ class _Ignore(argparse.Action):
 
 
 def add_idle_flags(parser: argparse.ArgumentParser) -> None:
-    """Each one that is given adds a line to `notes`."""
+    """Adds the flags that the engine ignores. Each one that is given adds a line to `notes`."""
     for flags, ignored in _IGNORED.items():
         settings: dict[str, Any] = {"nargs": None if ignored.values else 0, "const": ignored, "default": []}
         parser.add_argument(*flags.split(), action=_Ignore, dest="notes", help=argparse.SUPPRESS, **settings)
 
 
 def refusal(unknown: list[str]) -> str:
-    """Why these arguments are refused. It repeats no value, since that may be a key."""
+    """Says why these arguments are refused. It repeats no value, since that may be an API key."""
     for argument in unknown:
         if named := re.match(r"(--?[A-Za-z][\w.-]*)(\s?)", argument):
             flag = named[1]

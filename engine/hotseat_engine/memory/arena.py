@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class OutOfMemory(Exception):
-    """The device could not back a larger arena, which keeps the size that it had."""
+    """The device had no memory for a larger arena. The arena keeps the size that it had."""
 
 
 class Backing(Protocol):
@@ -23,10 +23,16 @@ class Backing(Protocol):
         """Waits for the device's work, and gives these chunks back."""
 
     def free(self) -> None:
-        """Gives up the addresses, none of which are mapped."""
+        """Releases the address range. No part of it may still be mapped."""
 
 
 class Arena:
+    """Owns a model's device memory: first its weights, and then its KV blocks.
+
+    The first `size` bytes of `memory` are mapped. The addresses never change, so tensors and CUDA graphs stay
+    valid through a sleep. Read `HostBacking` or `CudaBacking` next.
+    """
+
     def __init__(self, backing: Backing) -> None:
         self._backing = backing
         self.memory = backing.memory
@@ -34,6 +40,7 @@ class Arena:
         self.size = 0
 
     def resize(self, size: int) -> None:
+        """Maps or unmaps chunks at the end. On `OutOfMemory`, the size stays as it was."""
         chunk, before = self.chunk, self.size
         if size % chunk or not 0 <= size <= len(self.memory):
             raise ValueError(f"{size} bytes are not whole chunks of {chunk} within {len(self.memory)}")

@@ -42,6 +42,8 @@ def enter_context(index: int) -> None:
 
 
 class CudaBacking:
+    """Owns a reserved range of a GPU's addresses, and backs each chunk with an allocation of its own."""
+
     def __init__(self, size: int, chunk: int, device: torch.device) -> None:
         self.chunk = chunk
         self._properties = driver.CUmemAllocationProp()
@@ -86,15 +88,16 @@ class CudaBacking:
 
 
 def _view(address: int, size: int, device: torch.device) -> Tensor:
-    """The one use of a private torch call. The public ones query the pointer, which is not mapped yet."""
+    """A tensor over these addresses. It takes a private torch call: the public ones need a mapped pointer."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
 
 
 class Pinned:
-    """Page-locked host memory of this very size, where torch's own would round up to a power of two.
+    """Owns page-locked host memory of an exact size. torch's allocator would round up to a power of two.
 
-    It is pinned in the `pinned_pieces` of its `unit`. CUDA refuses a copy that spans two of them.
+    The memory is pinned in the ranges that `pinned_pieces` gives for `unit`. CUDA refuses a copy that spans
+    two of them. `purpose` and `remedy` go into the error if the memory cannot be pinned.
     """
 
     def __init__(

@@ -25,8 +25,8 @@ _libc.mprotect.argtypes = _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_si
 
 
 def host_memory(size: int) -> Tensor:
-    """Untouched zero bytes, on huge pages where the kernel has them. They live as long as the tensor."""
-    # Private, because a shared mapping keeps its pages through MADV_DONTNEED.
+    """Returns untouched zero bytes, on huge pages if the kernel has them. They live as long as the tensor."""
+    # The mapping is private, because a shared mapping keeps its pages through MADV_DONTNEED.
     mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -35,7 +35,7 @@ def host_memory(size: int) -> Tensor:
 
 
 def pinned_pieces(start: int, stop: int, unit: int = 1) -> Iterator[slice]:
-    """These bytes, cut wherever one piece of pinned memory ends. A piece is whole pages and whole units."""
+    """Cuts a range of bytes where one pinned range ends. Each of those is whole pages and whole `unit`s."""
     step = math.lcm(unit, mmap.PAGESIZE)
     piece = max(_PIECE // step, 1) * step
     for first in range(start - start % piece, stop, piece):
@@ -43,6 +43,8 @@ def pinned_pieces(start: int, stop: int, unit: int = 1) -> Iterator[slice]:
 
 
 class HostBacking:
+    """Owns a range of this process's addresses. As on a GPU, touching an unmapped chunk faults."""
+
     def __init__(self, size: int, chunk: int) -> None:
         self.memory = host_memory(size)
         self.chunk = chunk
@@ -57,11 +59,11 @@ class HostBacking:
         _check(_libc.mprotect(address, stop - start, _PROT_NONE))
 
     def free(self) -> None:
-        """The addresses go with the last tensor that views them."""
+        """Does nothing, since the addresses are released with the last tensor that views them."""
 
 
 def trim_heap() -> None:
-    """Hands the pages of freed activations back to the kernel. Only glibc keeps them, and has the call."""
+    """Hands the pages of freed activations back to the kernel. Only glibc needs this, or offers it."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 

@@ -19,11 +19,11 @@ Parts = Iterable[tuple[int, Tensor]]
 
 
 class Image(Protocol):
-    # Its copies go on after the call, until the device is synchronized.
+    # True if a copy continues after `copy` returns, until the device is synchronized.
     asynchronous: bool
 
     def copy(self, memory: Tensor, start: int, stop: int) -> None:
-        """Fills these bytes of `memory`."""
+        """Copies this range of the image to the same range of `memory`."""
 
 
 class MemoryImage:
@@ -77,8 +77,8 @@ def pinned_image(pinned: Tensor, parts: Parts) -> MemoryImage:
 
 
 def mapped(file: BinaryIO) -> MemoryImage:
-    """The file's pages stay the kernel's to reclaim, since nothing writes to this mapping."""
-    # Copy-on-write only because torch takes no read-only buffer.
+    """Maps the image's file. Nothing writes to the mapping, so the kernel may reclaim its pages."""
+    # The mapping is copy-on-write only because torch takes no read-only buffer.
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     return MemoryImage(torch.frombuffer(mapping, dtype=torch.uint8), pinned=False)
 
@@ -108,7 +108,7 @@ def _read(file: BinaryIO, into: Tensor, offset: int) -> None:
 
 
 def _write(descriptor: int, size: int, parts: Parts) -> None:
-    """Writes by calls and not through a mapping, where a full disk would be a SIGBUS."""
+    """Writes with system calls, since a full disk would raise SIGBUS in a write through a mapping."""
     os.ftruncate(descriptor, 0)
     try:
         os.ftruncate(descriptor, size)

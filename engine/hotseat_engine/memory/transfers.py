@@ -1,6 +1,7 @@
-"""Small copies between the host and a device, which wait for nothing that the device has yet to do.
+"""Small copies between the host and a device, which do not wait for the device's queued work.
 
-From or to memory that is not pinned, a copy would. torch reuses a pinned buffer only once its copy has ended.
+They go through pinned memory, since any other copy would wait. torch reuses a pinned buffer only once its
+copy has ended.
 """
 
 import numpy as np

@@ -23,6 +23,12 @@ _STAGING = 64 * MiB
 
 
 class WeightStore:
+    """Owns the pinned memory and the file that hold a GPU worker's weight image.
+
+    `fill` makes the image at load, and `at` moves it to another sleep level. Each returns the `Image` that a
+    wake copies from, and the one returned before is then invalid. Read `image.py` next.
+    """
+
     def __init__(
         self, setup: WorkerSetup, synchronize: Callable[[], None], progress: Callable[[], None]
     ) -> None:
@@ -35,6 +41,7 @@ class WeightStore:
         self._pinned: Pinned | None = None
 
     def fill(self, parts: Parts) -> Image:
+        """Makes the image from `parts`, unless an earlier worker has left it complete in the file."""
         setup = self._setup
         if setup.sleep_level == 1 and setup.image_fd is None:
             return pinned_image(self._pin(1), parts)
@@ -42,7 +49,7 @@ class WeightStore:
         return self.at(setup.sleep_level)
 
     def at(self, level: int) -> Image:
-        """An image that has only been pinned so far is written to disk first, once."""
+        """Moves the image to this sleep level. If it has no file yet, one is written first."""
         if self._file is None:
             assert self._pinned is not None
             self._file = image_file(
@@ -62,7 +69,7 @@ class WeightStore:
             self._file.close()
 
     def _pin(self, level: int) -> Tensor:
-        """What was pinned before goes only once this has succeeded."""
+        """Pins the memory that this level needs. The earlier memory is released only after that succeeds."""
         if level == 1:
             pinned = Pinned(self._size, "the weights", "set sleepLevel to 2", self._progress)
         else:

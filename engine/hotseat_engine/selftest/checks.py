@@ -26,6 +26,8 @@ def timed_tokens(setup: WorkerSetup) -> int:
 
 
 class Checks:
+    """Drives a loaded `Runner` through paging, sampling, timed steps and a sleep. Read `rows` first."""
+
     def __init__(self, setup: WorkerSetup, runner: Runner, ceilings: Ceilings) -> None:
         self._setup = setup
         self._ceilings = ceilings
@@ -85,7 +87,7 @@ class Checks:
         prompt = [ScheduledChunk(self._prompt, 0, self._table(0), SamplingParams())]
         seconds = self._median(lambda: self._runner.run(prompt))
         yield Row(f"prefill of {self._length}", f"{duration(seconds)}, {self._length / seconds:.0f} tokens/s")
-        # The sequences' past is noise, which takes as long to attend to as any.
+        # Fill the cache with noise, which takes as long to attend to as real KV.
         model.decoder.cache[: model.blocks].normal_()
         for count in sorted({1, min(16, most), most}):
             yield self._decode_speed("decode", count, SamplingParams())

@@ -1,4 +1,4 @@
-"""A device's clock and its memory in use."""
+"""Measures how long work takes on a device, and how much memory is in use."""
 
 import re
 import statistics
@@ -24,7 +24,7 @@ def median_time(work: Callable[[], object], *, on_gpu: bool) -> float:
 
 
 def memory_used(*, on_gpu: bool) -> int:
-    """Of the whole GPU, or else of this process."""
+    """The bytes in use on the whole GPU or, on the CPU, in this process."""
     if on_gpu:
         free, total = torch.cuda.mem_get_info()
         return total - free

@@ -1,4 +1,4 @@
-"""Each kernel's error and speed, beside its twin in plain torch and the floor that the device sets."""
+"""Each kernel's error and speed, beside its reference and the floor that the device sets."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _BURST_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Ceilings:
-    """In a second: the bytes that a plain copy reads and writes, and a matrix product's operations."""
+    """A device's peak rates per second: the bytes that a copy moves, and a matrix product's operations."""
 
     moved: float
     operations: float
@@ -62,7 +62,7 @@ def fused_row(load: Load, dtype: torch.dtype, floor: str) -> Row:
     try:
         error = distance(load.run(TRITON), expected)
     except Exception as failure:
-        # A worker would serve on the plain path, so the other rows still say something.
+        # A worker would serve on the reference kernels, so the other rows are still of use.
         return Row(load.name, cause_of(failure), passed=False)
     fused = duration(_seconds(lambda: load.run(TRITON), on_gpu=True))
     plain = duration(_seconds(lambda: load.run(REFERENCE), on_gpu=True))

@@ -1,4 +1,4 @@
-"""Work for each kernel at the shapes of real models, large enough to time, with the least that it needs."""
+"""Work for each kernel at the shapes of real models, large enough to time, and the least that it costs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,9 +21,9 @@ class Heads:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Granite 8B's dense layers, each of Gemma 4 31B's kinds of attention, and Qwen3-Next's layers."""
+    """The defaults are Granite 8B's dense layers, Gemma 4 31B's attention, and Qwen3-Next's layers."""
 
-    # Of a prefill, and of each of the `sequences` that decode.
+    # The length of a prefill, and of each of the `sequences` that decode.
     tokens: int = 4096
     sequences: int = 64
     hidden: int = 4096
@@ -36,7 +36,7 @@ class Sizes:
             "Qwen3-Next": Heads(16, 2, 256),
         }
     )
-    # `kv` counts its key heads.
+    # The heads of the delta rule, where `kv` counts the key heads.
     delta: Heads = Heads(32, 16, 128)
     experts: int = 512
     top_k: int = 10
@@ -48,7 +48,7 @@ class Sizes:
 class Load:
     name: str
     run: Trial
-    # Bytes that it must read or write, and operations in matrix products.
+    # The bytes that a run must read or write, and its operations in matrix products.
     moved: int
     operations: int = 0
     # What a run changes and the next one would read.
@@ -56,6 +56,8 @@ class Load:
 
 
 class Loads:
+    """Makes one `Load` at a time, so that the device holds the inputs of only the current ones."""
+
     def __init__(self, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> None:
         self._sizes, self._dtype, self._device = sizes, dtype, device
 
@@ -93,7 +95,7 @@ class Loads:
         )
 
     def attention(self, name: str, heads: Heads, sequences: int, new_tokens: int) -> Load:
-        """`new_tokens` tokens at the end of each sequence."""
+        """Attention for the last `new_tokens` of each sequence."""
         length = self._sizes.tokens
         blocks, starts = -(-length // BLOCK_SIZE), torch.arange(sequences + 1, device=self._device)
         cache = self._normal(sequences * blocks * 2 * BLOCK_SIZE, heads.kv, heads.size)

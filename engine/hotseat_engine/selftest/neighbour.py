@@ -14,6 +14,8 @@ from hotseat_engine.worker.runner import Runner
 
 
 class Neighbour:
+    """This process's end of the pipe to the second model. `fill_grants` is the other end."""
+
     def __init__(self, link: Connection) -> None:
         self._link = link
         self.footprint: Footprint = self._link.recv()
@@ -29,7 +31,7 @@ class Neighbour:
 
 @contextmanager
 def neighbour(setup: WorkerSetup) -> Iterator[Neighbour]:
-    """It starts awake."""
+    """Starts the second model, awake, and kills its process on exit."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=fill_grants, args=(setup, theirs))

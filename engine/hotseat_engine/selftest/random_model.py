@@ -23,7 +23,7 @@ from hotseat_engine.models.stack.spec import (
 from hotseat_engine.models.tensors import DType
 from hotseat_engine.models.weights import TORCH_DTYPES
 
-# A large matrix repeats this many numbers. It is prime, so that no two rows are alike.
+# A large matrix repeats this many numbers. It is prime, so that no two rows are equal.
 _PERIOD = 1_048_573
 
 
@@ -72,7 +72,7 @@ def random_parts(spec: ModelSpec) -> Iterator[tuple[int, Tensor]]:
 
 
 def _weight(shape: tuple[int, ...], dtype: torch.dtype, random: torch.Generator) -> Tensor:
-    """Matrices keep their input's scale, so that activations stay near 1 at any depth."""
+    """Random values. A matrix keeps its input's scale, so that activations stay near 1 at any depth."""
     count = math.prod(shape)
     noise = torch.randn(min(count, _PERIOD), generator=random)
     values = 1 + noise / 10 if len(shape) == 1 else noise / shape[-1] ** 0.5

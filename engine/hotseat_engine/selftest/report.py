@@ -28,7 +28,7 @@ from hotseat_shared.sizes import format_size
 class Scale:
     kernels: Sizes
     model: ModelSpec
-    # Of each of the `sequences` whose steps are timed. A swap has the model's whole context, as by default.
+    # The length of each of the `sequences` whose steps are timed. A swap uses the model's whole context.
     length: int
     sequences: int
 
@@ -56,7 +56,7 @@ ON_CPU = Scale(
 
 
 def selftest(device: str | None) -> bool:
-    """Whether every check passed. With no device named, it takes the first GPU, or else the CPU."""
+    """Prints the table, and returns whether all checks passed. By default it tests GPU 0, or else the CPU."""
     failures = 0
     for row in _rows(device or ("cuda:0" if torch.cuda.is_available() else "cpu")):
         print(row, flush=True)
@@ -93,7 +93,7 @@ def _on_gpu(name: str) -> Iterator[Row]:
 
 
 def _fitted(scale: Scale, spec: ModelSpec, device: str, free: int, host: int) -> WorkerSetup:
-    """With as many layers as fit beside a sleeper."""
+    """The setup with as many layers as fit beside a sleeping model."""
     setup = _setup(scale, spec, device)
     while len(layers := setup.spec.layers) > 1 and (
         setup.largest_grant + setup.footprint.overhead > free or setup.footprint.weights > host
@@ -122,7 +122,7 @@ def _on(device: torch.device, scale: Scale, setup: WorkerSetup) -> Iterator[Row]
 
 
 def _setup(scale: Scale, spec: ModelSpec, device: str) -> WorkerSetup:
-    """Its largest grant holds one longest request, or all the sequences that are timed."""
+    """A setup whose largest grant holds one longest request, or all the sequences that are timed."""
     context = spec.max_positions
     setup = setup_for(
         spec, [], device, max_model_len=context, max_num_seqs=scale.sequences, max_batch_tokens=scale.length

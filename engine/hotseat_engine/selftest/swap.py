@@ -1,4 +1,4 @@
-"""A device's part of a swap, a sleep and a wake, beside a plain copy of the bytes that they move."""
+"""Times a device's part of a swap, which is a sleep and a wake, against a plain copy of the same bytes."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ class SwapTimes:
 
 
 def swap_rows(setup: WorkerSetup, runner: Runner) -> Iterator[Row]:
-    """Hands the device back and forth between `runner` and its like in another process."""
+    """Hands the device back and forth between `runner` and the same model in another process."""
     on_gpu, footprint = setup.device != "cpu", runner.footprint
     runner.resize(footprint.overhead)
     others = memory_used(on_gpu=True) if on_gpu else 0
@@ -55,11 +55,11 @@ def swap_rows(setup: WorkerSetup, runner: Runner) -> Iterator[Row]:
 def time_swap(
     runner: Runner, kept: int, repeats: int, *, on_gpu: bool, other: Neighbour | None = None
 ) -> SwapTimes:
-    """`runner` sleeps, keeping `kept` bytes of its weights. Then the `other` wakes, or it does itself."""
+    """`runner` sleeps, keeping `kept` bytes of its weights. Then `other` wakes, or else `runner`."""
     waker, rounds = other or runner, []
     runner.resize(runner.footprint.minimum)
     plain_copy = _plain_copy(runner.model.arena.memory[kept : runner.footprint.weights], on_gpu=on_gpu)
-    # They take turns, so that whatever else the machine does meets all three.
+    # The three timings alternate, so that other load on the machine affects them alike.
     for _ in range(repeats):
         rounds.append(
             (
@@ -76,7 +76,7 @@ def time_swap(
 
 
 def _plain_copy(target: torch.Tensor, *, on_gpu: bool) -> Callable[[], None]:
-    """Overwrites mapped memory, from memory that is pinned or on huge pages."""
+    """Returns a function that overwrites `target`, from memory that is pinned or on huge pages."""
     size = min(len(target), _PINNED_SOURCE) if on_gpu else len(target)
     source = torch.empty(size, dtype=torch.uint8, pin_memory=True) if on_gpu else host_memory(size)
     source.copy_(target[:size])

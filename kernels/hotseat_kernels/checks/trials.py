@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from hotseat_kernels.interface import Activation, HeadNorms, Kernels, Paging, Recurrence
 
-# A few roundings' worth. A wrong index or mask gives errors near 1.
+# These allow for a few roundings. A wrong index or mask gives errors near 1.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _TOKENS = 5
 _FULL_BLOCKS = 11
@@ -25,14 +25,14 @@ Check = tuple[str, partial[Trial]]
 
 @dataclass(frozen=True)
 class HeadShapes:
-    """Of an attention layer."""
+    """The shapes of an attention layer."""
 
     heads: int
     kv_heads: int
     head_dim: int
     block_size: int
     block_stride: int
-    # Of numbers that are rotated.
+    # How many pairs of a head's numbers are rotated.
     pairs: int = 0
     window: int = 0
     cap: float = 0.0
@@ -44,7 +44,7 @@ class HeadShapes:
 
 @dataclass(frozen=True)
 class StateShapes:
-    """Of a layer with the delta rule."""
+    """The shapes of a layer with the delta rule."""
 
     key_heads: int
     heads: int
@@ -56,6 +56,8 @@ class StateShapes:
 
 
 class Trials:
+    """Makes a `Trial` for each operation. It owns a seeded generator, so a start-up check is repeatable."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
         self._device = device
@@ -90,13 +92,13 @@ class Trials:
         return trial
 
     def attention(self, shapes: HeadShapes, sequences: Sequence[tuple[int, int]]) -> Trial:
-        """`sequences` holds each one's queries and length, decodes first. Every unwritten row is NaN."""
+        """`sequences` has each one's number of queries and length, decodes first. Unwritten rows are NaN."""
         size = shapes.block_size
         counts, lengths = zip(*sequences, strict=True)
         table_starts = list(accumulate((-(-length // size) for length in lengths), initial=0))
-        # Long sequences go round the same full blocks, so that a long window needs no large cache.
+        # Long sequences reuse the same full blocks, so that a long window needs no large cache.
         full = [[(i + n) % _FULL_BLOCKS for n in range(length // size)] for i, length in enumerate(lengths)]
-        # Those whose last blocks are equally full share that one too, so that a crowd needs none either.
+        # Sequences whose last blocks are equally full share that block too, which keeps a large batch small.
         rests = sorted({length % size for length in lengths})
         places = 1 + self._shuffled(_FULL_BLOCKS + len(rests))
         tails = [[_FULL_BLOCKS + rests.index(length % size)] * bool(length % size) for length in lengths]
@@ -126,7 +128,7 @@ class Trials:
     def experts(self, gate_up: Tensor, down: Tensor, top_k: int, activation: Activation) -> Trial:
         """Takes a model's own weights, which are too large to make again. One expert gets every token."""
         count, tokens = len(gate_up), 70
-        # Those from `count` on, and -1, are another rank's.
+        # The choice -1, and those from `count` on, stand for another rank's experts.
         others = [1 + self._shuffled(count + top_k)[: top_k - 1] for _ in range(tokens)]
         chosen = torch.cat((torch.zeros(tokens, 1, dtype=torch.int64), torch.stack(others)), dim=1)
         chosen = chosen.where(chosen != count, -1).to(self._device)
@@ -134,11 +136,11 @@ class Trials:
         return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation)]
 
     def delta_rule(self, shapes: StateShapes) -> Trial:
-        """A decode, a sequence with the most replays and drafts, and a new one whose state is NaN."""
+        """The step has a decode, a sequence with the most replays and drafts, and a new one over NaN."""
         spare, counts = shapes.spare, [1, 1 + shapes.spare, 7]
         rows = shapes.heads * shapes.value_dim
         first_row = shapes.blocks * shapes.block_stride - rows
-        # It is the last layer, and only the blocks that it reaches are made.
+        # The trial stands for the last layer, and allocates only the blocks that this layer reaches.
         blocks = shapes.blocks - first_row // shapes.block_stride
         tables = pad(self._shuffled(3 * blocks).view(3, -1), (shapes.blocks - blocks, 0)).to(self._device)
         step = Recurrence(

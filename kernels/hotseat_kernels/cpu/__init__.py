@@ -1,5 +1,6 @@
-"""Kernels that LLVM compiles for the CPU at hand, because torch's are slow in bfloat16 and many in number.
+"""Kernels that LLVM compiles for the CPU at hand, because torch's many small ones are slow in bfloat16.
 
-As with Triton, a kernel is a Python function that runs once for each set of constants, and leaves code.
-`language` has its words, and `launch` runs it on the `team`'s threads. `compiled.COMPILED` is the whole set.
+As with Triton, a kernel is a Python function that runs once for each set of constants, and emits code.
+Read `gate.py` for a short example. `language.py` is what kernels are written in, `launch.py` compiles one
+through `compiler.py` and runs it on `thread_pool.py`, and `kernels.py` names the whole set.
 """

@@ -41,7 +41,7 @@ def _add_norm(
             here = first + at
             if update is not None:
                 (total + here).store((update + here).load(lanes) * scale + (residual + here).load(lanes))
-            # As it was rounded.
+            # Load the sum again, so that the norm sees it rounded.
             x = (total + here).load(lanes)
             squares.now += (x * x).sum()
         factor = (squares.now / size + eps).rsqrt()

@@ -11,8 +11,8 @@ from hotseat_kernels.interface import Attend, Paging
 from hotseat_kernels.reference import attention as reference_attention
 from hotseat_kernels.reference import linear as reference_linear
 
-# From this many queries torch is ahead, since it reads the keys once for them all. Without bfloat16
-# instructions, that takes a context of this length too.
+# From this many queries the reference is faster, since it reads the keys once for them all. On a CPU without
+# bfloat16 instructions, it is faster only if the context is also longer than this.
 _LONG_QUERY, _LONG_CONTEXT = 128, 256
 
 
@@ -21,7 +21,7 @@ def attention(paging: Paging) -> Attend:
         reference_linear.CPU_HAS_BFLOAT16 or paging.lengths.max() > _LONG_CONTEXT
     ):
         return reference_attention.Attention(paging)
-    # Of each token: how many positions end with its own, and where its table begins.
+    # For each token: the length of its sequence up to and including it, and where its block table begins.
     ends, table_starts = paging.lengths, paging.table_starts
     if paging.longest_query > 1:
         owners = torch.repeat_interleave(paging.query_starts.diff())
@@ -76,7 +76,7 @@ def _attend(
     scale: float,
     cap: float,
 ) -> None:
-    """A softmax, a block at a time. Each head keeps its highest score, and sums that are scaled to it."""
+    """An online softmax, a block at a time. Each head keeps its highest score, and sums relative to it."""
     width = kv_heads * dim
     wide, sums = code.scratch(group * dim), code.scratch(group * dim)
     highest, totals = code.scratch(group), code.scratch(group)

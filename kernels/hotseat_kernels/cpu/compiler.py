@@ -13,7 +13,7 @@ binding.initialize_native_asmprinter()
 
 
 class Compiled:
-    """Its `call` takes the address of `code.words`, and lets go of the GIL."""
+    """Owns one function's machine code. `call` takes the address of `code.args`, and releases the GIL."""
 
     def __init__(self, write: Callable[[Code], None]) -> None:
         source = ir.Module()

@@ -1,6 +1,6 @@
-"""What a CPU kernel is written in. Each operation adds to the code, and computes nothing yet.
+"""The language that CPU kernels are written in. Each operation emits LLVM IR, and computes nothing yet.
 
-A number is an int64, a float32, or a vector of any count of float32 lanes, which LLVM fits to the registers.
+A `Value` is an int64, a float32, or a vector of any count of float32 lanes, which LLVM fits to the registers.
 """
 
 import math
@@ -47,7 +47,7 @@ class Value:
         return Value(self.code, self.code.builder.icmp_signed("==", self.value, INT(other)))
 
     def like(self, other: "Value | float") -> "Value":
-        """`other` in this one's type, and in each of its lanes."""
+        """Returns `other` in this value's type. A scalar is repeated in every lane."""
         kind = self.value.type
         if not isinstance(other, Value):
             return Value(self.code, ir.Constant(kind, other))
@@ -78,7 +78,7 @@ class Value:
         return self.like(1.0) / Value(self.code, self.code.call("llvm.sqrt.f32", FLOAT, self.value))
 
     def exp(self) -> "Value":
-        """Of a vector. It levels off at ±60, so that no product with it is a slow subnormal number."""
+        """Takes a vector. Its input is clamped to ±60, so that no later product is a slow subnormal."""
         builder, words = self.code.builder, ir.VectorType(WORD, self.value.type.count)
         x = self.at_least(-60.0).at_most(60.0)
         # This sum is rounded to a whole number, and its last bits are the exponent of 2 to that power.
@@ -110,7 +110,7 @@ class Pointer:
         return replace(self, address=address)
 
     def __getitem__(self, index: Value | int) -> Value:
-        """One int64 or float32."""
+        """Loads one int64 or float32."""
         return Value(self.code, (self + index)._read(_STORED[self.dtype]))
 
     def load(self, lanes: int) -> Value:
@@ -121,7 +121,7 @@ class Pointer:
         return self._floats(builder.shl(builder.zext(read, words), ir.Constant(words, 16)))
 
     def load_alternate(self, lanes: int, odd: bool) -> Value:
-        """Every other one of `2 * lanes` bfloat16 numbers, which takes half the work of `load`."""
+        """Loads every other one of `2 * lanes` bfloat16 numbers, which takes half the work of `load`."""
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
         read = self._read(words)
         mask, shift = ir.Constant(words, 0xFFFF0000), ir.Constant(words, 16)
@@ -141,7 +141,7 @@ class Pointer:
         builder.store(value, self.address, align=self.dtype.itemsize)
 
     def prefetch(self) -> None:
-        """Any address will do: it never faults."""
+        """A prefetch never faults, so any address will do."""
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self.address, WORD(0), WORD(2), WORD(1))
 
     def _read(self, kind: Any) -> Any:
@@ -170,7 +170,10 @@ class Variable:
 
 
 class Code:
-    """The function that each thread runs. A `for` over one of its loops runs once, and writes that loop."""
+    """The function that each thread runs, while it is being written. It owns the IR builder.
+
+    A Python `for` over one of its loops runs its body once, and emits that loop.
+    """
 
     def __init__(self, function: Any) -> None:
         self.builder = ir.IRBuilder(function.append_basic_block())
@@ -186,7 +189,7 @@ class Code:
         return Value(self, ir.Constant(ir.VectorType(FLOAT, lanes) if lanes else FLOAT, number))
 
     def scratch(self, size: Value | int) -> Pointer:
-        """Floats on this thread's stack. Take them outside any loop."""
+        """Allocates floats on this thread's stack. Call it outside any loop."""
         address = self.builder.alloca(FLOAT, self.integer(size).value)
         address.align, address.type = 64, ADDRESS
         return Pointer(self, address, torch.float32)
@@ -201,19 +204,19 @@ class Code:
             index.now = now + step
 
     def tasks(self, count: Value | int) -> Iterator[Value]:
-        """Each goes to the first thread that is free. The first word counts them, for one such loop."""
+        """A loop whose rounds go to whichever thread is free. `args[0]` counts them, so a kernel has one."""
         builder, counter = self.builder, self.args.address
         return self.loop(lambda: Value(self, builder.atomic_rmw("add", counter, INT(1), "monotonic")), count)
 
     def chunks(self, size: int) -> Iterator[tuple[Value | int, int]]:
-        """Covers a row with vectors: where each begins, and its lanes."""
+        """Covers a row with vectors, and yields where each begins and how many lanes it has."""
         if whole := size - size % _CHUNK:
             yield from ((at, _CHUNK) for at in self.range(0, whole, _CHUNK))
         if size > whole:
             yield whole, size - whole
 
     def forget_loads(self) -> None:
-        """What is loaded again after this is read again, and so takes no register meanwhile."""
+        """Makes later loads read memory again, so that earlier values do not stay in registers."""
         self.builder.fence("seq_cst", "singlethread")
 
     def call(self, name: str, result: Any, *arguments: Any, flags: Sequence[str] = ()) -> Any:
@@ -222,7 +225,7 @@ class Code:
         return self.builder.call(function, arguments, fastmath=flags)
 
     def loop(self, following: Callable[[], Value], stop: Value | int) -> Iterator[Value]:
-        """Goes on while the next of `following` is below `stop`."""
+        """A loop that continues while the value of `following()` is below `stop`."""
         builder = self.builder
         head, body, end = (builder.append_basic_block() for _ in "hbe")
         builder.branch(head)

@@ -13,14 +13,15 @@ from hotseat_kernels.cpu.language import ADDRESS, Code, Pointer, Value
 from hotseat_kernels.cpu.thread_pool import ThreadPool
 
 _POOL = ThreadPool()
-# Numbers to work on, below which another thread would come too late to help.
+# A call with fewer numbers than this stays on its thread, since another would come too late to help.
 _SHARED_FROM = 2**17
 
 
 class Kernel:
-    """Wraps a function of a `Code`, of arguments, and by keyword of constants.
+    """Wraps a function that takes a `Code`, then arguments, and then constants by keyword.
 
-    It is given a `Pointer` for a tensor, which must be contiguous, a `Value` for an int, and None as it is.
+    The function gets a `Pointer` for a tensor, which must be contiguous, a `Value` for an int, and None for
+    None. The kernel owns the code compiled so far. A call's `work` is roughly how many numbers it handles.
     """
 
     def __init__(self, write: Callable[..., None]) -> None:
@@ -28,7 +29,7 @@ class Kernel:
         self._compiled: dict[Hashable, Compiled] = {}
 
     def __call__(self, work: int, *arguments: Tensor | int | None, **constants: Hashable) -> None:
-        # The count of tasks that have been taken, and then the arguments.
+        # The first entry counts the tasks that threads have taken, and the arguments follow.
         args, types = array("q", (0,)), list[Any]()
         for argument in arguments:
             if argument is None or type(argument) is int:

@@ -7,10 +7,10 @@ from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.reference import linear as reference_linear
 
-# A tile's sums, of this many inputs with this many rows of weights, fill 12 of AVX2's 16 registers.
+# A tile multiplies this many inputs by this many rows of weights. Its sums fill 12 of AVX2's 16 registers.
 _INPUTS, _ROWS, _LANES = 4, 3, 8
 _STEP = 2 * _LANES
-# Rows of weights that meet every tile of inputs while they are in the first cache.
+# This many rows of weights are multiplied by every tile of inputs while they are in the L1 cache.
 _BLOCK = 12
 # Inputs are widened in batches of at most this many, and this many numbers, since they go on the stack.
 _BATCH, _BATCH_NUMBERS = 48, 2**18
@@ -19,7 +19,7 @@ _PARTS_PER_THREAD = 2
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     (count, width), rows = x.shape, weight.shape[0]
-    # Beyond one tile, the wait is no longer for memory, and bfloat16 instructions are the faster.
+    # Beyond one tile of inputs the product is bound by compute, and torch's bfloat16 instructions are faster.
     outrun = reference_linear.CPU_HAS_BFLOAT16 and count > _INPUTS
     if outrun or width % _STEP or rows < _BLOCK or not x.dtype == weight.dtype == torch.bfloat16:
         return reference_linear.linear(x, weight, bias)
@@ -53,7 +53,7 @@ def _linear(
             _widen(code, x + first * width, wide, inputs, width)
             widened.now = first + inputs
         tiles = (inputs + _INPUTS - 1) // _INPUTS
-        # Weights are fetched at the pace at which they are worked through, and no sooner than need be.
+        # Weights are prefetched at the pace at which they are used, and no earlier than necessary.
         lead = (tiles * _ROWS).at_most(_BLOCK) * width
         pace = (tiles + (_ROWS * _STEP - 1)) // tiles
         for block in code.range(blocks * part // parts, blocks * (part + 1) // parts):
@@ -73,7 +73,7 @@ def _linear(
 
 
 def _widen(code: Code, x: Pointer, wide: Pointer, inputs: Value, width: Value) -> None:
-    """Lays them out in the order that tiles read: [tiles, steps, inputs, even or odd, lanes]."""
+    """Converts the inputs to float32, in the order that tiles read: [tiles, steps, inputs, parity, lanes]."""
     for i in code.range(0, inputs):
         source, target = x + i * width, wide + i // _INPUTS * _INPUTS * width + i % _INPUTS * _STEP
         for k in code.range(0, width, _STEP):

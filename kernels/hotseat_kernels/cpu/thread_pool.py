@@ -1,7 +1,7 @@
 """The threads that share a kernel's tasks.
 
 OpenMP would wait for every thread at each of a step's hundreds of calls, so that one busy core halves the
-speed of the rest. Here a caller offers tickets, sets to work, and waits only for those who took one.
+speed of the rest. Here the caller offers tickets, starts working, and waits only for threads that took one.
 """
 
 import ctypes
@@ -12,13 +12,19 @@ from llvmlite import ir
 from hotseat_kernels.cpu.compiler import Compiled
 from hotseat_kernels.cpu.language import ADDRESS, INT, WORD, Code, Value, Variable
 
-# The words that all share: the call, and two semaphores with a cache line each.
+# Indices into the int64 array that all threads share: the call, and two semaphores with a cache line each.
 _FUNCTION, _ARGUMENT, _HELPERS, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
-# Tries before a sleep. A helper yields its core between them, and spans the gap between two steps.
+# How often a thread polls before it sleeps. A helper yields its core between polls, and polls for long enough
+# to span the gap between two steps.
 _HELPER_TRIES, _CALLER_TRIES = 2_000, 30_000
 
 
 class ThreadPool:
+    """Owns the helper threads, which it starts on demand, and the array through which it hands them a call.
+
+    Both sides run as compiled code, so neither needs the GIL. Read `_lead` and `_help` next.
+    """
+
     def __init__(self) -> None:
         self._shared = (ctypes.c_int64 * _WORDS)()
         for semaphore in (_TICKETS, _FINISHED):
@@ -27,7 +33,7 @@ class ThreadPool:
         self._lock, self._started = threading.Lock(), 0
 
     def run(self, function: Compiled, argument: int, threads: int) -> None:
-        """Calls `function` on this thread, and on those of the others that come in time."""
+        """Calls `function` on this thread, and on each helper that wakes before the call has ended."""
         shared = self._shared
         with self._lock:
             while self._started < threads - 1:
@@ -74,5 +80,5 @@ def _take(code: Code, semaphore: int, tries: int, *, yields: bool) -> None:
 
 
 def _semaphore(code: Code, operation: str, semaphore: int) -> Value:
-    """0, or -1 where it fails."""
+    """Calls a POSIX semaphore function, which returns 0, or -1 if it fails."""
     return Value(code, code.builder.sext(code.call(operation, WORD, (code.args + semaphore).address), INT))

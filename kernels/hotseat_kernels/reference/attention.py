@@ -14,7 +14,7 @@ from hotseat_kernels.interface import Paging
 
 # Decodes are attended in batches of at most this many cache rows, padding included, or else alone.
 BATCH_ROWS = 8192
-# A prefill is attended this many queries at a time, which bounds the mask and skips most of the future.
+# A prefill is attended this many queries at a time, which bounds the mask and skips most masked keys.
 QUERY_TILE = 128
 
 
@@ -36,12 +36,14 @@ class _Prefill:
 
 
 class Attention:
+    """Works out the cache rows and masks of one step once, for all layers with this paging."""
+
     def __init__(self, paging: Paging) -> None:
         lengths, starts = paging.lengths.tolist(), paging.query_starts.tolist()
         device = paging.lengths.device
         self._decodes = []
         self._window = window = paging.window
-        # How many positions each sequence's tokens see among them.
+        # How many positions each sequence's tokens see, taken together.
         seen = [
             min(length, window + stop - start - 1) if window else length
             for length, start, stop in zip(lengths, starts, starts[1:], strict=False)
@@ -52,7 +54,7 @@ class Attention:
             last = paging.lengths[sequences, None] - 1
             if window:
                 positions = positions + (last + 1 - window).clamp(min=0)
-            # SDPA masks by adding, which NaN survives. So padding repeats the sequence's own last row.
+            # SDPA masks by adding, which does not hide a NaN. So padding repeats the sequence's own last row.
             rows = _rows(paging, paging.table_starts[sequences, None], positions.minimum(last))
             self._decodes.append(_Decodes(sequences, rows.flatten(), (positions <= last)[:, None, None]))
         self._prefills = [
@@ -86,7 +88,7 @@ class Attention:
             q = grouped.index_select(0, batch.sequences)
             attended = _attend(q, k, v, batch.visible, scale, cap)
             out.index_copy_(0, batch.sequences, attended)
-            # Two long sequences must need no more room than the one that a worker has rehearsed.
+            # Free these before the next gather, since the footprint was measured with one long sequence.
             del k, v
         for prefill in self._prefills:
             k, v = keys.index_select(0, prefill.rows), values.index_select(0, prefill.rows)
@@ -123,7 +125,7 @@ def _rows(paging: Paging, table_start: Tensor, positions: Tensor) -> Tensor:
 
 
 def _batches(lengths: list[int]) -> Iterator[list[int]]:
-    """Groups sequences of like length, longest first."""
+    """Groups sequences of similar length, longest first."""
     order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     while order:
         longest = lengths[order[0]]

@@ -1,6 +1,6 @@
-"""The gated delta rule in plain torch: sequences take their turns together, a token at a time.
+"""The gated delta rule in plain torch. It runs in rounds, each of which takes one input of every sequence.
 
-It reads their lengths on the host.
+It reads the sequences' lengths on the host, so no CUDA graph can capture it.
 """
 
 from dataclasses import dataclass
@@ -17,16 +17,18 @@ BATCH = 64
 
 @dataclass(frozen=True)
 class _Batch:
-    # The longest first, so that those which have a turn are always the first few.
+    # The longest comes first, so the sequences that take part in a round are always the first few.
     sequences: Tensor
-    # The inputs, turn after turn, and how many each turn has.
+    # The inputs' indices, round after round, and how many each round has.
     inputs: Tensor
     counts: list[int]
-    # By turn, the members whose state is stored after it.
+    # For each round, the members whose state is stored after it.
     stores: dict[int, Tensor]
 
 
 class DeltaRule:
+    """Orders the inputs of one step into rounds once, for all layers."""
+
     def __init__(self, recurrence: Recurrence) -> None:
         self._recurrence = step = recurrence
         starts, drafts, device = step.query_starts.tolist(), step.drafts.tolist(), step.tables.device

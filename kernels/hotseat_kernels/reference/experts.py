@@ -1,4 +1,7 @@
-"""Expert products in plain torch, one expert after another. It reads their counts on the host."""
+"""Expert products in plain torch, one expert after another.
+
+It reads each expert's number of tokens on the host, so no CUDA graph can capture it.
+"""
 
 from collections.abc import Callable
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""The plain path: what a CPU serves with, and what every Triton kernel is checked against."""
+"""The reference kernels. They run on any device, and every other kernel is checked against them."""
 
 from hotseat_kernels.interface import Kernels
 from hotseat_kernels.reference.add_norm import add_norm, norm

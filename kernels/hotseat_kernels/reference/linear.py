@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-# A CPU without bfloat16 instructions takes as long for each further row of a product as for the first.
+# Without bfloat16 instructions, each further row of a product takes a CPU as long as the first. So a product
+# of many rows converts its weights to float32, a part at a time.
 CPU_HAS_BFLOAT16: bool = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 _WIDEN_FROM_ROWS, _WIDEN_AT_ONCE = 8, 2**20
 

@@ -1,4 +1,4 @@
-"""RMSNorm, alone or in one pass with the residual add: a program for each token."""
+"""RMSNorm, alone or in one pass with the residual add. A program takes one token."""
 
 import torch
 import triton
@@ -23,7 +23,7 @@ def _add_norm(
     at = tl.program_id(0).to(tl.int64) * HIDDEN + columns
     x = tl.load(residual + at, real, 0.0).to(tl.float32)
     if update is not None:
-        # The norm is of the sum as it is stored, rounding included.
+        # The norm is taken of the rounded sum, as it is stored.
         total = (x + scale * tl.load(update + at, real, 0.0).to(tl.float32)).to(total_out.dtype.element_ty)
         tl.store(total_out + at, total, real)
         x = total.to(tl.float32)

@@ -16,7 +16,7 @@ from hotseat_kernels.triton import tiles
 
 # Decodes are split along their keys until there are about this many programs, a few for each SM.
 _PROGRAMS = 512
-# Even a large batch is split, or its longest sequence would be left running alone.
+# Even a large batch is split, or its longest sequence would be left running on its own.
 _LEAST_SPLITS, _MOST_SPLITS = 4, 32
 # The least size of each side of a `tl.dot`.
 _LEAST_TILE = 16
@@ -25,7 +25,7 @@ _LOG2_E = math.log2(math.e)
 
 @triton.jit
 def _nothing_yet(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    # The top is finite, since a row's window may begin after the first tile, and inf - inf is NaN.
+    # The top score starts finite, since a row's window may begin after the first tile, and inf - inf is NaN.
     top = tl.full([q.shape[0]], -1e30, tl.float32)
     return tl.zeros(q.shape, tl.float32), top, tl.zeros([q.shape[0]], tl.float32)
 
@@ -52,7 +52,7 @@ def _scan(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Attends each row of `q` to the positions from `start` to its `last`, which lies before `stop`.
 
-    Goes on from, and returns, the weighted sum of values, the top score, and the sum of weights relative to
+    `so_far` and the result are the weighted sum of values, the top score, and the sum of weights relative to
     that score. Unless `MASKED`, the positions are whole tiles, and every row sees them all.
     """
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -107,7 +107,7 @@ def _prefill(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program for each head and tile of a sequence's queries. The last tiles take longest, so go first."""
+    """A program takes one head and one tile of a sequence's queries. The slowest, last tiles go first."""
     head, sequence = tl.program_id(0), decodes + tl.program_id(2)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
     first_token = tl.load(query_starts + sequence)
@@ -158,7 +158,7 @@ def _decode(
     MEMBERS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program for each sequence, KV head and split. A group's heads are the rows of one product."""
+    """A program takes one sequence, KV head and split. A group's heads are the rows of one product."""
     sequence, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     splits = tl.num_programs(2)
     length = tl.load(lengths + sequence).to(tl.int32)
@@ -192,7 +192,7 @@ def _merge(
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """A program for each head of each sequence: the mean of its splits, weighted by 2 ** size."""
+    """A program takes one head of one sequence, and averages its splits with the weights 2 ** size."""
     head = tl.program_id(0).to(tl.int64)
     dims, split = tl.arange(0, WIDTH), tl.arange(0, SPLITS)
     parts, used = head * splits + split, split < splits
@@ -230,7 +230,7 @@ class Attention:
             partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
             sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
             where = (paging.lengths, paging.table_starts, paging.tables)
-            # For sm_100, ptxas spills the float32 kernel to save registers unless it is given all.
+            # For sm_100, ptxas spills the float32 kernel unless it may use all registers.
             registers = 255 if queries.dtype == torch.float32 else None
             _decode[(decodes, kv_heads, splits)](
                 queries, keys, values, partials, sizes, *where, scale, *shape,
@@ -239,7 +239,7 @@ class Attention:
             )  # fmt: skip
             _merge[(decodes * heads,)](partials, sizes, out, splits, dim, width, _MOST_SPLITS)
         if prefills:
-            # ptxas spills narrow heads to save registers unless it is given all, and the widest if it is.
+            # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
             tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
             _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
                 queries, keys, values, out, paging.lengths, paging.query_starts, paging.table_starts,

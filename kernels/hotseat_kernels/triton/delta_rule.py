@@ -1,6 +1,6 @@
-"""The gated delta rule: a program for each sequence, head and run of values, with its state in registers.
+"""The gated delta rule. A program takes one sequence, head and run of values.
 
-It goes token by token, in a prefill too.
+It keeps that part of the state in registers and goes token by token, in a prefill too.
 """
 
 import triton

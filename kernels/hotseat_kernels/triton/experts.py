@@ -1,4 +1,4 @@
-"""Grouped expert products: choices are sorted by expert, and a program takes a tile of one expert's.
+"""Grouped expert products. Choices are sorted by expert, and a program takes a tile of one expert's choices.
 
 The grid holds as many tiles as any routing can need, so nothing is read on the host.
 """

@@ -1,4 +1,4 @@
-"""The gated activation: a program for each token and run of columns."""
+"""The gated activation. A program takes one token and a run of its columns."""
 
 import triton
 import triton.language as tl

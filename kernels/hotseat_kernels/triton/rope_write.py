@@ -1,4 +1,4 @@
-"""Head norms, the rotary embedding and the KV write: a program for each token and run of q, k and v heads."""
+"""Head norms, the rotary embedding and the KV write. A program takes one token and a run of its heads."""
 
 import triton
 import triton.language as tl
@@ -34,7 +34,7 @@ def _rope_write(
     real = (head < HEADS + 2 * KV_HEADS) & (dims < DIM)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
-    # `y` holds the other number of each one's pair.
+    # For each number in `x`, `y` holds the other number of its rotary pair.
     rotates = real & ~is_value & (dims < 2 * PAIRS)
     partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM

@@ -19,36 +19,36 @@ class Tiles(NamedTuple):
 
 
 def prefill(width: int, dtype: torch.dtype) -> Tiles:
-    """Queries and keys, for heads of this width."""
+    """The rows are queries and the columns are keys, for heads of this width."""
     if dtype == torch.float32:
         return Tiles(16, 16, 8, 2)
     if width > 256:
         return Tiles(32, 16, 8, 2)
-    # Its matrix instructions take 64 rows for each four warps, and their operands from shared memory.
+    # Hopper's matrix instructions take 64 rows for each four warps, and their operands from shared memory.
     if _is_hopper():
         return Tiles(128, 64 if width <= 128 else 32, 8, 3)
     return Tiles(64, 32, 4 if width <= 128 else 8, 3)
 
 
 def decode(width: int, dtype: torch.dtype) -> Tiles:
-    """The least heads of a group, and keys. The third stage reads the table ahead of the keys."""
+    """The rows are a group's heads, padded, and the columns are keys. A third stage reads the table ahead."""
     if dtype == torch.float32 or width > 256:
         return Tiles(16, 16, 8, 2)
     return Tiles(16, 64, 4, 3) if width <= 64 else Tiles(16, 32, 4 if width <= 128 else 8, 3)
 
 
 def experts(dtype: torch.dtype) -> Tiles:
-    """Choices of one expert, and its columns."""
+    """The rows are the tokens that chose one expert, and the columns are that expert's outputs."""
     return Tiles(16 if dtype == torch.float32 else 64, 64, 4, 3)
 
 
 def delta_rule() -> Tiles:
-    """Values of a head, and tokens. One warp sums without shared memory."""
+    """The rows are a head's values, and the column is one token. A single warp sums without shared memory."""
     return Tiles(8, 1, 1, 3)
 
 
 def _is_hopper() -> bool:
-    """The interpreter has no GPU to ask."""
+    """Triton's interpreter has no GPU to ask, and counts as Hopper."""
     return bool(
         triton.knobs.runtime.interpret or triton.runtime.driver.active.get_current_target().arch == 90
     )

@@ -1,4 +1,4 @@
-"""Packs a step's pieces into one array of integers, which reaches the device in one transfer."""
+"""Packs a step's chunks into one array of integers, which reaches the device in one transfer."""
 
 from array import array
 from collections.abc import Sequence
@@ -15,19 +15,21 @@ from hotseat_engine.scheduler.batch import ScheduledChunk
 
 @dataclass(frozen=True)
 class Packed:
-    # int64, on the host: the fields one after another, and last the tables, whose length varies.
+    """A step's `Inputs` while they are still on the host."""
+
+    # All fields one after another, as int64. The block tables come last, since their length varies.
     data: np.ndarray
     # Where each field lies in `data`.
     fields: dict[str, slice]
     decodes: int
     longest_query: int
-    # Where each piece's tokens begin among the step's.
+    # Where each chunk's tokens begin among the step's.
     firsts: list[int]
 
     def inputs(self, data: Tensor, fed: Tensor | None = None) -> Inputs:
-        """Views of `data`, a copy on the device. Steps with the same counts get the same views.
+        """Returns views of `data`, the copy on the device. Steps with the same counts get the same views.
 
-        `fed` is written over the first tokens.
+        `fed` holds tokens that were sampled on the device, and overwrites the step's first tokens.
         """
         fields = {name: data[where] for name, where in self.fields.items()}
         if fed is not None:
@@ -36,9 +38,10 @@ class Packed:
 
 
 def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
-    """Puts decodes first. Picks keep the order of `chunks`: those that sample, and then the targets'.
+    """Packs the chunks, with decodes first. `blocks` is the number of blocks that are mapped.
 
-    A piece that samples has a pick for the token before its drafts, and for each of them.
+    `picks` keeps the order of `chunks`: first the tokens to sample from, and then those with `targets`.
+    A chunk that samples has a pick for the token before its drafts, and one for each draft.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
     order = np.argsort([len(chunk.tokens) > 1 for chunk in chunks], kind="stable")
@@ -50,7 +53,7 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         if not 0 <= chunk.start < length <= len(chunk.blocks) * size:
             raise ValueError(f"positions {chunk.start} to {length} are not within {len(chunk.blocks)} blocks")
         if chunk.drafts and not 0 < chunk.drafts <= min(count - 1, decoder.spec.draft_tokens):
-            raise ValueError(f"{chunk.drafts} drafts are more than the piece or the model has room for")
+            raise ValueError(f"{chunk.drafts} drafts are more than the chunk or the model has room for")
         if state_blocks:
             states.extend(_state(chunk, state_blocks))
         counts.append(count)
@@ -61,7 +64,7 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
 
     block_ids = _checked(tables, blocks, "block")
     query_starts = np.array(list(accumulate(counts, initial=0)))
-    # For each token, the place of its piece in `ordered`.
+    # For each token, the index of its chunk in `ordered`.
     owners = np.arange(len(chunks)).repeat(counts)
     positions = np.arange(len(tokens)) + (lengths - query_starts[1:])[owners]
     firsts = query_starts[order.argsort()].tolist()
@@ -106,7 +109,7 @@ def _picks(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
 
 
 def _state(chunk: ScheduledChunk, blocks: int) -> Sequence[int]:
-    """Padding and probes, which lie in block 0, have their state there too."""
+    """The blocks of a chunk's recurrent state. Padding and probes lie in block 0, and so does their state."""
     if not chunk.state and chunk.blocks[0] == 0:
         return [0] * blocks
     if len(chunk.state) != blocks:
@@ -115,7 +118,7 @@ def _state(chunk: ScheduledChunk, blocks: int) -> Sequence[int]:
 
 
 def _checked(values: "array[int]", limit: int, kind: str) -> np.ndarray:
-    """On a GPU a stray index would poison the context, and with it every other request."""
+    """Checks each index, since on a GPU one out of range would break the CUDA context for every request."""
     indices = np.frombuffer(values, np.int64)
     if indices.min() < 0 or indices.max() >= limit:
         stray = next(value for value in values if not 0 <= value < limit)
