@@ -336,6 +336,9 @@ def _choose_pauses(
             elif outranked >= next_yield_at:
                 # No holder yields before it is outranked, so this one cannot change the result.
                 continue
+        if claim.due >= next_yield_at and not is_batch(holder.terms.max_wait, claim.max_wait):
+            # Only batch work yields before the waiter is due, so this holder cannot change the result.
+            continue
         time, reason = yield_time(holder, claim)
         if costly and time < deadline + claim.max_wait:
             time, reason = deadline + claim.max_wait, Reason.HOLDER_COSTLY
