@@ -63,11 +63,11 @@ def sample_step(
     sampling = [chunk for chunk in chunks if chunk.sampling]
     if not sampling:
         return PendingStep(None, prompt_scores=prompt_scores)
-    if processors:
-        processors = [
-            processor for chunk, processor in zip(chunks, processors, strict=True) if chunk.sampling
-        ]
     has_drafts = len(logits) > len(sampling)
+    if not processors and not has_drafts:
+        # Most steps come this way, and need only the sampler.
+        return PendingStep(draw(logits, *_params_and_positions(sampling)), prompt_scores=prompt_scores)
+    processors = [processor for chunk, processor in zip(chunks, processors, strict=False) if chunk.sampling]
     first_rows = logits[upload(first_row_of(sampling), logits.device)] if has_drafts else logits
     first = sample_rows(first_rows, sampling, processors)
     kept = logits if has_drafts else None
