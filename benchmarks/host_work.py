@@ -41,7 +41,7 @@ REAL = {"vocab": 49152, "hidden": 2048, "inner": 8192, "heads": 32, "kv_heads": 
 PARTS = {
     "schedule": [(Scheduler, "schedule"), (Scheduler, "schedule_ahead")],
     "inputs": [(Runner, "forward")],
-    "sampling": [(runner_module, "sample_step")],
+    "sampler": [(runner_module, "sample_step")],
     "results": [(PendingStep, "finish"), (WorkerLoop, "_record"), (WorkerLoop, "_report")],
 }
 
