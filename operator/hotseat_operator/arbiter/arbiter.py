@@ -13,9 +13,9 @@ import msgspec
 from hotseat_engine.contract import Attach, Grant, Order, Report
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.ledger import Ledger
-from hotseat_operator.arbiter.multi_gpu import Books, writable
+from hotseat_operator.arbiter.multi_gpu import LedgerView, writable
 from hotseat_operator.arbiter.platform import Lease, Member, Platform
-from hotseat_operator.arbiter.seat import RESEND_SECONDS, Seat
+from hotseat_operator.arbiter.replica_state import RESEND_SECONDS, ReplicaState
 from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
 from hotseat_operator.policy.turns.plan import Plan, plan
 from hotseat_operator.policy.usage import Usage
@@ -45,7 +45,7 @@ class Arbiter:
         self.capacity = capacity
         # Why it is out of service for a fault. Every grant is then zero.
         self.eviction: str | None = None
-        self.seats: dict[str, Seat] = {}
+        self.states: dict[str, ReplicaState] = {}
         # As last written. They are acted on only while `_certain`.
         self.lease: Lease | None = None
         self.ledger: Ledger | None = None
@@ -60,19 +60,21 @@ class Arbiter:
         self._clock = clock
         self._due = asyncio.Event()
 
-    def seat(self, member: Member, send: Callable[[Order], None], *, after: Seat | None = None) -> None:
+    def seat(
+        self, member: Member, send: Callable[[Order], None], *, after: ReplicaState | None = None
+    ) -> None:
         """`after` is another replica of its model, whose demand it can expect."""
-        self.seats.setdefault(member.name, Seat(member, send, self._clock(), after)).member = member
+        self.states.setdefault(member.name, ReplicaState(member, send, self._clock(), after)).member = member
         self.poke()
 
     def unseat(self, name: str) -> None:
         """Its booking stays until the platform says that it has ended."""
-        if self.seats.pop(name, None):
+        if self.states.pop(name, None):
             self._unseated[name] = self._clock()
         self.poke()
 
     def hear(self, name: str, report: Report | None) -> None:
-        if seat := self.seats.get(name):
+        if seat := self.states.get(name):
             seat.hear(report, self._clock())
             self.poke()
 
@@ -85,27 +87,27 @@ class Arbiter:
         self.poke()
 
     def usage(self, name: str) -> Usage:
-        return self.seats[name].history.usage(self._clock()) if name in self.seats else Usage()
+        return self.states[name].history.usage(self._clock()) if name in self.states else Usage()
 
     def departed(self) -> list[str]:
         """The UIDs of replicas that are booked, and have no seat."""
         entries = self.ledger.replicas if self.ledger else {}
-        return sorted(entry.uid for name, entry in entries.items() if name not in self.seats)
+        return sorted(entry.uid for name, entry in entries.items() if name not in self.states)
 
     def silent(self) -> list[str]:
         """Replicas that should be killed, since nothing else will free their bytes for one that waits."""
-        reports = [seat.report for seat in self.seats.values() if seat.report]
+        reports = [seat.report for seat in self.states.values() if seat.report]
         if not self._certain or not any(report.demand.any and not report.serving for report in reports):
             return []
         limit = self._clock() - SILENCE_SECONDS
-        return [name for name, seat in self.seats.items() if (seat.silent_since or math.inf) < limit]
+        return [name for name, seat in self.states.items() if (seat.silent_since or math.inf) < limit]
 
     def unaccounted(self) -> list[str]:
         """Replicas whose bytes have been out of reach for twice as long as it takes to get one killed."""
         entries = self.ledger.replicas if self.ledger and self._certain else {}
         since = {
-            name: self.seats[name].silent_since
-            if name in self.seats
+            name: self.states[name].silent_since
+            if name in self.states
             else self._unseated.get(name, self._started)
             for name, entry in entries.items()
             if entry.booking
@@ -151,7 +153,7 @@ class Arbiter:
         ledger = self._settled(written)
         if self.eviction:
             targets, again_at = self._emptied(ledger)
-        elif any(seat.member.others for seat in self.seats.values()):
+        elif any(seat.member.others for seat in self.states.values()):
             targets, again_at = self._planned_together(ledger)
         else:
             targets, again_at = self._planned(ledger)
@@ -162,7 +164,7 @@ class Arbiter:
 
     async def _own_ledger(self) -> tuple[Lease, Ledger]:
         if self._certain and self.lease and self.ledger:
-            holdings = [seat.report.holdings.get(self.gpu) for seat in self.seats.values() if seat.report]
+            holdings = [seat.report.holdings.get(self.gpu) for seat in self.states.values() if seat.report]
             # An engine on another ledger may know of a newer one, and must not be pulled back from it.
             strayed = any(holding and holding.ledger != self.ledger.origin for holding in holdings)
             if not strayed or await self._platform.read(self.gpu) == self.lease:
@@ -180,7 +182,7 @@ class Arbiter:
         ledger = ledgers.take_over(found, self._term or found.term + 1)
         lease = await self._write(lease, ledger)
         self._term = ledger.term
-        for seat in self.seats.values():
+        for seat in self.states.values():
             seat.target = None
         return lease, ledger
 
@@ -191,17 +193,17 @@ class Arbiter:
         return lease
 
     def _emptied(self, ledger: Ledger) -> tuple[dict[str, int], float]:
-        for seat in self.seats.values():
+        for seat in self.states.values():
             seat.target = None
         return dict.fromkeys(ledger.replicas, 0), math.inf
 
     def _settled(self, ledger: Ledger) -> Ledger:
         """The ledger with every confirmation and every end taken in."""
-        for name, seat in self.seats.items():
+        for name, seat in self.states.items():
             if seat.report and (holding := seat.report.holdings.get(self.gpu)):
                 ledger = ledgers.apply_report(ledger, name, seat.member.uid, seat.report.incarnation, holding)
         for name, entry in ledger.replicas.items():
-            if name not in self.seats and self._platform.ended(self.gpu, entry.uid):
+            if name not in self.states and self._platform.ended(self.gpu, entry.uid):
                 ledger = ledgers.remove_replica(ledger, name)
         self._unseated = {name: when for name, when in self._unseated.items() if name in ledger.replicas}
         return msgspec.structs.replace(ledger, capacity=self.capacity)
@@ -214,12 +216,15 @@ class Arbiter:
 
     def _planned_together(self, ledger: Ledger) -> tuple[dict[str, int], float]:
         """Plans for all GPUs that are tied to this one at once. Each arbiter writes only its own part."""
-        arbiters, books = {self.gpu: self}, {self.gpu: Books(ledger, self.seats)}
+        arbiters, books = {self.gpu: self}, {self.gpu: LedgerView(ledger, self.states)}
         for each in self._tied():
             if each.ledger and not each.eviction and not each._failing:
-                arbiters[each.gpu], books[each.gpu] = each, Books(each._settled(each.ledger), each.seats)
+                arbiters[each.gpu], books[each.gpu] = (
+                    each,
+                    LedgerView(each._settled(each.ledger), each.states),
+                )
         snapshots = {gpu: each._snapshot(books[gpu].ledger) for gpu, each in arbiters.items()}
-        members = (seat.member for each in arbiters.values() for seat in each.seats.values())
+        members = (seat.member for each in arbiters.values() for seat in each.states.values())
         now = self._clock()
         plans = plan_together(snapshots, {each.name: each.gpus for each in members if each.others}, now)
         for gpu, each in arbiters.items():
@@ -231,7 +236,7 @@ class Arbiter:
         """The other arbiters that it shares a replica with, or that those do."""
         group, seen = [self], {self.gpu}
         for arbiter in group:
-            for member in (seat.member for seat in arbiter.seats.values() if seat.member.others):
+            for member in (seat.member for seat in arbiter.states.values() if seat.member.others):
                 group += [self._peers[gpu] for gpu in member.gpus if gpu not in seen and gpu in self._peers]
                 seen.update(member.gpus)
         return group[1:]
@@ -239,7 +244,7 @@ class Arbiter:
     def _snapshot(self, ledger: Ledger) -> Snapshot:
         room, contenders = ledger.capacity, []
         for name, entry in ledger.replicas.items():
-            seat, contender = self.seats.get(name), None
+            seat, contender = self.states.get(name), None
             if seat and seat.report and seat.report.incarnation == entry.incarnation:
                 contender = seat.contender(entry.grant if seat.target is None else seat.target)
             if contender:
@@ -256,7 +261,7 @@ class Arbiter:
     def _adopt(self, snapshot: Snapshot, planned: Plan, ledger: Ledger, now: float) -> bool:
         """True if the plan changes anything."""
         for each in snapshot.contenders:
-            seat, target = self.seats[each.name], planned.grants[each.name]
+            seat, target = self.states[each.name], planned.grants[each.name]
             seat.plan(each, target, now)
             if each.grant < each.floor <= min(target, ledger.replicas[each.name].grant):
                 seat.carry_on(now)
@@ -264,7 +269,7 @@ class Arbiter:
 
     def _with_turns(self, lease: Lease, before: Ledger, after: Ledger) -> Lease:
         for name, entry in after.replicas.items():
-            seat, earlier = self.seats.get(name), before.replicas.get(name)
+            seat, earlier = self.states.get(name), before.replicas.get(name)
             footprint = seat.report.footprint if seat and seat.report else None
             had = 0 if earlier is None else earlier.grant if earlier.incarnation else entry.grant
             if footprint and had < footprint.minimum <= entry.grant:
@@ -274,7 +279,7 @@ class Arbiter:
     def _tell(self, ledger: Ledger) -> bool:
         """Sends each replica what it has yet to take in. True if any has something."""
         now, pending = self._clock(), False
-        for name, seat in self.seats.items():
+        for name, seat in self.states.items():
             entry, order = ledger.replicas.get(name), self._order(ledger, seat)
             if order:
                 seat.tell(order, now)
@@ -283,7 +288,7 @@ class Arbiter:
             seat.silent_since = (seat.silent_since or now) if owes else None
         return pending
 
-    def _order(self, ledger: Ledger, seat: Seat) -> Order | None:
+    def _order(self, ledger: Ledger, seat: ReplicaState) -> Order | None:
         if seat.report is None:
             return None
         holding, entry = seat.report.holdings.get(self.gpu), ledger.replicas.get(seat.member.name)

@@ -12,7 +12,7 @@ from hotseat_operator.arbiter.arbiter import Arbiter
 from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.link import Link
 from hotseat_operator.arbiter.platform import Lease, Member, Platform
-from hotseat_operator.arbiter.seat import Seat
+from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.placement.gpu_load import Resident
 from hotseat_operator.policy.usage import Usage, missing_max_wait
 
@@ -50,7 +50,7 @@ class Fleet:
         """While there is an `eviction`, which says why, its replicas hold nothing and refuse requests."""
         arbiter = self.arbiters.get(gpu) or self._start_arbiter(gpu, capacity)
         arbiter.capacity, arbiter.eviction = capacity, eviction
-        for name in arbiter.seats:
+        for name in arbiter.states:
             self._links[name].evict(self._eviction(self._links[name].member))
         arbiter.poke()
 
@@ -68,7 +68,7 @@ class Fleet:
     def drop_gpu(self, gpu: str) -> None:
         if arbiter := self.arbiters.pop(gpu, None):
             self._running.pop(arbiter).cancel()
-            for seat in arbiter.seats.values():
+            for seat in arbiter.states.values():
                 for other in self._arbiters_of(seat.member):
                     other.poke()
 
@@ -84,7 +84,7 @@ class Fleet:
         link.member = member
         link.send(Patience(member.terms.timeout))
         for arbiter in self._arbiters_of(member):
-            sibling = None if member.name in arbiter.seats else self._sibling(member)
+            sibling = None if member.name in arbiter.states else self._sibling(member)
             arbiter.seat(member, link.send, after=sibling)
             link.evict(self._eviction(member))
 
@@ -119,7 +119,7 @@ class Fleet:
             member.name,
             overhead,
             self.usage(member.name),
-            wide=bool(member.others),
+            multi_gpu=bool(member.others),
         )
 
     def problem(self, name: str) -> Problem | None:
@@ -150,9 +150,9 @@ class Fleet:
     def _eviction(self, member: Member) -> str | None:
         return next((each.eviction for each in self._arbiters_of(member) if each.eviction), None)
 
-    def _sibling(self, member: Member) -> Seat | None:
-        seats = (seat for arbiter in self.arbiters.values() for seat in arbiter.seats.values())
-        return next((seat for seat in seats if member.model and seat.member.model == member.model), None)
+    def _sibling(self, member: Member) -> ReplicaState | None:
+        states = (seat for arbiter in self.arbiters.values() for seat in arbiter.states.values())
+        return next((seat for seat in states if member.model and seat.member.model == member.model), None)
 
     async def _review(self) -> None:
         told: dict[str, Problem | None] = {}

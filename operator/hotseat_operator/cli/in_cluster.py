@@ -23,8 +23,8 @@ class Hook(StrEnum):
 
 def operator(settings: SettingsJson, log_format: LogFormat = Format.TEXT) -> None:
     """Reconcile ModelDeployments and arbitrate the GPUs."""
+    from hotseat_operator.kube.objects.settings import Settings
     from hotseat_operator.kube.programs.operator import run_operator
-    from hotseat_operator.kube.settings import Settings
 
     logs.configure(log_format)
     asyncio.run(run_operator(Settings.model_validate_json(settings)))
@@ -64,9 +64,9 @@ def gateway(
 
 def hook(which: Hook, settings: SettingsJson) -> None:
     """Stop the engines before an uninstall, or check an installation."""
+    from hotseat_operator.kube.objects.settings import Settings
     from hotseat_operator.kube.programs import hooks
     from hotseat_operator.kube.runtime.client import Client
-    from hotseat_operator.kube.settings import Settings
 
     async def run(chosen: Settings) -> None:
         async with Client.in_cluster() as client:

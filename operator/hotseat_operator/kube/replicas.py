@@ -1,12 +1,12 @@
 """A model's engine Pods as they stand now: which are current, and what is known of each."""
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import base_url, is_leaving, is_ready, trouble
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.inputs import engine_inputs
 from hotseat_operator.kube.pods.members import bounds
-from hotseat_operator.kube.pods.state import base_url, is_leaving, is_ready, trouble
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.policy.cordon import eviction, sickest

@@ -82,7 +82,7 @@ class Machine:
             self._publish(model)
             if not all(map(self._is_current, model.replicas)):
                 model.due.set()
-        signs = suspicion(map(self._fleet.report, self._fleet.arbiters[gpu].seats))
+        signs = suspicion(map(self._fleet.report, self._fleet.arbiters[gpu].states))
         if signs != self._suspicions.get(gpu):
             self._suspicions[gpu] = signs
             self._gpus.watch.probe_now()

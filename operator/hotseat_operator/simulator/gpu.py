@@ -11,7 +11,7 @@ from hotseat_engine.contract import Footprint, Holding, Report, State
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.ledger import Entry, Ledger
 from hotseat_operator.arbiter.platform import Member
-from hotseat_operator.arbiter.seat import Seat
+from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.plan import plan
 from hotseat_operator.simulator.batch import Job
@@ -35,7 +35,7 @@ class Gpu:
     def __init__(self, name: str, clock: Clock, costs: Costs, changes: list[Change]) -> None:
         self.name = name
         self.engines: dict[str, Engine] = {}
-        self.seats: dict[str, Seat] = {}
+        self.states: dict[str, ReplicaState] = {}
         self.ledger = Ledger(origin=name, term=1, capacity=costs.gpu_memory)
         # Turns that began with a copy, turns cut short, and workers started again.
         self.swaps = self.pauses = self.restarts = 0
@@ -48,7 +48,7 @@ class Gpu:
         self._targets: dict[str, int] = {}
 
     def add(
-        self, name: str, model: str, footprint: Footprint, terms: Terms, *, after: Seat | None = None
+        self, name: str, model: str, footprint: Footprint, terms: Terms, *, after: ReplicaState | None = None
     ) -> Engine:
         """One that comes `after` another has yet to load. Others are asleep, or stopped for lack of room."""
         loaded = after is None
@@ -57,13 +57,13 @@ class Gpu:
         entry = Entry(name, grant, grant, incarnation=name)
         self.ledger = replace(self.ledger, replicas=self.ledger.replicas | {name: entry})
         member = Member(name, name, self.name, terms, None)
-        self.seats[name] = Seat(member, lambda order: None, self._clock.now, after)
+        self.states[name] = ReplicaState(member, lambda order: None, self._clock.now, after)
         engine = self.engines[name] = Engine(name, model, footprint, self._device, grant if loaded else None)
         engine.report()
         return engine
 
     def remove(self, engine: Engine) -> None:
-        del self.engines[engine.name], self.seats[engine.name]
+        del self.engines[engine.name], self.states[engine.name]
         self._targets.pop(engine.name, None)
         self.ledger = ledgers.remove_replica(self.ledger, engine.name)
         self._changes.append(Change(self._clock.now, self.name, engine.model, State.STOPPED, busy=False))
@@ -73,7 +73,7 @@ class Gpu:
         engine.submit(job)
 
     def _hear(self, engine: Engine, report: Report) -> None:
-        seat, now = self.seats.get(engine.name), self._clock.now
+        seat, now = self.states.get(engine.name), self._clock.now
         if seat is None:
             return
         before, busy = seat.report, bool(report.demand.requests)
@@ -85,7 +85,7 @@ class Gpu:
         self._alarm.set(now)
 
     def _confirm(self, engine: Engine, epoch: int, grant: int) -> None:
-        if engine.name in self.seats:
+        if engine.name in self.states:
             holding = Holding(self.name, epoch, grant, grant)
             self.ledger = ledgers.apply_report(self.ledger, engine.name, engine.name, engine.name, holding)
             self._deal()
@@ -94,13 +94,13 @@ class Gpu:
         now, entries = self._clock.now, self.ledger.replicas
         contenders = [
             contender
-            for name, seat in self.seats.items()
+            for name, seat in self.states.items()
             if (contender := seat.contender(entries[name].grant if seat.target is None else seat.target))
         ]
         planned = plan(self.ledger.capacity, contenders, now)
         for each in contenders:
             target = planned.grants[each.name]
-            self.seats[each.name].plan(each, target, now)
+            self.states[each.name].plan(each, target, now)
             if target != each.grant:
                 self._targets[each.name] = target
                 self.pauses += bool(each.demand.requests) and target < each.floor <= each.grant
@@ -146,4 +146,4 @@ class InOrderGpu(Gpu):
             engine.submit(job)
 
     def _has_turn(self, engine: Engine) -> bool:
-        return (self.seats[engine.name].target or 0) >= engine.footprint.minimum
+        return (self.states[engine.name].target or 0) >= engine.footprint.minimum

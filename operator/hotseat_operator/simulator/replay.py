@@ -108,12 +108,12 @@ class _Pool:
         costs, longest = self._scenario.costs, dict[str, int]()
         for request in self._scenario.requests:
             longest[request.model] = max(longest.get(request.model, 0), request.prompt + request.output)
-        sites = {site.name: site for site in self._sites()}
+        loads = {load.name: load for load in self._loads()}
         for index, name in enumerate(sorted(longest)):
             footprint = costs.footprint(longest[name])
             model = _resource(f"m{index}", footprint.max_model_len)
             size = ModelSize("simulated", "auto", None, footprint, footprint)
-            placement = place(model, size, list(sites.values()))
+            placement = place(model, size, list(loads.values()))
             if isinstance(placement, Problem):
                 raise Unusable(
                     f"model {name} needs {format_size(footprint.minimum)} on a GPU, with KV for "
@@ -121,10 +121,10 @@ class _Pool:
                     "Raise --gpu-memory, or lower --weights, --min-kv or --kv-per-token."
                 )
             self._models[model.key], self._names[model.key], self._keys[name] = (model, size), name, model.key
-            gpu, site = self._gpus[placement.gpu], sites[placement.gpu]
+            gpu, load = self._gpus[placement.gpu], loads[placement.gpu]
             engine = gpu.add(model.key, name, footprint, self._terms(name))
             self._routes[name] = gpu, engine
-            sites[gpu.name] = replace(site, residents=(*site.residents, self._resident(gpu, engine)))
+            loads[gpu.name] = replace(load, residents=(*load.residents, self._resident(gpu, engine)))
 
     def _terms(self, model: str) -> Terms:
         if self._policy == Policy.HOTSEAT:
@@ -149,8 +149,8 @@ class _Pool:
     def _review(self) -> None:
         now = self._clock.now
         # Without a miss there is no move, and looking for one first saves building the sites.
-        missed = any(seat.history.misses(now) for gpu in self._gpus.values() for seat in gpu.seats.values())
-        if missed and (move := rebalance(self._sites(), self._models, max(now - self._moved_at, 0.0))):
+        missed = any(seat.history.misses(now) for gpu in self._gpus.values() for seat in gpu.states.values())
+        if missed and (move := rebalance(self._loads(), self._models, max(now - self._moved_at, 0.0))):
             self._moves, self._moved_at = self._moves + 1, math.inf
             self._clock.after(self._scenario.costs.pod_start, lambda: self._start(move))
         self._reviewing = missed or any(engine.batch for _, engine in self._routes.values())
@@ -160,7 +160,7 @@ class _Pool:
     def _start(self, move: Move) -> None:
         name, gpu = self._names[move.model], self._gpus[move.to.gpu]
         source, old = self._routes[name]
-        seat = source.seats[old.name]
+        seat = source.states[old.name]
         new = gpu.add(f"{move.model}+{self._moves}", name, move.to.footprint, seat.member.terms, after=seat)
         self._follow(source, old, gpu, new)
 
@@ -174,7 +174,7 @@ class _Pool:
         else:
             self._clock.after(_MOVE_CHECK_SECONDS, lambda: self._follow(source, old, gpu, new))
 
-    def _sites(self) -> list[GpuLoad]:
+    def _loads(self) -> list[GpuLoad]:
         residents = {
             name: tuple(self._resident(gpu, engine) for engine in gpu.engines.values())
             for name, gpu in self._gpus.items()
@@ -184,7 +184,7 @@ class _Pool:
         ]
 
     def _resident(self, gpu: Gpu, engine: Engine) -> Resident:
-        seat, footprint = gpu.seats[engine.name], engine.footprint
+        seat, footprint = gpu.states[engine.name], engine.footprint
         return Resident(
             model=self._keys[engine.model],
             floor=footprint.minimum,

@@ -9,7 +9,7 @@ from hotseat_engine.contract import PROTOCOL, Demand, Report, State
 from hotseat_operator.arbiter import fleet as fleets
 from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import Member
-from hotseat_operator.arbiter.seat import Seat
+from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import MISS_SECONDS
 from tests.operator.arbiter.world import World
@@ -60,7 +60,7 @@ def test_demand_is_the_share_of_time_with_requests_and_a_sibling_takes_it_over()
     ("state", "grant", "wake", "start"), [(State.ASLEEP, 35, 1.5, 0), (State.STOPPED, 0, 2.5, 9)]
 )
 def test_a_turn_has_to_pay_for_its_copy_and_prefill_but_not_for_a_workers_start(state, grant, wake, start):
-    seat = Seat(MEMBER, lambda order: None, 0)
+    seat = ReplicaState(MEMBER, lambda order: None, 0)
     seat.hear(report(state), 0)
     seat.plan(seat.contender(grant), 71, 0)
     seat.hear(report(State.AWAKE), 8.5)

@@ -177,7 +177,7 @@ def test_a_wide_replica_has_all_its_gpus_to_itself_or_none_and_nobody_starves(se
         for name, member in node.members.items():
             assert len({name in node.turns(gpu) for gpu in member.gpus}) == 1
             for arbiter in map(node.arbiters.get, member.gpus):
-                assert arbiter.seats[name].target == arbiter.ledger.replicas[name].grant, "a plan is stuck"
+                assert arbiter.states[name].target == arbiter.ledger.replicas[name].grant, "a plan is stuck"
             written = [gpu for gpu, whose in node.begun if whose == name]
             assert len(written) != len(member.gpus) or written == list(member.gpus), "in name order"
     node.stir(10, steps=2)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from hotseat_operator.api.checks import Check
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.api.shared_gpu import SharedGPU
-from hotseat_operator.kube import heartbeats, labels
 from hotseat_operator.kube.doctor.probes import Prober
 from hotseat_operator.kube.gpu_access import nodes as gpu_nodes
 from hotseat_operator.kube.gpu_access.injection import runtime_class
-from hotseat_operator.kube.node_condition import POOL_FAULT
-from hotseat_operator.kube.pods.state import conditions_of, is_ready, trouble
+from hotseat_operator.kube.gpu_access.node_faults import POOL_FAULT
+from hotseat_operator.kube.objects import heartbeats, labels
+from hotseat_operator.kube.objects.pod_status import conditions_of, is_ready, trouble
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime import election
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, PODS, RUNTIME_CLASSES, Client, Object
-from hotseat_operator.kube.settings import Settings
 
 # Nodes of a pool are mostly alike, and each probe is a Pod.
 _MOST_PROBED = 20

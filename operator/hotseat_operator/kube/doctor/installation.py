@@ -1,7 +1,7 @@
 """Finds the settings to check a cluster against: those of its Hotseat, or else those of a default install."""
 
+from hotseat_operator.kube.objects.settings import Images, Pool, Settings
 from hotseat_operator.kube.runtime.client import DEPLOYMENTS, NAMESPACES, Client
-from hotseat_operator.kube.settings import Images, Pool, Settings
 
 # The README's, and the chart's default.
 _NODE_SELECTOR = {"nvidia.com/gpu.present": "true"}

@@ -14,10 +14,10 @@ from hotseat_operator.kube.gpu_access import probe
 from hotseat_operator.kube.gpu_access.injection import candidates
 from hotseat_operator.kube.gpu_access.nodes import agent_advice, platform_advice
 from hotseat_operator.kube.gpu_access.reservation import reservation_spec, reserved_uuid, uuids_in
-from hotseat_operator.kube.pods.parts import NO_SIDECAR
-from hotseat_operator.kube.pods.state import trouble, unschedulable_for
+from hotseat_operator.kube.objects.pod_parts import NO_SIDECAR
+from hotseat_operator.kube.objects.pod_status import trouble, unschedulable_for
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.client import PODS, ApiError, Client, Object
-from hotseat_operator.kube.settings import Settings
 
 T = TypeVar("T")
 

@@ -4,11 +4,11 @@ import time
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.pod_template import merged
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.gpu_access.nodes import is_draining
 from hotseat_operator.kube.gpu_access.probe import probe_pod, read_probe
-from hotseat_operator.kube.pods.state import is_leaving, trouble, unschedulable_for
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import is_leaving, trouble, unschedulable_for
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import DAEMON_SETS, PODS, ApiError, Object, refusal
 from hotseat_operator.policy.cordon import takes_replicas

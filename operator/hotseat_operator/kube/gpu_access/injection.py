@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import get_args
 
 from hotseat_operator.api.shared_gpu import Injection, InjectionMethod
+from hotseat_operator.kube.objects.settings import GpuSettings
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.settings import GpuSettings
 
 VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 # Base images for CUDA ask for all GPUs unless this says otherwise.

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.shared_gpu import Injection
 from hotseat_operator.kube.gpu_access.injection import candidates, runtime_class
-from hotseat_operator.kube.settings import GpuSettings
+from hotseat_operator.kube.objects.settings import GpuSettings
 
 
 class Injections:

@@ -6,7 +6,7 @@ from hotseat_engine.contract import Problem
 from hotseat_operator.health.devices import Census
 from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.verdicts import node_remedy
-from hotseat_operator.kube.labels import label
+from hotseat_operator.kube.objects.labels import label
 from hotseat_operator.kube.runtime.client import Object
 
 GPU_RESOURCE = "nvidia.com/gpu"

@@ -9,10 +9,15 @@ from hotseat_operator.api.shared_gpu import Injection
 from hotseat_operator.kube.gpu_access.injection import VARIABLE, with_gpus
 from hotseat_operator.kube.gpu_access.nodes import platform_advice
 from hotseat_operator.kube.gpu_access.reservation import uuids_in
-from hotseat_operator.kube.pods.parts import MAY_BE_EVICTED, NO_SIDECAR, shell_container, shell_pod_spec
-from hotseat_operator.kube.pods.state import has_finished, termination, waiting_trouble
+from hotseat_operator.kube.objects.pod_parts import (
+    MAY_BE_EVICTED,
+    NO_SIDECAR,
+    shell_container,
+    shell_pod_spec,
+)
+from hotseat_operator.kube.objects.pod_status import has_finished, termination, waiting_trouble
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.settings import Settings
 
 DEADLINE_SECONDS = 90
 # The name of the container that asks for every GPU, as the agent does.

@@ -4,10 +4,10 @@ import re
 
 from hotseat_operator.api.pod_template import merged
 from hotseat_operator.kube.gpu_access.nodes import GPU_RESOURCE
-from hotseat_operator.kube.pods.parts import shell_container, shell_pod_spec
-from hotseat_operator.kube.pods.state import has_finished, is_leaving, termination
+from hotseat_operator.kube.objects.pod_parts import shell_container, shell_pod_spec
+from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving, termination
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.settings import Settings
 
 _ASK = "ask"
 

@@ -14,21 +14,21 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.pod_template import merged
 from hotseat_operator.api.shared_gpu import Injection, SharedGPU, label_value
 from hotseat_operator.health.devices import engine_device
-from hotseat_operator.kube import labels
 from hotseat_operator.kube.gpu_access.injection import NO_GPU, with_gpus
-from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.pods.inputs import engine_inputs, sizing_inputs
-from hotseat_operator.kube.pods.members import CONTROL_PORT, Bounds
-from hotseat_operator.kube.pods.parts import (
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.pod_parts import (
     KEEPS_ITS_NODE,
     MAY_BE_EVICTED,
     RESTRICTED_CONTAINER,
     RESTRICTED_POD,
     on_nodes,
 )
+from hotseat_operator.kube.objects.settings import Settings
+from hotseat_operator.kube.pods.control_key import control_token
+from hotseat_operator.kube.pods.inputs import engine_inputs, sizing_inputs
+from hotseat_operator.kube.pods.members import CONTROL_PORT, Bounds
 from hotseat_operator.kube.pods.storage import CACHE_CLAIM, disk_needed, uses_cache
 from hotseat_operator.kube.runtime.client import MODELS, Object
-from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.placement.choice import Placement, host_memory
 from hotseat_operator.policy.terms import Terms
 from hotseat_shared.logs import FORMAT_VARIABLE

@@ -5,8 +5,8 @@ import json
 
 from hotseat_operator.api.engine_flags import size_flags
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.settings import Settings
 
 
 def sizing_inputs(model: ModelDeployment) -> str:

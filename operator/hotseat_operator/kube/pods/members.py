@@ -6,9 +6,9 @@ import msgspec
 
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.arbiter.platform import Member
-from hotseat_operator.kube import labels
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.pod_status import base_url
 from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.pods.state import base_url
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.policy.terms import Terms

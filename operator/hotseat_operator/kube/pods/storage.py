@@ -7,9 +7,9 @@ from urllib.parse import quote
 from hotseat_engine.contract import DeviceKind, ModelSize, keeps_image_on_disk
 from hotseat_operator.api.engine_flags import claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Requirement
-from hotseat_operator.kube import labels
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.client import CLAIMS, VOLUMES, ApiError, Client, Object
-from hotseat_operator.kube.settings import Settings
 
 CACHE_CLAIM = "hotseat-model-cache"
 _KNOWN_SECONDS = 60.0

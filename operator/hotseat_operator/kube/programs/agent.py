@@ -11,8 +11,8 @@ from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import NODE_LABEL, SharedGPU, gpu_labels, gpu_name, label_value
 from hotseat_operator.health.devices import Device, cpu_device
 from hotseat_operator.health.measured import MeasuredWatch
-from hotseat_operator.kube.gpu_status import write_share
-from hotseat_operator.kube.heartbeats import heartbeat
+from hotseat_operator.kube.objects.gpu_status import write_share
+from hotseat_operator.kube.objects.heartbeats import heartbeat
 from hotseat_operator.kube.programs.processes import without_processes
 from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, ApiError, Client, Object
@@ -30,14 +30,14 @@ _METRICS_PORT = 8080
 async def run_agent(node: str, namespace: str, cpu_sizes: list[int], settings: HealthSettings) -> None:
     async with Client.in_cluster() as client:
         agent = Agent(client, node, namespace, cpu_sizes, settings)
-        await watching(client, [agent.mirror], agent.run)
+        await watching(client, [agent.cache], agent.run)
 
 
 class Agent:
     def __init__(
         self, client: Client, node: str, namespace: str, cpu_sizes: list[int], settings: HealthSettings
     ) -> None:
-        self.mirror = ObjectCache(GPUS, self._gpu_changed, labels=f"{NODE_LABEL}={label_value(node)}")
+        self.cache = ObjectCache(GPUS, self._gpu_changed, labels=f"{NODE_LABEL}={label_value(node)}")
         self._client = client
         self._node = node
         self._namespace = namespace
@@ -86,10 +86,10 @@ class Agent:
         devices = self._cpus or [watched.device for watched in self._watch.gpus.values()]
         names = {gpu_name(self._node, device.uuid): device for device in devices}
         for name in names.keys() - self._gpus.keys():
-            self.mirror.put(await self._create(name, names[name]))
+            self.cache.put(await self._create(name, names[name]))
         for name, gpu in list(self._gpus.items()):
             # The chart's pool has changed.
-            if gpu.status.uuid and name not in names and (body := self.mirror.objects.get(name)):
+            if gpu.status.uuid and name not in names and (body := self.cache.objects.get(name)):
                 await self._client.delete(GPUS, body)
         ended = self._attest([uid for gpu in self._gpus.values() for uid in gpu.status.departed_pods])
         # Together, so that the breaker sees a node's faults as the one burst that they are.
@@ -131,4 +131,4 @@ class Agent:
             "endedPods": [uid for uid in gpu.status.departed_pods if uid in ended],
         }
         if written := await write_share(self._client, _FIELD_MANAGER, gpu, ours):
-            self.mirror.put(written)
+            self.cache.put(written)

@@ -11,11 +11,11 @@ from hotseat_operator.gateway.keys import FolderKeys
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
 from hotseat_operator.gateway.shutdown import GracefulShutdown
+from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import GPUS, MODELS, NAMESPACES, Client, Object
 from hotseat_operator.kube.runtime.exporter import exporting
 from hotseat_operator.kube.runtime.watch import watching
-from hotseat_operator.kube.stored import parse_model
 
 
 class Follower:

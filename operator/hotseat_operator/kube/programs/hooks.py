@@ -8,13 +8,13 @@ import aiohttp
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.checks import Check
-from hotseat_operator.kube import labels
 from hotseat_operator.kube.doctor.checks import check_installation
-from hotseat_operator.kube.pods.state import is_leaving
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.pod_status import is_leaving
+from hotseat_operator.kube.objects.settings import Settings
+from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import DEPLOYMENTS, LEASES, MODELS, PODS, Client
-from hotseat_operator.kube.settings import Settings
-from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.policy.lifecycle.status import summarize
 
 log = logging.getLogger(__name__)

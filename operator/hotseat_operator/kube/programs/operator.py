@@ -11,25 +11,25 @@ from hotseat_operator.api.metrics import GpuMetrics, ModelMetrics
 from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.arbiter.arbiter import Deposed
 from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.control.gpu_pool import Sites
 from hotseat_operator.health.metrics import HealthMetrics
-from hotseat_operator.kube.changes import Changes
-from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.gpu_access.detection import AGENT, Detector, reconcile_agent
-from hotseat_operator.kube.gpu_access.pool import Pool
-from hotseat_operator.kube.gpus import reconcile_gpu
-from hotseat_operator.kube.models import reconcile_model
-from hotseat_operator.kube.node_condition import show_node_faults
+from hotseat_operator.kube.gpu_access.node_faults import show_node_faults
+from hotseat_operator.kube.gpu_access.provider import reconcile_gpu
+from hotseat_operator.kube.gpu_access.reserver import Pool
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import is_ready
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.control_key import load_key
-from hotseat_operator.kube.pods.state import is_ready
+from hotseat_operator.kube.pods.pod_runtime import reconcile_model
+from hotseat_operator.kube.pods.upgrades import Upgrades
+from hotseat_operator.kube.programs.changes import Changes
 from hotseat_operator.kube.runtime import metrics
 from hotseat_operator.kube.runtime.client import DEPLOYMENTS, Client, Object
 from hotseat_operator.kube.runtime.election import Election
 from hotseat_operator.kube.runtime.exporter import exporting
 from hotseat_operator.kube.runtime.liveness import answering_probes
 from hotseat_operator.kube.runtime.watch import watching
-from hotseat_operator.kube.settings import Settings
-from hotseat_operator.kube.sites import Sites
-from hotseat_operator.kube.upgrades import Upgrades
 from hotseat_shared.host import allow_many_connections
 
 _METRICS_PORT = 8080

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.overview import GpuOverview, ModelOverview, Overview
 from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.runtime.client import GPUS, MODELS, ApiError, Client
-from hotseat_operator.kube.stored import parse_model
 
 
 async def cluster_overview(client: Client, namespace: str | None = None) -> Overview:

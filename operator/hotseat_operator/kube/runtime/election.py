@@ -11,7 +11,7 @@ import math
 import time
 
 from hotseat_operator.arbiter.arbiter import Deposed
-from hotseat_operator.kube.heartbeats import lease_time
+from hotseat_operator.kube.objects.heartbeats import lease_time
 from hotseat_operator.kube.runtime.client import LEASES, ApiError, Client, Object
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ _PORT = 8081
 _DEAD_SECONDS = 20.0
 
 
-def answering_probes(mirrors: list[ObjectCache]) -> AbstractAsyncContextManager[None]:
+def answering_probes(caches: list[ObjectCache]) -> AbstractAsyncContextManager[None]:
     async def healthz(request: web.Request) -> web.Response:
-        if dead := [mirror.kind.plural for mirror in mirrors if mirror.stale_for > _DEAD_SECONDS]:
+        if dead := [cache.kind.plural for cache in caches if cache.stale_for > _DEAD_SECONDS]:
             return web.Response(status=503, text=f"the watch of {', '.join(dead)} is dead")
         return web.Response(text="ok")
 

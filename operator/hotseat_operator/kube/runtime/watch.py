@@ -30,19 +30,17 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return {}
 
 
-async def watching(
-    client: Client, mirrors: list[ObjectCache], work: _Work, last: _Work | None = None
-) -> None:
+async def watching(client: Client, caches: list[ObjectCache], work: _Work, last: _Work | None = None) -> None:
     """Runs `work` once the mirrors are whole, until a signal and then `last`. A failure ends the process."""
     # kopf looks up the user's name otherwise, and fails under a UID that has none.
     os.environ.setdefault("POD_ID", os.uname().nodename)
-    await _refresh(client, mirrors)
+    await _refresh(client, caches)
     async with asyncio.TaskGroup() as tasks:
-        background = [tasks.create_task(work()), tasks.create_task(_resync(client, mirrors))]
+        background = [tasks.create_task(work()), tasks.create_task(_resync(client, caches))]
         watchers: list[asyncio.Task[Any]] = []
         # One kopf watches all its kinds in the same namespaces, so each scope has its own.
-        for scope in {mirror.namespaces for mirror in mirrors}:
-            watchers += await _spawn([mirror for mirror in mirrors if mirror.namespaces == scope], scope)
+        for scope in {cache.namespaces for cache in caches}:
+            watchers += await _spawn([cache for cache in caches if cache.namespaces == scope], scope)
         watchers.append(asyncio.create_task(_until_signal(last)))
         done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
         for task in background:
@@ -64,7 +62,7 @@ async def _until_signal(last: _Work | None) -> None:
         await last()
 
 
-async def _spawn(mirrors: list[ObjectCache], namespaces: tuple[str, ...]) -> Collection[asyncio.Task[Any]]:
+async def _spawn(caches: list[ObjectCache], namespaces: tuple[str, ...]) -> Collection[asyncio.Task[Any]]:
     """Only event handlers are used, so kopf adds no finalizer or annotation to anything."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.scanning.disabled = True
@@ -77,8 +75,8 @@ async def _spawn(mirrors: list[ObjectCache], namespaces: tuple[str, ...]) -> Col
     # kopf's own pauses grow long and then give up, and a restarted API server should be met at once.
     settings.networking.error_backoffs = itertools.repeat(2.0)
     kopf.on.login(registry=registry)(kopf.login_with_service_account)
-    for mirror in mirrors:
-        _follow(mirror, registry, settings)
+    for cache in caches:
+        _follow(cache, registry, settings)
     return await kopf.spawn_tasks(
         registry=registry,
         settings=settings,
@@ -88,32 +86,32 @@ async def _spawn(mirrors: list[ObjectCache], namespaces: tuple[str, ...]) -> Col
     )
 
 
-def _follow(mirror: ObjectCache, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
-    resource = (mirror.kind.api_version, mirror.kind.plural)
-    if mirror.labels:
-        settings.watching.label_selectors[resource] = mirror.labels
+def _follow(cache: ObjectCache, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
+    resource = (cache.kind.api_version, cache.kind.plural)
+    if cache.labels:
+        settings.watching.label_selectors[resource] = cache.labels
 
-    @kopf.on.event(*resource, registry=registry, id=mirror.kind.plural)
+    @kopf.on.event(*resource, registry=registry, id=cache.kind.plural)
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        mirror.watched(dict(event["object"]), gone=event["type"] == "DELETED")
+        cache.watched(dict(event["object"]), gone=event["type"] == "DELETED")
 
 
-async def _resync(client: Client, mirrors: list[ObjectCache]) -> None:
+async def _resync(client: Client, caches: list[ObjectCache]) -> None:
     # The first comes early, for what was deleted between the first listing and the start of the watches.
     due = time.monotonic() + 10.0
     while True:
         await asyncio.sleep(_DOUBTED_SECONDS)
-        if time.monotonic() >= due or any(mirror.stale_for > _DOUBTED_SECONDS for mirror in mirrors):
-            await _refresh(client, mirrors)
+        if time.monotonic() >= due or any(cache.stale_for > _DOUBTED_SECONDS for cache in caches):
+            await _refresh(client, caches)
             due = time.monotonic() + RESYNC_SECONDS
 
 
-async def _refresh(client: Client, mirrors: list[ObjectCache]) -> None:
-    for mirror in mirrors:
+async def _refresh(client: Client, caches: list[ObjectCache]) -> None:
+    for cache in caches:
         while True:
             try:
-                await mirror.refresh(client)
+                await cache.refresh(client)
                 break
             except ApiError as error:
-                log.warning("cannot list %s, and will try again: %s", mirror.kind.plural, error)
+                log.warning("cannot list %s, and will try again: %s", cache.kind.plural, error)
                 await asyncio.sleep(2)

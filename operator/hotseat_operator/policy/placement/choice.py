@@ -32,17 +32,17 @@ class Placement:
         return self.gpu, *self.others
 
 
-def eligible(model: ModelDeployment, sites: list[GpuLoad]) -> list[GpuLoad] | Problem:
+def eligible(model: ModelDeployment, loads: list[GpuLoad]) -> list[GpuLoad] | Problem:
     """The GPUs that a model may use, whatever its size."""
     name, gpu = model.metadata.name, model.spec.gpu
-    if not sites:
+    if not loads:
         advice = "Check `kubectl get sharedgpus` and the chart's pool values."
         return Problem("NoGPU", f"the pool has no GPU in service. {advice}", transient=True)
-    matching = [site for site in sites if gpu.selector.matches(site.labels)]
+    matching = [load for load in loads if gpu.selector.matches(load.labels)]
     if not matching:
         return Problem("NoMatchingGPU", f"no GPU in service has the labels in gpu.selector of model {name}")
     groups = _alike(matching)
-    if enough := [site for group in groups if len(group) >= gpu.count for site in group]:
+    if enough := [load for group in groups if len(group) >= gpu.count for load in group]:
         return enough
     message = (
         f"model {name} needs {gpu.count} GPUs of one product on one node; the most in service that it may "
@@ -51,52 +51,52 @@ def eligible(model: ModelDeployment, sites: list[GpuLoad]) -> list[GpuLoad] | Pr
     return Problem("TooFewGPUs", message)
 
 
-def _alike(sites: list[GpuLoad]) -> list[list[GpuLoad]]:
+def _alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
     groups = defaultdict(list)
-    for site in sites:
-        groups[site.node, site.kind, site.labels.get(PRODUCT_LABEL)].append(site)
+    for load in loads:
+        groups[load.node, load.kind, load.labels.get(PRODUCT_LABEL)].append(load)
     return list(groups.values())
 
 
-def place(model: ModelDeployment, size: ModelSize, sites: list[GpuLoad]) -> Placement | Problem:
+def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Placement | Problem:
     """Prefers a GPU that holds its whole length, then one far from its other replicas, then the calmest."""
-    found = options(model, size, sites)
+    found = options(model, size, loads)
     if isinstance(found, Problem):
         return found
-    others = [each.usage.busy for site in sites for each in site.residents if each.model == model.key]
+    others = [each.usage.busy for load in loads for each in load.residents if each.model == model.key]
     count, always_awake = model.spec.gpu.count, model.spec.sharing.always_awake
     usage = Usage(busy=sum(others) / (len(others) + count))
-    offers = {site.name: option for site, option in found}
+    offers = {load.name: option for load, option in found}
 
-    def cost(site: GpuLoad) -> tuple[int, tuple[int, int], float, str]:
-        option = offers[site.name]
+    def cost(load: GpuLoad) -> tuple[int, tuple[int, int], float, str]:
+        option = offers[load.name]
         newcomer = Resident(
             model.key, option.floor, always_awake, "", option.footprint.overhead, usage, count > 1
         )
-        crowding = site.crowding(site.burden(newcomer))
-        return -option.footprint.max_model_len, siblings(model.key, site, sites), crowding, site.name
+        crowding = load.crowding(load.burden(newcomer))
+        return -option.footprint.max_model_len, siblings(model.key, load, loads), crowding, load.name
 
     # A set of GPUs is as good as its worst, and all ranks take the length that the worst can hold.
-    sets = (sorted(group, key=cost)[:count] for group in _alike([site for site, _ in found]))
+    sets = (sorted(group, key=cost)[:count] for group in _alike([load for load, _ in found]))
     chosen = min(sets, key=lambda each: cost(each[-1]))
-    first, *rest = sorted(site.name for site in chosen)
+    first, *rest = sorted(load.name for load in chosen)
     return replace(offers[chosen[-1].name], gpu=first, others=tuple(rest))
 
 
 def options(
-    model: ModelDeployment, size: ModelSize, sites: list[GpuLoad]
+    model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]
 ) -> list[tuple[GpuLoad, Placement]] | Problem:
     """Each GPU that could take a replica, or one of its ranks, or why none can."""
-    candidates = eligible(model, sites)
+    candidates = eligible(model, loads)
     if isinstance(candidates, Problem):
         return candidates
     terms = Terms.of(model.spec)
     count = model.spec.gpu.count
-    shareable = [site for site in candidates if not _shuts_out(terms, count > 1, site)]
+    shareable = [load for load in candidates if not _shuts_out(terms, count > 1, load)]
     groups = [group for group in _alike(shareable) if len(group) >= count]
     if not groups:
         return _no_turn(model)
-    tried = [[(site, _placement(model, terms, size, site)) for site in group] for group in groups]
+    tried = [[(load, _placement(model, terms, size, load)) for load in group] for group in groups]
 
     def spare(pair: tuple[GpuLoad, Placement]) -> int:
         return _room(terms, pair[0]) - pair[1].floor
@@ -108,12 +108,12 @@ def options(
         return _does_not_fit(model, terms, *max(nearest, key=spare))
 
     def host_spare(pair: tuple[GpuLoad, Placement]) -> float:
-        site, option = pair
-        free = math.inf if site.free_host_memory is None else site.free_host_memory
-        return free - host_memory(model.spec, option, site.kind)
+        load, option = pair
+        free = math.inf if load.free_host_memory is None else load.free_host_memory
+        return free - host_memory(model.spec, option, load.kind)
 
     groups = _alike([pair[0] for pair in fitting if host_spare(pair) >= 0])
-    housed = {site.name for group in groups if len(group) >= count for site in group}
+    housed = {load.name for group in groups if len(group) >= count for load in group}
     if not housed:
         return _no_host_memory(
             model, *max((pair for pair in fitting if host_spare(pair) < 0), key=host_spare)
@@ -121,10 +121,10 @@ def options(
     return [pair for pair in fitting if pair[0].name in housed]
 
 
-def siblings(model: str, site: GpuLoad, sites: list[GpuLoad]) -> tuple[int, int]:
+def siblings(model: str, load: GpuLoad, loads: list[GpuLoad]) -> tuple[int, int]:
     """How many of a model's replicas are on this GPU, and on its node."""
-    near = [each for other in sites if other.node == site.node for each in other.residents]
-    return sum(each.model == model for each in site.residents), sum(each.model == model for each in near)
+    near = [each for other in loads if other.node == load.node for each in other.residents]
+    return sum(each.model == model for each in load.residents), sum(each.model == model for each in near)
 
 
 def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
@@ -135,30 +135,32 @@ def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
     return spec.gpu.count * (2048 * _MiB + image + placement.footprint.host_kv)
 
 
-def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, site: GpuLoad) -> Placement:
-    footprint = whole = size.on(site.kind)
-    room = _room(terms, site)
+def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuLoad) -> Placement:
+    footprint = whole = size.on(load.kind)
+    room = _room(terms, load)
     if model.spec.max_model_len is None and whole.minimum > room:
         choices = (
-            whole.shortened(min(room, int(site.capacity * (1 - _NEIGHBOURS_SHARE)))),
+            whole.shortened(min(room, int(load.capacity * (1 - _NEIGHBOURS_SHARE)))),
             whole.shortened(room),
         )
         shortest = whole.shortened(whole.awake(_SHORTEST))
         footprint = next((each for each in choices if each.max_model_len >= _SHORTEST), shortest)
-    return Placement(site.name, footprint, max(footprint.minimum, terms.min_memory or 0))
+    return Placement(load.name, footprint, max(footprint.minimum, terms.min_memory or 0))
 
 
-def _room(terms: Terms, site: GpuLoad) -> int:
+def _room(terms: Terms, load: GpuLoad) -> int:
     """The most that it could hold there, such that every resident can still have a turn."""
-    room = site.capacity - sum(resident.floor for resident in site.residents if resident.always_awake)
+    room = load.capacity - sum(resident.floor for resident in load.residents if resident.always_awake)
     if terms.always_awake:
-        room -= max((resident.floor for resident in site.residents if not resident.always_awake), default=0)
+        room -= max((resident.floor for resident in load.residents if not resident.always_awake), default=0)
     return min(room, terms.max_memory or room)
 
 
-def _shuts_out(terms: Terms, wide: bool, site: GpuLoad) -> bool:
+def _shuts_out(terms: Terms, multi_gpu: bool, load: GpuLoad) -> bool:
     """Whether, of two that cannot compute side by side, one would never give way."""
-    return any((wide or each.wide) and (terms.always_awake or each.always_awake) for each in site.residents)
+    return any(
+        (multi_gpu or each.multi_gpu) and (terms.always_awake or each.always_awake) for each in load.residents
+    )
 
 
 def _no_turn(model: ModelDeployment) -> Problem:
@@ -169,16 +171,16 @@ def _no_turn(model: ModelDeployment) -> Problem:
     return Problem("DoesNotFit", message)
 
 
-def _does_not_fit(model: ModelDeployment, terms: Terms, site: GpuLoad, option: Placement) -> Problem:
-    room, count = _room(terms, site), model.spec.gpu.count
+def _does_not_fit(model: ModelDeployment, terms: Terms, load: GpuLoad, option: Placement) -> Problem:
+    room, count = _room(terms, load), model.spec.gpu.count
     if room == terms.max_memory:
         limit, advice = f"gpu.maxMemory is {format_size(room)}", "raise gpu.maxMemory"
-    elif room < site.capacity and option.floor <= site.capacity:
+    elif room < load.capacity and option.floor <= load.capacity:
         limit = f"the roomiest has {format_size(max(room, 0))} to spare, as alwaysAwake models never give way"
         advice = "drop alwaysAwake, or add a GPU"
     else:
         largest = "the largest has" if count == 1 else f"the best {count} have as little as"
-        limit, advice = f"{largest} {format_size(site.capacity)}", "use a larger GPU, or raise gpu.count"
+        limit, advice = f"{largest} {format_size(load.capacity)}", "use a larger GPU, or raise gpu.count"
     if option.floor > option.footprint.minimum:
         advice = f"lower gpu.minMemory, or {advice}"
     elif model.spec.max_model_len and option.footprint.awake(_SHORTEST) <= room:
@@ -188,11 +190,11 @@ def _does_not_fit(model: ModelDeployment, terms: Terms, site: GpuLoad, option: P
     return Problem("DoesNotFit", f"{needs}; {limit}. {advice[0].upper()}{advice[1:]}.")
 
 
-def _no_host_memory(model: ModelDeployment, site: GpuLoad, option: Placement) -> Problem:
+def _no_host_memory(model: ModelDeployment, load: GpuLoad, option: Placement) -> Problem:
     spec = model.spec
-    needs, has = host_memory(spec, option, site.kind), max(site.free_host_memory or 0, 0)
+    needs, has = host_memory(spec, option, load.kind), max(load.free_host_memory or 0, 0)
     ways = [
-        *(["set sleepLevel: 2"] if site.kind == "cuda" and spec.sharing.sleep_level == 1 else []),
+        *(["set sleepLevel: 2"] if load.kind == "cuda" and spec.sharing.sleep_level == 1 else []),
         *(["lower --kv-offloading-size"] if option.footprint.host_kv else []),
         "add host memory",
     ]

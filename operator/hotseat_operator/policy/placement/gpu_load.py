@@ -23,7 +23,7 @@ class Resident:
     overhead: int = 0
     usage: Usage = field(default_factory=Usage)
     # It has other GPUs too, and computes alone.
-    wide: bool = False
+    multi_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class GpuLoad:
 
     def turn_of(self, resident: Resident) -> int:
         """The bytes that a turn keeps from others."""
-        return self.capacity if resident.wide else resident.floor
+        return self.capacity if resident.multi_gpu else resident.floor
 
     def burden(self, resident: Resident) -> float:
         """The bytes that a resident asks of it in a peak."""

@@ -46,12 +46,12 @@ class Mover:
         self._barred: dict[str, float] = {}
 
     def review(
-        self, sites: list[GpuLoad], models: Mapping[str, tuple[ModelDeployment, ModelSize]], now: float
+        self, loads: list[GpuLoad], models: Mapping[str, tuple[ModelDeployment, ModelSize]], now: float
     ) -> Move | None:
-        move, residents = self.move, {site.name: site.residents for site in sites}
+        move, residents = self.move, {load.name: load.residents for load in loads}
         if move is None:
             free = {key: each for key, each in models.items() if self._barred.get(key, now) <= now}
-            if move := rebalance(sites, free, now - self._since):
+            if move := rebalance(loads, free, now - self._since):
                 self.move, self._since = move, now
             return self.move
         begun = any(each.model == move.model for each in residents.get(move.to.gpu, ()))
@@ -67,11 +67,11 @@ class Mover:
         return self.move is not None and self.move.replica == replica
 
     def place(
-        self, model: ModelDeployment, size: ModelSize, sites: list[GpuLoad], *, moving: bool
+        self, model: ModelDeployment, size: ModelSize, loads: list[GpuLoad], *, moving: bool
     ) -> Placement | Problem:
         """The successor of a replica that is `moving` goes where that was planned, or nowhere."""
         planned = self.move.to.gpu if moving and self.move else None
-        return place(model, size, [site for site in sites if planned in (None, site.name)])
+        return place(model, size, [load for load in loads if planned in (None, load.name)])
 
 
 def is_settled(model: ModelDeployment) -> bool:
@@ -80,17 +80,17 @@ def is_settled(model: ModelDeployment) -> bool:
 
 
 def rebalance(
-    sites: list[GpuLoad], models: Mapping[str, tuple[ModelDeployment, ModelSize]], since_last_move: float
+    loads: list[GpuLoad], models: Mapping[str, tuple[ModelDeployment, ModelSize]], since_last_move: float
 ) -> Move | None:
     """Only `models` move. `since_last_move` counts from a move's end, and is 0 while one is under way."""
     if since_last_move < CALM_SECONDS:
         return None
-    for source in sorted(filter(_keeps_missing, sites), key=_misses, reverse=True):
+    for source in sorted(filter(_keeps_missing, loads), key=_misses, reverse=True):
         moves = [
             move
             for each in source.residents
-            if each.model in models and each.usage.age >= STAY_SECONDS and not each.wide
-            for move in _moves(each, *models[each.model], source, sites)
+            if each.model in models and each.usage.age >= STAY_SECONDS and not each.multi_gpu
+            for move in _moves(each, *models[each.model], source, loads)
         ]
         if moves:
             return min(moves, key=lambda pair: pair[0])[1]
@@ -102,43 +102,43 @@ def _moves(
     model: ModelDeployment,
     size: ModelSize,
     source: GpuLoad,
-    sites: list[GpuLoad],
+    loads: list[GpuLoad],
 ) -> list[tuple[float, Move]]:
     """Each move of this replica that is worth making, with the worse crowding of the two GPUs after it."""
     limit, relieved = source.crowding() - _WORTH, source.crowding(-source.burden(mover))
-    roomy = [site for site in sites if site is not source and _has_room(site, mover)]
-    after = {site.name: max(relieved, site.crowding(site.burden(mover))) for site in roomy}
-    roomy = [site for site in roomy if after[site.name] <= limit]
+    roomy = [load for load in loads if load is not source and _has_room(load, mover)]
+    after = {load.name: max(relieved, load.crowding(load.burden(mover))) for load in roomy}
+    roomy = [load for load in roomy if after[load.name] <= limit]
     found = options(model, size, roomy)
     if isinstance(found, Problem):
         return []
     left = replace(source, residents=tuple(each for each in source.residents if each is not mover))
-    rest = [left if site is source else site for site in sites]
+    rest = [left if load is source else load for load in loads]
     # Asked afresh, since a replica's floor does not say how long its requests may be.
     here = options(model, size, [replace(left, free_host_memory=None)])
     length = 0 if isinstance(here, Problem) else here[0][1].footprint.max_model_len
     return [
-        (after[site.name], Move(mover.model, mover.name, source.name, option))
-        for site, option in found
+        (after[load.name], Move(mover.model, mover.name, source.name, option))
+        for load, option in found
         # A move neither gathers a model's replicas nor shortens its requests.
-        if siblings(mover.model, site, rest) <= siblings(mover.model, left, rest)
+        if siblings(mover.model, load, rest) <= siblings(mover.model, left, rest)
         and option.footprint.max_model_len >= length
     ]
 
 
-def _has_room(site: GpuLoad, mover: Resident) -> bool:
+def _has_room(load: GpuLoad, mover: Resident) -> bool:
     """Whether it could load there now. A load cannot be paused, so in a peak it adds to the misses."""
     held = sum(
         each.overhead
-        + (1.0 if each.always_awake else each.usage.busy_now) * (site.turn_of(each) - each.overhead)
-        for each in site.residents
+        + (1.0 if each.always_awake else each.usage.busy_now) * (load.turn_of(each) - each.overhead)
+        for each in load.residents
     )
-    return held + mover.floor <= site.capacity
+    return held + mover.floor <= load.capacity
 
 
-def _misses(site: GpuLoad) -> int:
-    return sum(each.usage.misses for each in site.residents)
+def _misses(load: GpuLoad) -> int:
+    return sum(each.usage.misses for each in load.residents)
 
 
-def _keeps_missing(site: GpuLoad) -> bool:
-    return _misses(site) >= MANY_MISSES or any(each.usage.keeps_missing for each in site.residents)
+def _keeps_missing(load: GpuLoad) -> bool:
+    return _misses(load) >= MANY_MISSES or any(each.usage.keeps_missing for each in load.residents)

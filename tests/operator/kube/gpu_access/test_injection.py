@@ -5,7 +5,7 @@ from hotseat_engine.contract import Problem
 from hotseat_operator.api.shared_gpu import Injection
 from hotseat_operator.kube.gpu_access.injection import runtime_class, with_gpus
 from hotseat_operator.kube.gpu_access.injections import Injections
-from hotseat_operator.kube.settings import GpuSettings
+from hotseat_operator.kube.objects.settings import GpuSettings
 from tests.processes import ROOT
 
 CLASSES = {"nvidia": {"handler": "nvidia"}}

@@ -1,6 +1,6 @@
 from hotseat_operator.kube.gpu_access.injection import candidates
 from hotseat_operator.kube.gpu_access.probe import read_probe
-from hotseat_operator.kube.settings import GpuSettings
+from hotseat_operator.kube.objects.settings import GpuSettings
 from tests.operator.kube.gpu_access.test_nodes import node
 
 WAYS = candidates(GpuSettings(), "nvidia")

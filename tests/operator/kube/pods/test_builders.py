@@ -2,10 +2,10 @@ import pytest
 
 from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, token_digest
 from hotseat_operator.api.shared_gpu import Injection, SharedGPU
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.builders import engine_pod, sizing_pod
 from hotseat_operator.kube.pods.control_key import control_token
 from hotseat_operator.kube.pods.inputs import engine_inputs
-from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.placement.choice import Placement
 from tests.operator.resources import model
 from tests.operator.sizes import footprint

@@ -14,7 +14,7 @@ GiB = 2**30
 # 17Gi and a little, and 1Gi more for each 8,192 tokens.
 FOOTPRINT = Footprint(GiB, 0, 16 * GiB, 2 * 2**20, 16, 2 * 2**20, max_model_len=32768, max_num_seqs=8)
 SIZE = ModelSize("llama", "bfloat16", None, FOOTPRINT, FOOTPRINT)
-PINNED, WIDE = Resident("x", GiB, True), Resident("x", GiB, False, wide=True)
+PINNED, WIDE = Resident("x", GiB, True), Resident("x", GiB, False, multi_gpu=True)
 
 
 def site(name, gibibytes, *residents, **labels):
@@ -79,7 +79,7 @@ def test_an_open_length_is_lowered_only_where_no_gpu_holds_it():
         ),
         ({"gpu": {"count": 2}}, [site("a", 80), site("b", 80, PINNED)], "DoesNotFit", "computes alone"),
         ({"sharing": {"alwaysAwake": True}}, [site("a", 80, WIDE)], "DoesNotFit", "computes alone"),
-        ({}, [site("a", 80, replace(PINNED, wide=True))], "DoesNotFit", "computes alone"),
+        ({}, [site("a", 80, replace(PINNED, multi_gpu=True))], "DoesNotFit", "computes alone"),
         (
             {},
             [site("a", 10), site("b", 15)],
@@ -156,14 +156,16 @@ def test_several_gpus_are_the_calmest_of_one_product_on_one_node():
 
 
 def test_all_ranks_take_the_length_of_the_smallest_gpu_and_each_needs_host_memory():
-    wide, sites = model(gpu={"count": 2}), [site("a", 80), site("b", 20)]
-    placement, alone = place(wide, SIZE, sites), place(model(), SIZE, sites[1:])
+    multi_gpu, sites = model(gpu={"count": 2}), [site("a", 80), site("b", 20)]
+    placement, alone = place(multi_gpu, SIZE, sites), place(model(), SIZE, sites[1:])
     assert (placement.gpus, placement.footprint) == (("a", "b"), alone.footprint)
     one = host_memory(model().spec, alone, "cuda")
     short = [replace(each, free_host_memory=2 * one - 1) for each in sites]
-    assert place(wide, SIZE, short).reason == "NoHostMemory"
+    assert place(multi_gpu, SIZE, short).reason == "NoHostMemory"
 
 
 def test_a_busy_model_with_several_gpus_crowds_them_whatever_its_size():
     small, large = (Resident("x", size * GiB, False, usage=Usage(busy=0.5)) for size in (1, 30))
-    assert place(model(), SIZE, [site("a", 80, replace(small, wide=True)), site("b", 80, large)]).gpu == "b"
+    assert (
+        place(model(), SIZE, [site("a", 80, replace(small, multi_gpu=True)), site("b", 80, large)]).gpu == "b"
+    )

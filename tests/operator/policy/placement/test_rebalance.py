@@ -33,7 +33,8 @@ def test_a_replica_leaves_a_gpu_that_keeps_missing_for_one_with_room():
         pytest.param([site("c", 30, resident("a", age=9), resident("b", age=9)), EMPTY], id="newcomers"),
         pytest.param([site("c", 30, resident("a", misses=9)), EMPTY], id="no better there"),
         pytest.param(
-            [site("c", 30, *(replace(resident(name), wide=True) for name in "ab")), EMPTY], id="several GPUs"
+            [site("c", 30, *(replace(resident(name), multi_gpu=True) for name in "ab")), EMPTY],
+            id="several GPUs",
         ),
         pytest.param([CROWDED, site("o", 30, resident("x", misses=0))], id="busy there"),
         pytest.param([CROWDED, replace(EMPTY, free_host_memory=GiB)], id="no host memory"),

@@ -3,8 +3,8 @@
 import time
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
 from hotseat_operator.kube.runtime.client import Object
 
 # One whose new Pod never gets ready holds the others up for this long, and then goes on beside them.

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.control.gpu_pool import Sites
+from hotseat_operator.kube.objects.cluster_state import Cluster
 from hotseat_operator.kube.pods.storage import Reach, claims_in
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.sites import Sites
 from hotseat_operator.policy.cordon import only_place
 from hotseat_operator.policy.lifecycle.status import RESERVING
 from hotseat_operator.policy.placement.choice import Placement, eligible

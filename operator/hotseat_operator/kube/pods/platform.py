@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from hotseat_operator.api.shared_gpu import SharedGPU, label_value
 from hotseat_operator.arbiter.platform import Lease
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.heartbeats import lease_time
-from hotseat_operator.kube.pods.state import has_ended
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.heartbeats import lease_time
+from hotseat_operator.kube.objects.pod_status import has_ended
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, PODS, ApiError, Client, Object
 from hotseat_operator.kube.runtime.metrics import LEASE_WRITES
-from hotseat_operator.kube.settings import Settings
 
 _REMEMBERED_ENDS = 10_000
 

@@ -6,12 +6,18 @@ import msgspec
 
 from hotseat_engine.contract import ModelSize, Problem, Sizing
 from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.placer import Placer
+from hotseat_operator.control.placer import Placer
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import (
+    has_finished,
+    is_leaving,
+    termination,
+    trouble,
+    unschedulable_for,
+)
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.inputs import sizing_inputs
-from hotseat_operator.kube.pods.state import has_finished, is_leaving, termination, trouble, unschedulable_for
 from hotseat_operator.kube.runtime.client import PODS, Object
 from hotseat_operator.policy.lifecycle.sizing import retry_delay, sizing_from
 from hotseat_operator.policy.lifecycle.status import SIZING

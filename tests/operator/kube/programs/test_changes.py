@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.changes import Changes
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.programs.changes import Changes
 from hotseat_operator.local.platform import MemoryPlatform
 from tests.operator.kube.pods.test_builders import GPU, SETTINGS, pod
 from tests.operator.resources import manifest
@@ -63,7 +63,7 @@ async def test_a_pod_follows_its_models_terms_but_keeps_the_memory_that_it_was_p
     cluster.pods.put(engine(gpu={"maxMemory": "20Gi"}))
     changed = manifest(gpu={"maxMemory": "30Gi"}, sharing={"maxWait": "1s", "alwaysAwake": True})
     cluster.model_objects.put(stored(changed, "model", generation=2))
-    terms = cluster.fleet.arbiters["n-1"].seats["default/m-0"].member.terms
+    terms = cluster.fleet.arbiters["n-1"].states["default/m-0"].member.terms
     assert (terms.max_wait, terms.max_memory, terms.always_awake) == (1, 20 * 2**30, False)
 
 
@@ -78,5 +78,5 @@ async def test_a_pod_that_outlives_its_model_keeps_its_seat_and_gives_way(cluste
 async def test_a_deleted_pod_loses_its_seat_and_has_ended_only_if_its_kubelet_said_so(cluster, phase):
     cluster.pods.put(engine())
     cluster.pods.remove(engine() | {"status": {"phase": phase}})
-    assert (cluster.fleet.arbiters["n-1"].seats, queued(cluster.gpu_queue)) == ({}, {"n-1"})
+    assert (cluster.fleet.arbiters["n-1"].states, queued(cluster.gpu_queue)) == ({}, {"n-1"})
     assert cluster.platform.ended("n-1", "pod") == (phase == "Succeeded")

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from hotseat_engine.contract import Crash, Problem, Report
 from hotseat_operator.api.shared_gpu import SharedGPU
-from hotseat_operator.kube import heartbeats, labels
-from hotseat_operator.kube.cluster import STATUS_DELAY_SECONDS, Cluster
 from hotseat_operator.kube.gpu_access.detection import AGENT
 from hotseat_operator.kube.gpu_access.injection import runtime_class
+from hotseat_operator.kube.objects import heartbeats, labels
+from hotseat_operator.kube.objects.cluster_state import STATUS_DELAY_SECONDS, Cluster
+from hotseat_operator.kube.objects.pod_status import has_ended, is_leaving
+from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.pods.members import member_of
-from hotseat_operator.kube.pods.state import has_ended, is_leaving
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.policy.cordon import eviction
 
 
@@ -145,7 +145,7 @@ class Changes:
             cluster.gpu_queue.add(gpu, STATUS_DELAY_SECONDS)
             # A neighbour may have been waiting for its place, or for its turn to be upgraded.
             arbiter = cluster.fleet.arbiters.get(gpu)
-            for seat in arbiter.seats.values() if arbiter else ():
+            for seat in arbiter.states.values() if arbiter else ():
                 cluster.model_queue.add(seat.member.model or "", STATUS_DELAY_SECONDS)
 
     def _part_changed(self, part: Object, gone: bool) -> None:

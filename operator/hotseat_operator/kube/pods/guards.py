@@ -2,13 +2,13 @@
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.members import CONTROL_PORT
 from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import ApiError, Object, refusal
-from hotseat_operator.kube.settings import Settings
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
 
 
@@ -56,23 +56,23 @@ def _network_policy(model: ModelDeployment, settings: Settings) -> Object | None
 
 
 async def _keep(
-    cluster: Cluster, mirror: ObjectCache, model: ModelDeployment, spec: Object | None
+    cluster: Cluster, cache: ObjectCache, model: ModelDeployment, spec: Object | None
 ) -> Problem | None:
     """Its name holds the model's UID, so it is nobody else's."""
     uid = model.metadata.uid or ""
     metadata = builders.metadata(model, "model") | {
         "name": f"{model.metadata.name[:200].rstrip('-.')}-{uid[:8]}"
     }
-    existing = mirror.objects.get(key_of({"metadata": metadata}))
+    existing = cache.objects.get(key_of({"metadata": metadata}))
     try:
         if spec is None and existing and labels.model_uid(existing) == uid:
-            await cluster.client.delete(mirror.kind, existing)
+            await cluster.client.delete(cache.kind, existing)
         elif spec and (existing is None or existing["spec"] != spec):
-            mirror.put(
+            cache.put(
                 await cluster.client.apply(
-                    mirror.kind, {"metadata": metadata, "spec": spec}, labels.FIELD_MANAGER
+                    cache.kind, {"metadata": metadata, "spec": spec}, labels.FIELD_MANAGER
                 )
             )
     except ApiError as error:
-        return refusal(mirror.kind.name, error)
+        return refusal(cache.kind.name, error)
     return None

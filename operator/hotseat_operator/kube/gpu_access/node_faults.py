@@ -2,9 +2,9 @@
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import Condition, find, stamped
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.pods.state import conditions_of
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import conditions_of
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import NODES
 

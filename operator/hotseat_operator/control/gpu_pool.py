@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import is_leaving
 from hotseat_operator.kube.pods.members import bounds
-from hotseat_operator.kube.pods.state import is_leaving
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
@@ -77,7 +77,7 @@ class Sites:
 
     def _look_at(self, name: str, now: float) -> _Known:
         cluster, gpu, residents, host_memory = self._cluster, self._cluster.gpus[name], [], 0
-        for key, seat in cluster.fleet.arbiters[name].seats.items():
+        for key, seat in cluster.fleet.arbiters[name].states.items():
             if (pod := cluster.pods.objects.get(key)) and not is_leaving(pod):
                 placed = bounds(pod)
                 residents.append(cluster.fleet.resident(seat.member, placed.floor, placed.overhead))

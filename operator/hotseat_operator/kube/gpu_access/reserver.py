@@ -4,12 +4,12 @@ import time
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.pod_template import merged
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
 from hotseat_operator.kube.gpu_access import nodes
 from hotseat_operator.kube.gpu_access.reservation import reservation_spec, reserved_uuid
-from hotseat_operator.kube.pods.parts import KEEPS_ITS_NODE, NO_SIDECAR
-from hotseat_operator.kube.pods.state import has_finished, is_leaving, trouble, unschedulable_for
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_parts import KEEPS_ITS_NODE, NO_SIDECAR
+from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving, trouble, unschedulable_for
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import PODS, ApiError, Object, refusal
 

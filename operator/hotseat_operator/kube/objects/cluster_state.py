@@ -10,13 +10,16 @@ from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.kube import heartbeats, labels
+from hotseat_operator.control.queue import WorkQueue
 from hotseat_operator.kube.gpu_access import nodes
 from hotseat_operator.kube.gpu_access.injections import Injections
 from hotseat_operator.kube.gpu_access.reservation import reserved_uuid
-from hotseat_operator.kube.platform import ClusterPlatform
+from hotseat_operator.kube.objects import heartbeats, labels
+from hotseat_operator.kube.objects.pod_status import is_leaving, is_ready
+from hotseat_operator.kube.objects.settings import Settings
+from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.pods.inputs import release_of
-from hotseat_operator.kube.pods.state import is_leaving, is_ready
+from hotseat_operator.kube.pods.platform import ClusterPlatform
 from hotseat_operator.kube.pods.storage import Storage
 from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import (
@@ -34,9 +37,6 @@ from hotseat_operator.kube.runtime.client import (
     Object,
     refusal,
 )
-from hotseat_operator.kube.runtime.queue import WorkQueue
-from hotseat_operator.kube.settings import Settings
-from hotseat_operator.kube.stored import parse_model
 from hotseat_operator.policy.cordon import eviction, keeps_replicas, takes_replicas
 from hotseat_operator.policy.lifecycle.caps import Admission
 from hotseat_operator.policy.placement.rebalance import Mover

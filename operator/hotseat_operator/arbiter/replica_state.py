@@ -6,16 +6,16 @@ from collections.abc import Callable
 from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
 from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import Member
-from hotseat_operator.arbiter.wakes import Wakes
+from hotseat_operator.arbiter.wake_costs import WakeCosts
 from hotseat_operator.policy.turns.turn_input import TurnInput
 
 RESEND_SECONDS = 1.0
 _WITH_WORKER = {State.LOADING, State.AWAKE, State.DOZING, State.ASLEEP}
 
 
-class Seat:
+class ReplicaState:
     def __init__(
-        self, member: Member, send: Callable[[Order], None], now: float, after: "Seat | None" = None
+        self, member: Member, send: Callable[[Order], None], now: float, after: "ReplicaState | None" = None
     ) -> None:
         self.member = member
         # None while it cannot be reached.
@@ -25,7 +25,7 @@ class Seat:
         # Since when it has been unreachable, or has owed a confirmation.
         self.silent_since: float | None = None
         self.history: History = History(now, after.history if after else None)
-        self._wakes = Wakes()
+        self._wakes = WakeCosts()
         # Kept until something that it is made of changes, since every plan asks for it.
         self._contender: TurnInput | None = None
         self._send = send

@@ -1,7 +1,7 @@
 """What all of the operator's Pods share: their restrictions, their node, and what may evict them."""
 
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.settings import Settings
 
 RESTRICTED_POD = {
     "automountServiceAccountToken": False,

@@ -7,7 +7,7 @@ from hotseat_operator.policy.turns.turn_input import TurnInput
 _STEP_TOKENS = 4096
 
 
-class Wakes:
+class WakeCosts:
     """Splits each wake into the start of a worker, the copy, and the way from there to a token."""
 
     def __init__(self) -> None:

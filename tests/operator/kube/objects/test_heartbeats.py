@@ -1,4 +1,4 @@
-from hotseat_operator.kube.heartbeats import Heartbeats, heartbeat
+from hotseat_operator.kube.objects.heartbeats import Heartbeats, heartbeat
 
 
 def test_a_new_operator_takes_a_silent_agent_for_alive_only_when_its_lease_changes():

@@ -5,17 +5,17 @@ from functools import partial
 
 from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.placer import Placer
+from hotseat_operator.control.placer import Placer
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.pod_status import age, failed_starts, has_finished, unschedulable_for
 from hotseat_operator.kube.pods import builders
-from hotseat_operator.kube.pods.state import age, failed_starts, has_finished, unschedulable_for
+from hotseat_operator.kube.pods.sizing import Sizer
+from hotseat_operator.kube.pods.upgrades import Upgrades
 from hotseat_operator.kube.replicas import Replicas
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.kube.sizing import Sizer
-from hotseat_operator.kube.upgrades import Upgrades
 from hotseat_operator.policy.lifecycle.rollout import to_retire
 from hotseat_operator.policy.lifecycle.status import PROBING, UPGRADE_QUEUED
 from hotseat_operator.policy.placement.choice import Placement

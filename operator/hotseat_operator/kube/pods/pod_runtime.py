@@ -4,20 +4,20 @@ from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import find
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.pod_template import template_fault
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.guards import guard
-from hotseat_operator.kube.placer import Placer
+from hotseat_operator.control.gpu_pool import Sites
+from hotseat_operator.control.placer import Placer
+from hotseat_operator.control.rollout import Rollout
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
 from hotseat_operator.kube.pods import builders
+from hotseat_operator.kube.pods.guards import guard
+from hotseat_operator.kube.pods.services import expose
+from hotseat_operator.kube.pods.sizing import Sizer
+from hotseat_operator.kube.pods.upgrades import Upgrades
 from hotseat_operator.kube.replicas import Replicas
-from hotseat_operator.kube.rollout import Rollout
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import MODELS, ApiError, Object, refusal
-from hotseat_operator.kube.services import expose
-from hotseat_operator.kube.sites import Sites
-from hotseat_operator.kube.sizing import Sizer
-from hotseat_operator.kube.upgrades import Upgrades
 from hotseat_operator.policy.lifecycle.status import UNDER_WAY, summarize
 
 # What is stuck may be waiting for something that no watch of ours sees, such as a quota or a claim.

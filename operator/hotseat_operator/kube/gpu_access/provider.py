@@ -3,10 +3,10 @@
 from hotseat_operator.api.conditions import Condition, stamped
 from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
 from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
-from hotseat_operator.kube.gpu_status import write_share
-from hotseat_operator.kube.pods.state import is_leaving
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.gpu_status import write_share
+from hotseat_operator.kube.objects.pod_status import is_leaving
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import PODS
 from hotseat_operator.policy.cordon import AGENT_SILENT, UNDEAD, assess, breaker, has_reason, news, suspicion
@@ -49,7 +49,7 @@ async def _write_status(cluster: Cluster, gpu: SharedGPU) -> None:
     ours = {
         "conditions": [condition.dump() for condition in conditions],
         "remedy": assessment.remedy,
-        "suspicion": suspicion(map(fleet.report, arbiter.seats)),
+        "suspicion": suspicion(map(fleet.report, arbiter.states)),
         "reservation": cluster.reservation(gpu),
         "injection": injection.dump() if injection else None,
         "holder": lease.holder,

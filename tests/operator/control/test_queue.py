@@ -1,6 +1,6 @@
 import asyncio
 
-from hotseat_operator.kube.runtime.queue import WorkQueue
+from hotseat_operator.control.queue import WorkQueue
 
 
 async def test_a_flood_of_routine_news_does_not_hold_up_what_is_urgent():

@@ -2,8 +2,8 @@
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.kube import labels
-from hotseat_operator.kube.cluster import Cluster
+from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.cluster_state import Cluster
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import SERVICES, ApiError, Object, refusal

@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime
 
 from hotseat_operator.health.devices import Census
-from hotseat_operator.kube import labels
+from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.runtime.client import Object
 
 ROLE = "agent"
