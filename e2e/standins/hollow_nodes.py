@@ -13,8 +13,8 @@ from e2e.standins.light_engines import FOOTPRINT, GiB, LightEngine
 from hotseat_engine.contract import DIGEST_VARIABLE, PROTOCOL, ModelSize, Sizing
 from hotseat_operator.api.shared_gpu import gpu_labels, gpu_name
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.heartbeats import heartbeat, lease_time
-from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, PODS, Kind
+from hotseat_operator.kube.objects.heartbeats import heartbeat
+from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, PODS, Kind, lease_time
 
 ADDRESSES = ipaddress.ip_network("10.245.0.0/16")
 SELECTOR = {"hollow": "yes"}

@@ -17,4 +17,6 @@ def model(name="m", namespace="default", **spec):
 
 
 # Python that makes a move due within seconds, and not after ten minutes.
-HASTY_MOVES = "from hotseat_operator.policy import rebalance as r; r.STAY_SECONDS = 0; r.REVIEW_SECONDS = 1"
+HASTY_MOVES = (
+    "from hotseat_operator.policy.placement import rebalance as r; r.STAY_SECONDS = 0; r.REVIEW_SECONDS = 1"
+)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # A replica that keeps another waiting, and has not answered for this long, should be killed.
 SILENCE_SECONDS = 120.0
+# The pause after each failed round in a row. They are short, since no swap happens meanwhile.
 _RETRY_SECONDS = (0.0, 0.1, 0.5, 1.0, 2.0)
 
 
@@ -32,6 +33,12 @@ class Deposed(Exception):
 
 
 class Arbiter:
+    """Owns one GPU's ledger, and a `ReplicaState` for each replica on that GPU.
+
+    Anything that happens only wakes it. `_round` then works everything out again from the last reports, so
+    a lost message or a failed write needs no handling of its own. Read `_round` first, and `ledger.py` next.
+    """
+
     def __init__(
         self,
         gpu: str,
@@ -43,46 +50,50 @@ class Arbiter:
         """`peers` are the arbiters of all GPUs, by name. Those that share a replica plan together."""
         self.gpu = gpu
         self.capacity = capacity
-        # Why it is out of service for a fault. Every grant is then zero.
+        # Why the GPU is out of service for a fault. Every grant is then zero.
         self.eviction: str | None = None
         self.states: dict[str, ReplicaState] = {}
-        # As last written. They are acted on only while `_certain`.
+        # The Lease and its ledger as last written. They are acted on only while `_certain` holds.
         self.lease: Lease | None = None
         self.ledger: Ledger | None = None
         self._certain = False
-        # Its last round failed, so no turn that needs this GPU can begin.
+        # The last round failed, so no turn that needs this GPU can begin.
         self._failing = False
         self._peers = {} if peers is None else peers
         self._started = clock()
-        self._unseated: dict[str, float] = {}
+        # When each replica that is still booked was removed.
+        self._removed_at: dict[str, float] = {}
         self._term: int | None = None
         self._platform = platform
         self._clock = clock
         self._due = asyncio.Event()
 
     def seat(
-        self, member: Member, send: Callable[[Order], None], *, after: ReplicaState | None = None
+        self, record: Member, send: Callable[[Order], None], *, sibling: ReplicaState | None = None
     ) -> None:
-        """`after` is another replica of its model, whose demand it can expect."""
-        self.states.setdefault(member.name, ReplicaState(member, send, self._clock(), after)).member = member
+        """Adds a replica, or updates its record. A new one is expected to be as busy as its `sibling`."""
+        state = self.states.setdefault(record.name, ReplicaState(record, send, self._clock(), sibling))
+        state.record = record
         self.poke()
 
     def unseat(self, name: str) -> None:
-        """Its booking stays until the platform says that it has ended."""
+        """Removes a replica. Its booking stays until the platform says that it has ended."""
         if self.states.pop(name, None):
-            self._unseated[name] = self._clock()
+            self._removed_at[name] = self._clock()
         self.poke()
 
     def hear(self, name: str, report: Report | None) -> None:
-        if seat := self.states.get(name):
-            seat.hear(report, self._clock())
+        """Takes in a replica's report. None means that its link is down."""
+        if state := self.states.get(name):
+            state.hear(report, self._clock())
             self.poke()
 
     def poke(self) -> None:
+        """Makes a round due now."""
         self._due.set()
 
     def doubt(self) -> None:
-        """The Lease may not be as it was written."""
+        """Has the Lease read again, since something else may have changed or deleted it."""
         self._certain = False
         self.poke()
 
@@ -90,25 +101,25 @@ class Arbiter:
         return self.states[name].history.usage(self._clock()) if name in self.states else Usage()
 
     def departed(self) -> list[str]:
-        """The UIDs of replicas that are booked, and have no seat."""
+        """Returns the UIDs of replicas that have been removed, and are still booked."""
         entries = self.ledger.replicas if self.ledger else {}
         return sorted(entry.uid for name, entry in entries.items() if name not in self.states)
 
     def silent(self) -> list[str]:
-        """Replicas that should be killed, since nothing else will free their bytes for one that waits."""
-        reports = [seat.report for seat in self.states.values() if seat.report]
+        """Returns the replicas to kill, since nothing else will free their bytes for one that waits."""
+        reports = [state.report for state in self.states.values() if state.report]
         if not self._certain or not any(report.demand.any and not report.serving for report in reports):
             return []
         limit = self._clock() - SILENCE_SECONDS
-        return [name for name, seat in self.states.items() if (seat.silent_since or math.inf) < limit]
+        return [name for name, state in self.states.items() if (state.silent_since or math.inf) < limit]
 
     def unaccounted(self) -> list[str]:
-        """Replicas whose bytes have been out of reach for twice as long as it takes to get one killed."""
+        """Returns the replicas whose bytes have been out of reach for so long that a kill has failed too."""
         entries = self.ledger.replicas if self.ledger and self._certain else {}
         since = {
             name: self.states[name].silent_since
             if name in self.states
-            else self._unseated.get(name, self._started)
+            else self._removed_at.get(name, self._started)
             for name, entry in entries.items()
             if entry.booking
         }
@@ -117,7 +128,7 @@ class Arbiter:
         ]
 
     async def run(self, changed: Callable[[Ledger | None], None]) -> None:
-        """Runs until cancelled or `Deposed`. `changed` hears of each write, with the ledger before it."""
+        """Runs until cancelled or `Deposed`. After each write it calls `changed` with the earlier ledger."""
         failures = 0
         while True:
             self._due.clear()
@@ -137,35 +148,36 @@ class Arbiter:
                     await self._due.wait()
 
     async def step(self) -> float:
-        """One round. Returns when the next is due, if nothing happens before."""
+        """Runs one round, and returns when the next is due if nothing happens before."""
         before, failing = (self.ledger, self._failing), True
         try:
             again_at, failing = await self._round(), False
         finally:
             self._failing = failing
             if self.ledger is not before[0] or failing != before[1]:
-                for arbiter in self._tied():
+                for arbiter in self._tied_peers():
                     arbiter.poke()
         return again_at
 
     async def _round(self) -> float:
         lease, written = await self._own_ledger()
-        ledger = self._settled(written)
+        ledger = self._apply_reports(written)
         if self.eviction:
-            targets, again_at = self._emptied(ledger)
-        elif any(seat.member.others for seat in self.states.values()):
-            targets, again_at = self._planned_together(ledger)
+            targets, again_at = self._plan_eviction(ledger)
+        elif any(len(state.record.gpus) > 1 for state in self.states.values()):
+            targets, again_at = self._plan_with_peers(ledger)
         else:
-            targets, again_at = self._planned(ledger)
+            targets, again_at = self._plan_alone(ledger)
         ledger = ledgers.apply_targets(ledger, targets)
         if ledger != written:
-            await self._write(self._with_turns(lease, written, ledger), ledger)
-        return min(again_at, self._clock() + RESEND_SECONDS) if self._tell(ledger) else again_at
+            await self._write(self._count_turns(lease, written, ledger), ledger)
+        return min(again_at, self._clock() + RESEND_SECONDS) if self._send_grants(ledger) else again_at
 
     async def _own_ledger(self) -> tuple[Lease, Ledger]:
+        """Returns the ledger. If there is any doubt of it, it is first read and taken over again."""
         if self._certain and self.lease and self.ledger:
-            holdings = [seat.report.holdings.get(self.gpu) for seat in self.states.values() if seat.report]
-            # An engine on another ledger may know of a newer one, and must not be pulled back from it.
+            holdings = [state.report.holdings.get(self.gpu) for state in self.states.values() if state.report]
+            # An engine that is attached to another ledger may know of a newer one than ours.
             strayed = any(holding and holding.ledger != self.ledger.origin for holding in holdings)
             if not strayed or await self._platform.read(self.gpu) == self.lease:
                 return self.lease, self.ledger
@@ -182,8 +194,8 @@ class Arbiter:
         ledger = ledgers.take_over(found, self._term or found.term + 1)
         lease = await self._write(lease, ledger)
         self._term = ledger.term
-        for seat in self.states.values():
-            seat.target = None
+        for state in self.states.values():
+            state.target = None
         return lease, ledger
 
     async def _write(self, lease: Lease, ledger: Ledger) -> Lease:
@@ -192,110 +204,116 @@ class Arbiter:
         self.lease, self.ledger, self._certain = lease, ledger, True
         return lease
 
-    def _emptied(self, ledger: Ledger) -> tuple[dict[str, int], float]:
-        for seat in self.states.values():
-            seat.target = None
-        return dict.fromkeys(ledger.replicas, 0), math.inf
-
-    def _settled(self, ledger: Ledger) -> Ledger:
-        """The ledger with every confirmation and every end taken in."""
-        for name, seat in self.states.items():
-            if seat.report and (holding := seat.report.holdings.get(self.gpu)):
-                ledger = ledgers.apply_report(ledger, name, seat.member.uid, seat.report.incarnation, holding)
+    def _apply_reports(self, ledger: Ledger) -> Ledger:
+        """Returns the ledger with every confirmed release taken in, and without replicas that have ended."""
+        for name, state in self.states.items():
+            if (report := state.report) and (holding := report.holdings.get(self.gpu)):
+                ledger = ledgers.apply_report(ledger, name, state.record.uid, report.incarnation, holding)
         for name, entry in ledger.replicas.items():
             if name not in self.states and self._platform.ended(self.gpu, entry.uid):
                 ledger = ledgers.remove_replica(ledger, name)
-        self._unseated = {name: when for name, when in self._unseated.items() if name in ledger.replicas}
+        self._removed_at = {name: when for name, when in self._removed_at.items() if name in ledger.replicas}
         return msgspec.structs.replace(ledger, capacity=self.capacity)
 
-    def _planned(self, ledger: Ledger) -> tuple[dict[str, int], float]:
+    def _plan_eviction(self, ledger: Ledger) -> tuple[dict[str, int], float]:
+        for state in self.states.values():
+            state.target = None
+        return dict.fromkeys(ledger.replicas, 0), math.inf
+
+    def _plan_alone(self, ledger: Ledger) -> tuple[dict[str, int], float]:
         snapshot, now = self._snapshot(ledger), self._clock()
         planned = plan(snapshot.capacity, snapshot.contenders, now)
         self._adopt(snapshot, planned, ledger, now)
         return planned.grants, planned.again_at
 
-    def _planned_together(self, ledger: Ledger) -> tuple[dict[str, int], float]:
-        """Plans for all GPUs that are tied to this one at once. Each arbiter writes only its own part."""
-        arbiters, books = {self.gpu: self}, {self.gpu: LedgerView(ledger, self.states)}
-        for each in self._tied():
-            if each.ledger and not each.eviction and not each._failing:
-                arbiters[each.gpu], books[each.gpu] = (
-                    each,
-                    LedgerView(each._settled(each.ledger), each.states),
-                )
-        snapshots = {gpu: each._snapshot(books[gpu].ledger) for gpu, each in arbiters.items()}
-        members = (seat.member for each in arbiters.values() for seat in each.states.values())
+    def _plan_with_peers(self, ledger: Ledger) -> tuple[dict[str, int], float]:
+        """Plans at once for all GPUs that are tied to this one. Each arbiter writes only its own part."""
+        arbiters, views = {self.gpu: self}, {self.gpu: LedgerView(ledger, self.states)}
+        for peer in self._tied_peers():
+            if peer.ledger and not peer.eviction and not peer._failing:
+                arbiters[peer.gpu] = peer
+                views[peer.gpu] = LedgerView(peer._apply_reports(peer.ledger), peer.states)
+        snapshots = {gpu: arbiter._snapshot(views[gpu].ledger) for gpu, arbiter in arbiters.items()}
+        records = (state.record for arbiter in arbiters.values() for state in arbiter.states.values())
+        multi_gpu = {record.name: record.gpus for record in records if len(record.gpus) > 1}
         now = self._clock()
-        plans = plan_together(snapshots, {each.name: each.gpus for each in members if each.others}, now)
-        for gpu, each in arbiters.items():
-            if each._adopt(snapshots[gpu], plans[gpu], books[gpu].ledger, now) and each is not self:
-                each.poke()
-        return writable(self.gpu, plans[self.gpu].grants, books), plans[self.gpu].again_at
+        plans = plan_together(snapshots, multi_gpu, now)
+        for gpu, arbiter in arbiters.items():
+            if arbiter._adopt(snapshots[gpu], plans[gpu], views[gpu].ledger, now) and arbiter is not self:
+                arbiter.poke()
+        return writable(self.gpu, plans[self.gpu].grants, views), plans[self.gpu].again_at
 
-    def _tied(self) -> list["Arbiter"]:
-        """The other arbiters that it shares a replica with, or that those do."""
+    def _tied_peers(self) -> list["Arbiter"]:
+        """Returns the arbiters that share a replica with this one, directly or through one another."""
         group, seen = [self], {self.gpu}
         for arbiter in group:
-            for member in (seat.member for seat in arbiter.states.values() if seat.member.others):
-                group += [self._peers[gpu] for gpu in member.gpus if gpu not in seen and gpu in self._peers]
-                seen.update(member.gpus)
+            for state in arbiter.states.values():
+                if len(gpus := state.record.gpus) > 1:
+                    group += [self._peers[gpu] for gpu in gpus if gpu not in seen and gpu in self._peers]
+                    seen.update(gpus)
         return group[1:]
 
     def _snapshot(self, ledger: Ledger) -> Snapshot:
-        room, contenders = ledger.capacity, []
+        """Returns the policy's input. The bookings of replicas that cannot be reached are not its to plan."""
+        room, inputs = ledger.capacity, []
         for name, entry in ledger.replicas.items():
-            seat, contender = self.states.get(name), None
-            if seat and seat.report and seat.report.incarnation == entry.incarnation:
-                contender = seat.contender(entry.grant if seat.target is None else seat.target)
-            if contender:
-                contenders.append(contender)
+            state, turn_input = self.states.get(name), None
+            if state and state.report and state.report.incarnation == entry.incarnation:
+                turn_input = state.turn_input(entry.grant if state.target is None else state.target)
+            if turn_input:
+                inputs.append(turn_input)
             else:
                 room -= entry.booking
-        if sum(each.grant for each in contenders) > room:
-            # The last plan counted on bytes that have gone out of reach.
-            contenders = [
-                replace(each, grant=min(each.grant, ledger.replicas[each.name].grant)) for each in contenders
-            ]
-        return Snapshot(room, contenders)
+        if sum(each.grant for each in inputs) > room:
+            # The last plan counted on bytes that have since gone out of reach.
+            written = ledger.replicas
+            inputs = [replace(each, grant=min(each.grant, written[each.name].grant)) for each in inputs]
+        return Snapshot(room, inputs)
 
     def _adopt(self, snapshot: Snapshot, planned: Plan, ledger: Ledger, now: float) -> bool:
-        """True if the plan changes anything."""
-        for each in snapshot.contenders:
-            seat, target = self.states[each.name], planned.grants[each.name]
-            seat.plan(each, target, now)
-            if each.grant < each.floor <= min(target, ledger.replicas[each.name].grant):
-                seat.carry_on(now)
-        return any(planned.grants[each.name] != each.grant for each in snapshot.contenders)
+        """Makes a plan's grants the replicas' targets. Returns whether that changes any."""
+        changed = False
+        for replica in snapshot.contenders:
+            state, target = self.states[replica.name], planned.grants[replica.name]
+            state.plan(replica, target, now)
+            if replica.grant < replica.floor <= min(target, ledger.replicas[replica.name].grant):
+                state.cancel_pause(now)
+            if target != replica.grant:
+                changed = True
+        return changed
 
-    def _with_turns(self, lease: Lease, before: Ledger, after: Ledger) -> Lease:
+    def _count_turns(self, lease: Lease, before: Ledger, after: Ledger) -> Lease:
+        """Returns the Lease with its holder and transitions brought up to date, for people to read."""
         for name, entry in after.replicas.items():
-            seat, earlier = self.states.get(name), before.replicas.get(name)
-            footprint = seat.report.footprint if seat and seat.report else None
+            state, earlier = self.states.get(name), before.replicas.get(name)
+            footprint = state.report.footprint if state and state.report else None
             had = 0 if earlier is None else earlier.grant if earlier.incarnation else entry.grant
             if footprint and had < footprint.minimum <= entry.grant:
                 lease = replace(lease, holder=name, transitions=lease.transitions + 1)
         return lease
 
-    def _tell(self, ledger: Ledger) -> bool:
-        """Sends each replica what it has yet to take in. True if any has something."""
+    def _send_grants(self, ledger: Ledger) -> bool:
+        """Sends each replica what it has yet to confirm. Returns whether any has something unconfirmed."""
         now, pending = self._clock(), False
-        for name, seat in self.states.items():
-            entry, order = ledger.replicas.get(name), self._order(ledger, seat)
-            if order:
-                seat.tell(order, now)
+        for name, state in self.states.items():
+            entry, message = ledger.replicas.get(name), self._unconfirmed(ledger, state)
+            if message:
+                state.send(message, now)
                 pending = True
-            owes = entry is not None and (entry.booking > entry.grant or (entry.booking and not seat.report))
-            seat.silent_since = (seat.silent_since or now) if owes else None
+            owes = entry is not None and (entry.booking > entry.grant or (entry.booking and not state.report))
+            state.silent_since = (state.silent_since or now) if owes else None
         return pending
 
-    def _order(self, ledger: Ledger, seat: ReplicaState) -> Order | None:
-        if seat.report is None:
+    def _unconfirmed(self, ledger: Ledger, state: ReplicaState) -> Order | None:
+        """Returns what the engine lacks: first the name of the ledger to obey, and then its latest grant."""
+        record, report = state.record, state.report
+        if report is None:
             return None
-        holding, entry = seat.report.holdings.get(self.gpu), ledger.replicas.get(seat.member.name)
+        holding, entry = report.holdings.get(self.gpu), ledger.replicas.get(record.name)
         if holding is None or holding.ledger != ledger.origin:
-            theirs = {gpu: self._peers[gpu].ledger for gpu in seat.member.gpus if gpu in self._peers}
+            theirs = {gpu: self._peers[gpu].ledger for gpu in record.gpus if gpu in self._peers}
             origins = {gpu: each.origin for gpu, each in (theirs | {self.gpu: ledger}).items() if each}
-            return Attach(origins) if len(origins) == len(seat.member.gpus) else None
-        if entry and entry.incarnation == seat.report.incarnation and holding.epoch < entry.epoch:
-            return Grant(self.gpu, seat.report.incarnation, entry.epoch, entry.grant)
+            return Attach(origins) if len(origins) == len(record.gpus) else None
+        if entry and entry.incarnation == report.incarnation and holding.epoch < entry.epoch:
+            return Grant(self.gpu, report.incarnation, entry.epoch, entry.grant)
         return None

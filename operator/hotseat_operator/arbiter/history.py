@@ -7,19 +7,22 @@ from collections import deque
 from hotseat_engine.contract import Report
 from hotseat_operator.policy.usage import MISS_SECONDS, Usage
 
-# Past demand fades by a factor of e in this time: slowly, to span lulls, and quickly, to show them.
+# Past demand fades by a factor of e in these times.
+# The slow average spans lulls, and the quick one shows them.
 FADE_SECONDS, NOW_SECONDS = 2400.0, 30.0
 # The policy aims just short of maxWait, so jitter alone takes some waits a little past it.
 _TOLERANCE = 1.1
 
 
 class History:
+    """Owns two moving averages of one replica's demand, and the times at which it missed its maxWait."""
+
     def __init__(self, now: float, sibling: "History | None" = None) -> None:
         """A new replica is expected to be as busy as a `sibling` of the same model has been."""
-        self._seated = self._noted = now
+        self._added = self._noted = now
         self._began: float = sibling._began if sibling else now
         self._has_requests = False
-        # The two faded shares of time with requests, as of `_noted`.
+        # The slow and the quick average of the share of time with requests, as of `_noted`.
         self._busy: float = sibling._faded(sibling._busy, FADE_SECONDS, now) if sibling else 0.0
         self._busy_now = 0.0
         self._misses: deque[float] = deque()
@@ -28,7 +31,7 @@ class History:
 
     @property
     def warmth(self) -> float:
-        """When its share, fading, would have been 1. Unlike the share, this stands still while it idles."""
+        """The time at which its fading average would have been 1. Unlike that, it is constant while idle."""
         return self._noted + FADE_SECONDS * math.log(self._busy) if self._busy else -math.inf
 
     def hear(self, report: Report | None, max_wait: float, now: float) -> None:
@@ -52,13 +55,13 @@ class History:
 
     def usage(self, now: float) -> Usage:
         overdue = 0.0 if self._late_at is None else max(now - self._late_at, 0.0)
-        # A newcomer is judged by the time that it has had.
+        # A new replica's average covers only the time for which it has been watched.
         weight = -math.expm1((self._began - now) / FADE_SECONDS)
         return Usage(
             busy=min(self._faded(self._busy, FADE_SECONDS, now) / weight, 1.0) if weight else 0.0,
             misses=self.misses(now),
             overdue=overdue,
-            age=now - self._seated,
+            age=now - self._added,
             busy_now=self._faded(self._busy_now, NOW_SECONDS, now),
         )
 

@@ -1,4 +1,4 @@
-"""One GPU's ledger, and every change that the hand-over protocol allows to it. Pure.
+"""One GPU's ledger, and every change that the hand-over protocol allows to it, as pure functions.
 
 The invariant: no engine holds more than its booking, and no grant rises unless all bookings fit.
 """
@@ -12,16 +12,18 @@ FORMAT = 1
 
 
 class NewerFormat(Exception):
-    pass
+    """A later release wrote the ledger, so this one must not overwrite it."""
 
 
 class Entry(msgspec.Struct, frozen=True):
-    # Its Pod's UID, by which its end is attested.
+    """One replica's line in a ledger."""
+
+    # The UID of its Pod, by which its end is attested.
     uid: str
-    # The most that it may be holding.
+    # The most bytes that it may be holding.
     booking: int
     grant: int = 0
-    # The grant's epoch, and the incarnation that it is for: None until one has attached to this ledger.
+    # The grant's epoch, and the run of the front that it is for. That is None until one has attached.
     epoch: int = 0
     incarnation: str | None = None
 
@@ -49,7 +51,7 @@ def encode(ledger: Ledger) -> str:
 
 
 def decode(text: str | None, lease_uid: str) -> Ledger | None:
-    """None if there is no ledger to trust: it is absent, mangled, or a copy of another Lease's."""
+    """Returns None if there is no ledger to trust: it is absent, mangled, or a copy of another Lease's."""
     try:
         if (version := msgspec.json.decode(text or "", type=_Versioned).format) > FORMAT:
             raise NewerFormat(f"the ledger has format {version}, and this operator reads up to {FORMAT}")
@@ -60,7 +62,7 @@ def decode(text: str | None, lease_uid: str) -> Ledger | None:
 
 
 def new_ledger(lease_uid: str, version: str, capacity: int, alive: dict[str, str]) -> Ledger:
-    """A ledger in place of a lost one. Whoever may be alive may hold anything, until it says otherwise."""
+    """Begins a ledger. Each replica that may be alive is booked for the whole GPU until it reports."""
     replicas = {name: Entry(uid, booking=capacity) for name, uid in alive.items()}
     return Ledger(origin=f"{lease_uid}@{version}", term=0, capacity=capacity, replicas=replicas)
 
@@ -78,7 +80,7 @@ def apply_report(ledger: Ledger, name: str, uid: str, incarnation: str, holding:
         return ledger
     entry = ledger.replicas.get(name)
     if entry is None or entry.incarnation is None:
-        # This ledger has granted it nothing, and older ones' grants stopped counting when it attached.
+        # This ledger has granted it nothing, and it has ignored older ledgers since it attached.
         return _with(ledger, name, Entry(uid, holding.claim, holding.grant, holding.epoch, incarnation))
     if incarnation != entry.incarnation:
         # The booking stays: the report may be a late one, from an incarnation that has ended.
@@ -91,7 +93,7 @@ def apply_report(ledger: Ledger, name: str, uid: str, incarnation: str, holding:
 
 
 def remove_replica(ledger: Ledger, name: str) -> Ledger:
-    """For a replica whose whole Pod is known to have ended."""
+    """Frees the booking of a replica whose processes are all known to have ended."""
     return replace(
         ledger, replicas={other: entry for other, entry in ledger.replicas.items() if other != name}
     )

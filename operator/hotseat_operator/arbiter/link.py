@@ -13,45 +13,50 @@ from hotseat_operator.arbiter.platform import Member
 
 log = logging.getLogger(__name__)
 
+# The first and the longest pause. It grows slowly, so that an engine that is starting is soon reached.
 _REDIAL_SECONDS = (0.05, 1.0)
 
 
 class Link:
-    """Orders sent while it is down are dropped: the arbiter works them out anew from the next report."""
+    """Owns one WebSocket: it hands each report to `hear`, and None when the connection is lost.
+
+    Messages sent while it is down are dropped, since the arbiter works them out again from the next report.
+    """
 
     def __init__(
-        self, client: aiohttp.ClientSession, member: Member, hear: Callable[[Report | None], None]
+        self, client: aiohttp.ClientSession, record: Member, hear: Callable[[Report | None], None]
     ) -> None:
-        self.member = member
+        self.record = record
         # Why an engine that answers cannot be used.
-        self.trouble: Problem | None = None
+        self.error: Problem | None = None
         self._client = client
         self._hear = hear
         self._outbox: asyncio.Queue[Order] | None = None
         self._eviction = Evict(None)
 
     def evict(self, why: str | None) -> None:
+        """Tells the engine why it must refuse requests, or with None that it may take them again."""
         if why != self._eviction.why:
             self._eviction = Evict(why)
             self.send(self._eviction)
 
-    def send(self, order: Order) -> None:
+    def send(self, message: Order) -> None:
         if self._outbox is not None:
-            self._outbox.put_nowait(order)
+            self._outbox.put_nowait(message)
 
     async def run(self) -> None:
         pause, longest = _REDIAL_SECONDS
         while True:
-            if self.member.control:
+            if self.record.control:
                 try:
-                    await self._converse(self.member.control + CONTROL_PATH)
+                    await self._converse(self.record.control + CONTROL_PATH)
                     pause = _REDIAL_SECONDS[0]
                 except* (aiohttp.ClientError, OSError):
                     pass
                 except* ValueError as errors:
-                    message = f"cannot understand replica {self.member.name}: {errors.exceptions[0]}"
+                    message = f"cannot understand replica {self.record.name}: {errors.exceptions[0]}"
                     log.error("%s", message)
-                    self.trouble = Problem(protocol.MISMATCH, message)
+                    self.error = Problem(protocol.MISMATCH, message)
                     pause = 10 * longest
                 if self._outbox is not None:
                     self._outbox = None
@@ -62,16 +67,16 @@ class Link:
     async def _converse(self, url: str) -> None:
         async with asyncio.timeout(HEARTBEAT_SECONDS):
             channel = await self._client.ws_connect(
-                url, heartbeat=HEARTBEAT_SECONDS, headers={"Authorization": f"Bearer {self.member.token}"}
+                url, heartbeat=HEARTBEAT_SECONDS, headers={"Authorization": f"Bearer {self.record.token}"}
             )
         async with channel, asyncio.TaskGroup() as tasks:
             self._outbox = asyncio.Queue()
-            self.send(Patience(self.member.terms.timeout))
+            self.send(Patience(self.record.terms.timeout))
             self.send(self._eviction)
             sending = tasks.create_task(_drain(self._outbox, channel))
             async for message in channel:
                 if message.type == aiohttp.WSMsgType.BINARY:
-                    report, self.trouble = protocol.read(message.data, Report), None
+                    report, self.error = protocol.read(message.data, Report), None
                     self._hear(report)
             sending.cancel()
 

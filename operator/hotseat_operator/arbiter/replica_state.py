@@ -1,4 +1,4 @@
-"""What an arbiter remembers of one replica: its last report, its clocks and its planned grant."""
+"""What one GPU's arbiter remembers of one replica."""
 
 import math
 from collections.abc import Callable
@@ -14,20 +14,26 @@ _WITH_WORKER = {State.LOADING, State.AWAKE, State.DOZING, State.ASLEEP}
 
 
 class ReplicaState:
+    """Owns a replica's last report, its planned grant, and the clocks that the turn rules read.
+
+    `hear` takes a report in, `turn_input` sums it all up for the policy, and `plan` takes the policy's
+    answer. `Arbiter` calls them in that order.
+    """
+
     def __init__(
-        self, member: Member, send: Callable[[Order], None], now: float, after: "ReplicaState | None" = None
+        self, record: Member, send: Callable[[Order], None], now: float, sibling: "ReplicaState | None" = None
     ) -> None:
-        self.member = member
-        # None while it cannot be reached.
+        self.record = record
+        # None while the replica cannot be reached.
         self.report: Report | None = None
-        # The last plan's grant, which the ledger follows as room allows. None: whatever the ledger says.
+        # The last plan's grant, which the ledger follows as room allows. If None, the ledger's grant stands.
         self.target: int | None = None
         # Since when it has been unreachable, or has owed a confirmation.
         self.silent_since: float | None = None
-        self.history: History = History(now, after.history if after else None)
-        self._wakes = WakeCosts()
-        # Kept until something that it is made of changes, since every plan asks for it.
-        self._contender: TurnInput | None = None
+        self.history: History = History(now, sibling.history if sibling else None)
+        self._wake_costs = WakeCosts()
+        # Every plan asks for this, so it is cached until something that it is made of changes.
+        self._turn_input: TurnInput | None = None
         self._send = send
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
@@ -36,66 +42,70 @@ class ReplicaState:
         self._serving_since: float | None = None
 
     def hear(self, report: Report | None, now: float) -> None:
-        before, self.report, self._contender = self.report, report, None
-        self.history.hear(report, self.member.terms.max_wait, now)
+        before, self.report, self._turn_input = self.report, report, None
+        self.history.hear(report, self.record.terms.max_wait, now)
         if report is None or before is None or before.incarnation != report.incarnation:
             self.target, self._sent = None, (None, -math.inf)
         if report is None:
             return
-        self._wakes.hear(report, now)
+        self._wake_costs.hear(report, now)
         if report.demand.requests:
             self._since = now - report.demand.waited
         elif before is None or before.demand.requests or before.demand.load != report.demand.load:
             self._since = now
         self._crashed |= before is not None and report.crashes[-1:] != before.crashes[-1:]
-        # A turn that has met a crash, or a lack of memory, may never bear fruit, so nobody waits for that.
+        # After a crash or a lack of memory the turn may never make a token, so it counts as under way.
         futile = self._crashed or (report.problem and report.problem.reason == OUT_OF_MEMORY)
         if not report.serving and not futile:
             self._serving_since = None
         elif self._serving_since is None:
             self._serving_since = now
 
-    def contender(self, grant: int) -> TurnInput | None:
-        """None until its engine is known well enough to plan for."""
-        report, known = self.report, self._contender
-        if known and known.grant == grant and known.terms is self.member.terms:
+    def turn_input(self, grant: int) -> TurnInput | None:
+        """Returns the replica as the policy sees it, or None until its engine has reported a footprint."""
+        report, known = self.report, self._turn_input
+        if known and known.grant == grant and known.terms is self.record.terms:
             return known
         if report is None or report.footprint is None:
             return None
-        self._contender = TurnInput(
-            name=self.member.name,
+        self._turn_input = TurnInput(
+            name=self.record.name,
             footprint=report.footprint,
-            terms=self.member.terms,
+            terms=self.record.terms,
             grant=grant,
             demand=report.demand,
             has_worker=report.state in _WITH_WORKER,
             since=max(self._since, self._turn_ended) if report.demand.any else self._since,
             serving_since=self._serving_since,
-            wake_seconds=self._wakes.wake_seconds,
+            wake_seconds=self._wake_costs.wake_seconds,
             copy_rate=report.copy_rate,
-            resume_seconds=self._wakes.resume_seconds,
-            start_seconds=self._wakes.start_seconds,
+            resume_seconds=self._wake_costs.resume_seconds,
+            start_seconds=self._wake_costs.start_seconds,
             warmth=self.history.warmth,
         )
-        return self._contender
+        return self._turn_input
 
-    def plan(self, contender: TurnInput, target: int, now: float) -> None:
-        if contender.grant < contender.floor:
+    def plan(self, before: TurnInput, target: int, now: float) -> None:
+        """Takes a planned grant, and notes whether it begins or ends a turn."""
+        if before.grant < before.floor:
             if self._crashed or self._serving_since is not None:
-                self._crashed, self._serving_since, self._contender = False, None, None
-            if target >= contender.floor:
-                self._wakes.begin(contender)
-        elif target < contender.floor:
-            self._turn_ended, self._contender = now, None
+                self._crashed, self._serving_since, self._turn_input = False, None, None
+            if target >= before.floor:
+                self._wake_costs.begin(before)
+        elif target < before.floor:
+            self._turn_ended, self._turn_input = now, None
         self.target = target
 
-    def carry_on(self, now: float) -> None:
-        """Its pause was called off before it was written, so no report will say that it serves again."""
-        if self.report and self.report.serving:
-            self._serving_since, self._contender = now, None
+    def cancel_pause(self, now: float) -> None:
+        """Marks the replica as serving again, after a planned pause was cancelled before it was written.
 
-    def tell(self, order: Order, now: float) -> None:
-        """Sends an order, unless the same one has only just gone."""
-        if order != self._sent[0] or now >= self._sent[1] + RESEND_SECONDS:
-            self._sent = (order, now)
-            self._send(order)
+        The engine never heard of the pause, so no report will say that it has resumed.
+        """
+        if self.report and self.report.serving:
+            self._serving_since, self._turn_input = now, None
+
+    def send(self, message: Order, now: float) -> None:
+        """Sends a message to the engine, unless the same one has only just been sent."""
+        if message != self._sent[0] or now >= self._sent[1] + RESEND_SECONDS:
+            self._sent = (message, now)
+            self._send(message)

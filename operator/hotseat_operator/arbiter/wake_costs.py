@@ -3,12 +3,15 @@
 from hotseat_engine.contract import Report, State
 from hotseat_operator.policy.turns.turn_input import TurnInput
 
-# An engine's first token comes after one step, which prefills at most this many. The rest take as long each.
+# An engine's first token comes after one step, which prefills at most this many tokens.
 _STEP_TOKENS = 4096
 
 
 class WakeCosts:
-    """Splits each wake into the start of a worker, the copy, and the way from there to a token."""
+    """Splits a replica's last wake into the start of a worker, the copy, and the time from there to a token.
+
+    The policy uses these to plan a wake ahead of its deadline, and to make a turn long enough to be worth it.
+    """
 
     def __init__(self) -> None:
         self.wake_seconds = self.resume_seconds = self.start_seconds = 0.0

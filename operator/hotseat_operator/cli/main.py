@@ -189,7 +189,7 @@ for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cl
 
 
 def main() -> None:
-    # Modules are never garbage, and looking through them again and again takes a quarter of a start.
+    # Modules are never garbage, and scanning them again and again would take a quarter of a start.
     gc.freeze()
     gc.set_threshold(20_000)
     try:

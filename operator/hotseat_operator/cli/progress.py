@@ -19,6 +19,8 @@ _LINE_SECONDS = 3.0
 
 
 class Progress:
+    """Remembers what it has printed of each model and GPU, and prints only what is new in an overview."""
+
     def __init__(self, console: Console, spinner: Status, url: str, *, keyed: bool) -> None:
         self._keyed = keyed
         self._console = console

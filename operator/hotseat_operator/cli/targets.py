@@ -17,7 +17,7 @@ from hotseat_operator.cli.keys import KEY_VARIABLE
 
 
 class NoAnswer(Exception):
-    """Asking again later may help."""
+    """The target did not answer. Asking again later may help."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ async def chosen(
     context: str | None,
     namespace: str | None = None,
 ) -> AsyncIterator[Target]:
-    """Names it on standard error. If it cannot be reached, the command fails with the reason."""
+    """Yields the target, and names it on standard error. If it cannot be reached, the command fails."""
     if url and (kubeconfig or context):
         fail("--url names a `hotseat up`, and --kubeconfig or --context a cluster; give one of them")
     cluster = not url and names_a_cluster(kubeconfig, context)
@@ -84,7 +84,7 @@ async def _up(url: str, key: str | None) -> AsyncIterator[Target]:
 async def _cluster(
     kubeconfig: str | None, context: str | None, namespace: str | None
 ) -> AsyncIterator[Target]:
-    # Imported late: the Kubernetes client takes a second.
+    # These are imported late, since the Kubernetes client takes a second to load.
     from hotseat_operator.kube.programs.overview import cluster_overview, set_cordon
     from hotseat_operator.kube.runtime.client import ApiError, Client
 

@@ -1,0 +1,7 @@
+"""The controllers, which a cluster and `hotseat up` share. Each of those supplies a `Runtime`.
+
+Read `runtime` for what the controllers ask of it, and `controllers` for how they are put together.
+`triggers` turns each change into work on a `queue`. `model_controller` reconciles a model through `rollout`,
+which uses `replica_facts`, `sizer` and `placer`. `gpu_controller` reconciles a GPU, and `rebalancer` moves a
+replica off one that is crowded. They find the models in `admission`, and the GPUs in `gpu_pool`.
+"""

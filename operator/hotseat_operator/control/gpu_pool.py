@@ -1,104 +1,146 @@
-"""The cluster's GPUs as the policy sees them, and the moves that even out their load."""
+"""The GPUs as the model controller sees them: which can be used, and what is placed on each."""
 
-import asyncio
-import contextlib
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
-from hotseat_operator.kube.objects.pod_status import is_leaving
-from hotseat_operator.kube.pods.members import bounds
-from hotseat_operator.kube.runtime import events
-from hotseat_operator.kube.runtime.cache import key_of
-from hotseat_operator.kube.runtime.client import Object
-from hotseat_operator.policy.placement import rebalance
-from hotseat_operator.policy.placement.gpu_load import GpuLoad
-from hotseat_shared.sizes import parse_size
+from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.control.runtime import Availability, GpuProvider
+from hotseat_operator.policy import cordon
+from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 
-# How old the residents' usage may be. Working out every GPU for every placement would take quadratic time.
+# A GPU's load is cached for this long. Working out every GPU for every placement would take quadratic time.
 _FRESH_SECONDS = 3.0
+# A GPU that has left the pool is expected back for this long.
+_RETURNING_SECONDS = 30.0
+_UNKNOWN = Availability(pooled=False, node_in_pool=False)
 
 
 @dataclass(frozen=True)
-class _Known:
-    # Its free host memory is the node's whole.
-    site: GpuLoad
+class _Cached:
+    # Its `free_host_memory` is all that the node has.
+    load: GpuLoad
+    # What the GPU's replicas take of that.
     host_memory: int
     pooled: bool
-    open: bool
+    takes_replicas: bool
     until: float
 
 
-class Sites:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._known: dict[str, _Known] = {}
+class GpuPool:
+    """Joins the provider's GPUs with the fleet's replicas, and owns a cache of each GPU's load.
 
-    def now(self, *, besides: Sequence[Object] = (), closed_too: bool = False) -> list[GpuLoad]:
-        """The GPUs that take new replicas, or all of the pool, with their residents but for these Pods."""
-        cluster, now, ignored = self._cluster, time.monotonic(), set(map(key_of, besides))
-        kept = {
-            name: each
-            for name, each in self._known.items()
-            if each.until > now and name not in cluster.unsettled
-        }
-        self._known = {name: kept.get(name) or self._look_at(name, now) for name in cluster.gpus}
-        cluster.unsettled.clear()
-        # A Pod that is to be replaced keeps its host memory until its successor is ready.
-        taken = Counter[str]()
-        for each in self._known.values():
-            taken[each.site.node] += each.host_memory
+    `Triggers` tells it what has changed. The controllers only read it.
+    """
+
+    def __init__(self, provider: GpuProvider, fleet: Fleet) -> None:
+        self.provider = provider
+        self._fleet = fleet
+        self._cache: dict[str, _Cached] = {}
+        # For each pooled GPU, all that a model's reconcile depends on, as it was last seen.
+        self._offers: dict[str, object] = {}
+        self._left_at: dict[str, float] = {}
+
+    @property
+    def gpus(self) -> Mapping[str, SharedGPU]:
+        return self.provider.gpus
+
+    def availability(self, name: str) -> Availability:
+        return self.provider.availability(self.gpus[name]) if name in self.gpus else _UNKNOWN
+
+    def takes_replicas(self, name: str) -> bool:
+        """Whether a new replica may go to the GPU."""
+        now = self.availability(name)
+        if not now.pooled or now.injection_fails or now.cut_off or now.draining:
+            return False
+        return cordon.takes_replicas(self.gpus[name]) and self._fleet.lease(name) is not None
+
+    def returning(self) -> list[SharedGPU]:
+        """Returns the GPUs that have only just lost their reservation, which is being made again."""
+        horizon = time.monotonic() - _RETURNING_SECONDS
+        self._left_at = {name: when for name, when in self._left_at.items() if when > horizon}
+        left = {name: self.availability(name) for name in self._left_at}
         return [
-            _less(each.site, ignored, taken[each.site.node])
-            for each in self._known.values()
-            if each.open or (each.pooled and closed_too)
+            self.gpus[name]
+            for name, now in left.items()
+            if now.node_in_pool and not (now.pooled or now.draining)
         ]
 
-    async def keep_balanced(self) -> None:
-        """Runs until cancelled. A model's reconcile carries its move out."""
-        cluster = self._cluster
-        while True:
-            await asyncio.sleep(rebalance.REVIEW_SECONDS)
-            settled = {
-                key: (model, size)
-                for key, model in cluster.models.items()
-                if rebalance.is_settled(model) and model.status.sizing and (size := model.status.sizing.size)
-            }
-            before = cluster.mover.move
-            move = cluster.mover.review(self.now(), settled, time.monotonic())
-            for each in {before, move} if move != before else ():
-                if each:
-                    cluster.model_queue.add(each.model)
-            if move and move != before and (body := cluster.model_objects.objects.get(move.model)):
-                await events.record(cluster.client, body, "Moving", move.why)
+    def loads(self, *, without: Collection[str] = (), closed_too: bool = False) -> list[GpuLoad]:
+        """Returns the GPUs that take new replicas, or all that are pooled, `without` the named replicas."""
+        now = time.monotonic()
+        fresh = {name: cached for name, cached in self._cache.items() if cached.until > now}
+        self._cache = {name: fresh.get(name) or self._look_at(name, now) for name in self.gpus}
+        # A replica that is to be replaced keeps its host memory until its successor is ready.
+        taken = Counter[str]()
+        for cached in self._cache.values():
+            taken[cached.load.node] += cached.host_memory
+        return [
+            _less(cached.load, without, taken[cached.load.node])
+            for cached in self._cache.values()
+            if cached.takes_replicas or (cached.pooled and closed_too)
+        ]
 
-    def _look_at(self, name: str, now: float) -> _Known:
-        cluster, gpu, residents, host_memory = self._cluster, self._cluster.gpus[name], [], 0
-        for key, seat in cluster.fleet.arbiters[name].states.items():
-            if (pod := cluster.pods.objects.get(key)) and not is_leaving(pod):
-                placed = bounds(pod)
-                residents.append(cluster.fleet.resident(seat.member, placed.floor, placed.overhead))
-                host_memory += placed.host_memory // len(labels.gpus(pod))
-        site = GpuLoad.of(gpu, residents, _allocatable(cluster.nodes.objects.get(gpu.status.node, {})))
-        pooled = cluster.pooled(name) is not None
-        return _Known(
-            site, host_memory, pooled, pooled and cluster.takes_replicas(name), now + _FRESH_SECONDS
+    def invalidate(self, names: Iterable[str]) -> None:
+        """Forgets the load of GPUs whose replicas have changed."""
+        for name in names:
+            self._cache.pop(name, None)
+
+    def refresh(self, name: str) -> bool:
+        """Looks at a GPU again. Returns whether it has changed in a way that matters to models."""
+        before, offer = self._offers.pop(name, None), self._offer(name)
+        if offer:
+            self._offers[name] = offer
+        elif before:
+            self._left_at[name] = time.monotonic()
+        if offer != before:
+            self.invalidate([name])
+        return offer != before
+
+    def _offer(self, name: str) -> object:
+        if not (now := self.availability(name)).pooled:
+            return None
+        gpu = self.gpus[name]
+        return (
+            gpu.metadata.labels,
+            gpu.status.capacity_bytes,
+            cordon.keeps_replicas(gpu),
+            cordon.eviction(gpu),
+            self.takes_replicas(name),
+            now.cut_off,
+            now.injection,
+        )
+
+    def _look_at(self, name: str, now: float) -> _Cached:
+        gpu = self.gpus[name]
+        staying = [replica for replica in self._fleet.replicas_on(name) if not replica.leaving]
+        residents = list(map(self._resident, staying))
+        return _Cached(
+            load=GpuLoad.of(gpu, residents, self.provider.host_memory(gpu.status.node)),
+            host_memory=sum(replica.bounds.host_memory // len(replica.gpus) for replica in staying),
+            pooled=self.availability(name).pooled,
+            takes_replicas=self.takes_replicas(name),
+            until=now + _FRESH_SECONDS,
+        )
+
+    def _resident(self, replica: Member) -> Resident:
+        return Resident(
+            model=replica.model,
+            floor=replica.bounds.floor,
+            always_awake=replica.terms.always_awake,
+            name=replica.name,
+            overhead=replica.bounds.overhead,
+            usage=self._fleet.usage(replica.name),
+            multi_gpu=len(replica.gpus) > 1,
         )
 
 
-def _less(site: GpuLoad, replicas: set[str], host_memory: int) -> GpuLoad:
-    residents = (
-        tuple(each for each in site.residents if each.name not in replicas) if replicas else site.residents
-    )
-    free = None if site.free_host_memory is None else site.free_host_memory - host_memory
-    return replace(site, residents=residents, free_host_memory=free)
-
-
-def _allocatable(node: Object) -> int | None:
-    """Other workloads are not watched. Where they have taken the memory, the scheduler says so."""
-    with contextlib.suppress(KeyError, ValueError):
-        return parse_size(node["status"]["allocatable"]["memory"])
-    return None
+def _less(load: GpuLoad, replicas: Collection[str], host_memory: int) -> GpuLoad:
+    residents = load.residents
+    if replicas:
+        residents = tuple(each for each in residents if each.name not in replicas)
+    free = None if load.free_host_memory is None else load.free_host_memory - host_memory
+    return replace(load, residents=residents, free_host_memory=free)

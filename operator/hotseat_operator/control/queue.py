@@ -7,18 +7,29 @@ import random
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from hotseat_operator.kube.runtime.client import ApiError
-from hotseat_operator.kube.runtime.metrics import RECONCILE_ERRORS
+from hotseat_shared.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
-_LONGEST_BACKOFF_SECONDS = 60.0
-_LONG_SECONDS = 10.0
-# What is not urgent is let in at this rate, after a first burst.
+# It returns the seconds until its key is due again, or None to wait for a change.
+Reconcile = Callable[[str], Awaitable[float | None]]
+# It is called with the key whose reconcile has raised, the error, and the seconds until the next try.
+FailureHandler = Callable[[str, Exception, float], None]
+
+_BACKOFF = Backoff(0.5, 60.0)
+# Delays this long are shortened at random, or all that were first seen together would stay together.
+_JITTERED_SECONDS = 10.0
+# Routine work is let in at this rate, after a first burst.
 _ROUTINE_A_SECOND, _ROUTINE_BURST = 4, 20
 
 
+def log_failure(key: str, error: Exception, delay: float, *, expected: bool = False) -> None:
+    log.warning("%s: will try again in %g s: %s", key, delay, error, exc_info=None if expected else error)
+
+
 class WorkQueue:
+    """Owns the keys that are due, and the timers of those that will be. It follows client-go's workqueue."""
+
     def __init__(self) -> None:
         self._ready: asyncio.Queue[str] = asyncio.Queue()
         self._wanted: set[str] = set()
@@ -33,7 +44,7 @@ class WorkQueue:
         return len(self._wanted)
 
     def add(self, key: str, delay: float = 0.0) -> None:
-        """Of several delays, the shortest holds."""
+        """Makes a key due. If it is added with several delays, the shortest holds."""
         loop, timer = asyncio.get_running_loop(), self._timers.get(key)
         if timer is None or loop.time() + delay < timer.when():
             if timer:
@@ -41,7 +52,7 @@ class WorkQueue:
             self._timers[key] = loop.call_later(delay, self._release, key)
 
     def add_routine(self, key: str, delay: float) -> None:
-        """For news that can wait. However much of it there is, it does not crowd out the ledgers' writes."""
+        """Adds a key at a limited rate, so that no amount of routine work crowds out the ledgers' writes."""
         now = asyncio.get_running_loop().time()
         if key not in self._routine:
             self._last_routine = (
@@ -54,11 +65,11 @@ class WorkQueue:
         self._routine.remove(key)
         self.add(key)
 
-    async def run(self, reconcile: Callable[[str], Awaitable[float | None]], workers: int) -> None:
-        """`reconcile` returns after how long it wants to run again. One that raises is retried."""
+    async def run(self, reconcile: Reconcile, workers: int, failed: FailureHandler = log_failure) -> None:
+        """Runs until cancelled. A reconcile that raises is tried again, after a back-off."""
         async with asyncio.TaskGroup() as tasks:
             for _ in range(workers):
-                tasks.create_task(self._work(reconcile))
+                tasks.create_task(self._work(reconcile, failed))
 
     def _release(self, key: str) -> None:
         del self._timers[key]
@@ -66,7 +77,7 @@ class WorkQueue:
             self._ready.put_nowait(key)
         self._wanted.add(key)
 
-    async def _work(self, reconcile: Callable[[str], Awaitable[float | None]]) -> None:
+    async def _work(self, reconcile: Reconcile, failed: FailureHandler) -> None:
         while True:
             key = await self._ready.get()
             self._wanted.discard(key)
@@ -76,18 +87,10 @@ class WorkQueue:
                 self._failures.pop(key, None)
             except Exception as error:
                 self._failures[key] += 1
-                RECONCILE_ERRORS.inc()
-                delay = min(0.25 * 2 ** min(self._failures[key], 10), _LONGEST_BACKOFF_SECONDS)
-                log.warning(
-                    "%s: will try again in %g s: %s",
-                    key,
-                    delay,
-                    error,
-                    exc_info=not isinstance(error, ApiError),
-                )
+                delay = _BACKOFF.delay(self._failures[key])
+                failed(key, error, delay)
             self._active.discard(key)
             if key in self._wanted:
                 self._ready.put_nowait(key)
             if delay is not None:
-                # Or all that were first seen together would come round together, for ever.
-                self.add(key, delay * (random.uniform(0.6, 1) if delay >= _LONG_SECONDS else 1))
+                self.add(key, delay * (random.uniform(0.6, 1) if delay >= _JITTERED_SECONDS else 1))

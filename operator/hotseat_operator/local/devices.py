@@ -22,7 +22,7 @@ def node_name() -> str:
 async def choose_devices(
     flags: list[str], probe_timeout: float, known: Iterable[Device] = ()
 ) -> dict[str, Device]:
-    """By name. With no flag: every visible GPU, else one CPU device of half the available memory."""
+    """Returns the devices by name. The default is every visible GPU, or else one CPU device."""
     sizes = [_cpu_size(flag) for flag in flags if flag.partition(":")[0] == "cpu"]
     named = [flag for flag in flags if flag.partition(":")[0] != "cpu"]
     if bad := [flag for flag in named if not re.fullmatch(r"cuda:\d+|GPU-[0-9a-fA-F-]+", flag)]:
@@ -39,7 +39,7 @@ async def choose_devices(
 async def _visible_gpus(
     probe_timeout: float, known: Iterable[Device], *, required: bool
 ) -> dict[int, Device]:
-    """By the N of `cuda:N`. A GPU that cannot be used leaves a gap, so that the others keep their numbers."""
+    """Returns the GPUs by the N of `cuda:N`. An unusable one leaves a gap, so the others keep theirs."""
     sighting = await Prober(probe_timeout).probe()
     if sighting.node_fault == NOT_INSTALLED:
         if required:

@@ -20,7 +20,7 @@ class _NoAnswer(Exception):
 
 
 def check_machine() -> list[Check]:
-    """What only a GPU needs is no failure on a machine that has none."""
+    """Runs the checks. On a machine without a GPU, the lack of what only a GPU needs is a warning."""
     try:
         toolchain = read_toolchain()
     except (_NoAnswer, msgspec.DecodeError) as error:
@@ -34,13 +34,13 @@ def check_machine() -> list[Check]:
 
 
 def read_toolchain() -> Toolchain:
-    """In a process of its own, since the operator's package never imports torch."""
+    """Asks a process of its own, since the operator's package never imports torch."""
     command = [sys.executable, "-P", "-m", "hotseat_engine.worker.devices.toolchain"]
     return msgspec.json.decode(_output(command, _IMPORT_SECONDS), type=Toolchain)
 
 
 def _driver(toolchain: Toolchain | None) -> tuple[Check, bool]:
-    """The check, and whether nvidia-smi lists any GPU."""
+    """Returns the driver's check, and whether nvidia-smi lists any GPU."""
     try:
         version = _query("driver_version")[0][0]
     except FileNotFoundError:
@@ -78,8 +78,8 @@ def _capabilities(toolchain: Toolchain | None) -> Iterator[Check]:
     name = "compute capability"
     try:
         gpus = [
-            (index, product, round(10 * float(each)))
-            for index, each, product in _query("index", "compute_cap", "name")
+            (index, product, round(10 * float(version)))
+            for index, version, product in _query("index", "compute_cap", "name")
         ]
     except (_NoAnswer, ValueError) as error:
         yield Check.warning(name, f"nvidia-smi does not give it ({error}). Run `hotseat health`.")

@@ -24,7 +24,7 @@ _promised: set[int] = set()
 
 @contextlib.asynccontextmanager
 async def engine(flags: list[str], environment: dict[str, str]) -> AsyncIterator[Process]:
-    """Its output is in its pipes. On the way out it is ended and reaped."""
+    """Runs the command with its output in pipes. On the way out, it is ended and reaped."""
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     process = await asyncio.create_subprocess_exec(
         shutil.which("hotseat-engine", path=search) or "hotseat-engine",
@@ -50,8 +50,8 @@ async def engine(flags: list[str], environment: dict[str, str]) -> AsyncIterator
             await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
 
 
-class Sizer:
-    """Models that are sized with the same flags share one run, unless it fails."""
+class SharedSizings:
+    """Runs `hotseat-engine size`. Models that have the same flags share one run, unless it fails."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, ...], Sizing] = {}
@@ -70,7 +70,7 @@ class Sizer:
 
 @contextlib.contextmanager
 def free_ports(count: int) -> Iterator[list[int]]:
-    """Ports that are free now, and are given to no other engine inside the `with`."""
+    """Yields ports that are free now, and are given to no other engine inside the `with`."""
     ports: list[int] = []
     while len(ports) < count:
         with socket.create_server((HOST, 0)) as probe:

@@ -1,5 +1,5 @@
-"""The error that ends `hotseat up`, whose message is written for the user."""
+"""The error that ends `hotseat up`."""
 
 
 class CannotStart(Exception):
-    pass
+    """Its message is written for the user."""

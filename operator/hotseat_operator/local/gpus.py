@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,11 +14,12 @@ from hotseat_operator.api.conditions import stamped
 from hotseat_operator.api.fields import API_VERSION
 from hotseat_operator.api.gpu_health import CordonRequest, HealthSettings
 from hotseat_operator.api.shared_gpu import SharedGPU, Spec, gpu_labels
+from hotseat_operator.control.runtime import AgentContact, Availability, GpuFindings
 from hotseat_operator.health.devices import Device
 from hotseat_operator.health.watch import HealthWatch
 from hotseat_operator.local.devices import node_name
 from hotseat_operator.local.errors import CannotStart
-from hotseat_operator.policy.cordon import assess, breaker, news
+from hotseat_operator.policy.cordon import news
 
 log = logging.getLogger(__name__)
 
@@ -25,47 +27,78 @@ _FOLDER = "gpus"
 
 
 class Gpus:
+    """The controllers' `GpuProvider` on one machine. It owns the SharedGPUs, and the watch on their health.
+
+    It does here what the agent and the API server do in a cluster. Read `control/gpu_controller.py` next.
+    """
+
     def __init__(self, devices: dict[str, Device], settings: HealthSettings, state_dir: Path) -> None:
         self.settings = settings
-        self.watch = HealthWatch(settings, self._assess)
-        self.listener: Callable[[], None] = lambda: None
+        self._watch = HealthWatch(settings, self._take_health)
+        self._listeners: list[Callable[[str], None]] = []
+        self._suspicions: dict[str, str | None] = {}
         self._folder = state_dir / _FOLDER
-        self.by_name = {name: self._load(name, device) for name, device in devices.items()}
+        self.gpus = {name: self._load(name, device) for name, device in devices.items()}
         for name, device in devices.items():
             if device.kind == "cuda":
-                self.watch.adopt(device, self.by_name[name].status.health)
-        self._assess()
+                self._watch.adopt(device, self.gpus[name].status.health)
+        self._take_health()
+
+    def subscribe(self, listener: Callable[[str], None]) -> None:
+        """`listener` is called with the name of each GPU that changes."""
+        self._listeners.append(listener)
 
     async def run(self) -> None:
-        await (self.watch.run(discover=False) if self.watch.gpus else asyncio.Event().wait())
+        await (self._watch.run(discover=False) if self._watch.gpus else asyncio.Event().wait())
 
     def node_faults(self) -> dict[str, str | None]:
-        return {node_name(): self.watch.node_fault}
+        return {node_name(): self._watch.node_fault}
 
     def set_cordon(self, name: str, request: CordonRequest) -> None:
-        gpu = self.by_name[name]
-        self.watch.release(gpu.status.uuid, request.annotations(datetime.now(UTC)))
+        gpu = self.gpus[name]
+        self._watch.release(gpu.status.uuid, request.annotations(datetime.now(UTC)))
         self._put(gpu.model_copy(update={"spec": Spec(unschedulable=request.unschedulable)}))
-        self._assess()
+        self._take_health()
 
-    def _assess(self) -> None:
-        for gpu in self.by_name.values():
-            if watched := self.watch.gpus.get(gpu.status.uuid):
+    def availability(self, gpu: SharedGPU) -> Availability:
+        return Availability()
+
+    def host_memory(self, node: str) -> int | None:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def agent_contact(self, gpu: SharedGPU) -> AgentContact:
+        return AgentContact()
+
+    def why_none_in_service(self) -> str | None:
+        return "`hotseat status` shows why."
+
+    async def publish(self, gpu: SharedGPU, findings: GpuFindings) -> None:
+        """Turns and bookings are not stored. The overview reads them from the fleet."""
+        name, assessment = gpu.metadata.name, findings.assessment
+        conditions = stamped([assessment.healthy, assessment.cordoned], gpu.status.conditions)
+        self._put(_with_status(gpu, conditions=conditions, remedy=assessment.remedy))
+        for reason, message, _ in news(gpu, assessment):
+            log.warning("%s: %s: %s", name, reason, message)
+        if findings.suspicion != self._suspicions.get(name):
+            self._suspicions[name] = findings.suspicion
+            self._watch.probe_now()
+
+    def _take_health(self) -> None:
+        for gpu in self.gpus.values():
+            if watched := self._watch.gpus.get(gpu.status.uuid):
                 self._put(_with_status(gpu, health=watched.history.health))
-        for name, gpu in self.by_name.items():
-            assessment = assess(
-                gpu, self.settings, tripped=breaker(gpu, self.by_name.values(), self.settings)
-            )
-            conditions = stamped([assessment.healthy, assessment.cordoned], gpu.status.conditions)
-            self._put(_with_status(gpu, conditions=conditions, remedy=assessment.remedy))
-            for reason, message, _ in news(gpu, assessment):
-                log.warning("%s: %s: %s", name, reason, message)
-        self.listener()
 
     def _put(self, gpu: SharedGPU) -> None:
-        before, self.by_name[gpu.metadata.name] = self.by_name[gpu.metadata.name], gpu
-        if gpu == before or not before.status.conditions:
+        before, self.gpus[gpu.metadata.name] = self.gpus[gpu.metadata.name], gpu
+        if gpu == before:
             return
+        # A GPU's first assessment can be made again, so it alone is not worth a file.
+        if before.status.conditions or before.spec != gpu.spec:
+            self._save(gpu)
+        for listener in self._listeners:
+            listener(gpu.metadata.name)
+
+    def _save(self, gpu: SharedGPU) -> None:
         file = self._folder / f"{gpu.status.uuid}.json"
         try:
             self._folder.mkdir(exist_ok=True)
@@ -93,7 +126,7 @@ class Gpus:
 
 
 def remembered(state_dir: Path) -> Iterator[Device]:
-    """The GPUs of earlier runs. One that is lost does not say what it is."""
+    """Yields the GPUs of earlier runs, since one that has fallen off the bus does not say what it is."""
     for file in (state_dir / _FOLDER).glob("GPU-*.json"):
         with contextlib.suppress(OSError, ValidationError):
             yield Device.stored_in(SharedGPU.model_validate_json(file.read_bytes()).status)

@@ -7,6 +7,8 @@ from hotseat_operator.arbiter.platform import Lease
 
 
 class MemoryPlatform:
+    """Owns each GPU's Lease, and the set of replicas that have ended."""
+
     def __init__(self) -> None:
         # The UIDs of replicas that have left, and of which no process is left.
         self.gone: set[str] = set()
@@ -21,7 +23,7 @@ class MemoryPlatform:
         return self._leases[gpu]
 
     async def alive(self, gpu: str) -> dict[str, str]:
-        """Asked only as the ledger begins, when nothing has had a grant."""
+        """There is none to name: this is asked only as a ledger begins, before any grant."""
         return {}
 
     def ended(self, gpu: str, uid: str) -> bool:

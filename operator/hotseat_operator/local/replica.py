@@ -15,124 +15,149 @@ from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, Problem, token_d
 from hotseat_operator.api.engine_flags import serve_flags
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import Status
-from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import Member
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.local import engines
 from hotseat_operator.local.state_dir import is_in_use
-from hotseat_operator.policy.placement.choice import Placement
+from hotseat_operator.policy.lifecycle.inputs import engine_inputs
+from hotseat_operator.policy.placement.choice import Bounds, Placement
 from hotseat_operator.policy.terms import Terms
+from hotseat_shared.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
-_LONGEST_RESTART_SECONDS = 60
+_RESTART_BACKOFF = Backoff(1, 60)
 # How long an engine may give no report: at its start, and after it has given one.
 _START_SECONDS, _SILENT_SECONDS = 120, 10
 
 
-class Replica:
-    def __init__(self, name: str, model: ModelDeployment, size: ModelSize, placement: Placement) -> None:
-        self.name = name
-        self.uid = secrets.token_hex(16)
-        self.placement = placement
-        self.member = Member(
-            name,
-            self.uid,
-            placement.gpu,
-            Terms.of(model.spec),
-            None,
-            model.key,
-            secrets.token_hex(32),
-            placement.others,
+class ReplicaProcess:
+    """Owns one replica's record and its engine, and does for it what a kubelet does for a Pod.
+
+    It starts the engine again when that ends, and kills it when it freezes. It hands each new version of the
+    record to `changed`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: ModelDeployment,
+        size: ModelSize,
+        placement: Placement,
+        gpus: list[Status],
+        changed: Callable[[Member], None],
+        *,
+        displaces: bool,
+    ) -> None:
+        self.record = Member(
+            name=name,
+            uid=secrets.token_hex(16),
+            gpu=placement.gpus[0],
+            others=placement.gpus[1:],
+            terms=Terms.of(model.spec),
+            control=None,
+            model=model.key,
+            token=secrets.token_hex(32),
+            bounds=Bounds.of(model.spec, placement, gpus[0].device_kind, displaces=displaces),
+            display_name=name,
+            inputs=engine_inputs(model),
+            devices=tuple(engine_device(gpu.device_kind, gpu.uuid, gpu.capacity_bytes) for gpu in gpus),
         )
-        self.url: str | None = None
-        self.trouble: Problem | None = None
         self._model = model
         self._size = size
-        self._leaving = asyncio.Event()
+        self._max_model_len = placement.footprint.max_model_len
+        self._environment = {DIGEST_VARIABLE: token_digest(self.record.token)}
+        if gpus[0].device_kind == "cuda":
+            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+        self._changed = changed
+        self._leaving, self._killed = asyncio.Event(), asyncio.Event()
 
     def retire(self) -> None:
-        """Its engine finishes the requests that it has, and is not started again."""
+        """Has the engine finish the requests that it has. It is not started again."""
         self._leaving.set()
+        self._update(replace(self.record, leaving=True))
 
-    async def run(self, fleet: Fleet, gpus: list[Status], folder: Path, changed: Callable[[], None]) -> None:
-        """Returns when it has retired and no process of it is left. Until then a dead engine starts again."""
-        folder, pause = folder / self.uid, 0
+    def kill(self) -> bool:
+        """Ends the engine at once, and for good. Returns False if it had been killed already."""
+        if self._killed.is_set():
+            return False
+        self._killed.set()
+        self.retire()
+        return True
+
+    async def run(self, folder: Path, answers: Callable[[], bool]) -> None:
+        """Returns once the replica has retired and none of its processes is left."""
+        folder, failures = folder / self.record.uid, 0
         while not self._leaving.is_set():
             began = time.monotonic()
-            status, last_words = await self._run_engine(fleet, gpus, folder, changed)
+            status, last_line = await self._run_engine(folder, answers)
             if self._leaving.is_set():
                 break
-            pause = 0 if time.monotonic() - began > _LONGEST_RESTART_SECONDS else pause
-            log.warning(
-                "%s: its engine ended with status %d; starting it again in %d s", self.name, status, pause
-            )
-            self.url = None
-            self.trouble = (
-                Problem("EngineExited", f"its engine keeps ending: {last_words}") if pause > 2 else None
-            )
-            changed()
+            failures = 0 if time.monotonic() - began > _RESTART_BACKOFF.longest else failures
+            pause, name = _RESTART_BACKOFF.delay(failures), self.record.name
+            log.warning("%s: its engine ended with status %d; starting it again in %d s", name, status, pause)
+            trouble = Problem("EngineExited", f"its engine keeps ending: {last_line}") if pause > 2 else None
+            self._update(replace(self.record, url=None, up=False, trouble=trouble))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), pause)
-            pause = min(2 * pause or 1, _LONGEST_RESTART_SECONDS)
+            failures += 1
         while is_in_use(folder):
             await asyncio.sleep(0.1)
         shutil.rmtree(folder, ignore_errors=True)
 
-    async def _run_engine(
-        self, fleet: Fleet, gpus: list[Status], folder: Path, changed: Callable[[], None]
-    ) -> tuple[int, str]:
-        """Its exit status, and its last words."""
-        device, *others = (engine_device(gpu.device_kind, gpu.uuid, gpu.capacity_bytes) for gpu in gpus)
+    async def _run_engine(self, folder: Path, answers: Callable[[], bool]) -> tuple[int, str]:
+        """Runs the engine once. Returns its exit status, and the last line of its log."""
         with engines.free_ports(2) as (port, control_port):
             flags = serve_flags(
                 self._model,
                 self._size,
-                device=device,
-                other_devices=others,
-                max_model_len=self.placement.footprint.max_model_len,
+                device=self.record.devices[0],
+                other_devices=list(self.record.devices[1:]),
+                max_model_len=self._max_model_len,
                 host=engines.HOST,
                 port=port,
                 control_port=control_port,
                 state_dir=folder,
             )
-            visible = (
-                {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
-                if gpus[0].device_kind == "cuda"
-                else {}
-            )
-            control, last_words = f"http://{engines.HOST}:{control_port}", ""
-            async with (
-                engines.engine(
-                    flags, {DIGEST_VARIABLE: token_digest(self.member.token)} | visible
-                ) as process,
-                asyncio.TaskGroup() as tasks,
-            ):
-                probing = tasks.create_task(self._kill_if_frozen(fleet, process))
-                draining = tasks.create_task(self._drain(process))
-                self.url = f"http://{engines.HOST}:{port}"
-                fleet.set_member(replace(self.member, control=control))
-                changed()
-                while process.stderr and (line := await process.stderr.readline()):
-                    last_words = line.decode(errors="replace").rstrip()
-                    level = logging.INFO if " INFO " in last_words[:32] else logging.WARNING
-                    log.log(level, "%s: %s", self.name, last_words)
+            async with engines.engine(flags, self._environment) as process, asyncio.TaskGroup() as tasks:
+                watchers = [
+                    tasks.create_task(self._kill_if_frozen(process, answers)),
+                    tasks.create_task(_signal_when(self._leaving, process.terminate)),
+                    tasks.create_task(_signal_when(self._killed, process.kill)),
+                ]
+                url, control = (f"http://{engines.HOST}:{number}" for number in (port, control_port))
+                self._update(replace(self.record, url=url, up=True, control=control))
+                last_line = await self._relay_log(process)
                 status = await process.wait()
-                probing.cancel()
-                draining.cancel()
-        return status, last_words
+                for watcher in watchers:
+                    watcher.cancel()
+        return status, last_line
 
-    async def _drain(self, process: Process) -> None:
-        await self._leaving.wait()
-        with contextlib.suppress(ProcessLookupError):
-            process.terminate()
+    async def _relay_log(self, process: Process) -> str:
+        text = ""
+        while process.stderr and (line := await process.stderr.readline()):
+            text = line.decode(errors="replace").rstrip()
+            log.log(
+                logging.INFO if " INFO " in text[:32] else logging.WARNING, "%s: %s", self.record.name, text
+            )
+        return text
 
-    async def _kill_if_frozen(self, fleet: Fleet, process: Process) -> None:
-        """Stands for a Pod's probes. The link's pings find a frozen front, and then there is no report."""
+    async def _kill_if_frozen(self, process: Process, answers: Callable[[], bool]) -> None:
+        """Stands in for a Pod's probes. The link's pings find a frozen front, which then has no report."""
         silent, allowed = 0, _START_SECONDS
         while silent < allowed:
             await asyncio.sleep(1)
-            silent, allowed = (0, _SILENT_SECONDS) if fleet.report(self.name) else (silent + 1, allowed)
-        log.warning("%s: its engine does not answer, and is killed", self.name)
+            silent, allowed = (0, _SILENT_SECONDS) if answers() else (silent + 1, allowed)
+        log.warning("%s: its engine does not answer, and is killed", self.record.name)
         with contextlib.suppress(ProcessLookupError):
             process.kill()
+
+    def _update(self, record: Member) -> None:
+        self.record = record
+        self._changed(record)
+
+
+async def _signal_when(event: asyncio.Event, send: Callable[[], None]) -> None:
+    await event.wait()
+    with contextlib.suppress(ProcessLookupError):
+        send()

@@ -23,7 +23,7 @@ def run_folder(state_dir: Path, gpus: list[str]) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         try:
             state_dir.mkdir(parents=True, exist_ok=True)
-            # Held while setting up, so that no run sweeps away another's folder before that is locked.
+            # The state folder is locked meanwhile, so that no run removes another's folder before its lock.
             with contextlib.ExitStack() as setting_up:
                 _lock(state_dir, setting_up, wait=True)
                 _check_format(state_dir / "format")
@@ -43,7 +43,7 @@ def run_folder(state_dir: Path, gpus: list[str]) -> Iterator[Path]:
 
 
 def is_in_use(engine_folder: Path) -> bool:
-    """An engine's workers inherit a lock in its folder, which the kernel frees when the last has ended."""
+    """Whether any process of an engine is left. They all inherit a lock in its folder."""
     with contextlib.ExitStack() as held:
         return not all(_lock(file, held) for file in engine_folder.glob("*.lock"))
 

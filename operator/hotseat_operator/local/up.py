@@ -19,6 +19,7 @@ from hotseat_operator.local.devices import choose_devices
 from hotseat_operator.local.errors import CannotStart
 from hotseat_operator.local.gpus import Gpus, remembered
 from hotseat_operator.local.machine import Machine
+from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.routes import routes
 from hotseat_operator.local.state_dir import run_folder
 
@@ -35,7 +36,7 @@ async def up(
     settings: HealthSettings,
     show: Callable[[Overview], None],
 ) -> None:
-    """SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
+    """Serves until a signal. SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
     stopping, hurrying, changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     def stop(number: int) -> None:
@@ -47,49 +48,62 @@ async def up(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     devices = await choose_devices(device_flags, seconds(settings.probe_timeout), remembered(state_dir))
-    with run_folder(state_dir, [each.uuid for each in devices.values() if each.kind == "cuda"]) as folder:
-        gpus = Gpus(devices, settings, state_dir)
-        machine = Machine(models, gpus, folder, changed.set)
 
-        def booked_gpus() -> list[GpuOverview]:
-            return machine.overview().gpus
-
-        collectors = [
-            HealthMetrics(gpus.by_name.values, gpus.node_faults),
-            GpuMetrics(booked_gpus),
-            ModelMetrics(machine.directory.models.values),
-        ]
+    async def serve(machine: Machine) -> str | None:
+        """Returns why it had to end, if no signal was the cause."""
         async with contextlib.AsyncExitStack() as serving:
             try:
-                abort = await serving.enter_async_context(
-                    gateway(
-                        machine.directory,
-                        host,
-                        port,
-                        keys=keys,
-                        gpus=booked_gpus,
-                        routes=routes(machine, gpus),
-                        collectors=collectors,
-                    )
-                )
+                abort = await serving.enter_async_context(_gateway(machine, host, port, keys))
             except OSError as error:
-                raise CannotStart(
-                    f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
-                ) from None
-            async with Fleet.running(machine.platform, machine.heard) as fleet, asyncio.TaskGroup() as tasks:
-                running = tasks.create_task(machine.run(fleet))
-                while not stopping.is_set() and not machine.hopeless:
+                return f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
+            async with asyncio.TaskGroup() as tasks:
+                running = tasks.create_task(machine.run())
+                while not stopping.is_set():
                     await changed.wait()
                     await asyncio.sleep(_SHOW_SECONDS)
                     changed.clear()
                     show(machine.overview())
+                    if machine.hopeless:
+                        break
                 # Requests end first, so that the engines have none to drain.
                 aborting = tasks.create_task(_once_set(hurrying, abort))
                 await serving.aclose()
                 aborting.cancel()
                 running.cancel()
-    if not stopping.is_set():
-        raise CannotStart("no model can be served")
+        return None if stopping.is_set() else "no model can be served"
+
+    with run_folder(state_dir, [each.uuid for each in devices.values() if each.kind == "cuda"]) as folder:
+        gpus, platform = Gpus(devices, settings, state_dir), MemoryPlatform()
+        async with Fleet.running(platform) as fleet:
+            machine = Machine(gpus, fleet, platform, folder, changed.set)
+            for model in models:
+                machine.put_model(model)
+            failure = await serve(machine)
+    # It is raised only here, since the fleet's task group would wrap it.
+    if failure:
+        raise CannotStart(failure)
+
+
+def _gateway(
+    machine: Machine, host: str, port: int, keys: Keys | None
+) -> contextlib.AbstractAsyncContextManager[Callable[[], None]]:
+    def booked_gpus() -> list[GpuOverview]:
+        return machine.overview().gpus
+
+    collectors = [
+        HealthMetrics(machine.gpus.gpus.values, machine.gpus.node_faults),
+        GpuMetrics(booked_gpus),
+        ModelMetrics(machine.directory.models.values),
+    ]
+    return gateway(
+        machine.directory,
+        host,
+        port,
+        keys=keys,
+        gpus=booked_gpus,
+        routes=routes(machine),
+        collectors=collectors,
+    )
 
 
 async def _once_set(event: asyncio.Event, action: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""A simulated GPU's arbiter: the real seats, policy and ledger, with a delay in place of each write."""
+"""A simulated GPU's arbiter: the real replica states, policy and ledger, with a delay for each write."""
 
 import math
 from collections import deque
@@ -32,6 +32,8 @@ class Change:
 
 
 class Gpu:
+    """Owns one GPU's ledger and simulated engines. It follows `Arbiter`, on the simulator's clock."""
+
     def __init__(self, name: str, clock: Clock, costs: Costs, changes: list[Change]) -> None:
         self.name = name
         self.engines: dict[str, Engine] = {}
@@ -50,14 +52,14 @@ class Gpu:
     def add(
         self, name: str, model: str, footprint: Footprint, terms: Terms, *, after: ReplicaState | None = None
     ) -> Engine:
-        """One that comes `after` another has yet to load. Others are asleep, or stopped for lack of room."""
+        """Adds a replica, asleep if there is room and else stopped. One that comes `after` must load."""
         loaded = after is None
         fits = self.ledger.booked + footprint.overhead <= self.ledger.capacity
         grant = footprint.overhead if loaded and fits else 0
         entry = Entry(name, grant, grant, incarnation=name)
         self.ledger = replace(self.ledger, replicas=self.ledger.replicas | {name: entry})
-        member = Member(name, name, self.name, terms, None)
-        self.states[name] = ReplicaState(member, lambda order: None, self._clock.now, after)
+        record = Member(name, name, self.name, terms, None)
+        self.states[name] = ReplicaState(record, lambda order: None, self._clock.now, after)
         engine = self.engines[name] = Engine(name, model, footprint, self._device, grant if loaded else None)
         engine.report()
         return engine
@@ -73,41 +75,41 @@ class Gpu:
         engine.submit(job)
 
     def _hear(self, engine: Engine, report: Report) -> None:
-        seat, now = self.states.get(engine.name), self._clock.now
-        if seat is None:
+        state, now = self.states.get(engine.name), self._clock.now
+        if state is None:
             return
-        before, busy = seat.report, bool(report.demand.requests)
+        before, busy = state.report, bool(report.demand.requests)
         if before and (before.state, bool(before.demand.requests)) != (report.state, busy):
             self._changes.append(Change(now, self.name, engine.model, report.state, busy))
             self.swaps += report.state == State.AWAKE and before.state in (State.ASLEEP, State.LOADING)
             self.restarts += report.state == State.LOADING and report.loaded
-        seat.hear(report, now)
+        state.hear(report, now)
         self._alarm.set(now)
 
     def _confirm(self, engine: Engine, epoch: int, grant: int) -> None:
         if engine.name in self.states:
             holding = Holding(self.name, epoch, grant, grant)
             self.ledger = ledgers.apply_report(self.ledger, engine.name, engine.name, engine.name, holding)
-            self._deal()
+            self._apply_targets()
 
     def _plan(self) -> None:
         now, entries = self._clock.now, self.ledger.replicas
-        contenders = [
-            contender
-            for name, seat in self.states.items()
-            if (contender := seat.contender(entries[name].grant if seat.target is None else seat.target))
+        inputs = [
+            turn_input
+            for name, state in self.states.items()
+            if (turn_input := state.turn_input(entries[name].grant if state.target is None else state.target))
         ]
-        planned = plan(self.ledger.capacity, contenders, now)
-        for each in contenders:
-            target = planned.grants[each.name]
-            self.states[each.name].plan(each, target, now)
-            if target != each.grant:
-                self._targets[each.name] = target
-                self.pauses += bool(each.demand.requests) and target < each.floor <= each.grant
+        planned = plan(self.ledger.capacity, inputs, now)
+        for replica in inputs:
+            target = planned.grants[replica.name]
+            self.states[replica.name].plan(replica, target, now)
+            if target != replica.grant:
+                self._targets[replica.name] = target
+                self.pauses += bool(replica.demand.requests) and target < replica.floor <= replica.grant
         self._alarm.set(None if planned.again_at == math.inf else planned.again_at)
-        self._deal()
+        self._apply_targets()
 
-    def _deal(self) -> None:
+    def _apply_targets(self) -> None:
         if not self._targets:
             return
         epoch, self.ledger = self.ledger.epoch, ledgers.apply_targets(self.ledger, self._targets)
@@ -116,12 +118,12 @@ class Gpu:
             if entry.grant == target:
                 del self._targets[name]
             if entry.epoch > epoch:
-                order = partial(self.engines[name].obey, entry.epoch, entry.grant)
-                self._clock.after(self._device.costs.hand_over / 2, order)
+                obey = partial(self.engines[name].obey, entry.epoch, entry.grant)
+                self._clock.after(self._device.costs.hand_over / 2, obey)
 
 
 class InOrderGpu(Gpu):
-    """Behind one queue: no request is let in while an earlier one waits for its model to be given a turn."""
+    """A GPU behind one queue. No request is let in while an earlier one waits for its model's turn."""
 
     def __init__(self, name: str, clock: Clock, costs: Costs, changes: list[Change]) -> None:
         super().__init__(name, clock, costs, changes)

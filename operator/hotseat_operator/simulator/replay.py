@@ -21,7 +21,7 @@ from hotseat_operator.simulator.gpu import Change, Gpu, InOrderGpu
 from hotseat_operator.simulator.trace import Request, Unusable
 from hotseat_shared.sizes import format_size
 
-# Longer than any trace. With this maxWait no waiter is ever due, so the policy pauses nobody.
+# This is longer than any trace. With this maxWait no waiter is ever due, so the policy pauses nobody.
 _FOR_EVER = 1e10
 _MOVE_CHECK_SECONDS = 1.0
 
@@ -34,11 +34,11 @@ class Policy(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Scenario:
-    # In order of time.
+    # The requests are in order of time.
     requests: list[Request]
     costs: Costs = field(default_factory=Costs)
     terms: Terms = field(default_factory=Terms)
-    # For models whose terms differ.
+    # The terms of the models that differ from `terms`.
     own_terms: Mapping[str, Terms] = field(default_factory=dict)
     moves: bool = True
 
@@ -54,7 +54,7 @@ class Scenario:
 class Run:
     policy: Policy
     gpus: int
-    # In the order of the requests.
+    # The jobs are in the order of the requests.
     jobs: list[Job]
     changes: list[Change]
     swaps: int
@@ -68,6 +68,8 @@ def replay(scenario: Scenario, gpus: int, policy: Policy = Policy.HOTSEAT) -> Ru
 
 
 class _Pool:
+    """Owns the GPUs and the clock of one run. It stands in for the gateway and the controllers."""
+
     def __init__(self, scenario: Scenario, gpus: int, policy: Policy) -> None:
         self._scenario = scenario
         self._policy = policy
@@ -77,7 +79,7 @@ class _Pool:
         names = [f"gpu-{index:0{len(str(gpus - 1))}}" for index in range(gpus)]
         self._gpus = {name: kind(name, clock, scenario.costs, self._changes) for name in names}
         self._jobs: list[Job] = []
-        # By the key of the resource that stands for each model, since a trace's names need not be legal.
+        # These two go by a made-up resource's key, since a trace's names need not be legal in Kubernetes.
         self._models: dict[str, tuple[ModelDeployment, ModelSize]] = {}
         self._names: dict[str, str] = {}
         # By the trace's names: each model's key, and where its new requests go.
@@ -104,7 +106,7 @@ class _Pool:
         )
 
     def _deploy(self) -> None:
-        """In the order of their names, knowing of each only what its manifest would say."""
+        """Places the models in the order of their names, knowing only what their manifests would say."""
         costs, longest = self._scenario.costs, dict[str, int]()
         for request in self._scenario.requests:
             longest[request.model] = max(longest.get(request.model, 0), request.prompt + request.output)
@@ -132,7 +134,7 @@ class _Pool:
         return Terms(max_wait=_FOR_EVER, timeout=2 * _FOR_EVER)
 
     def _expect(self, requests: Iterator[Request]) -> None:
-        """Only the next request is on the agenda, and nothing can read the agenda."""
+        """Schedules only the next request, so that nothing in the run can know of later ones."""
         if request := next(requests, None):
             self._clock.at(request.time, lambda: self._arrive(request, requests))
 
@@ -148,8 +150,8 @@ class _Pool:
 
     def _review(self) -> None:
         now = self._clock.now
-        # Without a miss there is no move, and looking for one first saves building the sites.
-        missed = any(seat.history.misses(now) for gpu in self._gpus.values() for seat in gpu.states.values())
+        # Without a miss there is no move, and looking for one first saves building the loads.
+        missed = any(each.history.misses(now) for gpu in self._gpus.values() for each in gpu.states.values())
         if missed and (move := rebalance(self._loads(), self._models, max(now - self._moved_at, 0.0))):
             self._moves, self._moved_at = self._moves + 1, math.inf
             self._clock.after(self._scenario.costs.pod_start, lambda: self._start(move))
@@ -160,8 +162,8 @@ class _Pool:
     def _start(self, move: Move) -> None:
         name, gpu = self._names[move.model], self._gpus[move.to.gpu]
         source, old = self._routes[name]
-        seat = source.states[old.name]
-        new = gpu.add(f"{move.model}+{self._moves}", name, move.to.footprint, seat.member.terms, after=seat)
+        state = source.states[old.name]
+        new = gpu.add(f"{move.model}+{self._moves}", name, move.to.footprint, state.record.terms, after=state)
         self._follow(source, old, gpu, new)
 
     def _follow(self, source: Gpu, old: Engine, gpu: Gpu, new: Engine) -> None:
@@ -184,14 +186,14 @@ class _Pool:
         ]
 
     def _resident(self, gpu: Gpu, engine: Engine) -> Resident:
-        seat, footprint = gpu.states[engine.name], engine.footprint
+        state, footprint = gpu.states[engine.name], engine.footprint
         return Resident(
             model=self._keys[engine.model],
             floor=footprint.minimum,
-            always_awake=seat.member.terms.always_awake,
+            always_awake=state.record.terms.always_awake,
             name=engine.name,
             overhead=footprint.overhead,
-            usage=seat.history.usage(self._clock.now),
+            usage=state.history.usage(self._clock.now),
         )
 
 

@@ -60,24 +60,25 @@ def test_demand_is_the_share_of_time_with_requests_and_a_sibling_takes_it_over()
     ("state", "grant", "wake", "start"), [(State.ASLEEP, 35, 1.5, 0), (State.STOPPED, 0, 2.5, 9)]
 )
 def test_a_turn_has_to_pay_for_its_copy_and_prefill_but_not_for_a_workers_start(state, grant, wake, start):
-    seat = ReplicaState(MEMBER, lambda order: None, 0)
-    seat.hear(report(state), 0)
-    seat.plan(seat.contender(grant), 71, 0)
-    seat.hear(report(State.AWAKE), 8.5)
-    seat.hear(report(State.AWAKE, serving=True, wake_seconds=9, copy_rate=25), 9)
-    assert (seat.contender(71).wake_seconds, seat.contender(71).start_seconds) == (wake, start)
+    replica = ReplicaState(MEMBER, lambda order: None, 0)
+    replica.hear(report(state), 0)
+    replica.plan(replica.turn_input(grant), 71, 0)
+    replica.hear(report(State.AWAKE), 8.5)
+    replica.hear(report(State.AWAKE, serving=True, wake_seconds=9, copy_rate=25), 9)
+    assert (replica.turn_input(71).wake_seconds, replica.turn_input(71).start_seconds) == (wake, start)
 
 
 async def test_the_fleet_tells_of_a_replica_that_keeps_missing(monkeypatch):
     monkeypatch.setattr(fleets, "_REVIEW_SECONDS", 0.01)
     told = asyncio.Event()
-    async with fleets.Fleet.running(World(), lambda gpu, names: "a" in names and told.set()) as fleet:
+    async with fleets.Fleet.running(World()) as fleet:
+        fleet.subscribe(lambda gpu, names: "a" in names and told.set())
         fleet.set_gpu("gpu", 100)
-        fleet.set_member(MEMBER)
-        assert fleet.problem("a") is None
-        fleet.arbiters["gpu"].hear("a", report(State.ASLEEP, waited=100))
+        fleet.set_replica(MEMBER)
+        assert fleet.max_wait_missed("a") is None
+        fleet._arbiters["gpu"].hear("a", report(State.ASLEEP, waited=100))
         await told.wait()
-        assert fleet.problem("a").reason == "MaxWaitMissed"
-        fleet.set_member(replace(MEMBER, name="successor"))
+        assert fleet.max_wait_missed("a").reason == "MaxWaitMissed"
+        fleet.set_replica(replace(MEMBER, name="successor"))
         assert fleet.usage("successor").busy > 0.5
         assert fleet.usage("unknown").busy == 0

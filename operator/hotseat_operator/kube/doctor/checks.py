@@ -19,7 +19,7 @@ from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, PODS, RUNT
 
 # Nodes of a pool are mostly alike, and each probe is a Pod.
 _MOST_PROBED = 20
-# Longer than a leader leaves between two renewals.
+# This is longer than a leader leaves between two renewals.
 _RENEWAL_SECONDS = 6.0
 
 
@@ -43,7 +43,7 @@ class Survey:
 
     @property
     def usable(self) -> list[Object]:
-        """Those that offer whole GPUs, or with CPU devices all."""
+        """The nodes that offer whole GPUs. With CPU devices, that is all of them."""
         if self.settings.pool.cpu_devices:
             return self.nodes
         return [
@@ -132,7 +132,7 @@ def _runtime_class(survey: Survey) -> Check:
 
 
 async def _leader(client: Client, settings: Settings) -> Check:
-    """A Lease counts by its renewal, so that no two clocks are compared."""
+    """Waits to see the leader's Lease renewed, so that no two clocks are compared."""
     first = await client.get(LEASES, settings.namespace, election.LEASE)
     for _ in range(int(_RENEWAL_SECONDS / 0.5)):
         await asyncio.sleep(0.5)

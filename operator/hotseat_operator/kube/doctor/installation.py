@@ -3,7 +3,7 @@
 from hotseat_operator.kube.objects.settings import Images, Pool, Settings
 from hotseat_operator.kube.runtime.client import DEPLOYMENTS, NAMESPACES, Client
 
-# The README's, and the chart's default.
+# These two are the chart's defaults.
 _NODE_SELECTOR = {"nvidia.com/gpu.present": "true"}
 _TOLERATIONS = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
 # The base of Hotseat's images. A probe needs only a shell, and glibc for the nvidia-smi that it is given.
@@ -27,7 +27,7 @@ async def installed_settings(client: Client, namespace: str | None) -> Settings 
 async def default_settings(
     client: Client, namespace: str | None, node_selector: dict[str, str] | None, image: str | None
 ) -> Settings:
-    """Its Pods go to the namespace of the install if that exists, and otherwise to `default`."""
+    """The probe Pods go to the namespace of the install if that exists, and otherwise to `default`."""
     home = namespace or "hotseat"
     images = {"operator": image or _IMAGE, "engine": "", "pullPolicy": "IfNotPresent", "pullSecrets": []}
     selector = _NODE_SELECTOR if node_selector is None else node_selector

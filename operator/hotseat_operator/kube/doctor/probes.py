@@ -21,7 +21,7 @@ from hotseat_operator.kube.runtime.client import PODS, ApiError, Client, Object
 
 T = TypeVar("T")
 
-# That of the torch in the engine's image.
+# The CUDA version of the torch in the engine's image.
 _CUDA = 13
 _POLL_SECONDS = 0.3
 # An image that is not Hotseat's names no user of its own.
@@ -40,7 +40,7 @@ class Prober:
         self._ways = candidates(settings.gpu, runtime_class)
 
     async def probe(self, node: Object, uuid: str, *, as_agent_too: bool = False) -> list[Check]:
-        """Whether a Pod gets this GPU as an engine would, and which driver it finds."""
+        """Checks whether a Pod gets this GPU as an engine would, and which driver it finds."""
         name = node["metadata"]["name"]
         pod = probe.probe_pod(self._settings, name, uuid, self._ways)
         if as_agent_too:
@@ -63,7 +63,7 @@ class Prober:
         return checks + ([self._agent_check(node, every)] if every is not None else [])
 
     async def reserve_and_probe(self, node: Object) -> list[Check]:
-        """Before an install, it holds a GPU for the time of the probe, as a reservation would."""
+        """Probes before an install, holding a GPU for that time as a reservation would."""
         name, settings = node["metadata"]["name"], self._settings
         metadata = {"namespace": settings.namespace, "labels": NO_SIDECAR}
         holder = {"metadata": metadata, "spec": reservation_spec(settings, name, self._runtime_class)}
@@ -115,7 +115,7 @@ class _Waiter:
         self._namespace, self._name = pod["metadata"]["namespace"], pod["metadata"]["name"]
 
     async def __call__(self, read: Callable[[Object], T | None]) -> T:
-        """The first thing that `read` makes of the Pod."""
+        """Polls the Pod until `read` returns something other than None."""
         deadline = time.monotonic() + probe.DEADLINE_SECONDS
         while pod := await self._client.get(PODS, self._namespace, self._name):
             problem = trouble(pod)

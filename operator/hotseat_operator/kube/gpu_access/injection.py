@@ -13,7 +13,7 @@ NO_GPU = {"env": [{"name": VARIABLE, "value": "void"}]}
 
 
 def runtime_class(gpu: GpuSettings, classes: Mapping[str, Object], nodes: Collection[Object]) -> str:
-    """The class of every Pod that gets a GPU, or "" for none. Under `auto` it is used only where it works."""
+    """Returns the class of every Pod that gets a GPU, or "". Under `auto`, a class must exist and work."""
     if gpu.injection != "auto":
         return "" if gpu.injection == "cdi" else gpu.runtime_class_name
     if gpu.runtime_class_name not in classes:
@@ -26,13 +26,13 @@ def runtime_class(gpu: GpuSettings, classes: Mapping[str, Object], nodes: Collec
 
 
 def candidates(gpu: GpuSettings, class_name: str) -> list[Injection]:
-    """The ways that the chart's values allow, the preferred one first."""
+    """Returns the ways that the chart's values allow, the preferred one first."""
     methods = get_args(InjectionMethod) if gpu.injection == "auto" else [gpu.injection]
     return [Injection(method=method, runtime_class_name=class_name) for method in methods]
 
 
 def with_gpus(gpu: GpuSettings, injection: Injection | None, container: str, uuids: list[str]) -> Object:
-    """The part of a Pod that gives `container` these GPUs and no others. With no injection it gets none."""
+    """Returns the part of a Pod that gives `container` just these GPUs, or none without an injection."""
     part: Object = {"metadata": {"annotations": {}}, "spec": {}}
     visible, qualified = "void", ",".join(f"{gpu.cdi.engine_kind}={uuid}" for uuid in uuids)
     match injection and injection.method:

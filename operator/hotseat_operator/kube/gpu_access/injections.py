@@ -1,17 +1,19 @@
 """What the operator knows of how each node gives a Pod its GPU."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Mapping
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.shared_gpu import Injection
 from hotseat_operator.kube.gpu_access.injection import candidates, runtime_class
 from hotseat_operator.kube.objects.settings import GpuSettings
+from hotseat_operator.kube.runtime.client import Object
 
 
 class Injections:
-    """Under `gpu.injection: auto` it holds the probes' findings, which SharedGPUs keep for the next leader.
+    """Owns the runtime class, and each node's way of injection or why it has none.
 
-    `detection.py` fills it. Under any other value the one way that the value names is taken on trust.
+    Under `gpu.injection: auto`, `detection.py` fills it, and the SharedGPUs keep the findings for the next
+    leader. Under any other value, the one way that the value names is taken on trust.
     """
 
     def __init__(self, settings: GpuSettings) -> None:
@@ -29,8 +31,13 @@ class Injections:
     def candidates(self) -> list[Injection]:
         return candidates(self._settings, self.runtime_class)
 
+    def choose_runtime_class(self, classes: Mapping[str, Object], nodes: Collection[Object]) -> bool:
+        """Chooses the class again. Returns whether it has changed."""
+        before, self.runtime_class = self.runtime_class, runtime_class(self._settings, classes, nodes)
+        return self.runtime_class != before
+
     def on(self, node: str) -> Injection | None:
-        """None until a probe has found a way with the present runtime class."""
+        """Returns None until a probe has found a way with the present runtime class."""
         if not self.detects:
             return self.candidates[0]
         found = self._found.get(node)
@@ -40,6 +47,7 @@ class Injections:
         return self.on(node) is None or node in self._doubted
 
     def recall(self, node: str, stored: Injection | None) -> None:
+        """Takes in an earlier leader's finding, unless this one has made its own."""
         if stored:
             self._found.setdefault(node, stored)
 
@@ -52,7 +60,7 @@ class Injections:
             self.failures.pop(node, None)
 
     def doubt(self, node: str, evidence: Hashable) -> bool:
-        """An engine did not get its GPU. True if that is news, and the node is to be probed again."""
+        """Notes that an engine did not get its GPU. Returns whether the node is to be probed again."""
         seen = self._evidence.setdefault(node, set())
         if not self.detects or evidence in seen:
             return False

@@ -37,12 +37,12 @@ def is_paused(node: Object) -> bool:
 
 
 def is_draining(node: Object) -> bool:
-    """Nothing else can be given its GPUs, so its replicas have time to move."""
+    """Whether the node takes no new Pods. Nothing else can get its GPUs, so replicas have time to move."""
     return bool(node["spec"].get("unschedulable")) or is_being_removed(node) or is_paused(node)
 
 
 def why_divided(node: Object, census: Census | None) -> Problem | None:
-    """Why a unit of its nvidia.com/gpu is not a whole GPU. `census` is its agent's, if it has been heard."""
+    """Returns why one nvidia.com/gpu is not a whole GPU on the node. `census` comes from its agent."""
     name = node["metadata"]["name"]
     all_split = census is not None and census.split == census.listed > 0
     if all_split or "-MIG-" in label(node, "nvidia.com/gpu.product"):
@@ -78,13 +78,13 @@ def missing_class(runtime_class: str, classes: Container[str]) -> Problem | None
 
 
 def unreadable(node: Object, fault: str, namespace: str, runtime_class: str) -> Problem:
-    """What the node's agent says of nvidia-smi, with what to change."""
+    """Returns what the node's agent says of nvidia-smi, with what to change."""
     advice = agent_advice(node, namespace, runtime_class) if fault == NOT_INSTALLED else node_remedy(fault)
     return Problem("GPUsUnreadable", f"{fault}. {advice}")
 
 
 def platform_advice(node: Object) -> str | None:
-    """What to change on a platform whose defaults give no GPU to a Pod that requests none."""
+    """Says what to change on a platform whose defaults give no GPU to a Pod that requests none."""
     if "Bottlerocket" in node.get("status", {}).get("nodeInfo", {}).get("osImage", ""):
         return (
             "Bottlerocket ignores NVIDIA_VISIBLE_DEVICES in unprivileged containers. In the node's user "
@@ -100,7 +100,7 @@ def platform_advice(node: Object) -> str | None:
 
 
 def agent_advice(node: Object, namespace: str, runtime_class: str) -> str:
-    """What to change when the agent's container has been given no GPU."""
+    """Says what to change when the agent's container has been given no GPU."""
     if runtime_class:
         general = (
             f"Check that the runtime class {runtime_class} is NVIDIA's, and that its toolkit has "

@@ -34,7 +34,7 @@ class Finding:
 
 
 def probe_pod(settings: Settings, node: str, uuid: str, ways: list[Injection]) -> Object:
-    """It has no name yet. The ways share one runtime class."""
+    """Returns the Pod, without a name. All the ways must have the same runtime class."""
     spec = shell_pod_spec(settings, node, "") | {
         "containers": [shell_container(settings, _container(way), _SCRIPT) for way in ways],
         "restartPolicy": "Never",
@@ -47,14 +47,14 @@ def probe_pod(settings: Settings, node: str, uuid: str, ways: list[Injection]) -
 
 
 def asking_for_all(settings: Settings) -> Object:
-    """One more container for a probe Pod."""
+    """Returns one more container for a probe Pod, which asks for every GPU."""
     container = shell_container(settings, ALL, _SCRIPT) | {"env": [{"name": VARIABLE, "value": "all"}]}
     annotations = {settings.gpu.cdi.annotation_prefix + ALL: f"{settings.gpu.cdi.kind}=all"}
     return {"metadata": {"annotations": annotations}, "spec": {"containers": [container]}}
 
 
 def read_probe(pod: Object, node: Object, uuid: str, ways: list[Injection]) -> Finding | Problem | None:
-    """What works, or why nothing does. None until that can be told."""
+    """Returns the way that works, or why none does, or None until that can be told."""
     failures = []
     for way in ways:
         if (said := output_of(pod, _container(way))) is None:
@@ -76,7 +76,7 @@ def read_probe(pod: Object, node: Object, uuid: str, ways: list[Injection]) -> F
 
 
 def output_of(pod: Object, container: str) -> str | None:
-    """What it printed, or why it did not run. None while it yet may."""
+    """Returns what the container printed, or why it did not run, or None while it still may."""
     if ended := termination(pod, container):
         return str(ended.get("message") or ended.get("reason", ""))
     if has_finished(pod):

@@ -1,87 +1,92 @@
-"""Reconciles a SharedGPU: its conditions and who holds it, and the end of replicas that keep silent."""
+"""The controllers' `GpuProvider` in a cluster."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from hotseat_operator.api.conditions import Condition, stamped
 from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
-from hotseat_operator.arbiter.arbiter import SILENCE_SECONDS
+from hotseat_operator.control.runtime import AgentContact, Availability, GpuFindings
+from hotseat_operator.kube.gpu_access.injections import Injections
+from hotseat_operator.kube.gpu_access.node_faults import NodeFaults
+from hotseat_operator.kube.gpu_access.nodes import is_draining
+from hotseat_operator.kube.gpu_access.reservation import reservation_of
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
-from hotseat_operator.kube.objects.gpu_status import write_share
-from hotseat_operator.kube.objects.pod_status import is_leaving
+from hotseat_operator.kube.objects.cluster_state import ClusterState
+from hotseat_operator.kube.objects.gpu_status import apply_gpu_status
+from hotseat_operator.kube.objects.heartbeats import Heartbeats
+from hotseat_operator.kube.objects.pod_status import is_ready
 from hotseat_operator.kube.runtime import events
-from hotseat_operator.kube.runtime.client import PODS
-from hotseat_operator.policy.cordon import AGENT_SILENT, UNDEAD, assess, breaker, has_reason, news, suspicion
+from hotseat_operator.kube.runtime.client import Client
+from hotseat_operator.policy.cordon import AGENT_SILENT, has_reason, news
+from hotseat_shared.sizes import parse_size
 
-_AGAIN_SECONDS = 15.0
 
+@dataclass(frozen=True)
+class ClusterGpus:
+    """The SharedGPUs that the agents publish. A CUDA device is in the pool while a reservation holds it."""
 
-async def reconcile_gpu(cluster: Cluster, name: str) -> float | None:
-    if (gpu := cluster.gpus.get(name)) is None:
+    client: Client
+    state: ClusterState
+    heartbeats: Heartbeats
+    injections: Injections
+    faults: NodeFaults
+
+    @property
+    def gpus(self) -> Mapping[str, SharedGPU]:
+        return self.state.gpus
+
+    def availability(self, gpu: SharedGPU) -> Availability:
+        if (node := self.state.nodes.objects.get(gpu.status.node)) is None:
+            return Availability(pooled=False, node_in_pool=False)
+        return Availability(
+            pooled=gpu.status.device_kind == "cpu" or reservation_of(self.state, gpu) is not None,
+            draining=is_draining(node),
+            cut_off=not is_ready(node),
+            injection=self.injections.on(gpu.status.node),
+            injection_fails=gpu.status.node in self.injections.failures,
+        )
+
+    def host_memory(self, node: str) -> int | None:
+        """Other workloads are not watched. Where they have taken the memory, the scheduler says so."""
+        with contextlib.suppress(KeyError, ValueError):
+            return parse_size(self.state.nodes.objects[node]["status"]["allocatable"]["memory"])
         return None
-    await _write_status(cluster, gpu)
-    cluster.offer_changed(name)
-    await _kill_the_silent(cluster, name)
-    patience = cluster.heartbeats.patience(gpu.status.node)
-    return min(patience, _AGAIN_SECONDS) if patience > 0 else _AGAIN_SECONDS
 
+    def agent_contact(self, gpu: SharedGPU) -> AgentContact:
+        # The heartbeats' clock starts again with the operator, so an earlier finding stands without it.
+        silence = self.heartbeats.silence(gpu.status.node, was_silent=has_reason(gpu, AGENT_SILENT))
+        return AgentContact(silence, self.heartbeats.patience(gpu.status.node))
 
-async def _write_status(cluster: Cluster, gpu: SharedGPU) -> None:
-    name, fleet, pods = gpu.metadata.name, cluster.fleet, cluster.pods.objects
-    lease, arbiter, settings = fleet.lease(name), fleet.arbiters[name], cluster.settings.health
-    if lease is None:
-        return
-    # The clocks that found these two start again with the operator, and the findings stand.
-    overdue = (
-        [each.replica for each in fleet.bookings(name) if each.bytes]
-        if has_reason(gpu, UNDEAD)
-        else arbiter.unaccounted()
-    )
-    assessment = assess(
-        gpu,
-        settings,
-        tripped=breaker(gpu, cluster.gpus.values(), settings),
-        silence=cluster.heartbeats.silence(gpu.status.node, was_silent=has_reason(gpu, AGENT_SILENT)),
-        undead=next((each for each in overdue if each not in pods or is_leaving(pods[each])), None),
-    )
-    on_cuda, injections = gpu.status.device_kind == "cuda", cluster.injections
-    pooled = [_pooled(cluster, gpu)] if on_cuda else []
-    conditions = stamped([assessment.healthy, assessment.cordoned, *pooled], gpu.status.conditions)
-    injection = injections.on(gpu.status.node) if on_cuda and injections.detects else None
-    ours = {
-        "conditions": [condition.dump() for condition in conditions],
-        "remedy": assessment.remedy,
-        "suspicion": suspicion(map(fleet.report, arbiter.states)),
-        "reservation": cluster.reservation(gpu),
-        "injection": injection.dump() if injection else None,
-        "holder": lease.holder,
-        "transitions": lease.transitions,
-        "bookings": [booking.dump() for booking in fleet.bookings(name)],
-        "departedPods": arbiter.departed(),
-    }
-    if written := await write_share(cluster.client, labels.FIELD_MANAGER, gpu, ours):
-        cluster.gpu_objects.put(written)
-        for reason, message, warning in news(gpu, assessment):
-            await events.record(cluster.client, written, reason, message, warning=warning)
+    def why_none_in_service(self) -> str | None:
+        return self.faults.first()
 
+    async def publish(self, gpu: SharedGPU, findings: GpuFindings) -> None:
+        assessment, on_cuda = findings.assessment, gpu.status.device_kind == "cuda"
+        pooled = [self._pooled(gpu)] if on_cuda else []
+        conditions = stamped([assessment.healthy, assessment.cordoned, *pooled], gpu.status.conditions)
+        injection = self.injections.on(gpu.status.node) if on_cuda and self.injections.detects else None
+        ours = {
+            "conditions": [condition.dump() for condition in conditions],
+            "remedy": assessment.remedy,
+            "suspicion": findings.suspicion,
+            "reservation": reservation_of(self.state, gpu),
+            "injection": injection.dump() if injection else None,
+            "holder": findings.lease.holder,
+            "transitions": findings.lease.transitions,
+            "bookings": [booking.dump() for booking in findings.bookings],
+            "departedPods": findings.departed,
+        }
+        if written := await apply_gpu_status(self.client, labels.FIELD_MANAGER, gpu, ours):
+            self.state.gpu_objects.put(written)
+            for reason, message, warning in news(gpu, assessment):
+                await events.record(self.client, written, reason, message, warning=warning)
 
-def _pooled(cluster: Cluster, gpu: SharedGPU) -> Condition:
-    node, reservation = gpu.status.node, cluster.reservation(gpu)
-    faults = cluster.injections.failures if reservation else cluster.reservation_faults
-    if fault := faults.get(node):
-        return Condition.of(POOLED, False, fault.reason, fault.message)
-    if reservation:
-        return Condition.of(POOLED, True, "Reserved")
-    message = (
-        "no reservation holds it yet. Another workload may have it, or the chart's pool values leave it out"
-    )
-    return Condition.of(POOLED, False, "NotReserved", message)
-
-
-async def _kill_the_silent(cluster: Cluster, name: str) -> None:
-    arbiter = cluster.fleet.arbiters.get(name)
-    for replica in arbiter.silent() if arbiter else []:
-        pod = cluster.pods.objects.get(replica)
-        if pod and (not is_leaving(pod) or pod["metadata"]["deletionGracePeriodSeconds"] > 1):
-            # One second and not zero: the Pod must stay until kubelet has seen it end.
-            await cluster.client.delete(PODS, pod, grace_seconds=1)
-            message = f"it kept GPU {name} from others, and did not answer for {SILENCE_SECONDS:.0f} s"
-            await events.record(cluster.client, pod, "Silent", message, warning=True)
+    def _pooled(self, gpu: SharedGPU) -> Condition:
+        node, reserved = gpu.status.node, reservation_of(self.state, gpu)
+        if fault := self.injections.failures.get(node) if reserved else self.faults.of_reservations(node):
+            return Condition.of(POOLED, False, fault.reason, fault.message)
+        if reserved:
+            return Condition.of(POOLED, True, "Reserved")
+        causes = "Another workload may have it, or the chart's pool values leave it out"
+        return Condition.of(POOLED, False, "NotReserved", f"no reservation holds it yet. {causes}")

@@ -3,7 +3,9 @@
 import re
 
 from hotseat_operator.api.pod_template import merged
+from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube.gpu_access.nodes import GPU_RESOURCE
+from hotseat_operator.kube.objects.cluster_state import ClusterState
 from hotseat_operator.kube.objects.pod_parts import shell_container, shell_pod_spec
 from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving, termination
 from hotseat_operator.kube.objects.settings import Settings
@@ -13,7 +15,7 @@ _ASK = "ask"
 
 
 def reservation_spec(settings: Settings, node: str, runtime_class: str) -> Object:
-    """Its init container learns which GPU it got, and kubelet hands that one on to the main container."""
+    """The init container learns which GPU it got, and kubelet hands that one on to the main container."""
 
     def container(name: str, script: str) -> Object:
         limits = {"resources": {"limits": {GPU_RESOURCE: "1"}}}
@@ -27,7 +29,7 @@ def reservation_spec(settings: Settings, node: str, runtime_class: str) -> Objec
 
 
 def reserved_uuid(pod: Object) -> str | None:
-    """The GPU that a reservation holds. One that sees several has not been given any in particular."""
+    """Returns the GPU that a reservation holds. One that sees several has not been given any of them."""
     asked = termination(pod, _ASK)
     if asked is None or is_leaving(pod) or has_finished(pod):
         return None
@@ -35,6 +37,13 @@ def reserved_uuid(pod: Object) -> str | None:
     return uuids[0] if len(uuids) == 1 else None
 
 
+def reservation_of(state: ClusterState, gpu: SharedGPU) -> str | None:
+    """Returns the name of the Pod that holds this GPU for the pool."""
+    reservations = state.pods_on(gpu.status.node, "reservation")
+    holding = (pod for pod in reservations if reserved_uuid(pod) == gpu.status.uuid)
+    return next((pod["metadata"]["name"] for pod in holding), None)
+
+
 def uuids_in(output: str) -> list[str]:
-    """Those that begin a line of nvidia-smi's answer. An error may name one too, further on."""
+    """Returns the UUIDs that begin a line of nvidia-smi's answer. An error may name one within a line."""
     return re.findall(r"^GPU-[0-9a-fA-F-]+", output, re.MULTILINE)

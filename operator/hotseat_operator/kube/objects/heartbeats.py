@@ -1,11 +1,10 @@
 """Each agent's Lease, which says that the agent is alive, and whether it can read its node's GPUs."""
 
 import time
-from datetime import UTC, datetime
 
 from hotseat_operator.health.devices import Census
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.runtime.client import Object
+from hotseat_operator.kube.runtime.client import Object, lease_time
 
 ROLE = "agent"
 
@@ -29,25 +28,23 @@ def census_of(lease: Object) -> Census | None:
     return Census(*map(int, counts)) if all(map(str.isdecimal, counts)) else None
 
 
-def lease_time() -> str:
-    """A Lease wants exactly six fractional digits."""
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-
-
 class Heartbeats:
-    """The operator's side. A beat counts from when it was seen, so no two clocks are compared."""
+    """Owns what the operator has heard from each node's agent, and when.
+
+    A beat counts from when it was seen, so no two clocks are compared.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.faults: dict[str, str | None] = {}
-        # The latest of each node. It stands while an agent that has just started has none yet.
+        # Each node's latest census. It stands while an agent that has just started has none yet.
         self.census: dict[str, Census] = {}
         self._timeout = timeout
         self._heard: dict[str, float] = {}
-        # Those whose Lease has been seen to change. As it was first found, it may be of any age.
+        # The nodes whose Lease has been seen to change. Until then, it may be of any age.
         self._renewing: set[str] = set()
 
     def hear(self, lease: Object) -> bool:
-        """True if it tells more than that the agent lives on."""
+        """Takes in a Lease. Returns whether it says more than that the agent is still alive."""
         node, fault = (
             labels.annotation(lease, labels.NODE),
             labels.annotation(lease, labels.NODE_FAULT) or None,
@@ -62,7 +59,7 @@ class Heartbeats:
         return news
 
     def patience(self, node: str) -> float:
-        """The seconds until its agent counts as silent."""
+        """Returns the seconds until the node's agent counts as silent."""
         return self._heard.setdefault(node, time.monotonic()) + self._timeout - time.monotonic()
 
     def silence(self, node: str, *, was_silent: bool) -> str | None:

@@ -6,12 +6,13 @@ from hotseat_operator.kube.runtime.client import Object
 
 # The name under which the API server files the fields that the operator applies.
 FIELD_MANAGER = "hotseat-operator"
-# On all of it: engine, sizing, reservation or probe for a Pod, ledger or agent for a Lease, else model.
+# Every object has a role. A Pod's is engine, sizing, reservation or probe, and a Lease's is ledger or
+# agent. A model's other objects have the role model.
 ROLE = f"{GROUP}/role"
 NODE_ROLES = ("reservation", "probe")
 MODEL = f"{GROUP}/model"
 MODEL_UID = f"{GROUP}/model-uid"
-# As a label these are cut to 63 characters, and as an annotation whole. The label has only the first GPU.
+# These are cut to 63 characters as labels, and are whole as annotations. The label has only the first GPU.
 GPU = f"{GROUP}/gpu"
 NODE = NODE_LABEL
 
@@ -21,12 +22,12 @@ RELEASE = f"{GROUP}/release"
 DEVICE = f"{GROUP}/device"
 # The method by which an engine is given its GPUs.
 INJECTION = f"{GROUP}/injection"
-# Its `members.Bounds`, as JSON.
+# An engine's `Bounds`, as JSON.
 BOUNDS = f"{GROUP}/bounds"
 LEDGER = f"{GROUP}/ledger"
-# On an agent's Lease: why it cannot read its node's GPUs.
+# An agent's Lease says in this why it cannot read its node's GPUs.
 NODE_FAULT = f"{GROUP}/node-fault"
-# And how many GPUs nvidia-smi lists there, and how many of those MIG splits.
+# It also says how many GPUs nvidia-smi lists there, and how many of those MIG splits.
 LISTED_GPUS = f"{GROUP}/listed-gpus"
 SPLIT_GPUS = f"{GROUP}/split-gpus"
 # The name and role of a Lease. While it exists, the operator starts no engine.
@@ -42,7 +43,7 @@ def annotation(body: Object, name: str) -> str:
 
 
 def on_node(node: str, role: str, name: str, owner: Object) -> Object:
-    """The metadata of a Pod that belongs to a node, and to no model."""
+    """Returns the metadata of a Pod that belongs to a node, and to no model."""
     return {
         "name": name[:253].rstrip("-."),
         "labels": {ROLE: role, NODE: label_value(node)},
@@ -52,12 +53,12 @@ def on_node(node: str, role: str, name: str, owner: Object) -> Object:
 
 
 def gpus(pod: Object) -> list[str]:
-    """An engine's, in the order of its ranks."""
+    """Returns the GPUs of an engine Pod, in the order of its ranks."""
     return annotation(pod, GPU).split(",")
 
 
 def model_uid(part: Object) -> str:
-    """That of the model whose Pod, Service or other part this is."""
+    """Returns the UID of the model whose Pod, Service or other part this is."""
     return label(part, MODEL_UID)
 
 

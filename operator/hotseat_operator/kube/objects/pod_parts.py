@@ -15,7 +15,7 @@ _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 KEEPS_ITS_NODE = {"karpenter.sh/do-not-disrupt": "true", _SAFE_TO_EVICT: "false"}
 # Without this, an emptyDir or the lack of a controller would keep the cluster autoscaler off the node.
 MAY_BE_EVICTED = {_SAFE_TO_EVICT: "true"}
-# For a Pod that uses no network.
+# These labels are for a Pod that uses no network.
 NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
 
 
@@ -42,7 +42,7 @@ def shell_container(settings: Settings, name: str, script: str) -> Object:
 
 
 def shell_pod_spec(settings: Settings, node: str, runtime_class: str) -> Object:
-    """For a Pod of `shell_container`s on one node of the pool."""
+    """Returns the spec of a Pod that runs `shell_container`s on one node of the pool."""
     spec = {
         "tolerations": settings.pool.tolerations,
         "imagePullSecrets": settings.images.pull_secrets,

@@ -15,7 +15,7 @@ def is_leaving(body: Object) -> bool:
 
 
 def is_ready(body: Object) -> bool:
-    """For a Node too."""
+    """Whether a Pod or a Node has the condition Ready."""
     conditions = body.get("status", {}).get("conditions", [])
     return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
 
@@ -25,7 +25,7 @@ def has_finished(pod: Object) -> bool:
 
 
 def has_ended(pod: Object) -> bool:
-    """Its kubelet has seen every container stop, for good. Others may set the phase, but not that."""
+    """Whether its kubelet has seen every container stop for good. Others too may set the phase."""
     return has_finished(pod) and not any("running" in each.get("state", {}) for each in _containers(pod))
 
 
@@ -50,7 +50,7 @@ def unschedulable_for(pod: Object) -> float | None:
 
 
 def trouble(pod: Object) -> Problem | None:
-    """Why it is not running, where that takes more than a moment to pass."""
+    """Returns why the Pod is not running, where that takes more than a moment to pass."""
     name = pod["metadata"]["name"]
     if has_finished(pod):
         status = pod["status"]
@@ -66,7 +66,7 @@ def trouble(pod: Object) -> Problem | None:
 
 
 def waiting_trouble(pod: Object, name: str) -> Problem | None:
-    """Why this container waits, where that takes more than a moment to pass."""
+    """Returns why this container waits, where that takes more than a moment to pass."""
     container = next((each for each in _containers(pod) if each["name"] == name), {})
     waiting = container.get("state", {}).get("waiting", {})
     if not waiting.get("reason") or waiting["reason"] in _PASSING:
@@ -78,7 +78,7 @@ def waiting_trouble(pod: Object, name: str) -> Problem | None:
 
 
 def failed_starts(pod: Object, name: str) -> int:
-    """How often the runtime has tried this container, if it could not create or start it the last time."""
+    """Counts the tries to start this container, if the last one failed. Otherwise it returns 0."""
     container = next((each for each in _containers(pod) if each["name"] == name), {})
     state = container.get("state", {})
     last = state.get("terminated") or container.get("lastState", {}).get("terminated", {})

@@ -1,5 +1,8 @@
 """The operator's settings, which the chart makes from its values."""
 
+# pydantic copies mutable defaults.
+# ruff: noqa: RUF012
+
 from typing import Any, Literal
 
 from hotseat_operator.api.fields import Model
@@ -63,7 +66,7 @@ class NetworkPolicies(Model):
     enabled: bool = False
     # NetworkPolicy peers that may call an engine, beside the gateway and the engine's own namespace.
     engine_clients: list[dict[str, Any]] = []
-    # Those that may read metrics, which an engine has on the same port.
+    # The peers that may read metrics, which an engine has on the same port.
     scrapers: list[dict[str, Any]] = []
 
 
@@ -76,7 +79,7 @@ class Settings(Model):
     pool: Pool
     gpu: GpuSettings
     health: HealthSettings = HealthSettings()
-    # None named means all.
+    # If it is empty, all namespaces are watched.
     watch_namespaces: list[str] = []
     log_format: Literal["json", "text"] = "json"
     hub: Hub = Hub()

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def parse_model(body: Object) -> ModelDeployment | None:
     try:
-        # An upgrade updates the CRDs first, and their new fields must not put the running processes out.
+        # An upgrade updates the CRDs first, and their new fields must not break the running processes.
         return ModelDeployment.model_validate(body, extra="ignore")
     except ValidationError as error:
         log.error("%s does not match this version's schema; are the CRDs current? %s", key_of(body), error)

@@ -1,4 +1,4 @@
-"""A model's Pods and Service, as manifests. Pure."""
+"""Builds a model's Pods and Service. It does no I/O, but draws each Pod's name at random."""
 
 import functools
 import math
@@ -25,16 +25,14 @@ from hotseat_operator.kube.objects.pod_parts import (
 )
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.pods.inputs import engine_inputs, sizing_inputs
-from hotseat_operator.kube.pods.members import CONTROL_PORT, Bounds
+from hotseat_operator.kube.pods.members import CONTROL_PORT, HTTP_PORT
 from hotseat_operator.kube.pods.storage import CACHE_CLAIM, disk_needed, uses_cache
 from hotseat_operator.kube.runtime.client import MODELS, Object
-from hotseat_operator.policy.placement.choice import Placement, host_memory
-from hotseat_operator.policy.terms import Terms
+from hotseat_operator.policy.lifecycle.inputs import engine_inputs, sizing_inputs
+from hotseat_operator.policy.placement.choice import Bounds, Placement
 from hotseat_shared.logs import FORMAT_VARIABLE
 
 CONTAINER = "engine"
-HTTP_PORT = 8000
 _STATE_DIR = Path("/state")
 _CACHE_MOUNT = "/cache"
 # A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
@@ -44,7 +42,7 @@ _DISK = "ephemeral-storage"
 _MiB = 2**20
 
 
-def device_flag(gpu: SharedGPU) -> str:
+def _device_flag(gpu: SharedGPU) -> str:
     return engine_device(gpu.status.device_kind, gpu.status.uuid, gpu.status.capacity_bytes)
 
 
@@ -94,8 +92,8 @@ def engine_pod(
     *,
     displaces: bool = False,
 ) -> Object:
-    """`injection` is None for CPU devices."""
-    name, gpu, devices = _pod_name(model), gpus[0], list(map(device_flag, gpus))
+    """Returns the Pod of one replica. `injection` is None for CPU devices."""
+    name, gpu, devices = _pod_name(model), gpus[0], list(map(_device_flag, gpus))
     token = control_token(control_key, f"{model.metadata.namespace}/{name}")
     args = serve_flags(
         model,
@@ -108,9 +106,12 @@ def engine_pod(
         control_port=CONTROL_PORT,
         state_dir=_STATE_DIR,
     )
-    memory = host_memory(model.spec, placement, gpu.status.device_kind)
+    bounds = Bounds.of(model.spec, placement, gpu.status.device_kind, displaces=displaces)
     probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
-    requests = {"memory": memory, _DISK: disk_needed(model, settings, size, gpu.status.device_kind)}
+    requests = {
+        "memory": bounds.host_memory,
+        _DISK: disk_needed(model, settings, size, gpu.status.device_kind),
+    }
     # Kubernetes takes a limit in the template for the request, and would refuse a request above it.
     if _DISK in _template_limits(model):
         del requests[_DISK]
@@ -134,16 +135,6 @@ def engine_pod(
             {"name": "control", "containerPort": CONTROL_PORT},
         ],
     }
-    terms = Terms.of(model.spec)
-    placed_for = Bounds(
-        placement.floor,
-        terms.min_memory,
-        terms.max_memory,
-        terms.always_awake,
-        placement.footprint.overhead,
-        memory,
-        displaces,
-    )
     grace = math.ceil(seconds(model.spec.drain_timeout)) + _LINGER_SECONDS + 5
     own = {
         "metadata": {
@@ -154,7 +145,7 @@ def engine_pod(
                 labels.GPU: ",".join(placement.gpus),
                 labels.DEVICE: ",".join(devices),
                 labels.INJECTION: injection.method if injection else None,
-                labels.BOUNDS: msgspec.json.encode(placed_for).decode(),
+                labels.BOUNDS: msgspec.json.encode(bounds).decode(),
             },
         },
         "spec": on_nodes([gpu.status.node])
@@ -185,7 +176,7 @@ def service(model: ModelDeployment) -> Object:
 def _pod(
     model: ModelDeployment, settings: Settings, role: str, name: str, defaults: Object, own: list[Object]
 ) -> Object:
-    """Our defaults, then the user's template, then what the operator must have its way."""
+    """Merges our defaults, then the user's template, and then the parts that a template may not change."""
     spec = model.spec
     env: list[Object] = [
         {"name": "HOME", "value": str(_STATE_DIR)},
@@ -246,14 +237,14 @@ def _pod(
     # Another container's image may ask for every GPU, as those for CUDA do.
     for field in {"containers", "initContainers"} & pod["spec"].keys():
         pod["spec"][field] = [
-            each if (field, each.get("name")) == ("containers", CONTAINER) else merged(each, NO_GPU)
-            for each in pod["spec"][field]
+            other if (field, other.get("name")) == ("containers", CONTAINER) else merged(other, NO_GPU)
+            for other in pod["spec"][field]
         ]
     return pod
 
 
 def _pod_name(model: ModelDeployment, kind: str = "") -> str:
-    """Chosen here, and not by the API server, since the Pod's control token is derived from it."""
+    """The name is chosen here and not by the API server, since the control token is derived from it."""
     return f"{model.metadata.name[:44].rstrip('-.')}-{kind}{secrets.token_hex(4)}"
 
 

@@ -10,7 +10,7 @@ _SECRET = "hotseat-control-key"
 
 
 async def load_key(client: Client, namespace: str) -> bytes:
-    """The chart makes the Secret empty, so that rendering the chart again never changes the key."""
+    """Reads the key, or draws it. The chart makes the Secret empty, so rendering it again keeps the key."""
     secret = await client.get(SECRETS, namespace, _SECRET)
     if secret is None:
         raise SystemExit(f"the Secret {_SECRET} is missing from {namespace}. `helm upgrade` makes it again.")
@@ -27,5 +27,5 @@ async def load_key(client: Client, namespace: str) -> bytes:
 
 
 def control_token(key: bytes, pod: str) -> str:
-    """`pod` is `namespace/name`. So a tenant who learns the token of a Pod of theirs can open no other."""
+    """Derives the token from the Pod's `namespace/name`, so that one Pod's token opens no other."""
     return hmac.digest(key, pod.encode(), "sha256").hex()

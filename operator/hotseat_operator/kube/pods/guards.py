@@ -3,33 +3,39 @@
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.cluster_state import ClusterState
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
-from hotseat_operator.kube.pods.members import CONTROL_PORT
+from hotseat_operator.kube.pods.members import CONTROL_PORT, HTTP_PORT
 from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
-from hotseat_operator.kube.runtime.client import ApiError, Object, refusal
-from hotseat_operator.policy.lifecycle.status import ReplicaFacts
+from hotseat_operator.kube.runtime.client import ApiError, Client, Object, refusal
+from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_replicas
 
 
-async def guard(cluster: Cluster, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:
-    budget = await _keep(cluster, cluster.budgets, model, _budget(model, replicas))
-    policy = await _keep(cluster, cluster.network_policies, model, _network_policy(model, cluster.settings))
+async def guard(
+    client: Client,
+    state: ClusterState,
+    settings: Settings,
+    model: ModelDeployment,
+    replicas: list[ReplicaFacts],
+) -> Problem | None:
+    """Returns why the model lacks one that it should have."""
+    budget = await _keep(client, state.budgets, model, _budget(model, replicas))
+    policy = await _keep(client, state.network_policies, model, _network_policy(model, settings))
     return budget or policy
 
 
 def _budget(model: ModelDeployment, replicas: list[ReplicaFacts]) -> Object | None:
-    """All but one of its replicas must serve. A Pod is Ready while it still loads, so those are added.
+    """All replicas but one must serve. A Pod is Ready while it still loads, so those are added.
 
-    A single replica has none, since any would block a drain for ever. The gateway holds its requests.
+    A single replica has no budget, since any would block a drain for ever. The gateway holds its requests.
     """
-    if model.spec.replicas < 2:
+    if (wanted := desired_replicas(model)) < 2:
         return None
+    loading = sum(not replica.ready and not replica.trouble for replica in replicas)
     return {
         "selector": {"matchLabels": builders.engine_selector(model)},
-        "minAvailable": model.spec.replicas
-        - 1
-        + sum(not each.ready and not each.trouble for each in replicas),
+        "minAvailable": wanted - 1 + loading,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
 
@@ -50,15 +56,15 @@ def _network_policy(model: ModelDeployment, settings: Settings) -> Object | None
         "policyTypes": ["Ingress"],
         "ingress": [
             {"from": [ours("operator")], "ports": [{"protocol": "TCP", "port": CONTROL_PORT}]},
-            {"from": clients, "ports": [{"protocol": "TCP", "port": builders.HTTP_PORT}]},
+            {"from": clients, "ports": [{"protocol": "TCP", "port": HTTP_PORT}]},
         ],
     }
 
 
 async def _keep(
-    cluster: Cluster, cache: ObjectCache, model: ModelDeployment, spec: Object | None
+    client: Client, cache: ObjectCache, model: ModelDeployment, spec: Object | None
 ) -> Problem | None:
-    """Its name holds the model's UID, so it is nobody else's."""
+    """Applies the object, or deletes it if `spec` is None. Its name holds the model's UID, so it is ours."""
     uid = model.metadata.uid or ""
     metadata = builders.metadata(model, "model") | {
         "name": f"{model.metadata.name[:200].rstrip('-.')}-{uid[:8]}"
@@ -66,12 +72,10 @@ async def _keep(
     existing = cache.objects.get(key_of({"metadata": metadata}))
     try:
         if spec is None and existing and labels.model_uid(existing) == uid:
-            await cluster.client.delete(cache.kind, existing)
+            await client.delete(cache.kind, existing)
         elif spec and (existing is None or existing["spec"] != spec):
             cache.put(
-                await cluster.client.apply(
-                    cache.kind, {"metadata": metadata, "spec": spec}, labels.FIELD_MANAGER
-                )
+                await client.apply(cache.kind, {"metadata": metadata, "spec": spec}, labels.FIELD_MANAGER)
             )
     except ApiError as error:
         return refusal(cache.kind.name, error)

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from hotseat_operator.api.shared_gpu import SharedGPU, label_value
 from hotseat_operator.arbiter.platform import Lease
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.heartbeats import lease_time
 from hotseat_operator.kube.objects.pod_status import has_ended
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime.cache import key_of
-from hotseat_operator.kube.runtime.client import GPUS, LEASES, PODS, ApiError, Client, Object
+from hotseat_operator.kube.runtime.client import GPUS, LEASES, PODS, ApiError, Client, Object, lease_time
 from hotseat_operator.kube.runtime.metrics import LEASE_WRITES
 
 _REMEMBERED_ENDS = 10_000
 
 
 class ClusterPlatform:
+    """Stores each ledger in an annotation of a Lease, and remembers the Pods that were seen to end."""
+
     def __init__(self, client: Client, settings: Settings, gpu: Callable[[str], SharedGPU | None]) -> None:
         self._client = client
         self._namespace = settings.namespace

@@ -1,99 +1,195 @@
-"""Reconciles a ModelDeployment: expose it, roll its Pods out, guard them, and write one status."""
+"""The controllers' `Runtime` in a cluster, where a replica is a Pod."""
 
-from hotseat_engine.contract import Problem
-from hotseat_operator.api.conditions import find
+from collections.abc import Callable
+from functools import partial
+
+from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.pod_template import template_fault
-from hotseat_operator.control.gpu_pool import Sites
-from hotseat_operator.control.placer import Placer
-from hotseat_operator.control.rollout import Rollout
+from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.control.runtime import Defect, Preparation, SizingRequest, SizingResult
+from hotseat_operator.kube.gpu_access.injections import Injections
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.cluster_state import ClusterState, PodWriter
+from hotseat_operator.kube.objects.pod_status import (
+    age,
+    failed_starts,
+    has_finished,
+    is_leaving,
+    unschedulable_for,
+)
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.guards import guard
+from hotseat_operator.kube.pods.members import record_of
 from hotseat_operator.kube.pods.services import expose
-from hotseat_operator.kube.pods.sizing import Sizer
+from hotseat_operator.kube.pods.sizing import SizingPods
+from hotseat_operator.kube.pods.status import StatusWriter
+from hotseat_operator.kube.pods.storage import Reach, Storage, claims_in
 from hotseat_operator.kube.pods.upgrades import Upgrades
-from hotseat_operator.kube.replicas import Replicas
 from hotseat_operator.kube.runtime import events
-from hotseat_operator.kube.runtime.cache import key_of
-from hotseat_operator.kube.runtime.client import MODELS, ApiError, Object, refusal
-from hotseat_operator.policy.lifecycle.status import UNDER_WAY, summarize
+from hotseat_operator.kube.runtime.client import PODS, ApiError, Client, Object, refusal
+from hotseat_operator.policy.lifecycle.status import PROBING, ReplicaFacts
+from hotseat_operator.policy.placement.choice import Placement
+from hotseat_operator.policy.placement.gpu_load import GpuLoad
 
-# What is stuck may be waiting for something that no watch of ours sees, such as a quota or a claim.
-_STUCK_SECONDS = 10.0
-_SETTLED_SECONDS = 300.0
-_QUIET_REASONS = {*UNDER_WAY, "Scheduled", "Complete", "AsExpected"}
+# A Pod that has failed, or that its node cannot take, is replaced no sooner. Meanwhile it shows the cause.
+_REPLACE_SECONDS = 30.0
 
 
-async def reconcile_model(cluster: Cluster, sites: Sites, upgrades: Upgrades, key: str) -> float | None:
-    if (model := cluster.models.get(key)) is None:
+class PodRuntime:
+    """Turns the controllers' decisions into Pods and their companions, and reads those from the caches.
+
+    `control/runtime.py` says what each method is for. `programs/changes.py` reports the Pods' changes.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        state: ClusterState,
+        settings: Settings,
+        control_key: bytes,
+        injections: Injections,
+        upgrades: Upgrades,
+        status: StatusWriter,
+        probe_node: Callable[[str], None],
+    ) -> None:
+        self.release = upgrades.release
+        self._client = client
+        self._state = state
+        self._settings = settings
+        self._control_key = control_key
+        self._injections = injections
+        self._upgrades = upgrades
+        self._status = status
+        self._probe_node = probe_node
+        self._pods = PodWriter(client, state.pods)
+        self._storage = Storage(client, settings)
+        self._sizing = SizingPods(self._pods, state, settings, self.release)
+
+    def replicas(self, model: ModelDeployment) -> list[Member]:
+        pods = self._state.pods_of(model, "engine")
+        return [record_of(pod, model, self._control_key) for pod in pods if not is_leaving(pod)]
+
+    async def prepare(self, model: ModelDeployment) -> Preparation:
+        obstacle, reaches = self._obstacle(model), []
+        try:
+            reaches = [] if obstacle else await self._storage.prepare(model)
+        except ApiError as error:
+            obstacle = refusal("PersistentVolumeClaim", error)
+        unexposed = await expose(self._client, self._state.services, model)
+        return Preparation(obstacle, unexposed, partial(self._restrict, model, reaches))
+
+    async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
+        return await self._sizing.advance(model, request)
+
+    async def start(
+        self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
+    ) -> Problem | None:
+        gpus = [self._state.gpus[name] for name in placement.gpus]
+        on_cuda = gpus[0].status.device_kind == "cuda"
+        injection = self._injections.on(gpus[0].status.node) if on_cuda else None
+        if on_cuda and injection is None:
+            return PROBING
+        settings, key = self._settings, self._control_key
+        pod = builders.engine_pod(
+            model, settings, self.release, key, size, placement, gpus, injection, displaces=displaces
+        )
+        try:
+            await self._pods.create(pod)
+        except ApiError as error:
+            return refusal("Pod", error)
         return None
-    body, obstacle, reaches = cluster.model_objects.objects[key], _obstacle(cluster, model), []
-    try:
-        reaches = [] if obstacle else await cluster.storage.prepare(model)
-    except ApiError as error:
-        obstacle = refusal("PersistentVolumeClaim", error)
-    replicas, placer = Replicas(cluster, model), Placer(cluster, sites, model, reaches)
-    sizer = Sizer(cluster, model, placer)
 
-    unexposed = await expose(cluster, model)
-    unplaced = await Rollout(cluster, model, body, replicas, sizer, placer, upgrades, obstacle).advance()
-    facts = list(map(replicas.facts, replicas.staying()))
-    unguarded = await guard(cluster, model, facts)
-    lessened = unguarded or cluster.admission.cuts.get(key)
-    summary = summarize(model, facts, unplaced=unplaced, unexposed=unexposed, lessened=lessened)
-    more = {
-        "url": None if unexposed else f"http://{model.service_name}.{model.metadata.namespace}.svc/v1",
-        "resolved_revision": sizer.revision,
-        "selector": ",".join(f"{name}={value}" for name, value in builders.engine_selector(model).items()),
-        "sizing": sizer.latest,
-    }
-    await _write_status(cluster, model, body, summary.model_copy(update=more))
-    await sizer.clear()
-    await _announce_crashes(cluster, model, body)
-    stuck = unplaced or unexposed or unguarded or any(each.trouble for each in facts)
-    return _STUCK_SECONDS if stuck else _SETTLED_SECONDS
+    async def stop(self, model: ModelDeployment, replica: Member, why: str) -> None:
+        if pod := self._state.pods.objects.get(replica.name):
+            await self._pods.delete(pod)
+            await self._status.record(model, "Retired", f"Pod {replica.display_name} leaves: {why}")
 
+    async def kill(self, name: str, why: str) -> None:
+        pod = self._state.pods.objects.get(name)
+        if pod and (not is_leaving(pod) or pod["metadata"]["deletionGracePeriodSeconds"] > 1):
+            # It gets one second and not zero, since the Pod must stay until kubelet has seen it end.
+            await self._client.delete(PODS, pod, grace_seconds=1)
+            await events.record(self._client, pod, "Silent", why, warning=True)
 
-def _obstacle(cluster: Cluster, model: ModelDeployment) -> Problem | None:
-    if cluster.uninstalling:
-        undo = (
-            f"If that was called off, delete the Lease {labels.UNINSTALLING} in {cluster.settings.namespace}."
-        )
-        return Problem("Uninstalled", f"Hotseat is being uninstalled. {undo}")
-    fault = template_fault(model.spec.pod_template, cluster.settings.gpu.cdi.annotation_prefix)
-    return Problem("InvalidPodTemplate", fault) if fault else None
+    def defect(self, replica: Member, report: Report | None) -> Defect | None:
+        if (pod := self._state.pods.objects.get(replica.name)) is None:
+            return None
+        node = self._state.gpus[replica.gpus[0]].status.node
+        if has_finished(pod) and age(pod) > _REPLACE_SECONDS:
+            return Defect(f"it has ended: {pod['status'].get('message', pod['status']['phase'])}")
+        if self._was_injected_wrongly(pod, node, report):
+            return Defect(f"node {node} now gives a Pod its GPU in another way")
+        if (unschedulable_for(pod) or 0) > _REPLACE_SECONDS:
+            return Defect(f"node {node} cannot take it", of_node=True)
+        return None
 
+    def may_upgrade(self, model: ModelDeployment, replica: Member) -> bool:
+        return self._upgrades.begin(model, replica.gpus)
 
-async def _write_status(cluster: Cluster, model: ModelDeployment, body: Object, status: Status) -> None:
-    if _gist(status) == _gist(model.status):
-        return
-    cluster.wrote_status(await cluster.client.set_status(MODELS, body, status.dump()))
-    news = {}
-    for condition in status.conditions:
-        before = find(model.status.conditions, condition.type)
-        if condition.reason not in _QUIET_REASONS and (before is None or before.reason != condition.reason):
-            news[condition.reason] = condition.message
-    for reason, message in news.items():
-        await events.record(
-            cluster.client, body, reason, message, warning=reason not in ("Ready", "ScaledToZero")
-        )
+    async def guard(self, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:
+        return await guard(self._client, self._state, self._settings, model, replicas)
 
+    async def publish(self, model: ModelDeployment, status: Status, *, exposed: bool) -> None:
+        selector = ",".join(f"{name}={value}" for name, value in builders.engine_selector(model).items())
+        url = f"http://{model.service_name}.{model.metadata.namespace}.svc/v1" if exposed else None
+        await self._status.write(model, status.model_copy(update={"url": url, "selector": selector}))
+        await self._sizing.clear(model, status.sizing)
+        await self._status.record_crashes(model)
 
-async def _announce_crashes(cluster: Cluster, model: ModelDeployment, body: Object) -> None:
-    for pod in cluster.pods_of(model, "engine"):
-        if report := cluster.fleet.report(key_of(pod)):
-            told = cluster.told_crashes.get(key_of(pod), set())
-            cluster.told_crashes[key_of(pod)] = {crash.id for crash in report.crashes}
-            for crash in (crash for crash in report.crashes if crash.id not in told):
-                message = f"Pod {pod['metadata']['name']}, {crash.message}"
-                await events.record(cluster.client, body, crash.reason, message, warning=True, once=crash.id)
+    async def announce(self, model: ModelDeployment, reason: str, message: str, *, routine: bool) -> None:
+        await self._status.record(model, reason, message)
 
+    def _obstacle(self, model: ModelDeployment) -> Problem | None:
+        settings = self._settings
+        if self._state.uninstalling:
+            undo = f"If that was called off, delete the Lease {labels.UNINSTALLING} in {settings.namespace}."
+            return Problem("Uninstalled", f"Hotseat is being uninstalled. {undo}")
+        fault = template_fault(model.spec.pod_template, settings.gpu.cdi.annotation_prefix)
+        return Problem("InvalidPodTemplate", fault) if fault else None
 
-def _gist(status: Status) -> Object:
-    """A status less what changes with every request, and is not worth a write by itself."""
-    gist = status.dump()
-    for replica in gist["replicas"]:
-        replica["requests"] = bool(replica["requests"])
-    return gist
+    def _restrict(
+        self, model: ModelDeployment, reaches: list[Reach], gpus: list[GpuLoad]
+    ) -> list[GpuLoad] | Problem:
+        """Keeps the GPUs whose nodes match the template's nodeSelector, and can mount the model's volumes."""
+        nodes = self._state.nodes.objects
+        if selector := (model.spec.pod_template.get("spec") or {}).get("nodeSelector"):
+            gpus = [
+                gpu
+                for gpu in gpus
+                if selector.items() <= nodes[gpu.node]["metadata"].get("labels", {}).items()
+            ]
+            if not gpus:
+                message = "no GPU in service is on a node with the labels in podTemplate's nodeSelector"
+                return Problem("NoMatchingGPU", message)
+        for reach in reaches:
+            gpus = [gpu for gpu in gpus if reach.includes(nodes[gpu.node])]
+            if not gpus:
+                cause = (
+                    f"the volume of claim {reach.claim} cannot be mounted on any node that has a GPU for it"
+                )
+                return Problem("VolumeOutOfReach", f"{cause}. Use a volume that those nodes can reach.")
+            if reach.one_node and (attached := self._nodes_mounting(model.metadata.namespace, reach.claim)):
+                gpus = [gpu for gpu in gpus if gpu.node in attached] or gpus
+        return gpus
+
+    def _nodes_mounting(self, namespace: str, claim: str) -> set[str]:
+        pods = (pod for pod in self._state.pods.objects.values() if pod["metadata"]["namespace"] == namespace)
+        return {
+            pod["spec"]["nodeName"] for pod in pods if claim in claims_in(pod) and "nodeName" in pod["spec"]
+        }
+
+    def _was_injected_wrongly(self, pod: Object, node: str, report: Report | None) -> bool:
+        """An engine without its GPU has the node probed again, and is replaced if that finds another way."""
+        failures = failed_starts(pod, builders.CONTAINER)
+        missing = report is not None and report.problem is not None and report.problem.reason == GPU_NOT_FOUND
+        if not (failures or missing) or not (method := labels.annotation(pod, labels.INJECTION)):
+            return False
+        if (known := self._injections.on(node)) is None:
+            return False
+        if (known.method, known.runtime_class_name) != (method, pod["spec"].get("runtimeClassName", "")):
+            return True
+        if self._injections.doubt(node, (pod["metadata"]["uid"], failures)):
+            self._probe_node(node)
+        return False

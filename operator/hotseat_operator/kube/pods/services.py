@@ -3,14 +3,14 @@
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
 from hotseat_operator.kube.pods import builders
-from hotseat_operator.kube.runtime.cache import key_of
-from hotseat_operator.kube.runtime.client import SERVICES, ApiError, Object, refusal
+from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
+from hotseat_operator.kube.runtime.client import SERVICES, ApiError, Client, Object, refusal
 
 
-async def expose(cluster: Cluster, model: ModelDeployment) -> Problem | None:
-    client, services, wanted = cluster.client, cluster.services, builders.service(model)
+async def expose(client: Client, services: ObjectCache, model: ModelDeployment) -> Problem | None:
+    """Returns why the model has no Service."""
+    wanted = builders.service(model)
     namespace, name = model.metadata.namespace, model.service_name
     for other in services.group(model.metadata.uid or ""):
         if other["metadata"]["namespace"] == namespace and other["metadata"]["name"] != name:

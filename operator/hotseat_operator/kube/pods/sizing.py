@@ -1,14 +1,12 @@
-"""Learns a model's size from a short Pod. The result is kept in the model's status."""
+"""Runs `hotseat-engine size` in a short Pod, which leaves its result in its termination message."""
 
-import time
+from dataclasses import dataclass
 
-import msgspec
-
-from hotseat_engine.contract import ModelSize, Problem, Sizing
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
-from hotseat_operator.control.placer import Placer
+from hotseat_operator.control.runtime import SizingRequest, SizingResult
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.cluster_state import ClusterState, PodWriter
 from hotseat_operator.kube.objects.pod_status import (
     has_finished,
     is_leaving,
@@ -16,100 +14,65 @@ from hotseat_operator.kube.objects.pod_status import (
     trouble,
     unschedulable_for,
 )
+from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
-from hotseat_operator.kube.pods.inputs import sizing_inputs
-from hotseat_operator.kube.runtime.client import PODS, Object
-from hotseat_operator.policy.lifecycle.sizing import retry_delay, sizing_from
-from hotseat_operator.policy.lifecycle.status import SIZING
+from hotseat_operator.kube.runtime.client import PODS, ApiError, Object, refusal
+from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
+from hotseat_operator.policy.lifecycle.sizing import sizing_from
+from hotseat_operator.policy.lifecycle.status import desired_replicas
 
 _MOST_NODES = 50
 
 
-class Sizer:
-    """For one reconcile of one model."""
+@dataclass(frozen=True)
+class SizingPods:
+    pods: PodWriter
+    state: ClusterState
+    settings: Settings
+    release: str
 
-    def __init__(self, cluster: Cluster, model: ModelDeployment, placer: Placer) -> None:
-        self._cluster = cluster
-        self._model = model
-        self._placer = placer
-        self._inputs = sizing_inputs(model)
-        known = model.status.sizing
-        # An upgrade has the model sized again, but must not move it to its branch's latest commit.
-        self._earlier = known if known and known.inputs == self._inputs else None
-        self._pinned = model.status.resolved_revision if self._earlier else None
-        self.status = self._earlier if self._earlier and self._earlier.release == cluster.release else None
-
-    @property
-    def latest(self) -> SizingStatus | None:
-        """It may be an earlier release's."""
-        return self.status or self._earlier
-
-    @property
-    def revision(self) -> str | None:
-        return size.revision if (size := self.size) else self._pinned
-
-    @property
-    def size(self) -> ModelSize | None:
-        return self.status.size if self.status else None
-
-    async def find(self) -> ModelSize | Problem:
-        """The size, or why there is none yet. A failure stays in view while it is tried again."""
-        if self.size is None and (problem := await self._advance()):
-            return problem
-        result = msgspec.convert(self.status.result, Sizing) if self.status else None
-        return (result and (result.size or result.problem)) or SIZING
-
-    async def clear(self) -> None:
-        """Deletes the Pods that have had their say. Call it once the status has been written."""
-        for pod in self._cluster.pods_of(self._model, "sizing"):
-            needed = self._is_unread(pod) and self.size is None and self._model.spec.replicas
-            if not needed and not is_leaving(pod):
-                await self._cluster.client.delete(PODS, pod)
-
-    async def _advance(self) -> Problem | None:
-        cluster, model = self._cluster, self._model
-        pod = next(filter(self._is_unread, cluster.pods_of(model, "sizing")), None)
+    async def advance(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
+        """See `Runtime.size`."""
+        pods = self.state.pods_of(model, "sizing")
+        pod = next((pod for pod in pods if self._is_unread(pod, model, request.last_job)), None)
         # A sidecar that something has injected keeps the Pod running after its work is done.
         if pod and (has_finished(pod) or termination(pod, builders.CONTAINER)):
-            self._read(pod)
-            return None
+            return _result(pod)
         if pod and unschedulable_for(pod) is None:
             return trouble(pod)
-        if isinstance(nodes := self._placer.nodes(), Problem):
-            return nodes
-        nodes = nodes[:_MOST_NODES]
-        if pod is None:
-            wanted = builders.sizing_pod(model, cluster.settings, cluster.release, nodes, self._pinned)
-            return await cluster.create_pod(wanted) if self._is_due() else None
-        if labels.annotation(pod, labels.NODE) != ",".join(nodes):
-            await cluster.client.delete(PODS, pod)
-        return trouble(pod)
+        if isinstance(request.nodes, Problem):
+            return request.nodes
+        nodes = request.nodes[:_MOST_NODES]
+        if pod:
+            if labels.annotation(pod, labels.NODE) != ",".join(nodes):
+                await self.pods.client.delete(PODS, pod)
+            return trouble(pod)
+        if request.is_due:
+            try:
+                await self.pods.create(
+                    builders.sizing_pod(model, self.settings, self.release, nodes, request.commit)
+                )
+            except ApiError as error:
+                return refusal("Pod", error)
+        return None
 
-    def _is_due(self) -> bool:
-        last = self.status
-        return (
-            last is None
-            or last.generation != self._model.metadata.generation
-            or (last.retry_at or 0) <= time.time()
-        )
+    async def clear(self, model: ModelDeployment, stored: SizingStatus | None) -> None:
+        """Deletes the Pods that are no longer needed. `stored` must have been written to the status."""
+        last = stored if stored and stored.release == self.release else None
+        for pod in self.state.pods_of(model, "sizing"):
+            unread = self._is_unread(pod, model, last.pod if last else None)
+            needed = unread and not (last and last.size) and desired_replicas(model)
+            if not needed and not is_leaving(pod):
+                await self.pods.client.delete(PODS, pod)
 
-    def _is_unread(self, pod: Object) -> bool:
-        read = self.status is not None and self.status.pod == pod["metadata"]["name"]
+    def _is_unread(self, pod: Object, model: ModelDeployment, last_job: str | None) -> bool:
         made_from = (labels.annotation(pod, labels.INPUTS), labels.annotation(pod, labels.RELEASE))
-        return made_from == (self._inputs, self._cluster.release) and not read and not is_leaving(pod)
+        current = made_from == (sizing_inputs(model), self.release)
+        return current and pod["metadata"]["name"] != last_job and not is_leaving(pod)
 
-    def _read(self, pod: Object) -> None:
-        ended = termination(pod, builders.CONTAINER) or {}
-        said = ended.get("message", "")
-        complaint = said or pod["status"].get("message") or ended.get("reason", "")
-        result = sizing_from(said, complaint, ended.get("exitCode", 1))
-        failures = (self.status.failures if self.status else 0) + 1 if result.problem else 0
-        self.status = SizingStatus(
-            inputs=self._inputs,
-            release=self._cluster.release,
-            generation=self._model.metadata.generation,
-            pod=pod["metadata"]["name"],
-            result=msgspec.to_builtins(result),
-            failures=failures,
-            retry_at=int(time.time()) + retry_delay(result.problem, failures) if result.problem else None,
-        )
+
+def _result(pod: Object) -> SizingResult:
+    ended = termination(pod, builders.CONTAINER) or {}
+    said = ended.get("message", "")
+    complaint = said or pod["status"].get("message") or ended.get("reason", "")
+    return SizingResult(pod["metadata"]["name"], sizing_from(said, complaint, ended.get("exitCode", 1)))

@@ -36,7 +36,7 @@ def uses_cache(model: ModelDeployment, settings: Settings) -> bool:
 
 
 def disk_needed(model: ModelDeployment, settings: Settings, size: ModelSize, kind: DeviceKind) -> int:
-    """What an engine keeps in its emptyDir. It is 0 for a model that an earlier release's engine sized."""
+    """Returns the bytes that an engine keeps in its emptyDir, or 0 if an earlier release sized it."""
     if size.download_bytes is None:
         return 0
     downloads = 0 if uses_cache(model, settings) else size.download_bytes
@@ -45,13 +45,15 @@ def disk_needed(model: ModelDeployment, settings: Settings, size: ModelSize, kin
 
 
 def claims_in(pod: Object) -> list[str]:
-    """For a template too."""
+    """Returns the claims that a Pod or a Pod template mounts."""
     volumes = (pod.get("spec") or {}).get("volumes") or []
     claims = (volume.get("persistentVolumeClaim") for volume in volumes)
     return [str(claim.get("claimName")) for claim in claims if isinstance(claim, dict)]
 
 
 class Storage:
+    """Creates each namespace's cache claim, and briefly remembers where each claim can be mounted."""
+
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
         self._settings = settings
@@ -87,7 +89,7 @@ class Storage:
         return reach
 
     async def _make_cache(self, namespace: str) -> None:
-        """Nothing owns it, so that downloads outlive the models, and Hotseat too."""
+        """The claim has no owner, so that downloads outlive the models, and Hotseat too."""
         cache = self._settings.model_cache
         spec = {
             "accessModes": [cache.access_mode],
@@ -103,7 +105,7 @@ class Storage:
 
 
 def _matches(term: Object, node: Object) -> bool:
-    """Gt and Lt are left to the scheduler."""
+    """Whether a node selector term holds. Gt and Lt are left to the scheduler."""
     checks = [(each, node.get("labels", {})) for each in term.get("matchExpressions", [])]
     checks += [(each, {"metadata.name": node["name"]}) for each in term.get("matchFields", [])]
     return all(

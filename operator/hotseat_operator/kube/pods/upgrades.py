@@ -1,33 +1,45 @@
 """After a `helm upgrade`, engines are replaced one at a time on each GPU."""
 
 import time
+from collections.abc import Iterable, Mapping
 
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube.objects import labels
-from hotseat_operator.kube.objects.cluster_state import Cluster
+from hotseat_operator.kube.objects.cluster_state import ClusterState
+from hotseat_operator.kube.objects.settings import Settings
+from hotseat_operator.kube.pods.control_key import control_token
 from hotseat_operator.kube.runtime.client import Object
+from hotseat_operator.policy.lifecycle.inputs import digest
 
-# One whose new Pod never gets ready holds the others up for this long, and then goes on beside them.
+# An upgrade whose new Pod never gets ready holds the others up for this long, and then goes on beside them.
 _LONGEST_SECONDS = 600.0
 
 
-class Upgrades:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        # For each GPU, the model whose replica is being replaced, and since when.
-        self._under_way: dict[str, tuple[str, float]] = {}
-        # Those that the last leader began.
-        for model in cluster.models.values():
-            old = [pod for pod in cluster.pods_of(model, "engine") if cluster.is_of_another_release(pod)]
-            others = cluster.pods_of(model, "engine") + cluster.pods_of(model, "sizing")
-            for gpu in (
-                labels.gpus(old[-1]) if old and not all(map(cluster.is_of_another_release, others)) else []
-            ):
-                self._under_way[gpu] = (model.key, time.monotonic())
+def release_of(settings: Settings, control_key: bytes) -> str:
+    """Hashes the settings that engine Pods are made from. Pods that have another hash are upgraded."""
+    cache = [settings.model_cache.enabled, settings.model_cache.fs_group]
+    chosen = [settings.images.engine, settings.gpu.dump(), settings.hub.dump(), cache, settings.log_format]
+    return digest(chosen, control_token(control_key, ""))
 
-    def begin(self, model: ModelDeployment, old: Object) -> bool:
-        """Whether this Pod's successor may be sized and started now."""
-        holders = {gpu: self._holder(gpu) for gpu in labels.gpus(old)}
+
+class Upgrades:
+    """Owns, for each GPU, which model is being upgraded on it and since when."""
+
+    def __init__(self, state: ClusterState, models: Mapping[str, ModelDeployment], release: str) -> None:
+        """The caches must be full, since it finds in them the upgrades that the last leader began."""
+        self.release = release
+        self._state = state
+        self._models = models
+        self._under_way: dict[str, tuple[str, float]] = {}
+        for model in models.values():
+            engines = state.pods_of(model, "engine")
+            old = list(filter(self._is_old, engines))
+            if old and not all(map(self._is_old, engines + state.pods_of(model, "sizing"))):
+                self._under_way |= dict.fromkeys(labels.gpus(old[-1]), (model.key, time.monotonic()))
+
+    def begin(self, model: ModelDeployment, gpus: Iterable[str]) -> bool:
+        """Claims these GPUs for the model's upgrade. Returns False if another model has one of them."""
+        holders = {gpu: self._holder(gpu) for gpu in gpus}
         if any(holder not in (None, model.key) for holder in holders.values()):
             return False
         for gpu, holder in holders.items():
@@ -36,9 +48,12 @@ class Upgrades:
         return True
 
     def _holder(self, gpu: str) -> str | None:
-        """A turn lasts until the old Pod has gone."""
+        """A claim lasts until the old Pod has gone."""
         key, since = self._under_way.get(gpu, ("", 0.0))
-        model = self._cluster.models.get(key)
-        pods = self._cluster.pods_of(model, "engine") if model else []
-        left = any(self._cluster.is_of_another_release(pod) and gpu in labels.gpus(pod) for pod in pods)
-        return key if left and time.monotonic() < since + _LONGEST_SECONDS else None
+        model = self._models.get(key)
+        pods = self._state.pods_of(model, "engine") if model else []
+        remains = any(self._is_old(pod) and gpu in labels.gpus(pod) for pod in pods)
+        return key if remains and time.monotonic() < since + _LONGEST_SECONDS else None
+
+    def _is_old(self, pod: Object) -> bool:
+        return labels.annotation(pod, labels.RELEASE) != self.release

@@ -11,7 +11,7 @@ from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import NODE_LABEL, SharedGPU, gpu_labels, gpu_name, label_value
 from hotseat_operator.health.devices import Device, cpu_device
 from hotseat_operator.health.measured import MeasuredWatch
-from hotseat_operator.kube.objects.gpu_status import write_share
+from hotseat_operator.kube.objects.gpu_status import apply_gpu_status
 from hotseat_operator.kube.objects.heartbeats import heartbeat
 from hotseat_operator.kube.programs.processes import without_processes
 from hotseat_operator.kube.runtime.cache import ObjectCache
@@ -34,6 +34,11 @@ async def run_agent(node: str, namespace: str, cpu_sizes: list[int], settings: H
 
 
 class Agent:
+    """Owns one node's health watch, and the agent's fields in the status of that node's SharedGPUs.
+
+    Each round of `_publish` writes whatever differs. Read `health/watch.py` next.
+    """
+
     def __init__(
         self, client: Client, node: str, namespace: str, cpu_sizes: list[int], settings: HealthSettings
     ) -> None:
@@ -46,7 +51,7 @@ class Agent:
         self._due = asyncio.Event()
         self._watch = MeasuredWatch(settings, self._due.set)
         self._beat_seconds = seconds(settings.agent_timeout) / _BEATS_IN_A_TIMEOUT
-        # When the last heartbeat was, and what it told.
+        # When the last heartbeat was, and what it said.
         self._beaten: tuple[float, object] = (-math.inf, None)
         # Since when each departed Pod has had no process.
         self._quiet_since: dict[str, float] = {}
@@ -88,11 +93,11 @@ class Agent:
         for name in names.keys() - self._gpus.keys():
             self.cache.put(await self._create(name, names[name]))
         for name, gpu in list(self._gpus.items()):
-            # The chart's pool has changed.
+            # A GPU that is no longer among the devices was left out by a change of the chart's pool.
             if gpu.status.uuid and name not in names and (body := self.cache.objects.get(name)):
                 await self._client.delete(GPUS, body)
         ended = self._attest([uid for gpu in self._gpus.values() for uid in gpu.status.departed_pods])
-        # Together, so that the breaker sees a node's faults as the one burst that they are.
+        # They are written together, so that the breaker sees a node's faults as one burst.
         describing = [
             self._describe(self._gpus[name], names[name], ended) for name in names.keys() & self._gpus.keys()
         ]
@@ -100,7 +105,7 @@ class Agent:
         await self._beat()
 
     async def _beat(self) -> None:
-        """After the rest, so that it also says that the rest is current."""
+        """Renews the agent's Lease. It comes last, so it also says that the statuses are current."""
         (last, told), fault, census = self._beaten, self._watch.node_fault, self._watch.census
         if time.monotonic() >= last + self._beat_seconds or (fault, census) != told:
             lease = heartbeat(self._namespace, self._node, fault, await self._owners(), census)
@@ -108,7 +113,10 @@ class Agent:
             self._beaten = (time.monotonic(), (fault, census))
 
     def _attest(self, departed: list[str]) -> set[str]:
-        """It takes two rounds: a kubelet that has yet to hear of the deletion restarts containers."""
+        """Returns the Pods that have had no process for two rounds.
+
+        One is too few, since a kubelet that has yet to hear of the deletion restarts containers.
+        """
         now = time.monotonic()
         self._quiet_since = {uid: self._quiet_since.get(uid, now) for uid in without_processes(departed)}
         return {uid for uid, since in self._quiet_since.items() if now >= since + _ROUND_SECONDS}
@@ -130,5 +138,5 @@ class Agent:
             "health": watched.history.health.dump() if watched else None,
             "endedPods": [uid for uid in gpu.status.departed_pods if uid in ended],
         }
-        if written := await write_share(self._client, _FIELD_MANAGER, gpu, ours):
+        if written := await apply_gpu_status(self._client, _FIELD_MANAGER, gpu, ours):
             self.cache.put(written)

@@ -19,6 +19,8 @@ from hotseat_operator.kube.runtime.watch import watching
 
 
 class Follower:
+    """Owns the gateway's caches, and keeps its directory of models and its list of GPUs current."""
+
     def __init__(self, watched: Iterable[str] = ()) -> None:
         self.directory = Directory()
         self.mirrors = [

@@ -19,7 +19,7 @@ from hotseat_operator.policy.lifecycle.status import summarize
 
 log = logging.getLogger(__name__)
 
-# Both well within the five minutes that helm waits.
+# Both are well within the five minutes that helm waits.
 _DRAIN_SECONDS, _GONE_SECONDS = 180, 210.0
 _CHECK_SECONDS = 120.0
 # `helm test` shows the other checks too, but a pool serves with a node or two amiss.
@@ -27,7 +27,7 @@ _DECISIVE = {"leader", "pool", "probe", "gateway"}
 
 
 async def stop_engines(client: Client, settings: Settings) -> None:
-    """Ends them while their GPUs are still reserved. The operator gives them turns to finish, if it runs."""
+    """Ends the engines while their GPUs are still reserved. A running operator lets them finish first."""
     if operator := await client.get(DEPLOYMENTS, settings.namespace, settings.deployment):
         metadata = {
             "namespace": settings.namespace,
@@ -58,7 +58,7 @@ async def stop_engines(client: Client, settings: Settings) -> None:
 
 
 async def check(client: Client, settings: Settings) -> tuple[list[Check], bool]:
-    """The doctor's checks and the gateway's, after each part has had a while to start, and if they pass."""
+    """Runs the doctor's checks and the gateway's, allowing time to start. Also returns whether they pass."""
     deadline = time.monotonic() + _CHECK_SECONDS
     while True:
         checks = [*await check_installation(client, settings), await _gateway(settings)]

@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterable
 
 from hotseat_operator.kube.runtime.client import Client, Kind, Object
 
-# A deleted object is remembered for longer than any news of it can be under way.
+# A deleted object is remembered for longer than any older version of it can be in transit.
 _TOMBSTONE_SECONDS = 600
+
+
+# It is called with each object that has changed, and with whether that is gone.
+Listener = Callable[[Object, bool], None]
 
 
 def key_of(body: Object) -> str:
@@ -22,15 +26,16 @@ def _version(body: Object) -> int:
 
 
 class ObjectCache:
-    """The three sources race, so it takes news in any order and keeps the latest.
+    """Owns the latest known version of each object of one kind, like the store of a client-go informer.
 
-    `listener` hears of each object that changed, and whether it is gone.
+    Watches, listings and our own writes race, so it takes versions in any order and keeps the latest.
+    `watch.py` feeds it.
     """
 
     def __init__(
         self,
         kind: Kind,
-        listener: Callable[[Object, bool], None] = lambda body, gone: None,
+        listener: Listener | None = None,
         *,
         labels: str | None = None,
         namespaces: Iterable[str] = (),
@@ -38,16 +43,20 @@ class ObjectCache:
     ) -> None:
         self.kind = kind
         self.labels = labels
-        # None named means all.
+        # If it is empty, all namespaces are watched.
         self.namespaces = tuple(sorted(set(namespaces)))
         self.objects: dict[str, Object] = {}
-        self.listener = listener
+        self._listeners = [listener] if listener else []
         self._group_by = group_by
         self._groups: defaultdict[str, dict[str, Object]] = defaultdict(dict)
-        # By UID: its last version, and when it went. One that only lost a label can come back.
+        # By UID, a deleted object's last version and when it went. One that only lost a label can return.
         self._deleted: dict[str, tuple[int, float]] = {}
-        # For each watch: a change that it has yet to tell of, and since when that has been known.
+        # For each watch, an object whose change it has yet to deliver, and since when that has been known.
         self._awaiting_event: dict[str, tuple[str, float]] = {}
+
+    def subscribe(self, listener: Listener) -> None:
+        """Listeners are called in the order in which they subscribed."""
+        self._listeners.append(listener)
 
     @property
     def stale_for(self) -> float:
@@ -60,16 +69,16 @@ class ObjectCache:
         self._awaiting_event.pop(self._watch_of(body), None)
 
     def group(self, name: str) -> list[Object]:
-        """Oldest first."""
+        """Returns the objects for which `group_by` gives this name, oldest first."""
         members = self._groups.get(name, {}).values()
         return sorted(members, key=lambda body: (body["metadata"]["creationTimestamp"], key_of(body)))
 
     def put(self, body: Object) -> None:
         if stored := self.store(body):
-            self.listener(stored, False)
+            self._notify(stored, False)
 
     def store(self, body: Object) -> Object | None:
-        """As `put`, but the listener does not hear of it. None if it is no news."""
+        """Works like `put`, but calls no listener. Returns None if this version or a later one is known."""
         key, uid = key_of(body), body["metadata"]["uid"]
         known = self.objects.get(key)
         if self._deleted.get(uid, (0,))[0] >= _version(body) or (known and _version(known) >= _version(body)):
@@ -94,10 +103,10 @@ class ObjectCache:
         self._deleted[uid] = (version, time.monotonic())
         if known and known["metadata"]["uid"] == uid and _version(known) <= version:
             self._forget(key)
-            self.listener(body, True)
+            self._notify(body, True)
 
     async def refresh(self, client: Client) -> None:
-        """Lists everything. A watch that had to start over never tells of what was deleted meanwhile."""
+        """Lists everything again, since a watch that has restarted misses what was deleted meanwhile."""
         for namespace in self.namespaces or [None]:
             listing = await client.list(self.kind, namespace=namespace, labels=self.labels)
             listed = {key_of(body) for body in listing["items"]}
@@ -108,7 +117,11 @@ class ObjectCache:
             for body in listing["items"]:
                 self.put(body)
         horizon = time.monotonic() - _TOMBSTONE_SECONDS
-        self._deleted = {uid: stone for uid, stone in self._deleted.items() if stone[1] > horizon}
+        self._deleted = {uid: last for uid, last in self._deleted.items() if last[1] > horizon}
+
+    def _notify(self, body: Object, gone: bool) -> None:
+        for listener in self._listeners:
+            listener(body, gone)
 
     def _watch_of(self, body: Object) -> str:
         return body["metadata"]["namespace"] if self.namespaces else ""

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Self
 
 import aiohttp
@@ -61,8 +62,13 @@ BUDGETS = Kind("policy/v1", "PodDisruptionBudget")
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "NetworkPolicy")
 
 
+def lease_time() -> str:
+    """Returns the time with exactly six fractional digits, as a Lease requires."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 class ApiError(Exception):
-    """`status` is 0 where no answer came, and then a write may have landed."""
+    """A call has failed. `status` is 0 if no answer came, and a write may then have landed."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -70,7 +76,7 @@ class ApiError(Exception):
 
 
 def refusal(what: str, error: ApiError, subject: str = "") -> Problem:
-    """An error that trying again will not mend, as a condition. Any other is raised."""
+    """Turns an error that trying again will not mend into a problem. Any other error is raised."""
     if error.status not in (400, 403, 422):
         raise error
     subject = subject or f"the model's {what}"
@@ -78,9 +84,11 @@ def refusal(what: str, error: ApiError, subject: str = "") -> Problem:
 
 
 class Client:
+    """Owns the connections to one API server. Every failure is an `ApiError`."""
+
     def __init__(self, configuration: Any) -> None:
         self.server: str = configuration.host
-        # Asked before each write. A leader that was frozen wakes with much that it still means to do.
+        # This is asked before each write, since a leader that was frozen may have been replaced meanwhile.
         self.may_write: Callable[[], bool] = lambda: True
         self._api: Any = client.ApiClient(configuration)
 
@@ -88,7 +96,7 @@ class Client:
     def in_cluster(cls) -> Self:
         configuration = client.Configuration()
         config.load_incluster_config(configuration)
-        # Else each call looks for a proxy and a .netrc in a thread, which takes longer than the rest of it.
+        # Otherwise each call looks for a proxy and a .netrc in a thread, which more than doubles its time.
         configuration.client_session_kwargs = {"trust_env": False}
         return cls(configuration)
 
@@ -116,7 +124,7 @@ class Client:
             return None
 
     async def list(self, kind: Kind, *, namespace: str | None = None, labels: str | None = None) -> Object:
-        """In pages, since reading a thousand objects at once would hold up every swap."""
+        """Lists in pages, since reading a thousand objects at once would hold up every swap."""
         path, query = kind.path(namespace), {"limit": str(_PAGE), "labelSelector": labels or ""}
         listing = page = await self._call("GET", path, query=query)
         while rest := page["metadata"].get("continue"):
@@ -127,7 +135,7 @@ class Client:
     async def list_in(
         self, kind: Kind, namespaces: Sequence[str], labels: str | None = None
     ) -> Sequence[Object]:
-        """No namespace named means all."""
+        """Lists the objects in these namespaces, or in all if none is named."""
         scopes: Sequence[str | None] = namespaces or [None]
         listings = [await self.list(kind, namespace=each, labels=labels) for each in scopes]
         return [item for listing in listings for item in listing["items"]]
@@ -141,7 +149,7 @@ class Client:
         return await self._call("PATCH", kind.path_of(patch), patch, "application/merge-patch+json")
 
     async def apply(self, kind: Kind, body: Object, manager: str) -> Object:
-        """Server-side apply: to the status if `body` has one, else to the object."""
+        """Applies on the server: to the status if `body` has one, and else to the object."""
         path = kind.path_of(body) + ("/status" if "status" in body else "")
         query = {"fieldManager": manager, "force": "true"}
         return await self._call("PATCH", path, _typed(kind, body), "application/apply-patch+yaml", query)
@@ -154,7 +162,7 @@ class Client:
         return await self._call("PATCH", f"{kind.path_of(body)}/status", patch, "application/json-patch+json")
 
     async def delete(self, kind: Kind, body: Object, *, grace_seconds: int | None = None) -> Object | None:
-        """Deletes this very object, and not a later one of its name. None if it had gone already."""
+        """Deletes this very object, and not a later one of its name. Returns None if it had gone."""
         options = {"preconditions": {"uid": body["metadata"]["uid"]}, "gracePeriodSeconds": grace_seconds}
         try:
             return await self._call("DELETE", kind.path_of(body), options)

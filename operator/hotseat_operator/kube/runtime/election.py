@@ -2,6 +2,8 @@
 
 The ledgers are safe without it, since each write is a compare-and-swap. It keeps two operators from
 starting the same Pods, and from taking a GPU from each other in turns.
+
+The client's own `leaderelection` compares wall clocks, and kopf's peering is not a lock, so neither is used.
 """
 
 import asyncio
@@ -11,19 +13,22 @@ import math
 import time
 
 from hotseat_operator.arbiter.arbiter import Deposed
-from hotseat_operator.kube.objects.heartbeats import lease_time
-from hotseat_operator.kube.runtime.client import LEASES, ApiError, Client, Object
+from hotseat_operator.kube.runtime.client import LEASES, ApiError, Client, Object, lease_time
 
 log = logging.getLogger(__name__)
 
 LEASE = "hotseat-operator"
-# Another takes over when it has seen no renewal for the duration. The leader gives up well before.
+# A standby takes over when it has seen no renewal for the duration. The leader gives up well before.
 _DURATION_SECONDS, _DEADLINE_SECONDS = 14, 10.0
 _RENEW_SECONDS, _LOOK_SECONDS, _ANSWER_SECONDS = 2.0, 0.5, 4.0
 
 
 class Election:
-    """`identity` is the Pod's name. Its own Lease is free to it at once: the last container has ended."""
+    """Owns this process's claim on the leader Lease.
+
+    `identity` is the Pod's name. It may take a Lease in that name at once, since the container that held it
+    has ended.
+    """
 
     def __init__(self, client: Client, namespace: str, identity: str, owner: Object) -> None:
         self._client = client
@@ -32,7 +37,7 @@ class Election:
         self._owner = owner
         # When the last renewal that landed was sent.
         self._renewed = -math.inf
-        # Another's latest renewal, and when that was first seen. No two clocks are compared.
+        # The holder's latest renewal, and when that was first seen. No two clocks are compared.
         self._seen: tuple[object, float] = (None, -math.inf)
 
     def leads(self) -> bool:
@@ -50,7 +55,7 @@ class Election:
         raise Deposed(f"{self._identity} could not keep the Lease {LEASE}, and no longer leads")
 
     async def resign(self) -> None:
-        """Lets another lead at once."""
+        """Frees the Lease, so that a standby can lead at once."""
         self._renewed = -math.inf
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):

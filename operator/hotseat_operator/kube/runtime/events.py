@@ -1,4 +1,4 @@
-"""Kubernetes Events. They are news, not state, so one that cannot be written is only logged."""
+"""Records Kubernetes Events. Nothing depends on them, so one that cannot be written is only logged."""
 
 import logging
 import secrets

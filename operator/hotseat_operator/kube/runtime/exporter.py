@@ -12,7 +12,7 @@ from hotseat_operator.kube.runtime.side_port import answering
 def exporting(
     *collectors: Collector, port: int, host: str | None = None
 ) -> AbstractAsyncContextManager[None]:
-    """Serves these, and the process's own, inside the `with`."""
+    """Serves these collectors' metrics, and those of the process, inside the `with`."""
     registry = CollectorRegistry()
     for collector in (ProcessCollector(registry=None), *collectors):
         registry.register(collector)

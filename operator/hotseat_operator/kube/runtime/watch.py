@@ -1,4 +1,4 @@
-"""Runs kopf, whose handlers keep the mirrors current. The only module that imports it."""
+"""Runs kopf, whose handlers keep the caches current. The only module that imports it."""
 
 import asyncio
 import itertools
@@ -19,19 +19,19 @@ log = logging.getLogger(__name__)
 _Work = Callable[[], Coroutine[Any, Any, None]]
 
 RESYNC_SECONDS = 120.0
-# A watch that has kept back known news for this long is not relied on, and listings stand in for it.
+# If a watch has not delivered a known change for this long, listings stand in for it.
 _DOUBTED_SECONDS = 5.0
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
-    """kopf copies each object several times to find what changed in it, which no handler of ours asks."""
+    """Keeps kopf from copying each object several times to find its changes, which no handler needs."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
 
 
 async def watching(client: Client, caches: list[ObjectCache], work: _Work, last: _Work | None = None) -> None:
-    """Runs `work` once the mirrors are whole, until a signal and then `last`. A failure ends the process."""
+    """Fills the caches, and runs `work` until a signal comes and `last` has run. A failure is raised."""
     # kopf looks up the user's name otherwise, and fails under a UID that has none.
     os.environ.setdefault("POD_ID", os.uname().nodename)
     await _refresh(client, caches)
@@ -97,7 +97,7 @@ def _follow(cache: ObjectCache, registry: kopf.OperatorRegistry, settings: kopf.
 
 
 async def _resync(client: Client, caches: list[ObjectCache]) -> None:
-    # The first comes early, for what was deleted between the first listing and the start of the watches.
+    # The first listing comes early, for what was deleted before the watches had started.
     due = time.monotonic() + 10.0
     while True:
         await asyncio.sleep(_DOUBTED_SECONDS)

@@ -4,12 +4,14 @@ import msgspec
 
 from hotseat_engine.contract import PROTOCOL, Problem, Sizing
 from hotseat_operator.api import protocol
+from hotseat_shared.backoff import Backoff
 
 _USAGE_STATUS = 2
+_TRANSIENT_BACKOFF, _LASTING_BACKOFF = Backoff(10, 900), Backoff(60, 900)
 
 
 def sizing_from(output: str, complaint: str, status: int) -> Sizing:
-    """`output` is its JSON if it got that far, and `complaint` what else it said."""
+    """Reads a run's result. `output` is its JSON if it got that far, and `complaint` its error output."""
     try:
         return protocol.read(output, Sizing)
     except protocol.OtherProtocol as error:
@@ -25,5 +27,5 @@ def sizing_from(output: str, complaint: str, status: int) -> Sizing:
 
 
 def retry_delay(problem: Problem, failures: int) -> int:
-    """Even a lasting problem is looked at again: a file gets mended, or access granted."""
-    return min((10 if problem.transient else 60) << min(failures - 1, 10), 900)
+    """Returns the seconds until the next try. Even a lasting problem gets one, as a person may mend it."""
+    return int((_TRANSIENT_BACKOFF if problem.transient else _LASTING_BACKOFF).delay(failures))

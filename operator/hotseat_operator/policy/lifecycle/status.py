@@ -6,13 +6,14 @@ from hotseat_engine.contract import Problem, Report, State
 from hotseat_operator.api.conditions import Condition, stamped
 from hotseat_operator.api.model_deployment import ModelDeployment, ReplicaStatus, Status
 
-# From the quickest to answer a request to the slowest.
+# The states, from the quickest to answer a request to the slowest.
 _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING, State.PENDING, State.FAILED]
 SIZING = Problem("Sizing", "reading the model's config and sizes", transient=True)
 UPGRADE_QUEUED = Problem("UpgradeQueued", "it is upgraded after others on its GPU", transient=True)
 RESERVING = Problem("Reserving", "a GPU has lost its reservation, which is being made again", transient=True)
 PROBING = Problem("Probing", "a probe Pod is finding out how its node gives a Pod a GPU", transient=True)
 _STARTING = Problem("Starting", "its engine is starting")
+# The reasons that pass without anyone's help.
 UNDER_WAY = {*(each.reason for each in (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, _STARTING)), "Loading"}
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
@@ -20,21 +21,30 @@ RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 
 @dataclass(frozen=True)
 class ReplicaFacts:
+    """One replica as the lifecycle's decisions see it: its record, its last report and its GPUs' state."""
+
     name: str
-    gpu: str
+    gpus: tuple[str, ...]
+    # Where it takes requests, or None while it takes none.
     url: str | None
     report: Report | None
     grant: int
-    # It runs the present spec, on a GPU in service.
+    # It runs the present spec and release on GPUs in service, and is not being moved.
     current: bool = True
+    # It would be current, but an earlier release started it.
+    awaits_upgrade: bool = False
     # Why its Pod or process is not running.
     trouble: Problem | None = None
-    # What its arbiter has to say of it.
+    # It is set while the replica keeps missing its maxWait.
     lateness: Problem | None = None
     # It has been ready at some time.
     has_served: bool = False
-    # Its other GPUs, if it has several.
-    others: tuple[str, ...] = ()
+    # It never gives way, so it and its predecessor or successor cannot both have room.
+    crowds: bool = False
+    # One of its GPUs that is out of service.
+    closed_gpu: str | None = None
+    # That GPU is faulty, so the replica has no worker, and refuses requests with the reason.
+    evicted: bool = False
 
     @property
     def ready(self) -> bool:
@@ -45,8 +55,12 @@ class ReplicaFacts:
         return self.report.state if self.report else State.PENDING
 
     @property
-    def hindrance(self) -> Problem:
-        """Why it is not ready."""
+    def interrupted(self) -> bool:
+        """Whether it has served and should again, as when its link is down or its front is restarting."""
+        return self.has_served and not self.ready and self.state != State.FAILED
+
+    @property
+    def why_not_ready(self) -> Problem:
         report = self.report
         if report is None:
             return self.trouble or _STARTING
@@ -56,7 +70,13 @@ class ReplicaFacts:
         return Problem("Loading", report.progress or waits)
 
 
+def desired_replicas(model: ModelDeployment) -> int:
+    """Returns how many replicas the model should have now. Nothing else reads `spec.replicas` to decide."""
+    return model.spec.replicas
+
+
 def speed(state: str) -> int:
+    """Ranks a replica's state by how soon it can answer a request. Lower is sooner."""
     return _SPEED.index(State(state)) if state in _SPEED else len(_SPEED)
 
 
@@ -68,17 +88,18 @@ def summarize(
     unexposed: Problem | None = None,
     lessened: Problem | None = None,
 ) -> Status:
-    """`unplaced` is why a replica could not be started, `unexposed` why there is no Service, and `lessened`
-    why it runs with less than it should have."""
-    wanted = model.spec.replicas
+    """Returns the model's status.
+
+    `unplaced` is why a replica could not be started, `unexposed` is why the model has no Service, and
+    `lessened` is why it runs with less than it should have.
+    """
+    wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
     done = sum(replica.current for replica in ready) >= wanted
-    hindrances = [replica.hindrance for replica in replicas if replica.current and not replica.ready]
-    # Until one is ready, a request depends on those that have a place. `Scheduled` tells of the rest.
-    causes = [
-        cause for cause in (unexposed, None if hindrances and not ready else unplaced, *hindrances) if cause
-    ]
-    # A cause that needs a person is told before one that will pass.
+    unready = [replica.why_not_ready for replica in replicas if replica.current and not replica.ready]
+    # Until a replica is ready, requests depend on those that are placed. `Scheduled` covers the others.
+    causes = [cause for cause in (unexposed, None if unready and not ready else unplaced, *unready) if cause]
+    # A cause that needs a person is shown in preference to one that will pass.
     cause = min(causes, key=lambda each: each.reason in UNDER_WAY, default=None)
     if cause is None and not done:
         cause = _STARTING
@@ -120,7 +141,7 @@ def _degraded(cause: Problem | None) -> Condition:
 def _replica_status(replica: ReplicaFacts) -> ReplicaStatus:
     return ReplicaStatus(
         pod=replica.name,
-        gpus=[replica.gpu, *replica.others],
+        gpus=list(replica.gpus),
         state=replica.state,
         grant_bytes=replica.grant,
         requests=replica.report.demand.requests if replica.report else 0,

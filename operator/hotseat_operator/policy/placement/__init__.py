@@ -1,1 +1,4 @@
-"""Which GPU a replica goes to, and when it moves."""
+"""Decides which GPUs a replica goes to, and when it moves.
+
+`gpu_load` has the inputs, `choice` places a new replica, and `rebalance` picks one to move.
+"""

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
@@ -21,19 +23,50 @@ _MiB = 2**20
 
 @dataclass(frozen=True)
 class Placement:
-    gpu: str
+    # The GPUs are in the order of their names, which is that of the replica's ranks.
+    gpus: tuple[str, ...]
+    # What the replica needs on each of them, at the length that they can hold.
     footprint: Footprint
+    # The least that it gets in a turn.
     floor: int
-    # Its other GPUs, if it has several. All are in the order of their names, which is that of its ranks.
-    others: tuple[str, ...] = ()
 
     @property
-    def gpus(self) -> tuple[str, ...]:
-        return self.gpu, *self.others
+    def gpu(self) -> str:
+        """The GPU of rank 0."""
+        return self.gpus[0]
+
+
+class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """The memory that a replica was placed for. It keeps to that when its model's spec changes.
+
+    A Pod has it in an annotation, so the fields keep their names.
+    """
+
+    floor: int = 0
+    min_memory: int | None = None
+    max_memory: int | None = None
+    always_awake: bool = False
+    overhead: int = 0
+    host_memory: int = 0
+    # The replica does not fit beside its predecessor, which must leave before this one can load.
+    displaces: bool = False
+
+    @classmethod
+    def of(cls, spec: Spec, placement: Placement, kind: DeviceKind, *, displaces: bool) -> "Bounds":
+        terms = Terms.of(spec)
+        return cls(
+            placement.floor,
+            terms.min_memory,
+            terms.max_memory,
+            terms.always_awake,
+            placement.footprint.overhead,
+            host_memory(spec, placement, kind),
+            displaces,
+        )
 
 
 def eligible(model: ModelDeployment, loads: list[GpuLoad]) -> list[GpuLoad] | Problem:
-    """The GPUs that a model may use, whatever its size."""
+    """Returns the GPUs that a model may use whatever its size, or why there are none."""
     name, gpu = model.metadata.name, model.spec.gpu
     if not loads:
         advice = "Check `kubectl get sharedgpus` and the chart's pool values."
@@ -52,6 +85,7 @@ def eligible(model: ModelDeployment, loads: list[GpuLoad]) -> list[GpuLoad] | Pr
 
 
 def _alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
+    """Groups the GPUs by node and product. A replica's GPUs all come from one group."""
     groups = defaultdict(list)
     for load in loads:
         groups[load.node, load.kind, load.labels.get(PRODUCT_LABEL)].append(load)
@@ -59,7 +93,10 @@ def _alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
 
 
 def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Placement | Problem:
-    """Prefers a GPU that holds its whole length, then one far from its other replicas, then the calmest."""
+    """Chooses the GPUs for a new replica, or says why it fits nowhere.
+
+    It prefers a GPU that holds the whole length, then one far from the other replicas, then the least busy.
+    """
     found = options(model, size, loads)
     if isinstance(found, Problem):
         return found
@@ -79,14 +116,13 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
     # A set of GPUs is as good as its worst, and all ranks take the length that the worst can hold.
     sets = (sorted(group, key=cost)[:count] for group in _alike([load for load, _ in found]))
     chosen = min(sets, key=lambda each: cost(each[-1]))
-    first, *rest = sorted(load.name for load in chosen)
-    return replace(offers[chosen[-1].name], gpu=first, others=tuple(rest))
+    return replace(offers[chosen[-1].name], gpus=tuple(sorted(load.name for load in chosen)))
 
 
 def options(
     model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]
 ) -> list[tuple[GpuLoad, Placement]] | Problem:
-    """Each GPU that could take a replica, or one of its ranks, or why none can."""
+    """Returns each GPU that could take a replica or one of its ranks, or why none can."""
     candidates = eligible(model, loads)
     if isinstance(candidates, Problem):
         return candidates
@@ -122,13 +158,16 @@ def options(
 
 
 def siblings(model: str, load: GpuLoad, loads: list[GpuLoad]) -> tuple[int, int]:
-    """How many of a model's replicas are on this GPU, and on its node."""
+    """Counts a model's replicas on this GPU, and on its node."""
     near = [each for other in loads if other.node == load.node for each in other.residents]
     return sum(each.model == model for each in load.residents), sum(each.model == model for each in near)
 
 
 def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
-    """Front, worker and offloaded KV, with a CPU device's arena, or CUDA's libraries and the pinned image."""
+    """Estimates a replica's host memory: its processes and its offloaded KV.
+
+    On a CPU device the arena counts too, and on a GPU the libraries of CUDA and the pinned weight image.
+    """
     if kind == "cpu":
         return spec.gpu.count * (512 * _MiB + placement.floor + placement.footprint.host_kv)
     image = placement.footprint.weights if spec.sharing.sleep_level == 1 else 0
@@ -145,11 +184,11 @@ def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuL
         )
         shortest = whole.shortened(whole.awake(_SHORTEST))
         footprint = next((each for each in choices if each.max_model_len >= _SHORTEST), shortest)
-    return Placement(load.name, footprint, max(footprint.minimum, terms.min_memory or 0))
+    return Placement((load.name,), footprint, max(footprint.minimum, terms.min_memory or 0))
 
 
 def _room(terms: Terms, load: GpuLoad) -> int:
-    """The most that it could hold there, such that every resident can still have a turn."""
+    """Returns the most that a replica could hold there, such that every resident can still have a turn."""
     room = load.capacity - sum(resident.floor for resident in load.residents if resident.always_awake)
     if terms.always_awake:
         room -= max((resident.floor for resident in load.residents if not resident.always_awake), default=0)
@@ -157,7 +196,7 @@ def _room(terms: Terms, load: GpuLoad) -> int:
 
 
 def _shuts_out(terms: Terms, multi_gpu: bool, load: GpuLoad) -> bool:
-    """Whether, of two that cannot compute side by side, one would never give way."""
+    """Whether the replica and a resident could not compute side by side, and one would never give way."""
     return any(
         (multi_gpu or each.multi_gpu) and (terms.always_awake or each.always_awake) for each in load.residents
     )

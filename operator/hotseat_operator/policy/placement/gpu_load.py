@@ -14,8 +14,10 @@ _PEAK = 3
 
 @dataclass(frozen=True)
 class Resident:
+    """A replica as placement sees it."""
+
     model: str
-    # What it needs in a turn.
+    # The bytes that it needs in a turn.
     floor: int
     always_awake: bool
     # The replica's own name, and what it holds while it sleeps.
@@ -28,7 +30,7 @@ class Resident:
 
 @dataclass(frozen=True)
 class GpuLoad:
-    """A GPU that takes new replicas."""
+    """A GPU with the replicas that are placed on it."""
 
     name: str
     kind: DeviceKind
@@ -36,7 +38,7 @@ class GpuLoad:
     labels: dict[str, str]
     residents: tuple[Resident, ...] = ()
     node: str = ""
-    # What its node has left for another replica. None if that is not known.
+    # The host memory that its node has left for another replica, or None if that is not known.
     free_host_memory: int | None = None
 
     @classmethod
@@ -46,14 +48,14 @@ class GpuLoad:
         return cls(name, *facts, tuple(residents), status.node, free_host_memory)
 
     def turn_of(self, resident: Resident) -> int:
-        """The bytes that a turn keeps from others."""
+        """Returns the bytes that a resident's turn keeps from the others."""
         return self.capacity if resident.multi_gpu else resident.floor
 
     def burden(self, resident: Resident) -> float:
-        """The bytes that a resident asks of it in a peak."""
+        """Returns the bytes that a resident can be expected to ask for in a peak."""
         busy = 1.0 if resident.always_awake else 1 - (1 - max(resident.usage.busy, _LEAST_BUSY)) ** _PEAK
         return resident.overhead + busy * (self.turn_of(resident) - resident.overhead)
 
     def crowding(self, more: float = 0.0) -> float:
-        """The share of it that its residents ask for, with this many bytes more."""
+        """Returns the share of the GPU that its residents ask for, with this many bytes more."""
         return (sum(map(self.burden, self.residents)) + more) / max(self.capacity, 1)

@@ -5,7 +5,7 @@ from hotseat_operator.api.shared_gpu import Injection, SharedGPU
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.builders import engine_pod, sizing_pod
 from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.pods.inputs import engine_inputs
+from hotseat_operator.policy.lifecycle.inputs import engine_inputs
 from hotseat_operator.policy.placement.choice import Placement
 from tests.operator.resources import model
 from tests.operator.sizes import footprint
@@ -40,7 +40,7 @@ def pod(injection=BY_UUID, download_bytes=None, **spec):
         "release",
         b"key",
         size,
-        Placement("n-1", SIZES, SIZES.minimum),
+        Placement(("n-1",), SIZES, SIZES.minimum),
         [GPU],
         injection,
     )
@@ -172,7 +172,7 @@ def test_after_an_upgrade_a_model_is_sized_at_the_commit_that_it_had():
 def test_a_pod_on_two_gpus_is_given_both_and_shared_memory():
     size = ModelSize("llama", "bfloat16", None, SIZES, SIZES)
     second = GPU.model_copy(update={"status": GPU.status.model_copy(update={"uuid": "GPU-2"})})
-    placement = Placement("n-1", SIZES, SIZES.minimum, ("n-2",))
+    placement = Placement(("n-1", "n-2"), SIZES, SIZES.minimum)
     built = engine_pod(
         model(gpu={"count": 2}), SETTINGS, "release", b"key", size, placement, [GPU, second], BY_UUID
     )

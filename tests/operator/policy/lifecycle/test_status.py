@@ -10,7 +10,7 @@ BROKEN = Problem("CorruptWeights", "a file is cut off")
 
 def replica(state, *, loaded=True, problem=None, current=True):
     report = Report(PROTOCOL, "i", state, loaded=loaded, problem=problem)
-    return ReplicaFacts("pod", "gpu", "http://pod", report, 0, current)
+    return ReplicaFacts("pod", ("gpu",), "http://pod", report, 0, current)
 
 
 def conditions(facts, unplaced=None, **spec):
@@ -84,7 +84,7 @@ def test_a_sizing_that_printed_no_json_still_names_its_cause(complaint, status, 
 
 
 def test_a_model_whose_only_placed_replica_is_starting_is_under_way_though_another_has_no_place():
-    starting = ReplicaFacts("m-0", "g", url=None, report=None, grant=0)
+    starting = ReplicaFacts("m-0", ("g",), url=None, report=None, grant=0)
     status = summarize(model(replicas=2), [starting], unplaced=Problem("GPUOutOfService", "cordoned"))
     found = {each.type: (each.holds, each.reason) for each in status.conditions}
     assert (found["Progressing"], found["Scheduled"]) == ((True, "Starting"), (False, "GPUOutOfService"))

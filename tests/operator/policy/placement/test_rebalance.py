@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from hotseat_engine.contract import Problem
+from hotseat_operator.control.rebalancer import Mover
 from hotseat_operator.policy.placement.gpu_load import Resident
-from hotseat_operator.policy.placement.rebalance import CALM_SECONDS, STAY_SECONDS, Mover, rebalance
+from hotseat_operator.policy.placement.rebalance import CALM_SECONDS, STAY_SECONDS, rebalance
 from hotseat_operator.policy.usage import Usage
 from tests.operator.policy.placement.test_placement import FOOTPRINT, SIZE, GiB, site
 from tests.operator.resources import model

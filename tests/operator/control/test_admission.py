@@ -1,4 +1,5 @@
-from hotseat_operator.policy.lifecycle.caps import Admission, Caps
+from hotseat_operator.control.admission import Admission
+from hotseat_operator.policy.lifecycle.caps import Caps
 from tests.operator.resources import model
 
 CAPS = Caps.model_validate(

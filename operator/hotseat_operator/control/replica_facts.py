@@ -1,0 +1,75 @@
+"""Gathers what is known of a model's replicas, as the input of the lifecycle's decisions."""
+
+from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.control.gpu_pool import GpuPool
+from hotseat_operator.control.rebalancer import Mover
+from hotseat_operator.control.runtime import Runtime
+from hotseat_operator.health.devices import engine_device
+from hotseat_operator.policy.cordon import eviction, keeps_replicas, sickest
+from hotseat_operator.policy.lifecycle.inputs import engine_inputs
+from hotseat_operator.policy.lifecycle.status import ReplicaFacts
+
+
+class Replicas:
+    """One model's replicas, for one reconcile. Each call reads the runtime, the fleet and the pool again."""
+
+    def __init__(
+        self, model: ModelDeployment, runtime: Runtime, fleet: Fleet, pool: GpuPool, mover: Mover
+    ) -> None:
+        self._model = model
+        self._runtime = runtime
+        self._fleet = fleet
+        self._pool = pool
+        self._mover = mover
+        self._inputs = engine_inputs(model)
+        self._served = {replica.pod for replica in model.status.replicas if replica.has_served}
+
+    def records(self) -> dict[str, Member]:
+        """Returns the records by the names that their facts have."""
+        return {record.display_name: record for record in self._runtime.replicas(self._model)}
+
+    def facts(self) -> list[ReplicaFacts]:
+        return list(map(self._facts_of, self._runtime.replicas(self._model)))
+
+    def outdated(self) -> set[str]:
+        """Returns the names, as ledgers have them, of the replicas that are to be replaced."""
+        records = self._runtime.replicas(self._model)
+        return {record.name for record in records if not self._facts_of(record).current}
+
+    def _facts_of(self, record: Member) -> ReplicaFacts:
+        fleet, pool, report = self._fleet, self._pool, self._fleet.report(record.name)
+        gpus = [pool.gpus[name] for name in record.gpus if name in pool.gpus]
+        availabilities = list(map(pool.availability, record.gpus))
+        worst = sickest(gpus) if all(each.pooled for each in availabilities) else None
+        in_service = worst is not None and keeps_replicas(worst)
+        as_specified = in_service and self._is_as_specified(record, gpus)
+        # A node that only the API server has lost makes its Pods look unready, and they serve all the same.
+        up = record.up or (report is not None and availabilities[0].cut_off)
+        return ReplicaFacts(
+            name=record.display_name,
+            gpus=record.gpus,
+            url=record.url if up and not any(map(eviction, gpus)) else None,
+            report=report,
+            grant=fleet.grant(record.gpus[0], record.name),
+            current=as_specified and record.release == self._runtime.release,
+            awaits_upgrade=as_specified and record.release != self._runtime.release,
+            trouble=record.trouble or fleet.link_error(record.name),
+            lateness=fleet.max_wait_missed(record.name),
+            has_served=record.display_name in self._served,
+            # This waits for the engine, so that a bad image or a failed download costs the old one nothing.
+            crowds=record.bounds.displaces and report is not None and report.demand.load,
+            closed_gpu=None if in_service else worst.metadata.name if worst else record.gpus[0],
+            evicted=bool(worst and eviction(worst)),
+        )
+
+    def _is_as_specified(self, record: Member, gpus: list[SharedGPU]) -> bool:
+        statuses = (gpu.status for gpu in gpus)
+        devices = tuple(engine_device(each.device_kind, each.uuid, each.capacity_bytes) for each in statuses)
+        return (
+            (record.inputs, record.devices) == (self._inputs, devices)
+            and all(self._model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in gpus)
+            and not self._mover.moves(record.name)
+        )

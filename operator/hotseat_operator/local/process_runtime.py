@@ -1,0 +1,143 @@
+"""The controllers' `Runtime` on one machine, where a replica is a child process."""
+
+import asyncio
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hotseat_engine.contract import ModelSize, Problem, Report
+from hotseat_operator.api.engine_flags import claim_of
+from hotseat_operator.api.model_deployment import ModelDeployment, Status
+from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.control.runtime import Defect, Preparation, SizingRequest, SizingResult
+from hotseat_operator.control.triggers import Triggers
+from hotseat_operator.local.engines import SharedSizings
+from hotseat_operator.local.gpus import Gpus
+from hotseat_operator.local.platform import MemoryPlatform
+from hotseat_operator.local.replica import ReplicaProcess
+from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
+from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_replicas
+from hotseat_operator.policy.placement.choice import Placement, eligible
+from hotseat_operator.policy.placement.gpu_load import GpuLoad
+
+log = logging.getLogger(__name__)
+
+
+class ProcessRuntime:
+    """Owns the processes of all replicas and sizing jobs. `control/runtime.py` says what each method is for.
+
+    Read `replica.py` next.
+    """
+
+    # Engines end with `hotseat up`, so none is ever of an earlier release.
+    release = ""
+
+    def __init__(
+        self,
+        gpus: Gpus,
+        fleet: Fleet,
+        platform: MemoryPlatform,
+        triggers: Triggers,
+        folder: Path,
+        store: Callable[[ModelDeployment], None],
+    ) -> None:
+        """`store` is given each model with its new status."""
+        self._gpus = gpus
+        self._fleet = fleet
+        self._platform = platform
+        self._triggers = triggers
+        self._folder = folder
+        self._store = store
+        self._processes: dict[str, ReplicaProcess] = {}
+        self._numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._sizings = SharedSizings()
+        # By model and sizing inputs, the result that is yet to be taken, or None while its job runs.
+        self._sizing_jobs: dict[tuple[str, str], SizingResult | None] = {}
+        self._to_run: asyncio.Queue[Callable[[], Coroutine[Any, Any, None]]] = asyncio.Queue()
+
+    async def run(self) -> None:
+        """Runs the replicas and the sizing jobs until cancelled, and then ends them."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task((await self._to_run.get())())
+
+    def replicas(self, model: ModelDeployment) -> list[Member]:
+        records = (process.record for process in self._processes.values())
+        return [record for record in records if record.model == model.key and not record.leaving]
+
+    async def prepare(self, model: ModelDeployment) -> Preparation:
+        if claim_of(model.spec) and desired_replicas(model):
+            advice = f"{model.spec.model} needs a cluster; name a folder instead"
+            return Preparation(obstacle=Problem("Unsupported", advice))
+        return Preparation()
+
+    async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
+        """A job here needs no GPU in service, so it waits only if no GPU at all could take the model."""
+        usable = eligible(model, [GpuLoad.of(gpu, [], None) for gpu in self._gpus.gpus.values()])
+        if isinstance(usable, Problem):
+            return usable
+        job = (model.key, sizing_inputs(model))
+        if self._sizing_jobs.get(job):
+            return self._sizing_jobs.pop(job)
+        if job not in self._sizing_jobs and request.is_due:
+            self._sizing_jobs[job] = None
+            self._to_run.put_nowait(partial(self._run_sizing, model, job))
+        return None
+
+    async def start(
+        self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
+    ) -> Problem | None:
+        name = f"{model.key}-{next(self._numbers[model.key])}"
+        gpus = [self._gpus.gpus[gpu].status for gpu in placement.gpus]
+        process = ReplicaProcess(
+            name, model, size, placement, gpus, self._triggers.put_replica, displaces=displaces
+        )
+        self._processes[name] = process
+        self._triggers.put_replica(process.record)
+        self._to_run.put_nowait(partial(self._run_replica, process))
+        return None
+
+    async def stop(self, model: ModelDeployment, replica: Member, why: str) -> None:
+        log.warning("%s leaves: %s", replica.name, why)
+        self._processes[replica.name].retire()
+
+    async def kill(self, name: str, why: str) -> None:
+        if (process := self._processes.get(name)) and process.kill():
+            log.warning("%s is killed: %s", name, why)
+
+    def defect(self, replica: Member, report: Report | None) -> Defect | None:
+        """There is never one, since an engine that ends is started again in place."""
+        return None
+
+    def may_upgrade(self, model: ModelDeployment, replica: Member) -> bool:
+        return True
+
+    async def guard(self, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:
+        """Nothing is needed, since engines listen on loopback and nothing evicts them."""
+        return None
+
+    async def publish(self, model: ModelDeployment, status: Status, *, exposed: bool) -> None:
+        self._store(model.model_copy(update={"status": status}))
+
+    async def announce(self, model: ModelDeployment, reason: str, message: str, *, routine: bool) -> None:
+        if routine:
+            log.info("%s: %s", model.key, message)
+        else:
+            log.warning("%s", message)
+
+    async def _run_sizing(self, model: ModelDeployment, job: tuple[str, str]) -> None:
+        self._sizing_jobs[job] = SizingResult(f"{model.key}-size", await self._sizings.size(model.spec))
+        self._triggers.model_queue.add(model.key)
+
+    async def _run_replica(self, process: ReplicaProcess) -> None:
+        await process.run(self._folder, lambda: self._fleet.report(process.record.name) is not None)
+        del self._processes[process.record.name]
+        self._platform.gone.add(process.record.uid)
+        self._triggers.remove_replica(process.record)
+        # Its room may be what another model lacked.
+        self._triggers.review_models()

@@ -1,0 +1,29 @@
+"""Hashes of the parts of a spec that a sizing or a replica is made from. Another hash means outdated."""
+
+import hashlib
+import json
+
+from hotseat_operator.api.engine_flags import size_flags
+from hotseat_operator.api.model_deployment import ModelDeployment
+
+
+def sizing_inputs(model: ModelDeployment) -> str:
+    """The model is sized again when this changes."""
+    spec = model.spec
+    token = spec.hf_token_secret_ref.dump() if spec.hf_token_secret_ref else None
+    return digest(size_flags(spec), spec.model, token, spec.pod_template)
+
+
+def engine_inputs(model: ModelDeployment) -> str:
+    """Replicas are replaced when this changes. The terms on which they take turns are not part of it."""
+    spec = model.spec
+    return digest(
+        sizing_inputs(model),
+        model.served_names,
+        [spec.sharing.sleep_level, spec.drain_timeout],
+        [spec.gpu.count, spec.gpu.min_memory, spec.gpu.max_memory, spec.sharing.always_awake],
+    )
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
