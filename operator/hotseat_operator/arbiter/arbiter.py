@@ -280,6 +280,8 @@ class Arbiter:
                 state.cancel_pause(now)
             if target != replica.grant:
                 changed = True
+                why = planned.reasons.get(replica.name, "memory is dealt out anew")
+                log.debug("GPU %s: %s is to get %d bytes: %s", self.gpu, replica.name, target, why)
         return changed
 
     def _count_turns(self, lease: Lease, before: Ledger, after: Ledger) -> Lease:
