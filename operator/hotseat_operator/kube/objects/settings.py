@@ -1,8 +1,5 @@
 """The operator's settings, which the chart makes from its values."""
 
-# pydantic copies mutable defaults.
-# ruff: noqa: RUF012
-
 from typing import Any, Literal
 
 from hotseat_operator.api.fields import Model
