@@ -14,7 +14,7 @@ from hotseat_engine.contract import PROTOCOL, Demand, Footprint, Holding, Report
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.arbiter import Arbiter
 from hotseat_operator.arbiter.ledger import Entry, Ledger
-from hotseat_operator.arbiter.platform import Lease, Member
+from hotseat_operator.arbiter.platform import Lease, ReplicaRecord
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
 from hotseat_operator.policy.turns.plan import plan
@@ -81,7 +81,9 @@ async def arbiter_round(capacity, replicas):
     reports = {}
     for replica in replicas:
         serves = replica.serving_since is not None
-        arbiter.seat(Member(replica.name, "u", "gpu", replica.terms, None), lambda order: None)
+        arbiter.put_replica(
+            ReplicaRecord(replica.name, "u", ("gpu",), replica.terms, None), lambda order: None
+        )
         reports[replica.name] = Report(
             PROTOCOL,
             "i",

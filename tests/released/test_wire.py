@@ -6,7 +6,7 @@ import pytest
 
 from hotseat_engine.contract import Mark, Order, Report, Resume, Sizing
 from hotseat_operator.arbiter.ledger import Ledger
-from hotseat_operator.kube.pods.members import Bounds
+from hotseat_operator.policy.placement.choice import Bounds
 from tests.released.wire import wire_lines
 
 RELEASES = sorted(Path(__file__).parent.glob("*/wire.txt"))

@@ -14,7 +14,7 @@ from hotseat_engine.contract import Attach, Grant, Order, Report
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.multi_gpu import LedgerView, writable
-from hotseat_operator.arbiter.platform import Lease, Member, Platform
+from hotseat_operator.arbiter.platform import Lease, Platform, ReplicaRecord
 from hotseat_operator.arbiter.replica_state import RESEND_SECONDS, ReplicaState
 from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
 from hotseat_operator.policy.turns.plan import Plan, plan
@@ -68,15 +68,15 @@ class Arbiter:
         self._clock = clock
         self._due = asyncio.Event()
 
-    def seat(
-        self, record: Member, send: Callable[[Order], None], *, sibling: ReplicaState | None = None
+    def put_replica(
+        self, record: ReplicaRecord, send: Callable[[Order], None], *, sibling: ReplicaState | None = None
     ) -> None:
         """Adds a replica, or updates its record. A new one is expected to be as busy as its `sibling`."""
         state = self.states.setdefault(record.name, ReplicaState(record, send, self._clock(), sibling))
         state.record = record
         self.poke()
 
-    def unseat(self, name: str) -> None:
+    def remove_replica(self, name: str) -> None:
         """Removes a replica. Its booking stays until the platform says that it has ended."""
         if self.states.pop(name, None):
             self._removed_at[name] = self._clock()

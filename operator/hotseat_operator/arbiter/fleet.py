@@ -11,7 +11,7 @@ from hotseat_operator.api.shared_gpu import Booking
 from hotseat_operator.arbiter.arbiter import Arbiter
 from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.link import Link
-from hotseat_operator.arbiter.platform import Lease, Member, Platform
+from hotseat_operator.arbiter.platform import Lease, Platform, ReplicaRecord
 from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.usage import Usage, missing_max_wait
 
@@ -72,7 +72,7 @@ class Fleet:
         if arbiter := self._arbiters.get(gpu):
             arbiter.doubt()
 
-    def set_replica(self, record: Member) -> None:
+    def set_replica(self, record: ReplicaRecord) -> None:
         """Adds a replica, or updates its record."""
         link = self._links.get(record.name)
         if link is None:
@@ -85,14 +85,14 @@ class Fleet:
         link.send(Patience(record.terms.timeout))
         for arbiter in self._arbiters_of(record):
             sibling = None if record.name in arbiter.states else self._sibling(record)
-            arbiter.seat(record, link.send, sibling=sibling)
+            arbiter.put_replica(record, link.send, sibling=sibling)
             link.evict(self._eviction(record))
 
     def drop_replica(self, name: str) -> None:
         if link := self._links.pop(name, None):
             self._running.pop(link).cancel()
             for arbiter in self._arbiters_of(link.record):
-                arbiter.unseat(name)
+                arbiter.remove_replica(name)
 
     async def catch_up(self) -> None:
         """Waits a few seconds at most, until each GPU has a ledger and each running replica has reported."""
@@ -106,7 +106,7 @@ class Fleet:
 
     # What is known of a replica.
 
-    def replica(self, name: str) -> Member | None:
+    def replica(self, name: str) -> ReplicaRecord | None:
         return self._links[name].record if name in self._links else None
 
     def report(self, name: str) -> Report | None:
@@ -135,7 +135,7 @@ class Fleet:
 
     # What is known of a GPU.
 
-    def replicas_on(self, gpu: str) -> list[Member]:
+    def replicas_on(self, gpu: str) -> list[ReplicaRecord]:
         arbiter = self._arbiters.get(gpu)
         return [state.record for state in arbiter.states.values()] if arbiter else []
 
@@ -167,7 +167,7 @@ class Fleet:
         )
         for link in self._links.values():
             if gpu in link.record.gpus:
-                arbiter.seat(link.record, link.send)
+                arbiter.put_replica(link.record, link.send)
                 # Only arbiters keep reports. An engine sends its report again on each new connection.
                 self._dial(link)
         return arbiter
@@ -177,7 +177,7 @@ class Fleet:
             self._running[link].cancel()
         self._running[link] = self._tasks.create_task(link.run())
 
-    def _hear(self, record: Member, report: Report | None) -> None:
+    def _hear(self, record: ReplicaRecord, report: Report | None) -> None:
         for arbiter in self._arbiters_of(record):
             arbiter.hear(record.name, report)
         for gpu in record.gpus:
@@ -204,16 +204,16 @@ class Fleet:
     def _ledger(self, gpu: str) -> Ledger | None:
         return self._arbiters[gpu].ledger if gpu in self._arbiters else None
 
-    def _arbiters_of(self, record: Member) -> list[Arbiter]:
+    def _arbiters_of(self, record: ReplicaRecord) -> list[Arbiter]:
         return [self._arbiters[gpu] for gpu in record.gpus if gpu in self._arbiters]
 
     def _first_arbiter(self, name: str) -> Arbiter | None:
         record = self.replica(name)
         return next(iter(self._arbiters_of(record)), None) if record else None
 
-    def _eviction(self, record: Member) -> str | None:
+    def _eviction(self, record: ReplicaRecord) -> str | None:
         return next((each.eviction for each in self._arbiters_of(record) if each.eviction), None)
 
-    def _sibling(self, record: Member) -> ReplicaState | None:
+    def _sibling(self, record: ReplicaRecord) -> ReplicaState | None:
         states = (state for arbiter in self._arbiters.values() for state in arbiter.states.values())
         return next((state for state in states if record.model and state.record.model == record.model), None)

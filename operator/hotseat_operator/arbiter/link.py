@@ -9,7 +9,7 @@ import msgspec
 
 from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, Evict, Order, Patience, Problem, Report
 from hotseat_operator.api import protocol
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Link:
     """
 
     def __init__(
-        self, client: aiohttp.ClientSession, record: Member, hear: Callable[[Report | None], None]
+        self, client: aiohttp.ClientSession, record: ReplicaRecord, hear: Callable[[Report | None], None]
     ) -> None:
         self.record = record
         # Why an engine that answers cannot be used.

@@ -9,13 +9,14 @@ from hotseat_operator.policy.terms import Terms
 
 
 @dataclass(frozen=True)
-class Member:
+class ReplicaRecord:
     """All that a runtime knows of one replica. The fleet and the controllers both work from this record."""
 
     # The name under which ledgers book it. No later replica has the same one.
     name: str
     uid: str
-    gpu: str
+    # Its GPUs, in the order of its ranks.
+    gpus: tuple[str, ...]
     terms: Terms
     # The base URL of its control port, once it has one.
     control: str | None
@@ -23,8 +24,6 @@ class Member:
     model: str = ""
     # The bearer token for its control port.
     token: str = field(default="", repr=False)
-    # Its other GPUs, if it has several.
-    others: tuple[str, ...] = ()
     bounds: Bounds = field(default_factory=Bounds)
     # The name under which its model's status lists it.
     display_name: str = ""
@@ -39,10 +38,6 @@ class Member:
     trouble: Problem | None = None
     # It has been told to stop. It still gets turns, to finish the requests that it has.
     leaving: bool = False
-
-    @property
-    def gpus(self) -> tuple[str, ...]:
-        return self.gpu, *self.others
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
 from hotseat_operator.arbiter.history import History
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.arbiter.wake_costs import WakeCosts
 from hotseat_operator.policy.turns.turn_input import TurnInput
 
@@ -21,7 +21,11 @@ class ReplicaState:
     """
 
     def __init__(
-        self, record: Member, send: Callable[[Order], None], now: float, sibling: "ReplicaState | None" = None
+        self,
+        record: ReplicaRecord,
+        send: Callable[[Order], None],
+        now: float,
+        sibling: "ReplicaState | None" = None,
     ) -> None:
         self.record = record
         # None while the replica cannot be reached.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.runtime import Availability, GpuProvider
 from hotseat_operator.policy import cordon
 from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
@@ -126,7 +126,7 @@ class GpuPool:
             until=now + _FRESH_SECONDS,
         )
 
-    def _resident(self, replica: Member) -> Resident:
+    def _resident(self, replica: ReplicaRecord) -> Resident:
         return Resident(
             model=replica.model,
             floor=replica.bounds.floor,

@@ -3,7 +3,7 @@
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.rebalancer import Mover
 from hotseat_operator.control.runtime import Runtime
@@ -27,7 +27,7 @@ class Replicas:
         self._inputs = engine_inputs(model)
         self._served = {replica.pod for replica in model.status.replicas if replica.has_served}
 
-    def records(self) -> dict[str, Member]:
+    def records(self) -> dict[str, ReplicaRecord]:
         """Returns the records by the names that their facts have."""
         return {record.display_name: record for record in self._runtime.replicas(self._model)}
 
@@ -39,7 +39,7 @@ class Replicas:
         records = self._runtime.replicas(self._model)
         return {record.name for record in records if not self._facts_of(record).current}
 
-    def _facts_of(self, record: Member) -> ReplicaFacts:
+    def _facts_of(self, record: ReplicaRecord) -> ReplicaFacts:
         fleet, pool, report = self._fleet, self._pool, self._fleet.report(record.name)
         gpus = [pool.gpus[name] for name in record.gpus if name in pool.gpus]
         availabilities = list(map(pool.availability, record.gpus))
@@ -65,7 +65,7 @@ class Replicas:
             evicted=bool(worst and eviction(worst)),
         )
 
-    def _is_as_specified(self, record: Member, gpus: list[SharedGPU]) -> bool:
+    def _is_as_specified(self, record: ReplicaRecord, gpus: list[SharedGPU]) -> bool:
         statuses = (gpu.status for gpu in gpus)
         devices = tuple(engine_device(each.device_kind, each.uuid, each.capacity_bytes) for each in statuses)
         return (

@@ -8,7 +8,7 @@ from functools import partial
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.placer import Placer
 from hotseat_operator.control.replica_facts import Replicas
@@ -46,7 +46,7 @@ class Rollout:
             if why := self._why_broken(replica):
                 await self.runtime.stop(self.model, replica, why)
 
-    def _why_broken(self, replica: Member) -> str | None:
+    def _why_broken(self, replica: ReplicaRecord) -> str | None:
         for gpu in replica.gpus:
             # In a drain nothing else can take the GPU, so there is time to start a successor first.
             if not (now := self.pool.availability(gpu)).pooled and not now.draining:

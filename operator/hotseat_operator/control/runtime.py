@@ -12,7 +12,7 @@ from typing import Protocol
 from hotseat_engine.contract import ModelSize, Problem, Report, Sizing
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.shared_gpu import Booking, Injection, SharedGPU
-from hotseat_operator.arbiter.platform import Lease, Member
+from hotseat_operator.arbiter.platform import Lease, ReplicaRecord
 from hotseat_operator.policy.cordon import Assessment
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
 from hotseat_operator.policy.placement.choice import Placement
@@ -65,7 +65,7 @@ class Runtime(Protocol):
     def release(self) -> str:
         """A hash of the settings that engines are started with. Replicas that have another are upgraded."""
 
-    def replicas(self, model: ModelDeployment) -> list[Member]:
+    def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         """Lists the model's replicas that are not leaving, oldest first. A start or a stop shows at once."""
 
     async def prepare(self, model: ModelDeployment) -> Preparation:
@@ -79,16 +79,16 @@ class Runtime(Protocol):
     ) -> Problem | None:
         """Starts a replica, or says why it cannot. See `Bounds.displaces`."""
 
-    async def stop(self, model: ModelDeployment, replica: Member, why: str) -> None:
+    async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         """Has a replica finish its requests and end."""
 
     async def kill(self, name: str, why: str) -> None:
         """Ends a replica at once."""
 
-    def defect(self, replica: Member, report: Report | None) -> Defect | None:
+    def defect(self, replica: ReplicaRecord, report: Report | None) -> Defect | None:
         """Says why a replica must be replaced, where only the runtime can know."""
 
-    def may_upgrade(self, model: ModelDeployment, replica: Member) -> bool:
+    def may_upgrade(self, model: ModelDeployment, replica: ReplicaRecord) -> bool:
         """Whether the successor of this replica of an earlier release may be sized and started now."""
 
     async def guard(self, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:

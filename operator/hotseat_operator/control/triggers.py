@@ -7,7 +7,7 @@ from hotseat_engine.contract import Crash, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.admission import Admission
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.queue import WorkQueue
@@ -66,13 +66,13 @@ class Triggers:
 
         self._review = self._review or asyncio.get_running_loop().call_later(self._delay, review)
 
-    def put_replica(self, replica: Member) -> None:
+    def put_replica(self, replica: ReplicaRecord) -> None:
         """Adds or updates a replica that may be alive."""
         self._fleet.set_replica(replica)
         self._pool.invalidate(replica.gpus)
         self.model_queue.add(replica.model)
 
-    def remove_replica(self, replica: Member) -> None:
+    def remove_replica(self, replica: ReplicaRecord) -> None:
         self._fleet.drop_replica(replica.name)
         self._pool.invalidate(replica.gpus)
         self._fitness.pop(replica.name, None)

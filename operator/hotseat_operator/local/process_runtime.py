@@ -13,7 +13,7 @@ from hotseat_engine.contract import ModelSize, Problem, Report
 from hotseat_operator.api.engine_flags import claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.runtime import Defect, Preparation, SizingRequest, SizingResult
 from hotseat_operator.control.triggers import Triggers
 from hotseat_operator.local.engines import SharedSizings
@@ -66,7 +66,7 @@ class ProcessRuntime:
             while True:
                 tasks.create_task((await self._to_run.get())())
 
-    def replicas(self, model: ModelDeployment) -> list[Member]:
+    def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         records = (process.record for process in self._processes.values())
         return [record for record in records if record.model == model.key and not record.leaving]
 
@@ -102,7 +102,7 @@ class ProcessRuntime:
         self._to_run.put_nowait(partial(self._run_replica, process))
         return None
 
-    async def stop(self, model: ModelDeployment, replica: Member, why: str) -> None:
+    async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         log.warning("%s leaves: %s", replica.name, why)
         self._processes[replica.name].retire()
 
@@ -110,11 +110,11 @@ class ProcessRuntime:
         if (process := self._processes.get(name)) and process.kill():
             log.warning("%s is killed: %s", name, why)
 
-    def defect(self, replica: Member, report: Report | None) -> Defect | None:
+    def defect(self, replica: ReplicaRecord, report: Report | None) -> Defect | None:
         """There is never one, since an engine that ends is started again in place."""
         return None
 
-    def may_upgrade(self, model: ModelDeployment, replica: Member) -> bool:
+    def may_upgrade(self, model: ModelDeployment, replica: ReplicaRecord) -> bool:
         return True
 
     async def guard(self, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:

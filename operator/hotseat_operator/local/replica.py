@@ -15,7 +15,7 @@ from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, Problem, token_d
 from hotseat_operator.api.engine_flags import serve_flags
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import Status
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.local import engines
 from hotseat_operator.local.state_dir import is_in_use
@@ -45,15 +45,14 @@ class ReplicaProcess:
         size: ModelSize,
         placement: Placement,
         gpus: list[Status],
-        changed: Callable[[Member], None],
+        changed: Callable[[ReplicaRecord], None],
         *,
         displaces: bool,
     ) -> None:
-        self.record = Member(
+        self.record = ReplicaRecord(
             name=name,
             uid=secrets.token_hex(16),
-            gpu=placement.gpus[0],
-            others=placement.gpus[1:],
+            gpus=placement.gpus,
             terms=Terms.of(model.spec),
             control=None,
             model=model.key,
@@ -152,7 +151,7 @@ class ReplicaProcess:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
 
-    def _update(self, record: Member) -> None:
+    def _update(self, record: ReplicaRecord) -> None:
         self.record = record
         self._changed(record)
 

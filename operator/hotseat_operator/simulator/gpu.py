@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hotseat_engine.contract import Footprint, Holding, Report, State
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.ledger import Entry, Ledger
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.plan import plan
@@ -58,7 +58,7 @@ class Gpu:
         grant = footprint.overhead if loaded and fits else 0
         entry = Entry(name, grant, grant, incarnation=name)
         self.ledger = replace(self.ledger, replicas=self.ledger.replicas | {name: entry})
-        record = Member(name, name, self.name, terms, None)
+        record = ReplicaRecord(name, name, (self.name,), terms, None)
         self.states[name] = ReplicaState(record, lambda order: None, self._clock.now, after)
         engine = self.engines[name] = Engine(name, model, footprint, self._device, grant if loaded else None)
         engine.report()

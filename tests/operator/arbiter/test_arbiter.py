@@ -86,7 +86,7 @@ def test_nobody_is_killed_for_a_ledger_that_cannot_be_written(world):
 
 
 def test_a_deleted_pod_stays_booked_until_its_end_is_attested(world):
-    world.operator.unseat("a")
+    world.operator.remove_replica("a")
     world.ask("b")
     assert world.keeps_out("b")
     assert (world.operator.departed(), world.operator.unaccounted()) == (["a"], [])

@@ -8,14 +8,14 @@ import pytest
 from hotseat_engine.contract import PROTOCOL, Demand, Report, State
 from hotseat_operator.arbiter import fleet as fleets
 from hotseat_operator.arbiter.history import History
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import MISS_SECONDS
 from tests.operator.arbiter.world import World
 from tests.operator.sizes import footprint
 
-MEMBER = Member("a", "a", "gpu", Terms(max_wait=2), None, model="default/a")
+RECORD = ReplicaRecord("a", "a", ("gpu",), Terms(max_wait=2), None, model="default/a")
 
 
 def report(state, requests=1, waited=0.0, **fields):
@@ -60,7 +60,7 @@ def test_demand_is_the_share_of_time_with_requests_and_a_sibling_takes_it_over()
     ("state", "grant", "wake", "start"), [(State.ASLEEP, 35, 1.5, 0), (State.STOPPED, 0, 2.5, 9)]
 )
 def test_a_turn_has_to_pay_for_its_copy_and_prefill_but_not_for_a_workers_start(state, grant, wake, start):
-    replica = ReplicaState(MEMBER, lambda order: None, 0)
+    replica = ReplicaState(RECORD, lambda order: None, 0)
     replica.hear(report(state), 0)
     replica.plan(replica.turn_input(grant), 71, 0)
     replica.hear(report(State.AWAKE), 8.5)
@@ -74,11 +74,11 @@ async def test_the_fleet_tells_of_a_replica_that_keeps_missing(monkeypatch):
     async with fleets.Fleet.running(World()) as fleet:
         fleet.subscribe(lambda gpu, names: "a" in names and told.set())
         fleet.set_gpu("gpu", 100)
-        fleet.set_replica(MEMBER)
+        fleet.set_replica(RECORD)
         assert fleet.max_wait_missed("a") is None
         fleet._arbiters["gpu"].hear("a", report(State.ASLEEP, waited=100))
         await told.wait()
         assert fleet.max_wait_missed("a").reason == "MaxWaitMissed"
-        fleet.set_replica(replace(MEMBER, name="successor"))
+        fleet.set_replica(replace(RECORD, name="successor"))
         assert fleet.usage("successor").busy > 0.5
         assert fleet.usage("unknown").busy == 0

@@ -131,7 +131,7 @@ class Storm:
         if name not in self.deleted and len(self.world.engines) < 5:
             self.deleted.append(name)
             for operator in self.world.operators:
-                operator.unseat(name)
+                operator.remove_replica(name)
             self.world.add(Engine(f"{name}+", self.random.choice(WEIGHTS)))
 
     def do_end_pod(self):

@@ -8,7 +8,7 @@ import pytest
 
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.arbiter import Arbiter
-from hotseat_operator.arbiter.platform import Lease, Member
+from hotseat_operator.arbiter.platform import Lease, ReplicaRecord
 from hotseat_operator.policy.terms import Terms
 from tests.operator.arbiter.world import Engine, Pause
 
@@ -21,13 +21,13 @@ class Node:
     def __init__(self, seed):
         self.dice = dice = random.Random(seed)
         self.now = 1.0
-        self.members, self.engines, self.leases = {}, {}, {}
+        self.records, self.engines, self.leases = {}, {}, {}
         for index, count in enumerate([2, dice.choice([2, 3]), dice.choice([1, 2, 4]), 1, 1, 1, 1]):
-            name, (first, *others) = f"m{index}", sorted(dice.sample(GPUS, count))
+            name, gpus = f"m{index}", sorted(dice.sample(GPUS, count))
             terms = Terms(max_wait=dice.choice([1, 2]), timeout=30, priority=dice.choice([0, 0, 0, 1, 100]))
             # With no KV to spare, several fit on a GPU together.
             terms = replace(terms, max_memory=dice.choice([None, 1, 1]))
-            self.members[name] = Member(name, name, first, terms, None, others=tuple(others))
+            self.records[name] = ReplicaRecord(name, name, tuple(gpus), terms, None)
             self.engines[name] = Engine(name, dice.choice([10, 10, 50, 110]), count)
         self.orders, self.awake_at = [], {}
         # GPUs whose Lease cannot be written, and the share of other writes and of orders that go wrong.
@@ -54,7 +54,7 @@ class Node:
         return written
 
     async def alive(self, gpu):
-        return {name: name for name, member in self.members.items() if gpu in member.gpus}
+        return {name: name for name, record in self.records.items() if gpu in record.gpus}
 
     def ended(self, gpu, uid):
         return False
@@ -71,9 +71,11 @@ class Node:
         self.again_at, self.retry_at = dict.fromkeys(GPUS, 0.0), dict.fromkeys(GPUS, 0.0)
         for gpu in GPUS:
             self.arbiters[gpu] = Arbiter(gpu, CAPACITY, self, lambda: self.now, self.arbiters)
-        for name, member in self.members.items():
-            for gpu in member.gpus:
-                self.arbiters[gpu].seat(member, lambda order, name=name: self.orders.append((name, order)))
+        for name, record in self.records.items():
+            for gpu in record.gpus:
+                self.arbiters[gpu].put_replica(
+                    record, lambda order, name=name: self.orders.append((name, order))
+                )
 
     def arbitrate(self, gpu):
         arbiter = self.arbiters[gpu]
@@ -117,7 +119,7 @@ class Node:
         if news == self.reported.get(name):
             return False
         self.reported[name] = news
-        for gpu in self.members[name].gpus:
+        for gpu in self.records[name].gpus:
             self.arbiters[gpu].hear(name, report)
         return True
 
@@ -139,7 +141,7 @@ class Node:
 
     def check(self):
         for gpu in GPUS:
-            here = [each for name, each in self.engines.items() if gpu in self.members[name].gpus]
+            here = [each for name, each in self.engines.items() if gpu in self.records[name].gpus]
             holdings = (each.fence.holdings(max(each.held, each.mapping)).get(gpu) for each in here)
             assert sum(each.claim for each in holdings if each) <= CAPACITY
             awake = [each for each in here if each.awake]
@@ -174,12 +176,12 @@ def test_a_wide_replica_has_all_its_gpus_to_itself_or_none_and_nobody_starves(se
     for _ in range(40):
         node.begun.clear()
         node.stir(TICK, steps=300)
-        for name, member in node.members.items():
-            assert len({name in node.turns(gpu) for gpu in member.gpus}) == 1
-            for arbiter in map(node.arbiters.get, member.gpus):
+        for name, record in node.records.items():
+            assert len({name in node.turns(gpu) for gpu in record.gpus}) == 1
+            for arbiter in map(node.arbiters.get, record.gpus):
                 assert arbiter.states[name].target == arbiter.ledger.replicas[name].grant, "a plan is stuck"
             written = [gpu for gpu, whose in node.begun if whose == name]
-            assert len(written) != len(member.gpus) or written == list(member.gpus), "in name order"
+            assert len(written) != len(record.gpus) or written == list(record.gpus), "in name order"
     node.stir(10, steps=2)
     assert max(node.longest_waits(25).values()) < LONGEST_WAIT
 
@@ -213,12 +215,12 @@ def test_no_fault_overfills_a_gpu_or_leaves_a_deadlock(seed):
 def test_a_gpu_that_fails_holds_up_only_the_replicas_that_need_it(seed, fault):
     node = Node(seed)
     node.stir(3, steps=3)
-    gpu = node.members["m0"].gpus[seed % 2]
+    gpu = node.records["m0"].gpus[seed % 2]
     if fault == "evicted":
         node.arbiters[gpu].eviction = "it fell off the bus"
     else:
         node.unwritable = {gpu}
     node.arbiters[gpu].doubt()
     waits = node.longest_waits(22)
-    assert max(wait for name, wait in waits.items() if gpu not in node.members[name].gpus) < LONGEST_WAIT
+    assert max(wait for name, wait in waits.items() if gpu not in node.records[name].gpus) < LONGEST_WAIT
     assert waits["m0"] > 10

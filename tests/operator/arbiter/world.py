@@ -8,7 +8,7 @@ from hotseat_engine.contract import PROTOCOL, Attach, Demand, Report
 from hotseat_engine.front.grants.fence import Fence
 from hotseat_operator.arbiter import ledger as ledgers
 from hotseat_operator.arbiter.arbiter import Arbiter, Deposed
-from hotseat_operator.arbiter.platform import Lease, Member
+from hotseat_operator.arbiter.platform import Lease, ReplicaRecord
 from hotseat_operator.policy.terms import Terms
 from tests.operator.sizes import footprint
 
@@ -166,7 +166,7 @@ class World:
         del self.engines[name]
         self.attested.add(name)
         for operator in self.operators:
-            operator.unseat(name)
+            operator.remove_replica(name)
 
     def advance(self, operator):
         """Runs an operator's round as far as its next call to the platform. False once the round is over."""
@@ -241,4 +241,6 @@ class World:
         assert granted <= CAPACITY, f"granted over capacity: {granted}"
 
     def _seat(self, operator, name):
-        operator.seat(Member(name, name, "gpu", TERMS, None), lambda order: self.orders.append((name, order)))
+        operator.put_replica(
+            ReplicaRecord(name, name, ("gpu",), TERMS, None), lambda order: self.orders.append((name, order))
+        )

@@ -10,7 +10,7 @@ from hotseat_operator.api.conditions import find
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import SharedGPU, Spec
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.admission import Admission
 from hotseat_operator.control.controllers import Controllers
 from hotseat_operator.control.gpu_pool import GpuPool
@@ -91,7 +91,9 @@ class MemoryRuntime:
 
     async def start(self, model, size, placement, *, displaces):
         name = f"{model.metadata.name}-{next(self._numbers)}"
-        record = Member(name, name, placement.gpu, Terms.of(model.spec), None, model.key, display_name=name)
+        record = ReplicaRecord(
+            name, name, placement.gpus, Terms.of(model.spec), None, model.key, display_name=name
+        )
         made_from = {"inputs": engine_inputs(model), "release": self.release, "devices": placement.gpus}
         bounds = Bounds.of(model.spec, placement, "cuda", displaces=displaces)
         self.put(replace(record, bounds=bounds, url=f"http://{name}", up=True, **made_from))

@@ -26,7 +26,7 @@ class Fleet:
     def __init__(self, replicas_url):
         self.follower, self.port = Follower(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._mirrors = {mirror.kind.name: mirror for mirror in self.follower.mirrors}
+        self._mirrors = {mirror.kind.name: mirror for mirror in self.follower.caches}
         self._replicas_url = replicas_url
         self._versions = itertools.count(1)
 

@@ -25,7 +25,7 @@ from hotseat_operator.kube.objects.pod_parts import (
 )
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.pods.members import CONTROL_PORT, HTTP_PORT
+from hotseat_operator.kube.pods.records import CONTROL_PORT, HTTP_PORT
 from hotseat_operator.kube.pods.storage import CACHE_CLAIM, disk_needed, uses_cache
 from hotseat_operator.kube.runtime.client import MODELS, Object
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs, sizing_inputs

@@ -6,7 +6,7 @@ from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.cluster_state import ClusterState
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
-from hotseat_operator.kube.pods.members import CONTROL_PORT, HTTP_PORT
+from hotseat_operator.kube.pods.records import CONTROL_PORT, HTTP_PORT
 from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import ApiError, Client, Object, refusal
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_replicas

@@ -6,7 +6,7 @@ from functools import partial
 from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.pod_template import template_fault
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.runtime import Defect, Preparation, SizingRequest, SizingResult
 from hotseat_operator.kube.gpu_access.injections import Injections
 from hotseat_operator.kube.objects import labels
@@ -21,7 +21,7 @@ from hotseat_operator.kube.objects.pod_status import (
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.guards import guard
-from hotseat_operator.kube.pods.members import record_of
+from hotseat_operator.kube.pods.records import record_of
 from hotseat_operator.kube.pods.services import expose
 from hotseat_operator.kube.pods.sizing import SizingPods
 from hotseat_operator.kube.pods.status import StatusWriter
@@ -67,7 +67,7 @@ class PodRuntime:
         self._storage = Storage(client, settings)
         self._sizing = SizingPods(self._pods, state, settings, self.release)
 
-    def replicas(self, model: ModelDeployment) -> list[Member]:
+    def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         pods = self._state.pods_of(model, "engine")
         return [record_of(pod, model, self._control_key) for pod in pods if not is_leaving(pod)]
 
@@ -101,7 +101,7 @@ class PodRuntime:
             return refusal("Pod", error)
         return None
 
-    async def stop(self, model: ModelDeployment, replica: Member, why: str) -> None:
+    async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         if pod := self._state.pods.objects.get(replica.name):
             await self._pods.delete(pod)
             await self._status.record(model, "Retired", f"Pod {replica.display_name} leaves: {why}")
@@ -113,7 +113,7 @@ class PodRuntime:
             await self._client.delete(PODS, pod, grace_seconds=1)
             await events.record(self._client, pod, "Silent", why, warning=True)
 
-    def defect(self, replica: Member, report: Report | None) -> Defect | None:
+    def defect(self, replica: ReplicaRecord, report: Report | None) -> Defect | None:
         if (pod := self._state.pods.objects.get(replica.name)) is None:
             return None
         node = self._state.gpus[replica.gpus[0]].status.node
@@ -125,7 +125,7 @@ class PodRuntime:
             return Defect(f"node {node} cannot take it", of_node=True)
         return None
 
-    def may_upgrade(self, model: ModelDeployment, replica: Member) -> bool:
+    def may_upgrade(self, model: ModelDeployment, replica: ReplicaRecord) -> bool:
         return self._upgrades.begin(model, replica.gpus)
 
     async def guard(self, model: ModelDeployment, replicas: list[ReplicaFacts]) -> Problem | None:

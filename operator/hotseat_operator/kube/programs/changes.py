@@ -13,8 +13,8 @@ from hotseat_operator.kube.objects.heartbeats import ROLE as AGENT_ROLE
 from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.pod_status import has_ended, is_leaving
 from hotseat_operator.kube.objects.stored import parse_model
-from hotseat_operator.kube.pods.members import record_of
 from hotseat_operator.kube.pods.platform import ClusterPlatform
+from hotseat_operator.kube.pods.records import record_of
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
 

@@ -23,7 +23,7 @@ class Follower:
 
     def __init__(self, watched: Iterable[str] = ()) -> None:
         self.directory = Directory()
-        self.mirrors = [
+        self.caches = [
             ObjectCache(NAMESPACES, lambda body, gone: self.directory.namespaces.add(key_of(body))),
             ObjectCache(MODELS, self._model_changed, namespaces=watched),
             ObjectCache(GPUS, self._gpu_changed),
@@ -66,4 +66,4 @@ async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, wat
             )
 
         # A request may be waiting for a replica that is leaving too, so the watches go on through the drain.
-        await watching(client, follower.mirrors, serve, lambda: leaving.drain(recorder.open))
+        await watching(client, follower.caches, serve, lambda: leaving.drain(recorder.open))

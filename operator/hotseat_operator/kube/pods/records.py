@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.arbiter.platform import Member
+from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.pod_status import base_url, is_leaving, is_ready, trouble
 from hotseat_operator.kube.pods.control_key import control_token
@@ -18,20 +18,19 @@ HTTP_PORT, CONTROL_PORT = 8000, 8001
 
 
 def record_of(
-    pod: Object, model: ModelDeployment | None, control_key: bytes, known: Member | None = None
-) -> Member:
+    pod: Object, model: ModelDeployment | None, control_key: bytes, known: ReplicaRecord | None = None
+) -> ReplicaRecord:
     """A Pod that outlives its `model` needs turns to finish its requests, and keeps its `known` terms."""
     if model and model.metadata.uid == labels.model_uid(pod):
         terms = Terms.of(model.spec)
     else:
         # It no longer counts against its namespace's cap, so it may not stay awake.
         terms = replace(known.terms if known else Terms(), always_awake=False)
-    bounds, gpus = _bounds(pod), labels.gpus(pod)
-    return Member(
+    bounds = _bounds(pod)
+    return ReplicaRecord(
         name=key_of(pod),
         uid=pod["metadata"]["uid"],
-        gpu=gpus[0],
-        others=tuple(gpus[1:]),
+        gpus=tuple(labels.gpus(pod)),
         terms=replace(
             terms,
             min_memory=bounds.min_memory,
