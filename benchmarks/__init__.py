@@ -1,1 +1,1 @@
-"""Benchmarks, each run as `python -m benchmarks.NAME`. docs/performance.md has their figures."""
+"""Benchmarks, each run as `python -m benchmarks.NAME`. The figures are in docs/reference/performance.md."""

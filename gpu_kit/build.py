@@ -57,7 +57,7 @@ def build(kit: Path, processor: str) -> None:
         for folder in _FOLDERS:
             shutil.copytree(ROOT / folder, draft / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         (draft / "gpu_kit" / "run").replace(draft / "run")
-        for file in ("pyproject.toml", "LICENSE", "docs/gpu-kit.md"):
+        for file in ("pyproject.toml", "LICENSE", "docs/reference/gpu-kit.md"):
             shutil.copy(ROOT / file, draft)
         (draft / "commit.txt").write_text(_commit())
         size = checked_size(draft)

@@ -11,7 +11,7 @@ from hotseat_operator.api.codegen import reference
 from hotseat_operator.cli.main import app
 from tests.processes import ROOT
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "e2e" / "README.md"]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "e2e" / "README.md"]
 
 
 def test_the_manifests_for_people_who_come_from_vllm_are_valid():
@@ -48,11 +48,26 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}) |" not in readme] == []
+    pages = [page.relative_to(ROOT) for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"({page}) |" not in readme] == []
+
+
+def test_every_file_and_function_in_the_guide_to_the_code_exists():
+    guide = (ROOT / "docs" / "internals" / "code-guide.md").read_text()
+    steps = re.findall(r"^\| \d+ \| \[[^]]*\]\(([^)]*)\) \|(.*)", guide, re.MULTILINE)
+    assert len(steps) > 30
+    missing = [
+        f"{path}: {name}"
+        for path, text in steps
+        for quoted in re.findall(r"`([\w.]+)`", text)
+        for name in quoted.split(".")
+        if not re.search(rf"\b{name}\b", (ROOT / "docs" / "internals" / path).read_text())
+    ]
+    assert missing == []
 
 
 def test_every_flag_of_the_engine_is_on_its_page():
     parser = argparse.ArgumentParser(add_help=False)
     add_flags(parser)
-    documented = re.findall(r"--(?:no-)?([a-z-]+)", (ROOT / "docs" / "commands.md").read_text())
+    documented = re.findall(r"--(?:no-)?([a-z-]+)", (ROOT / "docs" / "reference" / "commands.md").read_text())
     assert set(re.findall(r"\[--([a-z-]+)", parser.format_usage())) - set(documented) == set()

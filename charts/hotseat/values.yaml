@@ -1,4 +1,4 @@
-# Each value's comment is its line in docs/reference.md, which `make generate` writes.
+# Each value's comment is its line in docs/reference/fields.md, which `make generate` writes.
 
 crds:
   # Turn off to apply crds/ yourself. An uninstall leaves the CRDs, and so your resources, in place.
@@ -80,7 +80,7 @@ networkPolicies:
   # The peers that may read metrics, like [{namespaceSelector: {matchLabels: {name: monitoring}}}].
   scrapers: []
 
-# How GPUs are judged. docs/gpu-health.md explains each.
+# How GPUs are judged. docs/reference/gpu-health.md explains each.
 health:
   probeInterval: 5s
   probeTimeout: 20s
@@ -122,7 +122,7 @@ gateway:
   replicas: 2
   # ClusterIP, NodePort or LoadBalancer.
   serviceType: ClusterIP
-  # A Secret in Hotseat's namespace with the keys that clients need, as in docs/keys.md. Empty: none is asked for.
+  # A Secret in Hotseat's namespace with the keys that clients need, as in docs/share-cluster.md. Empty: none is asked for.
   apiKeySecret: ""
   # Where its Pods may run.
   nodeSelector: {}

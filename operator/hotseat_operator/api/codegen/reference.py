@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the CRDs and the chart's values. `make generate` runs it."""
+"""Writes docs/reference/fields.md from the CRDs and the chart's values. `make generate` runs it."""
 
 import itertools
 import json
@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-PAGE = "docs/reference.md"
+PAGE = "docs/reference/fields.md"
 
 
 def page(root: Path) -> str:
     lines = [
-        "# Reference",
+        "# Fields and chart values",
         "",
         "`make generate` writes this page from the resources' types and `values.yaml`.",
     ]
