@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from gpu_kit.install import ROOT
 
 # These mostly wait for Triton's compiler, and need little of the GPU, so they run side by side.
-_KERNEL_TESTS = "twin or each_family"
+_KERNEL_TESTS = "reference or each_family"
 # The `selftest` part makes the same call.
 _SELFTEST = "test_the_selftest_passes"
 _MOST_TEST_PROCESSES = 8
