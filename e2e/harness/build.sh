@@ -67,6 +67,12 @@ build() {
     --tag "$1" --build-arg "BASE=$2" --file "$3" "$4" >"$WORK/build.log" 2>&1 || fail
 }
 
+export_release() {
+  rm -rf "$WORK/release"
+  mkdir -p "$WORK/release" "$(dirname "$RELEASED_SOURCE")"
+  git -C "$REPO" archive "$RELEASE" | tar -x -C "$WORK/release" && mv "$WORK/release" "$RELEASED_SOURCE"
+}
+
 fail() {
   tail -n 40 "$WORK/build.log" >&2
   die "the build failed. Its log is $WORK/build.log."
@@ -77,9 +83,17 @@ lend_pip_settings
 build "$OPERATOR_IMAGE" "$BASE_IMAGE" "$REPO/operator/Containerfile" "$REPO"
 build "$ENGINE_IMAGE" "$BASE_IMAGE" "$REPO/engine/Containerfile" "$REPO"
 build "$STANDIN_ENGINE_IMAGE" "$ENGINE_IMAGE" "$STANDINS/Containerfile" "$STANDINS"
+images=("$BASE_IMAGE" "$OPERATOR_IMAGE" "$ENGINE_IMAGE" "$STANDIN_ENGINE_IMAGE")
+if [ -d "$RELEASED_SOURCE" ] || export_release; then
+  build "$RELEASED_OPERATOR_IMAGE" "$OPERATOR_IMAGE" "$REPO/e2e/released.Containerfile" "$RELEASED_SOURCE"
+  build "$RELEASED_ENGINE_IMAGE" "$STANDIN_ENGINE_IMAGE" "$REPO/e2e/released.Containerfile" "$RELEASED_SOURCE"
+  images+=("$RELEASED_OPERATOR_IMAGE" "$RELEASED_ENGINE_IMAGE")
+else
+  say "this clone lacks commit $RELEASE, so the upgrade from it cannot be tested"
+fi
 
 say "exporting the images"
-for image in "$BASE_IMAGE" "$OPERATOR_IMAGE" "$ENGINE_IMAGE" "$STANDIN_ENGINE_IMAGE"; do
+for image in "${images[@]}"; do
   # Uncompressed, a layer keeps its digest, so one that the layout holds is not read again.
   "$TOOLS/buildah/bin/skopeo" --insecure-policy --tmpdir "$WORK/tmp" copy --quiet --dest-oci-accept-uncompressed-layers \
     "containers-storage:[overlay@$STORAGE+$WORK/run]$image" "oci:$LAYOUT:$image"

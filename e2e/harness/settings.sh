@@ -26,6 +26,11 @@ OPERATOR_IMAGE=localhost/hotseat-operator:e2e
 ENGINE_IMAGE=localhost/hotseat-engine:e2e
 STANDIN_ENGINE_IMAGE=localhost/hotseat-engine-standin:e2e
 
+RELEASE=cd89097                          # the commit that test_upgrade.py upgrades from
+RELEASED_SOURCE=$E2E_CACHE/releases/$RELEASE
+RELEASED_OPERATOR_IMAGE=localhost/hotseat-operator:$RELEASE
+RELEASED_ENGINE_IMAGE=localhost/hotseat-engine-standin:$RELEASE
+
 say() { echo "e2e: $*" >&2; }
 die() { say "$@"; exit 1; }
 
