@@ -16,7 +16,7 @@ from hotseat_operator.arbiter.arbiter import Arbiter
 from hotseat_operator.arbiter.ledger import Entry, Ledger
 from hotseat_operator.arbiter.platform import Lease, ReplicaRecord
 from hotseat_operator.policy.terms import Terms
-from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
+from hotseat_operator.policy.turns.multi_gpu import GpuSnapshot, plan_together
 from hotseat_operator.policy.turns.plan import plan
 from hotseat_operator.policy.turns.turn_input import TurnInput
 
@@ -118,7 +118,7 @@ def decision(capacity, replicas):
 
 def decision_together(capacity, replicas):
     """The first replica is on a second GPU too, and has the turn on both."""
-    snapshots = {"a": Snapshot(capacity, replicas), "b": Snapshot(capacity, replicas[:1])}
+    snapshots = {"a": GpuSnapshot(capacity, replicas), "b": GpuSnapshot(capacity, replicas[:1])}
     began = time.thread_time()
     plan_together(snapshots, {replicas[0].name: ("a", "b")}, NOW)
     return time.thread_time() - began

@@ -69,7 +69,7 @@ def decoding(worker, length, queued, sampling):
     for seed in range(SEQUENCES + queued):
         prompt = draw.choices(vocabulary, k=length)
         worker.send(request := worker.order(prompt, OUTPUT, SamplingParams(seed=seed, **SAMPLINGS[sampling])))
-        requests.append(request.request)
+        requests.append(request.request_id)
     began = time.thread_time()
     while len(worker.tokens()) < SEQUENCES:
         worker.loop.step()

@@ -12,7 +12,7 @@ from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
 from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 
 GREEDY = SamplingParams()
 # Groups of 3 and heads of 24: neither is a power of two.
@@ -60,7 +60,7 @@ def on_ranks(setup, work, drafter_files=()):
                 memory[offset : offset + len(part)] = part
             decoder = Decoder(spec, memory, footprint.block_size, collectives)
             return work(
-                Model(
+                LoadedModel(
                     decoder, SimpleNamespace(memory=memory, size=len(memory)), None, footprint.weights, None
                 )
             )
@@ -90,10 +90,10 @@ def next_after_a_sleep(runner, start):
     runner.resize(runner.footprint.maximum)
     runner.run([ScheduledChunk(start[:16], 0, [4], None)])
     runner.run([ScheduledChunk(start[16:-1], 16, [4, 1], None)])
-    runner.move([BlockCopy("offload", 1, 0), BlockCopy("shift", 4, 1), BlockCopy("offload", 1, 1)])
+    runner.copy_blocks([BlockCopy("offload", 1, 0), BlockCopy("shift", 4, 1), BlockCopy("offload", 1, 1)])
     runner.resize(runner.footprint.overhead)
     runner.resize(runner.footprint.minimum)
-    runner.move([BlockCopy("restore", 0, 1), BlockCopy("restore", 1, 2)])
+    runner.copy_blocks([BlockCopy("restore", 0, 1), BlockCopy("restore", 1, 2)])
     return runner.run([ScheduledChunk(start[-1:], len(start) - 1, [2, 1], GREEDY)])
 
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import Metric
 
 from hotseat_engine.contract import Footprint, State
-from hotseat_engine.ipc.messages import Stats, Verdict
+from hotseat_engine.ipc.messages import DraftCounts, Stats
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 60, 160, 640)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
@@ -113,7 +113,7 @@ class Metrics:
             self._preemptions.inc(stats.preemptions)
         self._computed.inc(stats.computed)
 
-    def verified(self, verdicts: list[Verdict]) -> None:
+    def verified(self, verdicts: list[DraftCounts]) -> None:
         """Counts the speculative drafts that one step has checked."""
         if not verdicts:
             return

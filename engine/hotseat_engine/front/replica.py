@@ -201,7 +201,7 @@ class Replica:
         batch = itertools.islice(entries, footprint.max_num_seqs)
         # Each request also holds a partly filled block, and the blocks of its recurrent state.
         extra = (1 + footprint.state_blocks) * footprint.block_size
-        tokens = sum(min(entry.length + _LOOKAHEAD_TOKENS, entry.order.limit) + extra for entry in batch)
+        tokens = sum(min(entry.length + _LOOKAHEAD_TOKENS, entry.request.limit) + extra for entry in batch)
         return Demand(
             requests=len(entries),
             # This is rounded up to a power of two, so that a growing batch seldom asks again.

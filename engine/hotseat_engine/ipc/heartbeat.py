@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 # An idle worker beats this often, and its front reads the heartbeat as often.
 BEAT_SECONDS = 0.25
-Doing = Literal["loading", "idle", "resizing", "stepping"]
+Activity = Literal["loading", "idle", "resizing", "stepping"]
 
 
 class Phase(enum.StrEnum):
@@ -32,7 +32,7 @@ class Phase(enum.StrEnum):
 class Heartbeat(msgspec.Struct, frozen=True, array_like=True):
     # The count rises with every beat, and starts again when the load has ended.
     count: int = 0
-    doing: Doing = "loading"
+    activity: Activity = "loading"
     # The step's requests, how many prompt tokens it computes, and its longest sequence.
     requests: list[int] = []
     prefill_tokens: int = 0
@@ -43,12 +43,12 @@ class Heartbeat(msgspec.Struct, frozen=True, array_like=True):
     @property
     def where(self) -> str:
         """Describes what the worker was doing, for a crash report."""
-        if self.doing == "stepping":
+        if self.activity == "stepping":
             shape = (
                 f"{len(self.requests)} sequences up to {self.longest} long, {self.prefill_tokens} to prefill"
             )
             return f"in a step of {shape}"
-        return f"while {self.doing}" + (f" ({self.phase})" if self.phase else "")
+        return f"while {self.activity}" + (f" ({self.phase})" if self.phase else "")
 
 
 class HeartbeatWriter:
@@ -59,10 +59,10 @@ class HeartbeatWriter:
         self._last = Heartbeat()
 
     def beat(
-        self, doing: Doing, requests: list[int] | None = None, prefill_tokens: int = 0, longest: int = 0
+        self, activity: Activity, requests: list[int] | None = None, prefill_tokens: int = 0, longest: int = 0
     ) -> None:
         count = 1 if self._last.phase else self._last.count + 1
-        self._write(Heartbeat(count, doing, requests or [], prefill_tokens, longest, None))
+        self._write(Heartbeat(count, activity, requests or [], prefill_tokens, longest, None))
 
     def enter(self, phase: Phase) -> None:
         self._write(Heartbeat(self._last.count + 1, phase=phase))

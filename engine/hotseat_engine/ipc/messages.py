@@ -26,7 +26,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     heartbeat_fd: int
     rendezvous_fd: int
     # The address at which rank 0 broadcasts its calls to the other ranks.
-    relay: str
+    broadcast_address: str
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -62,7 +62,7 @@ class LogitsParams(msgspec.Struct, frozen=True):
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """Asks the worker to continue `tokens`: the prompt, and after a restart also the output so far."""
 
-    request: int
+    request_id: int
     tokens: list[int]
     # The sequence ends at this length, prompt included.
     limit: int
@@ -83,7 +83,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):
-    request: int
+    request_id: int
 
 
 class Resize(msgspec.Struct, frozen=True, tag=True):
@@ -120,14 +120,14 @@ class Resized(msgspec.Struct, frozen=True, tag=True):
     copy_rate: float
 
 
-class Score(msgspec.Struct, frozen=True, array_like=True):
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     logprob: float
     # The likeliest tokens at this position, each with its logprob.
     best: list[tuple[int, float]]
 
 
 class Token(msgspec.Struct, array_like=True):
-    request: int
+    request_id: int
     # This is None when the logits were not numbers or the grammar failed. Then `finish` is `error`.
     token: int | None
     finish: Finish | None
@@ -135,8 +135,8 @@ class Token(msgspec.Struct, array_like=True):
     cached: int
     # When the request's first step began, by the machine's monotonic clock.
     began: float = 0.0
-    score: Score | None = None
-    prompt_scores: list[Score] = []
+    score: Logprobs | None = None
+    prompt_scores: list[Logprobs] = []
     # The grammar matcher's error, if it failed.
     error: str | None = None
 
@@ -151,7 +151,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     computed: int = 0
 
 
-class Verdict(msgspec.Struct, frozen=True, array_like=True):
+class DraftCounts(msgspec.Struct, frozen=True, array_like=True):
     """How many drafts one sequence had in a step, and how many of them, from the first on, were right."""
 
     drafted: int
@@ -165,7 +165,7 @@ class Stepped(msgspec.Struct, frozen=True, tag=True):
     stats: Stats
     # The bytes copied since the last such message: `weights`, and KV by the kind of its move.
     copied: dict[str, int]
-    verdicts: list[Verdict]
+    verdicts: list[DraftCounts]
 
 
 class Failing(msgspec.Struct, frozen=True, tag=True):

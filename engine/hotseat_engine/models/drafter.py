@@ -18,7 +18,7 @@ from hotseat_kernels.interface import Kernels
 
 class Drafter(Protocol):
     def __call__(self, inputs: Inputs, states: Tensor | None, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        """Returns the logits at `inputs.picks`, and the hidden states that another pass continues from.
+        """Returns the logits at `inputs.logit_rows`, and the hidden states that another pass continues from.
 
         `states` has the final hidden state of each position, and `inputs` then has the token that follows it.
         """
@@ -35,7 +35,9 @@ class DraftModel:
         self._embed = Embedding(builder, "embedding", builder.model.embedding_scale)
 
     def __call__(self, inputs: Inputs, states: Tensor | None, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        hidden = self._stack(self._embed(inputs.tokens), Step(inputs, kernels)).index_select(0, inputs.picks)
+        hidden = self._stack(self._embed(inputs.tokens), Step(inputs, kernels)).index_select(
+            0, inputs.logit_rows
+        )
         return self._head(hidden, kernels), hidden
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
@@ -54,7 +56,7 @@ class MtpDrafter:
         states = self._state_norm(_required(states, "mtp"), kernels)
         x = self._embedding_norm(self._embed(inputs.tokens), kernels)
         x = self._entry(torch.cat((x, states), dim=1), kernels)
-        hidden = self._stack(x, Step(inputs, kernels)).index_select(0, inputs.picks)
+        hidden = self._stack(x, Step(inputs, kernels)).index_select(0, inputs.logit_rows)
         return self._head(hidden, kernels), hidden
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
@@ -75,7 +77,7 @@ class AssistantDrafter:
         )
         # The query has the position of the following token, which has no KV yet.
         inputs = replace(inputs, positions=inputs.positions + 1)
-        hidden = self._stack(x, Step(inputs, kernels)).index_select(0, inputs.picks)
+        hidden = self._stack(x, Step(inputs, kernels)).index_select(0, inputs.logit_rows)
         return self._head(hidden, kernels), self._exit(hidden, kernels)
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:

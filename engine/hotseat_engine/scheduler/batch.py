@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from hotseat_engine.ipc.messages import SamplingParams, Score
+from hotseat_engine.ipc.messages import Logprobs, SamplingParams
 
 
 # Treat it as frozen. A frozen dataclass takes four times as long to make, and a step makes one a sequence.
@@ -32,8 +32,8 @@ class StepOutput(NamedTuple):
     # One for each chunk that samples. None means that its logits were not numbers, or its grammar failed.
     tokens: list[int | None]
     # By request, for those that ask for logprobs: the score of the new token, and those of a chunk's targets.
-    scores: dict[int, Score]
-    prompt_scores: dict[int, list[Score]]
+    scores: dict[int, Logprobs]
+    prompt_scores: dict[int, list[Logprobs]]
 
 
 @dataclass(frozen=True, slots=True)

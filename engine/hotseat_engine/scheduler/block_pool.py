@@ -20,7 +20,7 @@ class BlockPool:
     """Owns the ids of blocks 1 to `size - 1`, their reference counts, and the prefix cache's index.
 
     Block 0 is kept for padding. Low blocks are handed out first, so that a shrink has few to move. The pool
-    copies nothing itself: it lists the copies in `moves`. Blocks that it evicts go on to `offload.py`.
+    copies nothing itself: it lists the copies in `take_copies`. Blocks that it evicts go on to `offload.py`.
     """
 
     def __init__(self, host_slots: int = 0) -> None:
@@ -32,7 +32,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._host = HostPool(host_slots)
-        self._moves: list[BlockCopy] = []
+        self._copies: list[BlockCopy] = []
 
     @property
     def used(self) -> int:
@@ -47,8 +47,8 @@ class BlockPool:
         return self.used / max(self.size - 1, 1)
 
     @property
-    def has_moves(self) -> bool:
-        return bool(self._moves)
+    def has_copies(self) -> bool:
+        return bool(self._copies)
 
     def has(self, key: bytes) -> bool:
         return key in self._block_of or key in self._host
@@ -56,10 +56,10 @@ class BlockPool:
     def in_use(self, key: bytes) -> bool:
         return self._block_of.get(key) in self._users
 
-    def moves(self) -> list[BlockCopy]:
+    def take_copies(self) -> list[BlockCopy]:
         """Hands over the copies that are due. The caller makes them in order, before any step or unmap."""
-        moves, self._moves = self._moves, []
-        return moves
+        copies, self._copies = self._copies, []
+        return copies
 
     def take_cached(self, keys: list[bytes]) -> list[int]:
         """Takes the blocks of keys that the pool `has`. Each that is not `in_use` costs one `available`."""
@@ -70,7 +70,7 @@ class BlockPool:
             self._users[block] += 1
         for key, slot in lent.items():
             block = self.take()
-            self._moves.append(BlockCopy("restore", slot, block))
+            self._copies.append(BlockCopy("restore", slot, block))
             self.cache_block(block, key)
             # The host keeps its copy, so that evicting the block again needs no copy.
             self._host.give_back(key, slot)
@@ -121,7 +121,7 @@ class BlockPool:
         tail = [block for block in itertools.chain(self._users, self._idle) if block >= size]
         places = dict(zip(tail, gaps[: len(tail)], strict=True))
         for old, new in places.items():
-            self._moves.append(BlockCopy("shift", old, new))
+            self._copies.append(BlockCopy("shift", old, new))
             if old in self._users:
                 self._users[new] = self._users.pop(old)
             if key := self._key_of.pop(old, None):
@@ -139,7 +139,7 @@ class BlockPool:
             self._host.refresh(self._key_of[block])
         for block in saved:
             if (slot := self._host.keep(self._key_of[block])) is not None:
-                self._moves.append(BlockCopy("offload", block, slot))
+                self._copies.append(BlockCopy("offload", block, slot))
         for block in leaving:
             self._forget(block)
 

@@ -43,7 +43,9 @@ class Scheduler:
         self._others_are_next = True
 
     def add(self, request: Generate) -> None:
-        sequence = self._sequences[request.request] = Sequence(request.request, request, list(request.tokens))
+        sequence = self._sequences[request.request_id] = Sequence(
+            request.request_id, request, list(request.tokens)
+        )
         self._waiting[sequence] = None
 
     def remove(self, request_id: int) -> None:
@@ -138,7 +140,7 @@ class Scheduler:
         reach = min(self._cache.capacity(sequence), sequence.request.limit - 1)
         return max(min(self._draft_tokens, reach - len(sequence.tokens)), 0)
 
-    def stats(self) -> Stats:
+    def take_stats(self) -> Stats:
         """Returns the gauges, and the counts since the last call."""
         stats = Stats(len(self._running), self.pool.usage, self._preemptions, self._computed)
         self._preemptions = self._computed = 0

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hotseat_engine.ipc.messages import Finish, Generate, Score, Token
+from hotseat_engine.ipc.messages import Finish, Generate, Logprobs, Token
 from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
 from hotseat_engine.scheduler.ngram import NgramLookup
 
@@ -40,7 +40,7 @@ class Sequence:
     drafts: list[int] = field(default_factory=list)
     lookup: NgramLookup | None = None
     # The scores of the prompt, from its second token on. They gather here until the first token takes them.
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Logprobs] = field(default_factory=list)
 
     def chunk(self, budget: int) -> ScheduledChunk:
         """Returns the next tokens to compute, at most `budget` of them."""
@@ -79,7 +79,7 @@ def attach_scores(batch: Batch, output: StepOutput, tokens: list[Token]) -> None
     """Puts a step's logprobs in the `tokens` that it has produced."""
     if not output.scores and not output.prompt_scores:
         return
-    token_of = {token.request: token for token in tokens}
+    token_of = {token.request_id: token for token in tokens}
     for sequence, chunk in batch:
         if scores := output.prompt_scores.get(sequence.id):
             # They are stored by position, since a chunk may be computed more than once.

@@ -14,6 +14,7 @@ from hotseat_engine.contract import OUT_OF_MEMORY, Problem
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import (
     Abort,
+    DraftCounts,
     Generate,
     Loaded,
     Resize,
@@ -25,7 +26,6 @@ from hotseat_engine.ipc.messages import (
     ToFront,
     Token,
     ToWorker,
-    Verdict,
 )
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
@@ -115,7 +115,7 @@ class WorkerLoop:
         if step is None:
             self._handle_messages()
             step = ScheduledStep(self._scheduler.schedule(self._budget.tokens))
-        self._move_blocks()
+        self._copy_blocks()
         if not step.batch:
             return False
 
@@ -194,7 +194,7 @@ class WorkerLoop:
         That would only delay tokens that have arrived. Without CUDA graphs, a launch takes most of a step.
         And a copy of blocks, which has to come first, waits for the device anyway.
         """
-        slow_launch = self.runner.model.graphs is None or self._scheduler.pool.has_moves
+        slow_launch = self.runner.model.graphs is None or self._scheduler.pool.has_copies
         return not slow_launch and not pending.arrived()
 
     def _record(self, batch: Batch, output: StepOutput) -> list[Token]:
@@ -203,11 +203,11 @@ class WorkerLoop:
         self._processors.accept(tokens)
         return tokens
 
-    def _report(self, tokens: list[Token], draft_verdicts: list[Verdict]) -> None:
+    def _report(self, tokens: list[Token], draft_verdicts: list[DraftCounts]) -> None:
         before, totals = self._reported_copies, dict(self.runner.model.copied)
         copied = {kind: size - before.get(kind, 0) for kind, size in totals.items() - before.items()}
         self._reported_copies = totals
-        self._send(Stepped(tokens, self._scheduler.stats(), copied, draft_verdicts))
+        self._send(Stepped(tokens, self._scheduler.take_stats(), copied, draft_verdicts))
 
     def _wait_for_work(self) -> None:
         """Returns when a message has come, or when a grammar may have finished compiling."""
@@ -241,7 +241,7 @@ class WorkerLoop:
         """Fits the worker to a new grant. A pause and a wake are both a resize."""
         # The scheduler lets go of blocks before they are unmapped, and learns of them after they are mapped.
         self._scheduler.resize(min(self._blocks_in(grant), self._scheduler.pool.size))
-        self._move_blocks()
+        self._copy_blocks()
         problem, least = None, max(self.runner.footprint.minimum, self._grant)
         # If another process holds part of the grant, waking with less KV is better than not waking.
         smaller = (least + (grant - least) // 2, least) if grant > least else ()
@@ -256,11 +256,11 @@ class WorkerLoop:
         self._scheduler.resize(self._blocks_in(self._grant))
         return Resized(self._grant, problem, self.runner.copy_rate)
 
-    def _move_blocks(self) -> None:
+    def _copy_blocks(self) -> None:
         """Makes the copies of KV blocks that the scheduler's latest decisions count on."""
-        if moves := self._scheduler.pool.moves():
+        if copies := self._scheduler.pool.take_copies():
             self._heartbeat.beat("resizing")
-            self.runner.move(moves)
+            self.runner.copy_blocks(copies)
 
     def _blocks_in(self, grant: int) -> int:
         blocks = self.runner.footprint.blocks(grant)

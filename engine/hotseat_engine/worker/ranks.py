@@ -10,7 +10,7 @@ from llguidance import LLTokenizer
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.worker.distributed.broadcast import Broadcaster, Draft, Forward, Move, Receiver
+from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward, Receiver
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_engine.worker.runner import Runner
@@ -22,8 +22,10 @@ def run_rank(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
     setup, heartbeat = load.setup, HeartbeatWriter(load.heartbeat_fd)
     peers = Peers.meet(setup.rank, setup.ranks, load.rendezvous_fd)
     if peers.rank > 0:
-        _follow(Receiver(load.relay, peers.rank), Runner(setup, peers, heartbeat=heartbeat), heartbeat)
-    broadcaster = Broadcaster(load.relay, peers.count) if peers.count > 1 else None
+        _follow(
+            Receiver(load.broadcast_address, peers.rank), Runner(setup, peers, heartbeat=heartbeat), heartbeat
+        )
+    broadcaster = Broadcaster(load.broadcast_address, peers.count) if peers.count > 1 else None
     runner = Runner(setup, peers, heartbeat=heartbeat, broadcaster=broadcaster)
     WorkerLoop(socket, setup, runner, heartbeat, vocabulary).run()
 
@@ -37,8 +39,8 @@ def _follow(receiver: Receiver, runner: Runner, heartbeat: HeartbeatWriter) -> N
                 runner.forward(chunks)
             case Draft(draft_inputs):
                 runner.draft(draft_inputs)
-            case Move(moves):
-                runner.move(moves)
+            case CopyBlocks(copies):
+                runner.copy_blocks(copies)
             case Resize(grant):
                 # Rank 0 gets the same error, and chooses what to try next.
                 with contextlib.suppress(OutOfMemory):

@@ -9,7 +9,7 @@ from torch import Tensor
 from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, Resize, Score, SetSleepLevel
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, Logprobs, Resize, SetSleepLevel
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.image import Parts
@@ -19,9 +19,9 @@ from hotseat_engine.models.weights import image_parts
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
 from hotseat_engine.worker.devices.cpu import CpuDevice, limit_threads
 from hotseat_engine.worker.devices.interface import WorkerDevice
-from hotseat_engine.worker.distributed.broadcast import Broadcaster, Draft, Forward, Move
+from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward
 from hotseat_engine.worker.distributed.peers import ALONE, Peers
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import PendingStep, sample_step, score_prompts
 from hotseat_engine.worker.speculation.drafter import draft
@@ -73,7 +73,9 @@ class Runner:
         )
         arena = Arena(self._device.reserve(largest, estimate.chunk))
         decoder = Decoder(setup.spec, arena.memory, estimate.block_size, collectives)
-        self.model = Model(decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick)
+        self.model = LoadedModel(
+            decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick
+        )
         try:
             self.model.resize(estimate.arena(estimate.minimum))
             warm_up = self._device.warm_up(setup, self.model)
@@ -137,11 +139,11 @@ class Runner:
                 problem = error.problem
         return self._peers.first(problem, Problem)
 
-    def move(self, moves: list[BlockCopy]) -> None:
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Copies KV blocks within the device, or between it and host memory."""
         if self._broadcaster:
-            self._broadcaster.send(Move(moves))
-        self.model.move(moves, self._host_pool)
+            self._broadcaster.send(CopyBlocks(copies))
+        self.model.copy_blocks(copies, self._host_pool)
 
     def launch(
         self,
@@ -151,7 +153,7 @@ class Runner:
     ) -> PendingStep:
         """Starts one step: the model, and then the sampler. The result's `finish` gives its `StepOutput`.
 
-        `processors` is empty, or has an entry for each chunk. `fed` is as for `Model.logits`.
+        `processors` is empty, or has an entry for each chunk. `fed` is as for `LoadedModel.logits`.
         """
         logits, prompt_scores = self.forward(chunks, processors, fed)
         return sample_step(logits, chunks, processors, prompt_scores)
@@ -166,14 +168,14 @@ class Runner:
         chunks: list[ScheduledChunk],
         processors: Sequence[LogitsProcessor | None] = (),
         fed: Tensor | None = None,
-    ) -> tuple[Tensor, dict[int, list[Score]]]:
+    ) -> tuple[Tensor, dict[int, list[Logprobs]]]:
         """Runs the model, which is the part of a step that every rank takes. Only rank 0 goes on to sample.
 
         Returns the logits, and by request the scores of the prompt tokens that were to be scored.
         """
         if self._broadcaster:
             self._broadcaster.send(Forward(chunks))
-        prompt_scores: dict[int, list[Score]] = {}
+        prompt_scores: dict[int, list[Logprobs]] = {}
 
         def score(hidden: Tensor) -> None:
             prompt_scores.update(score_prompts(hidden, self.model.decoder, chunks, processors))

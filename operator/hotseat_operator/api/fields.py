@@ -23,7 +23,7 @@ _DURATION_PART = r"([0-9]{1,6}(?:\.[0-9]{1,9})?)(ms|s|m|h)"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
-class Model(BaseModel):
+class ApiModel(BaseModel):
     """The base of the API's types.
 
     Like Kubernetes, it uses camelCase, refuses unknown fields, coerces nothing, and reads null as "not set".
@@ -46,7 +46,7 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
-class Observed(Model):
+class Observed(ApiModel):
     """The base of what Hotseat itself writes. It ignores unknown fields, which a later version may add."""
 
     model_config = ConfigDict(extra="ignore", strict=False, validate_by_name=True)

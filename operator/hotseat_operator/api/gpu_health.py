@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hotseat_operator.api.fields import GROUP, Duration, Model, Observed
+from hotseat_operator.api.fields import GROUP, ApiModel, Duration, Observed
 
 # `hotseat uncordon` sets these annotations on a SharedGPU. The agent acts once on each new value.
 RELEASED = f"{GROUP}/released"
@@ -14,8 +14,8 @@ WAS_RESET = f"{GROUP}/was-reset"
 Verdict = Literal["healthy", "degraded", "faulty"]
 
 
-class HealthSettings(Model):
-    """The chart's `health` values, and `hotseat up --health`. docs/gpu-health.md explains each."""
+class HealthSettings(ApiModel):
+    """The chart's `health` values, and `hotseat up --health`. The page on GPU health explains each."""
 
     probe_interval: Duration = "5s"
     probe_timeout: Duration = "20s"
@@ -29,7 +29,7 @@ class HealthSettings(Model):
     breaker_window: Duration = "5m"
 
 
-class CordonRequest(Model):
+class CordonRequest(ApiModel):
     """What `hotseat cordon` or `uncordon` asks of a GPU."""
 
     unschedulable: bool

@@ -12,8 +12,8 @@ from hotseat_operator.api.fields import (
     DNS_LABEL,
     DNS_NAME,
     SERVICE_NAME,
+    ApiModel,
     Duration,
-    Model,
     Observed,
     Rule,
     Size,
@@ -69,12 +69,12 @@ Args = Annotated[
 ]
 
 
-class SecretKeyRef(Model):
+class SecretKeyRef(ApiModel):
     name: Name
     key: Annotated[str, Field(min_length=1)] = "HF_TOKEN"
 
 
-class Requirement(Model):
+class Requirement(ApiModel):
     key: str
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
     values: list[str] = []
@@ -84,7 +84,7 @@ class Requirement(Model):
         return present == (self.operator in ("In", "Exists"))
 
 
-class Selector(Model):
+class Selector(ApiModel):
     match_labels: dict[str, str] = {}
     match_expressions: list[Requirement] = []
 
@@ -94,7 +94,7 @@ class Selector(Model):
         )
 
 
-class Gpu(Model):
+class Gpu(ApiModel):
     count: Annotated[int, Field(ge=1, le=64)] = 1
     """GPUs for each replica: of one product, on one node. With several, it computes alone on them."""
     min_memory: Size | None = None
@@ -105,7 +105,7 @@ class Gpu(Model):
     """The SharedGPUs that it may use, by label."""
 
 
-class Sharing(Model):
+class Sharing(ApiModel):
     max_wait: Duration = "5s"
     """The target for a request's longest time without the GPU."""
     timeout: Duration | None = None
@@ -144,7 +144,7 @@ SERVICE_NAME_RULE = {
 }
 
 
-class Spec(Model):
+class Spec(ApiModel):
     model: Annotated[
         str,
         Field(max_length=1024),
@@ -239,7 +239,7 @@ _Key = Annotated[str, matching(rf"^({DNS_NAME[1:-1]}/)?{_WORD}$", f"{_WORD_ADVIC
 _LabelValue = Annotated[str, matching(rf"^({_WORD})?$", _WORD_ADVICE)]
 
 
-class Metadata(Model):
+class Metadata(ApiModel):
     name: Name
     namespace: Annotated[str, matching(DNS_LABEL, "must be lower-case letters, digits and -")] = "default"
     labels: dict[_Key, _LabelValue] | None = None
@@ -257,7 +257,7 @@ class Metadata(Model):
         return {name: value for name, value in data.items() if name not in unused}
 
 
-class ModelDeployment(Model):
+class ModelDeployment(ApiModel):
     """A model that takes turns with others on a shared GPU."""
 
     api_version: Literal["hotseat.dev/v1alpha1"]

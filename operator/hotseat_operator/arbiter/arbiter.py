@@ -16,7 +16,7 @@ from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.multi_gpu import LedgerView, writable
 from hotseat_operator.arbiter.platform import Lease, Platform, ReplicaRecord
 from hotseat_operator.arbiter.replica_state import RESEND_SECONDS, ReplicaState
-from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
+from hotseat_operator.policy.turns.multi_gpu import GpuSnapshot, plan_together
 from hotseat_operator.policy.turns.plan import Plan, plan
 from hotseat_operator.policy.usage import Usage
 
@@ -222,7 +222,7 @@ class Arbiter:
 
     def _plan_alone(self, ledger: Ledger) -> tuple[dict[str, int], float]:
         snapshot, now = self._snapshot(ledger), self._clock()
-        planned = plan(snapshot.capacity, snapshot.contenders, now)
+        planned = plan(snapshot.capacity, snapshot.replicas, now)
         self._adopt(snapshot, planned, ledger, now)
         return planned.grants, planned.again_at
 
@@ -253,7 +253,7 @@ class Arbiter:
                     seen.update(gpus)
         return group[1:]
 
-    def _snapshot(self, ledger: Ledger) -> Snapshot:
+    def _snapshot(self, ledger: Ledger) -> GpuSnapshot:
         """Returns the policy's input. The bookings of replicas that cannot be reached are not its to plan."""
         room, inputs = ledger.capacity, []
         for name, entry in ledger.replicas.items():
@@ -268,12 +268,12 @@ class Arbiter:
             # The last plan counted on bytes that have since gone out of reach.
             written = ledger.replicas
             inputs = [replace(each, grant=min(each.grant, written[each.name].grant)) for each in inputs]
-        return Snapshot(room, inputs)
+        return GpuSnapshot(room, inputs)
 
-    def _adopt(self, snapshot: Snapshot, planned: Plan, ledger: Ledger, now: float) -> bool:
+    def _adopt(self, snapshot: GpuSnapshot, planned: Plan, ledger: Ledger, now: float) -> bool:
         """Makes a plan's grants the replicas' targets. Returns whether that changes any."""
         changed = False
-        for replica in snapshot.contenders:
+        for replica in snapshot.replicas:
             state, target = self.states[replica.name], planned.grants[replica.name]
             state.plan(replica, target, now)
             if replica.grant < replica.floor <= min(target, ledger.replicas[replica.name].grant):

@@ -35,7 +35,7 @@ async def gateway(
     keys: Keys | None = None,
     gpus: Gpus = list,
     recorder: Recorder | None = None,
-    leaving: GracefulShutdown | None = None,
+    shutdown: GracefulShutdown | None = None,
     routes: Iterable[web.RouteDef] = (),
     collectors: Iterable[Collector] = (),
 ) -> AsyncIterator[Callable[[], None]]:
@@ -47,8 +47,8 @@ async def gateway(
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *routes])
-        if leaving:
-            app.on_response_prepare.append(leaving.on_response)
+        if shutdown:
+            app.on_response_prepare.append(shutdown.on_response)
         runner = web.AppRunner(
             app, logger=log, access_log=None, handler_cancellation=True, shutdown_timeout=DRAIN_SECONDS
         )

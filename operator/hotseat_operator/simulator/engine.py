@@ -14,7 +14,7 @@ _REPORT_GAP_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Device:
+class GpuResources:
     """What the engines on one simulated GPU share."""
 
     clock: Clock
@@ -35,7 +35,7 @@ class Engine:
     """
 
     def __init__(
-        self, name: str, model: str, footprint: Footprint, device: Device, grant: int | None
+        self, name: str, model: str, footprint: Footprint, device: GpuResources, grant: int | None
     ) -> None:
         """An engine with no `grant` is new, and has yet to load."""
         self.name = name

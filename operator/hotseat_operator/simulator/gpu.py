@@ -17,7 +17,7 @@ from hotseat_operator.policy.turns.plan import plan
 from hotseat_operator.simulator.batch import Job
 from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs
-from hotseat_operator.simulator.engine import Device, Engine
+from hotseat_operator.simulator.engine import Engine, GpuResources
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Gpu:
         self._clock = clock
         self._changes = changes
         lane = Lane(clock, costs.copy_rate)
-        self._device = Device(clock, costs, Compute(clock), lane, self._hear, self._confirm)
+        self._device = GpuResources(clock, costs, Compute(clock), lane, self._hear, self._confirm)
         self._alarm = Alarm(clock, self._plan)
         # The last plan's grants that the ledger has yet to follow.
         self._targets: dict[str, int] = {}

@@ -56,7 +56,7 @@ async def supervised(setups, spawner, hanging=lambda deaths: False):
 
     def time_allowed(heartbeat, *_):
         deaths = len(supervisor.workers.restarts.crashes)
-        return 0.1 if heartbeat.doing == "loading" and hanging(deaths) else 120
+        return 0.1 if heartbeat.activity == "loading" and hanging(deaths) else 120
 
     holdings, journal, timeouts = [], Journal(on_requests), watchdog.Timeouts(120, 120)
     supervisor = Supervisor(

@@ -127,17 +127,17 @@ def test_requests_go_on_alike_through_sleeps_shrinks_and_preemption(host_blocks,
     for turn in range(60):
         blocks = [3 * one + 1, 2 * one - 1, 0, one + 1][turn % 4]
         scheduler.resize(min(blocks, scheduler.pool.size))
-        runner.move(scheduler.pool.moves())
+        runner.copy_blocks(scheduler.pool.take_copies())
         runner.resize(footprint.maximum if blocks else footprint.overhead)
         scheduler.resize(blocks)
         for _ in range(5):
             batch = scheduler.schedule(24)
-            runner.move(scheduler.pool.moves())
+            runner.copy_blocks(scheduler.pool.take_copies())
             for token in scheduler.record(batch, runner.run([chunk for _, chunk in batch])):
-                made[token.request].append(token.token)
+                made[token.request_id].append(token.token)
     assert made == expected
     once = sum(len(tokens) + 19 for tokens in starts)
-    assert (scheduler.stats().computed == once) == bool(host_blocks)
+    assert (scheduler.take_stats().computed == once) == bool(host_blocks)
     assert scheduler.pool.used == 0
     assert runner.model.copied["restore" if host_blocks else "shift"]
 

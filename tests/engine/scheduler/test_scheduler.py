@@ -58,7 +58,7 @@ class Bench:
         return sum(map(sum, self.batches))
 
     def move(self):
-        for kind, source, target in self.scheduler.pool.moves():
+        for kind, source, target in self.scheduler.pool.take_copies():
             self.moved[kind] += 1
             rows = (
                 self.host[source] if kind == "restore" else [self.kv.get((source, at)) for at in range(BLOCK)]
@@ -85,8 +85,8 @@ class Bench:
             assert all(self.kv[slot] == tokens[: at + 1] for at, slot in enumerate(slots))
             picked += [pick(tokens[: len(tokens) - chunk.drafts])] if chunk.sampling else []
         for token in self.scheduler.record(batch, picked) + self.speculate(batch):
-            self.made[token.request].append(token.token)
-            self.cached[token.request], self.finishes[token.request] = token.cached, token.finish
+            self.made[token.request_id].append(token.token)
+            self.cached[token.request_id], self.finishes[token.request_id] = token.cached, token.finish
         self.batches.append([len(chunk.tokens) for chunk in chunks])
         return bool(batch)
 
@@ -147,7 +147,7 @@ def test_when_kv_runs_out_the_newest_gives_way_and_both_finish():
     old, new = bench.add([1, 2, 0], 12), bench.add([2, 1, 0], 12)
     while not bench.finishes.get(old):
         bench.step()
-    assert bench.scheduler.stats().preemptions == 1
+    assert bench.scheduler.take_stats().preemptions == 1
     assert len(bench.made[new]) < 12
     bench.finish()
     assert bench.made == {old: undisturbed([1, 2, 0], 12), new: undisturbed([2, 1, 0], 12)}
@@ -173,7 +173,7 @@ def test_a_shrink_moves_what_fits_and_stops_and_repeats_nothing():
     bench.step()
     bench.scheduler.remove(first)
     bench.resize(5)
-    assert (bench.moved, bench.scheduler.stats().running) == ({"shift": 2}, 1)
+    assert (bench.moved, bench.scheduler.take_stats().running) == ({"shift": 2}, 1)
     bench.finish()
     assert (bench.made[last], bench.computed) == (undisturbed([2] * 5, 3), 23 + 9 + 5 + 2)
 

@@ -29,7 +29,7 @@ class Machine:
         self.device = {block: content for block, content in self.device.items() if block < blocks}
 
     def move(self):
-        for kind, source, target in self.scheduler.pool.moves():
+        for kind, source, target in self.scheduler.pool.take_copies():
             content = (self.host if kind == "restore" else self.device).get(source)
             (self.host if kind == "offload" else self.device)[target] = content
 
@@ -54,7 +54,7 @@ class Machine:
         if fails:
             self.scheduler.rewind(batch)
         for token in [] if fails else self.scheduler.record(batch, picked):
-            self.made[token.request].append(token.token)
+            self.made[token.request_id].append(token.token)
         return bool(batch)
 
 
@@ -96,7 +96,7 @@ def test_a_resumed_request_whose_step_fails_can_be_paused_and_resumed_again():
 
     def step(tokens):
         batch = scheduler.schedule(tokens)
-        scheduler.pool.moves()
+        scheduler.pool.take_copies()
         scheduler.record(batch, [1 for _, chunk in batch if chunk.sampling])
         return batch[0][1].start
 

@@ -58,12 +58,12 @@ class Worker:
         made = defaultdict(list)
         for order in orders:
             self.send(order)
-        while not all(made[order.request] and made[order.request][-1].finish for order in orders):
+        while not all(made[order.request_id] and made[order.request_id][-1].finish for order in orders):
             self.steps += self.loop.step()
             for token in self.tokens():
-                made[token.request].append(token)
+                made[token.request_id].append(token)
             between_steps()
-        return [made[order.request] for order in orders]
+        return [made[order.request_id] for order in orders]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layout import layout
 from hotseat_engine.selftest.random_model import llama_shaped
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from tests.engine.published import published
 
 
@@ -50,4 +50,4 @@ SPECS = {
 def meta_model(spec):
     memory = torch.empty(80 * 2**30, dtype=torch.uint8, device="meta")
     arena = SimpleNamespace(memory=memory, size=len(memory))
-    return Model(Decoder(spec, memory, 16), arena, None, layout(spec).size, lambda: None)
+    return LoadedModel(Decoder(spec, memory, 16), arena, None, layout(spec).size, lambda: None)

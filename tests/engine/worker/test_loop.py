@@ -20,7 +20,7 @@ from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from tests.engine.references import save_tiny
 from tests.engine.tiny import setup_of, tiny_setup, with_host_kv
 from tests.engine.worker.inprocess import worker_with
@@ -71,12 +71,12 @@ def watched(worker, arrived, fails=lambda: False):
 
     Also the logits by seed and position, which show a wrong state or block that the tokens might hide.
     """
-    log, computed, logits, wait = [], {}, Model.logits, Download.wait
+    log, computed, logits, wait = [], {}, LoadedModel.logits, Download.wait
 
     def launch(model, chunks, **options):
         log.append("run" if options["fed"] is None else "fed")
         assert len(read_heartbeat(worker.heartbeat_fd).requests) >= len(chunks)
-        assert not worker.loop._scheduler.pool.has_moves
+        assert not worker.loop._scheduler.pool.has_copies
         rows = logits(model, chunks, **options)
         if fails():
             # As late as can be, when states have been advanced.
@@ -93,7 +93,7 @@ def watched(worker, arrived, fails=lambda: False):
         return wait(download)
 
     with (
-        mock.patch.object(Model, "logits", launch),
+        mock.patch.object(LoadedModel, "logits", launch),
         mock.patch.multiple(Download, arrived=lambda _: arrived(), wait=waiting),
         mock.patch("hotseat_engine.worker.budget._CALM_STEPS", 2),
         mock.patch("hotseat_engine.worker.budget.BEAT_SECONDS", 0),
@@ -134,12 +134,12 @@ def disturbed(worker, orders, draw):
             worker.send(Resize(footprint.maximum))
         worker.loop.step()
         for token in worker.tokens():
-            made[token.request].append((token.token, token.finish))
-            ended |= {token.request} if token.finish else set()
+            made[token.request_id].append((token.token, token.finish))
+            ended |= {token.request_id} if token.finish else set()
     while worker.loop.step():
         pass
     worker.tokens()
-    return [made[order.request] for order in orders]
+    return [made[order.request_id] for order in orders]
 
 
 @pytest.mark.parametrize(("model", "seeds"), [("plain", 12), ("recurrent", 4)])

@@ -64,7 +64,7 @@ def test_kv_in_the_kept_blocks_survives_growing_and_shrinking(larger):
     runner.resize(larger.footprint.minimum)
     assert runner.run([ScheduledChunk(start[-1:], 19, [3, 4], GREEDY)]) == expected
     runner.run([ScheduledChunk(start[:3:-1], 0, [1], None)])
-    runner.move([BlockCopy("shift", 3, 1)])
+    runner.copy_blocks([BlockCopy("shift", 3, 1)])
     assert runner.run([ScheduledChunk(start[-1:], 19, [1, 4], GREEDY)]) == expected
 
 

@@ -126,7 +126,7 @@ class Storm:
             self.operator().doubt()
 
     def do_delete_pod(self):
-        """By force: its seat goes, and its processes run on."""
+        """By force: its arbiter forgets it, and its processes run on."""
         name = self.engine().name
         if name not in self.deleted and len(self.world.engines) < 5:
             self.deleted.append(name)

@@ -1,4 +1,4 @@
-"""One-GPU and overlapping wide replicas on one node, with real arbiters and fences, in a random order."""
+"""One-GPU and overlapping multi-GPU replicas on one node, with real arbiters, in a random order."""
 
 import itertools
 import random

@@ -26,7 +26,7 @@ class Fleet:
     def __init__(self, replicas_url):
         self.follower, self.port = Follower(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self._mirrors = {mirror.kind.name: mirror for mirror in self.follower.caches}
+        self._caches = {cache.kind.name: cache for cache in self.follower.caches}
         self._replicas_url = replicas_url
         self._versions = itertools.count(1)
 
@@ -34,9 +34,9 @@ class Fleet:
         version = next(self._versions)
         metadata = body["metadata"] | {"resourceVersion": str(version)}
         key = "/".join(filter(None, [metadata.get("namespace"), metadata["name"]]))
-        known = self._mirrors[kind].objects.get(key)
+        known = self._caches[kind].objects.get(key)
         metadata["uid"] = known["metadata"]["uid"] if known else f"uid-{version}"
-        self._mirrors[kind].put(body | {"metadata": metadata})
+        self._caches[kind].put(body | {"metadata": metadata})
 
     def apply(self, key, *, state="Awake", requests=0, gpu="gpu-0", reachable=True, **spec):
         namespace, name = key.split("/")
@@ -54,7 +54,7 @@ class Fleet:
         self.put("SharedGPU", {"metadata": {"name": name}, "status": status})
 
     def delete(self, key, kind="ModelDeployment"):
-        self._mirrors[kind].remove(self._mirrors[kind].objects[key])
+        self._caches[kind].remove(self._caches[kind].objects[key])
 
     async def call(self, path, key=None, body=None, **headers):
         """The status, the text and the headers."""

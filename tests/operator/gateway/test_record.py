@@ -87,9 +87,9 @@ async def test_a_request_is_open_until_it_ends_and_then_counts_by_how_it_did(mon
         for streamed in (True, False):
             await fleet.call("/v1/completions", body={"stream": streamed})
         fleet.apply("a/m", reachable=False)
-        leaving = asyncio.create_task(fleet.reaches("m"))
+        shutdown = asyncio.create_task(fleet.reaches("m"))
         await until_open(1)
-        leaving.cancel()
+        shutdown.cancel()
         await until_open(0)
         fleet.apply("a/m", reachable=False, sharing={"timeout": "100ms"})
         status, text, _ = await fleet.call("/v1/completions", body={"stream": True})

@@ -76,10 +76,10 @@ def _before(when, owner, name):
 def _wrap():
     from hotseat_engine.memory.arena import OutOfMemory
     from hotseat_engine.models import weights
-    from hotseat_engine.worker.execution.model import Model
+    from hotseat_engine.worker.execution.model import LoadedModel
     from hotseat_engine.worker.runner import Runner
 
-    start, logits, resize = Runner.__init__, Model.logits, Model.resize
+    start, logits, resize = Runner.__init__, LoadedModel.logits, LoadedModel.resize
 
     def sabotaged_start(self, setup, *arguments, **options):
         _WORKER.update(rank=setup.rank, files=" ".join(setup.weight_files))
@@ -106,7 +106,11 @@ def _wrap():
             raise OutOfMemory("something else holds the device")
         resize(self, size)
 
-    Runner.__init__, Model.logits, Model.resize = sabotaged_start, sabotaged_logits, sabotaged_resize
+    Runner.__init__, LoadedModel.logits, LoadedModel.resize = (
+        sabotaged_start,
+        sabotaged_logits,
+        sabotaged_resize,
+    )
     _before("read", weights, "_runs")
     _before("first steps", Runner, "run")
 

@@ -61,7 +61,7 @@ class EventStream:
             if not choice.progress.finished:
                 entry = self._journal.open(choice.sequence, choice.progress.tokens, self._unread)
                 timing = Timing(entry.arrived, len(choice.sequence.tokens))
-                self._open[entry.order.request] = (entry, choice.decoder, timing)
+                self._open[entry.request.request_id] = (entry, choice.decoder, timing)
 
     @property
     def finished(self) -> bool:
@@ -77,7 +77,7 @@ class EventStream:
             if isinstance(token, Refusal):
                 raise token
             # A choice that a stop string has ended still gets tokens, until the worker hears of that.
-            if token.request in self._open:
+            if token.request_id in self._open:
                 return self._decode(token)
         return None
 
@@ -92,16 +92,16 @@ class EventStream:
                 message = f"the grammar is too complex to follow here: {token.error.splitlines()[0][:300]}"
                 raise Refusal(400, message, param=self._grammar_param)
             raise Refusal(500, "the model's logits were not numbers (NaN) for this request")
-        entry, decoder, timing = self._open[token.request]
+        entry, decoder, timing = self._open[token.request_id]
         cached = min(token.cached, timing.prompt_tokens)
         # The choices of one prompt share its list of tokens, and only the first to run counts.
-        if not timing.tokens and id(entry.order.tokens) not in self._counted:
-            self._counted.add(id(entry.order.tokens))
+        if not timing.tokens and id(entry.request.tokens) not in self._counted:
+            self._counted.add(id(entry.request.tokens))
             self.usage.cached_tokens += cached
         delta = decoder.push(token.token, token)
         self.usage.completion_tokens += len(delta.tokens)
         self._metrics.generated(timing, time.monotonic(), began=token.began, cached=cached)
         if finish := delta.finish:
             self._metrics.finished(timing, "stop" if finish.reason == "tool_calls" else finish.reason)
-            self._journal.close(self._open.pop(token.request)[0])
+            self._journal.close(self._open.pop(token.request_id)[0])
         return delta

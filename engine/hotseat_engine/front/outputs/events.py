@@ -41,7 +41,7 @@ class Logprob(Struct, frozen=True):
 
     token: int
     # None for a prompt's first token, which nothing predicts.
-    score: messages.Score | None
+    score: messages.Logprobs | None
     # Where the token's text begins in the text of its choice.
     offset: int
 

@@ -41,7 +41,7 @@ class Entry:
     """One open choice. The scheduler and the metrics count each as a request."""
 
     # The message that asks for it from the start of its answer, and the tokens generated for it so far.
-    order: Generate
+    request: Generate
     made: list[int]
     unread: Unread
     arrived: float = field(default_factory=time.monotonic)
@@ -49,12 +49,12 @@ class Entry:
 
     @property
     def length(self) -> int:
-        return len(self.order.tokens) + len(self.made)
+        return len(self.request.tokens) + len(self.made)
 
     def continuation(self) -> Generate:
         """The message that asks a worker to go on from the last token."""
         return replace(
-            self.order, tokens=self.order.tokens + self.made, isolate_until=self.crashes.isolate_until
+            self.request, tokens=self.request.tokens + self.made, isolate_until=self.crashes.isolate_until
         )
 
 
@@ -83,15 +83,15 @@ class Journal:
 
     def open(self, sequence: Generate, made: list[int], unread: Unread) -> Entry:
         """Numbers a request and sends it to the worker. `made` is what another replica generated for it."""
-        entry = Entry(replace(sequence, request=next(self._ids)), list(made), unread)
-        self.entries[entry.order.request] = entry
+        entry = Entry(replace(sequence, request_id=next(self._ids)), list(made), unread)
+        self.entries[entry.request.request_id] = entry
         self._to_worker(entry.continuation())
         self._changed()
         return entry
 
     def close(self, entry: Entry) -> None:
         """Aborts a request, unless it has ended already."""
-        if entry.order.request in self.entries:
+        if entry.request.request_id in self.entries:
             self._drop(entry)
             self._changed()
 
@@ -120,19 +120,19 @@ class Journal:
         """Keeps the tokens of one step, and queues each for its client."""
         before = len(self.entries)
         for token in tokens:
-            if entry := self.entries.get(token.request):
+            if entry := self.entries.get(token.request_id):
                 if token.token is not None:
                     entry.made.append(token.token)
                     self._made += 1
                 entry.unread.put(token)
                 if token.finish:
-                    del self.entries[token.request]
+                    del self.entries[token.request_id]
         if len(self.entries) < before:
             self._changed()
 
     def _drop(self, entry: Entry) -> None:
-        del self.entries[entry.order.request]
-        self._to_worker(Abort(entry.order.request))
+        del self.entries[entry.request.request_id]
+        self._to_worker(Abort(entry.request.request_id))
 
     def _to_worker(self, message: ToWorker) -> None:
         if self._send:

@@ -40,7 +40,7 @@ def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetu
         cause = f"a worker failed {heartbeat.where} ({fault.reason}: {fault.message})"
         return Problem(reason, f"serving {outcome}, since {cause}. {advice}")
 
-    if heartbeat.doing == "stepping" and setup.speculation:
+    if heartbeat.activity == "stepping" and setup.speculation:
         plain = [replace(each, speculation=None) for each in setups]
         return Fallback(problem("SpeculationOff", "without speculation"), plain, remeasure=False)
     if own_doing and heartbeat.phase == Phase.CONNECTING and on_gpu and setup.peer_to_peer:
@@ -51,7 +51,7 @@ def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetu
         eager = [replace(each, enforce_eager=True) for each in setups]
         return Fallback(problem(GRAPHS_FAILED, "without CUDA graphs"), eager)
     in_warm_up = own_doing and heartbeat.phase in _KERNEL_PHASES
-    in_service = on_gpu and fault.reason == PROGRAM_FAULT and heartbeat.doing != "loading"
+    in_service = on_gpu and fault.reason == PROGRAM_FAULT and heartbeat.activity != "loading"
     if setup.fast_kernels and (in_warm_up or in_service):
         reference = [replace(each, reference_kernels=True) for each in setups]
         return Fallback(problem(KERNELS_FAILED, "on the reference kernels"), reference)

@@ -38,7 +38,7 @@ class Restarts:
 
     def after_death(self, fault: Problem, heartbeat: Heartbeat, now: float) -> "Restarts":
         """Counts a death that no request explains."""
-        was_healthy = heartbeat.doing == "idle" and heartbeat.count > _HEALTHY_BEATS
+        was_healthy = heartbeat.activity == "idle" and heartbeat.count > _HEALTHY_BEATS
         in_a_row = 1 if was_healthy else self.in_a_row + 1
         suspected_at = self.gpu_suspected_at if in_a_row > 1 else None
         if suspected_at is None and fault.reason in SICK_GPU_SIGNS:

@@ -321,7 +321,7 @@ def _back_off(
     fault, heartbeat = event.fault, event.heartbeat
     restarts = state.restarts.after_death(fault, heartbeat, now)
     pause, failed = restarts.pause_after(fault)
-    if fault.reason == STUCK and heartbeat.doing == "loading" and not fell_back:
+    if fault.reason == STUCK and heartbeat.activity == "loading" and not fell_back:
         restarts = replace(restarts, hung_loads=restarts.hung_loads + 1)
         if hang_pause := restarts.pause_after_hung_load(state.load_timeout):
             message = f"{fault.message} {heartbeat.where}. If it is only slow, raise --load-timeout."

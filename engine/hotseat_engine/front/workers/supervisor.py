@@ -127,10 +127,10 @@ class Supervisor:
             case Spawn():
                 self._spawn_due.set()
             case LoadModel(setups):
-                spawner, relay = self._spawner, new_address()
+                spawner, broadcast_address = self._spawner, new_address()
                 for setup, worker in zip(setups, self._ranks.workers, strict=True):
                     heartbeat_fd = spawner.heartbeat_fds[setup.rank]
-                    worker.channel.send(Load(setup, heartbeat_fd, spawner.rendezvous_fd, relay))
+                    worker.channel.send(Load(setup, heartbeat_fd, spawner.rendezvous_fd, broadcast_address))
             case ConnectJournal():
                 self._journal.connect(self._ranks.send)
             case Kill(fault, rank):

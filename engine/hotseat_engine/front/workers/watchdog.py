@@ -29,9 +29,9 @@ class Timeouts:
 
 def time_allowed(heartbeat: Heartbeat, setup: WorkerSetup, timeouts: Timeouts, last_step: float) -> float:
     """The seconds for which a running worker may stay on this heartbeat."""
-    if heartbeat.doing == "loading":
+    if heartbeat.activity == "loading":
         return timeouts.load
-    if heartbeat.doing == "resizing":
+    if heartbeat.activity == "resizing":
         return timeouts.step + (setup.footprint.weights + setup.footprint.host_kv) / _WAKE_RATE
     fitted = timeouts.step * (1 + _FULL_PREFILL * heartbeat.prefill_tokens / setup.max_batch_tokens)
     return max(fitted, _SLOWDOWN * last_step, _SLOWDOWN * BEAT_SECONDS)
@@ -40,7 +40,7 @@ def time_allowed(heartbeat: Heartbeat, setup: WorkerSetup, timeouts: Timeouts, l
 def last_heartbeat(heartbeat_fds: list[int], rank: int | None) -> Heartbeat:
     """What the workers were doing when `rank`, or all, failed. After the load, rank 0 speaks for all."""
     heartbeats = _read_all(heartbeat_fds)
-    if heartbeats[0].doing != "loading":
+    if heartbeats[0].activity != "loading":
         return heartbeats[0]
     return heartbeats[_slowest_ranks(heartbeats)[0] if rank is None else rank]
 
@@ -64,12 +64,12 @@ async def until_stuck(
             return Problem(STOPPED, f"the worker has been stopped for {stopped:.0f} s", transient=True), rank
         last = seen[0]
         if heartbeats != seen:
-            last_step = silent if last.doing == "stepping" and not last.prefill_tokens else 0.0
+            last_step = silent if last.activity == "stepping" and not last.prefill_tokens else 0.0
             seen, silent = heartbeats, 0.0
             continue
         silent += passed
         if not stopped and silent >= time_allowed(last, setup, timeouts, last_step):
-            suspects = _slowest_ranks(heartbeats) if last.doing == "loading" else range(len(heartbeats))
+            suspects = _slowest_ranks(heartbeats) if last.activity == "loading" else range(len(heartbeats))
             message = f"the worker made no progress for {silent:.0f} s"
             return Problem(STUCK, message, transient=True), suspects[0] if len(suspects) == 1 else None
 

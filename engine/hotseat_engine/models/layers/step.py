@@ -20,7 +20,7 @@ class Inputs(Sequences):
     positions: Tensor
     blocks: Tensor
     # The indices of the tokens whose logits are wanted.
-    picks: Tensor
+    logit_rows: Tensor
     # Each sequence's number of draft tokens, and its state's blocks. Both are empty if there is no state.
     drafts: Tensor
     state_tables: Tensor

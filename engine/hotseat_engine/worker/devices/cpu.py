@@ -21,7 +21,7 @@ from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, War
 from hotseat_engine.worker.distributed.collectives import Gloo
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import padding
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_kernels.reference.kernels import REFERENCE
 
 
@@ -56,13 +56,13 @@ class CpuDevice:
     def host_pool(self, size: int, block_bytes: int) -> Tensor:
         return host_memory(size)
 
-    def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
+    def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
         if not setup.fast_kernels:
             return WarmUp(setup.footprint, None)
         self._heartbeat.enter(Phase.KERNELS)
         return WarmUp(setup.footprint, _compile_kernels(model))
 
-    def verify(self, model: Model, expected: Fingerprint | None) -> None:
+    def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
         """Does nothing. A plain copy needs no proof, and a step would take longer than the wake."""
 
     def synchronize(self) -> None:
@@ -75,7 +75,7 @@ class CpuDevice:
         self._cleanup.close()
 
 
-def _compile_kernels(model: Model) -> Problem | None:
+def _compile_kernels(model: LoadedModel) -> Problem | None:
     """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
     try:
         # This is imported late, so that no other worker loads LLVM.

@@ -23,7 +23,7 @@ from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, War
 from hotseat_engine.worker.devices.meter import held_bytes
 from hotseat_engine.worker.devices.toolchain import built_capabilities
 from hotseat_engine.worker.distributed.collectives import Nccl
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.execution.warmup import enable_fast_paths, rehearse
 from hotseat_shared.sizes import format_size
 
@@ -73,7 +73,7 @@ class GpuDevice:
         return pool.memory
 
     @torch.inference_mode()
-    def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
+    def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
         # `outside` is what the process holds apart from torch's allocator.
         estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
@@ -110,7 +110,7 @@ class GpuDevice:
         measured = replace(estimate, overhead=overhead, activations=activations, resident=resident)
         return WarmUp(measured, problem, fingerprint)
 
-    def verify(self, model: Model, expected: Fingerprint | None) -> None:
+    def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
         try:
             found = _fingerprint(model)
         except torch.OutOfMemoryError as error:
@@ -139,7 +139,7 @@ class GpuDevice:
 
 
 @torch.inference_mode()
-def _fingerprint(model: Model) -> Fingerprint:
+def _fingerprint(model: LoadedModel) -> Fingerprint:
     """Sums all the weights and runs one decode step, through a CUDA graph if there is one."""
     logits = model.logits([ScheduledChunk([model.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
     return model.checksum(), logits.cpu().view(torch.uint8).numpy().tobytes()

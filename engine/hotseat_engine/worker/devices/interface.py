@@ -10,7 +10,7 @@ from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Backing
 from hotseat_engine.memory.image import Image, Parts
 from hotseat_engine.models.collectives import Collectives
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 
 # A checksum of the weights, and the bits of the logits of one decode step.
 Fingerprint = tuple[int, bytes]
@@ -49,10 +49,10 @@ class WorkerDevice(Protocol):
     def reserve(self, size: int, chunk: int) -> Backing:
         """Reserves the arena's addresses, to which memory is later mapped `chunk` bytes at a time."""
 
-    def warm_up(self, setup: WorkerSetup, model: Model) -> WarmUp:
+    def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
         """Readies a loaded model to serve, on the fastest path that works, and measures its footprint."""
 
-    def verify(self, model: Model, expected: Fingerprint | None) -> None:
+    def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
         """Raises unless a woken model gives the numbers that it gave when it was warmed up."""
 
     def synchronize(self) -> None:

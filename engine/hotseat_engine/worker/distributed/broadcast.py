@@ -18,11 +18,11 @@ class Draft(msgspec.Struct, frozen=True, tag=True):
     draft_inputs: list[DraftInput]
 
 
-class Move(msgspec.Struct, frozen=True, tag=True):
-    moves: list[BlockCopy]
+class CopyBlocks(msgspec.Struct, frozen=True, tag=True):
+    copies: list[BlockCopy]
 
 
-Call = Forward | Draft | Move | Resize | SetSleepLevel
+Call = Forward | Draft | CopyBlocks | Resize | SetSleepLevel
 
 
 class Broadcaster:

@@ -40,7 +40,7 @@ class Packed:
 def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
     """Packs the chunks, with decodes first. `blocks` is the number of blocks that are mapped.
 
-    `picks` keeps the order of `chunks`: first the tokens to sample from, and then those with `targets`.
+    `logit_rows` keeps the order of `chunks`: first the tokens to sample from, and then those with `targets`.
     A chunk that samples has a pick for the token before its drafts, and one for each draft.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
@@ -72,7 +72,7 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
         "positions": positions,
         "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
-        "picks": _picks(chunks, firsts),
+        "logit_rows": _logit_rows(chunks, firsts),
         "lengths": lengths,
         "query_starts": query_starts,
         "table_starts": table_starts,
@@ -96,7 +96,7 @@ def capacity(tokens: int, table_entries: int) -> int:
     return 8 * (tokens + 2) + table_entries + 2
 
 
-def _picks(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
+def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
     sampled: list[int] = []
     scored: list[int] = []
     for chunk, first in zip(chunks, firsts, strict=True):

@@ -28,7 +28,7 @@ class Graphs(Protocol):
         """Returns the final hidden states of a step, or None if no graph fits it."""
 
 
-class Model:
+class LoadedModel:
     """A decoder, with the arena that holds its weights and KV, and the image that refills those weights.
 
     It starts on the reference kernels and without graphs. A device's warm-up sets those that pass its checks.
@@ -76,16 +76,16 @@ class Model:
             self.arena.resize(kept)
             raise
 
-    def move(self, moves: list[BlockCopy], host_pool: Tensor) -> None:
+    def copy_blocks(self, copies: list[BlockCopy], host_pool: Tensor) -> None:
         """Copies KV blocks, in order. Each is one run of bytes, so that a GPU needs no scratch space."""
         size = self._block_bytes
         device = self.arena.memory[self.weights : self.weights + self.blocks * size].view(-1, size)
         host = host_pool.view(-1, size)
         ends = {"offload": (device, host), "restore": (host, device), "shift": (device, device)}
-        for move in moves:
-            source, target = ends[move.kind]
-            target[move.target].copy_(source[move.source], non_blocking=True)
-            self.copied[move.kind] += size
+        for copy in copies:
+            source, target = ends[copy.kind]
+            target[copy.target].copy_(source[copy.source], non_blocking=True)
+            self.copied[copy.kind] += size
         self._synchronize()
 
     def checksum(self) -> int:
@@ -112,7 +112,7 @@ class Model:
             packed = pack(chunks, self.decoder, self.blocks)
             inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
             every, firsts = self.decoder.hidden(inputs, self.kernels), packed.firsts
-            hidden = every.index_select(0, inputs.picks)
+            hidden = every.index_select(0, inputs.logit_rows)
         else:
             every, firsts = hidden, list(range(0, len(hidden), len(chunks[0].tokens)))
         if (drafter := self.decoder.spec.drafter) and drafter.role != "model":

@@ -16,7 +16,7 @@ from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import sample_rows
 from hotseat_kernels.checks.trials import TOLERANCE, distance
@@ -28,7 +28,7 @@ class Mismatch(Exception):
     """A fast path gave other numbers than the plain one."""
 
 
-def enable_fast_paths(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWriter) -> Problem | None:
+def enable_fast_paths(setup: WorkerSetup, model: LoadedModel, heartbeat: HeartbeatWriter) -> Problem | None:
     """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
 
     If a fast path fails, as on a GPU that Triton cannot compile for, the plain path may still serve. An error
@@ -74,20 +74,20 @@ def enable_fast_paths(setup: WorkerSetup, model: Model, heartbeat: HeartbeatWrit
     return None
 
 
-def _without_kernels(model: Model, error: Exception) -> Problem:
+def _without_kernels(model: LoadedModel, error: Exception) -> Problem:
     # If the error has poisoned the context, this raises it again.
     torch.cuda.synchronize()
     model.kernels = REFERENCE
     return fall_back(KERNELS_FAILED, "serving with plain torch, without Triton kernels or graphs", error)
 
 
-def _without_graphs(model: Model, error: Exception) -> Problem:
+def _without_graphs(model: LoadedModel, error: Exception) -> Problem:
     torch.cuda.synchronize()
     model.graphs = None
     return fall_back(GRAPHS_FAILED, "serving without CUDA graphs", error)
 
 
-def _padded_steps(setup: WorkerSetup, model: Model) -> list[PaddedStep]:
+def _padded_steps(setup: WorkerSetup, model: LoadedModel) -> list[PaddedStep]:
     footprint, budget = setup.footprint, setup.max_batch_tokens
     # Padding must fit in its one block.
     widest = min(footprint.block_size, footprint.max_model_len, budget)
@@ -120,7 +120,7 @@ def _on_every_rank(decoder: Decoder) -> Iterator[None]:
         raise Mismatch("another rank's check failed, and its log says why")
 
 
-def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> float:
+def graph_error(model: LoadedModel, size: int, max_model_len: int, width: int = 1) -> float:
     """Returns how far a graph's decode of `size` sequences is from the eager one. It overwrites KV blocks.
 
     Only sequences with blocks of their own count, and the rest is padding. Those that share a block race to
@@ -150,7 +150,7 @@ def graph_error(model: Model, size: int, max_model_len: int, width: int = 1) -> 
 
 
 @contextmanager
-def _layer_by_layer(model: Model, progress: Callable[[], None]) -> Iterator[None]:
+def _layer_by_layer(model: LoadedModel, progress: Callable[[], None]) -> Iterator[None]:
     """Reports each branch of a layer that the GPU has finished, since a whole step may take minutes."""
     kernels = model.kernels
 
@@ -168,7 +168,7 @@ def _layer_by_layer(model: Model, progress: Callable[[], None]) -> Iterator[None
         model.kernels = kernels
 
 
-def rehearse(setup: WorkerSetup, model: Model, progress: Callable[[], None]) -> None:
+def rehearse(setup: WorkerSetup, model: LoadedModel, progress: Callable[[], None]) -> None:
     """Runs the steps that need the most memory, and each of the sampler's paths."""
     model.decoder.cache[0].zero_()
     # The distribution is nearly flat, so that top-p must sort the whole vocabulary.
@@ -189,7 +189,7 @@ def rehearse(setup: WorkerSetup, model: Model, progress: Callable[[], None]) -> 
                 model.draft([replace(chunk, drafts=0) for chunk in chunks], states)
 
 
-def _largest_steps(setup: WorkerSetup, model: Model) -> Iterator[list[ScheduledChunk]]:
+def _largest_steps(setup: WorkerSetup, model: LoadedModel) -> Iterator[list[ScheduledChunk]]:
     longest, budget = setup.footprint.max_model_len, setup.max_batch_tokens
     sequences = min(setup.footprint.max_num_seqs, budget)
 
@@ -206,11 +206,11 @@ def _largest_steps(setup: WorkerSetup, model: Model) -> Iterator[list[ScheduledC
     yield [replace(ending(count, count), drafts=min(count - 1, setup.spec.draft_tokens)) for count in counts]
 
 
-def _tokens(model: Model, first: int, count: int) -> list[int]:
+def _tokens(model: LoadedModel, first: int, count: int) -> list[int]:
     return [token % model.decoder.spec.vocab_size for token in range(first, first + count)]
 
 
-def _chunk(model: Model, tokens: list[int], length: int, block: int) -> ScheduledChunk:
+def _chunk(model: LoadedModel, tokens: list[int], length: int, block: int) -> ScheduledChunk:
     """Returns the last chunk of a sequence of this length, with `block` in every place of its table."""
     return ScheduledChunk(
         tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), SamplingParams()

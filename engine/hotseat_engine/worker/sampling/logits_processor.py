@@ -27,7 +27,7 @@ class LogitsProcessor:
         self, request: Generate, logits_params: LogitsParams, matcher: LLMatcher | None = None
     ) -> None:
         made = request.tokens[logits_params.prompt_length :]
-        self.request_id = request.request
+        self.request_id = request.request_id
         self.logits_params = logits_params
         self.counts = Counter(made)
         self.seen = set(request.tokens) if logits_params.repetition_penalty != 1 else set()
@@ -100,7 +100,7 @@ class LogitsProcessors:
         if logits_params is None:
             return True
         if (grammar := logits_params.grammar) is None:
-            self._ready[request.request] = LogitsProcessor(request, logits_params)
+            self._ready[request.request_id] = LogitsProcessor(request, logits_params)
             return True
         if vocabulary is None:
             raise ValueError("a request has a grammar, and the worker could not read the vocabulary")
@@ -108,7 +108,7 @@ class LogitsProcessors:
         self._matchers[grammar] = matcher
         if len(self._matchers) > _CACHED_GRAMMARS:
             del self._matchers[next(iter(self._matchers))]
-        self.compiling[request.request] = _Compiling(request, logits_params, matcher)
+        self.compiling[request.request_id] = _Compiling(request, logits_params, matcher)
         return False
 
     def take_compiled(self) -> list[Generate]:
@@ -129,10 +129,10 @@ class LogitsProcessors:
         if not self._ready:
             return
         for token in tokens:
-            if processor := self._ready.get(token.request):
+            if processor := self._ready.get(token.request_id):
                 token.error = processor.error
                 if token.finish:
-                    del self._ready[token.request]
+                    del self._ready[token.request_id]
                 elif token.token is not None:
                     processor.accept(token.token)
 

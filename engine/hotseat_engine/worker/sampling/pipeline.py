@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotseat_engine.ipc.messages import SamplingParams, Score
+from hotseat_engine.ipc.messages import Logprobs, SamplingParams
 from hotseat_engine.memory.transfers import upload
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
@@ -28,8 +28,8 @@ class PendingStep:
     sampled: SampledTokens | None
     # By row, the tokens of chunks with a logits processor. They take the place of those in `sampled`.
     processed: dict[int, int | None] = field(default_factory=dict)
-    scores: dict[int, Score] = field(default_factory=dict)
-    prompt_scores: dict[int, list[Score]] = field(default_factory=dict)
+    scores: dict[int, Logprobs] = field(default_factory=dict)
+    prompt_scores: dict[int, list[Logprobs]] = field(default_factory=dict)
     # All of the step's logits. They are large, so they are kept only if there are drafts to verify.
     logits: Tensor | None = None
 
@@ -54,7 +54,7 @@ def sample_step(
     logits: Tensor,
     chunks: list[ScheduledChunk],
     processors: Sequence[LogitsProcessor | None],
-    prompt_scores: dict[int, list[Score]],
+    prompt_scores: dict[int, list[Logprobs]],
 ) -> PendingStep:
     """Samples one token for each chunk that wants one: the token at the position of its first draft, if any.
 
@@ -93,7 +93,7 @@ def sample_rows(
     # These are not read yet, so that grammars work out their masks while the device runs the step.
     sampled = draw(logits, plain, positions)
     processed: dict[int, int | None] = {}
-    scores: dict[int, Score] = {}
+    scores: dict[int, Logprobs] = {}
     while with_processor:
         together = rows_together(logits.shape[1], logits)
         rows, group = zip(*with_processor[:together], strict=True)
@@ -115,13 +115,13 @@ def score_prompts(
     decoder: Decoder,
     chunks: list[ScheduledChunk],
     processors: Sequence[LogitsProcessor | None],
-) -> dict[int, list[Score]]:
+) -> dict[int, list[Logprobs]]:
     """Returns, by request, the scores of the chunks' `targets`. `hidden` has a row for each target.
 
     A whole prompt's logits would not fit in memory, so they are made a few rows at a time. Ranks other than
     0 have no processors, and only take their part in computing the logits.
     """
-    scores: dict[int, list[Score]] = {}
+    scores: dict[int, list[Logprobs]] = {}
     done, together = 0, rows_together(decoder.spec.vocab_size, hidden)
     for chunk, processor in zip(chunks, processors or [None] * len(chunks), strict=True):
         for first in range(0, len(chunk.targets), together):
@@ -166,7 +166,7 @@ def _apply_processors(scores: Tensor, processors: tuple[LogitsProcessor, ...]) -
     return scores
 
 
-def _scores(logits: Tensor, tokens: Sequence[int], counts: list[int | None]) -> list[Score | None]:
+def _scores(logits: Tensor, tokens: Sequence[int], counts: list[int | None]) -> list[Logprobs | None]:
     """Returns logprobs from the raw logits, as vLLM does. A row whose count is None gets no score."""
     if all(count is None for count in counts):
         return [None] * len(tokens)
@@ -175,6 +175,6 @@ def _scores(logits: Tensor, tokens: Sequence[int], counts: list[int | None]) -> 
     best = logprobs.topk(min(max(count or 0 for count in counts), logits.shape[1]), dim=1)
     rows = zip(counts, own, best.indices.tolist(), best.values.tolist(), strict=True)
     return [
-        None if count is None else Score(logprob, list(zip(ids, values, strict=True))[:count])
+        None if count is None else Logprobs(logprob, list(zip(ids, values, strict=True))[:count])
         for count, logprob, ids, values in rows
     ]

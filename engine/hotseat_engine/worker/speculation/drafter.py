@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.scheduler.batch import DraftInput, ScheduledChunk
-from hotseat_engine.worker.execution.model import Model
+from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.sampler import sample
 
 
-def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
+def draft(model: LoadedModel, draft_inputs: list[DraftInput]) -> list[list[int]]:
     """Returns the drafts that each input wants. Call it right after their step, whose states it may need."""
     assert model.decoder.spec.drafter is not None
     role = model.decoder.spec.drafter.role
@@ -36,7 +36,7 @@ def draft(model: Model, draft_inputs: list[DraftInput]) -> list[list[int]]:
 
 
 def _first_pass(
-    model: Model, role: str, draft_inputs: list[DraftInput]
+    model: LoadedModel, role: str, draft_inputs: list[DraftInput]
 ) -> tuple[dict[int, ScheduledChunk], Tensor | None]:
     """Returns the first pass's chunks and states. It updates the drafter's KV even if no draft is wanted."""
     chunks, states = {}, []

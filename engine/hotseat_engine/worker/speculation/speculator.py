@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from hotseat_engine.config.speculation import Speculation
-from hotseat_engine.ipc.messages import Verdict
+from hotseat_engine.ipc.messages import DraftCounts
 from hotseat_engine.scheduler.batch import DraftInput, StepOutput
 from hotseat_engine.scheduler.ngram import NgramLookup
 from hotseat_engine.scheduler.scheduler import Scheduler
@@ -95,10 +95,10 @@ class Speculator:
         return sequence.lookup
 
 
-def verdicts(batch: Batch) -> list[Verdict]:
+def verdicts(batch: Batch) -> list[DraftCounts]:
     """Counts the drafts that each sequence had and those that it accepted, once all rounds are recorded."""
     return [
-        Verdict(chunk.drafts, sequence.computed - chunk.start - len(chunk.tokens) + chunk.drafts)
+        DraftCounts(chunk.drafts, sequence.computed - chunk.start - len(chunk.tokens) + chunk.drafts)
         for sequence, chunk in batch
         if chunk.drafts
     ]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from hotseat_operator.api.fields import Model
+from hotseat_operator.api.fields import ApiModel
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import InjectionMethod
 from hotseat_operator.policy.lifecycle.caps import Caps
@@ -12,7 +12,7 @@ _MANAGEMENT_KIND = "management.nvidia.com/gpu"
 _DEVICE_KIND = "k8s.device-plugin.nvidia.com/gpu"
 
 
-class Cdi(Model):
+class Cdi(ApiModel):
     annotation_prefix: str = "nvidia.cdi.k8s.io/container."
     kind: str = _MANAGEMENT_KIND
     device_kind: str = ""
@@ -23,7 +23,7 @@ class Cdi(Model):
         return self.device_kind or (_DEVICE_KIND if self.kind == _MANAGEMENT_KIND else self.kind)
 
 
-class GpuSettings(Model):
+class GpuSettings(ApiModel):
     """The defaults are the chart's, for `hotseat doctor` before an install."""
 
     injection: Literal["auto"] | InjectionMethod = "auto"
@@ -31,27 +31,27 @@ class GpuSettings(Model):
     cdi: Cdi = Cdi()
 
 
-class Pool(Model):
+class Pool(ApiModel):
     node_selector: dict[str, str]
     gpus_per_node: int | None = None
     cpu_devices: list[str]
     tolerations: list[dict[str, Any]]
 
 
-class Images(Model):
+class Images(ApiModel):
     operator: str
     engine: str
     pull_policy: str
     pull_secrets: list[dict[str, str]]
 
 
-class Hub(Model):
+class Hub(ApiModel):
     endpoint: str = ""
     proxy: str = ""
     no_proxy: str = ""
 
 
-class ModelCache(Model):
+class ModelCache(ApiModel):
     enabled: bool = False
     size: str = "200Gi"
     storage_class_name: str | None = None
@@ -59,7 +59,7 @@ class ModelCache(Model):
     fs_group: int | None = None
 
 
-class NetworkPolicies(Model):
+class NetworkPolicies(ApiModel):
     enabled: bool = False
     # NetworkPolicy peers that may call an engine, beside the gateway and the engine's own namespace.
     engine_clients: list[dict[str, Any]] = []
@@ -67,7 +67,7 @@ class NetworkPolicies(Model):
     scrapers: list[dict[str, Any]] = []
 
 
-class Settings(Model):
+class Settings(ApiModel):
     namespace: str
     # The operator's own Deployment, which owns the reservation Pods.
     deployment: str

@@ -48,7 +48,7 @@ class Follower:
 
 async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, watched: list[str]) -> None:
     follower, recorder, keys = Follower(watched), Recorder(), FolderKeys(key_folder) if key_folder else None
-    leaving = GracefulShutdown()
+    shutdown = GracefulShutdown()
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
 
         async def serve() -> None:
@@ -61,9 +61,9 @@ async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, wat
                     keys=keys,
                     gpus=follower.gpus,
                     recorder=recorder,
-                    leaving=leaving,
+                    shutdown=shutdown,
                 )
             )
 
         # A request may be waiting for a replica that is leaving too, so the watches go on through the drain.
-        await watching(client, follower.caches, serve, lambda: leaving.drain(recorder.open))
+        await watching(client, follower.caches, serve, lambda: shutdown.drain(recorder.open))

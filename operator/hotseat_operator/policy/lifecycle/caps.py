@@ -1,9 +1,9 @@
 """What a namespace may ask for. Engines request no GPU, so no ResourceQuota bounds this."""
 
-from hotseat_operator.api.fields import Model
+from hotseat_operator.api.fields import ApiModel
 
 
-class Cap(Model):
+class Cap(ApiModel):
     max_priority: int | None = None
     max_always_awake: int | None = None
 

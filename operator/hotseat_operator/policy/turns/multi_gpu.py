@@ -25,14 +25,14 @@ _NO_DEMAND = Demand()
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class GpuSnapshot:
     """One GPU's room, and the replicas that share it."""
 
     capacity: int
-    contenders: list[TurnInput]
+    replicas: list[TurnInput]
 
 
-def plan_together(snapshots: Mapping[str, Snapshot], spans: Spans, now: float) -> dict[str, Plan]:
+def plan_together(snapshots: Mapping[str, GpuSnapshot], spans: Spans, now: float) -> dict[str, Plan]:
     """Plans each GPU. A replica that is missing from the snapshot of one of its GPUs starts no turn."""
     roles = _assign_roles(snapshots, spans)
     ownership = _Ownership(roles, spans, now)
@@ -60,7 +60,7 @@ class _Roles(msgspec.Struct, frozen=True):
     filled: dict[str, int]
 
 
-def _assign_roles(snapshots: Mapping[str, Snapshot], spans: Spans) -> _Roles:
+def _assign_roles(snapshots: Mapping[str, GpuSnapshot], spans: Spans) -> _Roles:
     owners: dict[str, TurnInput] = {}
     holders: dict[str, list[TurnInput]] = {gpu: [] for gpu in snapshots}
     waiters: list[tuple[TurnInput, tuple[str, ...]]] = []
@@ -69,7 +69,7 @@ def _assign_roles(snapshots: Mapping[str, Snapshot], spans: Spans) -> _Roles:
     # These GPUs have an alwaysAwake single-GPU replica, so no replica can become their owner.
     pinned = set()
     for gpu, snapshot in snapshots.items():
-        for replica in snapshot.contenders:
+        for replica in snapshot.replicas:
             if replica.name in spans:
                 ranks_of.setdefault(replica.name, []).append(replica)
                 continue
@@ -170,11 +170,11 @@ class _Ownership:
         else:
             self._reserved.update(gpus)
 
-    def plan_gpu(self, gpu: str, snapshot: Snapshot, again_at: float) -> Plan:
+    def plan_gpu(self, gpu: str, snapshot: GpuSnapshot, again_at: float) -> Plan:
         """Shares out one GPU's bytes among the replicas that may run there."""
         owner = self._owners.get(gpu)
         replicas, reasons = [], {}
-        for replica in snapshot.contenders:
+        for replica in snapshot.replicas:
             if self._may_run(replica.name, owner):
                 replicas.append(replica)
                 continue

@@ -88,7 +88,7 @@ async def ask(model, *, marks=False, drains_after=None, **body):
 
     def worker(message):
         if isinstance(message, Generate):
-            asyncio.get_running_loop().call_soon(run, message.request)
+            asyncio.get_running_loop().call_soon(run, message.request_id)
 
     async def ready():
         return prepared

@@ -16,9 +16,9 @@ from tests.engine.worker.inprocess import options_of
 def test_the_deadline_fits_the_work_and_by_default_catches_a_decode_in_30_seconds_and_a_load_in_120(tmp_path):
     setup = tiny_setup(tmp_path)
 
-    def seconds(doing, prefill=0, last_step=0.7):
+    def seconds(activity, prefill=0, last_step=0.7):
         return time_allowed(
-            Heartbeat(1, doing, [1], prefill), setup, Timeouts(STEP_TIMEOUT, LOAD_TIMEOUT), last_step
+            Heartbeat(1, activity, [1], prefill), setup, Timeouts(STEP_TIMEOUT, LOAD_TIMEOUT), last_step
         )
 
     assert seconds("stepping") + 2 * BEAT_SECONDS < 30

@@ -320,7 +320,7 @@ def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_span
         footprint, loaded = setup.footprint, beats.copy()
         assert runtime.driver.pinned == footprint.weights + footprint.host_kv
         assert [next_after_a_sleep(runner, *prompts(20))] == expected
-        runner.move([BlockCopy("offload", 1, slot) for slot in range(400)])
+        runner.copy_blocks([BlockCopy("offload", 1, slot) for slot in range(400)])
     parts = len(list(image_parts(setup.spec, setup.weight_files)))
     assert loaded[Phase.READING] > parts + (footprint.weights + footprint.host_kv) // (3 * 4096)
     assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk

@@ -88,7 +88,7 @@ def captured(step, chunks, size):
     inputs = step.load(chunks, size, blocks=1000)
     with rules, diverted(launch), mock.patch("hotseat_kernels.triton.tiles._is_hopper", lambda: True):
         step.compute(inputs)
-    return launches, [field.data_ptr() for field in (inputs.tokens, inputs.positions, inputs.picks)]
+    return launches, [field.data_ptr() for field in (inputs.tokens, inputs.positions, inputs.logit_rows)]
 
 
 @pytest.mark.parametrize("name", [*SPECS, *CONFIGS])

@@ -13,29 +13,29 @@ def pod(name, version, uid=None):
     }
 
 
-def versions(mirror):
-    return {body["metadata"]["uid"]: int(body["metadata"]["resourceVersion"]) for body in mirror.group("")}
+def versions(cache):
+    return {body["metadata"]["uid"]: int(body["metadata"]["resourceVersion"]) for body in cache.group("")}
 
 
 def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted():
-    mirror = ObjectCache(PODS, lambda body, gone: None)
+    cache = ObjectCache(PODS, lambda body, gone: None)
     for body in (pod("a", 10), pod("a", 9), pod("b", 3)):
-        mirror.put(body)
-    mirror.remove(pod("b", 4))
-    mirror.put(pod("b", 3))
-    assert versions(mirror) == {"a": 10}
-    mirror.put(pod("b", 5, uid="b again"))
-    mirror.remove(pod("b", 4))
-    assert versions(mirror) == {"a": 10, "b again": 5}
+        cache.put(body)
+    cache.remove(pod("b", 4))
+    cache.put(pod("b", 3))
+    assert versions(cache) == {"a": 10}
+    cache.put(pod("b", 5, uid="b again"))
+    cache.remove(pod("b", 4))
+    assert versions(cache) == {"a": 10, "b again": 5}
 
 
 def test_an_object_that_left_the_selector_can_come_back():
-    mirror = ObjectCache(PODS, lambda body, gone: None)
-    mirror.put(pod("a", 1))
-    mirror.remove(pod("a", 2))
-    mirror.put(pod("a", 3))
-    mirror.remove(pod("a", 2))
-    assert versions(mirror) == {"a": 3}
+    cache = ObjectCache(PODS, lambda body, gone: None)
+    cache.put(pod("a", 1))
+    cache.remove(pod("a", 2))
+    cache.put(pod("a", 3))
+    cache.remove(pod("a", 2))
+    assert versions(cache) == {"a": 3}
 
 
 async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_itself():
@@ -44,21 +44,21 @@ async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_
             return {"metadata": {"resourceVersion": "20"}, "items": [pod("kept", 15)]}
 
     deleted = []
-    mirror = ObjectCache(PODS, lambda body, gone: gone and deleted.append(body["metadata"]["name"]))
+    cache = ObjectCache(PODS, lambda body, gone: gone and deleted.append(body["metadata"]["name"]))
     for body in (pod("kept", 5), pod("missed", 6), pod("just made", 21)):
-        mirror.put(body)
-    await mirror.refresh(Listing())
-    assert (versions(mirror), deleted) == ({"kept": 15, "just made": 21}, ["missed"])
+        cache.put(body)
+    await cache.refresh(Listing())
+    assert (versions(cache), deleted) == ({"kept": 15, "just made": 21}, ["missed"])
 
 
 def test_a_watch_is_deaf_from_a_change_that_it_does_not_tell_of_until_it_speaks():
-    mirror = ObjectCache(PODS, lambda body, gone: None)
-    mirror.watched(pod("a", 1), gone=False)
-    mirror.put(pod("a", 1))
-    assert mirror.stale_for == 0
-    mirror.put(pod("a", 2))
-    first = mirror.stale_for
-    mirror.put(pod("b", 3))
-    assert mirror.stale_for > first > 0
-    mirror.watched(pod("a", 2), gone=False)
-    assert mirror.stale_for == 0
+    cache = ObjectCache(PODS, lambda body, gone: None)
+    cache.watched(pod("a", 1), gone=False)
+    cache.put(pod("a", 1))
+    assert cache.stale_for == 0
+    cache.put(pod("a", 2))
+    first = cache.stale_for
+    cache.put(pod("b", 3))
+    assert cache.stale_for > first > 0
+    cache.watched(pod("a", 2), gone=False)
+    assert cache.stale_for == 0

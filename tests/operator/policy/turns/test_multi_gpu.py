@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hotseat_engine.contract import Demand
-from hotseat_operator.policy.turns.multi_gpu import Snapshot, plan_together
+from hotseat_operator.policy.turns.multi_gpu import GpuSnapshot, plan_together
 from hotseat_operator.policy.turns.tuning import TUNING
 from tests.operator.policy.turns.test_turns import idle, serving, waiting
 
@@ -12,7 +12,7 @@ HOMES = SPANS | {"a": ("0",), "b": ("1",), "c": ("1",)}
 
 
 def plans(models, now, gpus="012"):
-    snapshots = {gpu: Snapshot(200, [each for each in models if gpu in HOMES[each.name]]) for gpu in gpus}
+    snapshots = {gpu: GpuSnapshot(200, [each for each in models if gpu in HOMES[each.name]]) for gpu in gpus}
     return plan_together(snapshots, SPANS, now)
 
 
@@ -64,7 +64,7 @@ def test_one_that_lacks_a_gpu_starts_no_turn_and_holds_nobody_up():
 
 
 def test_half_a_turn_is_taken_back_and_sleeping_ranks_hold_alike():
-    halves = {"0": Snapshot(200, [idle("w", 20, 60)]), "1": Snapshot(200, [idle("w", 20, 15)])}
+    halves = {"0": GpuSnapshot(200, [idle("w", 20, 60)]), "1": GpuSnapshot(200, [idle("w", 20, 15)])}
     assert [each.grants for each in plan_together(halves, SPANS, 0).values()] == [{"w": 15}] * 2
 
 
