@@ -17,9 +17,7 @@ from hotseat_engine.models.layout import layout, stored_shapes
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.rope import rope_from
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.stack.spec import (
-    PreNorm,
-)
+from hotseat_engine.models.stack.spec import PreNorm
 from hotseat_engine.models.tensors import DType
 from hotseat_engine.models.weights import TORCH_DTYPES
 

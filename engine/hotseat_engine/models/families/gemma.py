@@ -7,11 +7,7 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families.llama import MLP, attention, model, window
 from hotseat_engine.models.feed_forward.spec import Mlp
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.stack.spec import (
-    Layer,
-    Sandwich,
-    SandwichNames,
-)
+from hotseat_engine.models.stack.spec import Layer, Sandwich, SandwichNames
 from hotseat_engine.models.tensors import DType
 
 SANDWICH_NORMS = SandwichNames(

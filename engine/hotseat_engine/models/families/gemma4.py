@@ -12,11 +12,7 @@ from hotseat_engine.models.families.qwen import EXPERTS
 from hotseat_engine.models.feed_forward.spec import Experts, Mlp
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.spec import Assistant, ModelSpec
-from hotseat_engine.models.stack.spec import (
-    Gemma4,
-    Gemma4Names,
-    LayerEmbeddings,
-)
+from hotseat_engine.models.stack.spec import Gemma4, Gemma4Names, LayerEmbeddings
 from hotseat_engine.models.tensors import DType
 
 _LAYER = Gemma4Names(

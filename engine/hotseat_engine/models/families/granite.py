@@ -10,9 +10,7 @@ from hotseat_engine.models.families.qwen import EXPERTS
 from hotseat_engine.models.feed_forward.spec import Experts, Mlp, MlpNames
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.stack.spec import (
-    PreNorm,
-)
+from hotseat_engine.models.stack.spec import PreNorm
 from hotseat_engine.models.tensors import DType
 
 _EXPERTS = replace(

@@ -5,9 +5,7 @@ from typing import Any
 from hotseat_engine.models.families.llama import MLP, NORMS, attention, model, window
 from hotseat_engine.models.feed_forward.spec import ExpertNames, Experts, Mlp
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.stack.spec import (
-    PreNorm,
-)
+from hotseat_engine.models.stack.spec import PreNorm
 from hotseat_engine.models.tensors import DType
 
 EXPERTS = ExpertNames(

@@ -9,9 +9,7 @@ from hotseat_engine.models.families.qwen import experts
 from hotseat_engine.models.feed_forward.spec import Mlp, MlpNames
 from hotseat_engine.models.mixers.delta_net.spec import DeltaNet, DeltaNetNames
 from hotseat_engine.models.spec import ModelSpec, Mtp
-from hotseat_engine.models.stack.spec import (
-    PreNorm,
-)
+from hotseat_engine.models.stack.spec import PreNorm
 from hotseat_engine.models.tensors import DType
 
 _DELTA_NET = DeltaNetNames(
