@@ -16,7 +16,7 @@ Edits = dict[str, Any]
 
 
 def edits_for(minors: list[int], folder: Path) -> Edits:
-    """What a container gets with these GPUs. `folder` is the node's. Device files are /dev/null's twins."""
+    """What a container gets with these GPUs. `folder` is the node's. Device files act as /dev/null."""
     # The folder rather than the file in it, so that a container sees the file replaced.
     mounts = {folder / "gpus": "/run/nvidia-standin", folder / "nvidia-smi": "/usr/bin/nvidia-smi"}
     return {
