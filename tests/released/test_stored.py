@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from hotseat_operator.kube.pods.members import Bounds
 
 from hotseat_engine.contract import MARKS_HEADER, RESUME_FIELD, Report, Sizing
 from hotseat_operator.api import protocol
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter import ledger
+from hotseat_operator.policy.placement.choice import Bounds
 from tests.models import write_tiny_model
 from tests.operator.local.machines import status, write
 from tests.operator.resources import manifest
