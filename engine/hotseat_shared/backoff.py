@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-# More doublings than this would pass any limit, and at last overflow a float.
-_MOST_DOUBLINGS = 64
+# A delay has reached its limit long before this many failures, and more would overflow a float.
+_MOST_FAILURES = 100
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,10 @@ class Backoff:
 
     first: float
     longest: float
+    factor: float = 2.0
 
     def delay(self, failures: int) -> float:
         """The wait after this many failures in a row. It is 0 if there have been none."""
-        return min(self.first * 2.0 ** min(failures - 1, _MOST_DOUBLINGS), self.longest) if failures else 0.0
+        if not failures:
+            return 0.0
+        return min(self.first * self.factor ** (min(failures, _MOST_FAILURES) - 1), self.longest)

@@ -20,9 +20,10 @@ from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.state import WorkerState
 from hotseat_engine.front.workers.supervisor import Supervisor
 from hotseat_engine.front.workers.watchdog import Timeouts
+from hotseat_shared.backoff import Backoff
 from hotseat_shared.refusal import Refusal
 
-_PREPARE_RETRY_SECONDS = (5, 15, 60, 300)
+_PREPARE_BACKOFF = Backoff(first=5, longest=300, factor=4)
 _REVIEW_SECONDS = 0.25
 # A request's demand for KV covers this many tokens beyond those that it has.
 _LOOKAHEAD_TOKENS = 256
@@ -101,7 +102,7 @@ class Replica:
         def progress(text: str) -> None:
             loop.call_soon_threadsafe(self._set_progress, text)
 
-        pauses = itertools.chain(_PREPARE_RETRY_SECONDS, itertools.repeat(_PREPARE_RETRY_SECONDS[-1]))
+        pauses = map(_PREPARE_BACKOFF.delay, itertools.count(1))
         while True:
             try:
                 return await asyncio.to_thread(prepare, self.options, self._image_fds, progress)

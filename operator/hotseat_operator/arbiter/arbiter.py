@@ -19,13 +19,14 @@ from hotseat_operator.arbiter.replica_state import RESEND_SECONDS, ReplicaState
 from hotseat_operator.policy.turns.multi_gpu import GpuSnapshot, plan_together
 from hotseat_operator.policy.turns.plan import Plan, plan
 from hotseat_operator.policy.usage import Usage
+from hotseat_shared.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
 # A replica that keeps another waiting, and has not answered for this long, should be killed.
 SILENCE_SECONDS = 120.0
-# The pause after each failed round in a row. They are short, since no swap happens meanwhile.
-_RETRY_SECONDS = (0.0, 0.1, 0.5, 1.0, 2.0)
+# A failed round is tried again at once, and then after short pauses, since no swap happens meanwhile.
+_RETRY_BACKOFF = Backoff(first=0.1, longest=2.0, factor=4)
 
 
 class Deposed(Exception):
@@ -139,7 +140,7 @@ class Arbiter:
                 raise
             except Exception as error:
                 log.warning("GPU %s: cannot keep the ledger, and will try again: %r", self.gpu, error)
-                await asyncio.sleep(_RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)])
+                await asyncio.sleep(_RETRY_BACKOFF.delay(failures))
                 again_at, failures = 0.0, failures + 1
             if self.ledger is not before:
                 changed(before)

@@ -10,11 +10,13 @@ import msgspec
 from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, Evict, Order, Patience, Problem, Report
 from hotseat_operator.api import protocol
 from hotseat_operator.arbiter.platform import ReplicaRecord
+from hotseat_shared.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
-# The first and the longest pause. It grows slowly, so that an engine that is starting is soon reached.
-_REDIAL_SECONDS = (0.05, 1.0)
+# The pause grows slowly, so that an engine that is starting is soon reached.
+_REDIAL_BACKOFF = Backoff(first=0.05, longest=1.0, factor=1.1)
+_MISMATCH_SECONDS = 10.0
 
 
 class Link:
@@ -45,24 +47,25 @@ class Link:
             self._outbox.put_nowait(message)
 
     async def run(self) -> None:
-        pause, longest = _REDIAL_SECONDS
+        failures = 0
         while True:
+            failures += 1
+            pause = _REDIAL_BACKOFF.delay(failures)
             if self.record.control:
                 try:
                     await self._converse(self.record.control + CONTROL_PATH)
-                    pause = _REDIAL_SECONDS[0]
+                    failures, pause = 1, _REDIAL_BACKOFF.first
                 except* (aiohttp.ClientError, OSError):
                     pass
                 except* ValueError as errors:
                     message = f"cannot understand replica {self.record.name}: {errors.exceptions[0]}"
                     log.error("%s", message)
                     self.error = Problem(protocol.MISMATCH, message)
-                    pause = 10 * longest
+                    pause = _MISMATCH_SECONDS
                 if self._outbox is not None:
                     self._outbox = None
                     self._hear(None)
             await asyncio.sleep(pause)
-            pause = min(pause * 1.1, longest)
 
     async def _converse(self, url: str) -> None:
         async with asyncio.timeout(HEARTBEAT_SECONDS):
