@@ -126,7 +126,10 @@ class Replica:
         self._wake_waiters()
 
     def _on_workers(self, workers: WorkerState) -> None:
-        """A worker's message, its death or a timer has changed the workers' state."""
+        """A worker's message, its death or a timer has changed the workers' state.
+
+        The state machine has already followed the grant that it had. The source may now change that grant.
+        """
         assert self._supervisor is not None
         self._supervisor.set_grant(self.grants.settle())
         self._record_swap(awake=workers.state == State.AWAKE)

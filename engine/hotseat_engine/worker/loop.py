@@ -50,7 +50,8 @@ class ScheduledStep:
     batch: Batch
     # For a step that runs ahead, this returns its input tokens, which the step before left on the device.
     fed: Callable[[], Tensor] | None = None
-    # What came of its launch, if it was launched before the step before it had finished.
+    # The result of an early launch, or the lack of memory that stopped it. Either is dealt with in this
+    # step's own turn. None if it has not been launched yet.
     launched: PendingStep | OutOfMemory | None = None
 
 

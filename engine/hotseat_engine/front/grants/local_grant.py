@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Problem, State
 from hotseat_engine.front.grants.booking_files import BookingFiles
+from hotseat_engine.front.workers.state import WorkerPhase
 from hotseat_engine.front.workers.supervisor import Supervisor
 
 # Nothing announces that a neighbour has freed memory, so an engine polls: often while it cannot reach its
@@ -87,5 +88,6 @@ class LocalGrant:
             return footprint.minimum, min(footprint.maximum, workers.setups[0].largest_grant)
         # A load needs a grant that serves. After it the grant must be less than that, even for a very small
         # model, whose last chunk of weights has room for its KV too.
-        dozing = footprint.minimum if workers.wants_load else min(footprint.dozing, footprint.minimum - 1)
+        loading = workers.wants_load and workers.phase is not WorkerPhase.RESIZING
+        dozing = footprint.minimum if loading else min(footprint.dozing, footprint.minimum - 1)
         return dozing, dozing

@@ -5,7 +5,8 @@
       ├─────────── STOPPING ◀───────────┤ the grant is too small
       └─ BACKING_OFF ◀─ CRASHING ◀──────┘ a fault
 
-A start that is called off, and a crash that a request explains, lead straight back to ABSENT.
+A start that is called off, and a crash that a request explains, lead straight back to ABSENT. The
+supervisor calls a start off if the grant falls before the fork. A fork that fails leads to BACKING_OFF.
 `supervisor.py` feeds in the events and carries out the commands.
 """
 

@@ -40,7 +40,7 @@ class Peers:
             return [value]
         data = msgspec.json.encode(value).ljust(_VALUE_BYTES)
         if len(data) > _VALUE_BYTES:
-            raise ValueError(f"a note of {len(data)} bytes is too long for the other ranks")
+            raise ValueError(f"a message of {len(data)} bytes is too long for the other ranks")
         sent = torch.frombuffer(bytearray(data * self.count), dtype=torch.uint8)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent)

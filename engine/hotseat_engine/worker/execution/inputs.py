@@ -41,7 +41,7 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
     """Packs the chunks, with decodes first. `blocks` is the number of blocks that are mapped.
 
     `logit_rows` keeps the order of `chunks`: first the tokens to sample from, and then those with `targets`.
-    A chunk that samples has a pick for the token before its drafts, and one for each draft.
+    A chunk that samples has a row for the token before its drafts, and one for each draft.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
     order = np.argsort([len(chunk.tokens) > 1 for chunk in chunks], kind="stable")
