@@ -78,6 +78,11 @@ class GpuPool:
         taken = Counter[str]()
         for cached in self._cache.values():
             taken[cached.load.node] += cached.host_memory
+        # An evicted one does not, since its worker has ended, and it leaves before its successor starts.
+        for replica in filter(None, map(self._fleet.replica, without)):
+            gpus = [self.gpus[name] for name in replica.gpus if name in self.gpus]
+            if not replica.leaving and any(map(cordon.eviction, gpus)):
+                taken[gpus[0].status.node] -= replica.bounds.host_memory
         return [
             _less(cached.load, without, taken[cached.load.node])
             for cached in self._cache.values()

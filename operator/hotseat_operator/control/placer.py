@@ -73,7 +73,8 @@ class Placer:
         for name in there.gpus if isinstance(there, Placement) else ():
             if not pool.takes_replicas(name):
                 return only_place(pool.gpus[name], model.metadata.name)
-        return problem
+        # If no GPU would take it even when they are all open, waiting for one is of no use.
+        return there if problem.transient and isinstance(there, Problem) and not there.transient else problem
 
     def shun(self, node: str) -> None:
         self.shunned[node] = time.monotonic() + _SHUN_SECONDS

@@ -35,8 +35,8 @@ class Preparation:
 class SizingRequest:
     # The commit to size, if an earlier sizing has resolved the model's revision.
     commit: str | None
-    # The nodes on which the model might run, or why there are none.
-    nodes: list[str] | Problem
+    # Finds the nodes on which the model might run, or why there are none. It looks at the whole pool.
+    nodes: Callable[[], list[str] | Problem]
     # The name of the last job whose result has been taken, which is not to be returned again.
     last_job: str | None
     # Whether a new job may start. It may not during the pause after a failure.

@@ -40,7 +40,7 @@ class Sizer:
         """Returns the size, or why there is none yet. A failure stays in view while it is tried again."""
         if self._size is None:
             last_job = self._current.pod if self._current else None
-            request = SizingRequest(self._pinned, self._placer.nodes(), last_job, self._is_due())
+            request = SizingRequest(self._pinned, self._placer.nodes, last_job, self._is_due())
             answer = await self._runtime.size(self._model, request)
             if isinstance(answer, Problem):
                 return answer

@@ -78,6 +78,23 @@ async def test_a_replica_leaves_a_faulty_gpu_at_once(serving):
     assert (serving.runtime.stopped, serving.places()) == ({"m-0": "GPU a is out of service"}, {"m-1": "b"})
 
 
+async def test_an_evicted_replicas_host_memory_is_free_for_its_successor(serving):
+    needed = serving.runtime.records["m-0"].bounds.host_memory
+    serving.gpus.host_memory = lambda node: needed * 3 // 2
+    serving.gpus.set_status("b", node="a")
+    await serving.cordon("b")
+    serving.gpus.set_status("a", health=FAULTY)
+    await serving.cordon("b", unschedulable=False)
+    assert serving.places() == {"m-1": "b"}
+
+
+async def test_a_model_that_no_gpu_could_hold_says_so_while_all_are_cordoned(rig):
+    await rig.cordon("a")
+    await rig.cordon("b")
+    await rig.apply(gpu={"minMemory": "1Gi"})
+    assert rig.reason("Scheduled") == "DoesNotFit"
+
+
 async def test_an_evicted_replica_with_nowhere_to_go_stays_and_takes_no_requests(serving):
     await serving.cordon("b")
     serving.gpus.set_status("a", health=FAULTY)

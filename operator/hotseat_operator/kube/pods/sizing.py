@@ -40,9 +40,9 @@ class SizingPods:
             return _result(pod)
         if pod and unschedulable_for(pod) is None:
             return trouble(pod)
-        if isinstance(request.nodes, Problem):
-            return request.nodes
-        nodes = request.nodes[:_MOST_NODES]
+        if isinstance(nodes := request.nodes(), Problem):
+            return nodes
+        nodes = nodes[:_MOST_NODES]
         if pod:
             if labels.annotation(pod, labels.NODE) != ",".join(nodes):
                 await self.pods.client.delete(PODS, pod)
