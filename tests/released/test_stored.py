@@ -13,6 +13,7 @@ from hotseat_operator.api import protocol
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter import ledger
+from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.placement.choice import Bounds
 from tests.models import write_tiny_model
 from tests.operator.local.machines import status, write
@@ -49,6 +50,11 @@ def test_a_sample_opens_with_every_value(release, pattern):
     assert texts
     for text in texts:
         assert kept_of(json.loads(text), READERS[pattern](text)) == json.loads(text)
+
+
+def test_a_stored_sizing_still_counts_for_its_spec(release):
+    model = ModelDeployment.model_validate_json((release / "modeldeployment.json").read_text())
+    assert sizing_inputs(model) == model.status.sizing.inputs
 
 
 def test_up_keeps_the_cordons_of_a_state_folder(release, tmp_path):
