@@ -116,7 +116,7 @@ def metric_lines(server, name):
 def served_by_an_engine(folder, model):
     folder.mkdir()
     with engine_alone(folder, model, "--device=cpu:64Mi", "--enable-sleep-mode") as engine:
-        ask(engine.api, 0)
+        ask(engine.api, 0, stream=False)
         yield from metric_lines(engine, "engine")
         described = json.loads(engine.http("/openapi.json")[1])
     for path, methods in described["paths"].items():
@@ -135,6 +135,9 @@ def served_by_up(folder, model):
     with serving(folder, "hotseat", "up", "-f", folder / "m.yaml", "--device=cpu:64Mi") as up:
         up.wait_until(lambda: up.http("/health")[0] == 200)
         ask(up.api, 0)
+        # A client that hangs up at a stream's last event may be counted as having left, and not be timed.
+        ask(up.api, 0, stream=False)
+        up.wait_until(lambda: up.metric("hotseat_gateway_request_seconds_count"))
         yield from metric_lines(up, "up")
         for route in GATEWAY_ROUTES.split(","):
             method, path = route.split()

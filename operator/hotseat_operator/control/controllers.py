@@ -37,4 +37,5 @@ class Controllers:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._triggers.gpu_queue.run(self.gpus.reconcile, workers=4, failed=failed))
             tasks.create_task(self._triggers.model_queue.run(self.models.reconcile, workers=8, failed=failed))
+            tasks.create_task(self._triggers.status_queue.run(self.models.refresh, workers=1, failed=failed))
             tasks.create_task(self.rebalancer.run())

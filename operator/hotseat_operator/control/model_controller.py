@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import defaultdict
+from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
+from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.control.admission import Admission
 from hotseat_operator.control.gpu_pool import GpuPool
@@ -13,11 +15,23 @@ from hotseat_operator.control.replica_facts import Replicas
 from hotseat_operator.control.rollout import Rollout
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.control.sizer import Sizer
-from hotseat_operator.policy.lifecycle.status import summarize
+from hotseat_operator.policy.lifecycle.status import ReplicaFacts, summarize
 
 # A model that is stuck may be waiting for something that no trigger sees, such as a quota or a claim.
 _STUCK_SECONDS = 10.0
 _SETTLED_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What a reconcile has found, apart from the facts of the model's replicas."""
+
+    # Why a replica could not be started, why clients cannot reach the model, and why it is not protected.
+    unplaced: Problem | None
+    unexposed: Problem | None
+    unguarded: Problem | None
+    sizing: SizingStatus | None
+    revision: str | None
 
 
 class ModelController:
@@ -37,18 +51,18 @@ class ModelController:
         self._placing = asyncio.Lock()
         # For each model, the nodes that could not take its replica, and until when they are passed over.
         self._shunned: defaultdict[str, dict[str, float]] = defaultdict(dict)
-        self._unplaced: dict[str, Problem | None] = {}
+        self._outcomes: dict[str, _Outcome] = {}
 
     def unplaced(self, key: str) -> Problem | None:
         """Returns why the model's last reconcile could not start a replica."""
-        return self._unplaced.get(key)
+        return self._outcomes[key].unplaced if key in self._outcomes else None
 
     async def reconcile(self, key: str) -> float | None:
         """Returns the seconds until the model is due again, if nothing changes before."""
         runtime, fleet, pool = self._runtime, self._fleet, self._pool
         if (model := self._admission.models.get(key)) is None:
             self._shunned.pop(key, None)
-            self._unplaced.pop(key, None)
+            self._outcomes.pop(key, None)
             return None
         prepared = await runtime.prepare(model)
 
@@ -58,15 +72,28 @@ class ModelController:
         rollout = Rollout(
             model, runtime, fleet, pool, replicas, sizer, placer, self._placing, prepared.obstacle
         )
-        unplaced = self._unplaced[key] = await rollout.advance()
+        unplaced = await rollout.advance()
 
         facts = replicas.facts()
         unguarded = await runtime.guard(model, facts)
 
-        lessened = unguarded or self._admission.cuts.get(key)
-        status = summarize(model, facts, unplaced=unplaced, unexposed=prepared.unexposed, lessened=lessened)
-        sizing = {"sizing": sizer.latest, "resolved_revision": sizer.revision}
-        await runtime.publish(model, status.model_copy(update=sizing), exposed=not prepared.unexposed)
+        outcome = _Outcome(unplaced, prepared.unexposed, unguarded, sizer.latest, sizer.revision)
+        self._outcomes[key] = outcome
+        await self._publish(model, facts, outcome)
 
         stuck = unplaced or prepared.unexposed or unguarded or any(replica.trouble for replica in facts)
         return _STUCK_SECONDS if stuck else _SETTLED_SECONDS
+
+    async def refresh(self, key: str) -> None:
+        """Publishes the replicas' present states, and decides nothing. A swap can afford that much."""
+        if (model := self._admission.models.get(key)) and (outcome := self._outcomes.get(key)):
+            replicas = Replicas(model, self._runtime, self._fleet, self._pool, self._mover)
+            await self._publish(model, replicas.facts(), outcome)
+
+    async def _publish(self, model: ModelDeployment, facts: list[ReplicaFacts], outcome: _Outcome) -> None:
+        lessened = outcome.unguarded or self._admission.cuts.get(model.key)
+        status = summarize(
+            model, facts, unplaced=outcome.unplaced, unexposed=outcome.unexposed, lessened=lessened
+        )
+        sizing = {"sizing": outcome.sizing, "resolved_revision": outcome.revision}
+        await self._runtime.publish(model, status.model_copy(update=sizing), exposed=not outcome.unexposed)

@@ -30,7 +30,7 @@ class _Fitness(NamedTuple):
 
 
 class Triggers:
-    """The one way in to the controllers. It owns their two queues.
+    """The one way in to the controllers. It owns their queues.
 
     A runtime calls it whenever a model, a GPU or a replica changes, and it listens to the fleet itself.
     `Controllers` works the queues off.
@@ -39,6 +39,8 @@ class Triggers:
     def __init__(self, fleet: Fleet, pool: GpuPool, admission: Admission, *, batch_writes: bool) -> None:
         """With `batch_writes`, reconciles that only write a status are delayed and limited in rate."""
         self.model_queue, self.gpu_queue = WorkQueue(), WorkQueue()
+        # Models whose status is to follow a swap at once. It stays empty with `batch_writes`.
+        self.status_queue = WorkQueue()
         self._fleet = fleet
         self._pool = pool
         self._admission = admission
@@ -122,6 +124,9 @@ class Triggers:
             )
             if self._delay and now == before:
                 self.model_queue.add_routine(replica.model, self._delay)
+            elif now == before and now.loaded:
+                self.status_queue.add(replica.model)
+                self.model_queue.add_routine(replica.model, STATUS_DELAY_SECONDS)
             else:
                 self.model_queue.add(replica.model, self._delay)
             for suspect in replica.gpus if now.crashes != before.crashes else ():

@@ -2,7 +2,9 @@
 
 from datetime import UTC, datetime
 
-from hotseat_engine.contract import PROTOCOL, Demand, Problem, Sizing
+from msgspec import structs
+
+from hotseat_engine.contract import PROTOCOL, Demand, Problem, Sizing, State
 from hotseat_operator.api.gpu_health import Fault, Health
 from hotseat_operator.control.runtime import Availability, Defect, Preparation
 
@@ -93,6 +95,16 @@ async def test_a_model_that_no_gpu_could_hold_says_so_while_all_are_cordoned(rig
     await rig.cordon("b")
     await rig.apply(gpu={"minMemory": "1Gi"})
     assert rig.reason("Scheduled") == "DoesNotFit"
+
+
+async def test_a_refresh_shows_a_new_report_and_changes_nothing_else(serving):
+    before, record = serving.status(), serving.runtime.records["m-0"]
+    serving.runtime.defects["m-0"] = Defect("a reconcile would stop it")
+    serving.fleet._hear(record, structs.replace(serving.fleet.report("m-0"), state=State.AWAKE))
+    await serving.controllers.models.refresh("default/m")
+    after = serving.status()
+    assert (before.state, after.state) == (State.ASLEEP, State.AWAKE)
+    assert (after.conditions, after.sizing, serving.runtime.stopped) == (before.conditions, before.sizing, {})
 
 
 async def test_an_evicted_replica_with_nowhere_to_go_stays_and_takes_no_requests(serving):
