@@ -200,8 +200,8 @@ def main() -> None:
 
 def _models(files: list[Path]) -> list[ModelDeployment]:
     manifests = read_manifests(files)
-    for each in manifests.notes:
-        note(each)
+    for message in manifests.notes:
+        note(message)
     if manifests.errors:
         fail(*manifests.errors)
     return manifests.models

@@ -15,6 +15,8 @@ _LABELS = ["gpu", "node", "uuid"]
 
 
 class HealthMetrics(Collector):
+    """Reads the GPUs' health at each scrape, and so keeps no values of its own."""
+
     def __init__(
         self,
         gpus: Callable[[], Iterable[SharedGPU]],

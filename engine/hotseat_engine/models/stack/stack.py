@@ -14,6 +14,8 @@ from hotseat_kernels.checks.trials import Check, Trials
 
 
 class Stack:
+    """A model's layers, from embeddings to final hidden states. Read `pre_norm.py` next."""
+
     def __init__(self, layers: Sequence[Layer], builder: Builder, caches: Sequence[LayerCache]) -> None:
         self._layers: list[PreNormLayer] = [
             pkgutil.resolve_name(layer.implementation)(layer, builder.for_layer(index), caches[index])

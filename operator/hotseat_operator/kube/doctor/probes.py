@@ -33,6 +33,8 @@ class _Stuck(Exception):
 
 
 class Prober:
+    """Runs the doctor's probe Pods, and deletes each one afterwards. Read `gpu_access/probe.py` next."""
+
     def __init__(self, client: Client, settings: Settings, runtime_class: str) -> None:
         self._client = client
         self._settings = settings
@@ -110,6 +112,8 @@ class Prober:
 
 
 class _Waiter:
+    """Waits for one Pod to show something, and raises `_Stuck` if it will not."""
+
     def __init__(self, client: Client, pod: Object) -> None:
         self._client = client
         self._namespace, self._name = pod["metadata"]["namespace"], pod["metadata"]["name"]

@@ -41,6 +41,8 @@ class Pages:
 
 
 class AttentionLayer:
+    """Attention over this rank's heads. Its weights and its paged KV are views of the arena."""
+
     def __init__(self, spec: Attention, builder: Builder, cache: LayerCache) -> None:
         model, kv = builder.model, spec.cache(builder.model)
         self._spec, self._heads = spec, model.shard.count(spec.heads)

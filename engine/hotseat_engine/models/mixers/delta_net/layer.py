@@ -21,6 +21,8 @@ from hotseat_kernels.interface import Recurrence
 
 
 class DeltaNetLayer:
+    """Gated DeltaNet over this rank's heads. Its weights and its states are views of the arena."""
+
     def __init__(self, spec: DeltaNet, builder: Builder, cache: LayerCache) -> None:
         assert cache.plan.state is not None
         self._spec, self._plan, self._state_blocks = spec, cache.plan.state, cache.plan.state_blocks
