@@ -124,7 +124,7 @@ def test_the_alerts_are_sound_and_each_fires_for_its_cause(chart, rules, tmp_pat
     assert f"{len(rules)} rules found" in output("promtool", "check", "rules", tmp_path / "rules.yaml")
     cases = Path(__file__).with_name("alerts.yaml")
     output("promtool", "test", "rules", cases)
-    for text in (cases.read_text(), (ROOT / "docs" / "monitoring.md").read_text()):
+    for text in (cases.read_text(), (ROOT / "docs" / "monitor.md").read_text()):
         assert [rule["alert"] for rule in rules if rule["alert"] not in text] == []
 
 
