@@ -19,7 +19,8 @@ CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 def installation(cluster, gpu_node, tmp_path_factory):
     cluster.models.add("small", write_tiny_model(tmp_path_factory.mktemp("small")))
     ours = {"operator": product.on("n1"), "gateway": product.on("n1")}
-    values = product.gpu_pool(cluster) | ours | {"health": {"probeInterval": "1s"}}
+    # A GPU that MIG has split counts as faulty, and returns only after a clean period.
+    values = product.gpu_pool(cluster) | ours | {"health": {"probeInterval": "1s", "cleanPeriod": "2s"}}
     with product.installed(cluster, values), cluster.namespace() as namespace:
         cluster.give_models(namespace)
         yield namespace
@@ -27,9 +28,15 @@ def installation(cluster, gpu_node, tmp_path_factory):
 
 @pytest.fixture
 def home(cluster, gpu_node, installation):
-    """A namespace without models, once every GPU is reserved."""
+    """A namespace without models, once every GPU is reserved and in service."""
     product.remove_models(cluster, installation)
     wait_until_reserved(cluster, len(gpu_node.uuids))
+    cluster.wait_for(
+        lambda: all(
+            condition(gpu, "Cordoned")["reason"] == "InService" for gpu in cluster.get("sharedgpus")["items"]
+        ),
+        what="every GPU to be in service",
+    )
     return installation
 
 
