@@ -23,6 +23,7 @@ import hotseat_engine.cli
 from hotseat_operator.cli.main import app
 from tests.asking import ask
 from tests.models import write_tiny_model
+from tests.operator.local.machines import write
 from tests.operator.resources import manifest
 from tests.processes import engine_alone, serving
 
@@ -131,8 +132,8 @@ def served_by_an_engine(folder, model):
 
 def served_by_up(folder, model):
     folder.mkdir()
-    (folder / "m.yaml").write_text(yaml.safe_dump(manifest("m", model=str(model))))
-    with serving(folder, "hotseat", "up", "-f", folder / "m.yaml", "--device=cpu:64Mi") as up:
+    models = write(folder, manifest("m", model=str(model)))
+    with serving(folder, "hotseat", "up", "-f", models, "--device=cpu:64Mi") as up:
         up.wait_until(lambda: up.http("/health")[0] == 200)
         ask(up.api, 0)
         # A client that hangs up at a stream's last event may be counted as having left, and not be timed.

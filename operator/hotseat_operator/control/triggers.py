@@ -37,7 +37,7 @@ class Triggers:
     """
 
     def __init__(self, fleet: Fleet, pool: GpuPool, admission: Admission, *, batch_writes: bool) -> None:
-        """With `batch_writes`, reconciles that only write a status are delayed and limited in rate."""
+        """With `batch_writes`, a status follows a swap after a delay. Without it, it follows at once."""
         self.model_queue, self.gpu_queue = WorkQueue(), WorkQueue()
         # Models whose status is to follow a swap at once. It stays empty with `batch_writes`.
         self.status_queue = WorkQueue()
@@ -122,11 +122,10 @@ class Triggers:
             now = self._fitness[name] = _Fitness.of(
                 self._fleet.report(name), self._fleet.max_wait_missed(name)
             )
-            if self._delay and now == before:
-                self.model_queue.add_routine(replica.model, self._delay)
-            elif now == before and now.loaded:
-                self.status_queue.add(replica.model)
+            if now == before and (self._delay or now.loaded):
                 self.model_queue.add_routine(replica.model, STATUS_DELAY_SECONDS)
+                if not self._delay:
+                    self.status_queue.add(replica.model)
             else:
                 self.model_queue.add(replica.model, self._delay)
             for suspect in replica.gpus if now.crashes != before.crashes else ():
