@@ -7,8 +7,11 @@ anything else needs a new `PROTOCOL`.
 
 import enum
 import hashlib
+import itertools
 import math
-from typing import Literal
+from collections.abc import Collection
+from operator import attrgetter
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -31,6 +34,10 @@ SICK_GPU_SIGNS = frozenset({GPU_FAULT, GPU_NOT_FOUND, "GPUUnavailable"})
 OUT_OF_MEMORY = "OutOfMemory"
 # The least compute capability, as in sm_80, with bfloat16 and with tensor cores that Triton uses.
 FAST_CAPABILITY = 80
+# A turn has KV for at least this much more of a request's output, counted from its prompt's end.
+REACH_TOKENS = 1024
+# A request's wish for KV covers this many tokens beyond those that it has.
+_LOOKAHEAD_TOKENS = 256
 
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -77,6 +84,8 @@ class Footprint(msgspec.Struct, frozen=True):
 
     A grant pays for the overhead, then the weights, then activations and KV blocks. Weights and blocks
     form the arena, which grows and shrinks in whole chunks. Block 0 is for padding and holds no request.
+    From the least to the most, the grants that matter are `overhead`, `dozing`, `serving`, `minimum` and
+    `maximum`.
     """
 
     overhead: int
@@ -93,6 +102,8 @@ class Footprint(msgspec.Struct, frozen=True):
     host_kv: int = 0
     # The blocks that each running request holds for its recurrent state, besides its KV.
     state_blocks: int = 0
+    # The KV in the least grant that serves. Earlier releases leave it out, and need KV for a longest request.
+    serving_tokens: int | None = None
 
     @property
     def dozing(self) -> int:
@@ -100,8 +111,16 @@ class Footprint(msgspec.Struct, frozen=True):
         return self.overhead + self._whole_chunks(self.weights)
 
     @property
+    def serving(self) -> int:
+        """The least grant that serves. A long request needs more, and asks for it in `Demand.longest`."""
+        if self.serving_tokens is None:
+            return self.minimum
+        # On the CPU, the weights' last chunk may have room for that KV. Dozing must still end a turn.
+        return min(max(self.awake(self.serving_tokens), self.dozing + self.chunk), self.minimum)
+
+    @property
     def minimum(self) -> int:
-        """The least grant that serves: KV for one longest request."""
+        """The least grant in which any request can be served: KV for one longest request."""
         return self.awake(self.max_model_len)
 
     @property
@@ -109,6 +128,15 @@ class Footprint(msgspec.Struct, frozen=True):
         """The largest grant that is of use: KV for a full batch of longest requests."""
         blocks = self.max_num_seqs * (self.blocks_for(self.max_model_len) + self.state_blocks)
         return self.awake((blocks - self.state_blocks) * self.block_size)
+
+    @property
+    def host_tokens(self) -> int:
+        """The tokens whose KV fits in host memory."""
+        return self.host_kv // self.block_bytes * self.block_size
+
+    def floor(self, longest: int) -> int:
+        """The least grant that serves a request of this many tokens."""
+        return min(max(self.awake(longest), self.serving), self.minimum)
 
     def awake(self, tokens: int) -> int:
         """The grant that holds KV for this many tokens, and one request's recurrent state."""
@@ -119,7 +147,7 @@ class Footprint(msgspec.Struct, frozen=True):
         return math.ceil(tokens / self.block_size)
 
     def state(self, grant: int) -> State:
-        if grant >= self.minimum:
+        if grant >= self.serving:
             return State.AWAKE
         if grant >= self.dozing:
             return State.DOZING
@@ -127,7 +155,7 @@ class Footprint(msgspec.Struct, frozen=True):
 
     def arena(self, grant: int) -> int:
         """The arena bytes that a grant maps."""
-        if grant >= self.minimum:
+        if grant >= self.serving:
             room = min(grant, self.maximum) - self.overhead - self.activations
         else:
             room = max(min(grant, self.dozing) - self.overhead, 0)
@@ -135,13 +163,13 @@ class Footprint(msgspec.Struct, frozen=True):
 
     def blocks(self, grant: int) -> int:
         """The KV blocks that a grant maps, block 0 included. A grant that does not serve maps none."""
-        return (self.arena(grant) - self.weights) // self.block_bytes if grant >= self.minimum else 0
+        return (self.arena(grant) - self.weights) // self.block_bytes if grant >= self.serving else 0
 
     def used(self, grant: int) -> int:
         """The part of a grant that the replica really fills."""
         if grant < self.overhead:
             return 0
-        return self.overhead + self.arena(grant) + (self.activations if grant >= self.minimum else 0)
+        return self.overhead + self.arena(grant) + (self.activations if grant >= self.serving else 0)
 
     def shortened(self, room: int) -> "Footprint":
         """This footprint with `max_model_len` lowered, if need be, to serve in `room`. It may reach 0."""
@@ -166,6 +194,8 @@ class ModelSize(msgspec.Struct, frozen=True):
     download_bytes: int | None = None
     # True if the weights are stored in another dtype than they are served in.
     converted: bool = False
+    # True if `host_kv` is the default, which placement may lower. A size that the user gave stands.
+    host_kv_yields: bool = False
 
     def on(self, kind: DeviceKind) -> Footprint:
         return self.cpu if kind == "cpu" else self.cuda
@@ -207,9 +237,12 @@ class Grant(msgspec.Struct, frozen=True, tag=True):
 
 
 class Patience(msgspec.Struct, frozen=True, tag=True):
-    """Sets how long a request may wait for the GPU before it gets a 503."""
+    """Sets how long the replica's requests may wait, and how long its neighbours can wait for it."""
 
+    # A request that has waited this long for the GPU gets a 503.
     seconds: float
+    # A step cannot be paused, so it should take no longer than this. None on a GPU with no other replica.
+    step_seconds: float | None = None
 
 
 class Evict(msgspec.Struct, frozen=True, tag=True):
@@ -245,10 +278,70 @@ class Demand(msgspec.Struct, frozen=True):
     load: bool = False
     # The seconds for which its longest-waiting request has been without the GPU.
     waited: float = 0.0
+    # The KV without which its longest request cannot go on, in tokens. See `reach`.
+    longest: int = 0
+    # The tokens that a turn would begin by computing: the prompts of requests that have no token yet, and
+    # the KV of the others, as far as host memory cannot keep it through a pause.
+    prefill: int = 0
+    recompute: int = 0
 
     @property
     def any(self) -> bool:
         return self.requests > 0 or self.load
+
+
+class OpenRequest(Protocol):
+    """What `demand_of` reads of a request. All are counts of tokens."""
+
+    @property
+    def prompt(self) -> int: ...
+
+    @property
+    def length(self) -> int:
+        """Its prompt, and its output so far."""
+
+    @property
+    def limit(self) -> int:
+        """The length at which it ends, unless it stops before."""
+
+    @property
+    def reach(self) -> int:
+        """The present value of the function `reach`. It is read of every request, however long the queue."""
+
+
+def reach(prompt: int, made: int, limit: int) -> int:
+    """The KV that a turn must hold for a request, in tokens. It rises each `REACH_TOKENS` of output."""
+    return min(prompt + (made // REACH_TOKENS + 1) * REACH_TOKENS, limit)
+
+
+def demand_of(
+    footprint: Footprint, requests: Collection[OpenRequest], *, load: bool, waited: float
+) -> Demand:
+    """Sums up a replica's open requests, which come oldest first."""
+    # Each request also holds a partly filled block, and the blocks of its recurrent state.
+    extra = (1 + footprint.state_blocks) * footprint.block_size
+    tokens = prefill = begun = 0
+    for request in itertools.islice(requests, footprint.max_num_seqs):
+        length = request.length
+        tokens += min(length + _LOOKAHEAD_TOKENS, request.limit) + extra
+        if length == request.prompt:
+            prefill += length
+        else:
+            begun += length + extra
+    return Demand(
+        requests=len(requests),
+        tokens=_power_of_two(tokens),
+        load=load,
+        waited=waited,
+        longest=max(map(attrgetter("reach"), requests), default=0),
+        prefill=prefill,
+        recompute=_power_of_two(max(begun - footprint.host_tokens, 0)),
+    )
+
+
+def _power_of_two(tokens: int) -> int:
+    """Rounds up a count that grows with every token, so that it seldom has to be reported again."""
+    return 1 << (tokens - 1).bit_length() if tokens else 0
 
 
 class Crash(msgspec.Struct, frozen=True):
@@ -274,12 +367,17 @@ class Report(msgspec.Struct, frozen=True):
     progress: str = ""
     # Why the replica is `Failed`. In any other state, why it serves worse than it should.
     problem: Problem | None = None
-    # True once the replica has made a token in this turn, or has loaded or woken with no requests.
+    # True once the replica has made progress in this turn that a pause would keep: a token, or a part of a
+    # prompt whose KV host memory has room for. Also true once it has loaded or woken with no requests.
     serving: bool = False
     # The time from the last wake's grant until `serving`. It includes recomputing paused requests.
     wake_seconds: float = 0.0
     # The bytes a second at which weights are mapped and copied to the device, or 0 until that is measured.
     copy_rate: float = 0.0
+    # The tokens a second at which it computes prompts, or 0 until that is measured.
+    prefill_rate: float = 0.0
+    # How long its recent steps took, which is how long a pause may have to wait for one.
+    step_seconds: float = 0.0
     # The latest few crashes, oldest first.
     crashes: tuple[Crash, ...] = ()
 

@@ -37,7 +37,7 @@ class Options:
     max_num_batched_tokens: int | None
     num_gpu_blocks_override: int | None
     enable_prefix_caching: bool
-    kv_offloading_size: int
+    kv_offloading_size: int | None
     enforce_eager: bool
     kernels: str
     tensor_parallel_size: int
@@ -98,7 +98,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag(
         "--speculative-config", type=_speculation, metavar="JSON", help="check several guessed tokens a step"
     )
-    flag("--kv-offloading-size", type=_gibibytes, default=0, metavar="GIB", help="host memory to keep KV in")
+    flag("--kv-offloading-size", type=_gibibytes, metavar="GIB", help="host memory to keep KV in; 0 for none")
     flag(
         "--step-timeout",
         type=_positive,

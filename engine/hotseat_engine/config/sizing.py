@@ -1,5 +1,6 @@
 """A model's footprint under the engine's flags: for `size`, and for `serve` on the device at hand."""
 
+import os
 from functools import partial
 
 from msgspec.structs import replace
@@ -57,6 +58,7 @@ def batch_tokens(options: Options, kind: DeviceKind) -> int:
 
 def fitted(footprint: Footprint, options: Options, room: int) -> Footprint:
     """Lowers `max_model_len`, unless the user set it, until one longest request fits in `room` bytes."""
+    _check_host_memory(options.kv_offloading_size or 0)
     fitting = footprint.shortened(room) if options.max_model_len is None else footprint
     if fitting.minimum > room or not fitting.max_model_len:
         raise Unservable(
@@ -67,6 +69,17 @@ def fitted(footprint: Footprint, options: Options, room: int) -> Footprint:
     return fitting
 
 
+def _check_host_memory(offloaded: int) -> None:
+    """Refuses more offloaded KV than the machine has memory. The worker would meet the OOM killer instead."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if offloaded > total:
+        raise Unservable(
+            "InvalidArguments",
+            f"--kv-offloading-size is {format_size(offloaded)}, and this machine has {format_size(total)} of "
+            "memory. Lower it; its unit is GiB.",
+        )
+
+
 def _footprint(checkpoint: Checkpoint, options: Options, kind: DeviceKind) -> Footprint:
     footprint = estimate(
         checkpoint.spec,
@@ -75,7 +88,7 @@ def _footprint(checkpoint: Checkpoint, options: Options, kind: DeviceKind) -> Fo
         max_num_seqs=min(options.max_num_seqs, batch_tokens(options, kind)),
         max_batch_tokens=batch_tokens(options, kind),
     )
-    host_kv = options.kv_offloading_size // checkpoint.spec.shard.ranks
+    host_kv = (options.kv_offloading_size or 0) // checkpoint.spec.shard.ranks
     return replace(
         footprint,
         overhead=options.resident_overhead or footprint.overhead,

@@ -53,7 +53,6 @@ class Prepared:
 
 
 def prepare(options: Options, image_fds: list[int], progress: Callable[[str], None]) -> Prepared:
-    _check_host_memory(options.kv_offloading_size)
     devices = find_devices(options.device, options.tensor_parallel_size, options.load_patience)
     kind = devices[0].kind
     largest = room(devices, options.gpu_memory_utilization if options.control_port is None else 1.0)
@@ -138,17 +137,6 @@ def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[
         lambda done, total: progress(f"downloading, {format_size(done)} of {format_size(total)}")
     )
     return folder, [str(folder / file) for file in checkpoint.weight_files]
-
-
-def _check_host_memory(offloaded: int) -> None:
-    """Refuses more offloaded KV than the machine has memory. The worker would meet the OOM killer instead."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if offloaded > total:
-        raise Unservable(
-            "InvalidArguments",
-            f"--kv-offloading-size is {format_size(offloaded)}, and this machine has {format_size(total)} of "
-            "memory. Lower it; its unit is GiB.",
-        )
 
 
 def _identity(weight_files: list[str]) -> str:
