@@ -20,6 +20,7 @@ from hotseat_operator.health.watch import HealthWatch
 from hotseat_operator.local.devices import node_name
 from hotseat_operator.local.errors import CannotStart
 from hotseat_operator.policy.cordon import news
+from hotseat_shared.stored import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -102,10 +103,7 @@ class Gpus:
         file = self._folder / f"{gpu.status.uuid}.json"
         try:
             self._folder.mkdir(exist_ok=True)
-            file.with_suffix(".draft").write_text(
-                gpu.model_dump_json(by_alias=True, exclude_none=True, indent=2)
-            )
-            file.with_suffix(".draft").replace(file)
+            write_whole(file, gpu.model_dump_json(by_alias=True, exclude_none=True, indent=2))
         except OSError as error:
             log.warning("%s: its state will not outlast a restart: %s", gpu.metadata.name, error)
 

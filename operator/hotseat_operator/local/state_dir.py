@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hotseat_operator.local.errors import CannotStart
+from hotseat_shared.stored import OtherFormat, open_state_folder
 
 FORMAT = 1
 
@@ -26,7 +27,7 @@ def run_folder(state_dir: Path, gpus: list[str]) -> Iterator[Path]:
             # The state folder is locked meanwhile, so that no run removes another's folder before its lock.
             with contextlib.ExitStack() as setting_up:
                 _lock(state_dir, setting_up, wait=True)
-                _check_format(state_dir / "format")
+                open_state_folder(state_dir, FORMAT)
                 for gpu in gpus:
                     (state_dir / f"{gpu}.lock").touch()
                     if not _lock(state_dir / f"{gpu}.lock", stack):
@@ -36,6 +37,8 @@ def run_folder(state_dir: Path, gpus: list[str]) -> Iterator[Path]:
                         shutil.rmtree(abandoned, ignore_errors=True)
                 folder = Path(tempfile.mkdtemp(prefix="hotseat-run-", dir=state_dir))
                 _lock(folder, stack)
+        except OtherFormat as error:
+            raise CannotStart(str(error)) from None
         except OSError as error:
             raise CannotStart(f"cannot use state folder {state_dir}: {error}. Try --state-dir.") from None
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -46,13 +49,6 @@ def is_in_use(engine_folder: Path) -> bool:
     """Whether any process of an engine is left. They all inherit a lock in its folder."""
     with contextlib.ExitStack() as held:
         return not all(_lock(file, held) for file in engine_folder.glob("*.lock"))
-
-
-def _check_format(marker: Path) -> None:
-    if not marker.exists():
-        marker.write_text(f"{FORMAT}\n")
-    if (found := marker.read_text().strip()) != str(FORMAT):
-        raise CannotStart(f"state folder {marker.parent} has format {found}, and this version reads {FORMAT}")
 
 
 def _lock(path: Path, stack: contextlib.ExitStack, *, wait: bool = False) -> bool:
