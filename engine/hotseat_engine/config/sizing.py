@@ -1,6 +1,5 @@
 """A model's footprint under the engine's flags: for `size`, and for `serve` on the device at hand."""
 
-import os
 from functools import partial
 
 from msgspec.structs import replace
@@ -11,10 +10,15 @@ from hotseat_engine.contract import DeviceKind, Footprint, ModelSize
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.footprint import BLOCK_SIZE, estimate
+from hotseat_shared.host_memory import available_memory, physical_memory, rank_memory
 from hotseat_shared.sizes import format_size
 
 # A step is not interrupted, so its length bounds how late a sleep begins.
 _BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}
+# The default pool for KV in host memory holds this many tokens, and this many requests' recurrent state.
+_POOL_TOKENS, _POOL_STATES = 65536, 32
+# It takes at most this share of the weights' size, or this many bytes if that is more.
+_POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
 
 
 def checkpoint_of(options: Options) -> Checkpoint:
@@ -49,6 +53,7 @@ def model_size(checkpoint: Checkpoint, options: Options) -> ModelSize:
         cuda=_footprint(checkpoint, options, "cuda"),
         download_bytes=checkpoint.download_bytes,
         converted=checkpoint.converted,
+        host_kv_yields=options.kv_offloading_size is None,
     )
 
 
@@ -56,8 +61,11 @@ def batch_tokens(options: Options, kind: DeviceKind) -> int:
     return options.max_num_batched_tokens or max(_BATCH_TOKENS[kind], options.max_num_seqs)
 
 
-def fitted(footprint: Footprint, options: Options, room: int) -> Footprint:
-    """Lowers `max_model_len`, unless the user set it, until one longest request fits in `room` bytes."""
+def fitted(footprint: Footprint, options: Options, room: int, kind: DeviceKind = "cpu") -> Footprint:
+    """Lowers what the user left to its default, until the model fits this machine.
+
+    One longest request has to fit in `room` bytes of the device, and the pool for KV in host memory.
+    """
     _check_host_memory(options.kv_offloading_size or 0)
     fitting = footprint.shortened(room) if options.max_model_len is None else footprint
     if fitting.minimum > room or not fitting.max_model_len:
@@ -66,12 +74,18 @@ def fitted(footprint: Footprint, options: Options, room: int) -> Footprint:
             f"model {options.model} needs {format_size(fitting.minimum)} on its device, and has "
             f"{format_size(room)}. Lower --max-model-len, or give it more memory.",
         )
-    return fitting
+    if options.kv_offloading_size is not None:
+        return fitting
+    arena = min(room, fitting.maximum)
+    own = rank_memory(kind, options.sleep_level, weights=fitting.weights, arena=arena)
+    # Half of what is left stays free, since other programs count on it, and so may an engine that starts now.
+    left = max(available_memory() // options.tensor_parallel_size - own, 0) // 2
+    return _with_pool(fitting, min(fitting.host_kv, left))
 
 
 def _check_host_memory(offloaded: int) -> None:
     """Refuses more offloaded KV than the machine has memory. The worker would meet the OOM killer instead."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = physical_memory()
     if offloaded > total:
         raise Unservable(
             "InvalidArguments",
@@ -88,12 +102,26 @@ def _footprint(checkpoint: Checkpoint, options: Options, kind: DeviceKind) -> Fo
         max_num_seqs=min(options.max_num_seqs, batch_tokens(options, kind)),
         max_batch_tokens=batch_tokens(options, kind),
     )
-    host_kv = (options.kv_offloading_size or 0) // checkpoint.spec.shard.ranks
-    return replace(
-        footprint,
-        overhead=options.resident_overhead or footprint.overhead,
-        host_kv=host_kv - host_kv % footprint.block_bytes,
+    given, ranks = options.kv_offloading_size, checkpoint.spec.shard.ranks
+    pool = _default_pool(footprint, ranks) if given is None else given // ranks
+    return _with_pool(replace(footprint, overhead=options.resident_overhead or footprint.overhead), pool)
+
+
+def _default_pool(footprint: Footprint, ranks: int) -> int:
+    """Each rank's pool: enough for an ordinary batch, and modest beside the weights.
+
+    It never holds more than a full batch of longest requests, which is all that a pause can have to keep.
+    """
+    batch = footprint.max_num_seqs
+    kv = min(footprint.blocks_for(_POOL_TOKENS), batch * footprint.blocks_for(footprint.max_model_len))
+    blocks = kv + min(batch, _POOL_STATES) * footprint.state_blocks
+    return min(
+        blocks * footprint.block_bytes, max(int(footprint.weights * _POOL_SHARE), _POOL_BYTES // ranks)
     )
+
+
+def _with_pool(footprint: Footprint, size: int) -> Footprint:
+    return replace(footprint, host_kv=size - size % footprint.block_bytes)
 
 
 def _max_model_len(checkpoint: Checkpoint, options: Options) -> int:

@@ -101,6 +101,7 @@ def engine_pod(
         device=devices[0],
         other_devices=devices[1:],
         max_model_len=placement.footprint.max_model_len,
+        host_kv=placement.footprint.host_kv,
         host="",
         port=HTTP_PORT,
         control_port=CONTROL_PORT,
