@@ -98,7 +98,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag(
         "--speculative-config", type=_speculation, metavar="JSON", help="check several guessed tokens a step"
     )
-    flag("--kv-offloading-size", type=_gibibytes, metavar="GIB", help="host memory to keep KV in; 0 for none")
+    flag(
+        "--kv-offloading-size",
+        type=_gibibytes,
+        metavar="GIB",
+        help="host memory to keep KV in; 0 for none (default: up to 64K tokens)",
+    )
     flag(
         "--step-timeout",
         type=_positive,

@@ -61,7 +61,7 @@ def batch_tokens(options: Options, kind: DeviceKind) -> int:
     return options.max_num_batched_tokens or max(_BATCH_TOKENS[kind], options.max_num_seqs)
 
 
-def fitted(footprint: Footprint, options: Options, room: int, kind: DeviceKind = "cpu") -> Footprint:
+def fitted(footprint: Footprint, options: Options, room: int, kind: DeviceKind) -> Footprint:
     """Lowers what the user left to its default, until the model fits this machine.
 
     One longest request has to fit in `room` bytes of the device, and the pool for KV in host memory.

@@ -55,7 +55,7 @@ _IGNORED = {
         "it tunes a part of vLLM that the engine does not have"
     ),
     "--seed": _Ignored("each request has its own seed; send one for an answer that repeats", r"-?\d+"),
-    "--swap-space": _Ignored("KV waits in host memory only with --kv-offloading-size GIB", r"\d*\.?\d+"),
+    "--swap-space": _Ignored("--kv-offloading-size GIB sizes the host memory for KV", r"\d*\.?\d+"),
     "--max-seq-len-to-capture": _Ignored("CUDA graphs serve every length", r"\d+"),
     "--block-size": _Ignored("blocks hold 16 tokens", "16", "leave it out; blocks hold 16 tokens"),
     "--pipeline-parallel-size -pp --data-parallel-size -dp": _Ignored("it is 1", "1", _ONE_WAY),

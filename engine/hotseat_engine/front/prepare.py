@@ -62,7 +62,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     old_gpu = next((each for each in devices if each.capability and each.capability < FAST_CAPABILITY), None)
     checkpoint, problem = _for_old_gpu(old_gpu, checkpoint, options) if old_gpu else (checkpoint, None)
     wanted = model_size(checkpoint, options).on(kind)
-    footprint = fitted(wanted, options, largest)
+    footprint = fitted(wanted, options, largest, kind)
     if footprint.max_model_len < wanted.max_model_len:
         log.warning("lowered the longest request to %d tokens, to fit the device", footprint.max_model_len)
     names = ", ".join(device.name for device in devices)

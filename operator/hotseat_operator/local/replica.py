@@ -64,7 +64,7 @@ class ReplicaProcess:
         )
         self._model = model
         self._size = size
-        self._max_model_len = placement.footprint.max_model_len
+        self._footprint = placement.footprint
         self._environment = {DIGEST_VARIABLE: token_digest(self.record.token)}
         if gpus[0].device_kind == "cuda":
             self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
@@ -112,7 +112,8 @@ class ReplicaProcess:
                 self._size,
                 device=self.record.devices[0],
                 other_devices=list(self.record.devices[1:]),
-                max_model_len=self._max_model_len,
+                max_model_len=self._footprint.max_model_len,
+                host_kv=self._footprint.host_kv,
                 host=engines.HOST,
                 port=port,
                 control_port=control_port,
