@@ -1,5 +1,7 @@
 """The error with which the front and the gateway answer a request, in a form that belongs to no API."""
 
+# OpenAI's and Anthropic's clients repeat a request that got a 5xx, unless this header says "false".
+SHOULD_RETRY_HEADER = "x-should-retry"
 _RETRY_AFTER = {"Retry-After": "5"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
 
@@ -8,12 +10,24 @@ class Refusal(Exception):
     """An HTTP status and its cause. The route's `ErrorFormat`, in `routes.py`, writes it for the client."""
 
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        lasting: bool = False,
     ) -> None:
+        """A 5xx is `lasting` if the same request will get it again, until somebody changes something."""
         # The message may quote a part of the request that is not valid Unicode.
         self.message = message.encode(errors="replace").decode()
         super().__init__(self.message)
         self.status = status
         self.param = param
         self.code = code
-        self.headers = {"Content-Type": "application/json"} | _HEADERS.get(status, {})
+        self.lasting = lasting
+
+    @property
+    def headers(self) -> dict[str, str]:
+        advice = {SHOULD_RETRY_HEADER: "false"} if self.lasting else {}
+        return {"Content-Type": "application/json"} | _HEADERS.get(self.status, {}) | advice

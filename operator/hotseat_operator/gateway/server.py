@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -10,6 +10,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
 from hotseat_operator.gateway.connections import replica_client
+from hotseat_operator.gateway.cors import allow_origins
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.errors import MALFORMED, error_responses, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
@@ -33,13 +34,17 @@ async def gateway(
     port: int,
     *,
     keys: Keys | None = None,
+    origins: Collection[str] = (),
     gpus: Gpus = list,
     recorder: Recorder | None = None,
     shutdown: GracefulShutdown | None = None,
     routes: Iterable[web.RouteDef] = (),
     collectors: Iterable[Collector] = (),
 ) -> AsyncIterator[Callable[[], None]]:
-    """Serves inside the `with`, and drains on the way out. It yields a function that aborts all requests."""
+    """Serves inside the `with`, and drains on the way out. It yields a function that aborts all requests.
+
+    `origins` are those whose web pages may call it, as `parse_origin` spells them.
+    """
     allow_many_connections()
     recorder = recorder or Recorder()
     async with replica_client() as client:
@@ -47,6 +52,8 @@ async def gateway(
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *routes])
+        if origins:
+            allow_origins(app, origins)
         if shutdown:
             app.on_response_prepare.append(shutdown.on_response)
         runner = web.AppRunner(
