@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from hotseat_engine.errors import Unservable
+from hotseat_shared.stored import OtherFormat, open_state_folder
 
 log = logging.getLogger(__name__)
 
@@ -18,17 +19,12 @@ class StateDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        marker = path / "format"
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            written = marker.read_text().strip() if marker.exists() else ""
-            if not written:
-                marker.write_text(f"{FORMAT}\n")
+            open_state_folder(path, FORMAT)
         except OSError as error:
             raise self.unusable(error) from error
-        if written not in ("", str(FORMAT)):
-            message = f"state folder {path} has format {written}, and this version reads {FORMAT}"
-            raise Unservable("StateDirUnusable", message)
+        except OtherFormat as error:
+            raise Unservable("StateDirUnusable", str(error)) from error
 
     def outlast_predecessors(self) -> int:
         """Waits until an earlier front of this replica and all its workers are gone.
