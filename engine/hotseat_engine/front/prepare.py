@@ -51,6 +51,11 @@ class Prepared:
         """Rank 0's setup, for reading what is the same on every rank."""
         return self.setups[0]
 
+    @property
+    def image_fds(self) -> list[int]:
+        """The files for every rank's weight image, which workers must inherit."""
+        return [descriptor for setup in self.setups for descriptor in setup.image_fds]
+
 
 def prepare(options: Options, image_fds: list[int], progress: Callable[[str], None]) -> Prepared:
     devices = find_devices(options.device, options.tensor_parallel_size, options.load_patience)

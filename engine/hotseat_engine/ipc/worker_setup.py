@@ -48,6 +48,10 @@ class WorkerSetup(msgspec.Struct, frozen=True):
         return not self.reference_kernels and (self.device != "cpu" or self.spec.dtype == "bfloat16")
 
     @property
+    def image_fds(self) -> list[int]:
+        return [descriptor for descriptor in (self.image_fd, self.spare_fd) if descriptor is not None]
+
+    @property
     def rank(self) -> int:
         return self.spec.shard.rank
 
