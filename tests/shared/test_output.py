@@ -34,7 +34,7 @@ def served(target):
     )
     os.close(writing)
     os.close(target)
-    with open(reading, "rb") as news:
+    with os.fdopen(reading, "rb") as news:
         assert news.read(6) == b"served"
     return server
 
@@ -81,7 +81,7 @@ def test_a_reader_that_comes_back_gets_the_backlog_in_order_and_learns_what_it_m
     ours, theirs = channel()
     os.set_blocking(ours, True)
     server, numbers = served(theirs), []
-    with open(ours) as output:
+    with os.fdopen(ours) as output:
         while "dropped" not in (line := output.readline()):
             numbers += re.findall(r"^(\d+) x", line)
         assert numbers[:500] == list(map(str, range(500)))
