@@ -4,7 +4,7 @@ BIN := .venv/bin
 UNUSED := /(tests?|testing/_internal|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|lexers)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
-.PHONY: install run test pytest lint chaos bench gpu-kit e2e chart generate lock
+.PHONY: install run test test-long pytest lint chaos bench gpu-kit e2e chart generate lock
 
 install: .venv/installed
 
@@ -30,7 +30,10 @@ test: install
 	$(MAKE) --jobs=2 --no-print-directory lint pytest
 
 pytest: install
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m 'not long'
+
+test-long: install
+	$(BIN)/pytest -m long
 
 chaos: install
 	$(BIN)/python -m tests.chaos

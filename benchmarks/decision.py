@@ -52,7 +52,7 @@ def snapshot(serving, awake, waiting, waited, priority):
             serving_since=NOW - 20 if serves else None,
             wake_seconds=0.06,
             copy_rate=20e9,
-            resume_seconds=1e-6,
+            prefill_rate=1e6,
         )
         replicas.append(replica)
     return sum(replica.grant for replica in replicas), replicas

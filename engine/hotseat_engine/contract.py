@@ -330,18 +330,19 @@ def demand_of(
             begun += length + extra
     return Demand(
         requests=len(requests),
-        tokens=_power_of_two(tokens),
+        tokens=_rounded_up(tokens, bits=0),
         load=load,
         waited=waited,
         longest=max(map(attrgetter("reach"), requests), default=0),
         prefill=prefill,
-        recompute=_power_of_two(max(begun - footprint.host_tokens, 0)),
+        recompute=_rounded_up(max(begun - footprint.host_tokens, 0), bits=3),
     )
 
 
-def _power_of_two(tokens: int) -> int:
-    """Rounds up a count that grows with every token, so that it seldom has to be reported again."""
-    return 1 << (tokens - 1).bit_length() if tokens else 0
+def _rounded_up(tokens: int, bits: int) -> int:
+    """Keeps this many leading bits of a count that grows with every token, so that it is seldom reported."""
+    unit = 1 << max((tokens - 1).bit_length() - bits, 0)
+    return -(-tokens // unit) * unit
 
 
 class Crash(msgspec.Struct, frozen=True):

@@ -90,7 +90,7 @@ class Metrics:
             ["model_name", "position"],
             registry=registry,
         )
-        self.wakes = histogram("hotseat_wake_seconds", "From a grant that wakes to the first token")
+        self.wakes = histogram("hotseat_wake_seconds", "From a grant that wakes to the first progress")
         self._gpu_waits = histogram("hotseat_gpu_wait_seconds", "Each time that a request waited for the GPU")
         self._swaps = Counter(
             "hotseat_swaps", "Turns begun and ended", ["model_name", "direction"], registry=registry
@@ -135,9 +135,11 @@ class Metrics:
     def died(self, reason: str) -> None:
         self._deaths.labels(self._model, reason).inc()
 
-    def swapped(self, *, awake: bool, waits: list[float]) -> None:
-        """Counts the start or the end of a turn. `waits` is how long each request waited for it."""
+    def swapped(self, *, awake: bool) -> None:
         self._swaps.labels(self._model, "in" if awake else "out").inc()
+
+    def waited(self, waits: list[float]) -> None:
+        """Counts how long each request has waited for the turn that begins."""
         for seconds in waits:
             self._gpu_waits.observe(seconds)
 

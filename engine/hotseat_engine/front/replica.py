@@ -6,15 +6,18 @@ import itertools
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from hotseat_engine.config.options import Options
-from hotseat_engine.contract import DRAINING, PROTOCOL, Demand, Problem, Report, State
+from hotseat_engine.contract import DRAINING, PROTOCOL, Demand, Problem, Report, State, demand_of
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.grants.arbiter import ArbiterGrants
 from hotseat_engine.front.grants.source import GrantSource, make_report
 from hotseat_engine.front.grants.standalone import StandaloneGrants
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
-from hotseat_engine.front.requests.journal import Entry, Journal
+from hotseat_engine.front.requests.journal import Journal
+from hotseat_engine.front.requests.waits import Waits
 from hotseat_engine.front.state_dir import StateDir
 from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.state import WorkerState
@@ -25,8 +28,6 @@ from hotseat_shared.refusal import Refusal
 
 _PREPARE_BACKOFF = Backoff(first=5, longest=300, factor=4)
 _REVIEW_SECONDS = 0.25
-# A request's demand for KV covers this many tokens beyond those that it has.
-_LOOKAHEAD_TOKENS = 256
 
 
 class Replica:
@@ -49,8 +50,7 @@ class Replica:
         self._prepare_error: Problem | None = None
         self._progress = "reading the model"
         self._drain_expired = False
-        self._awake = False
-        self._not_awake_since = time.monotonic()
+        self._waits = Waits(asleep_since=time.monotonic(), no_turn_since=time.monotonic())
         state_dir = StateDir(options.state_dir)
         self._image_fds = [state_dir.unnamed_file() for _ in range(options.tensor_parallel_size)]
         self.grants = self._choose_grant_source(state_dir)
@@ -122,6 +122,7 @@ class Replica:
         """The grant source has changed the grant, or its terms."""
         if self._supervisor:
             self._supervisor.set_grant(grant)
+            self._supervisor.limit_steps(self.grants.step_seconds)
         self._refuse_if_closed()
         self._wake_waiters()
 
@@ -132,24 +133,29 @@ class Replica:
         """
         assert self._supervisor is not None
         self._supervisor.set_grant(self.grants.settle())
-        self._record_swap(awake=workers.state == State.AWAKE)
+        self._follow_turn(workers)
         self._refuse_if_closed()
         self._wake_waiters()
 
     def _on_requests(self) -> None:
-        """The journal has opened a request, or closed some."""
+        """The journal has opened a request or closed some, or one needs more KV."""
         if self._supervisor:
             self._supervisor.set_demand(has_requests=bool(self.journal.entries))
+            self._follow_turn(self._supervisor.workers)
         if self.journal.entries and self._refusal():
             # A request has slipped in since `ready`. The journal is calling, so it is changed afterwards.
             asyncio.get_running_loop().call_soon(self._refuse_if_closed)
         self._wake_waiters()
 
-    def _record_swap(self, *, awake: bool) -> None:
-        if awake != self._awake:
-            waits = [self._waited(entry) for entry in self.journal.entries.values()] if awake else []
-            self.metrics.swapped(awake=awake, waits=waits)
-            self._awake, self._not_awake_since = awake, time.monotonic()
+    def _follow_turn(self, workers: WorkerState) -> None:
+        """Brings the waits up to date, and counts a swap if there has been one."""
+        before, entries, now = self._waits, self.journal.entries.values(), time.monotonic()
+        filled = workers.filled if workers.state == State.AWAKE else 0
+        self._waits = before.after(workers.footprint, filled, entries, now)
+        if self._waits.awake != before.awake:
+            self.metrics.swapped(awake=self._waits.awake)
+        if self._waits.has_turn and not before.has_turn:
+            self.metrics.waited([before.for_turn(entry, now) for entry in entries])
 
     # The way out.
 
@@ -170,8 +176,13 @@ class Replica:
 
     def report(self) -> Report:
         if self._supervisor:
-            workers = self._supervisor.workers
-            return make_report(self.grants, workers, self._demand(workers), self.problem)
+            workers, pace = self._supervisor.workers, self._supervisor.pace
+            return replace(
+                make_report(self.grants, workers, self._demand(workers), self.problem),
+                serving=workers.serving and self._waits.has_turn,
+                prefill_rate=pace.prefill_rate,
+                step_seconds=pace.step_seconds,
+            )
         return Report(
             protocol=PROTOCOL,
             incarnation=self.grants.incarnation,
@@ -201,22 +212,9 @@ class Replica:
         return self.grants.grant
 
     def _demand(self, workers: WorkerState) -> Demand:
-        entries, footprint = self.journal.entries.values(), workers.footprint
-        batch = itertools.islice(entries, footprint.max_num_seqs)
-        # Each request also holds a partly filled block, and the blocks of its recurrent state.
-        extra = (1 + footprint.state_blocks) * footprint.block_size
-        tokens = sum(min(entry.length + _LOOKAHEAD_TOKENS, entry.request.limit) + extra for entry in batch)
-        return Demand(
-            requests=len(entries),
-            # This is rounded up to a power of two, so that a growing batch seldom asks again.
-            tokens=1 << (tokens - 1).bit_length() if tokens else 0,
-            load=workers.wants_load,
-            waited=self._waited(next(iter(entries))) if entries else 0.0,
-        )
-
-    def _waited(self, entry: Entry) -> float:
-        """The seconds for which a request has now been without the device."""
-        return 0.0 if self._awake else time.monotonic() - max(entry.arrived, self._not_awake_since)
+        entries = self.journal.entries.values()
+        waited = self._waits.for_turn(next(iter(entries)), time.monotonic()) if entries else 0.0
+        return demand_of(workers.footprint, entries, load=workers.wants_load, waited=waited)
 
     # Admitting and refusing requests.
 
@@ -232,15 +230,16 @@ class Replica:
         return self.prepared
 
     async def _review_requests(self) -> None:
-        """Every 250 ms, times out waiting requests and refreshes the demand for KV, which tokens raise."""
+        """Times out waiting requests, and refreshes the demand for KV, which tokens raise."""
         while True:
+            await self.until(lambda: bool(self.journal.entries))
             await asyncio.sleep(_REVIEW_SECONDS)
-            entries = self.journal.entries.values()
-            late = itertools.takewhile(lambda entry: self._waited(entry) > self.grants.patience, entries)
-            self.journal.refuse(list(late), self._timed_out())
-            if entries:
-                self._refuse_if_closed()
-                self._wake_waiters()
+            late = self._waits.longer_than(
+                self.grants.patience, self.journal.entries.values(), time.monotonic()
+            )
+            self.journal.refuse(late, self._timed_out())
+            self._refuse_if_closed()
+            self._wake_waiters()
 
     def _refuse_if_closed(self) -> None:
         if self.journal.entries and (refusal := self._refusal()):

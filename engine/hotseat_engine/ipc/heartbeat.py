@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-# An idle worker beats this often, and its front reads the heartbeat as often.
+# A worker whose requests wait beats this often, and its front reads the heartbeat as often.
 BEAT_SECONDS = 0.25
 Activity = Literal["loading", "idle", "resizing", "stepping"]
 

@@ -92,6 +92,19 @@ class Resize(msgspec.Struct, frozen=True, tag=True):
     grant: int
 
 
+class LimitSteps(msgspec.Struct, frozen=True, tag=True):
+    """Asks the worker to keep each step within this time. With None, steps are as large as they may be."""
+
+    seconds: float | None
+
+
+class Pace(msgspec.Struct, frozen=True, tag=True):
+    """How fast the worker computes, as `Report` passes it on. It is sent only when it has changed much."""
+
+    prefill_rate: float = 0.0
+    step_seconds: float = 0.0
+
+
 class SetSleepLevel(msgspec.Struct, frozen=True, tag=True):
     """Asks the worker to keep its weight image in host memory (level 1) or on disk (level 2)."""
 
@@ -104,7 +117,7 @@ class SleepLevelSet(msgspec.Struct, frozen=True, tag=True):
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
-    """The worker has loaded. It holds its footprint's minimum, and runs no request until it is resized."""
+    """The worker has loaded. It holds the `serving` grant, and runs no request until it is resized."""
 
     footprint: Footprint
     problem: Problem | None
@@ -149,6 +162,8 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     preemptions: int = 0
     # How many tokens went through the model.
     computed: int = 0
+    # True if a prompt got further than ever before, and host memory has room to keep that through a pause.
+    kept_chunk: bool = False
 
 
 class DraftCounts(msgspec.Struct, frozen=True, array_like=True):
@@ -174,5 +189,5 @@ class Failing(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
 
 
-ToWorker = Load | Generate | Abort | Resize | SetSleepLevel
-ToFront = Loaded | Resized | SleepLevelSet | Stepped | Failing
+ToWorker = Load | Generate | Abort | Resize | LimitSteps | SetSleepLevel
+ToFront = Loaded | Resized | Pace | SleepLevelSet | Stepped | Failing

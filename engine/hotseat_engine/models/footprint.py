@@ -8,6 +8,8 @@ from hotseat_engine.models.tensors import ITEM_SIZE
 
 BLOCK_SIZE = 16
 MiB = 2**20
+# The least grant that serves has KV for an ordinary request, so that few requests have to ask for more.
+_SERVING_TOKENS = 2048
 # What a process holds on a GPU outside torch's allocator: its context, kernels' code and graphs.
 CUDA_CONTEXT = 1024 * MiB
 # A CPU device counts the arena only. One page is booked all the same, so that on every device a grant
@@ -32,6 +34,7 @@ def estimate(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         state_blocks=plan.state_blocks,
+        serving_tokens=_SERVING_TOKENS,
     )
 
 

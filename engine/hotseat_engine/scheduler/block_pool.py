@@ -47,6 +47,10 @@ class BlockPool:
         return self.used / max(self.size - 1, 1)
 
     @property
+    def host_slots(self) -> int:
+        return self._host.slots
+
+    @property
     def has_copies(self) -> bool:
         return bool(self._copies)
 
@@ -130,18 +134,26 @@ class BlockPool:
         self._empty, self._untouched = gaps[len(tail) :], max(size, 1)
         return places
 
+    def save_ahead(self, most: int) -> None:
+        """Copies to the host up to `most` of the cached blocks that a sleep would, so that it need not."""
+        self._save(list(itertools.islice(reversed(self._idle), self._host.slots))[::-1], most)
+
     def _evict(self, count: int) -> None:
         """Empties the oldest cached blocks. The newest of those go to the host, as many as it holds."""
         leaving = list(itertools.islice(self._idle, count))
-        saved = leaving[max(count - self._host.slots, 0) :]
-        # Blocks that the host already has are refreshed first, or the rest could push them out.
-        for block in saved:
-            self._host.refresh(self._key_of[block])
-        for block in saved:
-            if (slot := self._host.keep(self._key_of[block])) is not None:
-                self._copies.append(BlockCopy("offload", block, slot))
+        self._save(leaving[max(count - self._host.slots, 0) :], count)
         for block in leaving:
             self._forget(block)
+
+    def _save(self, blocks: list[int], most: int) -> None:
+        """Has the host keep these blocks, which come oldest first. It copies at most `most` of them."""
+        # Blocks that the host already has are refreshed first, or the rest could push them out.
+        for block in blocks:
+            self._host.refresh(self._key_of[block])
+        for block in blocks:
+            if most and (slot := self._host.keep(self._key_of[block])) is not None:
+                self._copies.append(BlockCopy("offload", block, slot))
+                most -= 1
 
     def _forget(self, block: int) -> None:
         del self._block_of[self._key_of.pop(block)]

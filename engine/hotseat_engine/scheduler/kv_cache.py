@@ -32,6 +32,10 @@ class KVCacheManager:
         """Returns how many positions the sequence's blocks cover."""
         return len(sequence.blocks) * self._block_size
 
+    def fits_on_host(self, sequence: Sequence) -> bool:
+        """Whether host memory has room for all that the sequence has computed."""
+        return -(-sequence.computed // self._block_size) + self._state_blocks <= self._pool.host_slots
+
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Gives the sequence blocks for `length` positions. Returns False if the pool runs out."""
         while len(sequence.blocks) * self._block_size < length:

@@ -1,5 +1,6 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
+import math
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from hotseat_engine.scheduler.sequence import Batch, Sequence, block_table
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
+_LEAST_CHUNK = 8
 
 
 class Scheduler:
@@ -29,18 +31,26 @@ class Scheduler:
         host_slots: int = 0,
         state_blocks: int = 0,
         draft_tokens: int = 0,
+        attention_span: float = math.inf,
     ) -> None:
+        """A token that has `attention_span` tokens before it takes twice the work of a prompt's first."""
         self.pool = BlockPool(host_slots)
         self._cache = KVCacheManager(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
         self._max_num_seqs = max_num_seqs
         self._draft_tokens = draft_tokens
+        self._attention_span = attention_span
         self._sequences: dict[int, Sequence] = {}
         # This is a queue from which an abort can remove any sequence without a search.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: list[Sequence] = []
         self._preemptions = self._computed = 0
+        self._kept_chunk = False
         # Whether the sequences ahead of an isolated one get the next step.
         self._others_are_next = True
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences
 
     def add(self, request: Generate) -> None:
         sequence = self._sequences[request.request_id] = Sequence(
@@ -67,10 +77,13 @@ class Scheduler:
                 sequence.blocks = block_table(places.get(block, block) for block in sequence.blocks)
                 sequence.state = block_table(places.get(block, block) for block in sequence.state)
 
-    def schedule(self, max_tokens: int) -> Batch:
-        """Chooses a step of at most `max_tokens`: the running sequences first, and then waiting ones."""
+    def schedule(self, max_tokens: int, max_work: float = math.inf) -> Batch:
+        """Chooses a step of at most `max_tokens`: the running sequences first, and then waiting ones.
+
+        Its prompts' chunks take about `max_work` at most, as `prompt_work` counts it.
+        """
         batch: Batch = []
-        budget = max_tokens
+        budget, work = max_tokens, max_work
         while budget and (len(batch) < len(self._running) or self._admit()):
             sequence = self._running[len(batch)]
             if not self._extend(sequence):
@@ -78,10 +91,22 @@ class Scheduler:
             if len(sequence.tokens) < sequence.request.isolate_until:
                 # A sequence that is suspected of killing workers runs alone, in turn with the others.
                 self._others_are_next = not (batch and self._others_are_next)
-                return [(sequence, sequence.chunk(max_tokens))] if self._others_are_next else batch
-            batch.append((sequence, self._with_drafts(sequence, budget, max_tokens)))
-            budget -= len(batch[-1][1].tokens)
+                alone = sequence.chunk(self._affordable(sequence, max_tokens, max_work))
+                return [(sequence, alone)] if self._others_are_next else batch
+            if len(sequence.tokens) == sequence.computed + 1:
+                chunk = self._with_drafts(sequence, budget, max_tokens)
+            elif work > 0:
+                chunk = self._with_drafts(sequence, self._affordable(sequence, budget, work), max_tokens)
+                work -= self._work_of(chunk)
+            else:
+                break
+            batch.append((sequence, chunk))
+            budget -= len(chunk.tokens)
         return batch
+
+    def prompt_work(self, batch: Batch) -> float:
+        """Returns the work of the batch's prompt chunks. Its unit is one token at a prompt's start."""
+        return sum([self._work_of(chunk) for _, chunk in batch if len(chunk.tokens) - chunk.drafts > 1])
 
     def schedule_ahead(self, before: Batch) -> tuple[Batch, list[int]]:
         """Chooses the step after `before`, whose tokens are not known yet.
@@ -118,7 +143,11 @@ class Scheduler:
                 # This step ran ahead, and the step before it has ended the sequence.
                 continue
             sequence.computed += count
-            sequence.most_computed = max(sequence.most_computed, sequence.computed)
+            if sequence.computed > sequence.most_computed:
+                sequence.most_computed = sequence.computed
+                # A pause saves the oldest sequence first.
+                if not chunk.sampling and sequence is self._running[0]:
+                    self._kept_chunk = self._cache.fits_on_host(sequence)
             if token is not None or not chunk.sampling:
                 self._cache.cache_full_blocks(sequence, chunk.start)
             if chunk.sampling:
@@ -142,8 +171,10 @@ class Scheduler:
 
     def take_stats(self) -> Stats:
         """Returns the gauges, and the counts since the last call."""
-        stats = Stats(len(self._running), self.pool.usage, self._preemptions, self._computed)
-        self._preemptions = self._computed = 0
+        stats = Stats(
+            len(self._running), self.pool.usage, self._preemptions, self._computed, self._kept_chunk
+        )
+        self._preemptions, self._computed, self._kept_chunk = 0, 0, False
         return stats
 
     def _next_admission(self) -> Prefix | None:
@@ -169,6 +200,17 @@ class Scheduler:
             if self._preempt_newest() is sequence:
                 return False
         return True
+
+    def _work_of(self, chunk: ScheduledChunk) -> float:
+        return len(chunk.tokens) * (1 + chunk.start / self._attention_span)
+
+    def _affordable(self, sequence: Sequence, budget: int, work: float) -> int:
+        """Returns how many of the prompt's tokens this work pays for, within the budget.
+
+        A step has room for a few whatever the work, or prompts would stand still beside many decodes.
+        """
+        tokens = max(work / (1 + sequence.computed / self._attention_span), _LEAST_CHUNK, len(self._running))
+        return math.ceil(min(tokens, budget))
 
     def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> ScheduledChunk:
         """Returns the sequence's chunk, with as many of its drafts as spare blocks and budget allow."""

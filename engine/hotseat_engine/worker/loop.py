@@ -16,6 +16,7 @@ from hotseat_engine.ipc.messages import (
     Abort,
     DraftCounts,
     Generate,
+    LimitSteps,
     Loaded,
     Resize,
     Resized,
@@ -34,6 +35,7 @@ from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.scheduler.sequence import Batch, attach_scores
 from hotseat_engine.worker.budget import TokenBudget
 from hotseat_engine.worker.devices.faults import is_out_of_memory
+from hotseat_engine.worker.pacing import Pacer
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import PendingStep
@@ -41,6 +43,8 @@ from hotseat_engine.worker.speculation.speculator import Speculator, verdicts
 from hotseat_shared.sizes import format_size
 
 _COMPILE_POLL_MILLISECONDS = 2
+# An idle worker waits this long before it saves its cache, and looks for messages after this many bytes.
+_SAVE_AFTER_MILLISECONDS, _SAVE_BYTES = 20, 2**25
 
 
 @dataclass(slots=True)
@@ -75,16 +79,18 @@ class WorkerLoop:
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
         self._setup = setup
         self._heartbeat = heartbeat
-        self._grant = runner.footprint.minimum
+        self._grant = runner.footprint.serving
         self._scheduler = Scheduler(
             block_size=setup.footprint.block_size,
             max_num_seqs=setup.footprint.max_num_seqs,
             prefix_caching=setup.prefix_caching,
-            host_slots=setup.footprint.host_kv // setup.footprint.block_bytes,
+            host_slots=runner.footprint.host_kv // setup.footprint.block_bytes,
             state_blocks=setup.footprint.state_blocks,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
+            attention_span=_attention_span(setup),
         )
         self._budget = TokenBudget(setup.max_batch_tokens)
+        self._pacer = Pacer()
         self._processors = LogitsProcessors(vocabulary)
         self._speculator = (
             Speculator(setup.speculation, runner, self._scheduler, self._processors)
@@ -103,6 +109,7 @@ class WorkerLoop:
         while True:
             if not self.step():
                 self._report([], [])
+                self._save_cache()
                 self._wait_for_work()
 
     def step(self) -> bool:
@@ -115,13 +122,14 @@ class WorkerLoop:
         step, self._ahead = self._ahead, None
         if step is None:
             self._handle_messages()
-            step = ScheduledStep(self._scheduler.schedule(self._budget.tokens))
+            step = ScheduledStep(self._scheduler.schedule(self._budget.tokens, self._pacer.max_work))
         self._copy_blocks()
         if not step.batch:
             return False
 
         # Run. A launch only queues work on a GPU.
-        self._mark_begun(step)
+        began = time.monotonic()
+        self._mark_begun(step, began)
         pending = step.launched or self._launch(step)
         if isinstance(pending, OutOfMemory):
             self._scheduler.rewind(step.batch)
@@ -138,6 +146,7 @@ class WorkerLoop:
         rounds = speculator.verify(step.batch, pending) if speculator else [(step.batch, pending.finish())]
         for batch, output in rounds:
             tokens += self._record(batch, output)
+        self._note_pace(step.batch, time.monotonic() - began)
         self._report(tokens, verdicts(step.batch) if speculator else [])
 
         # Prepare the next step. If a sequence has ended, schedule anew, so that its place is filled at once.
@@ -149,14 +158,13 @@ class WorkerLoop:
             speculator.propose(step.batch)
         return True
 
-    def _mark_begun(self, step: ScheduledStep) -> None:
+    def _mark_begun(self, step: ScheduledStep, now: float) -> None:
         """Puts the step in the heartbeat, from which the front learns what ran if this worker dies.
 
         A step that is launched early needs no beat until now, since the one before it has all its requests.
         """
         batch = step.batch
         if step.fed is None:
-            now = time.monotonic()
             for sequence, _ in batch:
                 sequence.began = sequence.began or now
         prefill = sum([len(chunk.tokens) for _, chunk in batch if len(chunk.tokens) - chunk.drafts > 1])
@@ -204,19 +212,37 @@ class WorkerLoop:
         self._processors.accept(tokens)
         return tokens
 
+    def _note_pace(self, batch: Batch, seconds: float) -> None:
+        self._pacer.note_step(self._scheduler.prompt_work(batch), seconds)
+        if pace := self._pacer.take_news():
+            self._send(pace)
+
     def _report(self, tokens: list[Token], draft_verdicts: list[DraftCounts]) -> None:
         before, totals = self._reported_copies, dict(self.runner.model.copied)
         copied = {kind: size - before.get(kind, 0) for kind, size in totals.items() - before.items()}
         self._reported_copies = totals
         self._send(Stepped(tokens, self._scheduler.take_stats(), copied, draft_verdicts))
 
+    def _save_cache(self) -> None:
+        """Copies the prefix cache to the host while nothing else is to be done, so that a sleep is quick."""
+        pool, most = self._scheduler.pool, max(_SAVE_BYTES // self._setup.footprint.block_bytes, 1)
+        if not self._scheduler.idle or not pool.host_slots or self._socket.poll(_SAVE_AFTER_MILLISECONDS):
+            return
+        while not self._socket.poll(0):
+            pool.save_ahead(most)
+            if not pool.has_copies:
+                return
+            self._copy_blocks()
+            self._report([], [])
+
     def _wait_for_work(self) -> None:
         """Returns when a message has come, or when a grammar may have finished compiling."""
         compiling = bool(self._processors.compiling)
-        timeout = _COMPILE_POLL_MILLISECONDS if compiling else int(BEAT_SECONDS * 1000)
+        # With no request, the watchdog expects no beat, so an idle worker costs nothing.
+        beat = None if self._scheduler.idle else int(BEAT_SECONDS * 1000)
         while True:
             self._heartbeat.beat("idle")
-            if self._socket.poll(timeout) or compiling:
+            if self._socket.poll(_COMPILE_POLL_MILLISECONDS if compiling else beat) or compiling:
                 return
 
     def _handle_messages(self) -> None:
@@ -232,6 +258,8 @@ class WorkerLoop:
                 case Resize(grant):
                     self._heartbeat.beat("resizing")
                     self._send(self._resize(grant))
+                case LimitSteps(seconds):
+                    self._pacer.limit = seconds
                 case SetSleepLevel(level):
                     self._heartbeat.beat("resizing")
                     self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
@@ -243,7 +271,7 @@ class WorkerLoop:
         # The scheduler lets go of blocks before they are unmapped, and learns of them after they are mapped.
         self._scheduler.resize(min(self._blocks_in(grant), self._scheduler.pool.size))
         self._copy_blocks()
-        problem, least = None, max(self.runner.footprint.minimum, self._grant)
+        problem, least = None, max(self.runner.footprint.serving, self._grant)
         # If another process holds part of the grant, waking with less KV is better than not waking.
         smaller = (least + (grant - least) // 2, least) if grant > least else ()
         for target in (grant, *smaller):
@@ -269,6 +297,14 @@ class WorkerLoop:
 
     def _send(self, message: ToFront) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
+
+
+def _attention_span(setup: WorkerSetup) -> float:
+    """The context at which a token's attention takes about as much arithmetic as its matrix products.
+
+    A layer of width `w` multiplies by some `12 w²` weights, and attention by `2 w` for each earlier token.
+    """
+    return 6 * setup.spec.hidden_size
 
 
 def _run_first_steps(runner: Runner, heartbeat: HeartbeatWriter) -> None:

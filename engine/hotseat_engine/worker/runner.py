@@ -31,7 +31,7 @@ from hotseat_shared.sizes import format_size
 class Runner:
     """Owns one rank's device, its loaded model, and the host memory that weights and KV wait in.
 
-    It starts awake, inside `setup.footprint.minimum`. Use it from one thread, which owns the CUDA context.
+    It starts awake, inside `setup.footprint.serving`. Use it from one thread, which owns the CUDA context.
     With several ranks, each makes the same calls in the same order and gets the same answers, so rank 0's
     runner has a `broadcaster` that passes its calls on.
 
@@ -77,13 +77,13 @@ class Runner:
             decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick
         )
         try:
-            self.model.resize(estimate.arena(estimate.minimum))
+            self.model.resize(estimate.arena(estimate.serving))
             warm_up = self._device.warm_up(setup, self.model)
         except OutOfMemory as error:
             self.close()
             raise Unservable(
                 OUT_OF_MEMORY,
-                f"{setup.device} lacks the {format_size(estimate.minimum)} that the model needs ({error}). "
+                f"{setup.device} lacks the {format_size(estimate.serving)} that the model needs ({error}). "
                 "Check what else uses it, or lower maxModelLen or --max-num-seqs.",
                 transient=True,
             ) from error
@@ -96,7 +96,7 @@ class Runner:
             self.close()
             raise Unservable(WRONG_NUMBERS, "the weights are not those of the worker before", transient=True)
         self._device.trim()
-        self._grant = self.footprint.minimum
+        self._grant = self.footprint.serving
         self._refilled = False
         self._level = setup.sleep_level
         self.copy_rate = 0.0
@@ -108,8 +108,8 @@ class Runner:
         model, before = self.model, self.model.arena.size
         self._refilled |= before < model.weights
         self._map(min(self.footprint.arena(grant), len(model.arena.memory)))
-        # Verifying the weights takes a step, for which a grant below the minimum has no room.
-        if self._refilled and grant >= self.footprint.minimum:
+        # Verifying the weights takes a step, for which a grant that does not serve has no room.
+        if self._refilled and grant >= self.footprint.serving:
             try:
                 self._device.verify(model, self._fingerprint)
             except OutOfMemory as error:
@@ -121,7 +121,7 @@ class Runner:
                 raise
             self._refilled = False
         # Any grant that serves covers the activations, so only a sleep has to give them back.
-        if grant < self.footprint.minimum <= self._grant:
+        if grant < self.footprint.serving <= self._grant:
             self._device.trim()
         self._grant = grant
         # This also waits for every rank, so that no shrink is confirmed early.

@@ -13,6 +13,7 @@ from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.link import Link
 from hotseat_operator.arbiter.platform import Lease, Platform, ReplicaRecord
 from hotseat_operator.arbiter.replica_state import ReplicaState
+from hotseat_operator.policy.turns.yielding import step_limit
 from hotseat_operator.policy.usage import Usage, missing_max_wait
 
 # It is called with a GPU, and with those of its replicas whose report, grant or lateness has changed.
@@ -82,17 +83,18 @@ class Fleet:
         elif link.record == record:
             return
         link.record = record
-        link.send(Patience(record.terms.timeout))
         for arbiter in self._arbiters_of(record):
             sibling = None if record.name in arbiter.states else self._sibling(record)
             arbiter.put_replica(record, link.send, sibling=sibling)
             link.evict(self._eviction(record))
+            self._set_patience(arbiter)
 
     def drop_replica(self, name: str) -> None:
         if link := self._links.pop(name, None):
             self._running.pop(link).cancel()
             for arbiter in self._arbiters_of(link.record):
                 arbiter.remove_replica(name)
+                self._set_patience(arbiter)
 
     async def catch_up(self) -> None:
         """Waits a few seconds at most, until each GPU has a ledger and each running replica has reported."""
@@ -170,7 +172,19 @@ class Fleet:
                 arbiter.put_replica(link.record, link.send)
                 # Only arbiters keep reports. An engine sends its report again on each new connection.
                 self._dial(link)
+        self._set_patience(arbiter)
         return arbiter
+
+    def _set_patience(self, arbiter: Arbiter) -> None:
+        """Tells each replica on a GPU its timeout, and how short its neighbours need its steps to be."""
+        for name, state in arbiter.states.items():
+            neighbours = (
+                other.record.terms
+                for shared in self._arbiters_of(state.record)
+                for other in shared.states.values()
+                if other.record.name != name
+            )
+            self._links[name].set_patience(Patience(state.record.terms.timeout, step_limit(neighbours)))
 
     def _dial(self, link: Link) -> None:
         if link in self._running:

@@ -35,6 +35,12 @@ class Link:
         self._hear = hear
         self._outbox: asyncio.Queue[Order] | None = None
         self._eviction = Evict(None)
+        self._patience = Patience(record.terms.timeout)
+
+    def set_patience(self, patience: Patience) -> None:
+        if patience != self._patience:
+            self._patience = patience
+            self.send(patience)
 
     def evict(self, why: str | None) -> None:
         """Tells the engine why it must refuse requests, or with None that it may take them again."""
@@ -74,7 +80,7 @@ class Link:
             )
         async with channel, asyncio.TaskGroup() as tasks:
             self._outbox = asyncio.Queue()
-            self.send(Patience(self.record.terms.timeout))
+            self.send(self._patience)
             self.send(self._eviction)
             sending = tasks.create_task(_drain(self._outbox, channel))
             async for message in channel:

@@ -15,29 +15,29 @@ class LedgerView:
     states: Mapping[str, ReplicaState]
 
     def has_turn(self, name: str) -> bool:
-        entry, minimum = self.ledger.replicas.get(name), self._minimum(name)
-        return entry is not None and minimum is not None and entry.grant >= minimum
+        entry, serving = self.ledger.replicas.get(name), self._serving_grant(name)
+        return entry is not None and serving is not None and entry.grant >= serving
 
     def is_ready_for(self, name: str) -> bool:
         """Whether its planned turn fits, and all that may not compute beside it have confirmed a stop."""
-        entry, minimum = self.ledger.replicas.get(name), self._minimum(name)
-        if entry is None or minimum is None or (target := self.states[name].target or 0) < minimum:
+        entry, serving = self.ledger.replicas.get(name), self._serving_grant(name)
+        if entry is None or serving is None or (target := self.states[name].target or 0) < serving:
             return False
         computes_alone = len(self.states[name].record.gpus) > 1
         for other, state in self.states.items():
             if other != name and (computes_alone or len(state.record.gpus) > 1):
-                theirs, least = self.ledger.replicas.get(other), self._minimum(other)
+                theirs, least = self.ledger.replicas.get(other), self._serving_grant(other)
                 if theirs and least is not None and theirs.booking >= least:
                     return False
         return self.ledger.booked + max(target - entry.booking, 0) <= self.ledger.capacity
 
     def starts_turn(self, name: str, target: int) -> bool:
-        minimum = self._minimum(name)
-        return minimum is not None and self.ledger.replicas[name].grant < minimum <= target
+        serving = self._serving_grant(name)
+        return serving is not None and self.ledger.replicas[name].grant < serving <= target
 
-    def _minimum(self, name: str) -> int | None:
+    def _serving_grant(self, name: str) -> int | None:
         report = self.states[name].report if name in self.states else None
-        return report.footprint.minimum if report and report.footprint else None
+        return report.footprint.serving if report and report.footprint else None
 
 
 def writable(gpu: str, targets: dict[str, int], views: Mapping[str, LedgerView]) -> dict[str, int]:

@@ -83,7 +83,8 @@ class ReplicaState:
             serving_since=self._serving_since,
             wake_seconds=self._wake_costs.wake_seconds,
             copy_rate=report.copy_rate,
-            resume_seconds=self._wake_costs.resume_seconds,
+            prefill_rate=report.prefill_rate,
+            step_seconds=report.step_seconds,
             start_seconds=self._wake_costs.start_seconds,
             warmth=self.history.warmth,
         )

@@ -3,18 +3,15 @@
 from hotseat_engine.contract import Report, State
 from hotseat_operator.policy.turns.turn_input import TurnInput
 
-# An engine's first token comes after one step, which prefills at most this many tokens.
-_STEP_TOKENS = 4096
-
 
 class WakeCosts:
-    """Splits a replica's last wake into the start of a worker, the copy, and the time from there to a token.
+    """Splits a replica's last wake into the start of a worker, and what a pause would make it repeat.
 
-    The policy uses these to plan a wake ahead of its deadline, and to make a turn long enough to be worth it.
+    The policy uses these to plan a start ahead of its deadline, and to make a turn worth its wake.
     """
 
     def __init__(self) -> None:
-        self.wake_seconds = self.resume_seconds = self.start_seconds = 0.0
+        self.wake_seconds = self.start_seconds = 0.0
         self._waking: TurnInput | None = None
         self._awake_at: float | None = None
 
@@ -29,10 +26,8 @@ class WakeCosts:
             self._awake_at = now
         if not report.serving:
             return
-        self._waking, resume = None, now - self._awake_at
-        if tokens := min(report.demand.tokens, _STEP_TOKENS):
-            self.resume_seconds = resume / tokens
-            resume = self.resume_seconds * report.demand.tokens
+        # The first progress is one request's, and the others may still have lost KV to compute.
+        self._waking, resume = None, max(now - self._awake_at, waking.recompute_seconds)
         if not waking.has_worker:
             self.start_seconds = report.wake_seconds
         if report.copy_rate:

@@ -27,6 +27,7 @@ class ArbiterGrants:
         """`workers_lock` proves that no worker of an earlier front is alive. The workers inherit it."""
         self.fence = Fence(gpus)
         self.patience = DEFAULT_PATIENCE_SECONDS
+        self.step_seconds: float | None = None
         # Waiting for a turn is normal here, and the operator reports a wait that is too long.
         self.problem = None
         self._model = model
@@ -40,8 +41,8 @@ class ArbiterGrants:
                 self.fence.attach(order)
             case Grant():
                 self.fence.accept(order)
-            case Patience(seconds):
-                self.patience = seconds
+            case Patience(seconds, step_seconds):
+                self.patience, self.step_seconds = seconds, step_seconds
             case Evict(why):
                 self._eviction = why
         self._on_grant(self.grant)

@@ -85,9 +85,10 @@ class LocalGrant:
         if self.goal == State.ASLEEP:
             return 0, footprint.overhead
         if self.goal == State.AWAKE:
+            # No arbiter could make a neighbour give way later, so it wakes only with room for any request.
             return footprint.minimum, min(footprint.maximum, workers.setups[0].largest_grant)
         # A load needs a grant that serves. After it the grant must be less than that, even for a very small
         # model, whose last chunk of weights has room for its KV too.
         loading = workers.wants_load and workers.phase is not WorkerPhase.RESIZING
-        dozing = footprint.minimum if loading else min(footprint.dozing, footprint.minimum - 1)
+        dozing = footprint.serving if loading else min(footprint.dozing, footprint.serving - 1)
         return dozing, dozing

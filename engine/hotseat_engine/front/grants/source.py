@@ -29,6 +29,10 @@ class GrantSource(Protocol):
         """The seconds for which a request may wait for the device."""
 
     @property
+    def step_seconds(self) -> float | None:
+        """The time within which a step should end, so that neighbours need not wait for it."""
+
+    @property
     def problem(self) -> Problem | None:
         """Why the replica does not get its memory."""
 

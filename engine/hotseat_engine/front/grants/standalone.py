@@ -26,6 +26,8 @@ class StandaloneGrants:
     """
 
     patience = DEFAULT_PATIENCE_SECONDS
+    # It sleeps only when it is told to, and no maxWait is known.
+    step_seconds = None
     # There is no ledger, so nothing is addressed to this front.
     incarnation = ""
 

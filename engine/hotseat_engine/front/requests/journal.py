@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hotseat_engine.contract import Problem
+from hotseat_engine.contract import REACH_TOKENS, Problem, reach
 from hotseat_engine.front.requests.poison import CrashRecord
 from hotseat_engine.ipc.messages import Abort, Generate, Token, ToWorker
 from hotseat_shared.refusal import Refusal
@@ -46,10 +46,26 @@ class Entry:
     unread: Unread
     arrived: float = field(default_factory=time.monotonic)
     crashes: CrashRecord = field(default_factory=CrashRecord)
+    # The KV that a turn must hold for it, in tokens. It is stored, since each report reads every entry's.
+    reach: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.extend_reach()
+
+    @property
+    def prompt(self) -> int:
+        return len(self.request.tokens)
 
     @property
     def length(self) -> int:
         return len(self.request.tokens) + len(self.made)
+
+    @property
+    def limit(self) -> int:
+        return self.request.limit
+
+    def extend_reach(self) -> None:
+        self.reach = reach(self.prompt, len(self.made), self.limit)
 
     def continuation(self) -> Generate:
         """The message that asks a worker to go on from the last token."""
@@ -62,7 +78,7 @@ class Journal:
     """Owns every open request and its tokens, so that a request outlives any worker.
 
     A request's `EventStream` opens and closes its entries. The supervisor connects each new worker and
-    records its tokens. `changed` is called whenever an entry comes or goes, which changes the demand.
+    records its tokens. `changed` is called whenever an entry comes, goes or needs more KV.
     """
 
     def __init__(self, changed: Callable[[], None]) -> None:
@@ -118,16 +134,20 @@ class Journal:
 
     def record(self, tokens: list[Token]) -> None:
         """Keeps the tokens of one step, and queues each for its client."""
-        before = len(self.entries)
+        changed = False
         for token in tokens:
             if entry := self.entries.get(token.request_id):
                 if token.token is not None:
                     entry.made.append(token.token)
                     self._made += 1
+                    if len(entry.made) % REACH_TOKENS == 0:
+                        entry.extend_reach()
+                        changed = True
                 entry.unread.put(token)
                 if token.finish:
                     del self.entries[token.request_id]
-        if len(self.entries) < before:
+                    changed = True
+        if changed:
             self._changed()
 
     def _drop(self, entry: Entry) -> None:

@@ -59,7 +59,7 @@ class WorkerState:
     # The weights' checksum, which lets the next worker reuse the weight image.
     checksum: int | None = None
 
-    # True once the replica has made a token in this turn, or has woken with no requests.
+    # True once the replica has made progress that it keeps in this turn, or has woken with no requests.
     serving: bool = False
     # When the latest wake began, and how long the last complete one took to reach `serving`.
     woken_at: float = 0.0
@@ -87,7 +87,7 @@ class WorkerState:
 
     @property
     def grant_serves(self) -> bool:
-        return self.grant >= self.footprint.minimum
+        return self.grant >= self.footprint.serving
 
     @property
     def awaits_token(self) -> bool:

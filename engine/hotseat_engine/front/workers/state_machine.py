@@ -55,6 +55,11 @@ class TokenMade:
 
 
 @dataclass(frozen=True)
+class ChunkKept:
+    """A step has computed a part of a prompt that a pause would keep. It is sent only before `serving`."""
+
+
+@dataclass(frozen=True)
 class Faulted:
     """A worker has died, has reported an error or is stuck. `rank` is None if it could be any."""
 
@@ -97,6 +102,7 @@ Event = (
     | Loaded
     | Resized
     | TokenMade
+    | ChunkKept
     | Faulted
     | Exited
     | Crashed
@@ -162,7 +168,7 @@ def transition(state: WorkerState, event: Event, now: float) -> Transition:
 def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
     match event:
         case Granted(grant):
-            wakes = state.grant < state.footprint.minimum <= grant
+            wakes = state.grant < state.footprint.serving <= grant
             return replace(state, grant=grant, woken_at=now if wakes else state.woken_at), []
         case DemandChanged(has_requests):
             return replace(state, has_requests=has_requests), []
@@ -174,6 +180,8 @@ def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
             return _resized(state, event, now)
         case TokenMade():
             return _begin_serving(replace(state, restarts=replace(state.restarts, in_a_row=0)), now)
+        case ChunkKept():
+            return _begin_serving(state, now)
         case Faulted(fault, rank):
             return _kill_for(state, fault, rank)
         case Exited():
@@ -191,7 +199,7 @@ def _follow_grant(state: WorkerState, now: float) -> Transition:
     grant, footprint = state.grant, state.footprint
     match state.phase:
         case WorkerPhase.ABSENT if (state.wants_load or state.has_requests) and state.grant_serves:
-            starting = replace(state, phase=WorkerPhase.STARTING, filling=footprint.minimum, woken_at=now)
+            starting = replace(state, phase=WorkerPhase.STARTING, filling=footprint.serving, woken_at=now)
             return starting, [Spawn()]
         # A load cannot shrink, and a loaded worker cannot shrink below its overhead.
         case WorkerPhase.LOADING if not state.grant_serves:
@@ -220,7 +228,7 @@ def _loaded(state: WorkerState, loaded: Loaded) -> Transition:
     state = replace(
         state,
         footprint=loaded.footprint,
-        filling=needed,
+        filling=loaded.footprint.serving,
         checksum=loaded.checksum,
         own_fallback=loaded.problem,
         restarts=replace(state.restarts, hung_loads=0),
@@ -234,7 +242,7 @@ def _loaded(state: WorkerState, loaded: Loaded) -> Transition:
 
 def _resize(state: WorkerState) -> Transition:
     footprint = state.footprint
-    reach = max(state.filled, footprint.minimum) + _GROWTH_CHUNKS * footprint.chunk
+    reach = max(state.filled, footprint.serving) + _GROWTH_CHUNKS * footprint.chunk
     target = reach if reach < min(state.grant, footprint.maximum) else state.grant
     # Until the workers answer, they may hold the most that they have been told to.
     return replace(state, phase=WorkerPhase.RESIZING, filling=max(target, state.filling)), [Resize(target)]
@@ -265,7 +273,7 @@ def _resized(before: WorkerState, resized: Resized, now: float) -> Transition:
     if not awake:
         return replace(state, serving=False), commands
     if state.has_requests:
-        # The wake ends with the first token, so that recomputing paused requests counts as part of it.
+        # The wake ends with the first progress, so that computing lost KV again counts as part of it.
         return state, commands
     state, wake = _begin_serving(state, now)
     return state, commands + wake

@@ -16,6 +16,7 @@ from hotseat_engine.front.workers.ranks import Ranks
 from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
 from hotseat_engine.front.workers.state_machine import (
+    ChunkKept,
     Command,
     ConnectJournal,
     Crashed,
@@ -39,8 +40,10 @@ from hotseat_engine.ipc.heartbeat import Heartbeat, write_heartbeat
 from hotseat_engine.ipc.messages import (
     WORKER_FAILED,
     Failing,
+    LimitSteps,
     Load,
     Loaded,
+    Pace,
     Resize,
     Resized,
     SetSleepLevel,
@@ -58,9 +61,9 @@ class Supervisor:
     """Keeps a replica's workers inside its grant, and restarts all of them when one dies.
 
     It owns the worker processes and the current `WorkerState`, and decides nothing: read `state_machine.py`
-    for the decisions. Events come from two sides. The replica calls `set_grant` and `set_demand`, which
-    never call back. The workers and the timers cause all other events, and each of those ends with a call
-    of `on_state`. A step's tokens go straight to the journal.
+    for the decisions. Events come from two sides. The replica calls the `set_` methods and `limit_steps`,
+    which never call back. The workers and the timers cause all other events, and each of those ends with a
+    call of `on_state`. A step's tokens go straight to the journal.
     """
 
     def __init__(
@@ -74,6 +77,9 @@ class Supervisor:
         on_state: Callable[[WorkerState], None],
     ) -> None:
         self.workers = WorkerState(setups=setups, footprint=setups[0].footprint, load_timeout=timeouts.load)
+        # How fast the latest workers were. It outlives them, since the next ones will be much the same.
+        self.pace = Pace()
+        self._step_limit = LimitSteps(None)
         self._journal = journal
         self._metrics = metrics
         self._spawner = spawner
@@ -91,6 +97,12 @@ class Supervisor:
     def set_demand(self, *, has_requests: bool) -> None:
         if has_requests != self.workers.has_requests:
             self._apply(DemandChanged(has_requests))
+
+    def limit_steps(self, seconds: float | None) -> None:
+        if seconds != self._step_limit.seconds:
+            self._step_limit = LimitSteps(seconds)
+            if self.workers.phase in (WorkerPhase.RUNNING, WorkerPhase.RESIZING):
+                self._ranks.send(self._step_limit)
 
     async def set_sleep_level(self, level: int) -> Problem | None:
         """Has loaded workers move their weight image for this sleep level. Returns why they could not.
@@ -132,6 +144,7 @@ class Supervisor:
                     heartbeat_fd = spawner.heartbeat_fds[setup.rank]
                     worker.channel.send(Load(setup, heartbeat_fd, spawner.rendezvous_fd, broadcast_address))
             case ConnectJournal():
+                self._ranks.send(self._step_limit)
                 self._journal.connect(self._ranks.send)
             case Kill(fault, rank):
                 self._ranks.kill(fault, rank)
@@ -149,6 +162,8 @@ class Supervisor:
                 self._on_step(message)
             case Loaded() | Resized():
                 self._handle(message)
+            case Pace():
+                self.pace = message
             case Failing(problem):
                 self._handle(Faulted(problem, rank))
             case SleepLevelSet(problem):
@@ -161,6 +176,8 @@ class Supervisor:
         self._metrics.verified(step.verdicts)
         if step.tokens and self.workers.awaits_token:
             self._handle(TokenMade())
+        elif step.stats.kept_chunk and not self.workers.serving:
+            self._handle(ChunkKept())
 
     async def _run_workers(self) -> tuple[Problem | None, int | None]:
         """Forks the workers, and returns once all are gone, with the fault, if any, and its rank."""
@@ -199,8 +216,14 @@ class Supervisor:
 
     async def _watch(self, ranks: Ranks) -> None:
         heartbeat_fds, setup = self._spawner.heartbeat_fds, self.workers.setups[0]
-        fault, rank = await until_stuck(heartbeat_fds, ranks.stopped_rank, setup, self._timeouts)
+        fault, rank = await until_stuck(
+            heartbeat_fds, ranks.stopped_rank, setup, self._timeouts, self._has_work
+        )
         self._handle(Faulted(fault, rank))
+
+    def _has_work(self) -> bool:
+        moves_image = self._sleep_level_reply is not None and not self._sleep_level_reply.done()
+        return self.workers.has_requests or self.workers.phase is not WorkerPhase.RUNNING or moves_image
 
     def _investigate(self, fault: Problem, rank: int | None) -> Crashed:
         """Finds out what the dead workers were doing, and has the journal suspect their last requests."""

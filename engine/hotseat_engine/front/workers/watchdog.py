@@ -17,6 +17,8 @@ _FULL_PREFILL = 8
 _SLOWDOWN = 4
 # A resize is allowed the time to read the weights from a slow disk, at this many bytes a second.
 _WAKE_RATE = 50e6
+# Workers with nothing to do are looked at this often, in case one has been stopped.
+_RESTING_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,22 @@ def last_heartbeat(heartbeat_fds: list[int], rank: int | None) -> Heartbeat:
 
 
 async def until_stuck(
-    heartbeat_fds: list[int], stopped_rank: Callable[[], int | None], setup: WorkerSetup, timeouts: Timeouts
+    heartbeat_fds: list[int],
+    stopped_rank: Callable[[], int | None],
+    setup: WorkerSetup,
+    timeouts: Timeouts,
+    has_work: Callable[[], bool] = lambda: True,
 ) -> tuple[Problem, int | None]:
     """Waits until the workers are stuck or stopped. Returns the fault, and its rank if that is known.
 
     The rank is often unknown, because the others wait for one that hangs, and so all fall silent.
+    Workers that have been given nothing to do are silent too.
     """
     seen, silent, stopped, last_step = [Heartbeat()] * len(heartbeat_fds), 0.0, 0.0, 0.0
     while True:
+        while not stopped and not has_work() and seen[0].activity == "idle" and stopped_rank() is None:
+            await asyncio.sleep(min(_RESTING_SECONDS, timeouts.step / 4))
+            silent = 0.0
         before = time.monotonic()
         await asyncio.sleep(BEAT_SECONDS)
         # Time in which the front itself did not run is not held against the worker.

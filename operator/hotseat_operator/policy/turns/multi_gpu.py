@@ -142,7 +142,7 @@ class _Ownership:
             return
         self._awaited.add(gpu)
         if owner := self._owners.get(gpu):
-            time, reason = yield_time(owner, Claim.of(waiter, due_alone(waiter)))
+            time, reason = yield_time(owner, Claim.of(waiter, due_alone(waiter, [owner])))
             if time > self._now:
                 self.replan_times.append(time)
                 self._wait_reasons[waiter.name] = reason
@@ -153,7 +153,7 @@ class _Ownership:
         """Makes the waiter the owner, if it is first in the queue on all its GPUs and every holder yields."""
         holders = [self._owners[gpu] for gpu in gpus if gpu in self._owners]
         holders += [holder for gpu in gpus if gpu not in self._owners for holder in self._roles.holders[gpu]]
-        claim = Claim.of(waiter, due_alone(waiter))
+        claim = Claim.of(waiter, due_alone(waiter, [holder for holder in holders if holder.busy]))
         reason = Reason.QUEUED
         if self._awaited.isdisjoint(gpus) and self._reserved.isdisjoint(gpus):
             time, reason = max((yield_time(each, claim) for each in holders), default=(-math.inf, reason))
@@ -227,4 +227,4 @@ def _as_idle(replica: TurnInput, filled: int | None) -> TurnInput:
 @lru_cache(maxsize=4096)
 def _resting_grant(footprint: Footprint) -> int:
     """The largest useful grant that is too small to serve."""
-    return footprint.used(min(footprint.dozing, footprint.minimum - 1))
+    return footprint.used(min(footprint.dozing, footprint.serving - 1))

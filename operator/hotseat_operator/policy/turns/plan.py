@@ -361,7 +361,7 @@ def _find_burst(holders: Iterable[TurnInput]) -> TurnInput | None:
     top = max(holders, key=attrgetter("urgency"), default=None)
     if top is None or top.demand.requests < TUNING.burst_requests:
         return None
-    prefill = top.resume_seconds * top.demand.tokens
+    prefill = top.demand.tokens / top.prefill_rate if top.prefill_rate else 0.0
     return top if prefill >= TUNING.burst_prefill_share * top.terms.max_wait else None
 
 

@@ -52,12 +52,17 @@ def order_waiters(
     return queue
 
 
-def due_alone(waiter: TurnInput) -> float:
-    """When the waiter's turn has to begin if no other replica waits."""
+def due_alone(waiter: TurnInput, holders: list[TurnInput]) -> float:
+    """When the pause of these holders has to begin, if no other replica waits."""
     max_wait = waiter.terms.max_wait
     copy, prefill = waiter.next_wake
-    lead = copy + prefill + TUNING.handover_seconds + TUNING.margin * max_wait
+    lead = _handover(holders) + copy + prefill + TUNING.margin * max_wait
     return min(waiter.deadline, waiter.starving_at) - min(lead, max_wait)
+
+
+def _handover(holders: list[TurnInput]) -> float:
+    """The time from a pause until the waiter gets its grant, if it is the slowest holder that is paused."""
+    return TUNING.handover_seconds + max([holder.pause_seconds for holder in holders], default=0.0)
 
 
 def _entries(
@@ -69,12 +74,12 @@ def _entries(
     slowdown = TUNING.contended_slowdown if contended else 1.0
     top_urgency = max(map(_URGENCY, waiters + holders))
     lowest_priority = min({waiter.terms.priority for waiter in waiters})
-    entries = []
+    handover, entries = _handover(holders), []
     for waiter in waiters:
         max_wait, starving_at = waiter.terms.max_wait, waiter.starving_at
         deadline = min(waiter.deadline, starving_at)
         copy, prefill = waiter.next_wake
-        lead = min(copy + TUNING.handover_seconds + slowdown * prefill + margin * max_wait, max_wait)
+        lead = min(handover + copy + slowdown * prefill + margin * max_wait, max_wait)
         turn = (copy + prefill) * (TUNING.turn_length if waiter.has_worker else 1)
         spacing = max(copy, turn / concurrent_turns)
 

@@ -18,8 +18,12 @@ class Tuning:
 
     # -- When a waiter is due
 
-    # A pause begins this much earlier, to allow for the step in progress and for the two ledger writes.
+    # A pause begins this much earlier than the holder needs for it, to allow for the two ledger writes.
     handover_seconds: float = 0.1
+    # A step may take this share of the shortest maxWait among a replica's neighbours.
+    step_share: float = 0.1
+    # A waiter whose prompts take longer than its maxWait is given this share of it for them.
+    overlong_prefill_share: float = 0.5
     # A GPU is contended when it has more than this many busy models.
     contended_above: int = 2
     # A wake begins this share of maxWait earlier, because requests go on arriving while it copies.

@@ -21,14 +21,15 @@ class TurnInput:
     has_worker: bool
     # When its present wait began or, if it has no demand, when it became idle.
     since: float
-    # When it first made a token, or finished a load, in its present turn. None until it has.
+    # When it first made progress that a pause would keep, or finished a load, in its present turn.
     serving_since: float | None
     # How long its last wake took. The start of a worker is left out, because a pause does not undo that.
     wake_seconds: float
-    # How many bytes a second it copies to the GPU. This and the next two are 0 until they are measured.
+    # How many bytes a second it copies to the GPU. This and the next three are 0 until they are measured.
     copy_rate: float = 0.0
-    # The prefill time after a wake, for each token of its demand: new prompts, and paused requests again.
-    resume_seconds: float = 0.0
+    # How many tokens of prompts it computes a second, and how long its recent steps took.
+    prefill_rate: float = 0.0
+    step_seconds: float = 0.0
     # The time from its grant to its first token, when it has to start a worker.
     start_seconds: float = 0.0
     # This is higher if the replica has been busy more, or more lately. Only the order matters.
@@ -37,7 +38,7 @@ class TurnInput:
     # Every plan reads the fields below of every replica, so they are computed once.
     # True if the replica wants a turn.
     busy: bool = field(init=False)
-    # The least grant of a turn, the grant that has KV for all its requests, and the most that it may get.
+    # The grants that have KV for its longest request and for all its requests, and the most that it may get.
     floor: int = field(init=False)
     wanted: int = field(init=False)
     ceiling: int = field(init=False)
@@ -50,7 +51,7 @@ class TurnInput:
 
     def __post_init__(self) -> None:
         footprint, terms, demand = self.footprint, self.terms, self.demand
-        dozing, floor, wanted, ceiling = _levels(footprint, terms.min_memory, terms.max_memory, demand.tokens)
+        dozing, floor, wanted, ceiling = _levels(footprint, terms, demand.tokens, demand.longest)
         busy = demand.any or (terms.always_awake and self.has_worker)
         holds = self.has_worker or (busy and self.grant >= floor)
         assign = object.__setattr__
@@ -87,14 +88,45 @@ class TurnInput:
         return weights if present <= 0 else max(weights - present, 0)
 
     @property
+    def recompute_seconds(self) -> float:
+        """For how long a turn would only compute again what the last pause has lost."""
+        return self.demand.recompute / self.prefill_rate if self.prefill_rate else 0.0
+
+    @property
+    def prefill_seconds(self) -> float:
+        """How long a turn would take until each of its requests has had a token."""
+        tokens = self.demand.prefill + self.demand.recompute
+        return tokens / self.prefill_rate if self.prefill_rate else 0.0
+
+    @property
+    def kv_copy_seconds(self) -> float:
+        """How long its requests' KV takes to cross to or from host memory."""
+        footprint, demand = self.footprint, self.demand
+        if not footprint.host_kv or not self.copy_rate:
+            return 0.0
+        size = footprint.blocks_for(max(demand.tokens - demand.prefill, 0)) * footprint.block_bytes
+        return min(size, footprint.host_kv) / self.copy_rate
+
+    @property
+    def pause_seconds(self) -> float:
+        """How long it takes to give up its turn: it ends its step, and saves its KV."""
+        return self.step_seconds + self.kv_copy_seconds
+
+    @property
     def next_wake(self) -> tuple[float, float]:
-        """The seconds that its next wake should take: for the copy, and from there to its first token."""
+        """The seconds that its next wake should take: for the copy, and from there to its first tokens."""
         if not self.copy_rate:
             return 0.0, self.wake_seconds if self.has_worker else max(self.wake_seconds, self.start_seconds)
         copy = self.missing / self.copy_rate
-        if self.has_worker:
-            return copy, self.resume_seconds * self.demand.tokens
-        return copy, max(self.start_seconds - copy, 0.0)
+        if not self.has_worker:
+            return copy, max(self.start_seconds - copy, 0.0)
+        if not self.prefill_rate:
+            return copy, max(self.wake_seconds - copy, 0.0)
+        prefill = self.prefill_seconds
+        # Prompts that no head start could finish in time are no reason to cut every neighbour's turn short.
+        if prefill > self.terms.max_wait:
+            prefill = TUNING.overlong_prefill_share * self.terms.max_wait
+        return copy, self.kv_copy_seconds + self.step_seconds + prefill
 
 
 @lru_cache(maxsize=4096)
@@ -104,8 +136,10 @@ def used(footprint: Footprint, grant: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _levels(footprint: Footprint, least: int | None, most: int | None, tokens: int) -> tuple[int, ...]:
+def _levels(footprint: Footprint, terms: Terms, tokens: int, longest: int) -> tuple[int, ...]:
     """Returns the grants `dozing`, `floor`, `wanted` and `ceiling`."""
-    floor = footprint.used(max(footprint.minimum, least or 0))
-    ceiling = max(footprint.used(most or footprint.maximum), floor)
+    # An alwaysAwake model never waits, so it keeps the KV for any request that may come.
+    least = footprint.minimum if terms.always_awake else footprint.floor(longest)
+    floor = footprint.used(max(least, terms.min_memory or 0))
+    ceiling = max(footprint.used(terms.max_memory or footprint.maximum), floor)
     return footprint.dozing, floor, min(max(footprint.awake(tokens), floor), ceiling), ceiling

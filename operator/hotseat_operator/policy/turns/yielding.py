@@ -1,9 +1,11 @@
 """When a holder yields its turn to a waiter. The same rules hold on one GPU and on several."""
 
 import math
+from collections.abc import Iterable
 
 import msgspec
 
+from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.tuning import TUNING
 from hotseat_operator.policy.turns.turn_input import TurnInput
@@ -61,11 +63,10 @@ def shortest_turn(holder: TurnInput, hurried: bool = False, stops_worker: bool =
     cost = max(holder.wake_seconds, holder.start_seconds) if stops_worker else holder.wake_seconds
     if not hurried:
         return TUNING.payback * cost
-    # Even a hurried turn pays in full for its prefill, or the next turn would only compute the same again.
-    prefill = holder.resume_seconds * holder.demand.tokens
-    for_prefill = TUNING.payback * (prefill if prefill < cost else cost)
+    # Even a hurried turn pays in full for the KV that it lost, or the next would only compute the same again.
+    for_recompute = TUNING.payback * min(holder.recompute_seconds, cost)
     for_wake = TUNING.hurried_payback * cost
-    return for_prefill if for_prefill > for_wake else for_wake
+    return for_recompute if for_recompute > for_wake else for_wake
 
 
 def outranked_at(holder: TurnInput, claim: Claim) -> float:
@@ -73,6 +74,11 @@ def outranked_at(holder: TurnInput, claim: Claim) -> float:
     terms = holder.terms
     time = claim.effective_deadline - terms.max_wait + terms.priority * TUNING.priority_seconds
     return time if time < claim.starving_at else claim.starving_at
+
+
+def step_limit(neighbours: Iterable[Terms]) -> float | None:
+    """The time within which a replica's steps should end, so that it keeps no neighbour waiting."""
+    return min((TUNING.step_share * terms.max_wait for terms in neighbours), default=None)
 
 
 def is_batch(max_wait: float, others_max_wait: float) -> bool:

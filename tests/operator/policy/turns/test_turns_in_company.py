@@ -114,7 +114,7 @@ def test_nobody_is_paused_or_kept_waiting_while_all_busy_models_fit(table):
 
 
 def bursting(requests=100, **terms):
-    return replace(loaded(serving("burst", 20, 41, **terms), requests, 60), resume_seconds=0.1)
+    return replace(loaded(serving("burst", 20, 41, **terms), requests, 60), prefill_rate=10)
 
 
 def test_a_slight_model_makes_way_for_the_kv_of_a_burst_but_not_for_ever():
@@ -146,5 +146,7 @@ def test_a_start_that_will_be_late_anyway_is_put_off_in_a_crowd_only():
 
 def test_of_two_waiters_with_like_deadlines_the_one_with_the_longer_prefill_goes_first():
     short = replace(waiting("short", 50, since=10), copy_rate=100)
-    long = replace(waiting("long", 50, since=10.5, tokens=8), copy_rate=100, resume_seconds=0.1)
+    long = replace(
+        waiting("long", 50, since=10.5), demand=Demand(1, 8, prefill=8), copy_rate=100, prefill_rate=10
+    )
     assert awake(100, [short, long], 11) == {"long"}

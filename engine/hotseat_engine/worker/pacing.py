@@ -1,0 +1,64 @@
+"""Sizes steps in time. A step cannot be interrupted, so its length is how late a pause begins."""
+
+import math
+
+from hotseat_engine.ipc.messages import Pace
+
+# Until a prompt has been timed, a limited step takes on this much work.
+_FIRST_WORK = 64.0
+# With each step, what the earlier ones took counts this much less.
+_FADE = 0.7
+_STEP_FADE = 0.95
+# The front hears of the pace again when it has changed by this factor.
+_NEWS = 1.25
+
+
+class Pacer:
+    """Owns the limit on a step's time, and what recent steps took.
+
+    The loop asks for `max_work` before each step, and calls `note_step` after it. Work is counted as
+    `Scheduler.prompt_work` counts it.
+    """
+
+    def __init__(self) -> None:
+        self.limit: float | None = None
+        self._decode_seconds = self._step_seconds = 0.0
+        # These are fading sums, so that a large chunk says more about the rate than a small one.
+        self._prompt_work = self._prompt_seconds = 0.0
+        self._told = Pace()
+
+    @property
+    def max_work(self) -> float:
+        """The prompt work that the next step has time for."""
+        if self.limit is None:
+            return math.inf
+        if not self._prompt_seconds:
+            return _FIRST_WORK
+        # Every step costs what a decode does. However short the limit, prompts get at least as much again.
+        return self._prefill_rate * max(self.limit - self._decode_seconds, self._decode_seconds)
+
+    def note_step(self, prompt_work: float, seconds: float) -> None:
+        self._step_seconds = max(seconds, _STEP_FADE * self._step_seconds)
+        if prompt_work:
+            self._prompt_work = _FADE * self._prompt_work + prompt_work
+            for_prompts = max(seconds - self._decode_seconds, seconds / 2)
+            self._prompt_seconds = _FADE * self._prompt_seconds + for_prompts
+        else:
+            # One slow step, as of a process that was frozen, must not make all later steps long.
+            self._decode_seconds = min(seconds, _NEWS * self._decode_seconds or seconds)
+
+    def take_news(self) -> Pace | None:
+        """Returns the pace, if it differs much from the one that was last returned."""
+        told, rate, seconds = self._told, self._prefill_rate, self._step_seconds
+        if _near(rate, told.prefill_rate) and _near(seconds, told.step_seconds, within=0.01):
+            return None
+        self._told = Pace(rate, seconds)
+        return self._told
+
+    @property
+    def _prefill_rate(self) -> float:
+        return self._prompt_work / self._prompt_seconds if self._prompt_seconds else 0.0
+
+
+def _near(value: float, other: float, within: float = 0.0) -> bool:
+    return other / _NEWS - within <= value <= other * _NEWS + within
