@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
 from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import ReplicaRecord
@@ -72,12 +74,14 @@ class ReplicaState:
             return known
         if report is None or report.footprint is None:
             return None
+        # A load cannot shrink, so a long request that comes meanwhile must not end its turn.
+        demand = replace(report.demand, longest=0) if report.state == State.LOADING else report.demand
         self._turn_input = TurnInput(
             name=self.record.name,
             footprint=report.footprint,
             terms=self.record.terms,
             grant=grant,
-            demand=report.demand,
+            demand=demand,
             has_worker=report.state in _WITH_WORKER,
             since=max(self._since, self._turn_ended) if report.demand.any else self._since,
             serving_since=self._serving_since,
