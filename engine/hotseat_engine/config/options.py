@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hotseat_engine.config.speculation import Speculation, speculation_from
+from hotseat_shared.cors import parse_origin
 from hotseat_shared.sizes import parse_size
 
 STEP_TIMEOUT, LOAD_TIMEOUT = 20.0, 120.0
@@ -59,6 +60,7 @@ class Options:
     load_timeout: float | None
     drain_timeout: float
     max_open_requests: int
+    allowed_origins: list[str]
 
     @property
     def names(self) -> list[str]:
@@ -148,6 +150,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--control-port", type=_port, help="take grants from an arbiter that dials this port")
     flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
     flag("--api-key", nargs="+", action="extend", type=_key, help="bearer tokens (default: $VLLM_API_KEY)")
+    flag("--allowed-origins", type=_origins, default=[], metavar="JSON", help="for CORS (default: none)")
     flag("--max-open-requests", type=_count, default=4096, help="more get a 429 (default: 4096)")
     state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
     flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
@@ -195,6 +198,18 @@ def _object(text: str) -> dict[str, Any]:
         if isinstance(value := json.loads(text), dict):
             return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def _origins(text: str) -> list[str]:
+    origins = None
+    with contextlib.suppress(ValueError):
+        origins = json.loads(text)
+    if not isinstance(origins, list):
+        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON list, like '["https://example.com"]'""")
+    try:
+        return [parse_origin(str(origin)) for origin in origins]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _speculation(text: str) -> Speculation:

@@ -26,6 +26,7 @@ _INSTEAD = {
     "--tokenizer|--skip-tokenizer-init": _OWN_TOKENIZER,
     "--compilation-config|-cc|-O|--(max-)?cuda-?graph": "leave it out; --enforce-eager turns CUDA graphs off",
     "--limit-mm-|--mm-|--allowed-local-media": "leave it out; only text models run",
+    "--allowed-(methods|headers)|--allow-credentials": "leave it out; --allowed-origins is enough for CORS",
     "--ssl-|--root-path|--allow(ed)?-|--middleware|--uds": "put a reverse proxy in front of the engine",
     "--data-parallel-|--distributed-|--nnodes": _ONE_WAY,
     "--config$": "give its settings as flags, or write a ModelDeployment",

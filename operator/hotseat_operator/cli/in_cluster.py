@@ -10,6 +10,7 @@ import typer
 from hotseat_operator.cli.console import DEFAULT_PORT, Format, fail
 from hotseat_operator.cli.doctor import show
 from hotseat_operator.cli.health_flags import Health, health_settings
+from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_shared import logs
 
 SettingsJson = Annotated[str, typer.Option(help="JSON, which the chart makes from its values.")]
@@ -53,13 +54,14 @@ def gateway(
     metrics_port: Annotated[int, typer.Option(help="Serves /metrics alone, with no key.")] = 8081,
     api_key_dir: Annotated[Path | None, typer.Option(help="Each line of each file here is a key.")] = None,
     watch_namespace: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
+    allowed_origins: AllowedOrigins = None,
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Serve every model in the cluster at one OpenAI endpoint."""
     from hotseat_operator.kube.programs.gateway import run_gateway
 
     logs.configure(log_format)
-    asyncio.run(run_gateway(port, metrics_port, api_key_dir, watch_namespace or []))
+    asyncio.run(run_gateway(port, metrics_port, api_key_dir, watch_namespace or [], allowed_origins or []))
 
 
 def hook(which: Hook, settings: SettingsJson) -> None:

@@ -21,6 +21,7 @@ from hotseat_operator.cli.console import DEFAULT_PORT, Format, Output, check_nam
 from hotseat_operator.cli.doctor import doctor
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ClientKey, ServerKeys, server_keys
+from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_operator.cli.simulate import simulate
 from hotseat_shared import logs
 
@@ -70,6 +71,7 @@ def up(
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = DEFAULT_PORT,
     api_key: ServerKeys = None,
+    allowed_origins: AllowedOrigins = None,
     state_dir: Annotated[Path | None, typer.Option(help="Default: ~/.local/state/hotseat/up.")] = None,
     health: Health = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the engines' whole logs.")] = False,
@@ -96,7 +98,8 @@ def up(
             logs.configure(level=logging.INFO if verbose else logging.WARNING, text="%(message)s")
             show = Progress(console, spinner, url, keyed=keys is not None).show
             folder = state_dir or default_state_dir()
-            asyncio.run(local.up(models, device or [], host, port, keys, folder, settings, show))
+            origins = allowed_origins or []
+            asyncio.run(local.up(models, device or [], host, port, keys, folder, settings, show, origins))
     except CannotStart as error:
         fail(str(error))
 

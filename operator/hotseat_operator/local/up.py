@@ -35,6 +35,7 @@ async def up(
     state_dir: Path,
     settings: HealthSettings,
     show: Callable[[Overview], None],
+    origins: list[str],
 ) -> None:
     """Serves until a signal. SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
     stopping, hurrying, changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -53,7 +54,7 @@ async def up(
         """Returns why it had to end, if no signal was the cause."""
         async with contextlib.AsyncExitStack() as serving:
             try:
-                abort = await serving.enter_async_context(_gateway(machine, host, port, keys))
+                abort = await serving.enter_async_context(_gateway(machine, host, port, keys, origins))
             except OSError as error:
                 return f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
             async with asyncio.TaskGroup() as tasks:
@@ -85,7 +86,7 @@ async def up(
 
 
 def _gateway(
-    machine: Machine, host: str, port: int, keys: Keys | None
+    machine: Machine, host: str, port: int, keys: Keys | None, origins: list[str]
 ) -> contextlib.AbstractAsyncContextManager[Callable[[], None]]:
     def booked_gpus() -> list[GpuOverview]:
         return machine.overview().gpus
@@ -100,6 +101,7 @@ def _gateway(
         host,
         port,
         keys=keys,
+        origins=origins,
         gpus=booked_gpus,
         routes=routes(machine),
         collectors=collectors,

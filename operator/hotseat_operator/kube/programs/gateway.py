@@ -46,7 +46,9 @@ class Follower:
             self._gpus[key_of(body)] = GpuOverview.of(gpu)
 
 
-async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, watched: list[str]) -> None:
+async def run_gateway(
+    port: int, metrics_port: int, key_folder: Path | None, watched: list[str], origins: list[str]
+) -> None:
     follower, recorder, keys = Follower(watched), Recorder(), FolderKeys(key_folder) if key_folder else None
     shutdown = GracefulShutdown()
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
@@ -59,6 +61,7 @@ async def run_gateway(port: int, metrics_port: int, key_folder: Path | None, wat
                     "",
                     port,
                     keys=keys,
+                    origins=origins,
                     gpus=follower.gpus,
                     recorder=recorder,
                     shutdown=shutdown,
