@@ -256,7 +256,8 @@ class Replica:
             return None
         if self._supervisor and self.grants.awaits_cordon(self._supervisor.workers):
             return None
-        return Refusal(503, f"model {name} has failed: {self.problem.message}", code="model_failed")
+        message = f"model {name} has failed: {self.problem.message}"
+        return Refusal(503, message, code="model_failed", lasting=not self.problem.transient)
 
     def _timed_out(self) -> Refusal:
         message = f"model {self.options.names[0]} did not get its device within {self.grants.patience:g} s"

@@ -10,6 +10,7 @@ from hotseat_engine.checkpoint.pretrained import tokenizer_in
 from hotseat_engine.errors import Unservable
 from hotseat_shared.refusal import Refusal
 
+_FEW_TOKENS = 1024
 # A byte-level vocabulary writes each printable byte as itself, and the others in order from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
@@ -72,6 +73,9 @@ class Tokenizer:
         return ids
 
     def decode(self, tokens: list[int]) -> str:
+        # Only the batch call releases the GIL, which pays for a whole prompt and not for a few tokens.
+        if len(tokens) > _FEW_TOKENS:
+            return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
 

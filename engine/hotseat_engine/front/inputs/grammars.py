@@ -23,7 +23,7 @@ _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # llguidance tokenizes the text that it forces, so forced text that spells a special token would become one.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_MAX_GRAMMAR_BYTES = 2**20
+_MAX_GRAMMAR_BYTES = 2**22
 _CACHED_GRAMMARS = 64
 _CONCURRENT_CHECKS = 8
 

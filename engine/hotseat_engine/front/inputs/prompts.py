@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hotseat_engine.front.inputs.overlong import far_over
 from hotseat_engine.front.outputs.parsers.interface import PlainText, ReplyFormat
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import Chat, GenerationRequest
@@ -42,10 +43,10 @@ def render_chat(prepared: Prepared, chat: Chat) -> str:
 def tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int = 0) -> list[int]:
     """Refuses a text that cannot fit the context, unless it has at most `always_up_to` characters.
 
-    Tokenizing megabytes takes seconds and gigabytes, so a hopeless text is refused by its length alone.
+    Tokenizing megabytes takes seconds and gigabytes, so a hopeless text is refused without that.
     """
     longest = prepared.setup.footprint.max_model_len
-    if len(text) > max(longest * prepared.tokenizer.longest_token, always_up_to):
+    if len(text) > always_up_to and far_over(text, longest, prepared.tokenizer):
         message = f"{len(text)} characters are far over this model's maximum context length, {longest} tokens"
         raise invalid(param, message, "context_length_exceeded")
     return prepared.tokenizer.encode(text, special=special)

@@ -34,13 +34,14 @@ class Sequences:
 def sequences_for(
     prepared: Prepared, request: GenerationRequest, prompts: list[list[int]], grammar: str | None
 ) -> Sequences:
-    _check(prepared, request, prompts)
+    check_settings(prepared, request, len(prompts))
+    _check_prompts(prepared, request, prompts)
     origin = _origin(request, fingerprint(prepared.identity, prompts))
     stop_tokens = _stop_tokens(prepared, request.stopping, grammar)
     resumed = request.resume.choices if request.resume else {}
     choices: list[tuple[Generate, Progress]] = []
     for prompt in prompts:
-        limit = len(prompt) + _max_tokens(prepared, request, len(prompt))
+        limit = len(prompt) + max_tokens_after(prepared, request, len(prompt))
         logits_params = _logits_params(prepared, request, len(prompt), grammar)
         for sample in range(request.n):
             # With a seed of the client's, a prompt gets the same answers in a list as alone.
@@ -63,16 +64,20 @@ def fingerprint(weights_identity: str, prompts: list[list[int]]) -> str:
     return digest.hexdigest()
 
 
-def _check(prepared: Prepared, request: GenerationRequest, prompts: list[list[int]]) -> None:
-    if len(prompts) * request.n > MAX_CHOICES:
-        raise invalid("n", f"with {len(prompts)} prompts, that makes more than {MAX_CHOICES} choices")
+def check_settings(prepared: Prepared, request: GenerationRequest, prompts: int) -> None:
+    """The checks that need no tokens, so that they can come before the work of tokenizing."""
+    if prompts * request.n > MAX_CHOICES:
+        raise invalid("n", f"with {prompts} prompts, that makes more than {MAX_CHOICES} choices")
+    check_token_ids(prepared, "stop_token_ids", request.stopping.token_ids)
+    check_token_ids(prepared, "logit_bias", list(request.sampling.logit_bias))
+
+
+def _check_prompts(prepared: Prepared, request: GenerationRequest, prompts: list[list[int]]) -> None:
     output = request.output
     if output.echo_prompt and sum(map(len, prompts)) * request.n * (1 + (output.logprobs or 0)) > _MAX_ECHOED:
         raise invalid("echo", f"prompt tokens, times n, times 1 + logprobs, make more than {_MAX_ECHOED}")
     for prompt in prompts:
         check_token_ids(prepared, request.prompt.param, prompt)
-    check_token_ids(prepared, "stop_token_ids", request.stopping.token_ids)
-    check_token_ids(prepared, "logit_bias", list(request.sampling.logit_bias))
 
 
 def _origin(request: GenerationRequest, own_fingerprint: str) -> Origin:
@@ -94,7 +99,8 @@ def _stop_tokens(prepared: Prepared, stopping: Stopping, grammar: str | None) ->
     return tokens
 
 
-def _max_tokens(prepared: Prepared, request: GenerationRequest, prompt_length: int) -> int:
+def max_tokens_after(prepared: Prepared, request: GenerationRequest, prompt_length: int) -> int:
+    """The most tokens that an answer may have. It refuses a prompt that leaves no room for the answer."""
     stopping, longest = request.stopping, prepared.setup.footprint.max_model_len
     asked = stopping.max_tokens
     if not prompt_length:

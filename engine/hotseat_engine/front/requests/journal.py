@@ -129,7 +129,7 @@ class Journal:
             entry.crashes = entry.crashes.after(fault, entry.length, self._made - len(entry.made))
         if len(requests) == len(entries) == 1 and entries[0].crashes.proven:
             message = f"this request ends the worker every time that it runs: {fault.message}"
-            self.refuse(entries, Refusal(500, message, code="poison"))
+            self.refuse(entries, Refusal(500, message, code="poison", lasting=True))
         return any(entry.crashes.explains for entry in entries)
 
     def record(self, tokens: list[Token]) -> None:

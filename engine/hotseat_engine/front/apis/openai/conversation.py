@@ -88,7 +88,7 @@ class Message(Body):
 
 class Conversation(Body):
     messages: Annotated[Many[Message], Field(min_length=1, max_length=2**15)]
-    tools: Annotated[Many[Tool], Field(max_length=128)] = []
+    tools: Annotated[Many[Tool], Field(max_length=2**12)] = []
     documents: Many[dict[str, Any]] = []
     reasoning_effort: Annotated[str, Field(max_length=32)] | None = None
     add_generation_prompt: bool | None = None
