@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # 499 is nginx's status for a client that has disconnected.
 CLIENT_GONE = (499, "client_gone")
+_CUT_OFF = (503, "gateway_stopped")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 # Probes, scrapes and an open status page ask for these every few seconds, so they are logged at debug level.
 _ROUTINE = frozenset({"/health", "/metrics", "/status", "/activity"})
@@ -79,7 +80,8 @@ class Recorder:
             status = response.status
             return response
         except asyncio.CancelledError:
-            record.refused = CLIENT_GONE
+            # If the client is still there, it is the gateway that is ending.
+            record.refused = _CUT_OFF if request.transport else CLIENT_GONE
             raise
         finally:
             status, code = record.refused or (status, None)

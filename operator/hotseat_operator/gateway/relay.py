@@ -70,10 +70,20 @@ class Relay:
     """
 
     def __init__(
-        self, directory: Directory, client: aiohttp.ClientSession, recorder: Recorder, *, keyed: bool
+        self,
+        directory: Directory,
+        client: aiohttp.ClientSession,
+        recorder: Recorder,
+        *,
+        keyed: bool,
+        engine_key: str | None,
     ) -> None:
-        """If the gateway is `keyed`, a client's key is meant for the gateway, and no engine sees it."""
+        """If the gateway is `keyed`, a client's key is meant for the gateway, and no engine sees it.
+
+        Engines then get the `engine_key`, if there is one.
+        """
         self._keyed = keyed
+        self._engine_key = engine_key
         self._directory = directory
         self._client = client
         self._recorder = recorder
@@ -182,7 +192,9 @@ class Relay:
             MARKS_HEADER: "1",
             REQUEST_ID_HEADER: request[RECORD].id,
         }
-        if not self._keyed and (key := request.headers.get("Authorization")) and key.isprintable():
+        if self._engine_key:
+            headers["Authorization"] = f"Bearer {self._engine_key}"
+        elif not self._keyed and (key := request.headers.get("Authorization")) and key.isprintable():
             headers["Authorization"] = key
         body, timeout = msgspec.json.encode({**exchange.fields, **ours}), _STREAMED if stream else _WHOLE
         async with self._client.post(

@@ -34,6 +34,7 @@ async def gateway(
     port: int,
     *,
     keys: Keys | None = None,
+    engine_key: str | None = None,
     origins: Collection[str] = (),
     gpus: Gpus = list,
     recorder: Recorder | None = None,
@@ -48,7 +49,7 @@ async def gateway(
     allow_many_connections()
     recorder = recorder or Recorder()
     async with replica_client() as client:
-        relay = Relay(directory, client, recorder, keyed=keys is not None)
+        relay = Relay(directory, client, recorder, keyed=keys is not None, engine_key=engine_key)
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *routes])
