@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 from collections.abc import Generator
-from signal import SIGINT, SIGTERM
+from signal import SIG_IGN, SIGHUP, SIGINT, SIGTERM, getsignal
 
 import uvicorn
 
@@ -18,6 +18,7 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.front.http.app import application
 from hotseat_engine.front.replica import Replica
 from hotseat_shared.host import allow_many_connections
+from hotseat_shared.output import flush_output, unblock_output
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
         """Replaces uvicorn's handling, which raises the signal again before the worker has been reaped."""
-        for signal in (SIGINT, SIGTERM):
+        # Under nohup, SIGHUP stays ignored.
+        hangup = () if getsignal(SIGHUP) == SIG_IGN else (SIGHUP,)
+        for signal in (SIGINT, SIGTERM, *hangup):
             asyncio.get_running_loop().add_signal_handler(signal, self._drain, signal)
         yield
 
@@ -54,12 +57,13 @@ class _Server(uvicorn.Server):
 
 def serve(options: Options) -> None:
     """Never returns. It ends the process, because a download's thread cannot be cancelled."""
+    unblock_output()
     allow_many_connections()
     replica = Replica(options)
     with asyncio.Runner() as runner:
         status = runner.run(_run(replica))
         partial_files.remove_own()
-        sys.stderr.flush()
+        flush_output()
         os._exit(status)
 
 
