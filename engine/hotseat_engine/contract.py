@@ -38,6 +38,10 @@ FAST_CAPABILITY = 80
 REACH_TOKENS = 1024
 # A request's wish for KV covers this many tokens beyond those that it has.
 _LOOKAHEAD_TOKENS = 256
+# The default pool for KV in host memory holds this many tokens, and this many requests' recurrent state.
+_POOL_TOKENS, _POOL_STATES = 65536, 32
+# It takes at most this share of the weights' size, or this many bytes if that is more.
+_POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
 
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -180,6 +184,19 @@ class Footprint(msgspec.Struct, frozen=True):
 
     def _whole_chunks(self, size: int) -> int:
         return -(-size // self.chunk) * self.chunk
+
+
+def default_host_kv(footprint: Footprint, ranks: int) -> int:
+    """Each rank's pool: enough for an ordinary batch, and modest beside the weights.
+
+    It never holds more than a full batch of longest requests, which is all that a pause can have to keep.
+    """
+    batch = footprint.max_num_seqs
+    kv = min(footprint.blocks_for(_POOL_TOKENS), batch * footprint.blocks_for(footprint.max_model_len))
+    blocks = kv + min(batch, _POOL_STATES) * footprint.state_blocks
+    return min(
+        blocks * footprint.block_bytes, max(int(footprint.weights * _POOL_SHARE), _POOL_BYTES // ranks)
+    )
 
 
 class ModelSize(msgspec.Struct, frozen=True):

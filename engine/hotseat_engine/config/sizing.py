@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint, inspect
 from hotseat_engine.config.options import Options
-from hotseat_engine.contract import DeviceKind, Footprint, ModelSize
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.footprint import BLOCK_SIZE, estimate
@@ -15,10 +15,6 @@ from hotseat_shared.sizes import format_size
 
 # A step is not interrupted, so its length bounds how late a sleep begins.
 _BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}
-# The default pool for KV in host memory holds this many tokens, and this many requests' recurrent state.
-_POOL_TOKENS, _POOL_STATES = 65536, 32
-# It takes at most this share of the weights' size, or this many bytes if that is more.
-_POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
 
 
 def checkpoint_of(options: Options) -> Checkpoint:
@@ -103,21 +99,8 @@ def _footprint(checkpoint: Checkpoint, options: Options, kind: DeviceKind) -> Fo
         max_batch_tokens=batch_tokens(options, kind),
     )
     given, ranks = options.kv_offloading_size, checkpoint.spec.shard.ranks
-    pool = _default_pool(footprint, ranks) if given is None else given // ranks
+    pool = default_host_kv(footprint, ranks) if given is None else given // ranks
     return _with_pool(replace(footprint, overhead=options.resident_overhead or footprint.overhead), pool)
-
-
-def _default_pool(footprint: Footprint, ranks: int) -> int:
-    """Each rank's pool: enough for an ordinary batch, and modest beside the weights.
-
-    It never holds more than a full batch of longest requests, which is all that a pause can have to keep.
-    """
-    batch = footprint.max_num_seqs
-    kv = min(footprint.blocks_for(_POOL_TOKENS), batch * footprint.blocks_for(footprint.max_model_len))
-    blocks = kv + min(batch, _POOL_STATES) * footprint.state_blocks
-    return min(
-        blocks * footprint.block_bytes, max(int(footprint.weights * _POOL_SHARE), _POOL_BYTES // ranks)
-    )
 
 
 def _with_pool(footprint: Footprint, size: int) -> Footprint:
