@@ -2,17 +2,17 @@
 
 import contextlib
 import difflib
-import json
+import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from hotseat_operator.api.documents import Unreadable, read_documents
 from hotseat_operator.api.fields import API_VERSION, GROUP
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.pod_template import template_fault
@@ -28,44 +28,17 @@ class Manifests:
     notes: list[str] = field(default_factory=list)
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads as kubectl does: dates are text, 2.0 is a whole number, and of a repeated key the last counts."""
-
-    def __init__(self, content: bytes) -> None:
-        super().__init__(content)
-        self.notes: list[str] = []
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    self.notes.append(
-                        f"line {key.start_mark.line + 1}: {key.value} is set again, and this one counts"
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> float:
-        number = self.construct_yaml_float(node)
-        return int(number) if number.is_integer() else number
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-
-
 def read_manifests(paths: list[Path]) -> Manifests:
     """Reads every path, which may be a file, a folder of files, or `-` for standard input."""
     found = Manifests()
     for path in _files(paths):
         try:
-            content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-            documents, notes = _documents(content)
+            with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+                documents, notes = read_documents(file)
         except OSError as error:
             found.errors.append(f"{path}: {error.strerror}")
-        except (yaml.YAMLError, ValueError) as error:
-            found.errors.append(f"{path}: {_yaml_fault(error)}")
+        except Unreadable as error:
+            found.errors.append(f"{path}: {error}")
         else:
             found.notes += [f"{path}: {note}" for note in notes]
             for document in _objects(documents):
@@ -80,26 +53,6 @@ def _files(paths: list[Path]) -> Iterator[Path]:
         yield from (
             sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES) if path.is_dir() else [path]
         )
-
-
-def _documents(content: bytes) -> tuple[list[Any], list[str]]:
-    loader, documents = _Loader(content), []
-    try:
-        while loader.check_data():  # type: ignore[no-untyped-call]
-            documents.append(loader.get_data())
-        return documents, loader.notes
-    except yaml.scanner.ScannerError:
-        # JSON may be indented with tabs, which YAML refuses.
-        with contextlib.suppress(ValueError):
-            return [json.loads(content)], []
-        raise
-
-
-def _yaml_fault(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        tab = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
-        return f"line {error.problem_mark.line + 1}: not valid YAML: {error.problem}{tab}"
-    return f"not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}"
 
 
 def _objects(documents: list[Any]) -> Iterator[Any]:
@@ -152,6 +105,14 @@ def _explain(fault: ErrorDetails) -> str:
 
 def _suggestion(where: str) -> str:
     """Suggests the field that was probably meant: one with a similar name, at this depth or another."""
+    known = _fields()
+    close = difflib.get_close_matches(where.rpartition(".")[2].lower(), known, n=1, cutoff=0.7)
+    return f"; did you mean {known[close[0]]}?" if close else ""
+
+
+@functools.cache
+def _fields() -> dict[str, str]:
+    """Each field's path, by its name in lower case."""
     schema = ModelDeployment.model_json_schema()
 
     def paths(node: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
@@ -162,6 +123,4 @@ def _suggestion(where: str) -> str:
                 yield from paths(child, f"{prefix}{name}.")
                 yield name.lower(), prefix + name
 
-    known = dict(paths(schema, ""))
-    close = difflib.get_close_matches(where.rpartition(".")[2].lower(), known, n=1, cutoff=0.7)
-    return f"; did you mean {known[close[0]]}?" if close else ""
+    return dict(paths(schema, ""))

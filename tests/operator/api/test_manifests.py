@@ -115,3 +115,56 @@ def test_a_file_gets_the_verdict_that_kubectl_gives(tmp_path, form):
     found = read_manifests([file])
     assert (not found.errors) == good
     assert any("line 7: model is set again" in note for note in found.notes) == (form == "a key set twice")
+
+
+def doubling(levels, line):
+    """Each level names the one before it nine times."""
+    lines = (line.format(n, ", ".join([f"*a{n - 1}"] * 9)) for n in range(1, levels))
+    return "a0: &a0 {x: y}\n" + "\n".join(lines)
+
+
+def nested(depth):
+    return '{"a": ' * depth + "1" + "}" * depth
+
+
+PAST_A_LIMIT = {
+    "aliases": (doubling(30, "a{0}: &a{0} [{1}]"), "line 6: with the alias *a4, aliases expand to more than"),
+    "merges": (doubling(30, "a{0}: &a{0} {{<<: [{1}]}}"), "more than 200,000 values"),
+    "aliases in many documents": ((doubling(5, "a{0}: &a{0} [{1}]") + "\n---\n") * 99, "200,000 values"),
+    "a long text, repeated": (f"a: &a {'x' * 9999}\nb: [{'*a, ' * 999}]", "it expands to more than 8Mi"),
+    "a loop": (
+        PLAIN + "  podTemplate: &p {spec: *p}\n",
+        "line 8: with the alias *p, its anchor holds itself",
+    ),
+    "a list of itself": ("&l {kind: List, items: [*l]}", "holds itself"),
+    "depth": (f"{PLAIN}  podTemplate: {nested(300)}", "line 8: it is nested more than 100 deep"),
+    "depth by aliases": (f"a: &a {nested(60)}\nb: {nested(60).replace('1', '*a')}", "more than 100 deep"),
+    "brackets": ("[" * 100_000, "more than 100 deep"),
+    "JSON with tabs": ("\t" + nested(101), "more than 100 deep"),
+    "very deep JSON with tabs": ("\t" + nested(100_000), "more than 100 deep"),
+    "size": (PLAIN + "#" * 2**23, "larger than 8Mi"),
+    "a wrong tag": ("a: !!bool maybe", "not valid YAML"),
+}
+
+
+@pytest.mark.parametrize("kind", PAST_A_LIMIT)
+def test_a_file_past_a_limit_gets_one_line(read, kind):
+    content, words = PAST_A_LIMIT[kind]
+    (error,) = read(content).errors
+    assert (words in error, "\n" in error) == (True, False), error
+
+
+def test_a_file_that_never_ends_is_not_read_to_its_end():
+    assert "larger than 8Mi" in hotseat("validate", "-f", "/dev/zero").stderr
+
+
+def test_ordinary_anchors_and_merges_work_and_so_does_the_greatest_depth():
+    items = f"""
+kind: List
+items:
+- &first {json.dumps(manifest("a"))}
+- {{<<: *first, metadata: {{name: b}}, spec: {{model: /m, podTemplate: {{spec: {nested(95)}}}}}}}
+"""
+    for output in ("text", "json"):
+        assert hotseat("validate", "-f", "-", "-o", output, input=items).stdout.count("ModelDeployment") == 2
+    assert "100 deep" in hotseat("validate", "-f", "-", input=items.replace(": 1}", ": [1]}")).stderr
