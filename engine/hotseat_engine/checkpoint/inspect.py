@@ -12,7 +12,7 @@ from hotseat_engine.checkpoint.files import opened, read_headers, read_json, rea
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.source import Source
-from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
+from hotseat_engine.checkpoint.tensors import MERGE_ADVICE, as_stored, check_tensors
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
 from hotseat_engine.models.formats import format_of
@@ -20,6 +20,7 @@ from hotseat_engine.models.sharding import sharded
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import DType
 
+_ADAPTER = "adapter_config.json"
 _GENERATION = "generation_config.json"
 _VOCABULARIES = {"tokenizer.json", "vocab.json"}
 _SMALL_FILES = _VOCABULARIES | {
@@ -55,9 +56,14 @@ class Checkpoint:
             self.drafter.download_bytes if self.drafter else 0
         )
 
+    @property
+    def files(self) -> list[str]:
+        """Every file that serving needs."""
+        return [*sorted(_SMALL_FILES & self.source.files), *self.weight_files]
+
     def download(self, progress: Callable[[int, int], None]) -> Path:
-        """Fetches every file that serving needs, checks the local headers, and returns the folder."""
-        folder = self.source.fetch([*sorted(_SMALL_FILES & self.source.files), *self.weight_files], progress)
+        """Fetches the files, checks the local headers, and returns the folder."""
+        folder = self.source.fetch(self.files, progress)
         with readable():
             local = Folder(folder, "main")
             check_tensors(local.name, read_headers(local, self.weight_files), self.spec)
@@ -90,7 +96,7 @@ def inspect(
 
 
 def _inspect(source: Source, dtype: str, mtp: bool) -> Checkpoint:
-    config = read_json(source, "config.json")
+    config = _config(source)
     kind, text = str(config.get("model_type")), config.get("text_config")
     texts = [config, text] if isinstance(text, dict) else [config]
     if dtype == "auto":
@@ -120,7 +126,7 @@ def _inspect(source: Source, dtype: str, mtp: bool) -> Checkpoint:
 
 
 def _inspect_drafter(source: Source, target: ModelSpec) -> Checkpoint:
-    config = read_json(source, "config.json")
+    config = _config(source)
     if (kind := str(config.get("model_type"))) in ASSISTANTS:
         spec = _spec(source, config, ASSISTANTS, target)
     else:
@@ -138,6 +144,19 @@ def _inspect_drafter(source: Source, target: ModelSpec) -> Checkpoint:
     spec = as_stored(spec, headers)
     stored = check_tensors(source.name, headers, spec)
     return Checkpoint(source, kind, spec, weight_files, {}, frozenset(), stored != {spec.dtype})
+
+
+def _config(source: Source) -> dict[str, Any]:
+    """Some trainers save the base model's config.json beside an adapter, so the weights decide."""
+    weights = {file for file in source.files if file.endswith(".safetensors")}
+    whole = "config.json" in source.files and weights - {"adapter_model.safetensors"}
+    if _ADAPTER in source.files and not whole:
+        base = read_json(source, _ADAPTER).get("base_model_name_or_path")
+        of = f" of {base!s:.200}" if base else ""
+        raise Unservable(
+            "InvalidModel", f"{source.name} is an adapter{of}, not a whole model. {MERGE_ADVICE}"
+        )
+    return read_json(source, "config.json")
 
 
 def _end_tokens(source: Source, configs: list[dict[str, Any]]) -> frozenset[int]:

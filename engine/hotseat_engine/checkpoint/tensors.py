@@ -1,5 +1,6 @@
 """Fits a spec to a checkpoint's safetensors headers, and checks that they have the tensors that it needs."""
 
+import itertools
 import re
 
 from msgspec.structs import replace
@@ -17,6 +18,10 @@ _PREFIXES = ("model.language_model.", "language_model.model.", "language_model."
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 # Old checkpoints store RoPE's frequencies.
 _UNREAD = r".*inv_freq"
+_LORA = re.compile(r"[._]lora_(embedding_)?([ab]|up|down)\b", re.IGNORECASE)
+# A wrapper renames many tensors, so a few names show it.
+_NAMES_TRIED = 100
+MERGE_ADVICE = "Merge the adapter into its base model, as PEFT's merge_and_unload does, and serve the result."
 
 
 def as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
@@ -58,10 +63,7 @@ def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
                 "UnsupportedQuantization",
                 f"tensor {name} of model {model} is {header.dtype}; quantization is not supported",
             )
-    if missing := sorted(wanted.keys() - found.keys()):
-        raise Unservable("CorruptWeights", f"model {model} lacks tensors: {few(missing)}")
-    if extra := sorted(found.keys() - wanted.keys()):
-        raise Unservable("InvalidModel", f"model {model} has unexpected tensors: {few(extra)}")
+    _check_names(model, sorted(wanted.keys() - found.keys()), sorted(found.keys() - wanted.keys()))
     for name, shape in wanted.items():
         if found[name].shape != shape:
             raise Unservable(
@@ -69,6 +71,43 @@ def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
                 f"tensor {name} of model {model} is {found[name].shape}, but its config says {shape}",
             )
     return {FLOATS[found[name].dtype] for name in wanted if found[name].dtype in FLOATS}
+
+
+def _check_names(model: str, missing: list[str], extra: list[str]) -> None:
+    if lora := list(filter(_LORA.search, extra)):
+        raise Unservable(
+            "InvalidModel", f"model {model} has an adapter's tensors: {few(lora)}. {MERGE_ADVICE}"
+        )
+    if renamed := _wrapped(extra, missing):
+        stored, meant, part = renamed
+        how = "under the prefix" if stored.startswith(part) else "whose names have the added part"
+        raise Unservable(
+            "InvalidModel",
+            f"model {model} has tensors {how} `{part}`, such as {stored} for {meant}. Wrappers like "
+            "torch.compile's do that. Save the unwrapped model, or take that part out of the names.",
+        )
+    if renamed := _wrapped(missing, extra):
+        meant, stored, part = renamed
+        raise Unservable(
+            "InvalidModel",
+            f"model {model} has tensors whose names lack `{part}`, such as {stored} for {meant}. "
+            "Save it from the class that generates text, such as AutoModelForCausalLM.",
+        )
+    if missing:
+        raise Unservable("CorruptWeights", f"model {model} lacks tensors: {few(missing)}")
+    if extra:
+        raise Unservable("InvalidModel", f"model {model} has unexpected tensors: {few(extra)}")
+
+
+def _wrapped(longer: list[str], shorter: list[str]) -> tuple[str, str, str] | None:
+    """Finds a name that is one of the `shorter` with a part added. Returns the two names, and that part."""
+    known = set(shorter)
+    for name in longer[:_NAMES_TRIED]:
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", name[:256]))]
+        for start, end in itertools.combinations(starts, 2):
+            if (without := name[:start] + name[end:]) in known:
+                return name, without, name[start:end]
+    return None
 
 
 def few(names: list[str]) -> str:

@@ -124,3 +124,34 @@ def test_one_missing_expert_is_named(tmp_path):
     save_tiny("qwen3 moe", tmp_path)
     rewrite(lambda tensors: {name: x for name, x in tensors.items() if "experts.5.up" not in name})(tmp_path)
     assert re.match(r"CorruptWeights.*lacks tensors: model.layers.1.mlp.experts.5.up_proj", refusal(tmp_path))
+
+
+@pytest.mark.parametrize("kept", [[], ["config.json"]])
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapters_folder_is_named_as_such_with_its_base_model(tmp_path, tiny_model, kept, weights):
+    for file in kept:
+        shutil.copy(tiny_model / file, tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    save_file({"base_model.model.lm_head.lora_A.weight": np.zeros(1, "float32")}, tmp_path / weights)
+    assert "is an adapter of org/base, not a whole model. Merge" in refusal(tmp_path)
+
+
+def test_a_merged_model_is_served_even_if_the_adapters_config_was_left_beside_it(tmp_path):
+    (write_tiny_model(tmp_path) / "adapter_config.json").write_text("{}")
+    assert inspect(str(tmp_path), "main", "auto").weight_files == [WEIGHTS]
+
+
+@pytest.mark.parametrize(
+    ("rename", "words"),
+    [
+        ("_orig_mod.{}".format, "under the prefix `_orig_mod.`"),
+        ("module.{}".format, "under the prefix `module.`"),
+        ("base_model.model.{}".format, "under the prefix `base_model.model.`"),
+        (lambda name: name.replace(".mlp.", ".mlp._orig_mod."), "the added part `_orig_mod.`"),
+        (lambda name: name.removeprefix("model."), "whose names lack `model.`"),
+        (lambda name: name.replace("q_proj.", "q_proj.lora_A.default."), "has an adapter's tensors"),
+    ],
+)
+def test_tensors_that_a_wrapper_has_renamed_are_named_as_such(tmp_path, rename, words):
+    rewrite(lambda tensors: {rename(name): tensors[name] for name in tensors})(write_tiny_model(tmp_path))
+    assert words in refusal(tmp_path)
