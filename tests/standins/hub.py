@@ -38,7 +38,8 @@ def mirror(folders, address=("127.0.0.1", 0), gate=None):
             if revision not in ("main", COMMIT):
                 return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
             if api:
-                files = [{"rfilename": each.name} for each in folders[repo].iterdir()]
+                paths = (each for each in folders[repo].rglob("*") if each.is_file())
+                files = [{"rfilename": str(each.relative_to(folders[repo]))} for each in paths]
                 return self.answer(
                     200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode()
                 )

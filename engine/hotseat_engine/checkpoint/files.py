@@ -4,16 +4,31 @@ import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.hub import Hub, cached
-from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Source
 from hotseat_engine.checkpoint.tensors import Headers, few
 from hotseat_engine.errors import Unservable
 
 _INDEX = "model.safetensors.index.json"
+# transformers makes a tokenizer of any one of these.
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "tokenizer.*.json",
+    f"{TEMPLATES_FOLDER}/*.jinja",
+)
 T = TypeVar("T")
 
 
@@ -75,6 +90,19 @@ def weight_files_of(source: Source) -> list[str]:
     if files := sorted(file for file in source.files if file.endswith(".safetensors")):
         return files
     raise Unservable("InvalidModel", f"model {source.name} has no safetensors weights, the only format read")
+
+
+def tokenizer_files_of(source: Source) -> list[str]:
+    """The files in which transformers looks for a tokenizer and a chat template."""
+    return sorted(file for file in source.files if any(fnmatchcase(file, name) for name in _TOKENIZER_FILES))
+
+
+def require_tokenizer(source: Source) -> None:
+    if source.files.isdisjoint(_VOCABULARIES):
+        raise Unservable(
+            "InvalidModel",
+            f"model {source.name} has no {' or '.join(_VOCABULARIES)}. Add the tokenizer of its base model.",
+        )
 
 
 def read_headers(source: Source, files: list[str]) -> Headers:

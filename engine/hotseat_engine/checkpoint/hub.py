@@ -12,8 +12,9 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hotseat_engine.checkpoint import partial_files
 from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.source import Source, TensorHeader
+from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Source, TensorHeader
 from hotseat_engine.errors import Unservable
+from hotseat_shared.stored import write_whole
 
 _TIMEOUT_SECONDS = 30
 _TOKEN_ADVICE = "give a token that may read it (hfTokenSecretRef, or HF_TOKEN)"
@@ -38,7 +39,8 @@ class Hub:
         with self._explained():
             info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         self.revision = info.sha
-        self.files = frozenset(file.rfilename for file in info.siblings or [] if "/" not in file.rfilename)
+        paths = (file.rfilename for file in info.siblings or [])
+        self.files = frozenset(path for path in paths if path.rpartition("/")[0] in ("", TEMPLATES_FOLDER))
         # The weight files' sizes come from their headers, since a mirror of the hub may list none.
         self._sizes: Counter[str] = Counter()
 
@@ -79,7 +81,7 @@ class Hub:
             with suppress(OSError):
                 ref = folder.parents[1] / "refs" / self._asked
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                ref.write_text(folder.name)
+                write_whole(ref, folder.name)
         return folder
 
     @contextmanager

@@ -5,6 +5,7 @@ Neither runs a model's own Python code.
 
 import copy
 import importlib.util
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,4 +24,29 @@ def config_of(fields: dict[str, Any]) -> Any:
 
 
 def tokenizer_in(folder: Path) -> Any:
+    """The tokenizer as its tokenizer.json defines it, or else as transformers converts its older files."""
+    if not (folder / "tokenizer.json").is_file():
+        return _of_named_class(folder)
+    # The class that a model names would rebuild the pipeline by its own rules, and so give other tokens.
+    tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    if tokenizer.eos_token is None:
+        # An older model leaves the naming of its special tokens to that class.
+        for role, token in _of_named_class(folder).special_tokens_map.items():
+            if (
+                getattr(tokenizer, role) is None
+                and tokenizer.backend_tokenizer.token_to_id(token) is not None
+            ):
+                setattr(tokenizer, role, token)
+    return tokenizer
+
+
+def _of_named_class(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def processor_template_in(folder: Path) -> str | None:
+    """The chat template of a multimodal model's processor, which its tokenizer does not read."""
+    for file in (folder / "chat_template.json", folder / "processor_config.json"):
+        if file.is_file() and (template := json.loads(file.read_bytes()).get("chat_template")):
+            return str(template)
+    return None

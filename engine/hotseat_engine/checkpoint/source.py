@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+# The one subfolder that is read. It has a model's named chat templates, such as one for tool use.
+TEMPLATES_FOLDER = "additional_chat_templates"
+
 
 @dataclass(frozen=True)
 class TensorHeader:
@@ -17,7 +20,7 @@ class Source(Protocol):
     name: str
     # The commit, where there is one.
     revision: str | None
-    # The names of its top-level files.
+    # The names of its top-level files, and the paths of those in `TEMPLATES_FOLDER`.
     files: frozenset[str]
 
     def path(self, file: str) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from hotseat_engine.checkpoint.pretrained import tokenizer_in
+from hotseat_engine.checkpoint.pretrained import processor_template_in, tokenizer_in
 from hotseat_engine.errors import Unservable
 from hotseat_shared.refusal import Refusal
 
@@ -25,6 +25,7 @@ class Tokenizer:
         try:
             self._pretrained = tokenizer_in(folder)
             self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
+            found = template or self._pretrained.chat_template or processor_template_in(folder)
         except Exception as error:
             raise Unservable(
                 "InvalidModel", f"cannot load the tokenizer in {folder}: {error}"[:800]
@@ -33,16 +34,16 @@ class Tokenizer:
         self._backend.no_padding()
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.end_token: int | None = self._pretrained.eos_token_id
-        self._pretrained.chat_template = template or self._pretrained.chat_template
+        # transformers picks among named templates: `tool_use` for a request with tools, or else `default`.
+        named = found if isinstance(found, dict) else {"default": found} if found else {}
+        self._pretrained.chat_template = {name: text.removeprefix("\ufeff") for name, text in named.items()}
+        # The source of all of its chat templates.
+        self.template_text = "\n".join(named.values())
         added = self._backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, each in added.items() if each.special)
         self._added = {each.content: token for token, each in added.items()}
         decoder = self._backend.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
-
-    @property
-    def template_text(self) -> str:
-        return str(self._pretrained.chat_template or "")
 
     def serialized(self) -> str:
         text: str = self._backend.to_str()
