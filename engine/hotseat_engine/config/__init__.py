@@ -1,5 +1,6 @@
 """What a user asks of the engine: its flags, and the footprint that follows from them.
 
 `options.py` has the flags, with `speculation.py` for one that is JSON, and `vllm_flags.py` for those of vLLM
-that the engine lacks. `sizing.py` makes a footprint from them. `gpu_names.py` resolves `--device`.
+that the engine lacks. `command_line.py` parses them, and `sizing.py` makes a footprint from them.
+`gpu_names.py` resolves `--device`.
 """

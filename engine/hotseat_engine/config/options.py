@@ -16,6 +16,15 @@ from hotseat_shared.sizes import parse_size
 
 STEP_TIMEOUT, LOAD_TIMEOUT = 20.0, 120.0
 _MOST_RANKS = 64
+SAMPLING_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "max_tokens",
+    "max_new_tokens",
+)
 _DTYPES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
@@ -82,14 +91,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-model-len", type=_length, help="default: the model's own, lowered to fit the device")
 
     flag = parser.add_argument_group("answers").add_argument
-    flag("--chat-template", type=_template, help="a Jinja file, or its text (default: the model's own)")
+    flag("--chat-template", help="a Jinja file, or its text (default: the model's own)")
     parsers = ["hermes", "granite4", "granite", "llama3_json", "mistral"]
     flag("--tool-call-parser", choices=parsers, help="default: told from the model's template and tokens")
     flag("--enable-auto-tool-choice", action="store_true", help="always on")
     flag("--reasoning-parser", choices=["deepseek_r1", "qwen3", "granite"], help="default: told likewise")
     flag("--generation-config", choices=["auto", "vllm"], default="auto", help="vllm: ignore the model's own")
     flag(
-        "--override-generation-config", type=_object, default={}, metavar="JSON", help="defaults for sampling"
+        "--override-generation-config",
+        type=_sampling,
+        default={},
+        metavar="JSON",
+        help="defaults for sampling",
     )
 
     flag = parser.add_argument_group("batching").add_argument
@@ -159,11 +172,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def with_dashes(arguments: list[str]) -> list[str]:
-    """Replaces the underscores in flags' names by dashes, since vLLM takes both spellings."""
-    return [re.sub(r"^--[\w-]*", lambda name: name[0].replace("_", "-"), argument) for argument in arguments]
-
-
 def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
@@ -186,18 +194,17 @@ def _key(text: str) -> str:
     return text.strip()
 
 
-def _template(text: str) -> str:
-    try:
-        return text if "{" in text else Path(text).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"it is neither a template nor a file of one: {error}") from error
-
-
 def _object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def _sampling(text: str) -> dict[str, Any]:
+    if unknown := (given := _object(text)).keys() - SAMPLING_KEYS:
+        raise argparse.ArgumentTypeError(f"it has {min(unknown)}, and takes: {', '.join(SAMPLING_KEYS)}")
+    return given
 
 
 def _origins(text: str) -> list[str]:

@@ -1,13 +1,15 @@
 """vLLM's flags that the engine lacks: those that it can ignore, and what to use in place of the rest."""
 
 import argparse
+import difflib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 _ONE_WAY = "use --tensor-parallel-size over the GPUs of one machine, or run more engines"
 _OWN_TOKENIZER = "put the tokenizer's files in the model's folder"
-_LOGS = "the log never holds a request, and counts are on /metrics"
+_LOGS = "the log has one line for each request, with its id, status and time, and never its text"
 
 # Advice for a refused flag, by a pattern for the start of its name.
 _INSTEAD = {
@@ -46,8 +48,9 @@ class _Ignored:
 
 _IGNORED = {
     "--disable-log-requests --no-enable-log-requests --enable-log-requests": _Ignored(_LOGS),
-    "--disable-log-stats --disable-uvicorn-access-log": _Ignored(_LOGS),
+    "--disable-uvicorn-access-log": _Ignored(_LOGS),
     "--uvicorn-log-level --max-log-len": _Ignored(_LOGS, ".*"),
+    "--disable-log-stats": _Ignored("counts are on /metrics, and never in the log"),
     "--trust-remote-code --no-trust-remote-code": _Ignored("a model's own code never runs"),
     "--enable-chunked-prefill": _Ignored("prefill is always chunked, by --max-num-batched-tokens"),
     "--enable-prompt-tokens-details": _Ignored("usage always has them"),
@@ -92,13 +95,11 @@ def add_idle_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*flags.split(), action=_Ignore, dest="notes", help=argparse.SUPPRESS, **settings)
 
 
-def refusal(unknown: list[str]) -> str:
-    """Says why these arguments are refused. It repeats no value, since that may be an API key."""
-    for argument in unknown:
-        if named := re.match(r"(--?[A-Za-z][\w.-]*)(\s?)", argument):
-            flag = named[1]
-            if named[2]:
-                return f"{flag} and its value are one argument: write {flag}=VALUE"
-            advice = (advice for start, advice in _INSTEAD.items() if re.match(start, flag))
-            return f"{flag} is not supported: {next(advice, 'leave it out, or see --help for the flags')}"
-    return "a value has no flag before it: there is one MODEL, and a flag with = takes one value"
+def refusal(flag: str, known: Iterable[str]) -> str:
+    """Says what to do about a flag that is not among the known ones."""
+    advice = [advice for start, advice in _INSTEAD.items() if re.match(start, flag)][:1]
+    names = {each.lstrip("-"): each for each in known}
+    # A flag that vLLM has was probably meant, unless one of ours is very like it.
+    close = difflib.get_close_matches(flag.lstrip("-").lower(), names, n=1, cutoff=0.85 if advice else 0.6)
+    advice += [f"did you mean {names[name]}?" for name in close]
+    return f"{flag} is not supported: {'; or '.join(advice) or 'leave it out, or see --help for the flags'}"

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from pydantic_core import ErrorDetails
 
 from hotseat_operator.api.documents import Unreadable, read_documents
 from hotseat_operator.api.fields import API_VERSION, GROUP
-from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.pod_template import template_fault
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+# A function that returns the faults of a spec's `args`, and notes on them.
+Judge = Callable[[Spec], tuple[list[str], list[str]]]
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Manifests:
     notes: list[str] = field(default_factory=list)
 
 
-def read_manifests(paths: list[Path]) -> Manifests:
+def read_manifests(paths: list[Path], judge_args: Judge | None = None) -> Manifests:
     """Reads every path, which may be a file, a folder of files, or `-` for standard input."""
     found = Manifests()
     for path in _files(paths):
@@ -42,7 +44,7 @@ def read_manifests(paths: list[Path]) -> Manifests:
         else:
             found.notes += [f"{path}: {note}" for note in notes]
             for document in _objects(documents):
-                _add_document(document, str(path), found)
+                _add_document(document, str(path), found, judge_args)
     if not found.models and not found.errors:
         found.errors.append(f"{', '.join(map(str, paths))}: no ModelDeployment found")
     return found
@@ -63,7 +65,7 @@ def _objects(documents: list[Any]) -> Iterator[Any]:
             yield document
 
 
-def _add_document(document: Any, origin: str, found: Manifests) -> None:
+def _add_document(document: Any, origin: str, found: Manifests, judge_args: Judge | None) -> None:
     if not isinstance(document, dict) or not document.get("kind"):
         found.errors.append(
             f"{origin}: a document has no kind; expected kind: ModelDeployment of {API_VERSION}"
@@ -80,6 +82,10 @@ def _add_document(document: Any, origin: str, found: Manifests) -> None:
     except ValidationError as error:
         found.errors += [f"{title}: {_explain(fault)}" for fault in error.errors()]
         return
+    if judge_args and model.spec.args:
+        faults, notes = judge_args(model.spec)
+        found.errors += [f"{title}: spec.args: {fault}" for fault in faults]
+        found.notes += [f"{title}: spec.args: {note}" for note in notes]
     if shape := template_fault(model.spec.pod_template):
         found.errors.append(f"{title}: {shape}")
     elif any(other.key == model.key for other in found.models):

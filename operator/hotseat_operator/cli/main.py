@@ -14,7 +14,7 @@ import yaml
 from rich.console import Console
 
 from hotseat_operator.api.gpu_health import CordonRequest
-from hotseat_operator.api.manifests import read_manifests
+from hotseat_operator.api.manifests import Judge, read_manifests
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.cli import bench, in_cluster
 from hotseat_operator.cli.console import DEFAULT_PORT, Format, Output, check_namespace, fail, note
@@ -23,9 +23,11 @@ from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ClientKey, ServerKeys, server_keys
 from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_operator.cli.simulate import simulate
+from hotseat_operator.cli.unknown_flags import CheckingGroup
 from hotseat_shared import logs
 
 app = typer.Typer(
+    cls=CheckingGroup,
     help="Many language models take turns on few GPUs.",
     no_args_is_help=True,
     add_completion=False,
@@ -178,7 +180,10 @@ def health(
 @app.command()
 def validate(files: Files, more_files: MoreFiles = None, output: Output = Format.TEXT) -> None:
     """Check manifests, and print them with their defaults filled in."""
-    manifests = [model.with_defaults() for model in _models([*files, *(more_files or [])])]
+    from hotseat_operator.cli.engine_args import judge_args
+
+    models = _models([*files, *(more_files or [])], judge_args)
+    manifests = [model.with_defaults() for model in models]
     if output == Format.JSON:
         print(json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}, indent=2))
     else:
@@ -201,8 +206,8 @@ def main() -> None:
         gc.freeze()
 
 
-def _models(files: list[Path]) -> list[ModelDeployment]:
-    manifests = read_manifests(files)
+def _models(files: list[Path], judge_args: Judge | None = None) -> list[ModelDeployment]:
+    manifests = read_manifests(files, judge_args)
     for message in manifests.notes:
         note(message)
     if manifests.errors:

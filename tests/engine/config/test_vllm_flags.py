@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 
 from hotseat_engine import cli
+from hotseat_engine.config.options import SAMPLING_KEYS
+from hotseat_engine.front.requests.defaults import Defaults
 
 
 @pytest.fixture
@@ -62,6 +64,9 @@ def test_the_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(
         (["m", "--api-key=a", "sesame"], "a value has no flag"),
         (["m", "--api-key sesame"], "write --api-key=VALUE"),
         (["m", "--hf-token=sesame"], "set HF_TOKEN"),
+        (["m", "--api-key", "-sesame"], "--api-key=KEY"),
+        (["m", "--chat-template=/absent"], "neither a template nor a file"),
+        (["m", '--override-generation-config={"temp": 1}'], "it has temp, and takes: temperature"),
     ],
 )
 def test_the_rest_are_refused_with_what_to_do_and_without_their_secrets(options, capsys, arguments, words):
@@ -70,3 +75,27 @@ def test_the_rest_are_refused_with_what_to_do_and_without_their_secrets(options,
     said = capsys.readouterr().err
     assert words in said
     assert "sesame" not in said
+
+
+def test_every_fault_is_named_in_one_line_and_a_misspelt_flag_with_the_nearest_one(options, capsys):
+    line = "m --max_model_length 4k --enable-lora --port=x --api-kye=sesame --block-size 32 -host h --zzz"
+    with pytest.raises(SystemExit, match="2"):
+        options(*line.split())
+    assert capsys.readouterr().err == (
+        "hotseat-engine: error: --max-model-length is not supported: did you mean --max-model-len? "
+        "--enable-lora is not supported: merge the adapter into the model, and serve that. "
+        "argument --port: 'x' is not a whole number above 0. "
+        "--api-kye is not supported: did you mean --api-key? "
+        "--block-size 32 is not supported: leave it out; blocks hold 16 tokens. "
+        "-host is not supported: did you mean --host? "
+        "--zzz is not supported: leave it out, or see --help for the flags.\n"
+    )
+
+
+def test_the_note_on_the_flags_for_logs_says_that_each_request_gets_a_line(options, caplog):
+    options("m", "--disable-log-requests")
+    assert "the log has one line for each request" in caplog.text
+
+
+def test_the_flag_takes_just_the_keys_that_a_model_has_defaults_for():
+    assert set(SAMPLING_KEYS) == {*Defaults.model_fields, "max_new_tokens"}
