@@ -33,23 +33,31 @@ def _get(server, path):
     return json.loads(server.http(path)[1])
 
 
+def awake(up):
+    models = _get(up, "/status")["models"]
+    return [each["name"] for each in models if each["replicas"][0]["state"] in ("Awake", "Dozing")]
+
+
 @contextlib.contextmanager
 def hotseat(folder, names=NAMES, device="cpu:400Mi", **spec):
+    """With the context length that the peers get."""
+    with hotseat_with(folder, dict.fromkeys(names, {"maxModelLen": LENGTH} | spec), device) as up:
+        yield Subject(up, lambda: awake(up))
+
+
+@contextlib.contextmanager
+def hotseat_with(folder, specs, device="cpu:400Mi"):
+    """`specs` has the fields of each model, by its name."""
     file = folder / "models.yaml"
     file.write_text(
-        yaml.safe_dump_all(manifest(name, model=SMOL_135M, maxModelLen=LENGTH, **spec) for name in names)
+        yaml.safe_dump_all(manifest(name, model=SMOL_135M, **spec) for name, spec in specs.items())
     )
-
-    def awake():
-        models = _get(up, "/status")["models"]
-        return [each["name"] for each in models if each["replicas"][0]["state"] in ("Awake", "Dozing")]
-
     with contextlib.ExitStack() as stack:
         up = stack.enter_context(serving(folder, "hotseat", "up", "-f", file, f"--device={device}"))
         up.wait_until(
-            lambda: [each["ready"] for each in _get(up, "/status")["models"]] == [True] * len(names)
+            lambda: [each["ready"] for each in _get(up, "/status")["models"]] == [True] * len(specs)
         )
-        yield Subject(up, awake)
+        yield up
         # It prints its log as it ends, which is of use only after an error.
         with contextlib.redirect_stdout(io.StringIO()):
             stack.close()

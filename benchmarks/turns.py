@@ -1,54 +1,156 @@
-"""Two never-idle models with `maxWait: 2s` on room for one: the longest wait, and what sharing costs."""
+"""Models that take turns on room for one, with default settings: the waits, and what a swap loses.
+
+`busy` has two models that are never idle, `batch` a chat beside a batch of long prompts, and `conversation`
+a chat whose every turn follows a swap. A wait is the time at the client to a first token, or between two.
+"""
 
 import argparse
 import asyncio
+import contextlib
 import itertools
+import json
+import os
+import random
+import subprocess
+import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks import servers
 from hotseat_operator.bench.client import connected
+from hotseat_operator.bench.prompts import random_prompts
+from tests.processes import Server
 
-PROMPT = "Write a long story about a lighthouse keeper."
+STORY = "Write a long story about a lighthouse keeper."
 
 
-async def load(url, models, given):
-    """The tokens a second within the time, and the longest wait for any token, a request's first included."""
-    numbers, arrivals, waits = itertools.count(), [], []
+@dataclass
+class Tally:
+    """What the clients of some models have seen."""
 
-    async def keep_asking(model):
-        while (began := time.perf_counter()) < end:
-            prompt = f"{next(numbers)}. {PROMPT}"
-            answer = await client.stream(model, prompt, max_tokens=given.tokens, chat=True)
-            arrivals.extend(began + at for at in answer.arrivals)
-            waits.extend(later - earlier for earlier, later in itertools.pairwise([0, *answer.arrivals]))
+    arrivals: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    # The tokens that have to go through a model, if none is cached and none is lost.
+    needed: int = 0
 
-    async with connected(url, api_key=None, timeout=120) as client:
-        await client.stream(models[0], PROMPT, max_tokens=4, chat=True)
-        end = time.perf_counter() + given.seconds
-        await asyncio.gather(*map(keep_asking, models * given.streams))
-    return sum(at <= end for at in arrivals) / given.seconds, max(waits)
+    async def ask(self, client, model, prompt, tokens):
+        began = time.perf_counter()
+        answer = await client.stream(model, prompt, max_tokens=tokens, chat=True, ignore_eos=True)
+        self.arrivals += [began + at for at in answer.arrivals]
+        self.waits += [later - earlier for earlier, later in itertools.pairwise([0, *answer.arrivals])]
+        self.needed += answer.prompt_tokens + answer.output_tokens - 1
+
+
+def computed(up):
+    """The tokens that all engines have computed, or have found in their prefix caches."""
+    urls = [model["replicas"][0]["url"] for model in json.loads(up.http("/status")[1])["models"]]
+    names = ("hotseat_computed_tokens_total", "vllm:prefix_cache_hits_total")
+    return sum(Server(up.process, url, up.log).metric(name) for url in urls for name in names)
+
+
+async def busy(up, given):
+    numbers = itertools.count()
+
+    async def load(client, models):
+        tally, end = Tally(), time.perf_counter() + given.seconds
+
+        async def keep_asking(model):
+            while time.perf_counter() < end:
+                await tally.ask(client, model, f"{next(numbers)}. {STORY}", 128)
+
+        await asyncio.gather(*map(keep_asking, models * 4))
+        return tally, sum(at <= end for at in tally.arrivals) / given.seconds
+
+    async with connected(up.url, api_key=None, timeout=600) as client:
+        # One model runs alone before and after, so that a drift in the machine's speed shows.
+        _, before = await load(client, ["a"])
+        start = computed(up)
+        tally, together = await load(client, ["a", "b"])
+        twice = computed(up) - start - tally.needed
+        _, after = await load(client, ["b"])
+    print(f"  alone: {before:.1f} tokens/s before, {after:.1f} after")
+    print(f"  together: {together:.1f} tokens/s, {2 * together / (before + after):.0%} of that")
+    print(f"  longest wait: {max(tally.waits):.2f} s; tokens computed twice: {twice:.0f} of {tally.needed}")
+
+
+async def batch(up, given):
+    chat, work, chance = Tally(), Tally(), random.Random(0)
+    prompts = random_prompts(given.prompt_tokens, chance)
+
+    async def keep_working():
+        while True:
+            await work.ask(client, "b", next(prompts).content, 32)
+
+    async with connected(up.url, api_key=None, timeout=3600) as client:
+        streams = [asyncio.create_task(keep_working()) for _ in range(8)]
+        start, end = computed(up), time.perf_counter() + 2 * given.seconds
+        for number in itertools.takewhile(lambda _: time.perf_counter() < end, itertools.count()):
+            await asyncio.sleep(chance.uniform(1, 4))
+            await chat.ask(client, "a", f"{number}. {STORY}", 32)
+        for stream in streams:
+            assert not stream.done(), stream.exception()
+            stream.cancel()
+        progress = computed(up) - start - chat.needed
+    print(f"  {number + 1} chats; longest wait: {max(chat.waits):.2f} s")
+    print(f"  the batch has computed {progress / (2 * given.seconds):.0f} tokens/s")
+
+
+async def conversation(up, given):
+    messages, shares = (
+        [{"role": "system", "content": next(random_prompts(300, random.Random(0))).content}],
+        [],
+    )
+    for turn in range(6):
+        messages.append({"role": "user", "content": f"Name {turn + 2} of those words."})
+        answer = up.api.chat.completions.create(model="a", messages=messages, max_tokens=24, temperature=0)
+        messages.append({"role": "assistant", "content": answer.choices[0].message.content})
+        shares.append(answer.usage.prompt_tokens_details.cached_tokens / answer.usage.prompt_tokens)
+        up.api.completions.create(model="b", prompt=STORY, max_tokens=4)
+        assert servers.awake(up) == ["b"]
+    print(
+        f"  cached, in 5 turns of up to {answer.usage.prompt_tokens} tokens: at least {min(shares[1:]):.0%}"
+    )
+
+
+# Each scenario, with the maxWait of the models `a` and `b`.
+SCENARIOS = {
+    "busy": (busy, "2s", "2s"),
+    "batch": (batch, "5s", "30m"),
+    "batch-as-urgent": (batch, "5s", "5s"),
+    "conversation": (conversation, "5s", "5s"),
+}
+
+
+@contextlib.contextmanager
+def on_one_busy_core():
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as loop:
+        try:
+            yield
+        finally:
+            loop.kill()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=4, help="for each model")
-    parser.add_argument("--tokens", type=int, default=128, help="in each answer")
-    parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--kv-offloading-size", default="0", metavar="GIB")
+    parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)} (default: all)")
+    parser.add_argument("--seconds", type=float, default=20, help="for each load")
+    parser.add_argument("--prompt-tokens", type=int, default=2000, help="in each of the batch's prompts")
+    parser.add_argument(
+        "--one-busy-core", action="store_true", help="run all on one core, beside a busy loop"
+    )
     given = parser.parse_args()
-    spec = {"sharing": {"maxWait": "2s"}, "args": [f"--kv-offloading-size={given.kv_offloading_size}"]}
-    with tempfile.TemporaryDirectory() as folder, servers.hotseat(Path(folder), **spec) as subject:
-        # One model runs alone before and after, so that a drift in the machine's speed shows.
-        (before, _), (together, wait), (after, _) = (
-            asyncio.run(load(subject.server.url, models, given))
-            for models in (servers.NAMES[:1], servers.NAMES, servers.NAMES[1:])
-        )
-    print(f"{given.streams} streams of {given.tokens} tokens for each model, for {given.seconds:g} s")
-    print(f"alone: {before:.1f} tokens/s before, {after:.1f} after")
-    print(f"together: {together:.1f} tokens/s, {2 * together / (before + after):.0%} of that")
-    print(f"longest wait: {wait:.2f} s")
+    if unknown := set(given.scenarios) - set(SCENARIOS):
+        parser.error(f"there is no scenario {', '.join(unknown)}")
+    with on_one_busy_core() if given.one_busy_core else contextlib.nullcontext():
+        for name in given.scenarios or SCENARIOS:
+            scenario, *waits = SCENARIOS[name]
+            specs = {model: {"sharing": {"maxWait": wait}} for model, wait in zip("ab", waits, strict=True)}
+            with tempfile.TemporaryDirectory() as folder, servers.hotseat_with(Path(folder), specs) as up:
+                print(f"{name}, with a maxWait of {waits[0]} and {waits[1]}", flush=True)
+                asyncio.run(scenario(up, given))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,8 @@ from tests.sabotage import Sabotage
 MODELS = ["a", "b", "c"]
 CASES = list(itertools.product(MODELS, range(24)))
 CLIENTS = 12
+# Two models fit on a device while their requests are short. This prompt needs a grant that pauses the other.
+LONG_PROMPT = "".join(random.Random(0).choices("abcdefgh ", k=4500))
 # One front is never ended, so that a leak in a front has the whole run to show.
 SPARED = "c"
 FLAT_BYTES = 16 * 2**20
@@ -125,18 +127,18 @@ class Chaos:
 
 
 def run(folder, *, requests, faults, seed):
+    shape = {"head_dim": 128, "max_position_embeddings": 4608}
     manifests = [
         manifest(
             name,
-            model=str(write_tiny_model(folder / name, seed=index, inner=4096)),
-            maxModelLen=256,
+            model=str(write_tiny_model(folder / name, seed=index, inner=4096, **shape)),
             sharing={"maxWait": "300ms"},
             args=["--step-timeout=3"],
         )
         for index, name in enumerate(MODELS)
     ]
     (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
-    arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:7Mi", "--device=cpu:7Mi"]
+    arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:17Mi", "--device=cpu:17Mi"]
     sabotage = Sabotage(folder)
     with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
         up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
@@ -155,7 +157,8 @@ def _storm(up, chaos, requests, faults, chance):
     watched = {"hotseat up": psutil.Process(up.process.pid), f"front of {SPARED}": chaos.front(SPARED)}
 
     def answer(model, seed, stream=True):
-        return ask(api, seed, model=model, tokens=16 + 2 * seed, stream=stream)
+        prompt = f"{LONG_PROMPT} {seed}" if seed % 8 == 2 else None
+        return ask(api, seed, model=model, tokens=16 + 2 * seed, stream=stream, prompt=prompt)
 
     def measure():
         for name, process in watched.items():

@@ -49,10 +49,12 @@ def write_tiny_model(folder, *, seed=0, inner=64, shards=1, legible=False, **con
     } | config
     (folder / "config.json").write_text(json.dumps(config))
 
+    head = config.get("head_dim", hidden // 2)
     shapes = {"model.embed_tokens": (257, hidden), "lm_head": (257, hidden), "model.norm": (hidden,)}
     for layer in range(2):
         parts = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        parts |= {f"self_attn.{name}_proj": (hidden if name in "qo" else 16, hidden) for name in "qkvo"}
+        parts |= {f"self_attn.{name}_proj": (2 * head if name == "q" else head, hidden) for name in "qkv"}
+        parts["self_attn.o_proj"] = (hidden, 2 * head)
         parts |= {
             "mlp.gate_proj": (inner, hidden),
             "mlp.up_proj": (inner, hidden),

@@ -12,6 +12,7 @@ import msgspec
 
 from hotseat_engine.contract import Attach, Grant, Order, Report
 from hotseat_operator.arbiter import ledger as ledgers
+from hotseat_operator.arbiter.causes import cause_before_turn, cause_in_turn
 from hotseat_operator.arbiter.ledger import Ledger
 from hotseat_operator.arbiter.multi_gpu import LedgerView, writable
 from hotseat_operator.arbiter.platform import Lease, Platform, ReplicaRecord
@@ -283,7 +284,25 @@ class Arbiter:
                 changed = True
                 why = planned.reasons.get(replica.name, "memory is dealt out anew")
                 log.debug("GPU %s: %s is to get %d bytes: %s", self.gpu, replica.name, target, why)
+        self._note_causes(snapshot, planned, now)
         return changed
+
+    def _note_causes(self, snapshot: GpuSnapshot, planned: Plan, now: float) -> None:
+        """Tells the history of each replica whose requests wait what they are waiting for."""
+        holders, waiters = [], []
+        for replica in snapshot.replicas:
+            state = self.states[replica.name]
+            if not replica.busy or state.report is None:
+                continue
+            if planned.grants[replica.name] < replica.floor:
+                waiters.append((state.history, planned.reasons.get(replica.name)))
+                continue
+            holders.append(state.report)
+            if state.history.waiting:
+                state.history.blame(cause_in_turn(state.report, replica.floor), now)
+        for history, reason in waiters:
+            if history.waiting:
+                history.blame(cause_before_turn(reason, holders, len(waiters)), now)
 
     def _count_turns(self, lease: Lease, before: Ledger, after: Ledger) -> Lease:
         """Returns the Lease with its holder and transitions brought up to date, for people to read."""

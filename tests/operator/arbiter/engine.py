@@ -34,7 +34,7 @@ class Worker:
         self.fault = None
 
     def grant_for(self, message):
-        return message.grant if isinstance(message, Resize) else self.footprint.minimum
+        return message.grant if isinstance(message, Resize) else self.footprint.serving
 
     def begin(self):
         self.working_on = self.inbox.pop(0)
@@ -53,9 +53,11 @@ class Worker:
 class Engine:
     """By default it needs 71 to be awake, so no two can be. It has loaded before, and has been stopped."""
 
-    def __init__(self, name, weights=50, gpus=1):
+    def __init__(self, name, weights=50, gpus=1, **sizes):
         self.name = name
-        self.footprint = footprint(weights)
+        self.footprint = footprint(weights, **sizes)
+        # The length of its longest request, while it has any.
+        self.longest = 0
         self.gpus = gpus
         # What the workers of an earlier front still hold.
         self.lingering = 0
@@ -78,7 +80,8 @@ class Engine:
 
     @property
     def awake(self):
-        return self.held >= self.footprint.minimum
+        """Whether it has KV for its longest request too."""
+        return self.held >= self.footprint.floor(self.longest if self.requests else 0)
 
     # The front.
 
@@ -105,7 +108,8 @@ class Engine:
             return None
         if self.awake or not self.requests:
             self._waiting_since = now
-        demand = Demand(self.requests, load=self._workers.wants_load, waited=now - self._waiting_since)
+        longest, waited = self.longest if self.requests else 0, now - self._waiting_since
+        demand = Demand(self.requests, load=self._workers.wants_load, waited=waited, longest=longest)
         report = make_report(self._grants, self._workers, demand, self._workers.problem)
         for holding in report.holdings.values():
             assert holding.claim >= max(self.held, self.mapping), "it claims less than it maps"

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from hotseat_engine.contract import PROTOCOL, Demand, Report, State
 from hotseat_operator.arbiter import fleet as fleets
@@ -11,7 +12,7 @@ from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.policy.terms import Terms
-from hotseat_operator.policy.usage import MISS_SECONDS
+from hotseat_operator.policy.usage import MISS_SECONDS, Cause, missing_max_wait
 from tests.operator.arbiter.world import World
 from tests.operator.sizes import footprint
 
@@ -19,8 +20,8 @@ RECORD = ReplicaRecord("a", "a", ("gpu",), Terms(max_wait=2), None, model="defau
 
 
 def report(state, requests=1, waited=0.0, **fields):
-    demand = Demand(requests, 100 * requests, waited=waited)
-    return Report(PROTOCOL, "i", state, {}, demand, footprint(50), **{"loaded": True} | fields)
+    fields = {"demand": Demand(requests, 100 * requests, waited=waited), "loaded": True} | fields
+    return Report(PROTOCOL, "i", state, footprint=footprint(50), **fields)
 
 
 def waited(history, start, seconds, **fields):
@@ -66,6 +67,60 @@ def test_a_turn_has_to_pay_for_its_copy_and_prefill_but_not_for_a_workers_start(
     replica.hear(report(State.AWAKE), 8.5)
     replica.hear(report(State.AWAKE, serving=True, wake_seconds=9, copy_rate=25), 9)
     assert (replica.turn_input(71).wake_seconds, replica.turn_input(71).start_seconds) == (wake, start)
+
+
+def test_a_miss_is_put_down_to_what_took_the_most_of_it_once_the_waiter_was_due():
+    history = History(0)
+    history.hear(report(State.ASLEEP), 2, 0)
+    for now, cause in [(0, Cause.NEIGHBOUR_WAKES), (1.5, None), (1.8, Cause.HAND_OVER), (2.6, Cause.WAKES)]:
+        history.blame(cause, now)
+    history.hear(report(State.AWAKE, serving=True), 2, 3)
+    assert history.misses(3) == [Cause.HAND_OVER]
+
+
+@pytest.mark.parametrize(
+    ("holder", "terms", "advice"),
+    [
+        (report(State.LOADING), {}, "keeps starting workers"),
+        (report(State.AWAKE, demand=Demand(1, prefill=9, longest=10)), {}, "--kv-offloading-size"),
+        (report(State.AWAKE), {}, "sleepLevel"),
+        (report(State.AWAKE, serving=True), {"priority": 50}, "Raise its priority"),
+        (report(State.AWAKE, serving=True), {"always_awake": True}, "alwaysAwake"),
+    ],
+)
+def test_the_condition_names_the_neighbours_part_in_a_miss(holder, terms, advice):
+    world = World("a", "b")
+    world.serve("b")
+    arbiter, engine = world.operator, world.engines["b"]
+    arbiter.states["b"].record = replace(arbiter.states["b"].record, terms=Terms(**terms))
+    own = engine.report(world.now)
+    arbiter.hear("b", structs.replace(own, state=holder.state, demand=holder.demand, serving=holder.serving))
+    world.ask("a")
+    world.now += 100
+    assert advice in missing_max_wait(arbiter.usage("a"), "gpu", 1).message
+
+
+def test_a_miss_after_a_pause_that_is_not_confirmed_is_put_down_to_the_hand_over():
+    world = World("a", "b")
+    world.serve("b")
+    world.ask("a")
+    world.now += 100
+    assert world.operator.usage("a").cause == Cause.HAND_OVER
+
+
+async def test_steps_are_limited_by_the_shortest_max_wait_among_the_neighbours():
+    async with fleets.Fleet.running(World()) as fleet:
+        fleet.set_gpu("gpu", 100)
+
+        def limits():
+            return {name: link._patience.step_seconds for name, link in fleet._links.items()}
+
+        fleet.set_replica(RECORD)
+        assert limits() == {"a": None}
+        fleet.set_replica(replace(RECORD, name="b", terms=Terms(max_wait=600)))
+        assert limits() == {"a": 60, "b": 0.2}
+        fleet.drop_replica("a")
+        assert limits() == {"b": None}
 
 
 async def test_the_fleet_tells_of_a_replica_that_keeps_missing(monkeypatch):

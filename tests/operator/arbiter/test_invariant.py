@@ -10,6 +10,11 @@ from tests.operator.arbiter.world import CAPACITY, World
 WEIGHTS = [50, 50, 20, 70]
 
 
+def growing(name, weights=15):
+    """Three of these can serve together, at 28 each. A longest request takes 80, and pauses the others."""
+    return Engine(name, weights, max_model_len=69 - weights, serving_tokens=2)
+
+
 class Storm:
     """Each `do_` method is one thing that can happen. `RATES` says how often."""
 
@@ -36,8 +41,9 @@ class Storm:
     }
 
     def __init__(self, seed):
+        """With an odd seed, grants grow with the requests."""
         self.random = random.Random(seed)
-        self.world = World("a", "b", "c", engine=Engine)
+        self.world = World("a", "b", "c", engine=growing if seed % 2 else Engine)
         self.reports = []
         self.deleted = []
         self.lost_a_ledger = False
@@ -87,7 +93,9 @@ class Storm:
             self.random.choice(moves)()
 
     def do_demand(self):
-        self.engine().requests = self.random.choice([0, 1])
+        engine = self.engine()
+        engine.longest = self.random.randint(1, engine.footprint.max_model_len)
+        engine.requests = self.random.choice([0, 1])
 
     def do_time(self):
         self.world.now += self.random.choice([0.1, 1.1, 200])
@@ -161,7 +169,23 @@ def test_engines_never_hold_more_than_the_gpu_has_and_every_one_is_served_afterw
         storm.blow(2500)
         turns += storm.world.lease.transitions if storm.world.lease else 0
         storm.calm()
-        for name in storm.world.engines:
+        for name, engine in storm.world.engines.items():
+            engine.longest = engine.footprint.max_model_len
             storm.world.serve(name)
         assert storm.world.ledger.booked <= CAPACITY
     assert turns > len(seeds), "the storms were too rough for any hand-over to happen in them"
+
+
+def test_models_whose_long_requests_cannot_fit_together_take_turns():
+    world = World("a", "b", "c", engine=growing)
+    for engine in world.engines.values():
+        engine.requests = 1
+    world.settle()
+    assert all(engine.awake for engine in world.engines.values())
+    for name in "ab":
+        world.engines[name].longest = world.engines[name].footprint.max_model_len
+    turns = []
+    for _ in range(40):
+        world.settle(rounds=1)
+        turns += [name for name, engine in world.engines.items() if engine.awake]
+    assert all(turns.count(name) >= 3 for name in "abc"), turns
