@@ -71,7 +71,7 @@ class Replica:
         timeouts = Timeouts(self.options.step_timeout, self.options.load_patience)
         with self.grants.open(prepared.devices, prepared.setup.largest_grant) as locks:
             spawner = Spawner(
-                [*self._image_fds, *locks],
+                [*prepared.image_fds, *locks],
                 prepared.setup.vocabulary_fd,
                 ranks=len(prepared.setups),
                 timeout=timeouts.load,

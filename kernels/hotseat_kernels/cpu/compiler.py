@@ -1,7 +1,9 @@
 """Turns a function that writes code into one that this CPU can run."""
 
 import ctypes
+import hashlib
 from collections.abc import Callable
+from typing import Protocol
 
 from llvmlite import binding, ir
 
@@ -10,6 +12,18 @@ from hotseat_kernels.cpu.language import ADDRESS, Code
 binding.check_jit_execution()
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
+
+
+class ObjectCache(Protocol):
+    """Keeps machine code by a digest of all that it was compiled from."""
+
+    def get(self, key: str, /) -> bytes | None: ...
+
+    def __setitem__(self, key: str, machine_code: bytes, /) -> None: ...
+
+
+# A program that wants its kernels to outlive the process puts its own cache here.
+cache: ObjectCache = {}
 
 
 class Compiled:
@@ -21,18 +35,27 @@ class Compiled:
         write(code)
         code.builder.ret_void()
 
-        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-            cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
-        )
-        module = binding.parse_assembly(str(source))
-        module.verify()
-        # The loops are written as they should run, so this only moves variables to registers and tidies up.
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
-        self._engine = binding.create_mcjit_compiler(module, machine)
+        text, triple = str(source), binding.get_process_triple()
+        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
+        key = hashlib.sha256(repr((binding.llvm_version_info, triple, cpu, features, text)).encode())
+        if (machine_code := cache.get(key.hexdigest())) is None:
+            machine_code = cache[key.hexdigest()] = _compile(text, machine)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("entry")
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+
+
+def _compile(text: str, machine: binding.TargetMachine) -> bytes:
+    module = binding.parse_assembly(text)
+    module.verify()
+    # The loops are written as they should run, so this only moves variables to registers and tidies up.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return bytes(machine.emit_object(module))
