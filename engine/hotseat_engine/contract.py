@@ -1,8 +1,8 @@
 """What an engine and the operator's side say to each other: footprints, grants, reports and stream marks.
 
-This is the only engine module that the operator imports. The arbiter dials `CONTROL_PATH` on the
-engine's control port and both sides send JSON over that WebSocket. Fields may be added, with defaults;
-anything else needs a new `PROTOCOL`.
+This is the only engine module that the operator imports, but that `hotseat validate` borrows the engine's
+parser of flags. The arbiter dials `CONTROL_PATH` on the engine's control port and both sides send JSON over
+that WebSocket. Fields may be added, with defaults; anything else needs a new `PROTOCOL`.
 """
 
 import enum

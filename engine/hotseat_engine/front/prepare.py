@@ -19,6 +19,7 @@ from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, mo
 from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_disk
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.device import Device, find_devices, room
+from hotseat_engine.front.model_files import overwritten
 from hotseat_engine.front.outputs.parsers.interface import ChatFormat
 from hotseat_engine.front.outputs.parsers.json_format import JsonChatFormat
 from hotseat_engine.front.requests.defaults import Defaults, defaults_of
@@ -43,7 +44,7 @@ class Prepared:
     # A digest of the weights, which is the same on every replica that has them.
     identity: str
     devices: list[Device]
-    # Why the model will be served worse on these devices than the options asked for, if it will.
+    # Why the model will be served worse on these devices than the options asked for, or has changed.
     problem: Problem | None
 
     @property
@@ -105,6 +106,9 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         for rank, (device, image_fd) in enumerate(zip(devices, image_fds, strict=True))
     ]
     chat_format = JsonChatFormat.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
+    # The operator pins a revision, but a plain folder has none. An engine alone is restarted on purpose.
+    if options.control_port is not None and checkpoint.source.revision is None:
+        problem = overwritten(options.state_dir, folder, checkpoint.files) or problem
     return Prepared(
         setups, tokenizer, chat_format, defaults, ends, _identity(setup.weight_files), devices, problem
     )

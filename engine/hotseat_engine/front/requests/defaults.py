@@ -34,11 +34,6 @@ _NAMES = {name: name for name in Defaults.model_fields} | {"max_new_tokens": "ma
 
 def defaults_of(checkpoint: Checkpoint, options: Options) -> Defaults:
     own = checkpoint.generation_config if options.generation_config == "auto" else {}
-    if unknown := options.override_generation_config.keys() - _NAMES.keys():
-        raise Unservable(
-            "InvalidArguments",
-            f"--override-generation-config has {min(unknown)}, and takes: {', '.join(_NAMES)}",
-        )
     stated = {
         _NAMES[name]: value
         for name, value in (own | options.override_generation_config).items()
