@@ -8,7 +8,15 @@ from typing import Any, TypeVar, cast, get_args
 
 from msgspec.structs import replace
 
-from hotseat_engine.checkpoint.files import opened, read_headers, read_json, readable, weight_files_of
+from hotseat_engine.checkpoint.files import (
+    opened,
+    read_headers,
+    read_json,
+    readable,
+    require_tokenizer,
+    tokenizer_files_of,
+    weight_files_of,
+)
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.source import Source
@@ -22,16 +30,6 @@ from hotseat_engine.models.tensors import DType
 
 _ADAPTER = "adapter_config.json"
 _GENERATION = "generation_config.json"
-_VOCABULARIES = {"tokenizer.json", "vocab.json"}
-_SMALL_FILES = _VOCABULARIES | {
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-    _GENERATION,
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-}
 _Given = TypeVar("_Given")
 
 
@@ -59,7 +57,8 @@ class Checkpoint:
     @property
     def files(self) -> list[str]:
         """Every file that serving needs."""
-        return [*sorted(_SMALL_FILES & self.source.files), *self.weight_files]
+        configs = sorted({"config.json", _GENERATION} & self.source.files)
+        return [*configs, *tokenizer_files_of(self.source), *self.weight_files]
 
     def download(self, progress: Callable[[int, int], None]) -> Path:
         """Fetches the files, checks the local headers, and returns the folder."""
@@ -118,8 +117,7 @@ def _inspect(source: Source, dtype: str, mtp: bool) -> Checkpoint:
         drafter = as_stored(drafter, headers)
         stored |= check_tensors(source.name, headers, drafter)
         spec = replace(spec, drafter=drafter)
-    if not _VOCABULARIES & source.files:
-        raise Unservable("InvalidModel", f"model {source.name} has no tokenizer.json")
+    require_tokenizer(source)
     settings = read_json(source, _GENERATION) if _GENERATION in source.files else {}
     ends = _end_tokens(source, [settings, *texts])
     return Checkpoint(source, kind, spec, weight_files, settings, ends, stored != {spec.dtype})

@@ -18,10 +18,9 @@ from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
 from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_disk
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.chat.format import ChatFormat
 from hotseat_engine.front.device import Device, find_devices, room
 from hotseat_engine.front.model_files import overwritten
-from hotseat_engine.front.outputs.parsers.interface import ChatFormat
-from hotseat_engine.front.outputs.parsers.json_format import JsonChatFormat
 from hotseat_engine.front.requests.defaults import Defaults, defaults_of
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
@@ -105,7 +104,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         )
         for rank, (device, image_fd) in enumerate(zip(devices, image_fds, strict=True))
     ]
-    chat_format = JsonChatFormat.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
+    chat_format = ChatFormat.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
     # The operator pins a revision, but a plain folder has none. An engine alone is restarted on purpose.
     if options.control_port is not None and checkpoint.source.revision is None:
         problem = overwritten(options.state_dir, folder, checkpoint.files) or problem
