@@ -20,6 +20,24 @@ Gpu = dict[str, Any]
 INJECTED_FILE = Path("/run/nvidia-standin/gpus.json")
 POWER_LIMIT = "300.00 W"
 UNITS = {"memory": "MiB", "power": "W", "fan": "%", "utilization": "%"}
+# A GPU's entries that gpus.py leaves out. These are the readings of a healthy GPU that has no NVLink fabric.
+DEFAULTS = {
+    "computeMode": "Default",
+    "uncorrectedErrors": 0,
+    "lifetimeUncorrectedErrors": 0,
+    "sramThresholdExceeded": "No",
+    "fabricState": "N/A",
+    "fabricStatus": "N/A",
+    "fabricSummary": "N/A",
+}
+# An older driver than this leaves the field out of its report, and refuses a whole query that names it.
+FIRST_DRIVER = {
+    "fabric.state": 525,
+    "fabric.status": 525,
+    "ecc.errors.uncorrected.aggregate.sram.thresholdExceeded": 535,
+    "gpu_recovery_action": 570,
+    "fabric.health.summary": 580,
+}
 
 
 def fail(message: str, status: int) -> NoReturn:
@@ -41,7 +59,13 @@ def read_node() -> dict[str, Any]:
 def visible_gpus(node: dict[str, Any]) -> list[Gpu]:
     everything = os.environ.get("STANDIN_GPUS")
     visible = [gpu for gpu in node["gpus"] if everything or Path(f"/dev/nvidia{gpu['minor']}").exists()]
-    return [gpu | {"index": str(index), "driver": node["driver"]} for index, gpu in enumerate(visible)]
+    return [
+        DEFAULTS | gpu | {"index": str(index), "driver": node["driver"]} for index, gpu in enumerate(visible)
+    ]
+
+
+def has_field(gpu: Gpu, field: str) -> bool:
+    return int(gpu["driver"].partition(".")[0]) >= FIRST_DRIVER.get(field, 0)
 
 
 def without_the_lost(gpus: list[Gpu], *, stop: bool) -> list[Gpu]:
@@ -74,9 +98,10 @@ def as_table(gpus: list[Gpu], driver: str) -> str:
         names = ("fan", "temperature", "performanceState", "power", "utilization")
         fan, heat, state, power, load = (cell(gpu[name]) for name in names)
         used = f"0MiB / {gpu['memoryMiB']:>6}MiB"
+        errors, mode = gpu["uncorrectedErrors"], gpu["computeMode"].replace("Exclusive_", "E. ")
         lines += [
-            f"| {gpu['index']:>3}  {gpu['product']:<30} On  | {gpu['busId']:>18} Off | {0:>20} |",
-            f"|{fan:>4} {heat:>5} {state:>4} {power:>16} /  300W | {used:>22} | {load:>7} {'Default':>12} |",
+            f"| {gpu['index']:>3}  {gpu['product']:<30} On  | {gpu['busId']:>18} Off | {errors:>20} |",
+            f"|{fan:>4} {heat:>5} {state:>4} {power:>16} /  300W | {used:>22} | {load:>7} {mode:>12} |",
             f"|{'':41}|{'':24}| {mig_mode(gpu):>20} |",
             rule,
         ]
@@ -87,6 +112,10 @@ def memory(gpu: Gpu) -> dict[str, str]:
     total, reserved = gpu["memoryMiB"], gpu["reservedMiB"]
     sizes = {"total": total, "reserved": reserved, "used": 0, "free": total - reserved}
     return {name: f"{size} MiB" for name, size in sizes.items()}
+
+
+def lifetime_errors(gpu: Gpu) -> int:
+    return int(max(gpu["uncorrectedErrors"], gpu["lifetimeUncorrectedErrors"]))
 
 
 def csv_fields(gpu: Gpu) -> dict[str, str]:
@@ -111,6 +140,13 @@ def csv_fields(gpu: Gpu) -> dict[str, str]:
         "fan.speed": reading(gpu["fan"]),
         "utilization.gpu": reading(gpu["utilization"]),
         "gpu_recovery_action": gpu["recoveryAction"],
+        "compute_mode": gpu["computeMode"],
+        "ecc.errors.uncorrected.volatile.total": str(gpu["uncorrectedErrors"]),
+        "ecc.errors.uncorrected.aggregate.total": str(lifetime_errors(gpu)),
+        "ecc.errors.uncorrected.aggregate.sram.thresholdExceeded": gpu["sramThresholdExceeded"],
+        "fabric.state": gpu["fabricState"],
+        "fabric.status": gpu["fabricStatus"],
+        "fabric.health.summary": gpu["fabricSummary"],
     }
 
 
@@ -118,7 +154,7 @@ def as_csv(gpus: list[Gpu], fields: list[str], options: list[str]) -> str:
     if "csv" not in options or set(options) - {"csv", "noheader", "nounits"}:
         fail("Format modifier is not recognized.", 2)
     for field in fields:
-        if field not in csv_fields(gpus[0]):
+        if field not in csv_fields(gpus[0]) or not has_field(gpus[0], field):
             fail(f'Field "{field}" is not a valid field to query.', 2)
     units = {field: UNITS.get(field.partition(".")[0]) for field in fields}
     rows = [] if "noheader" in options else [[f"{f} [{units[f]}]" if units[f] else f for f in fields]]
@@ -127,10 +163,24 @@ def as_csv(gpus: list[Gpu], fields: list[str], options: list[str]) -> str:
     return "\n".join(", ".join(row) for row in rows)
 
 
+def ecc_errors(gpu: Gpu) -> dict[str, Any]:
+    none = dict.fromkeys(["sram_correctable", "sram_uncorrectable", "dram_correctable"], 0)
+    aggregate = none | {"dram_uncorrectable": lifetime_errors(gpu)}
+    if has_field(gpu, "ecc.errors.uncorrected.aggregate.sram.thresholdExceeded"):
+        aggregate["sram_threshold_exceeded"] = gpu["sramThresholdExceeded"]
+    return {"volatile": none | {"dram_uncorrectable": gpu["uncorrectedErrors"]}, "aggregate": aggregate}
+
+
+def fabric(gpu: Gpu) -> dict[str, Any]:
+    fields = {"state": gpu["fabricState"], "status": gpu["fabricStatus"]}
+    if has_field(gpu, "fabric.health.summary"):
+        fields["health"] = {"summary": gpu["fabricSummary"]}
+    return {"fabric": fields} if has_field(gpu, "fabric.state") else {}
+
+
 def xml_fields(gpu: Gpu) -> dict[str, Any]:
     domain, bus, slot = gpu["busId"].split(":")
     slowdowns = ["sw_power_cap", "hw_slowdown", "hw_thermal_slowdown", "hw_power_brake_slowdown"]
-    errors = dict.fromkeys(["sram_correctable", "dram_correctable", "dram_uncorrectable"], 0)
     return {
         "product_name": gpu["product"],
         "product_brand": "NVIDIA",
@@ -140,7 +190,7 @@ def xml_fields(gpu: Gpu) -> dict[str, Any]:
         "mig_devices": "None",
         "uuid": gpu["uuid"],
         "minor_number": gpu["minor"],
-        "gpu_recovery_action": gpu["recoveryAction"],
+        **({"gpu_recovery_action": gpu["recoveryAction"]} if has_field(gpu, "gpu_recovery_action") else {}),
         "pci": {"pci_bus": bus, "pci_device": slot[:2], "pci_domain": domain[4:], "pci_bus_id": gpu["busId"]},
         "fan_speed": gpu["fan"],
         "performance_state": gpu["performanceState"],
@@ -148,10 +198,10 @@ def xml_fields(gpu: Gpu) -> dict[str, Any]:
         "fb_memory_usage": memory(gpu),
         # Its elements have the same names as fb_memory_usage's, which a careless parser mixes up.
         "bar1_memory_usage": {"total": "256 MiB", "used": "1 MiB", "free": "255 MiB"},
-        "compute_mode": "Default",
+        "compute_mode": gpu["computeMode"],
         "utilization": {"gpu_util": gpu["utilization"], "memory_util": "0 %"},
         "ecc_mode": {"current_ecc": "Enabled", "pending_ecc": "Enabled"},
-        "ecc_errors": {"volatile": errors, "aggregate": errors},
+        "ecc_errors": ecc_errors(gpu),
         "retired_pages": {"pending_retirement": "N/A"},
         "remapped_rows": {
             "remapped_row_corr": 0,
@@ -167,6 +217,7 @@ def xml_fields(gpu: Gpu) -> dict[str, Any]:
             "current_power_limit": POWER_LIMIT,
         },
         "module_power_readings": {"average_power_draw": "N/A", "instant_power_draw": "N/A"},
+        **fabric(gpu),
         "processes": "\n\t\t",
     }
 

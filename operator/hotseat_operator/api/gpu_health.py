@@ -20,6 +20,7 @@ class HealthSettings(ApiModel):
     probe_interval: Duration = "5s"
     probe_timeout: Duration = "20s"
     confirmations: Annotated[int, Field(ge=1)] = 3
+    fabric_timeout: Duration = "5m"
     clean_period: Duration = "5m"
     relapses: Annotated[int, Field(ge=1)] = 2
     relapse_window: Duration = "24h"
@@ -58,9 +59,18 @@ class Fault(Observed):
     """The last probe saw it."""
 
 
+class Unconfirmed(Observed):
+    reason: str
+    message: str
+    """The evidence."""
+    remedy: str
+
+
 class Health(Observed):
     format: int = 1
     fault: Fault | None = None
+    unconfirmed: Unconfirmed | None = None
+    """What keeps new replicas away, and becomes a fault if it lasts."""
     warning: str | None = None
     """What is amiss, short of a fault."""
     warning_remedy: str | None = None

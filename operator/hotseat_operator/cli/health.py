@@ -13,10 +13,11 @@ from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.cli.console import fail
 from hotseat_operator.cli.tables import add_row, new_table
 from hotseat_operator.health.devices import product_of
+from hotseat_operator.health.finding import Finding
 from hotseat_operator.health.formats import paste
 from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.reading import Reading, Sighting
-from hotseat_operator.health.verdicts import Finding, findings, node_remedy, verdict
+from hotseat_operator.health.verdicts import findings, node_remedy, verdict
 
 _UNREADABLE_INPUT = 2
 _STYLES = {"healthy": "green", "degraded": "yellow", "faulty": "bold red"}

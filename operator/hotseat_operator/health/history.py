@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from hotseat_operator.api.fields import seconds
-from hotseat_operator.api.gpu_health import RELEASED, WAS_RESET, Fault, Health, HealthSettings
-from hotseat_operator.health.verdicts import RESET_REQUIRED, Finding, Severity
+from hotseat_operator.api.gpu_health import RELEASED, WAS_RESET, Fault, Health, HealthSettings, Unconfirmed
+from hotseat_operator.health.finding import RESET_REQUIRED, Finding, Severity
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class History:
     silences: int = 0
     clean_since: float | None = None
     warned_at: float | None = None
+    starting_since: float | None = None
 
 
 def apply_silent_probe(history: History, why: str, settings: HealthSettings) -> History:
@@ -36,15 +37,18 @@ def apply_silent_probe(history: History, why: str, settings: HealthSettings) -> 
 
 def apply_probe(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
     """Takes in a probe that shows this GPU, which may also clear a fault. `found` has the worst first."""
-    faults = [each for each in found if each.severity > Severity.WARNING]
-    history = replace(history, silences=0, suspicions=history.suspicions + 1 if faults else 0)
-    history = _after_any_reset(_with(history, unobserved=None), faults, now)
+    history, found = _timing_the_start(history, found, now, settings)
+    troubles = [each for each in found if each.severity > Severity.WARNING]
+    suspect = any(each.severity >= Severity.SOFT for each in found)
+    history = replace(history, silences=0, suspicions=history.suspicions + 1 if suspect else 0)
+    history = _after_any_reset(_with(history, unobserved=None), troubles, now)
     history = apply_findings(history, found, now, settings)
+    history = _with(history, unconfirmed=None if history.health.fault else _unconfirmed(found))
     fault, clean_period = history.health.fault, seconds(settings.clean_period)
     if history.warned_at is None or now.clock - history.warned_at >= clean_period:
         history = _with(history, warning=None, warning_remedy=None)
-    if faults or fault is None:
-        return history
+    if troubles or fault is None:
+        return replace(history, clean_since=None)
     clean_since = now.clock if history.clean_since is None else history.clean_since
     history = replace(history, clean_since=clean_since)
     if fault.awaits_reset or fault.awaits_person or now.clock - clean_since < clean_period:
@@ -54,7 +58,7 @@ def apply_probe(history: History, found: list[Finding], now: Moment, settings: H
 
 def apply_findings(history: History, found: list[Finding], now: Moment, settings: HealthSettings) -> History:
     """Takes in the findings of a probe or an Xid event. This can raise a fault, but never clears one."""
-    faults = [each for each in found if each.severity > Severity.WARNING]
+    faults = [each for each in found if each.severity >= Severity.SOFT]
     if warnings := [each for each in found if each.severity == Severity.WARNING]:
         history = replace(history, warned_at=now.clock)
         history = _with(history, warning=_evidence(warnings), warning_remedy=warnings[0].remedy)
@@ -93,6 +97,27 @@ def apply_release(history: History, annotations: dict[str, str]) -> History:
         return history
     ends = {"awaits_person": False} | ({"awaits_reset": False} if WAS_RESET in news else {})
     return _with(history, fault=health.fault.model_copy(update=ends), relapses=0)
+
+
+def _timing_the_start(
+    history: History, found: list[Finding], now: Moment, settings: HealthSettings
+) -> tuple[History, list[Finding]]:
+    """Notes since when the GPU has been starting, and makes those findings soft once that is too long."""
+    if all(each.severity != Severity.STARTING for each in found):
+        return replace(history, starting_since=None), found
+    since = now.clock if history.starting_since is None else history.starting_since
+    if now.clock - since >= seconds(settings.fabric_timeout):
+        found = [
+            replace(each, severity=Severity.SOFT) if each.severity == Severity.STARTING else each
+            for each in found
+        ]
+    return replace(history, starting_since=since), found
+
+
+def _unconfirmed(found: list[Finding]) -> Unconfirmed | None:
+    if barring := [each for each in found if each.bars_new_replicas]:
+        return Unconfirmed(reason=barring[0].reason, message=_evidence(barring), remedy=barring[0].remedy)
+    return None
 
 
 def _after_any_reset(history: History, faults: list[Finding], now: Moment) -> History:

@@ -22,9 +22,16 @@ class Field(enum.StrEnum):
     RESERVED = "reserved memory"
     POWER = "power"
     POWER_CAP = "power cap"
-    TEMPERATURE = "temperature"
     PERFORMANCE = "performance state"
+    TEMPERATURE = "temperature"
+    TEMPERATURE_LIMIT = "temperature limit"
+    MEMORY_TEMPERATURE = "memory temperature"
+    MEMORY_TEMPERATURE_LIMIT = "memory temperature limit"
+    COMPUTE_MODE = "compute mode"
+    # This is the ECC mode, or the total of uncorrected errors, since the table has one cell for both.
     ECC = "ECC"
+    # This is the count in one part of the GPU. Like the total, it is volatile: a reset clears it.
+    UNCORRECTED = "uncorrected ECC errors"
     MIG = "MIG mode"
     FAN = "fan"
     UTILIZATION = "utilization"
@@ -34,7 +41,20 @@ class Field(enum.StrEnum):
     RETIREMENT_PENDING = "a page retirement"
     REPAIR_PENDING = "a channel or TPC repair"
     REMAP_FAILURE = "remap failure"
+    SRAM_THRESHOLD = "SRAM threshold"
+    UNREPAIRABLE = "unrepairable memory"
+    RETIRED_SINGLE_BIT = "pages retired for single-bit errors"
+    RETIRED_DOUBLE_BIT = "pages retired for double-bit errors"
     THROTTLE = "throttling"
+    INFOROM_CHECKSUM = "infoROM checksum"
+    FABRIC_STATE = "state"
+    FABRIC_STATUS = "status"
+    FABRIC_SUMMARY = "health summary"
+    FABRIC_BANDWIDTH = "bandwidth"
+    FABRIC_ROUTE_RECOVERY = "route recovery in progress"
+    FABRIC_ROUTE_UNHEALTHY = "route unhealthy"
+    FABRIC_TIMEOUT_RECOVERY = "access timeout recovery"
+    FABRIC_CONFIGURATION = "incorrect configuration"
     # These three come from error lines and from the kernel's log.
     LOST = "lost"
     INFOROM = "infoROM"
@@ -70,6 +90,10 @@ class Reading:
 
     def all(self, field: Field) -> list[str]:
         return [text for each, text in self.values if each == field]
+
+    def numbers(self, field: Field) -> list[int]:
+        """The field's whole numbers, without their units. `N/A` and other words are left out."""
+        return [int(match[0]) for text in self.all(field) if (match := re.match("[0-9]{1,20}", text))]
 
     def is_same_gpu(self, other: "Reading") -> bool:
         """Compares the best identifier that both have. The bus id is first: people blank out UUIDs."""

@@ -1,50 +1,13 @@
-"""Pure rules for what a reading says of a GPU's health, and what a person should do about it."""
+"""Pure rules for what a reading says of a GPU's health. Those for its NVLink fabric are in `fabric`."""
 
-import enum
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from hotseat_operator.api.gpu_health import Verdict
+from hotseat_operator.health.fabric import fabric_findings
+from hotseat_operator.health.finding import RESET_REQUIRED, Finding, Severity
 from hotseat_operator.health.reading import Field, Reading
 
-
-class Severity(enum.IntEnum):
-    WARNING = 1
-    # A soft finding becomes a fault once several probes in a row agree.
-    SOFT = 2
-    # A hard finding is a fault at once, and stays one until the GPU is reset.
-    HARD = 3
-
-
-@dataclass(frozen=True)
-class Finding:
-    severity: Severity
-    reason: str
-    message: str
-
-    @property
-    def remedy(self) -> str:
-        return _REMEDIES[self.reason]
-
-
-# The driver asks for a reset until it has had one, so the end of this finding shows that there was one.
-RESET_REQUIRED = "ResetRequired"
-_RESET = "Reset the GPU (nvidia-smi -r -i ID) or reboot the node."
-_REMEDIES = {
-    "Lost": "Reboot the node. If it recurs, check the card's seating, power and cooling, or replace it.",
-    RESET_REQUIRED: f"{_RESET} If the driver asks for a reboot, a reset is not enough.",
-    "RemapFailed": "Its memory is worn out. Run NVIDIA's field diagnostic, and replace the card.",
-    "Xid": f"Save the output of nvidia-bug-report.sh. {_RESET}",
-    "SensorError": _RESET,
-    "RepairPending": f"{_RESET} That completes the repair.",
-    "Missing": "Reboot the node. If the card was taken out for good, delete its SharedGPU.",
-    "MIGEnabled": "Hotseat uses only whole GPUs. Turn MIG off, or leave this one cordoned.",
-    "MinorSensorError": "Nothing to do, unless the GPU runs hot or fails.",
-    "Throttled": "Check the node's cooling and power supply.",
-    "InfoROMCorrupted": "It may go on working. Ask the vendor to reflash or replace it.",
-    "MinorXid": "Nothing to do, unless it recurs. NVIDIA's Xid catalogue explains the number.",
-}
 MISSING = Finding(Severity.SOFT, "Missing", "nvidia-smi no longer lists it")
 MIG_ENABLED = Finding(Severity.SOFT, "MIGEnabled", "it has been split by MIG")
 
@@ -56,8 +19,20 @@ _RECOVERY_XID = 154
 
 _UNREADABLE = {"err!", "unknown error"}
 _YES = {"yes", "1"}
+_BAD_CHECKSUM = (Field.INFOROM_CHECKSUM, "invalid")
 _VITAL = (Field.POWER, Field.TEMPERATURE, Field.PERFORMANCE, Field.ECC, Field.MIG)
 _PENDING = (Field.REMAP_PENDING, Field.RETIREMENT_PENDING, Field.REPAIR_PENDING)
+_WORN_OUT = {
+    Field.REMAP_FAILURE: ("RemapFailed", "a row of its memory could not be remapped"),
+    Field.SRAM_THRESHOLD: ("MemoryFailed", "its SRAM has had more uncorrected errors than NVIDIA allows"),
+    Field.UNREPAIRABLE: ("MemoryFailed", "the driver says that its memory cannot be repaired"),
+}
+# A GPU from before Ampere can retire 64 pages, and NVIDIA replaces it when it has retired about this many.
+_MANY_RETIRED_PAGES = 60
+_TEMPERATURE_LIMITS = {
+    Field.TEMPERATURE: Field.TEMPERATURE_LIMIT,
+    Field.MEMORY_TEMPERATURE: Field.MEMORY_TEMPERATURE_LIMIT,
+}
 _AN_ACTION = re.compile(r"reset|reboot|drain|recover|^[1-9]$", re.IGNORECASE)
 
 
@@ -97,17 +72,44 @@ def _findings(reading: Reading) -> Iterator[Finding]:
             yield Finding(Severity.HARD, RESET_REQUIRED, "the driver says that it requires a reset")
         elif field == Field.RECOVERY and _AN_ACTION.search(text):
             yield Finding(Severity.HARD, RESET_REQUIRED, f"the driver's recovery action is {text[:40]}")
-        elif field == Field.REMAP_FAILURE and said in _YES:
-            yield Finding(Severity.HARD, "RemapFailed", "a row of its memory could not be remapped")
+        elif field in _WORN_OUT and said in _YES:
+            yield Finding(Severity.HARD, *_WORN_OUT[field])
         elif field in _PENDING and said in _YES:
             yield Finding(Severity.SOFT, "RepairPending", f"{field} is pending")
         elif field == Field.THROTTLE:
             yield Finding(Severity.WARNING, "Throttled", f"it is throttled by {text.replace('_', ' ')}")
-        elif field == Field.INFOROM or said == "corrupted inforom":
+        elif field == Field.COMPUTE_MODE and said == "prohibited":
+            yield Finding(Severity.SOFT, "ComputeProhibited", "its compute mode lets no process use it")
+        elif field == Field.COMPUTE_MODE and said in ("exclusive_process", "e. process"):
+            yield Finding(
+                Severity.WARNING, "ExclusiveProcess", "its compute mode lets only one process use it"
+            )
+        elif field == Field.INFOROM or said == "corrupted inforom" or (field, said) == _BAD_CHECKSUM:
             yield Finding(Severity.WARNING, "InfoROMCorrupted", "its infoROM is corrupted")
         elif field == Field.XID:
             yield from _of_xid(text)
+    yield from _of_memory_errors(reading)
+    yield from fabric_findings(reading)
     yield from _of_sensors(reading)
+    yield from _of_temperatures(reading)
+
+
+def _of_memory_errors(reading: Reading) -> Iterator[Finding]:
+    # Lifetime counts are not read, because they stay after a reset has retired or remapped the bad memory.
+    if count := max(reading.numbers(Field.ECC) + reading.numbers(Field.UNCORRECTED), default=0):
+        errors = f"{count} uncorrected ECC error{'s' if count > 1 else ''}"
+        yield Finding(Severity.SOFT, "UncorrectedECC", f"it has had {errors} since its last reset")
+    causes = (Field.RETIRED_SINGLE_BIT, Field.RETIRED_DOUBLE_BIT)
+    if (retired := sum(max(reading.numbers(cause), default=0) for cause in causes)) >= _MANY_RETIRED_PAGES:
+        yield Finding(Severity.WARNING, "ManyRetiredPages", f"it has retired {retired} pages of its memory")
+
+
+def _of_temperatures(reading: Reading) -> Iterator[Finding]:
+    for sensor, limits in _TEMPERATURE_LIMITS.items():
+        # From Ada on, a limit is a margin of zero or less, and only the throttling shows that it was passed.
+        limit = min(filter(None, reading.numbers(limits)), default=None)
+        if limit and max(reading.numbers(sensor), default=0) > limit:
+            yield Finding(Severity.WARNING, "Overheated", f"its {sensor} is above the limit of {limit} C")
 
 
 def _of_sensors(reading: Reading) -> Iterator[Finding]:

@@ -13,10 +13,11 @@ from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.gpu_health import Health, HealthSettings
 from hotseat_operator.health import history
 from hotseat_operator.health.devices import Census, Device, device_of, is_split
+from hotseat_operator.health.finding import Finding
 from hotseat_operator.health.history import History, Moment
 from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.reading import Field, Reading, Sighting
-from hotseat_operator.health.verdicts import MIG_ENABLED, MISSING, Finding, findings, verdict
+from hotseat_operator.health.verdicts import MIG_ENABLED, MISSING, findings, verdict
 from hotseat_operator.health.xids import follow_xids
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _PROBE_GAP_SECONDS = 1.0
 # An Xid listener runs on for this long while its successor starts, because one GPU's Xid often causes others.
 _OVERLAP_SECONDS = 5.0
+_FIRST_PROBE_SECONDS = 10.0
 
 
 @dataclass
@@ -55,6 +57,7 @@ class HealthWatch:
         self._prober = Prober(seconds(settings.probe_timeout))
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._asked = asyncio.Event()
+        self._probed = asyncio.Event()
         self._failures = 0
         self._listed: set[str | None] = set()
 
@@ -76,6 +79,11 @@ class HealthWatch:
     def probe_now(self) -> None:
         self._asked.set()
 
+    async def until_probed(self) -> None:
+        """Waits a while for the first probe of `run`, since a stored record may be from before a reboot."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._probed.wait(), _FIRST_PROBE_SECONDS)
+
     async def run(self, *, discover: bool) -> None:
         """Probes until it is cancelled. With `discover`, it also adopts every new GPU that it sees."""
         interval = seconds(self._settings.probe_interval)
@@ -87,6 +95,7 @@ class HealthWatch:
                 self._asked.clear()
                 sighting = await self._prober.probe([gpu.name for gpu in self.gpus.values()])
                 self._apply_probe(sighting, discover)
+                self._probed.set()
                 # The listener is replaced by one without the faulty GPUs, because an open GPU cannot be
                 # reset.
                 before = faultless

@@ -75,6 +75,9 @@ def assess(
     elif health.unobserved:
         healthy = Condition(type="Healthy", status="Unknown", reason="Unobserved", message=health.unobserved)
         remedy = "Run `hotseat health` on the node."
+    elif doubt := health.unconfirmed:
+        healthy = Condition(type="Healthy", status="Unknown", reason=doubt.reason, message=doubt.message)
+        remedy = doubt.remedy
     elif health.warning:
         healthy = Condition.of("Healthy", True, "Degraded", health.warning)
     else:
@@ -145,7 +148,10 @@ def keeps_replicas(gpu: SharedGPU) -> bool:
 
 
 def takes_replicas(gpu: SharedGPU) -> bool:
-    return keeps_replicas(gpu) and holds(gpu.status.conditions, "Healthy") and gpu.fault is None
+    # The record is read too, because the conditions follow it a moment later.
+    health = gpu.status.health or Health()
+    well = holds(gpu.status.conditions, "Healthy") and not (health.fault or health.unconfirmed)
+    return keeps_replicas(gpu) and well
 
 
 def sickest(gpus: Iterable[SharedGPU]) -> SharedGPU:

@@ -20,6 +20,8 @@ EXPECTED = {
     "query.txt": "0 17 healthy, 1 2A faulty, 2 3D faulty, 3 AB degraded",
     "report.xml": "0 17 faulty, 1 2A healthy, 2 3D faulty",
     "rows.csv": "0 17 healthy, 1 2A faulty, 2 3D degraded, 3 AB faulty",
+    "query-fabric-not-up.txt": "0 18 healthy, 1 2A faulty, 2 3A faulty, 3 5D faulty",
+    "table-uncorrected-ecc.txt": "0 00 healthy, 1 00 faulty",
     "kernel.txt": "- 17 healthy, - 2A degraded, - 3D faulty, - AB degraded, - C1 faulty, - E1 faulty",
 }
 

@@ -2,14 +2,16 @@ from datetime import UTC, datetime, timedelta
 
 from hotseat_operator.api.gpu_health import RELEASED, WAS_RESET, Health, HealthSettings
 from hotseat_operator.health import history
+from hotseat_operator.health.finding import RESET_REQUIRED, Finding, Severity
 from hotseat_operator.health.history import History, Moment
-from hotseat_operator.health.verdicts import RESET_REQUIRED, Finding, Severity
 
 SETTINGS = HealthSettings()
 POWER = Finding(Severity.SOFT, "SensorError", "power")
 LOST = Finding(Severity.HARD, "Lost", "lost")
 ASKS_FOR_RESET = Finding(Severity.HARD, RESET_REQUIRED, "reset")
 FAN = Finding(Severity.WARNING, "MinorSensorError", "fan")
+JOINING = Finding(Severity.STARTING, "FabricNotJoined", "in progress")
+ECC = Finding(Severity.SOFT, "UncorrectedECC", "ecc")
 HOUR = 3600
 
 
@@ -141,3 +143,43 @@ def test_faults_that_are_days_apart_are_no_relapses():
         gpu.probe(after=25 * HOUR)
         assert gpu.probe(POWER, times=3)
         assert gpu.rest() is None
+
+
+def test_a_fabric_that_joins_after_each_boot_is_never_a_fault_and_costs_no_clean_period():
+    gpu = Gpu()
+    for boot in range(4):
+        gpu.boot = str(boot)
+        assert gpu.probe(JOINING, times=50) is None
+        assert gpu.history.health.unconfirmed.reason == "FabricNotJoined"
+        gpu.probe()
+        assert gpu.history.health == Health()
+
+
+def test_a_fabric_that_never_joins_is_a_fault_until_it_has_read_well():
+    gpu = Gpu()
+    assert gpu.probe(JOINING, times=60) is None
+    assert gpu.probe(JOINING, times=3).reason == "FabricNotJoined"
+    assert gpu.history.health.unconfirmed is None
+    gpu.restart_agent()
+    assert gpu.probe(JOINING, times=60).showing
+    assert not gpu.probe().showing
+    assert (gpu.rest(), gpu.history.health.faults) == (None, 1)
+
+
+def test_the_wait_for_the_fabric_is_no_part_of_another_faults_clean_period():
+    gpu = Gpu()
+    gpu.probe(LOST)
+    gpu.boot = "second"
+    assert gpu.probe(JOINING, times=50).reason == "Lost"
+    assert gpu.probe(times=60)
+    assert gpu.probe() is None
+
+
+def test_uncorrected_errors_keep_replicas_away_at_once_and_a_sensors_glitch_does_not():
+    gpu = Gpu()
+    gpu.probe(POWER)
+    assert gpu.history.health.unconfirmed is None
+    gpu.probe()
+    assert (gpu.probe(ECC), gpu.history.health.unconfirmed.message) == (None, "ecc")
+    assert gpu.probe(ECC, times=2).reason == "UncorrectedECC"
+    assert gpu.rest() is None, "a reset clears the count, so nobody has to report it"

@@ -4,13 +4,14 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from e2e.standins import nvidia_smi
-from hotseat_operator.api.gpu_health import HealthSettings
+from hotseat_operator.api.gpu_health import Health, HealthSettings
 from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.verdicts import findings
 from hotseat_operator.health.watch import HealthWatch
@@ -114,6 +115,28 @@ async def test_gpus_are_known_by_uuid_when_their_indexes_shift(machine, start):
     watch.forget_if_absent(machine.uuids[0])
     watch.forget_if_absent(machine.uuids[3])
     assert faults(watch) == [None, None, "SensorError"]
+
+
+async def test_the_watch_sees_the_fabric_and_uncorrected_errors(machine, start):
+    watch = await start(fabricTimeout="1h")
+    machine.set(0, fabricState="Completed", fabricStatus="Success", lifetimeUncorrectedErrors=7)
+    machine.set(1, fabricState="In Progress")
+    machine.set(2, fabricState="Completed", fabricStatus="Insufficient Resources")
+    machine.set(3, uncorrectedErrors=1)
+    await until(lambda: faults(watch) == [None, None, "FabricError", "UncorrectedECC"])
+    assert [bool(health.unconfirmed) for health in healths(watch)] == [False, True, False, False]
+    machine.set(1, fabricState="Completed", fabricStatus="Success")
+    await until(lambda: healths(watch)[:2] == [Health()] * 2)
+
+
+async def test_a_driver_that_knows_no_fabric_is_still_read(machine):
+    machine.set(driver="470.57.02")
+    machine.set(1, uncorrectedErrors=2)
+    refused = subprocess.run(["nvidia-smi", "--query-gpu=fabric.state", "--format=csv"], capture_output=True)
+    assert b"is not a valid field" in refused.stdout
+    sighting = await Prober(60).probe()
+    found = [[each.reason for each in findings(gpu)] for gpu in sighting.gpus]
+    assert (found, sighting.node_fault) == ([[], ["UncorrectedECC"], [], []], None)
 
 
 async def test_xids_come_from_nvml_and_a_faulty_gpu_is_let_go_for_its_reset(machine, start):

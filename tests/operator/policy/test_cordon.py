@@ -2,11 +2,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from hotseat_operator.api.gpu_health import Fault, Health, HealthSettings
+from hotseat_operator.api.gpu_health import Fault, Health, HealthSettings, Unconfirmed
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.policy.cordon import assess, breaker, eviction, keeps_replicas, news, takes_replicas
 
 SETTINGS = HealthSettings()
+JOINING = Unconfirmed(reason="FabricNotJoined", message="in progress", remedy="Wait.")
 
 
 def gpu(faulty_at=None, *, unschedulable=False, **health):
@@ -55,6 +56,7 @@ def test_faults_that_a_person_has_cordoned_do_not_hold_the_breaker_open():
         (assessed(gpu()), "healthy", True, True, False),
         (assessed(gpu(warning="fan")), "degraded", True, True, False),
         (assessed(gpu(unobserved="hung")), "unknown", False, True, False),
+        (assessed(gpu(unconfirmed=JOINING)), "unknown", False, True, False),
         (assessed(gpu(), silence="silent"), "unknown", False, True, False),
         (assessed(gpu(unschedulable=True)), "healthy", False, False, False),
         (assessed(gpu(), undead="pod"), "healthy", False, False, False),

@@ -1,7 +1,8 @@
 """The report of `nvidia-smi -q`, as text or as XML: for each GPU, named values in sections.
 
-Only a value's own section is known, which is the last heading before it. That is enough to name every value
-that matters, and it needs neither the text's indents nor a whole XML document, which a paste seldom has.
+Only a value's own section is known, which is the last heading before it (see `_entered`). That is enough to
+name every value that matters, and it needs neither the text's indents nor a whole XML document, which a paste
+seldom has.
 """
 
 import html
@@ -20,7 +21,13 @@ _ANYWHERE = {
     Field.FAN: "fan_speed",
     Field.PERFORMANCE: "performance_state",
     Field.TEMPERATURE: "gpu_current_temp gpu_temp",
+    Field.TEMPERATURE_LIMIT: (
+        "gpu_max_operating_temp gpu_temp_max_gpu_threshold gpu_slowdown_temp gpu_temp_slow_threshold"
+    ),
+    Field.MEMORY_TEMPERATURE: "memory_current_temp memory_temp",
+    Field.MEMORY_TEMPERATURE_LIMIT: "memory_max_operating_temp gpu_temp_max_mem_threshold",
     Field.UTILIZATION: "gpu_util",
+    Field.COMPUTE_MODE: "compute_mode",
     Field.MIG: "current_mig",
     Field.ECC: "current_ecc",
     Field.RECOVERY: "gpu_recovery_action",
@@ -29,6 +36,8 @@ _ANYWHERE = {
     Field.REMAP_FAILURE: "remapping_failure_occurred remapped_row_failure",
     Field.RETIREMENT_PENDING: "pending_page_blacklist pending_blacklist pending_retirement",
     Field.REPAIR_PENDING: "channel_repair_pending tpc_repair_pending",
+    Field.SRAM_THRESHOLD: "sram_threshold_exceeded",
+    Field.UNREPAIRABLE: "unrepairable_memory",
     Field.POWER: "power_draw average_power_draw instantaneous_power_draw instant_power_draw",
     Field.POWER_CAP: "power_limit current_power_limit enforced_power_limit",
 }
@@ -42,16 +51,34 @@ _BY_SECTION = {
     ("retired_pages", "pending"): Field.RETIREMENT_PENDING,
     ("fb_memory_usage", "total"): Field.MEMORY,
     ("fb_memory_usage", "reserved"): Field.RESERVED,
+    ("retired_pages", "single_bit_ecc"): Field.RETIRED_SINGLE_BIT,
+    ("retired_pages", "double_bit_ecc"): Field.RETIRED_DOUBLE_BIT,
+    ("multiple_single_bit_retirement", "retired_count"): Field.RETIRED_SINGLE_BIT,
+    ("double_bit_retirement", "retired_count"): Field.RETIRED_DOUBLE_BIT,
+    ("fabric", "state"): Field.FABRIC_STATE,
+    ("fabric", "status"): Field.FABRIC_STATUS,
+    ("health", "summary"): Field.FABRIC_SUMMARY,
+    ("health", "bandwidth"): Field.FABRIC_BANDWIDTH,
+    ("health", "route_recovery_in_progress"): Field.FABRIC_ROUTE_RECOVERY,
+    ("health", "route_unhealthy"): Field.FABRIC_ROUTE_UNHEALTHY,
+    ("health", "access_timeout_recovery"): Field.FABRIC_TIMEOUT_RECOVERY,
+    ("health", "incorrect_configuration"): Field.FABRIC_CONFIGURATION,
 }
+# This matches a section and a name. GPUs before Turing count double-bit errors, and later ones uncorrectable.
+_UNCORRECTED = re.compile(
+    r"volatile(_count)? [sd]ram_uncorrectable.*"
+    r"|volatile/double_bit (device_memory|register_file|l[12]_cache|texture_\w+|cbu|total)"
+)
 # These sections have a power draw too, which many healthy boards cannot read.
 _NOT_THE_GPU = {"module_power_readings", "gpu_memory_power_readings"}
 _THROTTLE = re.compile(r"(?:clocks_[a-z]+_reason_)?(hw_(?:thermal_|power_brake_)?|sw_thermal_)slowdown")
 _NAMES = {Field.PRODUCT, Field.UUID, Field.BUS_ID}
 # A GPU has each of these fields once. If the headings were left out, a repeat begins the next GPU.
 _SINGLE = _NAMES | {Field.FAN, Field.PERFORMANCE, Field.TEMPERATURE}
-_SINGLE |= {Field.RECOVERY, Field.REMAP_FAILURE, Field.REMAP_PENDING}
+_SINGLE |= {Field.RECOVERY, Field.REMAP_FAILURE, Field.REMAP_PENDING, Field.FABRIC_STATE}
 _READING = re.compile(
     r"[\d.]+ [WC%]|P\d+|Yes|No|N/A|None|Reset|Reboot|Drain.*|GPU .*|Unknown Error|\w+slowdown"
+    r"|Completed|In Progress|Not Started|Not Supported|Prohibited|Exclusive_Process"
 )
 _SAYS_SOMETHING = re.compile(r"\[?GPU (requires reset|is lost)\]?")
 
@@ -92,7 +119,7 @@ def _text_items(text: str) -> Iterator[_Item]:
             yield section, name, value
             before = (name, value)
         elif line:
-            section = name
+            section = _entered(section, name)
 
 
 def _xml_items(text: str) -> Iterator[_Item]:
@@ -104,7 +131,12 @@ def _xml_items(text: str) -> Iterator[_Item]:
         elif closed:
             yield section, name, html.unescape(value)
         else:
-            section = name
+            section = _entered(section, name)
+
+
+def _entered(section: str, heading: str) -> str:
+    """The section after a heading. Two headings keep their parent, since lifetime counts have them too."""
+    return f"{section.partition('/')[0]}/{heading}" if heading in ("single_bit", "double_bit") else heading
 
 
 def _readings(items: Iterable[_Item], lost: set[int], *, has_gaps: bool) -> list[Reading]:
@@ -134,6 +166,7 @@ def _readings(items: Iterable[_Item], lost: set[int], *, has_gaps: bool) -> list
 def _is_a_gpu(reading: Reading) -> bool:
     """True if the values look like nvidia-smi's. Many other tools print a UUID, a bus id or a fan too."""
     telling = any(field not in _NAMES and _READING.fullmatch(text) for field, text in reading.values)
+    telling = telling or bool(reading.numbers(Field.UNCORRECTED))
     return bool(reading.uuid or telling or (reading.bus_id and reading.values[0][0] == Field.BUS_ID))
 
 
@@ -141,6 +174,8 @@ def _value(section: str, name: str, value: str) -> tuple[Field, str] | None:
     field = _BY_SECTION.get((section, name)) or _BY_NAME.get(name)
     if field and section not in _NOT_THE_GPU:
         return field, value
+    if _UNCORRECTED.fullmatch(f"{section} {name}"):
+        return Field.UNCORRECTED, value
     if value == "Active" and (throttle := _THROTTLE.fullmatch(name)):
         return Field.THROTTLE, f"{throttle[1]}slowdown"
     return (Field.OTHER, value) if _SAYS_SOMETHING.fullmatch(value) else None

@@ -27,6 +27,19 @@ _NAMES = {
     Field.REMAP_PENDING: "remapped_rows.pending",
     Field.REMAP_FAILURE: "remapped_rows.failure",
     Field.RETIREMENT_PENDING: "retired_pages.pending",
+    Field.RETIRED_SINGLE_BIT: "retired_pages.single_bit_ecc.count retired_pages.sbe",
+    Field.RETIRED_DOUBLE_BIT: "retired_pages.double_bit.count retired_pages.dbe",
+    Field.SRAM_THRESHOLD: "ecc.errors.uncorrected.aggregate.sram.thresholdexceeded",
+    Field.COMPUTE_MODE: "compute_mode",
+    Field.INFOROM_CHECKSUM: "inforom.checksum_validation",
+    Field.FABRIC_STATE: "fabric.state",
+    Field.FABRIC_STATUS: "fabric.status",
+    Field.FABRIC_SUMMARY: "fabric.health.summary",
+    Field.FABRIC_BANDWIDTH: "fabric.health.bandwidth",
+    Field.FABRIC_ROUTE_RECOVERY: "fabric.health.route_recovery_in_progress",
+    Field.FABRIC_ROUTE_UNHEALTHY: "fabric.health.route_unhealthy",
+    Field.FABRIC_TIMEOUT_RECOVERY: "fabric.health.access_timeout_recovery",
+    Field.FABRIC_CONFIGURATION: "fabric.health.incorrect_configuration",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
 _COLUMN = re.compile(r"([a-z][\w.]*)( ?\[[^\]]*\])?")
@@ -35,13 +48,17 @@ _THROTTLE = re.compile(r"clocks_[a-z]+_reasons\.(hw_\w*slowdown|sw_thermal_slowd
 # matches one of these.
 _TELLTALE_COLUMN = re.compile(
     r"(memory|power|temperature|utilization|fan|pcie?|ecc|mig|clocks\w*|remapped_rows|retired_pages|reset_status)\."
-    r"|(pstate|driver_version|compute_cap|gpu_(uuid|bus_id|name|recovery_action))$"
+    r"|(fabric|inforom)\."
+    r"|(pstate|driver_version|compute_(cap|mode)|gpu_(uuid|bus_id|name|recovery_action))$"
 )
 _TELLTALE_CELL = re.compile(r"NVIDIA |Tesla [A-Z]\d|Quadro |GeForce |GPU-[0-9a-f]{8}|\[GPU ")
 # Any line would pass for a row of one column, so such a row has to look like one of nvidia-smi's values.
 _LONE_CELL = re.compile(
     r"\[[A-Z][\w /]*\]|[-\d.]+( \S+)?|P\d+|N/A|[0-9A-F:.]+|Yes|No|None|Reset|Reboot|Drain.*"
     r"|(Not )?Active|(En|Dis)abled|(NVIDIA|Tesla|Quadro|GeForce) [\w -]*|GPU-\S+"
+    r"|Completed|In Progress|Not Started|Not Supported|Success|Unknown Error|Insufficient \w+|Timeout"
+    r"|Healthy|Unhealthy|Limited Capacity|Full|Degraded|True|False"
+    r"|Default|Prohibited|Exclusive_\w+|(in)?valid"
 )
 _ERROR_LINE = re.compile(r"Unable to |WARNING: |No devices |Failed to |NVIDIA-SMI has ")
 _SOME_GPUS = re.compile(r"nvidia-smi.{0,400} (-i |--id[= ])")
@@ -71,7 +88,7 @@ def _blocks(text: str) -> list[tuple[list[str], list[list[str]]]]:
         # A spreadsheet may have saved the file again with another delimiter.
         its_own = max(",;\t", key=line.count)
         if command := _COMMAND.search(line):
-            blocks.append((command[1].split(","), []))
+            blocks.append((command[1].lower().split(","), []))
             delimiter, open_ = ",", True
         elif columns := _header(_cells(line, its_own)):
             blocks.append((columns, []))
@@ -104,7 +121,9 @@ def _header(cells: list[str]) -> list[str]:
 def _value(column: str, cell: str) -> tuple[Field, str]:
     if cell == "Active" and (throttle := _THROTTLE.fullmatch(column)):
         return Field.THROTTLE, throttle[1]
-    return _FIELDS.get(column, Field.OTHER), cell
+    if column in _FIELDS:
+        return _FIELDS[column], cell
+    return Field.UNCORRECTED if column.startswith("ecc.errors.uncorrected.volatile.") else Field.OTHER, cell
 
 
 def _rounds(columns: list[str], rows: list[list[str]]) -> list[int]:

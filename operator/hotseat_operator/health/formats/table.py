@@ -16,7 +16,8 @@ _ROWS = re.compile(
     (?:(?P<fan>{_NONE}|\d{{1,3}}%)\ ?(?P<temperature>{_NONE}|-?\d{{1,3}}C)\ ?(?P<state>{_NONE}|P\d{{1,2}})\ ?
       |(?=ERR!\ ?/\ ?\d+W))
     (?P<power>{_NONE}|\d{{1,5}}W)(?:\ ?/\ ?(?P<cap>{_NONE}|\d{{1,5}}W))?
-    (?:\ ?\|(?P<memory>[^|]{{0,40}})\|\ ?(?P<utilization>{_NONE}|\d{{1,3}}%))?
+    (?:\ ?\|(?P<memory>[^|]{{0,40}})\|\ ?(?P<utilization>{_NONE}|\d{{1,3}}%)
+      (?:\ (?P<mode>Prohibited|E\.\ Process))?)?
     |
     \|\ \|\ \|\ (?P<mig>ERR!|Enabled|Disabled)
     """,
@@ -34,14 +35,20 @@ _FIELDS = {
     "cap": Field.POWER_CAP,
     "memory": Field.OTHER,
     "utilization": Field.UTILIZATION,
+    "mode": Field.COMPUTE_MODE,
     "mig": Field.MIG,
 }
+# With MIG on, a GPU's own cell has no count of uncorrected errors. Each of its devices has one, in this row.
+_MIG_DEVICE_ERRORS = re.compile(
+    r"\| ?(\d{1,3})(?: \d{1,3}){3} ?\|[^|]{1,40}MiB ?\| ?\d{1,3} ([1-9]\d{0,19}) ?\|"
+)
 _AFTER_THE_NAME = re.compile(r" (On|Off|N/A|ERR!|WDDM|TCC|MCDM) ?$")
 
 
 def parse_table(text: str) -> list[Reading]:
     gpus: list[dict[str, str]] = []
-    for match in _ROWS.finditer(" ".join(text.split())):
+    words = " ".join(text.split())
+    for match in _ROWS.finditer(words):
         cells = {name: cell for name, cell in match.groupdict().items() if cell}
         if "name" in cells:
             cells["name"] = _AFTER_THE_NAME.sub("", cells["name"])
@@ -49,4 +56,8 @@ def parse_table(text: str) -> list[Reading]:
             gpus.append(cells)
         elif gpus:
             gpus[-1] |= cells
-    return [Reading.of((_FIELDS[name], cell) for name, cell in cells.items()) for cells in gpus]
+    readings = [Reading.of((_FIELDS[name], cell) for name, cell in cells.items()) for cells in gpus]
+    return readings + [
+        Reading.of([(Field.INDEX, index), (Field.UNCORRECTED, count)])
+        for index, count in _MIG_DEVICE_ERRORS.findall(words)
+    ]
