@@ -85,6 +85,7 @@ health:
   probeInterval: 5s
   probeTimeout: 20s
   confirmations: 3
+  fabricTimeout: 5m
   cleanPeriod: 5m
   relapses: 2
   relapseWindow: 24h

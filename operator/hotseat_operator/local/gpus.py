@@ -52,6 +52,10 @@ class Gpus:
     async def run(self) -> None:
         await (self._watch.run(discover=False) if self._watch.gpus else asyncio.Event().wait())
 
+    async def until_probed(self) -> None:
+        if self._watch.gpus:
+            await self._watch.until_probed()
+
     def node_faults(self) -> dict[str, str | None]:
         return {node_name(): self._watch.node_fault}
 

@@ -47,7 +47,9 @@ class Machine:
     async def run(self) -> None:
         """Runs until cancelled, and then ends every engine."""
         async with asyncio.TaskGroup() as tasks:
-            for part in (self.gpus, self._runtime, self._controllers):
+            tasks.create_task(self.gpus.run())
+            await self.gpus.until_probed()
+            for part in (self._runtime, self._controllers):
                 tasks.create_task(part.run())
 
     def put_model(self, model: ModelDeployment) -> None:

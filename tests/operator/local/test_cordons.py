@@ -1,12 +1,14 @@
 """`hotseat up` takes GPUs out of service, for a fault or for a person, and loses no request."""
 
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from e2e.standins import nvidia_smi
 from tests.asking import ask
 from tests.models import write_tiny_model
 from tests.operator.commands import hotseat
@@ -91,6 +93,21 @@ def test_a_model_flees_sick_gpus_says_when_it_cannot_and_comes_back(tmp_path):
         assert hotseat("uncordon", uuid, "--was-reset", "--url", up.url).exit_code == 0
         up.wait_until(lambda: cordoned(up) == [first])
         assert (answers(up), up.descendants("serve")) == (expected, fronts)
+
+
+def test_a_gpu_takes_no_replica_until_it_has_joined_its_fabric(tmp_path):
+    machine = GpuMachine(tmp_path, 1)
+    machine.set(0, fabricState="In Progress")
+    # The probes are slow, so that a placement that did not wait for the first would come before it.
+    machine.program(f'sleep 1; exec {sys.executable} -S {nvidia_smi.__file__} "$@"')
+    with serving(tmp_path, *arguments(tmp_path, "--health=probeInterval=1s"), **machine.environment) as up:
+        up.wait_until(lambda: up.http("/health"))
+        up.wait_until(lambda: status(up)["models"][0]["reason"] == "GPUOutOfService")
+        assert "has not joined its NVLink fabric" in status(up)["models"][0]["message"]
+        assert (cordoned(up), up.descendants("serve")) == ([], [])
+        machine.set(0, fabricState="Completed", fabricStatus="Success")
+        up.wait_until(lambda: up.descendants("serve"))
+        assert up.metric("hotseat_gpu_faults_total") == 0
 
 
 def test_a_person_cordons_a_device_under_streams_and_that_outlasts_a_restart(tmp_path):

@@ -175,6 +175,21 @@ spec:
                     - since
                     - bootId
                     type: object
+                  unconfirmed:
+                    properties:
+                      reason:
+                        type: string
+                      message:
+                        description: The evidence.
+                        type: string
+                      remedy:
+                        type: string
+                    required:
+                    - reason
+                    - message
+                    - remedy
+                    type: object
+                    description: What keeps new replicas away, and becomes a fault if it lasts.
                   warning:
                     type: string
                     description: What is amiss, short of a fault.

@@ -60,6 +60,7 @@ class Agent:
         async with exporting(self._watch.metrics, port=_METRICS_PORT), asyncio.TaskGroup() as tasks:
             if not self._cpus:
                 tasks.create_task(self._watch.run(discover=True))
+                await self._watch.until_probed()
             while True:
                 self._due.clear()
                 try:
