@@ -27,7 +27,8 @@ def unblock_output() -> None:
     """From now on, output that cannot be written is dropped. Call `flush_output` before an `os._exit`."""
     waiting = []
     for name in ("stdout", "stderr"):
-        if (stream := getattr(sys, name)) is None:
+        # A stream that was closed at the start, or that a caller has replaced, is left as it is.
+        if (stream := getattr(sys, name)) is None or stream is not getattr(sys, f"__{name}__"):
             continue
         descriptor = stream.fileno()
         raw = _Forgiving(descriptor, "w", closefd=False)

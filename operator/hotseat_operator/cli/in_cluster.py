@@ -12,6 +12,7 @@ from hotseat_operator.cli.doctor import show
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_shared import logs
+from hotseat_shared.output import unblock_output
 
 SettingsJson = Annotated[str, typer.Option(help="JSON, which the chart makes from its values.")]
 LogFormat = Annotated[Format, typer.Option(envvar=logs.FORMAT_VARIABLE)]
@@ -27,7 +28,7 @@ def operator(settings: SettingsJson, log_format: LogFormat = Format.TEXT) -> Non
     from hotseat_operator.kube.objects.settings import Settings
     from hotseat_operator.kube.programs.operator import run_operator
 
-    logs.configure(log_format)
+    _log_as_a_server(log_format)
     asyncio.run(run_operator(Settings.model_validate_json(settings)))
 
 
@@ -44,7 +45,7 @@ def agent(
     from hotseat_operator.kube.programs.agent import run_agent
     from hotseat_shared.sizes import parse_size
 
-    logs.configure(log_format)
+    _log_as_a_server(log_format)
     sizes = [parse_size(size) for size in cpu_device or []]
     asyncio.run(run_agent(node, namespace, sizes, health_settings(health)))
 
@@ -60,7 +61,7 @@ def gateway(
     """Serve every model in the cluster at one OpenAI endpoint."""
     from hotseat_operator.kube.programs.gateway import run_gateway
 
-    logs.configure(log_format)
+    _log_as_a_server(log_format)
     asyncio.run(run_gateway(port, metrics_port, api_key_dir, watch_namespace or [], allowed_origins or []))
 
 
@@ -83,3 +84,8 @@ def hook(which: Hook, settings: SettingsJson) -> None:
 
     logs.configure()
     asyncio.run(run(Settings.model_validate_json(settings)))
+
+
+def _log_as_a_server(log_format: Format) -> None:
+    unblock_output()
+    logs.configure(log_format)

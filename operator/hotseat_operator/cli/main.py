@@ -25,6 +25,7 @@ from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_operator.cli.simulate import simulate
 from hotseat_operator.cli.unknown_flags import CheckingGroup
 from hotseat_shared import logs
+from hotseat_shared.output import unblock_output
 
 app = typer.Typer(
     cls=CheckingGroup,
@@ -90,7 +91,10 @@ def up(
             note(
                 f"{model.key}: podTemplate and hfTokenSecretRef need a cluster; engines get this environment"
             )
-    console, keys = Console(), server_keys(api_key)
+    keys, example_key = server_keys(api_key)
+    # Whether the output is a terminal can be told only before a pipe takes its place.
+    console = Console(force_terminal=Console().is_terminal)
+    unblock_output()
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
     try:
@@ -98,7 +102,7 @@ def up(
             # It reads its engines' logs, and shows them as text.
             os.environ.pop(logs.FORMAT_VARIABLE, None)
             logs.configure(level=logging.INFO if verbose else logging.WARNING, text="%(message)s")
-            show = Progress(console, spinner, url, keyed=keys is not None).show
+            show = Progress(console, spinner, url, example_key).show
             folder = state_dir or default_state_dir()
             origins = allowed_origins or []
             asyncio.run(local.up(models, device or [], host, port, keys, folder, settings, show, origins))

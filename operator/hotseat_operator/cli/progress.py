@@ -9,7 +9,7 @@ from rich.status import Status
 from rich.text import Text
 
 from hotseat_operator.api.overview import ModelOverview, Overview
-from hotseat_operator.cli.keys import KEY_VARIABLE
+from hotseat_operator.cli.keys import ExampleKey
 from hotseat_operator.cli.tables import title
 from hotseat_operator.policy.lifecycle.status import UNDER_WAY
 from hotseat_shared.sizes import format_size
@@ -21,8 +21,8 @@ _LINE_SECONDS = 3.0
 class Progress:
     """Remembers what it has printed of each model and GPU, and prints only what is new in an overview."""
 
-    def __init__(self, console: Console, spinner: Status, url: str, *, keyed: bool) -> None:
-        self._keyed = keyed
+    def __init__(self, console: Console, spinner: Status, url: str, key: ExampleKey | None) -> None:
+        self._key = key
         self._console = console
         self._spinner = spinner
         self._url = url
@@ -62,10 +62,16 @@ class Progress:
     def _invite(self, models: list[ModelOverview]) -> None:
         if names := [title(model) for model in models if model.ready]:
             self._invited = True
-            body = {"model": names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+            reach = self._key.namespaces if self._key else None
+            reached = (title(model) for model in models if model.ready and model.namespace in (reach or ()))
+            body = {
+                "model": next(reached, names[0]),
+                "messages": [{"role": "user", "content": "Hello!"}],
+                "max_tokens": 64,
+            }
             self._say(f"\nReady: {', '.join(names)}. Try:\n", "green")
             header = "-H 'Content-Type: application/json'"
-            header += f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if self._keyed else ""
+            header += f' -H "Authorization: Bearer {self._key.expression}"' if self._key else ""
             self._say(f"  curl {self._url}/v1/chat/completions {header} -d {shlex.quote(json.dumps(body))}\n")
             self._say(f"Or open {self._url}/ in a browser.\n")
 

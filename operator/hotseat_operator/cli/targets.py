@@ -13,7 +13,7 @@ from rich.console import Console
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.overview import GPUS_PATH, STATUS_PATH, Overview
 from hotseat_operator.cli.console import DEFAULT_PORT, fail
-from hotseat_operator.cli.keys import KEY_VARIABLE
+from hotseat_operator.cli.keys import KEY_VARIABLE, client_key
 
 
 class NoAnswer(Exception):
@@ -55,7 +55,7 @@ async def chosen(
 @contextlib.asynccontextmanager
 async def _up(url: str, key: str | None) -> AsyncIterator[Target]:
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {key.strip()}"} if key else None
+    headers = {"Authorization": f"Bearer {token}"} if (token := client_key(key)) else None
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=10)) as client:
 
         async def call(method: str, path: str, body: object = None) -> Overview:

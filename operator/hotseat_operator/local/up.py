@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
+import os
+import secrets
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +15,7 @@ from hotseat_operator.api.metrics import GpuMetrics, ModelMetrics
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.overview import GpuOverview, Overview
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.gateway.keys import Keys
+from hotseat_operator.gateway.keys import Key
 from hotseat_operator.gateway.server import gateway
 from hotseat_operator.health.metrics import HealthMetrics
 from hotseat_operator.local.devices import choose_devices
@@ -23,6 +26,8 @@ from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.routes import routes
 from hotseat_operator.local.state_dir import run_folder
 
+log = logging.getLogger(__name__)
+
 _SHOW_SECONDS = 0.1
 
 
@@ -31,30 +36,43 @@ async def up(
     device_flags: list[str],
     host: str,
     port: int,
-    keys: Keys | None,
+    keys: list[Key],
     state_dir: Path,
     settings: HealthSettings,
     show: Callable[[Overview], None],
     origins: list[str],
 ) -> None:
-    """Serves until a signal. SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
+    """Serves until a signal. SIGTERM and SIGHUP let open requests finish, and Ctrl-C does not."""
     stopping, hurrying, changed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    seen: set[signal.Signals] = set()
 
-    def stop(number: int) -> None:
-        if number != signal.SIGTERM or stopping.is_set():
+    def stop(which: signal.Signals) -> None:
+        # A second SIGTERM is in a hurry. A second SIGHUP is not, since a terminal that closes sends two.
+        if which == signal.SIGINT or (which == signal.SIGTERM and which in seen):
             hurrying.set()
+        elif not seen:
+            log.warning("%s: ending once the open requests have finished", which.name)
+        seen.add(which)
         stopping.set()
         changed.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    for which in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, SIGHUP stays ignored.
+        if which != signal.SIGHUP or signal.getsignal(which) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(which, stop, which)
+    engine_key = None
+    if keys:
+        # Any user of this machine can reach an engine's port, so engines inherit a key that only we know.
+        engine_key = os.environ["VLLM_API_KEY"] = secrets.token_hex(32)
     devices = await choose_devices(device_flags, seconds(settings.probe_timeout), remembered(state_dir))
 
     async def serve(machine: Machine) -> str | None:
         """Returns why it had to end, if no signal was the cause."""
         async with contextlib.AsyncExitStack() as serving:
             try:
-                abort = await serving.enter_async_context(_gateway(machine, host, port, keys, origins))
+                abort = await serving.enter_async_context(
+                    _gateway(machine, host, port, keys, engine_key, origins)
+                )
             except OSError as error:
                 return f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
             async with asyncio.TaskGroup() as tasks:
@@ -86,7 +104,7 @@ async def up(
 
 
 def _gateway(
-    machine: Machine, host: str, port: int, keys: Keys | None, origins: list[str]
+    machine: Machine, host: str, port: int, keys: list[Key], engine_key: str | None, origins: list[str]
 ) -> contextlib.AbstractAsyncContextManager[Callable[[], None]]:
     def booked_gpus() -> list[GpuOverview]:
         return machine.overview().gpus
@@ -100,7 +118,8 @@ def _gateway(
         machine.directory,
         host,
         port,
-        keys=keys,
+        keys=(lambda: keys) if keys else None,
+        engine_key=engine_key,
         origins=origins,
         gpus=booked_gpus,
         routes=routes(machine),

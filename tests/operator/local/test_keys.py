@@ -1,22 +1,29 @@
 """`hotseat up` with keys, and the commands that talk to it."""
 
 import json
+import os
+import signal
+import subprocess
 
 import pytest
 
+from hotseat_operator.cli.keys import client_key, server_keys
+from hotseat_operator.gateway.keys import Key
+from tests.asking import ask
 from tests.operator.commands import hotseat
 from tests.operator.local.machines import write
 from tests.operator.resources import manifest
-from tests.processes import serving
+from tests.processes import Server, serving, wait_for
 
 KEY = "open-sesame"
+KEYS = f"team-sesame namespaces=team\n{KEY}\nother-sesame"
 
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("up")
     arguments = ["up", "-v", "-f", write(folder, manifest(model=str(tiny_model))), "--device=cpu:16Mi"]
-    with serving(folder, "hotseat", *arguments, HOTSEAT_API_KEY=KEY, VLLM_API_KEY="old-sesame") as up:
+    with serving(folder, "hotseat", *arguments, HOTSEAT_API_KEY=KEYS, VLLM_API_KEY="old-sesame") as up:
         up.wait_until(lambda: "curl " in up.log.read_text())
         yield up
 
@@ -50,7 +57,67 @@ def test_status_and_cordons_need_a_key_too(up):
 def test_no_engine_and_no_log_has_a_key(up):
     (front,) = up.descendants("serve")
     assert "sesame" not in str((front.environ(), front.cmdline(), up.log.read_text()))
-    assert '-H "Authorization: Bearer $HOTSEAT_API_KEY"' in up.log.read_text()
+
+
+def shell(command, keys):
+    environment = os.environ | {"HOTSEAT_API_KEY": keys}
+    return subprocess.run(
+        command, shell=True, env=environment, capture_output=True, check=True
+    ).stdout.decode()
+
+
+def test_status_and_the_printed_curl_work_with_the_variable_that_up_was_given(up):
+    assert "Awake" in hotseat("status", "--url", up.url, HOTSEAT_API_KEY=KEYS).stdout
+    (curl,) = (line for line in up.log.read_text().splitlines() if "curl " in line)
+    assert "choices" in shell(curl, KEYS)
+
+
+def test_an_engine_answers_nobody_but_the_gateway(up):
+    key = {"Authorization": f"Bearer {KEY}"}
+    (model,) = json.loads(up.http("/status", **key)[1])["models"]
+    (front,) = up.descendants("serve")
+    (port,) = (flag.removeprefix("--port=") for flag in front.cmdline() if flag.startswith("--port="))
+    engine, body = (
+        Server(up.process, f"http://127.0.0.1:{port}", up.log),
+        {"model": model["name"], "prompt": "a"},
+    )
+    for headers in ({}, key, {"Authorization": "Bearer old-sesame"}):
+        assert engine.http("/v1/completions", body, **headers)[0] == 401
+
+
+def test_sighup_lets_open_requests_finish_even_if_it_comes_twice(up):
+    """This ends the module's `hotseat up`."""
+
+    def hang_up(chunks):
+        if chunks == 1:
+            up.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: "SIGHUP: ending once" in up.log.read_text())
+            up.process.send_signal(signal.SIGHUP)
+
+    answer = ask(up.api.with_options(api_key=KEY), 1, tokens=400, on_chunk=hang_up)
+    assert (answer.completion_tokens, up.process.wait(60)) == (400, 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "token"),
+    [
+        ("one", "one"),
+        ("#one\n", "#one"),
+        ("one two", "one two"),
+        ("one namespaces=a,b", "one"),
+        ("\n one \ntwo\n", "one"),
+        ("\ufeffone\r\ntwo\r\n", "one"),
+        ("# For a.\none\tnamespaces=a\r\ntwo namespaces=b", "one"),
+        ("one\none namespaces=a\ntwo", "two"),
+    ],
+)
+def test_of_several_keys_the_commands_and_the_curl_take_the_one_that_reaches_most(monkeypatch, keys, token):
+    monkeypatch.setenv("HOTSEAT_API_KEY", keys)
+    taken, example = server_keys(None)
+    assert client_key(keys) == shell(f'printf %s "{example.expression}"', keys).strip() == token
+    assert Key.parse(token.encode()).digest in [key.digest for key in taken]
+    assert Key.parse(b"# For a.") not in taken
+    assert (example.expression == "$HOTSEAT_API_KEY") == (keys == token)
 
 
 @pytest.mark.parametrize(("flags", "key"), [(["--api-key", " "], None), ([], "")])

@@ -22,3 +22,9 @@ def test_a_newer_format_is_left_alone(tmp_path):
     (tmp_path / "format").write_text("2\n")
     with pytest.raises(CannotStart, match="has format 2"):
         run_folder(tmp_path, []).__enter__()
+
+
+def test_a_folder_opens_whose_format_file_a_full_disk_left_empty(tmp_path):
+    (tmp_path / "format").touch()
+    with run_folder(tmp_path, []):
+        assert (tmp_path / "format").read_text() == "1\n"
