@@ -1,102 +1,166 @@
 """A simulated engine's scheduler. Like the real one, it admits in order and preempts the newest request."""
 
-import itertools
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from hotseat_operator.simulator.costs import BLOCK_SIZE, Costs
+from hotseat_engine import contract
+from hotseat_engine.contract import Footprint
 
-# These are the real engine's token budget for a step, and how far ahead of a request it asks for KV.
-_STEP_TOKENS = 4096
-_AHEAD = 256
+# Demand grows with every token, so a run of steps is cut short here to let the engine report.
+_LONGEST_RUN = 128
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One request while it is simulated."""
+    """One request while it is simulated. It is an `OpenRequest`, and its sizes are in tokens."""
 
     model: str
     arrived: float
-    # The tokens of its prompt and of its output so far.
-    length: int
-    # The length at which it ends. The scheduler makes no decision from this, as a real one could not.
+    prompt: int
+    # The length at which it ends. The engine makes no decision from this, as a real one could not.
     final: int
+    # The length at which its engine would end it, since a trace does not have `max_tokens`.
+    limit: int
+    # Its prompt and its output so far.
+    length: int
     # When it last got a token or, before its first, when it arrived.
     served: float
     # Its longest time without the GPU.
     wait: float = 0.0
-    offloaded: bool = False
+    # The tokens whose KV exists, and those of which host memory has a copy.
+    computed: int = 0
+    saved: int = 0
+
+    @property
+    def reach(self) -> int:
+        return contract.reach(self.prompt, self.length - self.prompt, self.limit)
+
+
+class Work(NamedTuple):
+    """A run of steps in which the batch does not change."""
+
+    steps: int
+    # The tokens that its first step computes beyond one for each request.
+    prefill: int
+    # The tokens whose KV is copied to or from host memory before it.
+    copied: int
 
 
 class Batch:
-    """Owns one engine's waiting and running requests, and counts their KV.
+    """Owns one engine's waiting and running requests, and counts their KV on the GPU and in host memory.
 
-    `Engine` calls `schedule` before each run of steps, and `record` after it.
+    The KV of finished requests stays as a prefix cache. No request hits it, since a trace has no text, but
+    it is copied to host memory when it is evicted. `Engine` calls `schedule` before each run of steps, and
+    `record` after it.
     """
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, footprint: Footprint) -> None:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
-        self._costs = costs
-        # The KV that the grant allows, and the KV in use, both in tokens.
-        self._room = self._used = 0
-        self._joining: list[Job] = []
+        self._max_num_seqs = footprint.max_num_seqs
+        self._block_size = footprint.block_size
+        # What each request's recurrent state takes.
+        self.state_tokens = footprint.state_blocks * footprint.block_size
+        self._host = footprint.host_tokens
+        # The KV that the grant allows, that running requests hold, and the prefix cache's that is not saved.
+        self._room = self._used = self._cached = 0
+        # The tokens that the newest running request still lacks after the scheduled step.
+        self._unfinished = 0
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
     @property
-    def demand(self) -> int:
-        """The KV tokens that a real front would ask for, which does not know when a request will end."""
-        next_up = itertools.islice(self.waiting, self._costs.max_num_seqs - len(self.running))
-        tokens = self._used + sum(job.length for job in next_up)
-        tokens += min(len(self), self._costs.max_num_seqs) * (_AHEAD + BLOCK_SIZE)
-        return 1 << (tokens - 1).bit_length() if tokens else 0
+    def keeps_progress(self) -> bool:
+        """Whether a pause would keep all that the oldest request has computed."""
+        return bool(self.running) and self.running[0].computed + self.state_tokens <= self._host
 
     def resize(self, room: int) -> int:
-        """Preempts requests until the KV fits in `room` tokens. Returns the bytes to copy out first."""
-        self._room, preempted = room, 0
-        while self._used > room:
-            preempted += self._preempt(offload=self._costs.kv_offload)
-        return preempted * self._costs.kv_per_token if self._costs.kv_offload else 0
+        """Fits the KV in `room` tokens. Returns how many are copied to host memory first."""
+        self._room = room
+        saved = self._preempt()
+        return saved + min(self._evict(), self._host - saved)
 
-    def schedule(self) -> tuple[int, float]:
-        """Returns how many steps can run before the batch changes, and the first one's prefill time."""
-        costs, running = self._costs, self.running
-        while self._used + len(running) > self._room:
-            self._preempt(offload=False)
-        self._joining, tokens, prefill = [], 0, 0.0
-        while self.waiting and len(running) < costs.max_num_seqs:
-            job = self.waiting[0]
-            if self._used + job.length + len(running) >= self._room:
-                break
-            if tokens and tokens + job.length > _STEP_TOKENS:
-                break
-            running.append(self.waiting.popleft())
-            self._joining.append(job)
-            self._used += job.length
-            if job.offloaded:
-                prefill += job.length * costs.kv_per_token / costs.copy_rate
-            else:
-                tokens += job.length
-        if self._joining:
-            return 1, prefill + tokens / costs.prefill_rate
-        # Demand grows with every token, so a long run of steps is cut short to let the engine report.
-        first_end = min(job.final - job.length for job in running)
-        return min(first_end, (self._room - self._used) // len(running), _AHEAD // 2), 0.0
+    def save_cache(self) -> int:
+        """Copies the prefix cache to host memory, as far as it fits. Returns the tokens that are copied."""
+        saved, self._cached = min(self._cached, self._host), 0
+        return saved
 
-    def record(self, steps: int, now: float) -> None:
-        for job in self._joining:
-            job.wait = max(job.wait, now - job.served)
+    def drop(self) -> None:
+        """Loses all KV, as the end of a worker does."""
+        self.resize(0)
+        for job in self.waiting:
+            job.computed = job.saved = 0
+
+    def schedule(self, budget: int) -> Work | None:
+        """Chooses the next steps, each of at most `budget` tokens. None if no request fits in the KV."""
+        running, waiting, copied = self.running, self.waiting, self._preempt()
+        # Only the newest running request can be part of the way through its prompt.
+        lacking = running[-1].length - running[-1].computed - 1 if running else 0
+        changed = bool(self._unfinished)
+        while waiting and len(running) < self._max_num_seqs and len(running) + lacking < budget:
+            job = waiting[0]
+            if self._used + (size := self._size(job)) > self._room:
+                break
+            running.append(waiting.popleft())
+            self._used += size
+            copied += job.computed
+            lacking += job.length - job.computed - 1
+            changed = True
+        if not running:
+            return None
+        copied += min(self._evict(), self._host)
+        prefill = min(lacking, max(budget - len(running), 1))
+        self._unfinished = lacking - prefill
+        if changed:
+            return Work(1, prefill, copied)
+        first_end = min([job.final - job.length for job in running])
+        return Work(min(first_end, (self._room - self._used) // len(running) + 1, _LONGEST_RUN), 0, copied)
+
+    def record(self, steps: int, now: float) -> bool:
+        """Advances the running requests. Returns whether any of them got a token."""
+        prefilling = self.running.pop() if self._unfinished else None
+        made, going_on = bool(self.running), []
         for job in self.running:
+            if steps == 1 and now - job.served > job.wait:
+                job.wait = now - job.served
             job.length += steps
-            job.served = now
-        self.running = [job for job in self.running if job.length < job.final]
-        self._used = sum(job.length for job in self.running)
+            job.computed, job.served = job.length - 1, now
+            if job.length < job.final:
+                going_on.append(job)
+            else:
+                self._cached += job.length - job.saved
+        if prefilling:
+            prefilling.computed = prefilling.length - self._unfinished
+            going_on.append(prefilling)
+        self.running, self._used = going_on, sum(map(self._size, going_on))
+        return made
 
-    def _preempt(self, *, offload: bool) -> int:
-        job = self.running.pop()
-        job.offloaded = offload
-        self._used -= job.length
-        self.waiting.appendleft(job)
-        return job.length
+    def _size(self, job: Job) -> int:
+        return job.length + -job.length % self._block_size + self.state_tokens
+
+    def _preempt(self) -> int:
+        """Preempts the requests that lack room. Returns the tokens that are copied to host memory."""
+        if self._used <= self._room:
+            return 0
+        while self._used > self._room:
+            self.waiting.appendleft(job := self.running.pop())
+            self._used -= self._size(job)
+        # The oldest requests keep their KV, and the others compute again what host memory has no room for.
+        left, copied = self._host, 0
+        for job in self.waiting:
+            if job.computed:
+                whole = job.computed + self.state_tokens <= left
+                # A recurrent state is valid at one position only, so a part of such a request is of no use.
+                job.computed = job.computed if whole else 0 if self.state_tokens else left
+                copied += max(job.computed - job.saved, 0)
+                job.saved = job.computed
+                left -= job.computed + self.state_tokens * whole
+        return copied
+
+    def _evict(self) -> int:
+        """Evicts as much of the prefix cache as the running requests need. Returns its tokens."""
+        evicted = max(self._used + self._cached - self._room, 0)
+        self._cached -= evicted
+        return evicted

@@ -2,6 +2,8 @@
 
 import heapq
 import itertools
+import math
+from collections import deque
 from collections.abc import Callable
 
 Action = Callable[[], None]
@@ -15,14 +17,18 @@ class Clock:
         self._events: list[tuple[float, int, Action]] = []
         self._tie_breaker = itertools.count()
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
     def at(self, time: float, action: Action) -> None:
         heapq.heappush(self._events, (time, next(self._tie_breaker), action))
 
     def after(self, seconds: float, action: Action) -> None:
         self.at(self.now + seconds, action)
 
-    def run(self) -> None:
-        while self._events:
+    def run(self, until: float = math.inf) -> None:
+        while self._events and self._events[0][0] <= until:
             self.now, _, action = heapq.heappop(self._events)
             action()
 
@@ -92,13 +98,34 @@ class Compute:
 
 
 class Lane:
-    """The link between the host and a GPU, which makes one copy at a time."""
+    """The link between the host and a GPU, which makes one copy at a time.
+
+    Weights are copied in the order in which they were asked for. They go in parts, so a copy of KV gets in
+    between two parts, and delays them by as long as it takes.
+    """
 
     def __init__(self, clock: Clock, rate: float) -> None:
         self._clock = clock
         self._rate = rate
-        self._free_at = 0.0
+        self._alarm = Alarm(clock, self._finish)
+        # Each copy of weights, with the time at which it ends.
+        self._copies: deque[tuple[float, Action]] = deque()
+        self._kv_ends = 0.0
 
-    def copy(self, size: int, done: Action) -> None:
-        self._free_at = max(self._free_at, self._clock.now) + size / self._rate
-        self._clock.at(self._free_at, done)
+    def copy_weights(self, size: int, done: Action) -> None:
+        begins = self._copies[-1][0] if self._copies else max(self._kv_ends, self._clock.now)
+        self._copies.append((begins + size / self._rate, done))
+        self._alarm.set(self._copies[0][0])
+
+    def copy_kv(self, size: int, done: Action) -> None:
+        seconds = size / self._rate
+        self._kv_ends = max(self._kv_ends, self._clock.now) + seconds
+        self._clock.at(self._kv_ends, done)
+        if self._copies:
+            self._copies = deque((ends + seconds, action) for ends, action in self._copies)
+            self._alarm.set(self._copies[0][0])
+
+    def _finish(self) -> None:
+        _, done = self._copies.popleft()
+        self._alarm.set(self._copies[0][0] if self._copies else None)
+        done()

@@ -4,161 +4,263 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hotseat_engine.contract import PROTOCOL, Demand, Footprint, Report, State
+from msgspec.structs import replace
+
+from hotseat_engine.contract import (
+    PROTOCOL,
+    Attach,
+    Footprint,
+    Grant,
+    Holding,
+    Order,
+    Patience,
+    Report,
+    State,
+    demand_of,
+)
 from hotseat_operator.simulator.batch import Batch, Job
 from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs
+from hotseat_operator.simulator.models import Model
 
 # Like the real front, the engine reports a mere change of counts at most this often.
 _REPORT_GAP_SECONDS = 0.25
+# The real engine's default for the most tokens in a step.
+_STEP_TOKENS = 4096
+# As in the real engine, a long step counts this much less with each later one.
+_STEP_FADE = 0.95
+# An engine that has been idle for this long copies its prefix cache to host memory.
+_SAVE_AFTER_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class GpuResources:
+class Device:
     """What the engines on one simulated GPU share."""
 
     clock: Clock
     costs: Costs
     compute: Compute
     lane: Lane
-    # An engine calls `hear` with each report, and `confirm` with the epoch and bytes of each grant that it
-    # has followed.
-    hear: Callable[["Engine", Report], None]
-    confirm: Callable[["Engine", int, int], None]
 
 
 class Engine:
     """Owns one replica's state, grant and batch.
 
-    Requests come in through `submit`, and grants through `obey`. Read `_advance` next: it chooses between a
-    resize, a load and a run of steps.
+    Requests come in through `submit`, and the arbiters' orders through `obey`. Read `_advance` next: it
+    chooses between a resize, a load and a run of steps. A replica with several GPUs computes alone on them,
+    and its ranks are alike, so it uses only the `device` of the first.
     """
 
     def __init__(
-        self, name: str, model: str, footprint: Footprint, device: GpuResources, grant: int | None
+        self,
+        name: str,
+        model: Model,
+        footprint: Footprint,
+        device: Device,
+        grant: int | None,
+        hear: Callable[["Engine", Report], None],
     ) -> None:
-        """An engine with no `grant` is new, and has yet to load."""
+        """An engine with no `grant` is new, and has yet to load. It calls `hear` with each report."""
         self.name = name
         self.model = model
         self.footprint = footprint
-        self.batch = Batch(device.costs)
+        self.batch = Batch(footprint)
         self.loaded = grant is not None
+        self.state = State.PENDING
+        # Its last report.
+        self.reported = Report(PROTOCOL, name, self.state)
         self._device = device
         self._clock = device.clock
-        self._grant = self._filled = grant or 0
-        self._epoch = self._confirmed = 0
-        self.state = footprint.state(self._filled) if self.loaded else State.PENDING
+        self._hear = hear
+        self._token_bytes = footprint.block_bytes // footprint.block_size
+        self._budget = _STEP_TOKENS
+
+        self._ledgers: dict[str, str] = {}
+        self._grants: dict[str, Grant] = {}
+        # The smallest of its grants, the one that its worker fills, and the one that it is on its way to.
+        self._grant = self._filled = self._filling = grant or 0
         # `_moving` is True during a load or a copy, and `_steps` counts the steps that are running.
         self._moving = False
         self._steps = 0
+        self._step_seconds = 0.0
         self._serving = False
-        self._woken = self._wake_seconds = self._last_awake = 0.0
-        self._reported: tuple[object, ...] = ()
-        self._reported_tokens = 0
+        self._woken = self._wake_seconds = 0.0
+        # Since when it has lacked a turn, which means being awake with KV for its longest request.
+        self._no_turn_since: float | None = 0.0
+        # The longest request that the filled grant has KV for. None while that grant does not serve.
+        self._longest: int | None = None
+        self._save_timer = Alarm(self._clock, self._save_cache)
+
+        self._urgent: tuple[object, ...] = ()
         self._reported_at = -math.inf
         self._report_timer = Alarm(self._clock, self.report)
+        if grant is not None:
+            self.batch.resize(self._room(grant))
+            self._fill(grant)
 
     def submit(self, job: Job) -> None:
         self.batch.waiting.append(job)
         self._react()
 
-    def obey(self, epoch: int, grant: int) -> None:
-        minimum = self.footprint.minimum
-        if (self._grant < minimum) != (grant < minimum):
-            self._reported, self._woken = (), self._clock.now
-        self._epoch, self._grant = epoch, grant
+    def obey(self, order: Order) -> None:
+        match order:
+            case Grant() if order.epoch > self._grants[order.gpu].epoch:
+                self._grants[order.gpu] = order
+                grant = min([each.bytes for each in self._grants.values()])
+                if self._grant < self.footprint.serving <= grant:
+                    self._woken = self._clock.now
+                self._grant, self._urgent = grant, ()
+            case Attach(ledgers) if ledgers != self._ledgers:
+                self._ledgers, self._urgent = ledgers, ()
+                self._grants = {gpu: Grant(gpu, self.name, 0, self._grant) for gpu in ledgers}
+            case Patience(step_seconds=None):
+                self._budget = _STEP_TOKENS
+            case Patience(step_seconds=float(limit)):
+                for_prompts = max(limit - self.model.decode_step, self.model.decode_step)
+                self._budget = min(math.ceil(for_prompts * self.model.prefill_rate), _STEP_TOKENS)
         self._react()
 
     def report(self) -> None:
-        """Reports to the arbiter. A new state goes at once, and a mere change of demand may wait."""
-        now, requests, tokens = self._clock.now, len(self.batch), self.batch.demand
-        urgent = (self.state, self._serving, bool(requests), self.loaded)
-        if urgent == self._reported:
-            if tokens == self._reported_tokens:
-                return
-            if now < self._reported_at + _REPORT_GAP_SECONDS:
-                self._report_timer.set(self._reported_at + _REPORT_GAP_SECONDS)
-                return
-        self._reported, self._reported_tokens, self._reported_at = urgent, tokens, now
-        waits = requests and self.state != State.AWAKE
-        waited = now - max(self.batch.waiting[0].arrived, self._last_awake) if waits else 0.0
+        """Reports to the arbiters. What a swap depends on goes at once, and a change of counts may wait."""
+        now, batch, footprint = self._clock.now, self.batch, self.footprint
+        jobs, held = [*batch.running, *batch.waiting], max(self._filled, self._filling)
+        if self._longest is not None and all(job.reach <= self._longest for job in jobs):
+            self._no_turn_since = None
+        elif self._no_turn_since is None:
+            self._no_turn_since = now
+        serving = self._serving and self._no_turn_since is None
+        urgent = (self.state, serving, bool(jobs), self.loaded, max(held, self._grant))
+        if urgent == self._urgent and now < self._reported_at + _REPORT_GAP_SECONDS:
+            self._report_timer.set(self._reported_at + _REPORT_GAP_SECONDS)
+            return
+        waits = jobs and self._no_turn_since is not None
+        waited = now - max(jobs[0].arrived, self._no_turn_since or 0.0) if waits else 0.0
+        demand = demand_of(footprint, jobs, load=not self.loaded, waited=waited)
+        if urgent == self._urgent and replace(self.reported.demand, waited=waited) == demand:
+            return
+        self._urgent, self._reported_at = urgent, now
+        self._report_timer.set(None)
         report = Report(
             protocol=PROTOCOL,
             incarnation=self.name,
             state=self.state,
-            demand=Demand(requests, tokens, not self.loaded, waited),
-            footprint=self.footprint,
+            holdings={
+                gpu: Holding(self._ledgers[gpu], grant.epoch, grant.bytes, max(grant.bytes, held))
+                for gpu, grant in self._grants.items()
+            },
+            demand=demand,
+            footprint=footprint,
             loaded=self.loaded,
-            serving=self._serving,
+            serving=serving,
             wake_seconds=self._wake_seconds,
             copy_rate=self._device.costs.copy_rate if self.loaded else 0.0,
+            prefill_rate=self.model.prefill_rate if self.loaded else 0.0,
+            step_seconds=self._step_seconds,
         )
-        self._device.hear(self, report)
+        self._hear(self, report)
+        self.reported = report
 
     def _react(self) -> None:
         """Acts on a new request or grant: at once if the engine is idle, or else after the present step."""
-        if self._steps > 1:
-            step = self._device.costs.decode_step
-            spared = min(int(self._device.compute.left(self._stepped) / step), self._steps - 1)
-            self._device.compute.shorten(spared * step, self._stepped)
+        if self._moving:
+            pass
+        elif self._steps > 1:
+            compute, step = self._device.compute, self.model.decode_step
+            spared = min(int(compute.left(self._stepped) / step), self._steps - 1)
+            compute.shorten(spared * step, self._stepped)
             self._steps -= spared
-        elif not self._steps and not self._moving:
+        elif not self._steps:
             self._advance()
         self.report()
 
     def _advance(self) -> None:
-        """Follows the grant, starts the next steps if it can, and confirms the grant once it is filled."""
-        device, grant = self._device, self._grant
+        """Follows the grant, and then starts the next steps if it can."""
+        grant, costs = self._grant, self._device.costs
         if grant != self._filled and self._filled:
             self._resize(grant)
-        elif not self._filled and grant >= self.footprint.minimum and (self.batch or not self.loaded):
-            self.state, self._moving = State.LOADING, True
-            start = device.costs.restart if self.loaded else device.costs.load
-            self._clock.after(start, lambda: self._resize(grant))
-        if self._moving:
-            return
-        if self.state == State.AWAKE and self.batch:
-            self._steps, prefill = self.batch.schedule()
-            device.compute.start(prefill + self._steps * device.costs.decode_step, self._stepped)
-        if self._confirmed != self._epoch:
-            self._confirmed = self._epoch
-            device.confirm(self, self._epoch, grant)
+        elif not self._filled and grant >= self.footprint.serving and (self.batch or not self.loaded):
+            self.state, self._moving, self._filling = State.LOADING, True, grant
+            self._clock.after(costs.restart if self.loaded else costs.load, self._started)
+        if not self._moving and self.state == State.AWAKE and self.batch:
+            self._run()
+
+    def _started(self) -> None:
+        self._resize(self._filling)
 
     def _resize(self, grant: int) -> None:
-        footprint = self.footprint
-        preempted = self.batch.resize(max(footprint.blocks(grant) - 1, 0) * footprint.block_size)
+        lane, footprint = self._device.lane, self.footprint
+        self._filling = grant
+        if grant < footprint.overhead:
+            self.batch.drop()
+        saved = self.batch.resize(self._room(grant))
         missing = self._weights_in(grant) - self._weights_in(self._filled)
-        self._moving = missing > 0 or preempted > 0
-        if self._moving:
-            self._device.lane.copy(max(missing, preempted), lambda: self._copied(grant))
+        self._moving = missing > 0 or saved > 0
+        if missing > 0:
+            lane.copy_weights(missing, self._resized)
+        elif saved:
+            lane.copy_kv(saved * self._token_bytes, self._resized)
         else:
             self._fill(grant)
 
-    def _copied(self, grant: int) -> None:
+    def _resized(self) -> None:
         self._moving = False
-        self._fill(grant)
+        self._fill(self._filling)
         self._advance()
         self.report()
 
     def _fill(self, grant: int) -> None:
-        if self.state == State.AWAKE:
-            self._last_awake = self._clock.now
         self._filled, self.state, self.loaded = grant, self.footprint.state(grant), True
         if self.state != State.AWAKE:
-            self._serving = False
-        elif not self.batch:
+            self._serving, self._longest = False, None
+            return
+        self._longest = min(self._room(grant) - self.batch.state_tokens, self.footprint.max_model_len)
+        if not self.batch:
             self._serve()
 
+    def _run(self) -> None:
+        if (work := self.batch.schedule(self._budget)) is None:
+            return
+        model = self.model
+        seconds = work.steps * model.decode_step + work.prefill / model.prefill_rate
+        self._step_seconds = max(seconds / work.steps, _STEP_FADE * self._step_seconds)
+        queued = len(self.batch.waiting)
+
+        def compute() -> None:
+            self._moving, self._steps = False, work.steps
+            self._device.compute.start(seconds, self._stepped)
+            if self._grant != self._filled or len(self.batch.waiting) > queued:
+                # A grant or a request came during the copy.
+                self._react()
+
+        if work.copied:
+            self._moving = True
+            self._device.lane.copy_kv(work.copied * self._token_bytes, compute)
+        else:
+            compute()
+
     def _stepped(self) -> None:
-        self.batch.record(self._steps, self._clock.now)
-        self._steps = 0
-        self._serve()
+        made_token = self.batch.record(self._steps, self._clock.now)
+        faded = self._step_seconds * _STEP_FADE ** (self._steps - 1)
+        self._steps, self._step_seconds = 0, max(faded, self.model.decode_step)
+        if made_token or self.batch.keeps_progress:
+            self._serve()
+        if not self.batch:
+            self._save_timer.set(self._clock.now + _SAVE_AFTER_SECONDS)
         self._advance()
         self.report()
+
+    def _save_cache(self) -> None:
+        if not self.batch and not self._moving and (tokens := self.batch.save_cache()):
+            self._moving = True
+            self._device.lane.copy_kv(tokens * self._token_bytes, self._resized)
 
     def _serve(self) -> None:
         if not self._serving:
             self._serving, self._wake_seconds = True, self._clock.now - self._woken
+
+    def _room(self, grant: int) -> int:
+        """The tokens of KV that a grant holds."""
+        return max(self.footprint.blocks(grant) - 1, 0) * self.footprint.block_size
 
     def _weights_in(self, grant: int) -> int:
         return min(max(grant - self.footprint.overhead, 0), self.footprint.weights)

@@ -8,13 +8,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from hotseat_operator.simulator.assumptions import as_text, assumptions
 from hotseat_operator.simulator.outcome import Outcome
+from hotseat_operator.simulator.replay import why_refused
 from hotseat_operator.simulator.study import Study
 
 
 def as_json(study: Study) -> dict[str, Any]:
     own, *baselines = msgspec.to_builtins(study.outcomes)
     document = {"simulated": True, "models": len(study.scenario.models), **own, "baselines": baselines}
+    document["assumed"] = msgspec.to_builtins(assumptions(study.scenario, study.run))
     if search := study.search:
         tried = [{"gpus": gpus, "withinMaxWait": share} for gpus, share in search.tried.items()]
         document["fewestGpus"] = {"target": search.target, "gpus": search.gpus, "tried": tried}
@@ -37,11 +40,14 @@ def as_tables(study: Study) -> RenderableType:
     if own.missed:
         worst = ", ".join(f"{model} ({count:,})" for model, count in list(own.missed.items())[:5])
         notes.append(f"Most misses: {worst}")
+    if own.refused:
+        notes.append(f"Refused: {_many(own.refused, 'request')}, counted as misses. {why_refused(study.run)}")
     if search := study.search:
         tried = ", ".join(f"{_percent(share)} on {gpus}" for gpus, share in search.tried.items())
         found = search.gpus or "none will do, not even one for each model"
         notes.append(f"Fewest GPUs for {100 * search.target:g}% within maxWait: {found} ({tried})")
-    return Group(Text(title), "", table, *([""] if notes else []), *map(Text, notes))
+    assumed = as_text(assumptions(scenario, study.run))
+    return Group(Text(title), "", table, *([""] if notes else []), *map(Text, notes), "", assumed)
 
 
 def _figures(outcome: Outcome) -> dict[str, str]:

@@ -28,13 +28,16 @@ class Outcome(msgspec.Struct, frozen=True, rename="camel"):
     # How many requests waited past their model's timeout. The simulator serves them, but a real engine would
     # answer 503.
     timed_out: int
+    # How many requests were too long for their model, or for a model with no replica. They count as misses.
+    refused: int
     # How many requests of each model missed maxWait, the model with the most first.
     missed: dict[str, int]
 
 
 def outcome(scenario: Scenario, run: Run) -> Outcome:
     waits = sorted(job.wait for job in run.jobs)
-    late = [job for job in run.jobs if job.wait > scenario.terms_of(job.model).max_wait]
+    late = [job for job in run.jobs if job.wait > scenario.models[job.model].terms.max_wait]
+    requests = len(scenario.requests)
 
     def percentile(share: float) -> float:
         return round(waits[math.ceil(share * len(waits)) - 1], 3)
@@ -42,15 +45,16 @@ def outcome(scenario: Scenario, run: Run) -> Outcome:
     return Outcome(
         policy=run.policy.value,
         gpus=run.gpus,
-        requests=len(waits),
-        within_max_wait=(len(waits) - len(late)) / len(waits),
+        requests=requests,
+        within_max_wait=(len(waits) - len(late)) / requests,
         wait_seconds=Waits(percentile(0.5), percentile(0.99), percentile(1.0)),
         swaps=run.swaps,
         pauses=run.pauses,
         restarts=run.restarts,
         moves=run.moves,
-        timed_out=sum(job.wait > scenario.terms_of(job.model).timeout for job in late),
-        missed=dict(Counter(job.model for job in late).most_common()),
+        timed_out=sum(job.wait > scenario.models[job.model].terms.timeout for job in late),
+        refused=run.refused.total(),
+        missed=dict((Counter(job.model for job in late) + run.refused).most_common()),
     )
 
 

@@ -4,15 +4,17 @@ import math
 from dataclasses import dataclass
 
 from hotseat_operator.simulator.outcome import Outcome, fewest_gpus, outcome
-from hotseat_operator.simulator.replay import Policy, Run, Scenario, replay
+from hotseat_operator.simulator.replay import Policy, Run, Scenario, Unplaced, replay
+
+MOST_GPUS = 1000
 
 
 @dataclass(frozen=True)
 class Search:
     target: float
-    # The fewest GPUs that meet the target. None if even one GPU for each model falls short.
+    # The fewest GPUs that meet the target. None if even GPUs of its own for each replica fall short.
     gpus: int | None
-    # The share of requests within maxWait, for each count that was tried.
+    # The share of requests within maxWait, for each count that was tried. It is 0 if a model was not placed.
     tried: dict[int, float]
 
 
@@ -31,18 +33,32 @@ class Study:
         shares: dict[int, float] = {}
 
         def share(count: int) -> float:
-            runs[count] = replay(scenario, count)
-            shares[count] = outcome(scenario, runs[count]).within_max_wait
+            try:
+                runs[count] = replay(scenario, count)
+            except Unplaced:
+                shares[count] = 0.0
+            else:
+                shares[count] = outcome(scenario, runs[count]).within_max_wait
             return shares[count]
 
-        search, models = None, len(scenario.models)
+        search, most = None, _most_gpus(scenario)
         if target is not None:
             # Far too few GPUs take the longest to simulate, so the search starts where all workers fit.
-            costs = scenario.costs
-            guess = gpus or math.ceil(3 * models * costs.context / costs.gpu_memory)
-            fewest = fewest_gpus(lambda count: share(count) >= target, guess, models)
+            overhead = sum(model.size.cuda.overhead for model in scenario.models.values())
+            guess = gpus or math.ceil(2 * overhead / scenario.costs.gpu_memory)
+            fewest = fewest_gpus(lambda count: share(count) >= target, guess, most)
             search = Search(target, fewest, dict(sorted(shares.items())))
-        count = gpus or (search and search.gpus) or models
+        count = gpus or (search and search.gpus) or most
         run = runs.get(count) or replay(scenario, count)
         others = [replay(scenario, count, each) for each in Policy if baselines and each != run.policy]
         return cls(scenario, run, [outcome(scenario, each) for each in (run, *others)], search)
+
+
+def _most_gpus(scenario: Scenario) -> int:
+    """More GPUs than these cannot help: each replica has its own, or a host if hosts may be short."""
+    costs, specs = scenario.costs, [model.deployment.spec for model in scenario.models.values()]
+    if costs.host_memory is None and all(spec.gpu.count == 1 for spec in specs):
+        most = sum(spec.replicas for spec in specs)
+    else:
+        most = sum(spec.replicas for spec in specs) * costs.gpus_per_host
+    return min(max(most, 1), MOST_GPUS)

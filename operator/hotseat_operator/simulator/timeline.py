@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from hotseat_engine.contract import State
-from hotseat_operator.simulator.gpu import Change
-from hotseat_operator.simulator.replay import Run
+from hotseat_operator.simulator.replay import Change, Run
 
 
 class Doing(enum.Enum):

@@ -1,20 +1,136 @@
 import json
+import math
+import struct
 from xml.etree import ElementTree
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from hotseat_operator.cli.main import app
-from hotseat_operator.simulator.trace import read_trace
-from tests.operator.simulator.test_replay import EXAMPLE, ROOT
+from hotseat_operator.simulator.trace import COLUMNS, read_trace
+from tests.operator.simulator.test_replay import EXAMPLE, ROOT, manifest
 
 TRACE = ROOT / "examples" / "trace.csv"
 
 
 def simulate(*flags):
-    return CliRunner().invoke(
-        app, ["simulate", "--trace", str(TRACE), *map(str, flags)], env={"COLUMNS": "200"}
-    )
+    trace = [] if "--trace" in flags else ["--trace", str(TRACE)]
+    return CliRunner().invoke(app, ["simulate", *trace, *map(str, flags)], env={"COLUMNS": "200"})
+
+
+def simulate_briefly(folder, models, *flags, manifests=()):
+    """Runs one request for each of these models. Returns the JSON, if there is any, and the whole result."""
+    trace, file = folder / "trace.csv", folder / "models.yaml"
+    trace.write_text("\n".join([",".join(COLUMNS), *(f"{n},{name},900,9" for n, name in enumerate(models))]))
+    file.write_text(yaml.safe_dump_all(manifests))
+    arguments = [
+        "--trace",
+        trace,
+        "--no-baselines",
+        "-o",
+        "json",
+        *flags,
+        *(["-f", file] if manifests else []),
+    ]
+    result = CliRunner().invoke(app, ["simulate", *map(str, arguments)])
+    return json.loads(result.stdout or "null"), result
+
+
+def hollow_llama(folder):
+    """Llama 3.1 8B's config and header, before a hole in place of its weights."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    }
+    layer = {
+        f"self_attn.{name}_proj": [rows, 4096]
+        for name, rows in zip("qkvo", (4096, 1024, 1024, 4096), strict=True)
+    }
+    layer |= {"mlp.gate_proj": [14336, 4096], "mlp.up_proj": [14336, 4096], "mlp.down_proj": [4096, 14336]}
+    layer |= {"input_layernorm": [4096], "post_attention_layernorm": [4096]}
+    shapes = {"model.embed_tokens": [128256, 4096], "lm_head": [128256, 4096], "model.norm": [4096]}
+    shapes |= {f"model.layers.{index}.{name}": shape for index in range(32) for name, shape in layer.items()}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text("{}")
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+    return str(folder)
+
+
+def test_a_manifest_is_sized_by_the_engine_and_the_default_model_is_llama_8b_at_128k(tmp_path):
+    llama = manifest("llama", model=hollow_llama(tmp_path / "llama"), servedNames=["meta/llama"])
+    flags = "--gpus", 1, "--kv-per-token", "128Ki"
+    document, result = simulate_briefly(tmp_path, ["meta/llama", "other"], *flags, manifests=[llama])
+    models = document["assumed"]["models"]
+    assert models["llama"] == models["other"] | {"sizedBy": "manifest"}
+    assert models["other"]["sizedBy"] == "default"
+    assert models["other"]["longestTurnBytes"] - models["other"]["leastTurnBytes"] > 15 * 2**30
+    assert "model other has no manifest" in result.stderr
+    assert "model llama keeps its manifest's value" in result.stderr
+
+
+def test_a_flag_for_one_model_beats_its_manifest_which_beats_a_flag_for_all(tmp_path):
+    patient = {"sharing": {"maxWait": "1m"}}
+    manifests = [manifest("a", **patient), manifest("b", **patient), manifest("idle")]
+    flags = ["--gpus", 1, "--max-wait", "2s", "--max-wait", "b=3s", "--weights", "9Gi"]
+    flags += [f"--weights={name}={size}Gi" for name, size in (("a", 1), ("default/b", 2), ("idle", 3))]
+    document, result = simulate_briefly(tmp_path, "abc", *flags, manifests=manifests)
+    models = document["assumed"]["models"]
+    assert {
+        name: (each["maxWaitSeconds"], each["weightsBytes"] / 2**30) for name, each in models.items()
+    } == {
+        "a": (60, 1),
+        "b": (3, 2),
+        "c": (2, 9),
+        "idle": (2, 3),
+    }
+    assert "model idle has no request" in result.stderr
+
+
+def test_a_model_that_cannot_be_sized_here_is_told_of_the_flag(tmp_path):
+    _, result = simulate_briefly(tmp_path, "a", "--gpus", 1, manifests=[manifest("a", model="pvc://claim/a")])
+    assert result.exit_code == 1
+    assert "needs a cluster. To size it by hand, give --weights a=SIZE" in result.stderr
+
+
+def test_a_name_that_two_manifests_serve_is_refused(tmp_path):
+    twins = [manifest(name, servedNames=["chat"]) for name in "ab"]
+    _, result = simulate_briefly(tmp_path, ["chat"], "--gpus", 1, manifests=twins)
+    assert "model chat could be default/a or default/b" in result.stderr
+
+
+def test_the_fewest_gpus_bring_enough_host_memory(tmp_path):
+    flags = "--target", "99%", "--host-memory", "45Gi", "--gpus-per-host", 2
+    document, _ = simulate_briefly(tmp_path, "abcde", *flags)
+    assert document["gpus"] == 5
+    assert document["assumed"]["hostMemoryNeededBytes"] <= document["assumed"]["hostMemoryBytes"]
+
+
+def test_a_target_that_no_number_of_gpus_meets_is_an_error(tmp_path):
+    _, result = simulate_briefly(tmp_path, "abc", "--target", "100%", "--max-wait", "1ms")
+    assert result.exit_code == 1
+    assert "no number of GPUs" in result.stderr
+
+
+def test_a_flag_may_say_the_same_twice(tmp_path):
+    flags = "--gpus 1 --gpus=1 --gpu-memory 1Ti --gpu-memory 1024Gi --max-wait 1m --max-wait 60s"
+    assert simulate_briefly(tmp_path, "a", *flags.split())[0]["withinMaxWait"] == 1
 
 
 def test_the_example_is_what_its_generator_makes():
@@ -43,6 +159,7 @@ def test_turns_are_drawn(tmp_path):
     text = simulate("--gpus", 2, "--timeline", "--start", "5m", "--svg", tmp_path / "turns.svg").stdout
     assert text.startswith("Simulated: ")
     assert "300s" in text
+    assert "131,072 tokens" in text
     assert any(line.startswith("gpu-1 model-") and "░█" in line for line in text.splitlines())
     assert len(ElementTree.parse(tmp_path / "turns.svg").findall("{*}rect/{*}title")) > 20
 
@@ -57,9 +174,13 @@ def test_turns_are_drawn(tmp_path):
         ("--gpus 1 --decode-step 0", 2, "above zero"),
         ("--gpus 1 --max-wait soon", 2, "batch=30m"),
         ("--gpus 1 --max-wait nobody=1m", 2, "no such model"),
-        ("--gpus 1 --weights 80Gi", 1, "needs 83.2Gi on a GPU"),
+        ("--gpus 1 --weights 80Gi", 1, "Gi on a GPU; the largest has 79Gi"),
+        ("--gpus 1 --host-memory 100Gi", 1, "of host memory"),
+        ("--gpus 1 --max-model-len 9", 1, "longer than 9 tokens"),
+        ("--gpus 1 --max-wait 1s --max-wait 2s", 2, "--max-wait is given as"),
+        ("--gpus 1 --weights model-00=1Gi --weights model-00=2Gi", 2, "--weights is given as"),
+        ("--gpus 1 --no-kv-offload --kv-offloading-size 1Gi", 2, "conflict"),
         ("--gpus 1 --trace absent.csv", 1, "cannot read absent.csv"),
-        ("--target 100% --max-wait 1ms --no-baselines", 1, "no number of GPUs"),
     ],
 )
 def test_a_bad_flag_is_told_what_to_do(flags, status, words):

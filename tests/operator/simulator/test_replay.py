@@ -8,15 +8,18 @@ import pytest
 
 from benchmarks.traces import SHAPES, generate
 from hotseat_engine.contract import State
-from hotseat_operator.policy.terms import Terms
+from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.simulator.costs import Costs, GiB
+from hotseat_operator.simulator.models import Manifest, Settings, describe
 from hotseat_operator.simulator.outcome import fewest_gpus, outcome
-from hotseat_operator.simulator.replay import Policy, Scenario, replay
+from hotseat_operator.simulator.replay import Policy, Scenario, Unplaced, replay
 from hotseat_operator.simulator.trace import Request, read_trace
 
 ROOT = Path(__file__).parents[3]
 MANY_MODELS = Path(os.environ.get("HOTSEAT_TRACE", ROOT.parent / "shared" / "traces" / "many-models.csv"))
 ONE_SEAT = Costs(gpu_memory=20 * GiB)
+# A model in round numbers, which serves in 18.2Gi.
+ROUND = Settings(weights=15 * GiB, context=12 * GiB // 10, activations=0, min_kv=2 * GiB)
 EXAMPLE = generate(SHAPES["example"])
 
 
@@ -24,10 +27,23 @@ def stream(model, every, until, output=400, start=0.0):
     return [Request(start + n * every, model, 100, output) for n in range(int((until - start) / every))]
 
 
-def scenario(*streams, costs=ONE_SEAT, **more):
-    return Scenario(
-        sorted((each for own in streams for each in own), key=lambda each: each.time), costs, **more
-    )
+def manifest(name, **spec):
+    head = {"apiVersion": "hotseat.dev/v1alpha1", "kind": "ModelDeployment", "metadata": {"name": name}}
+    return head | {"spec": {"model": "org/absent"} | spec}
+
+
+def scenario(*streams, costs=ONE_SEAT, own=None, specs=None, **settings):
+    requests = sorted((each for stream in streams for each in stream), key=lambda each: each.time)
+    manifests = {
+        name: Manifest(ModelDeployment.model_validate(manifest(name, **spec)))
+        for name, spec in (specs or {}).items()
+    }
+    models = describe(requests, costs.gpu_memory, replace(ROUND, **settings), own, manifests)
+    return Scenario(requests, models, costs)
+
+
+def by_default(requests, costs=Costs()):  # noqa: B008
+    return Scenario(requests, describe(requests, costs.gpu_memory), costs)
 
 
 def longest(run, model=None):
@@ -35,32 +51,77 @@ def longest(run, model=None):
 
 
 def test_a_lone_request_costs_a_grant_a_copy_its_prefill_and_its_steps():
-    (job,) = replay(Scenario([Request(0, "a", 3000, 101)]), 1).jobs
+    (job,) = replay(scenario([Request(0, "a", 3001, 101)]), 1).jobs
     assert job.wait == pytest.approx(0.025 + 15 * 0.047 + 0.1 + 0.007)
     assert job.served == pytest.approx(job.wait + 100 * 0.007)
 
 
 def test_copies_go_one_at_a_time_and_awake_models_share_the_time():
-    a, b = replay(Scenario([Request(0, "a", 1, 1000), Request(0, "b", 1, 1000)]), 1).jobs
+    a, b = replay(scenario([Request(0, "a", 1, 1000), Request(0, "b", 1, 1000)], costs=Costs()), 1).jobs
     assert b.wait - a.wait == pytest.approx(0.025 + 0.705 + 0.007, abs=0.01)
     assert b.served == pytest.approx(0.73 + 2 * 7, abs=0.01)
 
 
 def test_a_swap_copies_only_the_missing_bytes():
     run = replay(
-        Scenario([Request(9 * n, "ab"[n % 2], 1, 1) for n in range(3)], Costs(gpu_memory=30 * GiB)), 1
+        scenario([Request(9 * n, "ab"[n % 2], 1, 1) for n in range(3)], costs=Costs(gpu_memory=30 * GiB)), 1
     )
     assert run.jobs[2].wait == pytest.approx(0.05 + (15 + 18.2 + 1.2 - 30) * 0.047 + 0.007, abs=0.01)
 
 
-def test_a_pause_costs_a_recompute_or_a_copy_and_a_stopped_worker_a_restart():
-    def end(**costs):
+def test_a_pause_copies_the_kv_that_host_memory_holds_and_computes_the_rest_again():
+    def end(pool):
         requests = [Request(0, "a", 15000, 1000), Request(1, "b", 1, 1)]
-        return replay(Scenario(requests, replace(ONE_SEAT, **costs)), 1).jobs[0].served
+        return replay(scenario(requests, kv_offloading_size=pool), 1).jobs[0].served
 
-    assert end() - end(kv_offload=True) == pytest.approx(15700 * (1 / 30000 - 2 * 0.047 / 8192), abs=0.02)
-    again = scenario(stream("a", 100, 200), terms=Terms(stop_after=60))
-    assert [round(job.wait) for job in replay(again, 1).jobs] == [1, 11]
+    saving_for_a_token = 1 / 30000 - 2 * 0.047 / 8192
+    assert end(0) - end(4 * GiB) == pytest.approx(15600 * saving_for_a_token, abs=0.03)
+    assert end(0) - end(GiB) == pytest.approx(8192 * saving_for_a_token, abs=0.03)
+
+
+def test_a_stopped_worker_costs_a_restart():
+    again = scenario(stream("a", 100, 200), specs={"a": {"sharing": {"stopAfter": "1m"}}})
+    assert [round(job.wait) for job in replay(again, 1).jobs] == [1, round(Costs.restart) + 1]
+
+
+def test_a_turn_grows_for_a_long_request_and_two_long_ones_take_turns():
+    requests = [Request(0, model, 100_000, 2000) for model in "ab"]
+    run = replay(by_default(requests, Costs(gpu_memory=50 * GiB)), 1)
+    assert run.pauses > 0
+    assert [job.length for job in run.jobs] == [102_000] * 2
+    assert (
+        replay(by_default([replace(each, prompt=100) for each in requests], Costs(50 * GiB)), 1).pauses == 0
+    )
+
+
+def test_a_long_prompt_keeps_no_neighbour_waiting():
+    batch = [Request(0, "batch", 15_000, 10)] * 4
+    both = scenario(
+        batch, stream("chat", 7, 60, 10, start=3), own={"batch": Settings(1800)}, prefill_rate=500
+    )
+    assert longest(replay(both, 1), "chat") <= 5
+
+
+def test_replicas_share_a_models_requests_and_one_with_two_gpus_takes_turns_on_both():
+    specs = {"a": {"replicas": 2}, "wide": {"gpu": {"count": 2}}}
+    run = replay(scenario(stream("a", 0.5, 30), stream("wide", 10, 30), specs=specs), 2)
+    awake = {(each.model, each.gpu) for each in run.changes if each.state == State.AWAKE}
+    assert awake == {(model, gpu) for model in specs for gpu in ("gpu-0", "gpu-1")}
+    assert longest(run) <= 5
+
+
+def test_a_host_takes_only_the_replicas_that_its_memory_holds():
+    requests, costs = [Request(0, model, 1, 1) for model in "abc"], Costs(host_memory=45 * GiB)
+    with pytest.raises(Unplaced, match=r"model c needs .* of host memory.*--host-memory is 45Gi"):
+        replay(scenario(requests, costs=costs), 2)
+    run = replay(scenario(requests, costs=replace(costs, gpus_per_host=1)), 2)
+    assert 40 * GiB < max(run.host_memory.values()) <= 45 * GiB
+
+
+def test_a_request_that_is_too_long_for_its_model_counts_as_a_miss():
+    both = scenario([Request(0, "a", 10, 10), Request(1, "a", 95, 10)], max_model_len=100)
+    result = outcome(both, replay(both, 1))
+    assert (result.refused, result.within_max_wait, result.missed) == (1, 0.5, {"a": 1})
 
 
 def test_a_model_that_is_never_idle_still_yields():
@@ -81,7 +142,7 @@ def test_alternating_requests_are_served_in_turns():
 
 def test_two_never_idle_models_keep_a_short_max_wait_and_most_of_the_throughput():
     jobs = [Request(0, model, 50, 4000) for model in "ab" for _ in range(2)]
-    run = replay(Scenario(jobs, replace(ONE_SEAT, copy_per_gib=0.008, kv_offload=True), Terms(max_wait=2)), 1)
+    run = replay(scenario(jobs, costs=replace(ONE_SEAT, copy_per_gib=0.008), max_wait=2), 1)
     assert longest(run) <= 2
     assert 2 * 4000 * 0.007 / max(job.served for job in run.jobs) > 0.85
 
@@ -90,7 +151,7 @@ def test_batch_work_fills_idle_time_and_hardly_delays_chat():
     both = scenario(
         stream("chat", 20, 200, 100, start=10),
         [Request(0, "batch", 100, 16000)],
-        own_terms={"batch": Terms(1800, 3600)},
+        own={"batch": Settings(max_wait=1800)},
     )
     run = replay(both, 1)
     assert longest(run, "chat") < 1
@@ -105,7 +166,7 @@ def test_models_that_fit_together_never_swap():
 def test_a_move_starts_the_new_replica_first_pays_for_it_and_ends_the_misses():
     quiet = [Request(0, "b", 1, 1), Request(0, "d", 1, 1)]
     crowded = scenario(
-        quiet, stream("a", 2, 900), stream("c", 2, 900), costs=Costs(gpu_memory=23 * GiB), terms=Terms(1.5)
+        quiet, stream("a", 2, 900), stream("c", 2, 900), costs=Costs(gpu_memory=23 * GiB), max_wait=1.5
     )
     run = replay(crowded, 2)
     loading, awake = [each.time for each in run.changes if (each.gpu, each.model) == ("gpu-1", "a")][:2]
@@ -118,12 +179,12 @@ def test_a_move_starts_the_new_replica_first_pays_for_it_and_ends_the_misses():
 
 @pytest.mark.parametrize("policy", Policy)
 def test_every_request_is_finished(policy):
-    run = replay(Scenario(EXAMPLE, Costs(gpu_memory=30 * GiB)), 1, policy)
+    run = replay(by_default(EXAMPLE, Costs(gpu_memory=40 * GiB)), 1, policy)
     assert [job.length for job in run.jobs] == [each.prompt + each.output for each in EXAMPLE]
 
 
 def test_the_policy_sees_neither_later_requests_nor_when_running_ones_will_end():
-    cut, first = 300.0, replay(Scenario(EXAMPLE), 2)
+    cut, first = 300.0, replay(by_default(EXAMPLE), 2)
     models = sorted({each.model for each in EXAMPLE})
     assert any(job.arrived < cut < job.served for job in first.jobs)
     other_future = [
@@ -132,7 +193,7 @@ def test_the_policy_sees_neither_later_requests_nor_when_running_ones_will_end()
         else each
         for each, job in zip(EXAMPLE, first.jobs, strict=True)
     ]
-    second = replay(Scenario([*other_future, *(Request(700, model, 1, 1) for model in models)]), 2)
+    second = replay(by_default([*other_future, *(Request(700, model, 1, 1) for model in models)]), 2)
     past = [
         [(round(each.time, 6), each.gpu, each.model, each.state) for each in run.changes if each.time < cut]
         for run in (first, second)
@@ -146,8 +207,9 @@ def test_the_search_finds_the_fewest(needed, guess):
     assert fewest_gpus(lambda gpus: gpus >= needed, guess, 20) == (needed if needed <= 20 else None)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not MANY_MODELS.exists(), reason="needs the production trace; set HOTSEAT_TRACE")
 def test_a_production_trace_keeps_most_requests_within_max_wait():
     """This guards what has been reached."""
-    many = Scenario(read_trace(MANY_MODELS.read_bytes()))
+    many = by_default(read_trace(MANY_MODELS.read_bytes()))
     assert outcome(many, replay(many, 4)).within_max_wait > 0.99
