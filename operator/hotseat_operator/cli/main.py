@@ -23,6 +23,7 @@ from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ClientKey, ServerKeys, server_keys
 from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_operator.cli.simulate import simulate
+from hotseat_operator.cli.simulate_flags import NoConflicts
 from hotseat_operator.cli.unknown_flags import CheckingGroup
 from hotseat_shared import logs
 from hotseat_shared.output import unblock_output
@@ -195,7 +196,7 @@ def validate(files: Files, more_files: MoreFiles = None, output: Output = Format
 
 
 app.command()(doctor)
-app.command()(simulate)
+app.command(cls=NoConflicts)(simulate)
 for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cluster.hook):
     app.command(rich_help_panel="In-cluster processes")(command)
 

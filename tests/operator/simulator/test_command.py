@@ -177,6 +177,8 @@ def test_turns_are_drawn(tmp_path):
         ("--gpus 1 --weights 80Gi", 1, "Gi on a GPU; the largest has 79Gi"),
         ("--gpus 1 --host-memory 100Gi", 1, "of host memory"),
         ("--gpus 1 --max-model-len 9", 1, "longer than 9 tokens"),
+        ("--gpus 1 --gpus 2", 2, "--gpus is given as '1' and as '2'"),
+        ("--gpus 1 --moves --no-moves", 2, "--moves and --no-moves conflict"),
         ("--gpus 1 --max-wait 1s --max-wait 2s", 2, "--max-wait is given as"),
         ("--gpus 1 --weights model-00=1Gi --weights model-00=2Gi", 2, "--weights is given as"),
         ("--gpus 1 --no-kv-offload --kv-offloading-size 1Gi", 2, "conflict"),
