@@ -31,7 +31,8 @@ class Tally:
     """What the clients of some models have seen."""
 
     arrivals: list[float] = field(default_factory=list)
-    waits: list[float] = field(default_factory=list)
+    first_tokens: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
     # The tokens that have to go through a model, if none is cached and none is lost.
     needed: int = 0
 
@@ -39,8 +40,13 @@ class Tally:
         began = time.perf_counter()
         answer = await client.stream(model, prompt, max_tokens=tokens, chat=True, ignore_eos=True)
         self.arrivals += [began + at for at in answer.arrivals]
-        self.waits += [later - earlier for earlier, later in itertools.pairwise([0, *answer.arrivals])]
+        self.first_tokens.append(answer.arrivals[0])
+        self.gaps += [later - earlier for earlier, later in itertools.pairwise(answer.arrivals)]
         self.needed += answer.prompt_tokens + answer.output_tokens - 1
+
+    @property
+    def longest_waits(self):
+        return f"{max(self.first_tokens):.2f} s to a first token, {max(self.gaps):.2f} s between two"
 
 
 def computed(up):
@@ -72,7 +78,8 @@ async def busy(up, given):
         _, after = await load(client, ["b"])
     print(f"  alone: {before:.1f} tokens/s before, {after:.1f} after")
     print(f"  together: {together:.1f} tokens/s, {2 * together / (before + after):.0%} of that")
-    print(f"  longest wait: {max(tally.waits):.2f} s; tokens computed twice: {twice:.0f} of {tally.needed}")
+    print(f"  longest waits: {tally.longest_waits}")
+    print(f"  tokens computed twice: {twice:.0f} of {tally.needed}")
 
 
 async def batch(up, given):
@@ -93,7 +100,7 @@ async def batch(up, given):
             assert not stream.done(), stream.exception()
             stream.cancel()
         progress = computed(up) - start - chat.needed
-    print(f"  {number + 1} chats; longest wait: {max(chat.waits):.2f} s")
+    print(f"  {number + 1} chats; longest waits: {chat.longest_waits}")
     print(f"  the batch has computed {progress / (2 * given.seconds):.0f} tokens/s")
 
 
@@ -107,7 +114,7 @@ async def conversation(up, given):
         answer = up.api.chat.completions.create(model="a", messages=messages, max_tokens=24, temperature=0)
         messages.append({"role": "assistant", "content": answer.choices[0].message.content})
         shares.append(answer.usage.prompt_tokens_details.cached_tokens / answer.usage.prompt_tokens)
-        up.api.completions.create(model="b", prompt=STORY, max_tokens=4)
+        up.api.chat.completions.create(model="b", messages=[{"role": "user", "content": STORY}], max_tokens=4)
         assert servers.awake(up) == ["b"]
     print(
         f"  cached, in 5 turns of up to {answer.usage.prompt_tokens} tokens: at least {min(shares[1:]):.0%}"

@@ -1,5 +1,6 @@
 """The scheduler, over a toy model whose every token depends on all the KV that it is pointed to."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -24,15 +25,16 @@ def undisturbed(prompt, count):
 
 
 class Bench:
-    def __init__(self, blocks, *, seqs=4, budget=8, prefix_caching=True, host=0, drafts=0):
+    def __init__(self, blocks, *, seqs=4, budget=8, prefix_caching=True, host=0, drafts=0, span=math.inf):
         self.scheduler = Scheduler(
             block_size=BLOCK,
             max_num_seqs=seqs,
             prefix_caching=prefix_caching,
             host_slots=host,
             draft_tokens=drafts,
+            attention_span=span,
         )
-        self.limits = seqs, budget
+        self.limits, self.work = (seqs, budget), math.inf
         self.kv, self.host = {}, [None] * host
         self.moved = Counter()
         self.made, self.cached, self.finishes = {}, {}, {}
@@ -70,7 +72,7 @@ class Bench:
                 self.kv |= {(target, at): row for at, row in enumerate(rows)}
 
     def step(self, pick=following):
-        batch = self.scheduler.schedule(self.limits[1])
+        batch = self.scheduler.schedule(self.limits[1], self.work)
         self.move()
         chunks = [chunk for _, chunk in batch]
         assert len(chunks) <= self.limits[0]
@@ -240,7 +242,58 @@ def test_drafts_leave_room_in_a_step_for_a_prompt():
 
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
+
+
+def test_prompts_share_the_work_of_a_step_and_decodes_never_wait_for_it():
+    bench = Bench(100, budget=64)
+    bench.add([1], 9)
+    bench.step()
+    bench.work = 12
+    bench.add([2] * 20, 1)
+    bench.add([0] * 20, 1)
+    bench.step()
+    bench.step()
+    assert bench.batches[1:] == [[1, 12], [1, 8, 8]]
+
+
+def test_chunks_shrink_as_attention_takes_more_of_their_work():
+    bench = Bench(100, budget=64, span=40)
+    bench.work = 40
+    bench.add([1] * 80, 1)
+    bench.finish()
+    assert [batch for batch in bench.batches if batch] == [[40], [20], [16], [4]]
+
+
+def test_a_chunk_counts_as_kept_only_while_it_is_new_and_fits_on_the_host():
+    bench, kept = Bench(100, host=4), []
+    bench.add([1] * 40, 1)
+    for _ in range(3):
+        bench.step()
+        kept.append(bench.scheduler.take_stats().kept_chunk)
+    bench.resize(0)
+    bench.resize(100)
+    bench.step()
+    assert [*kept, bench.scheduler.take_stats().kept_chunk] == [True, True, False, False]
+
+
+def test_a_cache_that_was_saved_ahead_needs_no_copy_at_a_sleep():
+    bench, prompt = Bench(100, host=8), list(range(21))
+    bench.add(prompt, 1)
+    bench.finish()
+    for _ in range(3):
+        bench.scheduler.pool.save_ahead(2)
+        bench.move()
+    assert bench.moved["offload"] == 5
+    bench.resize(0)
+    bench.resize(100)
+    again = bench.add(prompt, 1)
+    bench.finish()
+    assert (bench.moved["offload"], bench.cached[again]) == (5, 20)
+
+
 events = st.one_of(
+    st.tuples(st.just("limit"), st.sampled_from([1, 10, math.inf])),
+    st.tuples(st.just("save"), st.integers(1, 3)),
     st.tuples(st.just("add"), prompts, st.integers(1, 10)),
     st.tuples(st.just("step"), st.integers(1, 6)),
     st.tuples(st.just("resize"), st.sampled_from([0, 7, 8, 12, 30])),
@@ -272,6 +325,12 @@ def test_whatever_happens_each_request_gets_the_tokens_of_an_undisturbed_run(
                 bench.step()
         elif event == "resize":
             bench.resize(*arguments)
+        elif event == "limit":
+            (bench.work,) = arguments
+        elif event == "save":
+            if bench.scheduler.idle:
+                bench.scheduler.pool.save_ahead(*arguments)
+                bench.move()
         else:
             bench.scheduler.remove(*arguments)
             expected.pop(*arguments, None)
