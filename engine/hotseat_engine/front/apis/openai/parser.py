@@ -200,6 +200,8 @@ def _schema_of(format: ResponseFormat) -> dict[str, Any]:
     named = format.json_schema
     if format.type == "json_schema" and named is None:
         raise invalid("response_format", "one of type json_schema needs the field json_schema")
+    if format.type != "json_schema" and named and "definition" in named.model_fields_set:
+        raise invalid("response_format", "it has a schema, so its type must be json_schema")
     if stray := format.extra.keys() | (named.extra.keys() - _SCHEMA_NOTES if named else set()):
         raise invalid("response_format", f"it has {min(stray)}; a schema goes in json_schema.schema")
     return named.definition if named and format.type == "json_schema" else _ANY_OBJECT

@@ -5,36 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from hotseat_engine.front.apis.openai.conversation import Conversation, ToolChoice
+from hotseat_engine.front.apis.openai.other_fields import check_other_fields
 from hotseat_engine.front.requests.defaults import Defaults
 from hotseat_engine.front.requests.request import MAX_CHOICES
-from hotseat_engine.front.requests.validation import Body, Many, ModelRequest, invalid
+from hotseat_engine.front.requests.validation import Body, Many, ModelRequest
 
 _MAX_LOGPROBS, _MAX_BIASES = 20, 2**14
-# The engine lacks these parameters, which would change the answer. Only the listed values are accepted.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "function_call": ("none",),
-    # For these, even zero changes the answer.
-    **dict.fromkeys(("prompt_logprobs", "thinking_token_budget", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("length_penalty", "typical_p", "repeat_penalty", "tfs_z", "num_beams"), (1,)),
-    **dict.fromkeys(
-        """
-        allowed_token_ids audio bad_words cache_salt chat_template functions grammar guided_whitespace_pattern
-        json_schema kv_transfer_params logits_processors logprob_token_ids mirostat mm_processor_kwargs
-        no_repeat_ngram_size prompt_embeds regex repetition_detection return_prompt_text
-        return_token_ids return_tokens_as_token_ids structural_tag suffix top_a
-        use_beam_search vllm_xargs watermarking web_search_options
-        """.split(),  # noqa: SIM905
-        (False, "", [], {}),
-    ),
-}
-_INSTEAD = {
-    "functions": "use tools",
-    "function_call": "use tool_choice",
-    "prompt_logprobs": "use echo and logprobs, in a completion",
-    **dict.fromkeys(("grammar", "json_schema", "regex"), "use structured_outputs"),
-}
 
 _Stop = Annotated[str, Field(max_length=1024)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -102,12 +78,8 @@ class CommonFields(ModelRequest, Defaults):
         return bias
 
     @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        for name, value in self.extra.items():
-            unsupported = name in _UNSUPPORTED and value not in _UNSUPPORTED[name]
-            if unsupported or (name == "best_of" and value != self.n) or name in self.of_other_route:
-                advice = _INSTEAD.get(name, "leave it out")
-                raise invalid(name, f"this is not supported here; {advice}", "unsupported")
+    def _check_other_fields(self) -> Self:
+        check_other_fields(self.extra, n=self.n, of_other_route=self.of_other_route)
         return self
 
 

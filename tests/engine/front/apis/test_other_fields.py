@@ -1,0 +1,56 @@
+"""No field that would change an answer is ignored in silence."""
+
+import json
+
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+
+from hotseat_engine.front.apis.openai.other_fields import HARMLESS, UNSUPPORTED
+from hotseat_engine.front.apis.openai.parser import parse_chat
+from hotseat_engine.front.apis.openai.protocol import ChatRequest, CompletionRequest
+from hotseat_engine.front.requests.validation import parse
+from hotseat_shared.refusal import Refusal
+
+
+def chat(**fields):
+    return parse_chat(parse(ChatRequest, json.dumps({"messages": [{"role": "user"}]} | fields).encode()))
+
+
+@pytest.mark.parametrize(
+    ("ours", "clients"), [(ChatRequest, chat_create_params), (CompletionRequest, completion_create_params)]
+)
+def test_every_parameter_of_openais_client_has_been_judged(ours, clients):
+    names = clients.CompletionCreateParamsStreaming.__annotations__.keys()
+    assert {"model", "stream"} < names
+    assert names - ours.model_fields.keys() - UNSUPPORTED.keys() - HARMLESS == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("moderation", {"model": "omni-moderation-latest", "policy": {"input": {"mode": "block"}}}),
+        ("web_search_options", {}),
+        ("ec_transfer_params", {"a": 1}),
+        ("max_new_tokens", 5),
+        ("stop_sequences", ["a"]),
+        ("response_format", {"type": "json_object", "json_schema": {"schema": {"required": ["a"]}}}),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_refused_by_name(name, value):
+    with pytest.raises(Refusal) as refused:
+        chat(**{name: value})
+    assert (refused.value.status, refused.value.param) == (400, name)
+
+
+def test_a_field_that_changes_nothing_passes_without_a_word(caplog):
+    assert (
+        chat(moderation=None, thinking_token_budget=-1, user="u", store=True, priority=1, top_a=0) == chat()
+    )
+    assert not caplog.records
+
+
+def test_an_unknown_field_passes_and_the_log_names_it_once(caplog, monkeypatch):
+    monkeypatch.setattr("hotseat_engine.front.apis.openai.other_fields._logged", set())
+    assert chat(temprature=0) == chat(temprature=1) == chat()
+    assert caplog.text.count("'temprature'") == 1
