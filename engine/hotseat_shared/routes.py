@@ -4,6 +4,7 @@
 `model` names the model.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -74,6 +75,19 @@ MODEL_ROUTES = {
     "/tokenize": ModelRoute(_OPENAI),
     "/detokenize": ModelRoute(_OPENAI),
 }
+
+
+_ONE_MODEL = re.compile(r"/+v1/+models/(/*[^/].*)", re.DOTALL)
+
+
+def clean_path(path: str) -> str:
+    """Drops the stray slashes that come of joining a base URL and a route.
+
+    A model's name keeps its slashes, since it may be the path of a folder.
+    """
+    if one_model := _ONE_MODEL.fullmatch(path):
+        return f"/v1/models/{one_model[1]}"
+    return "/" + "/".join(filter(None, path.split("/")))
 
 
 def error_format(path: str) -> ErrorFormat:

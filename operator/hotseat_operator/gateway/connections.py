@@ -12,13 +12,15 @@ from typing import Any
 import aiohttp
 from aiohttp.connector import Connection
 
+from hotseat_shared.sockets import Sockets
+
 # How long a replica may acknowledge nothing while the gateway connects, and once it is connected.
 CONNECT_MILLISECONDS = 3_000
 _SILENT_MILLISECONDS = 25_000
 
 
-def replica_client() -> aiohttp.ClientSession:
-    connector = _Connector(limit=0, socket_factory=_probed_socket)
+def replica_client(sockets: Sockets) -> aiohttp.ClientSession:
+    connector = _Connector(limit=0, socket_factory=lambda address: sockets.counted(_probed_socket(address)))
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import io
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from dataclasses import dataclass, field
 import aiohttp
 import msgspec
 from aiohttp import web
+from pydantic_core import to_json
 
 from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD, TRY_ELSEWHERE
 from hotseat_operator.api.conditions import find, holds
@@ -19,11 +22,13 @@ from hotseat_operator.gateway.record import RECORD, Recorder
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.lifecycle.status import RESTARTING, speed
+from hotseat_shared.bodies import BodyReader, json_object
 from hotseat_shared.events import KEEP_ALIVE_SECONDS
-from hotseat_shared.limits import Limits, in_time
+from hotseat_shared.limits import Limits
 from hotseat_shared.logs import REQUEST_ID_HEADER
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.refusal import SHOULD_RETRY_HEADER, Refusal
 from hotseat_shared.routes import MODEL_ROUTES, ModelRoute
+from hotseat_shared.sockets import Sockets
 
 MAX_OPEN_REQUESTS = 16384
 _RETRY_SECONDS = 0.25
@@ -32,6 +37,16 @@ _LOSSES = 8
 # A whole response may take any time. A stream has keep-alives, so silence means that its replica is lost.
 _WHOLE = aiohttp.ClientTimeout()
 _STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
+# A larger body goes to its replica in parts, between which other streams go on.
+_ONE_WRITE_BYTES = 2**20
+# With these reasons a model cannot run until somebody changes it, its files or the pool.
+_LASTING = frozenset(
+    """
+    CorruptWeights DoesNotFit InvalidArguments InvalidModel InvalidPodTemplate ModelGated ModelNotFound
+    NoMatchingGPU NotInstalled ProtocolMismatch RevisionNotFound ScaledToZero ServiceNameTaken TooFewGPUs
+    Uninstalled Unsupported UnsupportedArchitecture UnsupportedGPU UnsupportedQuantization VolumeOutOfReach
+    """.split()  # noqa: SIM905
+)
 # Only `model` and `stream` are read. The other fields pass through byte for byte.
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -73,6 +88,7 @@ class Relay:
         self,
         directory: Directory,
         client: aiohttp.ClientSession,
+        sockets: Sockets,
         recorder: Recorder,
         *,
         keyed: bool,
@@ -80,14 +96,16 @@ class Relay:
     ) -> None:
         """If the gateway is `keyed`, a client's key is meant for the gateway, and no engine sees it.
 
-        Engines then get the `engine_key`, if there is one.
+        Engines then get the `engine_key`, if there is one. `sockets` counts the client's connections.
         """
         self._keyed = keyed
         self._engine_key = engine_key
         self._directory = directory
         self._client = client
         self._recorder = recorder
-        self._limits = Limits(MAX_OPEN_REQUESTS)
+        self._sockets = sockets
+        self._limits = Limits(MAX_OPEN_REQUESTS, sockets.max_requests)
+        self._bodies = BodyReader()
         self._handlers: set[asyncio.Task[object]] = set()
         # The number of requests that each replica has from this gateway, by its URL.
         self._open: Counter[str] = Counter()
@@ -102,12 +120,9 @@ class Relay:
             self._handlers.add(task)
             task.add_done_callback(self._handlers.discard)
         with self._limits.admitted(request.content_length or 0) as count:
+            parts, encoding = request.content.iter_any(), request.headers.get("Content-Encoding", "")
             # The body is kept until the request ends, because another replica may need it.
-            body = bytearray()
-            while not request.content.at_eof():
-                count(part := await in_time(request.content.readany()))
-                body += part
-            exchange = _parse(request, body)
+            exchange = _parse(request, await self._bodies.read(parts, encoding, count))
             if exchange.stream is None:
                 return await self._answer(exchange)
             await self._answer_streamed(exchange, exchange.stream)
@@ -145,7 +160,7 @@ class Relay:
                     else:
                         refusals.append(refusal)
             if refusals and len(refusals) == len(model.status.replicas):
-                raise refusals[0]
+                raise min(refusals, key=lambda refusal: refusal.lasting)
             _refuse_if_hopeless(model, exchange)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._directory.change(model.key), _RETRY_SECONDS)
@@ -168,7 +183,9 @@ class Relay:
         self._open[url] += 1
         try:
             return await self._pass_on(exchange, model, url)
-        except aiohttp.ClientConnectorError:
+        except aiohttp.ClientConnectorError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise Refusal(429, "the gateway can open no more files; raise its `ulimit -n`") from None
             return None
         except aiohttp.ClientError as error:
             progressed = exchange.stream is not None and exchange.stream.tokens > tokens
@@ -196,9 +213,12 @@ class Relay:
             headers["Authorization"] = f"Bearer {self._engine_key}"
         elif not self._keyed and (key := request.headers.get("Authorization")) and key.isprintable():
             headers["Authorization"] = key
+        if self._sockets.crowded:
+            headers["Connection"] = "close"
         body, timeout = msgspec.json.encode({**exchange.fields, **ours}), _STREAMED if stream else _WHOLE
+        data = io.BytesIO(body) if len(body) > _ONE_WRITE_BYTES else body
         async with self._client.post(
-            url + request.path, data=body, headers=headers, timeout=timeout
+            url + request.path, data=data, headers=headers, timeout=timeout
         ) as answer:
             if answer.status == 401 and self._keyed:
                 cause = (
@@ -206,7 +226,7 @@ class Relay:
                 )
                 raise Refusal(403, f"model {model.metadata.name} {cause}")
             if answer.status != 200:
-                raise exchange.route.errors.read_body(answer.status, await answer.read())
+                raise await _refusal_in(answer, exchange.route)
             if stream is None:
                 return web.Response(body=await answer.read(), content_type="application/json")
             if error := await stream.copy(answer):
@@ -215,11 +235,18 @@ class Relay:
             return stream.response
 
 
-def _parse(request: web.Request, body: bytearray) -> _Exchange:
+async def _refusal_in(answer: aiohttp.ClientResponse, route: ModelRoute) -> Refusal:
+    refusal = route.errors.read_body(answer.status, await answer.read())
+    refusal.lasting = answer.headers.get(SHOULD_RETRY_HEADER) == "false"
+    return refusal
+
+
+def _parse(request: web.Request, body: bytes) -> _Exchange:
     try:
         fields = _fields.decode(body)
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"the body is not a JSON object: {error}") from None
+    except (ValueError, RecursionError):
+        # An engine's parser has the last word, since it takes a little more than strict JSON.
+        fields = {name: msgspec.Raw(to_json(value)) for name, value in json_object(body).items()}
     try:
         name = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
     except ValueError:
@@ -242,6 +269,7 @@ def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:
         and stalled
         and (ready.reason == NO_GPU_IN_SERVICE or not (awaited or ready.reason in RESTARTING))
     ):
-        raise Refusal(503, f"model {name} is not available: {cause}", code="model_unavailable")
+        message = f"model {name} is not available: {cause}"
+        raise Refusal(503, message, code="model_unavailable", lasting=ready.reason in _LASTING)
     if waited > model.spec.sharing.timeout_seconds:
         raise Refusal(503, f"model {name} had no replica for {waited:.0f} s: {cause}", code="timeout")

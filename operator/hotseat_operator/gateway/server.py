@@ -1,10 +1,14 @@
 """The gateway's HTTP server."""
 
+import asyncio
 import contextlib
-import logging
+import socket
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from functools import partial
+from typing import Any
 
 from aiohttp import web
+from aiohttp.http import RawRequestMessage
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
@@ -12,19 +16,16 @@ from prometheus_client.registry import Collector
 from hotseat_operator.gateway.connections import replica_client
 from hotseat_operator.gateway.cors import allow_origins
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.errors import MALFORMED, error_responses, screening_expect
+from hotseat_operator.gateway.errors import DiscreetHandler, error_responses, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
 from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import Relay
-from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown
+from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown, close_after
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_shared.host import allow_many_connections
-from hotseat_shared.routes import MODEL_ROUTES
-
-log = logging.getLogger(__name__)
-# aiohttp's log of a malformed request is dropped, because it quotes the line at fault, which may hold a key.
-log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], MALFORMED)))
+from hotseat_shared.routes import MODEL_ROUTES, clean_path
+from hotseat_shared.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
 
 
 @contextlib.asynccontextmanager
@@ -48,8 +49,15 @@ async def gateway(
     """
     allow_many_connections()
     recorder = recorder or Recorder()
-    async with replica_client() as client:
-        relay = Relay(directory, client, recorder, keyed=keys is not None, engine_key=engine_key)
+    # Each request has a socket on either side.
+    from_clients, to_replicas = Sockets(sides=2), Sockets(sides=2)
+
+    async def close_if_crowded(request: web.Request, response: web.StreamResponse) -> None:
+        if from_clients.crowded:
+            close_after(response)
+
+    async with replica_client(to_replicas) as client:
+        relay = Relay(directory, client, to_replicas, recorder, keyed=keys is not None, engine_key=engine_key)
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *routes])
@@ -57,15 +65,24 @@ async def gateway(
             allow_origins(app, origins)
         if shutdown:
             app.on_response_prepare.append(shutdown.on_response)
-        runner = web.AppRunner(
-            app, logger=log, access_log=None, handler_cancellation=True, shutdown_timeout=DRAIN_SECONDS
-        )
+        app.on_response_prepare.append(close_if_crowded)
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=DRAIN_SECONDS)
         await runner.setup()
         assert runner.server is not None
         runner.server.request_handler = screening_expect(runner.server.request_handler)
+        runner.server.request_factory = _with_clean_paths(runner.server.request_factory)
+        protocol = partial(
+            DiscreetHandler,
+            runner.server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            # `BodyReader` inflates a body, as it does for an engine.
+            auto_decompress=False,
+            max_field_size=MAX_HEADER_BYTES,
+        )
         try:
-            await web.TCPSite(runner, host or None, port, backlog=2048).start()
-            yield relay.abort
+            async with from_clients.accepting(await _listeners(host, port), protocol):
+                yield relay.abort
         finally:
             await runner.cleanup()
 
@@ -79,3 +96,25 @@ def _application(recorder: Recorder, keys: Keys | None, collectors: Iterable[Col
     app.on_response_prepare.append(return_id)
     app.router.add_get("/metrics", make_aiohttp_handler(registry))
     return app
+
+
+def _with_clean_paths(make_request: Callable[..., web.BaseRequest]) -> Callable[..., web.BaseRequest]:
+    """aiohttp routes a request before any middleware sees it, so its path is cleaned as it is made."""
+
+    def make_clean(message: RawRequestMessage, *rest: Any) -> web.BaseRequest:
+        url = message.url
+        if (path := clean_path(url.raw_path)) != url.raw_path:
+            message = message._replace(url=url.with_path(path, encoded=True, keep_query=True))
+        return make_request(message, *rest)
+
+    return make_clean
+
+
+async def _listeners(host: str, port: int) -> list[socket.socket]:
+    """asyncio binds every address that the host stands for. Its server itself never starts."""
+    loop = asyncio.get_running_loop()
+    async with await loop.create_server(asyncio.Protocol, host or None, port, start_serving=False) as server:
+        listeners = [bound.dup() for bound in server.sockets]
+    for listener in listeners:
+        listener.listen(BACKLOG)
+    return listeners

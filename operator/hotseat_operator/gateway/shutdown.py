@@ -12,6 +12,12 @@ DRAIN_SECONDS = 300.0
 _LINGER_SECONDS = 3
 
 
+def close_after(response: web.StreamResponse) -> None:
+    """Makes a response that is being prepared the last one on its connection."""
+    response.headers["Connection"] = "close"
+    response.force_close()
+
+
 class GracefulShutdown:
     """Once the drain has begun, asks each client to close its connection after the response.
 
@@ -23,8 +29,7 @@ class GracefulShutdown:
 
     async def on_response(self, request: web.Request, response: web.StreamResponse) -> None:
         if self._begun:
-            response.headers["Connection"] = "close"
-            response.force_close()
+            close_after(response)
 
     async def drain(self, open_requests: Sized) -> None:
         """Returns when the gateway, which goes on serving, has had no request for a while."""

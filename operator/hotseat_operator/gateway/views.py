@@ -27,6 +27,7 @@ def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) ->
 
     async def one_model(request: web.Request) -> web.Response:
         name = request.match_info["name"]
+        name = name if directory.find(name, request[REACH]) else name.strip("/")
         return web.json_response(card(name, directory.resolve(name, request[REACH])))
 
     async def health(request: web.Request) -> web.Response:

@@ -9,7 +9,8 @@ import pytest
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.server import gateway
 from hotseat_shared import limits
-from tests.operator.resources import model
+from tests.operator.gateway.fleet import running
+from tests.operator.resources import manifest, model
 from tests.processes import free_port
 
 
@@ -49,3 +50,20 @@ async def test_a_body_that_stops_coming_is_a_408(monkeypatch):
     monkeypatch.setattr(limits, "UNSENT_SECONDS", 0.1)
     async with connected() as client:
         assert await status(client, data=stalling()) == 408
+
+
+@pytest.mark.parametrize(
+    ("reason", "advice"),
+    [
+        ("UnsupportedArchitecture", "false"),
+        ("DoesNotFit", "false"),
+        ("DownloadFailed", None),
+        ("NoGPU", None),
+    ],
+)
+async def test_the_503_of_a_model_that_can_never_run_says_not_to_retry(reason, advice):
+    status = {"conditions": [{"type": "Ready", "status": "False", "reason": reason}]}
+    async with running() as fleet:
+        fleet.put("ModelDeployment", manifest() | {"status": status})
+        code, _, headers = await fleet.call("/v1/completions", body={"model": "m"})
+    assert (code, headers.get("x-should-retry")) == (503, advice)

@@ -1,6 +1,6 @@
 """The HTTP server, and the way of a request through it.
 
-`server.py` runs the process and `app.py` lists the routes. A request passes `request_ids.py`, `limits.py` and
-`keys.py`. Then `generation.py` has its whole life in one function, and `responses.py` sends the result,
-through `failover.py` if it is a stream.
+`server.py` runs the process and `app.py` lists the routes. A request passes `conventions.py`,
+`request_ids.py` and `admission.py`. Then `generation.py` has its whole life in one function, and
+`responses.py` sends the result, through `failover.py` if it is a stream.
 """

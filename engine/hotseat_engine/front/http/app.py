@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES
@@ -17,13 +18,16 @@ from hotseat_engine.front.apis.openai.protocol import ChatRequest, CompletionReq
 from hotseat_engine.front.apis.openapi import with_bodies
 from hotseat_engine.front.apis.vllm.sleep import sleep_routes
 from hotseat_engine.front.apis.vllm.tokenize import TOKENIZE_BODIES, tokenize_routes
+from hotseat_engine.front.http.admission import Admission
+from hotseat_engine.front.http.conventions import Conventions
 from hotseat_engine.front.http.generation import generation_routes
-from hotseat_engine.front.http.keys import keyed_router
-from hotseat_engine.front.http.limits import Limited
 from hotseat_engine.front.http.request_ids import RequestIds
 from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.replica import Replica
+from hotseat_shared import cors
+from hotseat_shared.limits import Limits
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.sockets import Sockets
 
 GENERATION_APIS: list[GenerationApi[Any]] = [
     GenerationApi("chat", "/v1/chat/completions", ChatRequest, parse_chat, ChatEncoder),
@@ -36,17 +40,28 @@ class _Application(FastAPI):
         return with_bodies(super().openapi(), [*(api.body for api in GENERATION_APIS), *TOKENIZE_BODIES])
 
 
-def application(replica: Replica) -> FastAPI:
-    app = _Application(title="Hotseat engine", docs_url=None, redoc_url=None)
-    app.add_middleware(Limited, max_requests=replica.options.max_open_requests)
+def application(replica: Replica, sockets: Sockets) -> FastAPI:
+    options = replica.options
+    app = _Application(title="Hotseat engine", docs_url=None, redoc_url=None, redirect_slashes=False)
+    # A request passes the middleware from the last to the first.
+    app.add_middleware(Admission, options.api_key, Limits(options.max_open_requests, sockets.max_requests))
     app.add_middleware(RequestIds)
-    keyed = keyed_router(replica.options.api_key)
-    keyed.include_router(model_routes(replica))
-    keyed.include_router(generation_routes(replica, GENERATION_APIS))
-    keyed.include_router(tokenize_routes(replica))
-    if replica.options.enable_sleep_mode and not replica.managed:
-        keyed.include_router(sleep_routes(replica))
-    app.include_router(keyed)
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=cors.METHODS,
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=cors.EXPOSED_HEADERS,
+            max_age=cors.MAX_AGE_SECONDS,
+        )
+    app.add_middleware(Conventions, sockets)
+    app.include_router(model_routes(replica))
+    app.include_router(generation_routes(replica, GENERATION_APIS))
+    app.include_router(tokenize_routes(replica))
+    if options.enable_sleep_mode and not replica.managed:
+        app.include_router(sleep_routes(replica))
 
     @app.exception_handler(Refusal)
     async def refusal(request: Request, error: Refusal) -> Response:

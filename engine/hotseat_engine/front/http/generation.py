@@ -1,6 +1,7 @@
 """The life of a request that generates text, which is the same for every API."""
 
-import asyncio
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,13 +12,15 @@ from hotseat_engine.front.apis.openapi import takes
 from hotseat_engine.front.http.failover import MarkedEncoder
 from hotseat_engine.front.http.responses import StreamedResponse, WholeResponse
 from hotseat_engine.front.inputs.grammars import GrammarChecker, grammar_of
-from hotseat_engine.front.inputs.prompts import TokenizedPrompts, tokenize_prompts
-from hotseat_engine.front.inputs.sequences import Sequences, sequences_for
+from hotseat_engine.front.inputs.prompts import TokenizedPrompts, tokenize, tokenize_prompts
+from hotseat_engine.front.inputs.sequences import Sequences, check_settings, max_tokens_after, sequences_for
 from hotseat_engine.front.outputs.choice_decoder import ChoiceDecoder
 from hotseat_engine.front.outputs.event_stream import Choice, EventStream
 from hotseat_engine.front.outputs.events import Usage
+from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.request import GenerationRequest
+from hotseat_engine.front.requests.intake import in_thread, in_thread_unless_small, while_connected
+from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import B, parse, served_name
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.routes import error_format
@@ -26,32 +29,40 @@ from hotseat_shared.routes import error_format
 async def generate(
     replica: Replica, checker: GrammarChecker, api: GenerationApi[B], http: Request
 ) -> Response:
-    # 1. Parse the API's body into a neutral request, and wait until the model's files have been read.
-    body = parse(api.body, await http.body())
-    request = api.parser(body)
-    model = served_name(request.model, replica.options.names)
-    prepared = await replica.ready()
-    tokenizer = prepared.tokenizer
+    content = await http.body()
+    size = len(content)
+    async with while_connected(http.receive):
+        # 1. Parse the API's body into a neutral request, and wait until the model's files have been read.
+        body = await in_thread_unless_small(size, parse, api.body, content)
+        request = await in_thread_unless_small(size, api.parser, body)
+        model = served_name(request.model, replica.options.names)
+        prepared = await replica.ready()
+        tokenizer = prepared.tokenizer
 
-    # 2. Make the tokens and the grammar, and from them a sequence for each choice.
-    prompts = await asyncio.to_thread(tokenize_prompts, prepared, request)
-    grammar = grammar_of(
-        request.structured_output, request.tool_use, prompts.reply_format, tokenizer.marker_id
-    )
-    checked = await checker.check(grammar, prepared.setup.vocabulary_fd) if grammar else None
-    sequences = sequences_for(prepared, request, prompts.tokens, checked)
+        # 2. Make the tokens and the grammar, and from them a sequence for each choice.
+        prompts = await _tokenized(prepared, request, size)
+        forms = request.structured_output, request.tool_use, prompts.reply_format
+        grammar = await in_thread_unless_small(size, grammar_of, *forms, tokenizer.marker_id)
+        checked = await checker.check(grammar, prepared.setup.vocabulary_fd) if grammar else None
+        sequences = await in_thread_unless_small(
+            size, sequences_for, prepared, request, prompts.tokens, checked
+        )
 
-    # 3. Set up the way back: tokens become events, and the API's encoder writes those.
-    choices = await _choices(request, tokenizer, prompts, sequences)
-    usage = Usage(prompt_tokens=sum(map(len, prompts.tokens)))
-    events = EventStream(replica.journal, replica.metrics, choices, usage, grammar.param if grammar else None)
-    origin = sequences.origin
-    encoder = api.encoder(body, ResponseInfo(origin.id, origin.created, model, len(choices), tokenizer))
-    marked = MarkedEncoder(encoder, error_format(api.path), origin, enabled=MARKS_HEADER in http.headers)
+        # 3. Set up the way back: tokens become events, and the API's encoder writes those.
+        # A decoder that echoes detokenizes its whole prompt at once, for each choice.
+        run = in_thread if request.output.echo_prompt else in_thread_unless_small
+        choices = await run(size, _choices, request, tokenizer, prompts, sequences)
+        usage = Usage(prompt_tokens=sum(map(len, prompts.tokens)))
+        events = EventStream(
+            replica.journal, replica.metrics, choices, usage, grammar.param if grammar else None
+        )
+        origin = sequences.origin
+        encoder = api.encoder(body, ResponseInfo(origin.id, origin.created, model, len(choices), tokenizer))
+        marked = MarkedEncoder(encoder, error_format(api.path), origin, enabled=MARKS_HEADER in http.headers)
 
-    # 4. If the gateway has lost another replica with this stream, catch up with what its client has had.
-    if request.resume:
-        await asyncio.to_thread(lambda: marked.replay(events.replay(), usage))
+        # 4. If the gateway has lost another replica with this stream, catch up with what its client has had.
+        if request.resume:
+            await in_thread(size, lambda: marked.replay(events.replay(), usage))
 
     # 5. Enter the journal, which tells the worker and the arbiter. The response sends events as they come.
     events.open(replica.options.max_open_requests)
@@ -71,16 +82,30 @@ def generation_routes(replica: Replica, apis: list[GenerationApi[Any]]) -> APIRo
     return router
 
 
-async def _choices(
+async def _tokenized(prepared: Prepared, request: GenerationRequest, size: int) -> TokenizedPrompts:
+    """Makes the tokens, and refuses a request that does not fit as soon as that is known."""
+    source = request.prompt
+    check_settings(prepared, request, len(source.prompts) if isinstance(source, RawPrompts) else 1)
+    if isinstance(source, RawPrompts) and source.prompts[1:]:
+        # Each text of a list is a step of its own. The longest goes first, as the likeliest to be refused.
+        encode = partial(tokenize, prepared, param=source.param, special=source.add_special_tokens)
+        listed = list(source.prompts)
+        for index, prompt in sorted(enumerate(listed), key=lambda entry: -len(entry[1])):
+            if isinstance(prompt, str):
+                listed[index] = await in_thread(len(prompt), encode, prompt)
+            max_tokens_after(prepared, request, len(listed[index]))
+        request = replace(request, prompt=replace(source, prompts=listed))
+    prompts = await in_thread(size, tokenize_prompts, prepared, request)
+    max_tokens_after(prepared, request, max(map(len, prompts.tokens)))
+    return prompts
+
+
+def _choices(
     request: GenerationRequest, tokenizer: Tokenizer, prompts: TokenizedPrompts, sequences: Sequences
 ) -> list[Choice]:
-    def make() -> list[Choice]:
-        choices = []
-        for index, (sequence, progress) in enumerate(sequences.choices):
-            continued = sequence.tokens if prompts.continued else []
-            decoder = ChoiceDecoder(index, request, tokenizer, continued, prompts.reply_format)
-            choices.append(Choice(sequence, progress, decoder))
-        return choices
-
-    # A decoder that echoes detokenizes its whole prompt at once, which would hold up other streams.
-    return await asyncio.to_thread(make) if request.output.echo_prompt else make()
+    choices = []
+    for index, (sequence, progress) in enumerate(sequences.choices):
+        continued = sequence.tokens if prompts.continued else []
+        decoder = ChoiceDecoder(index, request, tokenizer, continued, prompts.reply_format)
+        choices.append(Choice(sequence, progress, decoder))
+    return choices

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from functools import partial
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from hotseat_engine.front.apis.interface import Encoder
 from hotseat_engine.front.http.failover import MarkedEncoder
 from hotseat_engine.front.outputs.event_stream import EventStream
 from hotseat_engine.front.outputs.events import Delta, Event, Logprob
+from hotseat_engine.front.requests.intake import while_connected
 from hotseat_shared.events import HEADERS, UNREAD_SECONDS, EventWriter
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import error_format
@@ -37,15 +39,12 @@ class _GeneratedResponse(Response, ABC):
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.closing(self._events), contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(None) as deadline:
-                watching = asyncio.create_task(_expire_on_disconnect(receive, deadline))
-                try:
+        with contextlib.closing(self._events), contextlib.suppress(TimeoutError, ClientDisconnect):
+            try:
+                async with while_connected(receive):
                     response = await self._respond(send)
-                except Refusal as refusal:
-                    response = error_response(refusal, scope)
-                finally:
-                    watching.cancel()
+            except Refusal as refusal:
+                response = error_response(refusal, scope)
             if response:
                 self._events.close()
                 async with asyncio.timeout(UNREAD_SECONDS):
@@ -116,9 +115,3 @@ class StreamedResponse(_GeneratedResponse):
             self._headers_sent = True
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         await send({"type": "http.response.body", "body": events, "more_body": more})
-
-
-async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    deadline.reschedule(0)

@@ -8,9 +8,11 @@ import os
 import socket
 import sys
 from collections.abc import Generator
+from functools import partial
 from signal import SIG_IGN, SIGHUP, SIGINT, SIGTERM, getsignal
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hotseat_engine.checkpoint import partial_files
 from hotseat_engine.config.options import Options
@@ -19,26 +21,42 @@ from hotseat_engine.front.http.app import application
 from hotseat_engine.front.replica import Replica
 from hotseat_shared.host import allow_many_connections
 from hotseat_shared.output import flush_output, unblock_output
+from hotseat_shared.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
 
 log = logging.getLogger(__name__)
 
+# After each write to a client, the event loop waits this long for a thread that has taken the GIL. Python's
+# own 5 ms would add up to a second for 200 streams.
+_SWITCH_SECONDS = 0.0002
 
-class _Server(uvicorn.Server):
+
+class Server(uvicorn.Server):
     """uvicorn, with a drain: after a signal, open requests get `--drain-timeout` to finish."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, listener: socket.socket) -> None:
         self._replica = replica
+        self._listener = listener
+        self._sockets = Sockets()
+        self._draining = asyncio.Event()
         config = uvicorn.Config(
-            application(replica),
+            application(replica, self._sockets),
             log_config=None,
             access_log=False,
             lifespan="off",
             proxy_headers=False,
+            ws="none",
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             # Clients close idle connections sooner, so the server never closes one under a new request.
             timeout_keep_alive=120,
             timeout_graceful_shutdown=math.ceil(replica.options.drain_timeout) + 2,
         )
         super().__init__(config)
+
+    async def main_loop(self) -> None:
+        """Replaces uvicorn's loop, which wakes ten times a second to look for a signal."""
+        protocol = partial(H11Protocol, self.config, self.server_state, {})
+        async with self._sockets.accepting([self._listener], protocol):
+            await self._draining.wait()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
@@ -46,12 +64,13 @@ class _Server(uvicorn.Server):
         # Under nohup, SIGHUP stays ignored.
         hangup = () if getsignal(SIGHUP) == SIG_IGN else (SIGHUP,)
         for signal in (SIGINT, SIGTERM, *hangup):
-            asyncio.get_running_loop().add_signal_handler(signal, self._drain, signal)
+            asyncio.get_running_loop().add_signal_handler(signal, self.drain, signal)
         yield
 
-    def _drain(self, signal: int) -> None:
+    def drain(self, signal: int) -> None:
         log.info("draining %d requests", len(self._replica.journal.entries))
         self.handle_exit(signal, None)
+        self._draining.set()
         asyncio.get_running_loop().call_later(self._replica.options.drain_timeout, self._replica.give_up)
 
 
@@ -59,6 +78,7 @@ def serve(options: Options) -> None:
     """Never returns. It ends the process, because a download's thread cannot be cancelled."""
     unblock_output()
     allow_many_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     replica = Replica(options)
     with asyncio.Runner() as runner:
         status = runner.run(_run(replica))
@@ -83,7 +103,7 @@ async def _run(replica: Replica) -> int:
         try:
             async with asyncio.TaskGroup() as tasks:
                 running = tasks.create_task(replica.run())
-                await _Server(replica).serve([listener])
+                await Server(replica, listener).serve(sockets=[])
                 running.cancel()
         except* Unservable as errors:
             print(f"hotseat-engine: error: {_first(errors)}", file=sys.stderr)
@@ -99,9 +119,6 @@ def _listen(host: str, port: int) -> socket.socket:
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=both)
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except OSError as error:
         raise Unservable("PortUnusable", f"cannot listen on {host} port {port}: {error.strerror}") from error
-    # Accepted connections inherit this; asyncio sets it only on sockets made with an explicit protocol.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

@@ -7,13 +7,14 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hotseat_engine.contract import RESUME_FIELD, Resume
+from hotseat_shared.bodies import json_object
 from hotseat_shared.refusal import Refusal
 
 T = TypeVar("T")
 # A list whose validation stops at the first error. Describing a megabyte of errors would take a gigabyte.
 Many = Annotated[list[T], Field(fail_fast=True)]
-# Each pair of brackets becomes a Python object of fifty times its size, so their number is limited.
-_MAX_BRACKETS = 2**19
+# No API has an object with nearly this many fields, and pydantic holds the GIL while it copies them.
+_MAX_FIELDS = 1024
 
 
 class Body(BaseModel):
@@ -27,6 +28,8 @@ class Body(BaseModel):
         """Drops nulls, and makes whole floats integers, because JSON does not tell 2.0 from 2."""
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:
+            raise ValueError(f"it has more than {_MAX_FIELDS} fields")
         return {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in data.items()
@@ -46,10 +49,12 @@ B = TypeVar("B", bound=Body)
 
 
 def parse(shape: type[B], body: bytes) -> B:
-    if body.count(b"{") + body.count(b"[") > _MAX_BRACKETS:
-        raise Refusal(413, f"the request has more than {_MAX_BRACKETS} brackets")
+    return validate(shape, json_object(body))
+
+
+def validate(shape: type[B], fields: dict[str, Any]) -> B:
     try:
-        return shape.model_validate_json(body)
+        return shape.model_validate(fields)
     except ValidationError as error:
         # A union gives an error for each member. The client meant the member that got furthest.
         faults = error.errors()

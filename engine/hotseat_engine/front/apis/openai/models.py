@@ -24,6 +24,6 @@ def model_routes(replica: Replica) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return JSONResponse(card(served_name(name, names)))
+        return JSONResponse(card(served_name(name if name in names else name.strip("/"), names)))
 
     return router

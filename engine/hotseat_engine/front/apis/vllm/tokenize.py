@@ -1,11 +1,9 @@
 """vLLM's /tokenize and /detokenize. They need only the tokenizer, so they wake no model."""
 
-import asyncio
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from hotseat_engine.front.apis.openai.conversation import Conversation
@@ -14,7 +12,9 @@ from hotseat_engine.front.apis.openapi import takes
 from hotseat_engine.front.inputs import prompts
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.validation import Many, ModelRequest, parse, served_name
+from hotseat_engine.front.requests.intake import in_thread, while_connected
+from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, parse, served_name, validate
+from hotseat_shared.bodies import json_object
 
 # Clients call /tokenize to learn whether a text fits, so it takes this many characters whatever the context.
 _ALWAYS_TOKENIZED = 2**20
@@ -47,18 +47,34 @@ def tokenize_routes(replica: Replica) -> APIRouter:
     @router.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         content = await request.body()
-        is_chat = "messages" in parse(ModelRequest, content).extra
-        body = parse(TokenizeChat, content) if is_chat else parse(TokenizeText, content)
-        return await asyncio.to_thread(_tokenized, await ready(body), body)
+        async with while_connected(request.receive):
+            body = await in_thread(len(content), _text_or_chat, content)
+            return await in_thread(len(content), _tokenized, await ready(body), body)
 
     @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        body = parse(DetokenizeRequest, await request.body())
-        prepared = await ready(body)
-        prompts.check_token_ids(prepared, "tokens", body.tokens)
-        return JSONResponse({"prompt": await asyncio.to_thread(prepared.tokenizer.decode, body.tokens)})
+        content = await request.body()
+        async with while_connected(request.receive):
+            body = await in_thread(len(content), parse, DetokenizeRequest, content)
+            return await in_thread(len(content), _detokenized, await ready(body), body)
 
     return router
+
+
+def _text_or_chat(content: bytes) -> TokenizeText | TokenizeChat:
+    fields = json_object(content)
+    if fields.get("messages") is None:
+        return validate(TokenizeText, fields)
+    for name in ("prompt", "chat_template"):
+        if fields.get(name):
+            raise invalid(name, "this is not supported beside messages; leave it out", "unsupported")
+    return validate(TokenizeChat, fields)
+
+
+def _detokenized(prepared: Prepared, body: DetokenizeRequest) -> Response:
+    prompts.check_token_ids(prepared, "tokens", body.tokens)
+    answer = {"prompt": prepared.tokenizer.decode(body.tokens)}
+    return Response(msgspec.json.encode(answer), media_type="application/json")
 
 
 def _tokenized(prepared: Prepared, body: TokenizeText | TokenizeChat) -> Response:

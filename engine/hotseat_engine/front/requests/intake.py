@@ -1,0 +1,66 @@
+"""Keeps the work on a new request from delaying the others: parsing it, and making its tokens.
+
+That work runs in threads that are kept apart by size, so a small request never queues behind a large one. It
+comes in steps, and the steps of a client that has left never start.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar, TypeVarTuple
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+_SMALL_BYTES, _LARGE_BYTES = 2**15, 2**20
+# Small work goes to the event loop's own threads. Large work has one thread, because it mostly needs the GIL.
+_MEDIUM = ThreadPoolExecutor(4, "medium-requests")
+_LARGE = ThreadPoolExecutor(1, "large-requests")
+_CATCH_UP_SECONDS = 0.02
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+async def in_thread(size: int, work: Callable[[*Args], T], *args: *Args) -> T:
+    """Runs a step on `size` bytes of a request in one of the threads for that size."""
+    run = asyncio.get_running_loop().run_in_executor
+    if size > _LARGE_BYTES:
+        return await run(_LARGE, _after_a_pause, partial(work, *args))
+    return await run(_MEDIUM if size > _SMALL_BYTES else None, work, *args)
+
+
+async def in_thread_unless_small(size: int, work: Callable[[*Args], T], *args: *Args) -> T:
+    """For a step that takes a small request less time than the way to a thread and back."""
+    return await in_thread(size, work, *args) if size > _SMALL_BYTES else work(*args)
+
+
+def _after_a_pause(work: Callable[[], T]) -> T:
+    """A large step may hold the GIL for a tenth of a second at a time. Streams catch up between two."""
+    time.sleep(_CATCH_UP_SECONDS)
+    return work()
+
+
+@contextlib.asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Ends the `with` by `ClientDisconnect` when the client leaves. The body must have been read."""
+
+    async def expire_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watching = asyncio.create_task(expire_on_disconnect())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if deadline.expired():
+            raise ClientDisconnect from None
+        raise
