@@ -23,8 +23,9 @@ class Pacer:
     def __init__(self) -> None:
         self.limit: float | None = None
         self._decode_seconds = self._step_seconds = 0.0
-        # These are fading sums, so that a large chunk says more about the rate than a small one.
-        self._prompt_work = self._prompt_seconds = 0.0
+        # For steps with prompts: their work, their time, and the part of it that the prompts took. These
+        # are fading sums, so that a large chunk says more about the rate than a small one.
+        self._work = self._seconds = self._prompt_seconds = 0.0
         self._told = Pace()
 
     @property
@@ -35,12 +36,14 @@ class Pacer:
         if not self._prompt_seconds:
             return _FIRST_WORK
         # Every step costs what a decode does. However short the limit, prompts get at least as much again.
-        return self._prefill_rate * max(self.limit - self._decode_seconds, self._decode_seconds)
+        seconds = max(self.limit - self._decode_seconds, self._decode_seconds)
+        return seconds * self._work / self._prompt_seconds
 
     def note_step(self, prompt_work: float, seconds: float) -> None:
         self._step_seconds = max(seconds, _STEP_FADE * self._step_seconds)
         if prompt_work:
-            self._prompt_work = _FADE * self._prompt_work + prompt_work
+            self._work = _FADE * self._work + prompt_work
+            self._seconds = _FADE * self._seconds + seconds
             for_prompts = max(seconds - self._decode_seconds, seconds / 2)
             self._prompt_seconds = _FADE * self._prompt_seconds + for_prompts
         else:
@@ -49,15 +52,12 @@ class Pacer:
 
     def take_news(self) -> Pace | None:
         """Returns the pace, if it differs much from the one that was last returned."""
-        told, rate, seconds = self._told, self._prefill_rate, self._step_seconds
+        told, seconds = self._told, self._step_seconds
+        rate = self._work / self._seconds if self._seconds else 0.0
         if _near(rate, told.prefill_rate) and _near(seconds, told.step_seconds, within=0.01):
             return None
         self._told = Pace(rate, seconds)
         return self._told
-
-    @property
-    def _prefill_rate(self) -> float:
-        return self._prompt_work / self._prompt_seconds if self._prompt_seconds else 0.0
 
 
 def _near(value: float, other: float, within: float = 0.0) -> bool:

@@ -43,7 +43,7 @@ def test_one_frozen_step_does_not_lengthen_the_next():
 
 def test_the_front_hears_only_of_a_pace_that_has_changed_much():
     pacer, _ = settled(0.5, decode=0.04, rate=400)
-    assert pacer.take_news().prefill_rate == pytest.approx(400)
+    assert pacer.take_news().prefill_rate == pytest.approx(400 * 0.46 / 0.5, rel=0.01)
     pacer.note_step(180, 0.52)
     assert pacer.take_news() is None
     pacer.note_step(180, 2)
