@@ -16,6 +16,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get{{ if .Values.modelCache.enabled }}, create{{ end }}]}
+  # To keep the default pool for KV within them.
+  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, delete]}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

@@ -26,17 +26,17 @@ def serve_flags(
     device: str,
     other_devices: Sequence[str] = (),
     max_model_len: int,
+    host_kv: int,
     host: str,
     port: int,
     control_port: int,
     state_dir: Path,
-    host_kv: int | None = None,
 ) -> list[str]:
     """`max_model_len` and `host_kv` are what the replica was placed with. The latter is each rank's."""
     spec = model.spec
     # A size that an earlier release stored has no pool, and a later engine must not take one uncounted.
-    told = host_kv is not None and (size.host_kv_yields or not host_kv)
-    pool = [f"--kv-offloading-size={(host_kv or 0) * spec.gpu.count / 2**30}"] if told else []
+    told = size.host_kv_yields or not host_kv
+    pool = [f"--kv-offloading-size={host_kv * spec.gpu.count / 2**30}"] if told else []
     return [
         "serve",
         *_model_flags(spec, size.revision or spec.revision, max_model_len),

@@ -98,7 +98,7 @@ class Gpu(ApiModel):
     count: Annotated[int, Field(ge=1, le=64)] = 1
     """GPUs for each replica: of one product, on one node. With several, it computes alone on them."""
     min_memory: Size | None = None
-    """The least that it gets while awake. Default: overhead, weights, and KV for one longest request."""
+    """The least that it gets while awake. Default: overhead, weights, and the KV that its requests need."""
     max_memory: Size | None = None
     """The most that it gets. Default: as much as it can use."""
     selector: Selector = Selector()
@@ -179,6 +179,8 @@ class ReplicaStatus(Observed):
     gpus: list[str]
     state: str
     grant_bytes: int = 0
+    kv_offloading_bytes: int | None = None
+    """Its pool for KV in host memory. The event PoolLowered says why one is below the default."""
     requests: int = 0
     """Open requests, running or waiting, when its state was last written."""
     url: str | None = None

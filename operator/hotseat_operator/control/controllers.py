@@ -10,6 +10,7 @@ from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.model_controller import ModelController
 from hotseat_operator.control.queue import FailureHandler, log_failure
 from hotseat_operator.control.rebalancer import Mover, Rebalancer
+from hotseat_operator.control.reclaimer import Reclaimer
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.control.triggers import Triggers
 
@@ -27,7 +28,8 @@ class Controllers:
         health: HealthSettings,
     ) -> None:
         mover = Mover()
-        self.models = ModelController(runtime, fleet, pool, admission, mover)
+        reclaimer = Reclaimer(fleet, pool, admission, triggers.model_queue)
+        self.models = ModelController(runtime, fleet, pool, admission, mover, reclaimer)
         self.gpus = GpuController(pool.provider, runtime, fleet, triggers, health)
         self.rebalancer = Rebalancer(mover, runtime, pool, admission, triggers.model_queue)
         self._triggers = triggers

@@ -1,7 +1,7 @@
 """The GPUs as the model controller sees them: which can be used, and what is placed on each."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -23,8 +23,9 @@ _UNKNOWN = Availability(pooled=False, node_in_pool=False)
 class _Cached:
     # Its `free_host_memory` is all that the node has.
     load: GpuLoad
-    # What the GPU's replicas take of that.
+    # What the GPU's replicas take of that, and what each of them could not do without.
     host_memory: int
+    host_needs: frozenset[int]
     pooled: bool
     takes_replicas: bool
     until: float
@@ -75,18 +76,26 @@ class GpuPool:
         fresh = {name: cached for name, cached in self._cache.items() if cached.until > now}
         self._cache = {name: fresh.get(name) or self._look_at(name, now) for name in self.gpus}
         # A replica that is to be replaced keeps its host memory until its successor is ready.
-        taken = Counter[str]()
+        taken, returning, needs = Counter[str](), Counter[str](), defaultdict[str, set[int]](set)
         for cached in self._cache.values():
             taken[cached.load.node] += cached.host_memory
-        # An evicted one does not, since its worker has ended, and it leaves before its successor starts.
+            needs[cached.load.node] |= cached.host_needs
         for replica in filter(None, map(self._fleet.replica, without)):
             gpus = [self.gpus[name] for name in replica.gpus if name in self.gpus]
-            if not replica.leaving and any(map(cordon.eviction, gpus)):
+            if replica.leaving or not gpus:
+                continue
+            # An evicted one does not, since its worker has ended, and it leaves before its successor starts.
+            if any(map(cordon.eviction, gpus)):
                 taken[gpus[0].status.node] -= replica.bounds.host_memory
-        return [
-            _less(cached.load, without, taken[cached.load.node])
+            else:
+                returning[gpus[0].status.node] += replica.bounds.host_memory
+        loads = (
+            cached.load
             for cached in self._cache.values()
             if cached.takes_replicas or (cached.pooled and closed_too)
+        )
+        return [
+            _less(load, without, taken[load.node], needs[load.node], returning[load.node]) for load in loads
         ]
 
     def invalidate(self, names: Iterable[str]) -> None:
@@ -126,6 +135,7 @@ class GpuPool:
         return _Cached(
             load=GpuLoad.of(gpu, residents, self.provider.host_memory(gpu.status.node)),
             host_memory=sum(replica.bounds.host_memory // len(replica.gpus) for replica in staying),
+            host_needs=frozenset(replica.bounds.host_needs for replica in staying),
             pooled=self.availability(name).pooled,
             takes_replicas=self.takes_replicas(name),
             until=now + _FRESH_SECONDS,
@@ -140,12 +150,19 @@ class GpuPool:
             overhead=replica.bounds.overhead,
             usage=self._fleet.usage(replica.name),
             multi_gpu=len(replica.gpus) > 1,
+            usual=replica.bounds.usual,
         )
 
 
-def _less(load: GpuLoad, replicas: Collection[str], host_memory: int) -> GpuLoad:
+def _less(load: GpuLoad, replicas: Collection[str], taken: int, needs: set[int], returning: int) -> GpuLoad:
     residents = load.residents
     if replicas:
         residents = tuple(each for each in residents if each.name not in replicas)
-    free = None if load.free_host_memory is None else load.free_host_memory - host_memory
-    return replace(load, residents=residents, free_host_memory=free)
+    free = None if load.free_host_memory is None else load.free_host_memory - taken
+    return replace(
+        load,
+        residents=residents,
+        free_host_memory=free,
+        host_needs=tuple(needs),
+        returning_host_memory=returning,
+    )

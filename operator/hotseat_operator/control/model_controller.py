@@ -11,6 +11,7 @@ from hotseat_operator.control.admission import Admission
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.placer import Placer
 from hotseat_operator.control.rebalancer import Mover
+from hotseat_operator.control.reclaimer import Reclaimer
 from hotseat_operator.control.replica_facts import Replicas
 from hotseat_operator.control.rollout import Rollout
 from hotseat_operator.control.runtime import Runtime
@@ -41,13 +42,20 @@ class ModelController:
     """
 
     def __init__(
-        self, runtime: Runtime, fleet: Fleet, pool: GpuPool, admission: Admission, mover: Mover
+        self,
+        runtime: Runtime,
+        fleet: Fleet,
+        pool: GpuPool,
+        admission: Admission,
+        mover: Mover,
+        reclaimer: Reclaimer,
     ) -> None:
         self._runtime = runtime
         self._fleet = fleet
         self._pool = pool
         self._admission = admission
         self._mover = mover
+        self._reclaimer = reclaimer
         self._placing = asyncio.Lock()
         # For each model, the nodes that could not take its replica, and until when they are passed over.
         self._shunned: defaultdict[str, dict[str, float]] = defaultdict(dict)
@@ -60,17 +68,27 @@ class ModelController:
     async def reconcile(self, key: str) -> float | None:
         """Returns the seconds until the model is due again, if nothing changes before."""
         runtime, fleet, pool = self._runtime, self._fleet, self._pool
+        self._reclaimer.review()
         if (model := self._admission.models.get(key)) is None:
             self._shunned.pop(key, None)
             self._outcomes.pop(key, None)
             return None
         prepared = await runtime.prepare(model)
 
-        replicas = Replicas(model, runtime, fleet, pool, self._mover)
-        placer = Placer(model, pool, self._mover, prepared.restrict, self._shunned[key])
+        replicas = Replicas(model, runtime, fleet, pool, self._mover, self._reclaimer)
+        placer = Placer(model, pool, self._mover, self._reclaimer, prepared.restrict, self._shunned[key])
         sizer = Sizer(model, runtime, placer)
         rollout = Rollout(
-            model, runtime, fleet, pool, replicas, sizer, placer, self._placing, prepared.obstacle
+            model,
+            runtime,
+            fleet,
+            pool,
+            replicas,
+            sizer,
+            placer,
+            self._reclaimer,
+            self._placing,
+            prepared.obstacle,
         )
         unplaced = await rollout.advance()
 
@@ -87,7 +105,7 @@ class ModelController:
     async def refresh(self, key: str) -> None:
         """Publishes the replicas' present states, and decides nothing. A swap can afford that much."""
         if (model := self._admission.models.get(key)) and (outcome := self._outcomes.get(key)):
-            replicas = Replicas(model, self._runtime, self._fleet, self._pool, self._mover)
+            replicas = Replicas(model, self._runtime, self._fleet, self._pool, self._mover, self._reclaimer)
             await self._publish(model, replicas.facts(), outcome)
 
     async def _publish(self, model: ModelDeployment, facts: list[ReplicaFacts], outcome: _Outcome) -> None:

@@ -11,10 +11,12 @@ from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.rebalancer import Mover
+from hotseat_operator.control.reclaimer import Reclaimer
 from hotseat_operator.policy.cordon import only_place
 from hotseat_operator.policy.lifecycle.status import RESERVING
 from hotseat_operator.policy.placement.choice import Placement, eligible
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
+from hotseat_operator.policy.placement.host_pool import Shortage
 
 # A node that could not take a model's replica is passed over for this long.
 _SHUN_SECONDS = 600.0
@@ -27,6 +29,7 @@ class Placer:
     model: ModelDeployment
     pool: GpuPool
     mover: Mover
+    reclaimer: Reclaimer
     # See `Preparation.restrict`.
     restrict: Callable[[list[GpuLoad]], list[GpuLoad] | Problem]
     # Until when each node is passed over. The model controller keeps this between reconciles.
@@ -44,12 +47,14 @@ class Placer:
         *,
         avoiding: str | None = None,
         near: Collection[str] = (),
+        insist: bool = False,
         beside: bool = False,
     ) -> Placement | Problem:
         """Tries the GPUs `near`, then those on nodes that are not shunned, and then any.
 
         It never takes the node that it is `avoiding`. It counts on the room of the `outdated` replicas,
-        unless the new one is to run `beside` them.
+        unless the new one is to run `beside` them. With `insist`, a lack of host memory is no reason to look
+        beyond the GPUs `near`.
         """
         model, pool = self.model, self.pool
         place = partial(self.mover.place, model, size, moving=any(map(self.mover.moves, outdated)))
@@ -63,8 +68,12 @@ class Placer:
             for loads in [*attempts, welcome, *([usable] if shunned and avoiding is None else [])]:
                 if isinstance(choice := place(loads), Placement):
                     return choice
+                if insist and loads is attempts[0] and isinstance(choice, Shortage):
+                    return choice
                 problem = choice
 
+        if self.is_in_reach(problem):
+            return problem
         # It fits nowhere. A GPU that is returning or closed explains that better than the open ones do.
         if any(model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in pool.returning()):
             return RESERVING
@@ -75,6 +84,12 @@ class Placer:
                 return only_place(pool.gpus[name], model.metadata.name)
         # If no GPU would take it even when they are all open, waiting for one is of no use.
         return there if problem.transient and isinstance(there, Problem) and not there.transient else problem
+
+    def is_in_reach(self, choice: Placement | Problem) -> bool:
+        """Whether the replica has a place, or will have one once pools for KV have yielded."""
+        if isinstance(choice, Shortage):
+            return self.reclaimer.could_mend(self.model, choice)
+        return isinstance(choice, Placement)
 
     def shun(self, node: str) -> None:
         self.shunned[node] = time.monotonic() + _SHUN_SECONDS

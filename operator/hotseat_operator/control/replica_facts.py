@@ -1,29 +1,39 @@
 """Gathers what is known of a model's replicas, as the input of the lifecycle's decisions."""
 
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.rebalancer import Mover
+from hotseat_operator.control.reclaimer import Reclaimer
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.policy.cordon import eviction, keeps_replicas, sickest
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs
-from hotseat_operator.policy.lifecycle.status import ReplicaFacts
+from hotseat_operator.policy.lifecycle.status import MAKING_ROOM, ReplicaFacts
+from hotseat_operator.policy.placement.host_pool import Shortage
 
 
 class Replicas:
     """One model's replicas, for one reconcile. Each call reads the runtime, the fleet and the pool again."""
 
     def __init__(
-        self, model: ModelDeployment, runtime: Runtime, fleet: Fleet, pool: GpuPool, mover: Mover
+        self,
+        model: ModelDeployment,
+        runtime: Runtime,
+        fleet: Fleet,
+        pool: GpuPool,
+        mover: Mover,
+        reclaimer: Reclaimer,
     ) -> None:
         self._model = model
         self._runtime = runtime
         self._fleet = fleet
         self._pool = pool
         self._mover = mover
+        self._reclaimer = reclaimer
         self._inputs = engine_inputs(model)
         self._served = {replica.pod for replica in model.status.replicas if replica.has_served}
 
@@ -56,7 +66,7 @@ class Replicas:
             grant=fleet.grant(record.gpus[0], record.name),
             current=as_specified and record.release == self._runtime.release,
             awaits_upgrade=as_specified and record.release != self._runtime.release,
-            trouble=record.trouble or fleet.link_error(record.name),
+            trouble=self._trouble(record),
             lateness=fleet.max_wait_missed(record.name),
             has_served=record.display_name in self._served,
             # This waits for the engine, so that a bad image or a failed download costs the old one nothing.
@@ -65,11 +75,21 @@ class Replicas:
             evicted=bool(worst and eviction(worst)),
         )
 
+    def _trouble(self, record: ReplicaRecord) -> Problem | None:
+        """A lack of memory passes by itself if a pool is about to yield, so requests may as well wait."""
+        if isinstance(record.trouble, Shortage) and (
+            record.bounds.reclaimable or self._reclaimer.of(self._model)
+        ):
+            return MAKING_ROOM
+        return record.trouble or self._fleet.link_error(record.name)
+
     def _is_as_specified(self, record: ReplicaRecord, gpus: list[SharedGPU]) -> bool:
+        reclaim = self._reclaimer.of(self._model)
         statuses = (gpu.status for gpu in gpus)
         devices = tuple(engine_device(each.device_kind, each.uuid, each.capacity_bytes) for each in statuses)
         return (
             (record.inputs, record.devices) == (self._inputs, devices)
             and all(self._model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in gpus)
             and not self._mover.moves(record.name)
+            and not (reclaim and reclaim.replica == record.name)
         )

@@ -11,12 +11,15 @@ from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.placer import Placer
+from hotseat_operator.control.reclaimer import Reclaim, Reclaimer
 from hotseat_operator.control.replica_facts import Replicas
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.control.sizer import Sizer
 from hotseat_operator.policy.lifecycle.rollout import to_retire, to_start
-from hotseat_operator.policy.lifecycle.status import UPGRADE_QUEUED, desired_replicas
+from hotseat_operator.policy.lifecycle.status import MAKING_ROOM, UPGRADE_QUEUED, desired_replicas
 from hotseat_operator.policy.placement.choice import Placement
+from hotseat_operator.policy.placement.host_pool import Ceiling, Shortage
+from hotseat_shared.sizes import format_size
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Rollout:
     replicas: Replicas
     sizer: Sizer
     placer: Placer
+    reclaimer: Reclaimer
     # All models' replicas are placed one at a time, so that each placement sees those before it.
     placing: asyncio.Lock
     # Why none of the model's replicas can be started.
@@ -39,7 +43,13 @@ class Rollout:
         """Returns why a replica that is missing could not be started."""
         await self._stop_broken()
         await self._retire()
-        return self.obstacle or await self._fill()
+        if self.obstacle:
+            return self.obstacle
+        for replica in self.runtime.replicas(self.model):
+            if isinstance(replica.trouble, Shortage):
+                await self._relieve(replica, replica.trouble)
+        problem = await self._fill()
+        return await self._make_room(problem) if isinstance(problem, Shortage) else problem
 
     async def _stop_broken(self) -> None:
         for replica in self.runtime.replicas(self.model):
@@ -53,6 +63,8 @@ class Rollout:
                 return f"GPU {gpu} has left the pool"
         node, report = self.pool.gpus[replica.gpus[0]].status.node, self.fleet.report(replica.name)
         defect = self.runtime.defect(replica, report)
+        if defect and defect.of_pool:
+            self.reclaimer.do_without(self.model, "a replica that ran out of memory")
         if defect and not defect.of_node:
             return defect.why
         if defect and self._fits_elsewhere(node):
@@ -79,30 +91,86 @@ class Rollout:
                 return UPGRADE_QUEUED
             if isinstance(size := await self.sizer.find(), Problem):
                 return size
-            if problem := await self._start(size, near=old.gpus if old else ()):
-                return problem
-        return None
-
-    async def _start(self, size: ModelSize, near: Collection[str]) -> Problem | None:
-        model = self.model
-        async with self.placing:
-            place = partial(self.placer.place, size, self.replicas.outdated(), near=near)
-            # A replica that never gives way goes where there is room beside its predecessor, if it can.
-            beside = place(beside=True) if model.spec.sharing.always_awake else None
-            placement = beside if isinstance(beside, Placement) else place()
+            async with self.placing:
+                placement = await self._start(size, near=old.gpus if old else ())
             if isinstance(placement, Problem):
                 return placement
-            if problem := await self.runtime.start(
-                model, size, placement, displaces=isinstance(beside, Problem)
+            await self._announce(size, placement)
+        return None
+
+    async def _start(self, size: ModelSize, near: Collection[str]) -> Placement | Problem:
+        model, outdated, reclaim = self.model, self.replicas.outdated(), self.reclaimer.of(self.model)
+        if self.reclaimer.holds_back(model):
+            return MAKING_ROOM
+        place = partial(
+            self.placer.place, size, outdated, near=reclaim.gpus if reclaim else near, insist=bool(reclaim)
+        )
+        # A replica that never gives way goes where there is room beside its predecessor, if it can.
+        beside = place(beside=True) if model.spec.sharing.always_awake else None
+        placement = beside if isinstance(beside, Placement) else place()
+        if isinstance(placement, Problem):
+            return placement
+        if placement.default_pool(model.spec):
+            for ceiling in self.reclaimer.ceilings(model) or await self.runtime.pool_ceilings(
+                model, placement, outdated
             ):
-                return problem
+                placement = placement.under(ceiling, model.spec)
+        start = partial(self.runtime.start, model, size, displaces=isinstance(beside, Problem))
+        problem = await start(placement)
+        if isinstance(problem, Shortage) and placement.default_pool(model.spec):
+            placement = placement.under(Ceiling(0, f"a refusal ({problem.message})"), model.spec)
+            problem = await start(placement)
+        return problem or placement
+
+    async def _announce(self, size: ModelSize, placement: Placement) -> None:
+        model = self.model
         length, own = placement.footprint.max_model_len, size.cpu.max_model_len
         lowered = f", with maxModelLen lowered from {own} to {length} to fit" if length < own else ""
         message = f"a replica goes to GPU {' and '.join(placement.gpus)}{lowered}"
         await self.runtime.announce(model, "Placed", message, routine=True)
-        return None
+        if placement.pool_lowered_by:
+            kind, pool = self.pool.gpus[placement.gpu].status.device_kind, placement.default_pool(model.spec)
+            default = model.spec.gpu.count * size.on(kind).host_kv
+            message = (
+                f"the pool for KV of model {model.metadata.name} is lowered from {format_size(default)} to "
+                f"{format_size(pool)}, because of {placement.pool_lowered_by}"
+            )
+            await self.runtime.announce(model, "PoolLowered", message, routine=False)
+
+    async def _make_room(self, shortage: Shortage) -> Problem | None:
+        """Deals with a replica that could not be started for lack of host memory, even without a pool."""
+        if reclaim := self.reclaimer.of(self.model):
+            await self._leave_first(reclaim, shortage)
+            return MAKING_ROOM
+        # A replica of an earlier spec is not given up for a spec that may not even have a size.
+        outdated = self.replicas.outdated() if self.sizer.latest and self.sizer.latest.size else set()
+        return MAKING_ROOM if self.reclaimer.claim(self.model, shortage, outdated) else shortage
+
+    async def _relieve(self, replica: ReplicaRecord, shortage: Shortage) -> None:
+        """Deals with a replica that its node refuses, since workloads that are not ours have the memory."""
+        model, reclaimer = self.model, self.reclaimer
+        node, reclaim = self.pool.gpus[replica.gpus[0]].status.node, reclaimer.of(model)
+        if replica.bounds.reclaimable:
+            if reclaimer.is_believed(shortage):
+                reclaimer.do_without(model, f"the memory that other workloads leave on node {node}")
+                await self.runtime.stop(model, replica, f"node {node} lacks the memory for its pool for KV")
+        elif reclaim and replica.name not in reclaim.earlier:
+            await self._leave_first(reclaim, shortage)
+        elif not self._fits_elsewhere(node):
+            # Nobody says how much is missing, so only a predecessor that is as large is sure to leave enough.
+            outdated, needs = self.replicas.outdated(), replica.bounds.host_memory
+            large = {each.name for each in self.runtime.replicas(model) if each.bounds.host_memory >= needs}
+            claimed = reclaimer.claim(model, shortage, outdated & large)
+            if claimed and (reclaimer.holds_back(model) or reclaimer.of(model)):
+                await self.runtime.stop(model, replica, f"it waits until node {node} has the memory for it")
+
+    async def _leave_first(self, reclaim: Reclaim, shortage: Shortage) -> None:
+        old = next((each for each in self.runtime.replicas(self.model) if each.name == reclaim.replica), None)
+        if old and self.reclaimer.must_go_first(reclaim, shortage):
+            await self.runtime.stop(self.model, old, f"its pool for KV has {reclaim.why}")
 
     def _fits_elsewhere(self, node: str | None = None) -> bool:
         size = None if self.obstacle or self.sizer.latest is None else self.sizer.latest.size
-        choice = size and self.placer.place(size, self.replicas.outdated(), avoiding=node)
-        return isinstance(choice, Placement)
+        if size is None:
+            return False
+        return self.placer.is_in_reach(self.placer.place(size, self.replicas.outdated(), avoiding=node))

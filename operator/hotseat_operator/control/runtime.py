@@ -5,7 +5,7 @@ The controllers decide, and these only carry out and observe. A cluster has `kub
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from hotseat_operator.policy.cordon import Assessment
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
 from hotseat_operator.policy.placement.choice import Placement
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
+from hotseat_operator.policy.placement.host_pool import Ceiling
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Defect:
     why: str
     # Its node is the cause, so a replacement helps only on another.
     of_node: bool = False
+    # Its default pool for KV may be the cause, so its replacement is to have none.
+    of_pool: bool = False
 
 
 class Runtime(Protocol):
@@ -73,6 +76,11 @@ class Runtime(Protocol):
 
     async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
         """Starts or polls a run of `hotseat-engine size`. Returns its result, or what holds it up."""
+
+    async def pool_ceilings(
+        self, model: ModelDeployment, placement: Placement, predecessors: Collection[str]
+    ) -> list[Ceiling]:
+        """Returns what limits a new replica's default pool for KV, besides its node's size."""
 
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool

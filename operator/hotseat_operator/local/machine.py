@@ -38,7 +38,7 @@ class Machine:
         self._admission = admission = Admission(Caps())
         pool = GpuPool(gpus, fleet)
         self._triggers = triggers = Triggers(fleet, pool, admission, batch_writes=False)
-        self._runtime = ProcessRuntime(gpus, fleet, platform, triggers, folder, self._store)
+        self._runtime = ProcessRuntime(gpus, fleet, platform, triggers, folder, admission.models, self._store)
         self._controllers = Controllers(self._runtime, fleet, pool, admission, triggers, gpus.settings)
         gpus.subscribe(self._gpu_changed)
         for name in gpus.gpus:

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,10 @@ from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.replica import ReplicaProcess
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_replicas
-from hotseat_operator.policy.placement.choice import Placement, eligible
+from hotseat_operator.policy.placement.choice import Placement, eligible, host_needs
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
+from hotseat_operator.policy.placement.host_pool import Ceiling
+from hotseat_shared.host_memory import available_memory
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class ProcessRuntime:
         platform: MemoryPlatform,
         triggers: Triggers,
         folder: Path,
+        models: Mapping[str, ModelDeployment],
         store: Callable[[ModelDeployment], None],
     ) -> None:
         """`store` is given each model with its new status."""
@@ -52,7 +56,13 @@ class ProcessRuntime:
         self._platform = platform
         self._triggers = triggers
         self._folder = folder
+        self._models = models
         self._store = store
+        # The host memory for all engines, besides the CPU devices. It is read before any of them has started.
+        devices = (gpu.status for gpu in gpus.gpus.values())
+        self._memory = available_memory() - sum(
+            each.capacity_bytes for each in devices if each.device_kind == "cpu"
+        )
         self._processes: dict[str, ReplicaProcess] = {}
         self._numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._sizings = SharedSizings()
@@ -88,6 +98,19 @@ class ProcessRuntime:
             self._sizing_jobs[job] = None
             self._to_run.put_nowait(partial(self._run_sizing, model, job))
         return None
+
+    async def pool_ceilings(
+        self, model: ModelDeployment, placement: Placement, predecessors: Collection[str]
+    ) -> list[Ceiling]:
+        """No scheduler knows what other programs take, so all ranks get equal shares of what they left."""
+        ranks = sum(desired_replicas(each) * each.spec.gpu.count for each in self._models.values())
+        count, kind = model.spec.gpu.count, self._gpus.gpus[placement.gpu].status.device_kind
+        needs = host_needs(model.spec, replace(placement, floor=0), kind)
+        return [
+            Ceiling(
+                self._memory * count // max(ranks, count) - needs, "the memory that this machine has free"
+            )
+        ]
 
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool

@@ -72,7 +72,7 @@ class MemoryRuntime:
             SIZED,
             True,
         )
-        self.records, self.defects = {}, {}
+        self.records, self.defects, self.ceilings = {}, {}, []
         # What it was asked to do.
         self.sizings, self.stopped, self.killed, self.announced = [], {}, [], []
         self._triggers, self._admission, self._numbers = triggers, admission, itertools.count()
@@ -88,6 +88,9 @@ class MemoryRuntime:
             return None
         self.sizings.append(request)
         return SizingResult(f"job-{len(self.sizings)}", self.sizing)
+
+    async def pool_ceilings(self, model, placement, predecessors):
+        return self.ceilings
 
     async def start(self, model, size, placement, *, displaces):
         name = f"{model.metadata.name}-{next(self._numbers)}"
@@ -124,13 +127,16 @@ class MemoryRuntime:
         self.records[record.name] = record
         self._triggers.put_replica(record)
 
+    def end(self, name):
+        self._triggers.remove_replica(self.records.pop(name))
+
 
 class Rig:
     """No queue is worked off: a test reconciles when it chooses."""
 
     def __init__(self, fleet, gpus):
         self.fleet, self.gpus, self.admission = fleet, MemoryGpus(gpus), Admission(Caps())
-        pool = GpuPool(self.gpus, fleet)
+        self.pool = pool = GpuPool(self.gpus, fleet)
         self.triggers = Triggers(fleet, pool, self.admission, batch_writes=False)
         self.runtime = MemoryRuntime(self.triggers, self.admission)
         self.controllers = Controllers(

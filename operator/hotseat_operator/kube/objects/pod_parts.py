@@ -30,6 +30,13 @@ def on_nodes(nodes: list[str]) -> Object:
     }
 
 
+def nodes_of(pod: Object) -> list[str]:
+    """Returns the nodes that `on_nodes` has named for a Pod."""
+    affinity = pod.get("spec", {}).get("affinity", {}).get("nodeAffinity", {})
+    terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
+    return [node for term in terms for field in term.get("matchFields", []) for node in field["values"]]
+
+
 def shell_container(settings: Settings, name: str, script: str) -> Object:
     return {
         "name": name,

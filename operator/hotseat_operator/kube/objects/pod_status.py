@@ -1,10 +1,13 @@
 """What a Pod's status says."""
 
+import re
 from datetime import UTC, datetime
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import Condition, find
+from hotseat_operator.kube.objects.pod_parts import nodes_of
 from hotseat_operator.kube.runtime.client import Object
+from hotseat_operator.policy.placement.host_pool import Budget, Shortage
 
 _PASSING = {"ContainerCreating", "PodInitializing"}
 _NOT_STARTED = {"CreateContainerError", "RunContainerError", "StartError"}
@@ -54,15 +57,28 @@ def trouble(pod: Object) -> Problem | None:
     name = pod["metadata"]["name"]
     if has_finished(pod):
         status = pod["status"]
-        return Problem(
-            status.get("reason", "PodEnded"),
-            f"Pod {name} has ended: {status.get('message', status['phase'])}",
-        )
+        reason = status.get("reason", "PodEnded")
+        message = f"Pod {name} has ended: {status.get('message', status['phase'])}"
+        # kubelet gives this reason when it refuses a Pod that the scheduler has sent it.
+        return _shortage(pod, reason, message) if reason == "OutOfmemory" else Problem(reason, message)
     scheduled = find(conditions_of(pod), "PodScheduled")
     if scheduled and not scheduled.holds:
-        reason = "NoHostMemory" if "Insufficient memory" in scheduled.message else "Unschedulable"
-        return Problem(reason, f"Pod {name} cannot be scheduled: {scheduled.message}")
+        message = f"Pod {name} cannot be scheduled: {scheduled.message}"
+        lacks_memory = "Insufficient memory" in scheduled.message
+        return _shortage(pod, "NoHostMemory", message) if lacks_memory else Problem("Unschedulable", message)
     return next(filter(None, (waiting_trouble(pod, each["name"]) for each in _containers(pod))), None)
+
+
+def _shortage(pod: Object, reason: str, message: str) -> Shortage:
+    """More memory is of no use to a Pod that lacks something else too, such as CPUs."""
+    nodes = [] if re.search(r"Insufficient (?!memory)", message) else nodes_of(pod)
+    return Shortage(reason, message, missing={Budget("node", node): None for node in nodes})
+
+
+def was_oom_killed(pod: Object, name: str) -> bool:
+    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    states = (container.get(field, {}) for field in ("state", "lastState"))
+    return any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)
 
 
 def waiting_trouble(pod: Object, name: str) -> Problem | None:

@@ -25,6 +25,7 @@ from hotseat_operator.kube.objects.pod_parts import (
 )
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.control_key import control_token
+from hotseat_operator.kube.pods.memory import template_resources
 from hotseat_operator.kube.pods.records import CONTROL_PORT, HTTP_PORT
 from hotseat_operator.kube.pods.storage import CACHE_CLAIM, disk_needed, uses_cache
 from hotseat_operator.kube.runtime.client import MODELS, Object
@@ -108,13 +109,16 @@ def engine_pod(
         state_dir=_STATE_DIR,
     )
     bounds = Bounds.of(model.spec, placement, gpu.status.device_kind, displaces=displaces)
+    if template_resources(model, CONTAINER, "requests").get("memory") is not None:
+        # The pool lies within the user's request, so it takes nothing from others.
+        bounds = msgspec.structs.replace(bounds, host_memory=bounds.host_needs, fixed_request=True)
     probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
     requests = {
         "memory": bounds.host_memory,
         _DISK: disk_needed(model, settings, size, gpu.status.device_kind),
     }
     # Kubernetes takes a limit in the template for the request, and would refuse a request above it.
-    if _DISK in _template_limits(model):
+    if _DISK in template_resources(model, CONTAINER, "limits"):
         del requests[_DISK]
     defaults = {
         "resources": {
@@ -154,12 +158,6 @@ def engine_pod(
     }
     given = with_gpus(settings.gpu, injection, CONTAINER, [each.status.uuid for each in gpus])
     return _pod(model, settings, "engine", name, defaults, [own, given])
-
-
-def _template_limits(model: ModelDeployment) -> Object:
-    containers = (model.spec.pod_template.get("spec") or {}).get("containers") or []
-    engine: Object = next((each for each in containers if each.get("name") == CONTAINER), {})
-    return (engine.get("resources") or {}).get("limits") or {}
 
 
 def engine_selector(model: ModelDeployment) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The controllers' `Runtime` in a cluster, where a replica is a Pod."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Collection
 from functools import partial
 
 from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
@@ -17,21 +18,23 @@ from hotseat_operator.kube.objects.pod_status import (
     has_finished,
     is_leaving,
     unschedulable_for,
+    was_oom_killed,
 )
 from hotseat_operator.kube.objects.settings import Settings
-from hotseat_operator.kube.pods import builders
+from hotseat_operator.kube.pods import builders, memory
 from hotseat_operator.kube.pods.guards import guard
-from hotseat_operator.kube.pods.records import record_of
+from hotseat_operator.kube.pods.records import bounds_of, record_of
 from hotseat_operator.kube.pods.services import expose
 from hotseat_operator.kube.pods.sizing import SizingPods
 from hotseat_operator.kube.pods.status import StatusWriter
 from hotseat_operator.kube.pods.storage import Reach, Storage, claims_in
 from hotseat_operator.kube.pods.upgrades import Upgrades
 from hotseat_operator.kube.runtime import events
-from hotseat_operator.kube.runtime.client import PODS, ApiError, Client, Object, refusal
+from hotseat_operator.kube.runtime.client import LIMIT_RANGES, PODS, QUOTAS, ApiError, Client, Object, refusal
 from hotseat_operator.policy.lifecycle.status import PROBING, ReplicaFacts
-from hotseat_operator.policy.placement.choice import Placement
+from hotseat_operator.policy.placement.choice import Placement, host_needs, host_peak
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
+from hotseat_operator.policy.placement.host_pool import Ceiling
 
 # A Pod that has failed, or that its node cannot take, is replaced no sooner. Meanwhile it shows the cause.
 _REPLACE_SECONDS = 30.0
@@ -83,6 +86,25 @@ class PodRuntime:
     async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
         return await self._sizing.advance(model, request)
 
+    async def pool_ceilings(
+        self, model: ModelDeployment, placement: Placement, predecessors: Collection[str]
+    ) -> list[Ceiling]:
+        namespace, gpu = model.metadata.namespace, self._state.gpus[placement.gpu].status
+        needs = host_needs(model.spec, placement, gpu.device_kind)
+        peak = host_peak(model.spec, placement, gpu.device_kind, gpu.capacity_bytes)
+        ranges, quotas = await asyncio.gather(
+            *(memory.readable(self._client, kind, namespace) for kind in (LIMIT_RANGES, QUOTAS))
+        )
+        engines = {
+            name: bounds_of(pod)
+            for name, pod in (self._state.pods.objects.items() if quotas else ())
+            if (pod["metadata"]["namespace"], labels.label(pod, labels.ROLE)) == (namespace, "engine")
+        }
+        return [
+            *memory.pod_ceilings(model, builders.CONTAINER, ranges, needs=needs, peak=peak),
+            *memory.quota_ceilings(quotas, engines, predecessors, needs=needs),
+        ]
+
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
     ) -> Problem | None:
@@ -98,7 +120,7 @@ class PodRuntime:
         try:
             await self._pods.create(pod)
         except ApiError as error:
-            return refusal("Pod", error)
+            return memory.pod_refusal(model, error)
         return None
 
     async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
@@ -117,6 +139,8 @@ class PodRuntime:
         if (pod := self._state.pods.objects.get(replica.name)) is None:
             return None
         node = self._state.gpus[replica.gpus[0]].status.node
+        if replica.bounds.pool and was_oom_killed(pod, builders.CONTAINER):
+            return Defect("it has run out of host memory, part of which was its pool for KV", of_pool=True)
         if has_finished(pod) and age(pod) > _REPLACE_SECONDS:
             return Defect(f"it has ended: {pod['status'].get('message', pod['status']['phase'])}")
         if self._was_injected_wrongly(pod, node, report):

@@ -26,7 +26,7 @@ def record_of(
     else:
         # It no longer counts against its namespace's cap, so it may not stay awake.
         terms = replace(known.terms if known else Terms(), always_awake=False)
-    bounds = _bounds(pod)
+    bounds = bounds_of(pod)
     return ReplicaRecord(
         name=key_of(pod),
         uid=pod["metadata"]["uid"],
@@ -52,7 +52,7 @@ def record_of(
     )
 
 
-def _bounds(pod: Object) -> Bounds:
+def bounds_of(pod: Object) -> Bounds:
     try:
         return msgspec.json.decode(labels.annotation(pod, labels.BOUNDS), type=Bounds)
     except msgspec.DecodeError:

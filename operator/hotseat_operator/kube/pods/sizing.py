@@ -16,7 +16,8 @@ from hotseat_operator.kube.objects.pod_status import (
 )
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
-from hotseat_operator.kube.runtime.client import PODS, ApiError, Object, refusal
+from hotseat_operator.kube.pods.memory import pod_refusal
+from hotseat_operator.kube.runtime.client import PODS, ApiError, Object
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.sizing import sizing_from
 from hotseat_operator.policy.lifecycle.status import desired_replicas
@@ -53,7 +54,7 @@ class SizingPods:
                     builders.sizing_pod(model, self.settings, self.release, nodes, request.commit)
                 )
             except ApiError as error:
-                return refusal("Pod", error)
+                return pod_refusal(model, error)
         return None
 
     async def clear(self, model: ModelDeployment, stored: SizingStatus | None) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import aiohttp
 import yaml
 from kubernetes import aio
+from kubernetes.utils.quantity import parse_quantity
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.fields import API_VERSION
@@ -58,6 +59,8 @@ RUNTIME_CLASSES = Kind("node.k8s.io/v1", "RuntimeClass")
 SECRETS = Kind("v1", "Secret")
 CLAIMS = Kind("v1", "PersistentVolumeClaim")
 VOLUMES = Kind("v1", "PersistentVolume")
+QUOTAS = Kind("v1", "ResourceQuota")
+LIMIT_RANGES = Kind("v1", "LimitRange")
 BUDGETS = Kind("policy/v1", "PodDisruptionBudget")
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "NetworkPolicy")
 
@@ -65,6 +68,14 @@ NETWORK_POLICIES = Kind("networking.k8s.io/v1", "NetworkPolicy")
 def lease_time() -> str:
     """Returns the time with exactly six fractional digits, as a Lease requires."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def quantity(value: object) -> int | None:
+    """Reads any of Kubernetes' spellings of a number of bytes. Returns None for anything else."""
+    try:
+        return int(parse_quantity(value))
+    except (ValueError, ArithmeticError):
+        return None
 
 
 class ApiError(Exception):

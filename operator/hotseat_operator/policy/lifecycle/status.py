@@ -12,9 +12,15 @@ SIZING = Problem("Sizing", "reading the model's config and sizes", transient=Tru
 UPGRADE_QUEUED = Problem("UpgradeQueued", "it is upgraded after others on its GPU", transient=True)
 RESERVING = Problem("Reserving", "a GPU has lost its reservation, which is being made again", transient=True)
 PROBING = Problem("Probing", "a probe Pod is finding out how its node gives a Pod a GPU", transient=True)
+MAKING_ROOM = Problem(
+    "MakingRoom",
+    "a replica is being replaced by one with no pool for KV, to free host memory",
+    transient=True,
+)
 _STARTING = Problem("Starting", "its engine is starting")
 # The reasons that pass without anyone's help.
-UNDER_WAY = {*(each.reason for each in (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, _STARTING)), "Loading"}
+_PASSING = (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, MAKING_ROOM, _STARTING)
+UNDER_WAY = {*(each.reason for each in _PASSING), "Loading"}
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 
@@ -139,11 +145,13 @@ def _degraded(cause: Problem | None) -> Condition:
 
 
 def _replica_status(replica: ReplicaFacts) -> ReplicaStatus:
+    footprint = replica.report.footprint if replica.report else None
     return ReplicaStatus(
         pod=replica.name,
         gpus=list(replica.gpus),
         state=replica.state,
         grant_bytes=replica.grant,
+        kv_offloading_bytes=footprint.host_kv * len(replica.gpus) if footprint else None,
         requests=replica.report.demand.requests if replica.report else 0,
         url=replica.url,
         has_served=replica.has_served or replica.ready,

@@ -1,6 +1,5 @@
 """Which GPU a new replica goes to, or which like GPUs of one node."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -10,15 +9,18 @@ from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
 from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
+from hotseat_operator.policy.placement.host_pool import Budget, Ceiling, Shortage, spare_in_budget
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import Usage
+from hotseat_shared.host_memory import rank_memory
 from hotseat_shared.sizes import format_size
 
 # A length that has to be lowered leaves this share of the GPU for sleeping neighbours' overhead.
 _NEIGHBOURS_SHARE = 0.1
 # Lowered below this, a model would be of no use, and is refused instead.
 _SHORTEST = 256
-_MiB = 2**20
+# A turn is expected to hold the KV of this many tokens, however long its model's requests may be.
+_USUAL_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,29 @@ class Placement:
     gpus: tuple[str, ...]
     # What the replica needs on each of them, at the length that they can hold.
     footprint: Footprint
-    # The least that it gets in a turn.
+    # What a turn takes with its longest request, and what one usually takes.
     floor: int
+    usual: int = 0
+    # True if its pool for KV is the default, and what has lowered that pool, if anything has.
+    pool_yields: bool = False
+    pool_lowered_by: str = ""
 
     @property
     def gpu(self) -> str:
         """The GPU of rank 0."""
         return self.gpus[0]
+
+    def default_pool(self, spec: Spec) -> int:
+        """Returns the pool of all its ranks together, or 0 if the user gave its size."""
+        return spec.gpu.count * self.footprint.host_kv if self.pool_yields else 0
+
+    def under(self, ceiling: Ceiling, spec: Spec) -> "Placement":
+        """Returns this placement with a default pool no larger than the ceiling allows."""
+        if self.default_pool(spec) <= ceiling.pool:
+            return self
+        each = ceiling.pool // spec.gpu.count
+        footprint = msgspec.structs.replace(self.footprint, host_kv=each - each % self.footprint.block_bytes)
+        return replace(self, footprint=footprint, pool_lowered_by=ceiling.cause)
 
 
 class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -50,6 +68,19 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     host_memory: int = 0
     # The replica does not fit beside its predecessor, which must leave before this one can load.
     displaces: bool = False
+    usual: int = 0
+    # Its default pool for KV. That is part of `host_memory`, unless the user has set the Pod's request.
+    pool: int = 0
+    fixed_request: bool = False
+
+    @property
+    def reclaimable(self) -> int:
+        """The host memory that others would gain if it had no default pool."""
+        return 0 if self.fixed_request else self.pool
+
+    @property
+    def host_needs(self) -> int:
+        return self.host_memory - self.reclaimable
 
     @classmethod
     def of(cls, spec: Spec, placement: Placement, kind: DeviceKind, *, displaces: bool) -> "Bounds":
@@ -62,6 +93,8 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
             placement.footprint.overhead,
             host_memory(spec, placement, kind),
             displaces,
+            placement.usual,
+            placement.default_pool(spec),
         )
 
 
@@ -108,7 +141,14 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
     def cost(load: GpuLoad) -> tuple[int, tuple[int, int], float, str]:
         option = offers[load.name]
         newcomer = Resident(
-            model.key, option.floor, always_awake, "", option.footprint.overhead, usage, count > 1
+            model.key,
+            option.floor,
+            always_awake,
+            "",
+            option.footprint.overhead,
+            usage,
+            count > 1,
+            option.usual,
         )
         crowding = load.crowding(load.burden(newcomer))
         return -option.footprint.max_model_len, siblings(model.key, load, loads), crowding, load.name
@@ -143,18 +183,12 @@ def options(
         nearest = (sorted(group, key=spare)[-count] for group in tried)
         return _does_not_fit(model, terms, *max(nearest, key=spare))
 
-    def host_spare(pair: tuple[GpuLoad, Placement]) -> float:
-        load, option = pair
-        free = math.inf if load.free_host_memory is None else load.free_host_memory
-        return free - host_memory(model.spec, option, load.kind)
-
-    groups = _alike([pair[0] for pair in fitting if host_spare(pair) >= 0])
+    lacking = {load.name: _lacking(model.spec, load, option) for load, option in fitting}
+    groups = _alike([load for load, _ in fitting if not lacking[load.name]])
     housed = {load.name for group in groups if len(group) >= count for load in group}
     if not housed:
-        return _no_host_memory(
-            model, *max((pair for pair in fitting if host_spare(pair) < 0), key=host_spare)
-        )
-    return [pair for pair in fitting if pair[0].name in housed]
+        return _no_host_memory(model, [pair for pair in fitting if lacking[pair[0].name]])
+    return [(load, _within_node(model.spec, load, option)) for load, option in fitting if load.name in housed]
 
 
 def siblings(model: str, load: GpuLoad, loads: list[GpuLoad]) -> tuple[int, int]:
@@ -168,10 +202,35 @@ def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
 
     On a CPU device the arena counts too, and on a GPU the libraries of CUDA and the pinned weight image.
     """
-    if kind == "cpu":
-        return spec.gpu.count * (512 * _MiB + placement.floor + placement.footprint.host_kv)
-    image = placement.footprint.weights if spec.sharing.sleep_level == 1 else 0
-    return spec.gpu.count * (2048 * _MiB + image + placement.footprint.host_kv)
+    footprint = placement.footprint
+    own = rank_memory(kind, spec.sharing.sleep_level, weights=footprint.weights, arena=placement.floor)
+    return spec.gpu.count * (own + footprint.host_kv)
+
+
+def host_needs(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
+    """Returns the part of a replica's host memory that it cannot do without: all but a default pool."""
+    return host_memory(spec, placement, kind) - placement.default_pool(spec)
+
+
+def host_peak(spec: Spec, placement: Placement, kind: DeviceKind, capacity: int) -> int:
+    """Returns `host_needs` at the largest grant. On a CPU device, a grant is host memory too."""
+    largest = min(capacity, placement.footprint.maximum, Terms.of(spec).max_memory or capacity)
+    return host_needs(spec, replace(placement, floor=max(largest, placement.floor)), kind)
+
+
+def _lacking(spec: Spec, load: GpuLoad, option: Placement) -> int:
+    """Returns the host memory that the GPU's node lacks, even for a replica without a default pool."""
+    if load.free_host_memory is None:
+        return 0
+    return max(host_needs(spec, option, load.kind) - load.free_host_memory, 0)
+
+
+def _within_node(spec: Spec, load: GpuLoad, option: Placement) -> Placement:
+    if load.free_host_memory is None:
+        return option
+    needs = host_needs(spec, option, load.kind)
+    spare = spare_in_budget(load.free_host_memory, needs, load.host_needs, load.returning_host_memory)
+    return option.under(Ceiling(spare, f"the memory that node {load.node} has left"), spec)
 
 
 def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuLoad) -> Placement:
@@ -184,7 +243,9 @@ def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuL
         )
         shortest = whole.shortened(whole.awake(_SHORTEST))
         footprint = next((each for each in choices if each.max_model_len >= _SHORTEST), shortest)
-    return Placement((load.name,), footprint, max(footprint.minimum, terms.min_memory or 0))
+    least = terms.min_memory or 0
+    floor, usual = max(footprint.minimum, least), max(footprint.floor(_USUAL_TOKENS), least)
+    return Placement((load.name,), footprint, floor, usual, size.host_kv_yields)
 
 
 def _room(terms: Terms, load: GpuLoad) -> int:
@@ -229,12 +290,15 @@ def _does_not_fit(model: ModelDeployment, terms: Terms, load: GpuLoad, option: P
     return Problem("DoesNotFit", f"{needs}; {limit}. {advice[0].upper()}{advice[1:]}.")
 
 
-def _no_host_memory(model: ModelDeployment, load: GpuLoad, option: Placement) -> Problem:
+def _no_host_memory(model: ModelDeployment, tried: list[tuple[GpuLoad, Placement]]) -> Shortage:
     spec = model.spec
-    needs, has = host_memory(spec, option, load.kind), max(load.free_host_memory or 0, 0)
+    # The nearest miss comes last, so it is the one that is kept for each node.
+    tried = sorted(tried, key=lambda pair: -_lacking(spec, *pair))
+    load, option = tried[-1]
+    needs, has = host_needs(spec, option, load.kind), max(load.free_host_memory or 0, 0)
     ways = [
         *(["set sleepLevel: 2"] if load.kind == "cuda" and spec.sharing.sleep_level == 1 else []),
-        *(["lower --kv-offloading-size"] if option.footprint.host_kv else []),
+        *(["lower --kv-offloading-size"] if option.footprint.host_kv and not option.pool_yields else []),
         "add host memory",
     ]
     advice = ", or ".join(ways)
@@ -242,4 +306,5 @@ def _no_host_memory(model: ModelDeployment, load: GpuLoad, option: Placement) ->
         f"model {model.metadata.name} needs {format_size(needs)} of host memory; the roomiest node that "
         f"could take it has {format_size(has)} left. {advice[0].upper()}{advice[1:]}."
     )
-    return Problem("NoHostMemory", message)
+    missing = {Budget("node", load.node): _lacking(spec, load, option) for load, option in tried}
+    return Shortage("NoHostMemory", message, missing={**missing}, certain=True)

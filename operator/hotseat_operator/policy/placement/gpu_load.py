@@ -17,7 +17,7 @@ class Resident:
     """A replica as placement sees it."""
 
     model: str
-    # The bytes that it needs in a turn.
+    # The bytes that it needs in a turn with its longest request.
     floor: int
     always_awake: bool
     # The replica's own name, and what it holds while it sleeps.
@@ -26,6 +26,8 @@ class Resident:
     usage: Usage = field(default_factory=Usage)
     # It has other GPUs too, and computes alone.
     multi_gpu: bool = False
+    # What a turn usually takes, if that is less than `floor`.
+    usual: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class GpuLoad:
     node: str = ""
     # The host memory that its node has left for another replica, or None if that is not known.
     free_host_memory: int | None = None
+    # What each replica on that node needs of it without a default pool, and what those that are being
+    # replaced will give back.
+    host_needs: tuple[int, ...] = ()
+    returning_host_memory: int = 0
 
     @classmethod
     def of(cls, gpu: SharedGPU, residents: list[Resident], free_host_memory: int | None) -> "GpuLoad":
@@ -48,8 +54,8 @@ class GpuLoad:
         return cls(name, *facts, tuple(residents), status.node, free_host_memory)
 
     def turn_of(self, resident: Resident) -> int:
-        """Returns the bytes that a resident's turn keeps from the others."""
-        return self.capacity if resident.multi_gpu else resident.floor
+        """Returns the bytes that a resident's turn usually keeps from the others."""
+        return self.capacity if resident.multi_gpu else resident.usual or resident.floor
 
     def burden(self, resident: Resident) -> float:
         """Returns the bytes that a resident can be expected to ask for in a peak."""

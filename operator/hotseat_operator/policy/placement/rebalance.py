@@ -97,7 +97,7 @@ def _has_room(load: GpuLoad, mover: Resident) -> bool:
         + (1.0 if other.always_awake else other.usage.busy_now) * (load.turn_of(other) - other.overhead)
         for other in load.residents
     )
-    return held + mover.floor <= load.capacity
+    return held + load.turn_of(mover) <= load.capacity
 
 
 def _misses(load: GpuLoad) -> int:

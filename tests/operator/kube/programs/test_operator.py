@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
+from hotseat_engine.contract import PROTOCOL, Sizing
 from hotseat_operator.api.conditions import timestamp
 from hotseat_operator.api.pod_template import merged
 from hotseat_operator.control import triggers
@@ -25,11 +26,14 @@ from hotseat_operator.kube.runtime.client import (
     MODELS,
     NODES,
     PODS,
+    QUOTAS,
     RUNTIME_CLASSES,
     SERVICES,
+    ApiError,
 )
 from tests.operator.control.memory_runtime import SIZED
 from tests.operator.kube.pods.test_builders import GPU, SETTINGS
+from tests.operator.kube.pods.test_memory import GiB, pool_flags, quota, request, size_with, template
 from tests.operator.resources import manifest
 
 UUID = "GPU-1"
@@ -157,3 +161,50 @@ async def test_the_leader_exports_its_gpus_and_models(api):
     exported = generate_latest(metrics.OWN).decode()
     assert 'hotseat_gpu_capacity_bytes{gpu="n-1"}' in exported
     assert 'hotseat_model_desired_replicas{model="default/m"} 1.0' in exported
+
+
+async def started(api, **spec):
+    """The engine Pod of a new model, whose default pool is 1Gi."""
+    before = [pod["metadata"]["name"] for pod in api.all(PODS, "engine")]
+    await api.create(MODELS, manifest("later", **spec))
+    (sizing,) = await until(lambda: api.all(PODS, "sizing"))
+    result = msgspec.json.encode(Sizing(PROTOCOL, size=size_with(GiB, yields=True))).decode()
+    await api.set_status(PODS, sizing, {"containerStatuses": ended("engine", result)})
+    (event,) = await until(lambda: [each for each in api.all(EVENTS) if each["reason"] == "PoolLowered"])
+    (pod,) = (pod for pod in api.all(PODS, "engine") if pod["metadata"]["name"] not in before)
+    return pod, event["message"]
+
+
+async def test_the_tightest_limit_lowers_the_pool_and_an_event_names_it(api):
+    async def list_in(kind, namespaces, selector):
+        return [quota("5Gi", "2Gi")] if (kind, namespaces) == (QUOTAS, ["default"]) else []
+
+    api.list_in = list_in
+    pod, message = await started(api, podTemplate=template(limits={"memory": "3584Mi"}))
+    assert (pool_flags(pod), request(pod)) == (["0.5"], "2560Mi")
+    assert message.endswith("lowered from 1Gi to 512Mi, because of ResourceQuota q")
+
+
+async def test_a_limit_that_cannot_be_read_shows_in_a_refusal_and_the_pod_goes_without_a_pool(api):
+    create = api.create
+
+    async def list_in(kind, namespaces, selector):
+        raise ApiError(403, "forbidden")
+
+    async def create_small(kind, body):
+        if kind == PODS and request(body) == "3072Mi":
+            raise ApiError(403, "maximum memory usage per Pod is 2Gi")
+        return await create(kind, body)
+
+    api.list_in, api.create = list_in, create_small
+    pod, message = await started(api)
+    assert (pool_flags(pod), request(pod)) == (["0.0"], "2048Mi")
+    assert "maximum memory usage per Pod is 2Gi" in message
+
+
+async def test_a_pod_that_is_oom_killed_is_replaced_by_one_without_a_pool(api):
+    pod, _ = await started(api, podTemplate=template(limits={"memory": "3Gi"}))
+    killed = {"name": "engine", "restartCount": 1, "lastState": {"terminated": {"reason": "OOMKilled"}}}
+    await api.set_status(PODS, pod, {"containerStatuses": [killed]})
+    await until(lambda: [pool_flags(each) for each in api.all(PODS, "engine")] == [["0.0"], ["0.0"]])
+    assert pod["metadata"]["name"] not in [each["metadata"]["name"] for each in api.all(PODS)]

@@ -169,3 +169,51 @@ def test_a_busy_model_with_several_gpus_crowds_them_whatever_its_size():
     assert (
         place(model(), SIZE, [site("a", 80, replace(small, multi_gpu=True)), site("b", 80, large)]).gpu == "b"
     )
+
+
+def pooled(*, yields=True, **fields):
+    footprint = msgspec.structs.replace(FOOTPRINT, host_kv=4 * GiB, **fields)
+    return ModelSize("llama", "bfloat16", None, footprint, footprint, host_kv_yields=yields)
+
+
+@pytest.mark.parametrize(
+    ("free", "neighbours", "returning", "pool"),
+    [
+        pytest.param(None, (), 0, 4, id="a node of unknown size"),
+        pytest.param(100, (), 0, 4, id="room for all"),
+        pytest.param(18, (), 0, 0, id="room for the replica alone"),
+        pytest.param(22, (), 0, 2, id="half of what is left"),
+        pytest.param(38, (), 0, 1, id="its own successor keeps its room"),
+        pytest.param(50, (30, 60), 0, 1, id="so does each neighbour's that has any"),
+        pytest.param(22, (), 18, 2, id="a predecessor gives that room back"),
+    ],
+)
+def test_a_default_pool_yields_to_the_node(free, neighbours, returning, pool):
+    node = replace(
+        site("a", 80),
+        free_host_memory=free and free * GiB,
+        host_needs=tuple(each * GiB for each in neighbours),
+        returning_host_memory=returning * GiB,
+    )
+    placement = place(model(), pooled(), [node])
+    assert (placement.footprint.host_kv, bool(placement.pool_lowered_by)) == (pool * GiB, pool < 4)
+
+
+def test_a_node_is_not_passed_over_for_a_default_pool_but_is_for_a_given_one():
+    sites = [replace(site("a", 80), free_host_memory=18 * GiB), site("b", 80, Resident("x", 70 * GiB, False))]
+    assert [place(model(), pooled(yields=yields), sites).gpu for yields in (True, False)] == ["a", "b"]
+
+
+def test_the_ranks_share_a_lowered_pool():
+    sites = [replace(site(name, 80), free_host_memory=40 * GiB) for name in "ab"]
+    assert place(model(gpu={"count": 2}), pooled(), sites).footprint.host_kv == GiB
+
+
+def test_a_turn_crowds_a_gpu_by_what_it_usually_takes_though_the_longest_request_must_fit():
+    size = pooled(max_model_len=131072, serving_tokens=1024)
+    placement = place(model(maxModelLen=131072), size, [site("a", 80)])
+    assert (placement.floor // GiB, placement.usual // GiB) == (33, 17)
+    assert place(model(maxModelLen=131072), size, [site("a", 30)]).reason == "DoesNotFit"
+    long = Resident("x", placement.floor, False, usage=Usage(busy=0.5), usual=placement.usual)
+    large = replace(long, floor=25 * GiB, usual=0)
+    assert place(model(), SIZE, [site("a", 80, large), site("b", 80, long)]).gpu == "b"
