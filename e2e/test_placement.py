@@ -64,3 +64,22 @@ def test_a_replica_moves_to_a_device_with_room_and_no_request_is_lost(cluster, h
 def test_a_model_that_no_node_has_the_host_memory_for_says_so(cluster, home):
     cluster.apply(manifest("vast", home, model="pvc://models/tiny", args=["--kv-offloading-size=100000"]))
     assert "host memory" in wait_for_reason(cluster, home, "vast", "Scheduled", "NoHostMemory")["message"]
+
+
+def test_the_default_pool_for_kv_yields_to_a_limit_and_to_a_quota(cluster, home, namespace, tmp_path):
+    # A token's KV is 16Ki, so the default pool is 1Gi. Without it, an engine requests a little over 512Mi.
+    cluster.models.add("wide", write_tiny_model(tmp_path, head_dim=1024))
+    cluster.give_models(namespace)
+    cluster.kubectl("create", "quota", "small", "--hard=requests.memory=3Gi", "-n", namespace)
+    cluster.wait_for(lambda: cluster.get("quota", "small", namespace)["status"]["used"], what="the quota")
+    container = {"name": "engine", "resources": {"limits": {"memory": "1536Mi"}}}
+    for name, template in {"limited": {"spec": {"containers": [container]}}, "plain": {}}.items():
+        cluster.apply(manifest(name, namespace, model="pvc://models/wide", podTemplate=template))
+        cluster.wait_for(lambda name=name: product.engines(cluster, namespace, name), 120, f"a Pod of {name}")
+
+    for name, cause in {"limited": "the memory limit in podTemplate", "plain": "ResourceQuota small"}.items():
+        wait_for_reason(cluster, namespace, name, "Ready", "Ready")
+        (replica,) = cluster.get("hsmd", name, namespace)["status"]["replicas"]
+        assert 0 < replica["kvOffloadingBytes"] <= 2**29
+        said = [event["message"] for event in cluster.get("events", namespace=namespace)["items"]]
+        assert any(f"model {name} is lowered from 1Gi" in each and each.endswith(cause) for each in said)

@@ -125,6 +125,8 @@ gateway:
   serviceType: ClusterIP
   # A Secret in Hotseat's namespace with the keys that clients need, as in docs/share-cluster.md. Empty: none is asked for.
   apiKeySecret: ""
+  # The origins whose web pages may call it, such as https://chat.example.com, or "*" for any. Empty: none may.
+  allowedOrigins: []
   # Where its Pods may run.
   nodeSelector: {}
   # For its Pods.

@@ -53,6 +53,9 @@ spec:
             {{- range .Values.watchNamespaces }}
             - --watch-namespace={{ . }}
             {{- end }}
+            {{- range .Values.gateway.allowedOrigins }}
+            - {{ printf "--allowed-origins=%s" . | quote }}
+            {{- end }}
           {{- if .Values.gateway.apiKeySecret }}
             - --api-key-dir=/etc/hotseat/keys
           volumeMounts:

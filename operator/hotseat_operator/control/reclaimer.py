@@ -41,13 +41,9 @@ class Reclaim:
     gpus: tuple[str, ...]
     # The replicas that the model had at the start. Any other is the successor.
     earlier: frozenset[str]
-    # The models that wait for the memory. The first has asked for it.
-    claimants: tuple[str, ...]
+    # The models that wait for the memory.
+    claimants: frozenset[str]
     until: float
-
-    @property
-    def why(self) -> str:
-        return f"the host memory that model {self.claimants[0]} needs"
 
 
 class Reclaimer:
@@ -95,8 +91,8 @@ class Reclaimer:
         return (in_quota or claims) and not self.of(model)
 
     def ceilings(self, model: ModelDeployment) -> list[Ceiling]:
-        if reclaim := self.of(model):
-            return [Ceiling(0, reclaim.why)]
+        if self.of(model):
+            return [Ceiling(0, "the host memory that another replica needs")]
         return [self._poolless[model.key][0]] if model.key in self._poolless else []
 
     def do_without(self, model: ModelDeployment, cause: str) -> None:
@@ -121,8 +117,7 @@ class Reclaimer:
         """
         for budget, missing in sorted(shortage.missing.items(), key=lambda pair: pair[1] or 0):
             if reclaim := self._reclaims.get(budget):
-                claimants = tuple(dict.fromkeys([*reclaim.claimants, model.key]))
-                self._reclaims[budget] = replace(reclaim, claimants=claimants)
+                self._reclaims[budget] = replace(reclaim, claimants=reclaim.claimants | {model.key})
                 return True
             if replica := self._next_to_yield(budget, missing, model, outdated):
                 # A rollout gives memory back when it ends, which may be enough.
@@ -151,7 +146,7 @@ class Reclaimer:
         earlier = frozenset(each.name for each in self._all_replicas() if each.model == replica.model)
         until = time.monotonic() + _LONGEST_SECONDS
         self._reclaims[budget] = Reclaim(
-            replica.model, replica.name, replica.gpus, earlier, (claimant.key,), until
+            replica.model, replica.name, replica.gpus, earlier, frozenset([claimant.key]), until
         )
         self._model_queue.add(replica.model)
 

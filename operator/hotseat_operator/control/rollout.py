@@ -21,6 +21,9 @@ from hotseat_operator.policy.placement.choice import Placement
 from hotseat_operator.policy.placement.host_pool import Ceiling, Shortage
 from hotseat_shared.sizes import format_size
 
+# It does not say which, since that may belong to another tenant.
+_RECLAIMED = "another replica needs the host memory of its pool for KV"
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -81,8 +84,10 @@ class Rollout:
                 # A lost GPU can keep containers from starting anywhere on its node.
                 self.placer.shun(self.pool.gpus[replica.closed_gpu].status.node)
         movable = any(replica.closed_gpu for replica in facts) and self._fits_elsewhere()
+        reclaim = self.reclaimer.of(self.model)
         for name, why in to_retire(facts, desired_replicas(self.model), fits_elsewhere=movable).items():
-            await self.runtime.stop(self.model, records[name], why)
+            reclaimed = reclaim and reclaim.replica == records[name].name
+            await self.runtime.stop(self.model, records[name], _RECLAIMED if reclaimed else why)
 
     async def _fill(self) -> Problem | None:
         while start := to_start(self.replicas.facts(), desired_replicas(self.model)):
@@ -167,7 +172,7 @@ class Rollout:
     async def _leave_first(self, reclaim: Reclaim, shortage: Shortage) -> None:
         old = next((each for each in self.runtime.replicas(self.model) if each.name == reclaim.replica), None)
         if old and self.reclaimer.must_go_first(reclaim, shortage):
-            await self.runtime.stop(self.model, old, f"its pool for KV has {reclaim.why}")
+            await self.runtime.stop(self.model, old, _RECLAIMED)
 
     def _fits_elsewhere(self, node: str | None = None) -> bool:
         size = None if self.obstacle or self.sizer.latest is None else self.sizer.latest.size

@@ -148,7 +148,8 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a size, like 900Mi or 20Gi
                       rule: type(self) == string || self >= 0
-                    description: 'The least that it gets while awake. Default: overhead, weights, and KV for one longest request.'
+                    description: 'The least that it gets while awake. Default: overhead, weights, and the KV that its requests
+                      need.'
                   maxMemory:
                     maxLength: 32
                     pattern: ^([0-9]{1,15}(?:\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$
@@ -337,6 +338,9 @@ spec:
                       type: string
                     grantBytes:
                       type: integer
+                    kvOffloadingBytes:
+                      type: integer
+                      description: Its pool for KV in host memory. The event PoolLowered says why one is below the default.
                     requests:
                       description: Open requests, running or waiting, when its state was last written.
                       type: integer
