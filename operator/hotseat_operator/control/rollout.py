@@ -116,9 +116,8 @@ class Rollout:
         if isinstance(placement, Problem):
             return placement
         if placement.default_pool(model.spec):
-            for ceiling in self.reclaimer.ceilings(model) or await self.runtime.pool_ceilings(
-                model, placement, outdated
-            ):
+            ceilings = self.reclaimer.ceilings(model)
+            for ceiling in ceilings or await self.runtime.pool_ceilings(model, placement, outdated):
                 placement = placement.under(ceiling, model.spec)
         start = partial(self.runtime.start, model, size, displaces=isinstance(beside, Problem))
         problem = await start(placement)

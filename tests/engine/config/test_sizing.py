@@ -7,7 +7,7 @@ import pytest
 
 from hotseat_engine.config import sizing
 from hotseat_engine.config.options import Options, add_flags
-from hotseat_engine.contract import Footprint
+from hotseat_engine.contract import Footprint, default_host_kv
 
 MiB, GiB = 2**20, 2**30
 
@@ -34,7 +34,7 @@ def footprint(weights, token_bytes, length=8192, seqs=128, **more):
     ],
 )
 def test_the_default_pool_holds_an_ordinary_batch_within_bounds(model, ranks, tokens):
-    assert sizing._default_pool(model, ranks) == tokens * model.block_bytes // 16
+    assert default_host_kv(model, ranks) == tokens * model.block_bytes // 16
 
 
 @pytest.mark.parametrize(("flags", "pool"), [([], None), (["0"], 0), (["0.5"], GiB // 2)])
