@@ -3,7 +3,7 @@
 const MOST_GPUS = 24, MOST_MODELS = 100, MOST_TOKENS = 256;
 const TINTS = ["#f98a5b", "#5aa9f5", "#4fcf9f", "#c792f2", "#f0c24f", "#f27ea9", "#56cfdc", "#a9c95a"];
 const HEALTH = { healthy: "good", degraded: "warn", unknown: "warn", faulty: "bad" };
-const UNDER_WAY = ["Sizing", "Reserving", "UpgradeQueued", "Starting", "Loading", "Unreconciled", "ScaledToZero"];
+const UNDER_WAY = ["Sizing", "Reserving", "UpgradeQueued", "MakingRoom", "Starting", "Loading", "Unreconciled", "ScaledToZero"];
 
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
