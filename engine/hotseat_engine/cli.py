@@ -60,7 +60,11 @@ def _size(output: Path | None, options: Options) -> None:
     encoded = msgspec.json.encode(sizing)
     print(msgspec.json.format(encoded).decode())
     if output:
-        output.write_bytes(encoded)
+        # It is written in place, since a Pod's termination log cannot be replaced.
+        try:
+            output.write_bytes(encoded)
+        except OSError as error:
+            sys.exit(f"hotseat-engine: error: cannot write --output {output}: {error.strerror}")
     if sizing.problem:
         sys.exit(f"hotseat-engine: error: {sizing.problem.message}")
 

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 _RESTART_BACKOFF = Backoff(1, 60)
 # How long an engine may give no report: at its start, and after it has given one.
 _START_SECONDS, _SILENT_SECONDS = 120, 10
+# An engine that answers is looked at this seldom, so that an idle model costs next to nothing.
+_PROBE_SECONDS = 5
 
 
 class ReplicaProcess:
@@ -146,7 +148,7 @@ class ReplicaProcess:
         """Stands in for a Pod's probes. The link's pings find a frozen front, which then has no report."""
         silent, allowed = 0, _START_SECONDS
         while silent < allowed:
-            await asyncio.sleep(1)
+            await asyncio.sleep(1 if silent else _PROBE_SECONDS)
             silent, allowed = (0, _SILENT_SECONDS) if answers() else (silent + 1, allowed)
         log.warning("%s: its engine does not answer, and is killed", self.record.name)
         with contextlib.suppress(ProcessLookupError):
