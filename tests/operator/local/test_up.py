@@ -160,12 +160,16 @@ class TestTinyModels:
                 break
         assert turns >= 3
 
-    def test_an_engine_that_dies_is_started_again(self, up):
+    def test_an_engine_that_dies_is_started_again_and_says_so_if_its_folder_has_changed(self, up):
         expected = self.complete(up, "a")
+        with (up.log.parent / "a" / "config.json").open("a") as config:
+            config.write("\n")
         (front,) = up.descendants("--served-model-name=alias")
         front.kill()
         assert self.complete(up, "b")
         assert self.complete(up, "a") == expected
+        words = "has changed since this replica first loaded it (config.json)"
+        up.wait_until(lambda: words in up.log.read_text() and words in up.http("/status")[1])
 
     def test_even_sigkill_leaves_no_process(self, up):
         children = up.descendants()
