@@ -24,6 +24,7 @@ static struct { char name[64]; int skip; CUresult result; } fault;
 
 // What tests read and set. `standin_busy` means that work was launched and not yet waited for.
 size_t standin_used, standin_capacity = (size_t)1 << 34, standin_reserved, standin_pinned;
+size_t standin_pinnable = (size_t)-1;
 size_t standin_busy, standin_refusals, standin_has_vmm = 1, standin_capability = 90;
 // A kernel's fault is `pending` until something waits for the GPU. From then on it is `sticky`: as cuda.h
 // says, any further work returns the same error, and only another process can use CUDA again.
@@ -53,6 +54,19 @@ static int shares_a_pinned_page(CUdeviceptr at, size_t size) {
   for (Range *r = pinned; r < pinned + MOST; r++)
     if (r->size && r->at / page <= last && first <= (r->at + r->size - 1) / page) return 1;
   return 0;
+}
+
+// The driver pins pages for writing, and for the long term. Linux refuses that for a mapping that is read-only,
+// or shared with a file on disk. For a private mapping of a file it would copy every page, which Hotseat
+// must not let happen.
+static int may_be_pinned(CUdeviceptr at) {
+  FILE *maps = fopen("/proc/self/maps", "r");
+  char line[4400], mode[5] = "";
+  unsigned long long start, stop, inode = 0;
+  while (fgets(line, sizeof line, maps))
+    if (sscanf(line, "%llx-%llx %4s %*s %*s %llu", &start, &stop, mode, &inode) == 4 && at < stop) break;
+  fclose(maps);
+  return mode[1] == 'w' && (!inode || (mode[3] == 's' && strstr(line, " /memfd:")));
 }
 
 static Range *find(Range *ranges, CUdeviceptr at) {
@@ -129,6 +143,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   ENTER
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = standin_capability / 10;
   else if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = standin_capability % 10;
+  // No machine has this PCI domain, so sysfs knows nothing of these GPUs.
+  else if (attribute == CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) *value = 0xfeed;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) *value = 0x3a + device;
+  else if (attribute == CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) *value = 0;
   else {
     REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
     *value = standin_has_vmm;
@@ -237,7 +255,8 @@ CUresult cuMemUnmap(CUdeviceptr at, size_t size) {
 }
 
 CUresult cuMemHostRegister(void *at, size_t size, unsigned flags) {
-  IN_CONTEXT REQUIRE(at && size)
+  IN_CONTEXT REQUIRE(at && size && may_be_pinned((CUdeviceptr)at))
+  if (standin_pinned + size > standin_pinnable) return CUDA_ERROR_OUT_OF_MEMORY;
   REQUIRE_OR(!shares_a_pinned_page((CUdeviceptr)at, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
   *find(pinned, 0) = (Range){(CUdeviceptr)at, size};
   standin_pinned += size;

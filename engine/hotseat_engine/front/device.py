@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from hotseat_engine.config.gpu_names import gpu_index
 from hotseat_engine.config.options import LOAD_TIMEOUT
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _GPU_UTILIZATION = 0.9
 _GPU_MARGIN = 512 * 2**20
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Device:
     label: str
     # A GPU's compute capability, such as 75 for sm_75.
     capability: int | None = None
+    # The CPUs of a GPU's NUMA node, if the kernel tells them.
+    near_cpus: tuple[int, ...] = ()
 
     def most(self, utilization: float | None) -> int:
         """The most that an engine takes when it runs alone. A CPU device's size is a budget already."""
@@ -79,9 +83,22 @@ def _visible_gpus(timeout: float) -> tuple[dict[str, Device], str | None]:
     """Returns the GPUs by UUID, and the error if CUDA does not start."""
     probe = _probe(timeout)
     lines = [line.split() for line in probe.stdout.splitlines() if line.startswith("GPU-")]
-    gpus = {uuid: Device("cuda", uuid, int(memory), uuid, int(sm)) for uuid, memory, sm in lines}
+    gpus = {
+        uuid: Device("cuda", uuid, int(memory), uuid, int(sm), _cpus_near(address))
+        for uuid, memory, sm, address in lines
+    }
     fault = (probe.stderr.strip().splitlines() or ["the probe died"])[-1][:300] if probe.returncode else None
     return gpus, fault
+
+
+def _cpus_near(pci_address: str) -> tuple[int, ...]:
+    """Reads a list of CPUs such as `0-15,32-47`. It is blank for a node that has none."""
+    try:
+        listed = (_PCI_DEVICES / pci_address / "local_cpulist").read_text()
+    except OSError:
+        return ()
+    ranges = [each.split("-") for each in listed.replace(",", " ").split()]
+    return tuple(cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1))
 
 
 def _probe(timeout: float) -> subprocess.CompletedProcess[str]:

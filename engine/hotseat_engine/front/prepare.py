@@ -16,15 +16,17 @@ from msgspec.structs import replace
 from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
-from hotseat_engine.contract import FAST_CAPABILITY, Problem, keeps_image_on_disk
+from hotseat_engine.contract import FAST_CAPABILITY, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.chat.format import ChatFormat
 from hotseat_engine.front.device import Device, find_devices, room
 from hotseat_engine.front.model_files import overwritten
 from hotseat_engine.front.requests.defaults import Defaults, defaults_of
+from hotseat_engine.front.state_dir import kernel_cache
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
 from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_shared.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -62,8 +64,6 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     kind = devices[0].kind
     largest = room(devices, options.gpu_memory_utilization if options.control_port is None else 1.0)
     checkpoint = checkpoint_of(options)
-    # This is decided before an old GPU changes the dtype, as it was when the Pod's disk was sized.
-    on_disk = keeps_image_on_disk(kind, options.sleep_level, converted=checkpoint.converted)
     old_gpu = next((each for each in devices if each.capability and each.capability < FAST_CAPABILITY), None)
     checkpoint, problem = _for_old_gpu(old_gpu, checkpoint, options) if old_gpu else (checkpoint, None)
     wanted = model_size(checkpoint, options).on(kind)
@@ -91,6 +91,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         enforce_eager=options.enforce_eager,
         reference_kernels=options.kernels == "reference" or old_gpu is not None,
         sleep_level=options.sleep_level,
+        kernel_cache=str(kernel_cache(options.state_dir)),
         vocabulary_fd=write_vocabulary(vocabulary),
         speculation=options.speculative_config,
     )
@@ -99,8 +100,9 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
             setup,
             spec=setup.spec.for_rank(rank),
             device=device.name,
-            image_fd=image_fd if on_disk else None,
-            spare_fd=None if on_disk else image_fd,
+            image_fd=image_fd,
+            memory_fd=memory_file("hotseat-image") if kind == "cuda" else None,
+            near_cpus=device.near_cpus,
         )
         for rank, (device, image_fd) in enumerate(zip(devices, image_fds, strict=True))
     ]

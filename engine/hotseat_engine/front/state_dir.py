@@ -1,5 +1,6 @@
-"""The engine's state folder: the locks that its workers inherit, and the files for weight images."""
+"""The engine's folders: one for its locks and its weight images, and one for compiled kernels."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -12,6 +13,8 @@ from hotseat_shared.stored import OtherFormat, open_state_folder
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+# A model's compiled kernels take far less than this.
+_KERNEL_BYTES = 256 * 2**20
 
 
 class StateDir:
@@ -47,3 +50,21 @@ class StateDir:
     def unusable(self, error: OSError) -> Unservable:
         message = f"cannot use state folder {self.path}: {error}. Name another with --state-dir."
         return Unservable("StateDirUnusable", message)
+
+
+def kernel_cache(state_dir: Path) -> Path:
+    """The folder for compiled kernels. Engines share it, and so it outlives each of them.
+
+    Triton fails where it cannot write a library and load it. If the shared folder is read-only, `noexec` or
+    full, one in the state folder therefore stands in for it.
+    """
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    shared = Path(os.environ.get("HOTSEAT_KERNEL_CACHE") or f"{cache_home}/hotseat/kernels").absolute()
+    with contextlib.suppress(OSError):
+        shared.mkdir(parents=True, exist_ok=True)
+        disk = os.statvfs(shared)
+        has_room = disk.f_bavail * disk.f_frsize >= _KERNEL_BYTES
+        if has_room and not disk.f_flag & os.ST_NOEXEC and os.access(shared, os.W_OK):
+            return shared
+    log.info("keeping compiled kernels in %s, since %s is read-only, noexec or full", state_dir, shared)
+    return state_dir.absolute() / "kernels"

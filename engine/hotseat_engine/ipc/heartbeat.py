@@ -16,11 +16,16 @@ Activity = Literal["loading", "idle", "resizing", "stepping"]
 
 
 class Phase(enum.StrEnum):
-    """The phases of a load, in order. Each waits for the device, so that a fault shows where it happened."""
+    """The phases of a load, in order. Each waits for the device, so that a fault shows where it happened.
+
+    `READING` and `WRITTEN` are those of the process that writes the weight image, before there is a worker.
+    """
 
     STARTING = "starting"
-    CONNECTING = "connecting the ranks"
     READING = "reading the weights"
+    WRITTEN = "waiting for the other ranks to read"
+    CONNECTING = "connecting the ranks"
+    PINNING = "pinning host memory"
     COPYING = "copying the weights to the device"
     KERNELS = "checking the kernels"
     GRAPHS = "capturing CUDA graphs"

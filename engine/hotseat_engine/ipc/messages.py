@@ -18,6 +18,20 @@ WORKER_FAILED = "WorkerFailed"
 KERNELS_FAILED, GRAPHS_FAILED = "KernelsFailed", "GraphsFailed"
 
 
+class WriteImage(msgspec.Struct, frozen=True, tag=True):
+    """Comes in place of `Load`, to a process that only writes a rank's weight image. It needs no grant."""
+
+    setup: WorkerSetup
+    heartbeat_fd: int
+
+
+class ImageProgress(msgspec.Struct, frozen=True, tag=True):
+    """How many bytes of a rank's weight image are still to be written. Zero means that it is whole."""
+
+    rank: int
+    unwritten: int
+
+
 class Load(msgspec.Struct, frozen=True, tag=True):
     """The first message that each rank gets. Only rank 0 gets any others."""
 
@@ -189,5 +203,5 @@ class Failing(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
 
 
-ToWorker = Load | Generate | Abort | Resize | LimitSteps | SetSleepLevel
-ToFront = Loaded | Resized | Pace | SleepLevelSet | Stepped | Failing
+ToWorker = WriteImage | Load | Generate | Abort | Resize | LimitSteps | SetSleepLevel
+ToFront = ImageProgress | Loaded | Resized | Pace | SleepLevelSet | Stepped | Failing

@@ -29,14 +29,19 @@ class WorkerSetup(msgspec.Struct, frozen=True):
     peer_to_peer: bool = True
     # At level 1 the weight image waits in host memory, and at level 2 on disk.
     sleep_level: int = 1
-    # An unnamed file that outlives the worker, for a weight image that is kept on disk.
+    # The front's unnamed files for the weight image: one on disk, and for a GPU one in memory.
     image_fd: int | None = None
-    # A pinned image has this file instead of `image_fd`. It is written at the first level-2 sleep.
-    spare_fd: int | None = None
+    memory_fd: int | None = None
+    # The CPUs of the GPU's NUMA node, where the host memory that it copies from should lie.
+    near_cpus: tuple[int, ...] = ()
+    # The folder in which compiled kernels outlive the worker.
+    kernel_cache: str | None = None
     # An inherited file that describes the tokens, for grammars.
     vocabulary_fd: int = -1
-    # The weights' checksum, as an earlier worker found it. If it is set, the image in `image_fd` is complete.
+    # The weights' checksum, as an earlier worker found it.
     checksum: int | None = None
+    # True if an earlier worker has measured `footprint` with this setup, and needed no fallback of its own.
+    measured: bool = False
     # The drafter's safetensors files, if it has a checkpoint of its own.
     drafter_files: list[str] = []
     # A crash may turn speculation off. This is then None, though the spec still has its drafter.
@@ -49,7 +54,7 @@ class WorkerSetup(msgspec.Struct, frozen=True):
 
     @property
     def image_fds(self) -> list[int]:
-        return [descriptor for descriptor in (self.image_fd, self.spare_fd) if descriptor is not None]
+        return [descriptor for descriptor in (self.image_fd, self.memory_fd) if descriptor is not None]
 
     @property
     def rank(self) -> int:

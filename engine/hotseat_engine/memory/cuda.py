@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.memory.host import host_memory, pinned_pieces
+from hotseat_engine.memory.host import pinned_pieces
 from hotseat_shared.sizes import format_size
 
 
@@ -94,16 +94,17 @@ def _view(address: int, size: int, device: torch.device) -> Tensor:
 
 
 class Pinned:
-    """Owns page-locked host memory of an exact size. torch's allocator would round up to a power of two.
+    """Keeps host memory page-locked, at its exact size. torch's allocator would round up to a power of two.
 
-    The memory is pinned in the ranges that `pinned_pieces` gives for `unit`. CUDA refuses a copy that spans
-    two of them. `purpose` and `remedy` go into the error if the memory cannot be pinned.
+    The memory is anonymous, or a shared mapping of a file in memory. Linux refuses to pin a file on disk.
+    It is pinned in the ranges that `pinned_pieces` gives for `unit`, and CUDA refuses a copy that spans two
+    of them. `purpose` and `remedy` go into the error if the memory cannot be pinned.
     """
 
     def __init__(
-        self, size: int, purpose: str, remedy: str, progress: Callable[[], None], unit: int = 1
+        self, memory: Tensor, purpose: str, remedy: str, progress: Callable[[], None], unit: int = 1
     ) -> None:
-        self.memory = host_memory(size)
+        self.memory, size = memory, len(memory)
         self._addresses: list[int] = []
         try:
             for piece in pinned_pieces(0, size, unit):

@@ -1,4 +1,4 @@
-"""The arena's back end on the CPU: a private anonymous mapping whose released chunks fault."""
+"""Host memory: where its pages lie, and the arena's back end on the CPU, whose released chunks fault."""
 
 import contextlib
 import ctypes
@@ -6,14 +6,14 @@ import errno
 import math
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
 
 from hotseat_engine.memory.arena import OutOfMemory
 
-_HUGE_PAGE = 2**21
+HUGE_PAGE = 2**21
 # Drivers refuse to pin a very large range in one call.
 _PIECE = 2**30
 # Python's mmap module lacks these two.
@@ -27,11 +27,33 @@ _libc.mprotect.argtypes = _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_si
 def host_memory(size: int) -> Tensor:
     """Returns untouched zero bytes, on huge pages if the kernel has them. They live as long as the tensor."""
     # The mapping is private, because a shared mapping keeps its pages through MADV_DONTNEED.
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    return memory.narrow(0, -memory.data_ptr() % _HUGE_PAGE, size)
+    return memory.narrow(0, -memory.data_ptr() % HUGE_PAGE, size)
+
+
+@contextlib.contextmanager
+def near(cpus: Collection[int]) -> Iterator[None]:
+    """Keeps this thread on these CPUs, if it may use any of them.
+
+    Linux takes a page from the NUMA node of the CPU that touches it first. Unlike a memory policy, this
+    needs no privilege in a container.
+    """
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed.intersection(cpus) or allowed)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def release(memory: Tensor) -> None:
+    """Gives back the whole pages of a part of `host_memory` that reaches to its end. They read as zeros."""
+    whole_pages = memory[-memory.data_ptr() % mmap.PAGESIZE :]
+    if len(whole_pages):
+        _check(_libc.madvise(whole_pages.data_ptr(), len(whole_pages), mmap.MADV_DONTNEED))
 
 
 def pinned_pieces(start: int, stop: int, unit: int = 1) -> Iterator[slice]:

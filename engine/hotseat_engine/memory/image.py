@@ -1,21 +1,17 @@
-"""The weight image: made once at load, and copied into the arena at every wake."""
+"""The ways in which a wake copies the weight image into the arena."""
 
 import itertools
-import mmap
-import os
-import tempfile
-from collections.abc import Callable, Iterable
-from typing import BinaryIO, Protocol
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from hotseat_engine.errors import Unservable
-from hotseat_engine.memory.host import pinned_pieces
-from hotseat_shared.sizes import format_size
+from hotseat_engine.memory.host import HUGE_PAGE, pinned_pieces
+from hotseat_engine.memory.image_file import ImageFile
 
-# Offsets in the image, each with its bytes.
-Parts = Iterable[tuple[int, Tensor]]
+# One thread copies out of the page cache at a fraction of the bus's rate, and leaves a disk's queue empty.
+_READERS = 8
 
 
 class Image(Protocol):
@@ -39,15 +35,28 @@ class MemoryImage:
 
 
 class FileImage:
-    """An image on disk, read straight into host memory."""
+    """An image on disk, read straight into host memory. It owns the threads that read it."""
 
     asynchronous = False
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: ImageFile) -> None:
         self._file = file
+        self._readers = ThreadPoolExecutor(_READERS, "hotseat-reader")
 
     def copy(self, memory: Tensor, start: int, stop: int) -> None:
-        _read(self._file, memory[start:stop], start)
+        self.read(memory[start:stop], start)
+
+    def read(self, into: Tensor, offset: int) -> None:
+        # Each thread gets whole huge pages, so that no two of them fault on the same one.
+        share = -(-len(into) // (_READERS * HUGE_PAGE)) * HUGE_PAGE
+        reads = [
+            self._readers.submit(self._file.read, into[first : first + share], offset + first)
+            for first in range(0, len(into), share)
+        ]
+        # Even if one fails, no other may still be writing when the caller unmaps the memory.
+        wait(reads)
+        for read in reads:
+            read.result()
 
 
 class StreamedImage:
@@ -55,8 +64,8 @@ class StreamedImage:
 
     asynchronous = True
 
-    def __init__(self, file: BinaryIO, buffer: Tensor, synchronize: Callable[[], None]) -> None:
-        self._file = file
+    def __init__(self, file: ImageFile, buffer: Tensor, synchronize: Callable[[], None]) -> None:
+        self._image = FileImage(file)
         self._stride = len(buffer) // 2
         self._halves = itertools.cycle(buffer.chunk(2))
         self._synchronize = synchronize
@@ -64,58 +73,7 @@ class StreamedImage:
     def copy(self, memory: Tensor, start: int, stop: int) -> None:
         for offset in range(start, stop, self._stride):
             half = next(self._halves)[: min(stop - offset, self._stride)]
-            _read(self._file, half, offset)
+            self._image.read(half, offset)
             # The next read overwrites the other half, whose transfer must have ended.
             self._synchronize()
             memory[offset : offset + len(half)].copy_(half, non_blocking=True)
-
-
-def pinned_image(pinned: Tensor, parts: Parts) -> MemoryImage:
-    for offset, part in parts:
-        pinned[offset : offset + len(part)] = part
-    return MemoryImage(pinned, pinned=True)
-
-
-def mapped(file: BinaryIO) -> MemoryImage:
-    """Maps the image's file. Nothing writes to the mapping, so the kernel may reclaim its pages."""
-    # The mapping is copy-on-write only because torch takes no read-only buffer.
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    return MemoryImage(torch.frombuffer(mapping, dtype=torch.uint8), pinned=False)
-
-
-def image_file(descriptor: int | None, size: int, parts: Parts, *, written: bool) -> BinaryIO:
-    """Opens the image in `descriptor`, or in a temporary file, and writes it unless it is there."""
-    try:
-        file = tempfile.TemporaryFile() if descriptor is None else os.fdopen(os.dup(descriptor), "r+b")  # noqa: SIM115
-        if not written or os.fstat(file.fileno()).st_size != size:
-            _write(file.fileno(), size, parts)
-    except OSError as error:
-        raise Unservable(
-            "ImageNotWritten",
-            f"cannot write the weight image of {format_size(size)} to disk: {error.strerror}. "
-            "Make room there, or give the engine a larger disk.",
-            transient=True,
-        ) from error
-    return file
-
-
-def _read(file: BinaryIO, into: Tensor, offset: int) -> None:
-    data, done = into.numpy().data, 0
-    while done < len(data):
-        if not (count := os.preadv(file.fileno(), [data[done:]], offset + done)):
-            raise OSError("the weight image on disk is cut short")
-        done += count
-
-
-def _write(descriptor: int, size: int, parts: Parts) -> None:
-    """Writes with system calls, since a full disk would raise SIGBUS in a write through a mapping."""
-    os.ftruncate(descriptor, 0)
-    try:
-        os.ftruncate(descriptor, size)
-        for offset, part in parts:
-            data, done = part.numpy().data, 0
-            while done < len(data):
-                done += os.pwrite(descriptor, data[done:], offset + done)
-    except OSError:
-        os.ftruncate(descriptor, 0)
-        raise

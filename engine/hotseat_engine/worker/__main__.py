@@ -70,7 +70,6 @@ def _fork(work: Work, address: str, front: int, channel: socket.socket) -> int:
 
 
 def _be_worker(work: Work, address: str, front: int, parent: int) -> NoReturn:
-    name_process("hotseat-worker")
     while os.getppid() == parent:
         time.sleep(0.001)
     # A worker that outlived its front would hold memory that nobody accounts for.
@@ -86,7 +85,7 @@ def _be_worker(work: Work, address: str, front: int, parent: int) -> NoReturn:
         if not isinstance(error, Unservable):
             logging.exception("the worker failed")
         link.send(msgspec.msgpack.encode(Failing(diagnose(error))))
-    # The front ends a worker that has failed. Exit handlers could hang on a broken CUDA context.
+    # The front ends a process that has failed, or is done. Exit handlers could hang on a broken context.
     while True:
         signal.pause()
 

@@ -8,17 +8,30 @@ import zmq
 from llguidance import LLTokenizer
 
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel
+from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel, WriteImage
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward, Receiver
 from hotseat_engine.worker.distributed.peers import Peers
+from hotseat_engine.worker.image_writer import write_image
 from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_engine.worker.runner import Runner
+from hotseat_shared.lineage import name_process
 
 
 def run_rank(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
-    """Waits for the front's `Load`, and serves until the process is ended."""
-    load = msgspec.msgpack.decode(socket.recv(), type=Load)
+    """Waits for the front's first message. It then writes the weight image, or serves until it is ended."""
+    match msgspec.msgpack.decode(socket.recv(), type=WriteImage | Load):
+        case WriteImage(setup, heartbeat_fd):
+            name_process("hotseat-image")
+            write_image(
+                setup, HeartbeatWriter(heartbeat_fd), lambda told: socket.send(msgspec.msgpack.encode(told))
+            )
+        case Load() as load:
+            name_process("hotseat-worker")
+            _serve(load, socket, vocabulary)
+
+
+def _serve(load: Load, socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
     setup, heartbeat = load.setup, HeartbeatWriter(load.heartbeat_fd)
     peers = Peers.meet(setup.rank, setup.ranks, load.rendezvous_fd)
     if peers.rank > 0:

@@ -1,6 +1,6 @@
 """The worker's tensor side: loads a model, fits it to each grant, and runs steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import WRONG_NUMBERS, Logprobs, Resize, SetSleepLevel
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Arena, OutOfMemory
-from hotseat_engine.memory.image import Parts
+from hotseat_engine.memory.image_file import ImageFiles, Parts
 from hotseat_engine.models.collectives import ALONE as NO_OTHERS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import image_parts
@@ -46,26 +46,28 @@ class Runner:
         heartbeat: HeartbeatWriter | None = None,
         broadcaster: Broadcaster | None = None,
     ) -> None:
-        """Loads the model and warms it up. If `parts` are given, they replace the checkpoint's weights."""
+        """Loads the model and warms it up.
+
+        A front has had the weight image written beforehand. Without one, it is made here, from `parts` or
+        else from the checkpoint.
+        """
         limit_threads(ranks=peers.count)
         self._peers = peers
         self._broadcaster = broadcaster
         estimate = setup.footprint
         heartbeat = heartbeat or HeartbeatWriter()
-        self._device = open_device(setup.device, heartbeat)
+        self._files = ImageFiles(setup)
+        if not self._files.whole:
+            self._files.make(parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files))
+        self._device = open_device(setup, heartbeat)
         collectives = NO_OTHERS
-        # This comes first, so that ranks which cannot reach each other find out before a long read.
         if peers.count > 1:
             heartbeat.enter(Phase.CONNECTING)
             collectives = self._device.connect(setup)
-        heartbeat.enter(Phase.READING)
-        parts = parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files)
-        self._image_store, image = self._device.store_weights(setup, _with_progress(parts, heartbeat.tick))
-        self._host_pool = (
-            self._device.host_pool(estimate.host_kv, estimate.block_bytes)
-            if estimate.host_kv
-            else torch.empty(0, dtype=torch.uint8)
-        )
+        heartbeat.enter(Phase.PINNING)
+        self._image_store = self._device.store_weights(self._files)
+        image = self._image_store.at(self._image_store.level)
+        self._host_pool, small_pool = self._device.host_pool()
         heartbeat.enter(Phase.COPYING)
         # Measuring may leave more of a grant to the arena than the estimate does.
         largest = replace(estimate, overhead=0, activations=0).arena(
@@ -88,8 +90,9 @@ class Runner:
                 transient=True,
             ) from error
         heartbeat.enter(Phase.MEASURING)
-        self.footprint = _largest(peers.gather(warm_up.footprint, Footprint))
-        self.problem = peers.first(warm_up.problem, Problem)
+        own = replace(warm_up.footprint, host_kv=len(self._host_pool))
+        self.footprint = _for_all_ranks(peers.gather(own, Footprint))
+        self.problem = peers.first(warm_up.problem or small_pool, Problem)
         self._fingerprint = warm_up.fingerprint
         self.checksum = sum(peers.gather(self.model.checksum(), int)) % 2**63
         if setup.checksum not in (None, self.checksum):
@@ -98,7 +101,6 @@ class Runner:
         self._device.trim()
         self._grant = self.footprint.serving
         self._refilled = False
-        self._level = setup.sleep_level
         self.copy_rate = 0.0
 
     def resize(self, grant: int) -> None:
@@ -132,9 +134,9 @@ class Runner:
         if self._broadcaster:
             self._broadcaster.send(SetSleepLevel(level))
         problem = None
-        if level != self._level:
+        if level != self._image_store.level:
             try:
-                self.model.image, self._level = self._image_store.at(level), level
+                self.model.image = self._image_store.at(level)
             except Unservable as error:
                 problem = error.problem
         return self._peers.first(problem, Problem)
@@ -199,6 +201,7 @@ class Runner:
         self.model.graphs = None
         self.model.arena.close()
         self._device.close()
+        self._files.close()
 
     def _map(self, size: int) -> None:
         """Resizes the arena on every rank, or raises `OutOfMemory` and leaves it as it was on all of them."""
@@ -214,26 +217,24 @@ class Runner:
             raise OutOfMemory(lack)
 
 
-def _with_progress(parts: Parts, progress: Callable[[], None]) -> Parts:
-    for part in parts:
-        yield part
-        progress()
+def _for_all_ranks(footprints: list[Footprint]) -> Footprint:
+    """All ranks fill a grant in the same way, so each books the most that any of them has measured.
 
-
-def _largest(footprints: list[Footprint]) -> Footprint:
-    """All ranks fill a grant in the same way, so each books the most that any of them has measured."""
+    They also offload the same blocks, so each uses only as much of its pool as the smallest has.
+    """
     return replace(
         footprints[0],
         overhead=max(footprint.overhead for footprint in footprints),
         activations=max(footprint.activations for footprint in footprints),
         resident=max(footprint.resident for footprint in footprints),
+        host_kv=min(footprint.host_kv for footprint in footprints),
     )
 
 
-def open_device(name: str, heartbeat: HeartbeatWriter) -> WorkerDevice:
-    if name == "cpu":
-        return CpuDevice(heartbeat)
+def open_device(setup: WorkerSetup, heartbeat: HeartbeatWriter) -> WorkerDevice:
+    if setup.device == "cpu":
+        return CpuDevice(setup, heartbeat)
     # This is imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
     from hotseat_engine.worker.devices.gpu import GpuDevice
 
-    return GpuDevice(name, heartbeat)
+    return GpuDevice(setup, heartbeat)

@@ -1,6 +1,7 @@
 """The front finds its GPU through the real `cuda-bindings`, here over the stand-in driver."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -22,6 +23,15 @@ def test_a_gpu_is_found_by_default_by_number_and_by_uuid_and_a_missing_one_is_ex
         find_devices(None, 4)
     with pytest.raises(Unservable, match="one GPU twice"):
         find_devices([UUIDS[1], "cuda:1"], 2)
+
+
+@in_cuda_process
+def test_a_gpus_cpus_are_those_that_the_kernel_lists_for_its_pci_address(tmp_path):
+    for address, cpus in {"feed:3a:00.0": "0-2,8,10-11\n", "feed:3b:00.0": "\n"}.items():
+        (tmp_path / address).mkdir()
+        (tmp_path / address / "local_cpulist").write_text(cpus)
+    with mock.patch("hotseat_engine.front.device._PCI_DEVICES", tmp_path):
+        assert [device.near_cpus for device in find_devices(["cuda"], 2)] == [(0, 1, 2, 8, 10, 11), ()]
 
 
 def test_without_a_gpu_the_default_is_the_cpu(monkeypatch):

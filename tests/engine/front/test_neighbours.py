@@ -42,7 +42,7 @@ def test_a_neighbour_gets_the_gpu_back_from_a_load_that_hangs_and_outlives_a_poi
         up.wait_until(lambda: saboteur.struck > hangs)
         assert states(up)["good"] != ["Awake"]
         expected = answer("good")
-        up.wait_until(lambda: "while loading (reading the weights). If it" in str(model("hanging")))
+        up.wait_until(lambda: "while loading (pinning host memory). If it" in str(model("hanging")))
         assert states(up)["hanging"] == ["Failed"]
 
         saboteur.plan({"model": "/good/", "position": 4, "given": "triton", "poison": ILLEGAL_ADDRESS})

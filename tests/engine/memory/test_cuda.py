@@ -13,6 +13,8 @@ import torch
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory import cuda
 from hotseat_engine.memory.arena import Arena, OutOfMemory
+from hotseat_engine.memory.host import host_memory
+from hotseat_engine.memory.image_file import ImageFile
 from tests.standins import libcuda
 from tests.standins.cuda_process import exit_code, in_cuda_process
 
@@ -76,13 +78,13 @@ def test_a_gpu_that_cannot_map_our_chunks_is_refused():
 @in_cuda_process
 def test_pinned_memory_has_the_exact_size_and_a_refusal_names_the_way_out():
     _, driver = open_arena()
-    pinned = cuda.Pinned(5_000_192, "weights", "set sleepLevel", lambda: None)
+    pinned = cuda.Pinned(host_memory(5_000_192), "weights", "set sleepLevel", lambda: None)
     assert driver.pinned == len(pinned.memory) == 5_000_192
     pinned.close()
     assert driver.pinned == 0
     driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY)
     with pytest.raises(Unservable, match="sleepLevel"):
-        cuda.Pinned(4096, "weights", "set sleepLevel", lambda: None)
+        cuda.Pinned(host_memory(4096), "weights", "set sleepLevel", lambda: None)
 
 
 @in_cuda_process
@@ -91,7 +93,7 @@ def test_a_large_pool_is_pinned_in_pieces_of_whole_blocks_and_a_refusal_of_one_u
     # Three layers of one head of 24. It divides neither a page nor 1Gi.
     block, progress = 3 * 2 * 16 * 24 * 2, mock.Mock()
     blocks = 5 * 2**30 // 2 // block
-    pool = cuda.Pinned(blocks * block, "KV", "lower it", progress, unit=block)
+    pool = cuda.Pinned(host_memory(blocks * block), "KV", "lower it", progress, unit=block)
     assert (driver.pinned, progress.call_count, driver.refusals) == (blocks * block, 3, 0)
     assert not driver.is_pinned(pool.memory)
     rows = pool.memory.view(blocks, block)
@@ -101,8 +103,19 @@ def test_a_large_pool_is_pinned_in_pieces_of_whole_blocks_and_a_refusal_of_one_u
     assert driver.pinned == 0
     driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY, after=2)
     with pytest.raises(Unservable, match="lower it"):
-        cuda.Pinned(blocks * block, "KV", "lower it", progress, unit=block)
+        cuda.Pinned(host_memory(blocks * block), "KV", "lower it", progress, unit=block)
     assert driver.pinned == 0
+
+
+@in_cuda_process
+def test_an_image_in_memory_can_be_pinned_where_it_lies_and_one_on_disk_cannot():
+    _, driver = open_arena()
+    in_memory, on_disk = ImageFile(None, 8192, in_memory=True), ImageFile(None, 8192)
+    for file in (in_memory, on_disk):
+        file.write([])
+    assert driver.is_pinned(cuda.Pinned(in_memory.mapped(), "weights", "", lambda: None).memory)
+    with pytest.raises(Unservable, match="CUDA_ERROR_INVALID_VALUE"):
+        cuda.Pinned(on_disk.mapped(), "weights", "", lambda: None)
 
 
 @in_cuda_process

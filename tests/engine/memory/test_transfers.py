@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hotseat_engine.memory.transfers import Download, upload
+from hotseat_engine.memory.transfers import Download, Stopwatch, upload
 
 
 class Stream(TorchFunctionMode):
@@ -55,3 +55,28 @@ def test_values_go_to_a_gpu_and_back_with_no_wait_until_they_are_wanted():
         assert not download.arrived()
         assert download.wait().tolist() == [3, 1, 4]
         assert download.arrived()
+
+
+def test_a_stopwatch_on_a_gpu_reads_the_streams_own_clock_and_never_waits():
+    clock = iter([250.0, 550.0])
+
+    class Event:
+        def __init__(self, *, enable_timing):
+            assert enable_timing
+
+        def elapsed_time(self, end):
+            return end.milliseconds - self.milliseconds
+
+    def record_event(event):
+        event.milliseconds = next(clock)
+        return event
+
+    with (
+        mock.patch.multiple(
+            torch.cuda, Event=Event, current_stream=lambda: SimpleNamespace(record_event=record_event)
+        ),
+        mock.patch.object(torch.Tensor, "is_cuda", new=True),
+    ):
+        stopwatch = Stopwatch(torch.empty(0))
+        stopwatch.stop()
+    assert stopwatch.seconds == 0.3

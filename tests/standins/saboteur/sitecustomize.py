@@ -76,10 +76,17 @@ def _before(when, owner, name):
 def _wrap():
     from hotseat_engine.memory.arena import OutOfMemory
     from hotseat_engine.models import weights
+    from hotseat_engine.worker import ranks
     from hotseat_engine.worker.execution.model import LoadedModel
     from hotseat_engine.worker.runner import Runner
 
     start, logits, resize = Runner.__init__, LoadedModel.logits, LoadedModel.resize
+
+    write_image = ranks.write_image
+
+    def sabotaged_write_image(setup, *arguments):
+        _WORKER.update(rank=setup.rank, files=" ".join(setup.weight_files))
+        write_image(setup, *arguments)
 
     def sabotaged_start(self, setup, *arguments, **options):
         _WORKER.update(rank=setup.rank, files=" ".join(setup.weight_files))
@@ -111,6 +118,7 @@ def _wrap():
         sabotaged_logits,
         sabotaged_resize,
     )
+    ranks.write_image = sabotaged_write_image
     _before("read", weights, "_runs")
     _before("first steps", Runner, "run")
 

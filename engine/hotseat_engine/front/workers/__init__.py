@@ -2,5 +2,6 @@
 
 Read `state.py` and `state_machine.py` first. They decide, with the rules in `restarts.py` and `fallbacks.py`.
 `supervisor.py` carries the decisions out on `ranks.py`: a set of processes (`process.py`) that `spawner.py`
-forks, each with a socket (`channel.py`). `watchdog.py` and `stall.py` notice a process that hangs.
+forks, each with a socket (`channel.py`). A first set only writes the weight image, and needs no grant.
+`watchdog.py` and `stall.py` notice a process that hangs.
 """

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 
 from hotseat_engine.front.workers.stall import Stall
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
@@ -26,7 +25,7 @@ class Spawner:
     _imported: bool
 
     def __init__(self, inherited: list[int], vocabulary_fd: int, *, ranks: int, timeout: float) -> None:
-        """Starts the process at once, so that it imports while the replica waits for its first turn."""
+        """Starts the process at once. `imported` waits for it."""
         adopt_orphans()
         # Workers inherit these too: a file for each rank's heartbeat, and one for the ranks to meet in.
         self.heartbeat_fds = [memory_file("hotseat-heartbeat") for _ in range(ranks)]
@@ -36,12 +35,18 @@ class Spawner:
         self._timeout = timeout
         self._start()
 
-    async def imported(self, wanted: Callable[[], bool] = lambda: True) -> bool:
-        """Waits until the process can fork. Returns False if a worker is no longer `wanted` before that."""
+    @property
+    def ready(self) -> bool:
+        """True if the process can fork at once."""
+        return self._imported and self._process.poll() is None
+
+    async def imported(self) -> None:
+        """Waits until the process can fork."""
         if self._process.poll() is not None:
             self._restart()
-        self._imported = self._imported or await self._receive(wanted) is not None
-        return self._imported
+        if not self._imported:
+            await self._receive()
+            self._imported = True
 
     async def spawn(self, address: str) -> int:
         """Forks a worker, and returns its pid. It is a child of the front, and leads a process group."""
@@ -77,16 +82,14 @@ class Spawner:
     async def _ask(self, address: str) -> int:
         await self.imported()
         self._channel.send(address.encode())
-        answer = await self._receive(lambda: True)
-        assert answer is not None
-        return int(answer)
+        return int(await self._receive())
 
-    async def _receive(self, wanted: Callable[[], bool]) -> bytes | None:
+    async def _receive(self) -> bytes:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         stall, stuck = Stall(self._process.pid, self._timeout), False
         loop.add_reader(self._channel, readable.set)
         try:
-            while not readable.is_set() and wanted() and not (stuck := stall.is_stuck()):
+            while not readable.is_set() and not (stuck := stall.is_stuck()):
                 # The watchdog does not cover the spawner, so a stop signal is simply undone.
                 self._process.send_signal(signal.SIGCONT)
                 with contextlib.suppress(TimeoutError):
@@ -99,8 +102,6 @@ class Spawner:
             raise TimeoutError(
                 f"the process that imports torch and forks workers made no progress for {self._timeout:.0f} s"
             )
-        if not readable.is_set():
-            return None
         if not (answer := self._channel.recv(32)):
             raise ConnectionError("the process that forks them has ended; the log says why")
         return answer

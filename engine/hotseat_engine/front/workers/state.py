@@ -7,6 +7,7 @@ from hotseat_engine.contract import Footprint, Problem, State
 from hotseat_engine.front.workers.fallbacks import combined
 from hotseat_engine.front.workers.restarts import Restarts
 from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_shared.sizes import format_size
 
 
 class WorkerPhase(enum.Enum):
@@ -14,7 +15,9 @@ class WorkerPhase(enum.Enum):
 
     # There are no workers. They start once there is work for them, and a grant that serves.
     ABSENT = enum.auto()
-    # The spawner is importing torch, or forking them.
+    # The spawner is importing torch, or its children are writing the weight image. Neither needs a grant.
+    PREPARING = enum.auto()
+    # The spawner is forking them.
     STARTING = enum.auto()
     # They are loading the model, into the least grant that serves.
     LOADING = enum.auto()
@@ -22,7 +25,8 @@ class WorkerPhase(enum.Enum):
     RESIZING = enum.auto()
     # They fill a grant, which may be one that leaves them awake, dozing or asleep.
     RUNNING = enum.auto()
-    # They have been killed because the grant is too small. They hold their memory until they are reaped.
+    # They have been killed because the grant is too small, or the image is written. They hold their memory
+    # until they are reaped.
     STOPPING = enum.auto()
     # They have been killed because of a fault. They hold their memory until they are reaped.
     CRASHING = enum.auto()
@@ -56,8 +60,12 @@ class WorkerState:
     loaded: bool = False
     # True if workers should start even without requests: for the first load, and after a crash.
     wants_load: bool = True
-    # The weights' checksum, which lets the next worker reuse the weight image.
+    # The bytes that each rank's weight image still lacks. No worker starts while there are any.
+    unwritten: tuple[int, ...] = ()
+    # The weights' checksum, which the next worker must find too.
     checksum: int | None = None
+    # True if `footprint` was measured on the paths that the next worker will try first.
+    measured: bool = False
 
     # True once the replica has made progress that it keeps in this turn, or has woken with no requests.
     serving: bool = False
@@ -88,6 +96,27 @@ class WorkerState:
     @property
     def grant_serves(self) -> bool:
         return self.grant >= self.footprint.serving
+
+    @property
+    def prepared(self) -> bool:
+        """True once all that needs no device has been done. Until then the replica asks for no turn."""
+        return self.phase is not WorkerPhase.PREPARING and not any(self.unwritten)
+
+    @property
+    def wants_fork(self) -> bool:
+        """True if the processes that a `Spawn` has asked for are still wanted."""
+        return any(self.unwritten) if self.phase is WorkerPhase.PREPARING else self.grant_serves
+
+    @property
+    def progress(self) -> str:
+        """What the replica is preparing, for people to read."""
+        if self.phase is not WorkerPhase.PREPARING:
+            return ""
+        total = self.footprint.weights * len(self.setups)
+        done = total - sum(self.unwritten)
+        if 0 < done < total:
+            return f"reading the weights, {format_size(done)} of {format_size(total)}"
+        return "starting"
 
     @property
     def awaits_token(self) -> bool:

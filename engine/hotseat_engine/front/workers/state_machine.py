@@ -1,12 +1,13 @@
 """The workers' life as a pure function: `transition` maps a state and an event to a state and commands.
 
-    ABSENT ─▶ STARTING ─▶ LOADING ─▶ RESIZING ◀─▶ RUNNING
-      ▲                      └──────────┼────────────┘
-      ├─────────── STOPPING ◀───────────┤ the grant is too small
-      └─ BACKING_OFF ◀─ CRASHING ◀──────┘ a fault
+    PREPARING ◀─▶ ABSENT ─▶ STARTING ─▶ LOADING ─▶ RESIZING ◀─▶ RUNNING
+                    ▲                      └──────────┼────────────┘
+                    ├─────────── STOPPING ◀───────────┤ the grant is too small
+                    └─ BACKING_OFF ◀─ CRASHING ◀──────┘ a fault
 
-A start that is called off, and a crash that a request explains, lead straight back to ABSENT. The
-supervisor calls a start off if the grant falls before the fork. A fork that fails leads to BACKING_OFF.
+The processes that write the weight image leave PREPARING as workers leave LOADING: by STOPPING once it is
+whole, or by CRASHING. A start that finds no spawner goes back to PREPARING. One whose grant falls before the
+fork, and a crash that a request explains, lead straight to ABSENT. A fork that fails leads to BACKING_OFF.
 `supervisor.py` feeds in the events and carries out the commands.
 """
 
@@ -20,7 +21,7 @@ from hotseat_engine.front.workers.fallbacks import Fallback, fallback_after
 from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
 from hotseat_engine.front.workers.watchdog import STUCK
 from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, Loaded, Resize, Resized
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, ImageProgress, Loaded, Resize, Resized
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_shared.backoff import Backoff
 from hotseat_shared.sizes import format_size
@@ -42,6 +43,16 @@ class DemandChanged:
     """The journal has got its first request, or lost its last."""
 
     has_requests: bool
+
+
+@dataclass(frozen=True)
+class ImageMissing:
+    """There is no weight image, as at a front's start."""
+
+
+@dataclass(frozen=True)
+class SpawnerMissing:
+    """The spawner has ended, or has yet to import torch."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +105,14 @@ class GrowthDue:
     """The pause after a failure to grow is over."""
 
 
-# `Loaded` and `Resized` are rank 0's own messages.
+# `ImageProgress` is any rank's own message, and `Loaded` and `Resized` are rank 0's.
 Event = (
     Granted
     | DemandChanged
+    | ImageMissing
+    | SpawnerMissing
     | Forked
+    | ImageProgress
     | Loaded
     | Resized
     | TokenMade
@@ -113,7 +127,14 @@ Event = (
 
 @dataclass(frozen=True)
 class Spawn:
-    """Fork a worker for each rank. `Forked` follows if that works, and `Exited` or `Crashed` in the end."""
+    """Fork a process for each rank. `Forked` follows if that works, and `Exited` or `Crashed` in the end."""
+
+
+@dataclass(frozen=True)
+class WriteImages:
+    """Have each rank's process write its weight image."""
+
+    setups: list[WorkerSetup]
 
 
 @dataclass(frozen=True)
@@ -154,7 +175,7 @@ class Log:
 
 
 # A `Resize` goes to rank 0 as it is.
-Command = Spawn | LoadModel | ConnectJournal | Resize | Kill | StartTimer | RecordWake | Log
+Command = Spawn | WriteImages | LoadModel | ConnectJournal | Resize | Kill | StartTimer | RecordWake | Log
 Transition = tuple[WorkerState, list[Command]]
 
 
@@ -172,8 +193,14 @@ def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
             return replace(state, grant=grant, woken_at=now if wakes else state.woken_at), []
         case DemandChanged(has_requests):
             return replace(state, has_requests=has_requests), []
+        case ImageMissing():
+            return _without_image(state), []
+        case SpawnerMissing():
+            return replace(state, phase=WorkerPhase.PREPARING, filling=0), []
         case Forked():
-            return _load(state)
+            return (state, [WriteImages(state.setups)]) if any(state.unwritten) else _load(state)
+        case ImageProgress(rank, unwritten):
+            return _image_progress(state, rank, unwritten)
         case Loaded():
             return _loaded(state, event)
         case Resized():
@@ -198,6 +225,8 @@ def _follow_grant(state: WorkerState, now: float) -> Transition:
     """Starts, stops or resizes the workers. Only one resize is in flight at a time."""
     grant, footprint = state.grant, state.footprint
     match state.phase:
+        case WorkerPhase.ABSENT if any(state.unwritten):
+            return replace(state, phase=WorkerPhase.PREPARING), [Spawn()]
         case WorkerPhase.ABSENT if (state.wants_load or state.has_requests) and state.grant_serves:
             starting = replace(state, phase=WorkerPhase.STARTING, filling=footprint.serving, woken_at=now)
             return starting, [Spawn()]
@@ -211,10 +240,22 @@ def _follow_grant(state: WorkerState, now: float) -> Transition:
     return state, []
 
 
+def _without_image(state: WorkerState) -> WorkerState:
+    return replace(state, unwritten=(state.footprint.weights,) * len(state.setups), checksum=None)
+
+
+def _image_progress(state: WorkerState, rank: int, unwritten: int) -> Transition:
+    state = replace(state, unwritten=(*state.unwritten[:rank], unwritten, *state.unwritten[rank + 1 :]))
+    if state.phase is WorkerPhase.PREPARING and not any(state.unwritten):
+        return replace(state, phase=WorkerPhase.STOPPING), [Kill()]
+    return state, []
+
+
 def _load(state: WorkerState) -> Transition:
-    """Has new workers load, with what earlier ones have measured."""
+    """Has new workers load, with what earlier ones have measured. They try for the whole KV pool again."""
+    footprint = msgspec.structs.replace(state.footprint, host_kv=state.setups[0].footprint.host_kv)
     setups = [
-        msgspec.structs.replace(setup, footprint=state.footprint, checksum=state.checksum)
+        msgspec.structs.replace(setup, footprint=footprint, checksum=state.checksum, measured=state.measured)
         for setup in state.setups
     ]
     return replace(state, phase=WorkerPhase.LOADING), [LoadModel(setups)]
@@ -230,6 +271,7 @@ def _loaded(state: WorkerState, loaded: Loaded) -> Transition:
         footprint=loaded.footprint,
         filling=loaded.footprint.serving,
         checksum=loaded.checksum,
+        measured=loaded.problem is None,
         own_fallback=loaded.problem,
         restarts=replace(state.restarts, hung_loads=0),
     )
@@ -313,13 +355,15 @@ def _for_next_workers(state: WorkerState, event: Crashed, fallback: Fallback | N
     """Applies the fallback, and forgets whatever the crash has put in doubt."""
     if fallback:
         state = replace(state, setups=fallback.setups, fallbacks=(fallback.problem, *state.fallbacks))
-    if event.fault.reason == WRONG_NUMBERS:
-        # The weight image may be what is wrong, so the next worker makes it anew.
-        state = replace(state, checksum=None)
+    # After wrong numbers, the weight image may be what is wrong.
+    if event.fault.reason == WRONG_NUMBERS or any(state.unwritten):
+        state = _without_image(state)
+    if event.fault.reason == OUT_OF_MEMORY:
+        state = replace(state, measured=False)
     # A worker that has fallen back by itself may not fit in what the one before it measured.
     outgrown = event.fault.reason == OUT_OF_MEMORY and event.heartbeat.phase == Phase.REHEARSING
     if outgrown or (fallback and fallback.remeasure):
-        state = replace(state, footprint=state.setups[0].footprint, own_fallback=None)
+        state = replace(state, footprint=state.setups[0].footprint, measured=False, own_fallback=None)
     return state
 
 

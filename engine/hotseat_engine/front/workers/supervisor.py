@@ -26,13 +26,16 @@ from hotseat_engine.front.workers.state_machine import (
     Faulted,
     Forked,
     Granted,
+    ImageMissing,
     Kill,
     LoadModel,
     Log,
     RecordWake,
     Spawn,
+    SpawnerMissing,
     StartTimer,
     TokenMade,
+    WriteImages,
     transition,
 )
 from hotseat_engine.front.workers.watchdog import STUCK, Timeouts, last_heartbeat, until_stuck
@@ -40,6 +43,7 @@ from hotseat_engine.ipc.heartbeat import Heartbeat, write_heartbeat
 from hotseat_engine.ipc.messages import (
     WORKER_FAILED,
     Failing,
+    ImageProgress,
     LimitSteps,
     Load,
     Loaded,
@@ -51,6 +55,7 @@ from hotseat_engine.ipc.messages import (
     Stats,
     Stepped,
     ToFront,
+    WriteImage,
 )
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 
@@ -89,6 +94,7 @@ class Supervisor:
         # The latest processes. The state machine commands them only while they exist.
         self._ranks = Ranks([])
         self._sleep_level_reply: asyncio.Future[Problem | None] | None = None
+        self._apply(ImageMissing())
 
     def set_grant(self, grant: int) -> None:
         if grant != self.workers.grant:
@@ -116,11 +122,14 @@ class Supervisor:
         return await self._sleep_level_reply
 
     async def run(self) -> None:
-        """Runs one set of workers for each `Spawn` command, until it is cancelled."""
+        """Runs one set of processes for each `Spawn` command, until it is cancelled."""
         while True:
             await self._spawn_due.wait()
             self._spawn_due.clear()
             fault, rank = await self._run_workers()
+            if any(self.workers.unwritten):
+                # A writer that was killed could not give back the memory or the disk that it had filled.
+                await asyncio.to_thread(_empty_images, self.workers.setups)
             self._handle(self._investigate(fault, rank) if fault else Exited())
 
     def _handle(self, event: Event) -> None:
@@ -138,6 +147,9 @@ class Supervisor:
                 self._ranks.send(command)
             case Spawn():
                 self._spawn_due.set()
+            case WriteImages(setups):
+                for setup, writer in zip(setups, self._ranks.workers, strict=True):
+                    writer.channel.send(WriteImage(setup, self._spawner.heartbeat_fds[setup.rank]))
             case LoadModel(setups):
                 spawner, broadcast_address = self._spawner, new_address()
                 for setup, worker in zip(setups, self._ranks.workers, strict=True):
@@ -156,11 +168,11 @@ class Supervisor:
                 log.log(level, "%s", message)
 
     def _on_message(self, rank: int, message: ToFront) -> None:
-        """Takes a worker's message. Ranks other than 0 send nothing but `Failing`."""
+        """Takes a worker's message. Ranks other than 0 send nothing but `ImageProgress` and `Failing`."""
         match message:
             case Stepped():
                 self._on_step(message)
-            case Loaded() | Resized():
+            case ImageProgress() | Loaded() | Resized():
                 self._handle(message)
             case Pace():
                 self.pace = message
@@ -186,9 +198,10 @@ class Supervisor:
             write_heartbeat(heartbeat_fd, Heartbeat())
         os.ftruncate(spawner.rendezvous_fd, 0)
         try:
-            # A slow import must not keep the replica from giving its turn back.
-            imported = await spawner.imported(lambda: self.workers.grant_serves)
-            if not imported or not self.workers.grant_serves:
+            if not spawner.ready:
+                self._handle(SpawnerMissing())
+                await spawner.imported()
+            if not self.workers.wants_fork:
                 return None, None
             async with Ranks.running(spawner, len(self.workers.setups)) as self._ranks:
                 await self._attend(self._ranks)
@@ -238,3 +251,9 @@ class Supervisor:
     def _reply_to_sleep_level(self, problem: Problem | None) -> None:
         if self._sleep_level_reply and not self._sleep_level_reply.done():
             self._sleep_level_reply.set_result(problem)
+
+
+def _empty_images(setups: list[WorkerSetup]) -> None:
+    for setup in setups:
+        for descriptor in setup.image_fds:
+            os.ftruncate(descriptor, 0)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -16,8 +15,10 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import KERNELS_FAILED
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
-from hotseat_engine.memory.image import FileImage, Image, Parts, image_file, mapped
+from hotseat_engine.memory.image import FileImage, Image, MemoryImage
+from hotseat_engine.memory.image_file import ImageFile, ImageFiles
 from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
+from hotseat_engine.worker.devices.object_cache import ObjectFolder
 from hotseat_engine.worker.distributed.collectives import Gloo
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import padding
@@ -25,22 +26,24 @@ from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_kernels.reference.kernels import REFERENCE
 
 
-@dataclass(frozen=True)
+@dataclass
 class _FileStore:
     """The image is always in a file. Sleep level 1 maps the file, and level 2 reads it at each wake."""
 
-    file: BinaryIO
+    file: ImageFile
+    level: int
 
     def at(self, level: int) -> Image:
-        return mapped(self.file) if level == 1 else FileImage(self.file)
+        self.level = level
+        return MemoryImage(self.file.mapped(), pinned=False) if level == 1 else FileImage(self.file)
 
 
 class CpuDevice:
-    """The CPU as a `WorkerDevice`. It owns the file that holds the weight image."""
+    """The CPU as a `WorkerDevice`."""
 
-    def __init__(self, heartbeat: HeartbeatWriter) -> None:
+    def __init__(self, setup: WorkerSetup, heartbeat: HeartbeatWriter) -> None:
+        self._setup = setup
         self._heartbeat = heartbeat
-        self._cleanup = contextlib.ExitStack()
 
     def reserve(self, size: int, chunk: int) -> HostBacking:
         return HostBacking(size, chunk)
@@ -48,19 +51,17 @@ class CpuDevice:
     def connect(self, setup: WorkerSetup) -> Gloo:
         return Gloo(setup.ranks)
 
-    def store_weights(self, setup: WorkerSetup, parts: Parts) -> tuple[ImageStore, Image]:
-        file = image_file(setup.image_fd, setup.footprint.weights, parts, written=setup.checksum is not None)
-        store = _FileStore(self._cleanup.enter_context(file))
-        return store, store.at(setup.sleep_level)
+    def store_weights(self, files: ImageFiles) -> ImageStore:
+        return _FileStore(files.on_disk, self._setup.sleep_level)
 
-    def host_pool(self, size: int, block_bytes: int) -> Tensor:
-        return host_memory(size)
+    def host_pool(self) -> tuple[Tensor, Problem | None]:
+        return host_memory(self._setup.footprint.host_kv), None
 
     def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
         if not setup.fast_kernels:
             return WarmUp(setup.footprint, None)
         self._heartbeat.enter(Phase.KERNELS)
-        return WarmUp(setup.footprint, _compile_kernels(model))
+        return WarmUp(setup.footprint, _compile_kernels(model, setup.kernel_cache))
 
     def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
         """Does nothing. A plain copy needs no proof, and a step would take longer than the wake."""
@@ -72,15 +73,18 @@ class CpuDevice:
         trim_heap()
 
     def close(self) -> None:
-        self._cleanup.close()
+        """Does nothing, since its memory is released with the last tensor that views it."""
 
 
-def _compile_kernels(model: LoadedModel) -> Problem | None:
+def _compile_kernels(model: LoadedModel, cache: str | None) -> Problem | None:
     """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
     try:
         # This is imported late, so that no other worker loads LLVM.
+        from hotseat_kernels.cpu import compiler
         from hotseat_kernels.cpu.kernels import COMPILED
 
+        if cache:
+            compiler.cache = ObjectFolder(Path(cache))
         model.kernels = COMPILED
         # A rank that gave up in mid-step would leave the others in a collective.
         if model.decoder.spec.shard.ranks == 1:

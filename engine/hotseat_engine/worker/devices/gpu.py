@@ -1,6 +1,7 @@
 """A CUDA GPU as a device: finds it, keeps torch within the grant, and measures the footprint."""
 
 import logging
+import os
 from contextlib import ExitStack
 
 import torch
@@ -8,14 +9,15 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from hotseat_engine.config.gpu_names import gpu_index
-from hotseat_engine.contract import GPU_NOT_FOUND
+from hotseat_engine.contract import GPU_NOT_FOUND, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import WRONG_NUMBERS, SamplingParams
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.memory.cuda import CudaBacking, DriverError, Pinned, enter_context
-from hotseat_engine.memory.image import Image, Parts
+from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context
+from hotseat_engine.memory.image_file import ImageFiles
+from hotseat_engine.memory.kv_pool import KvPool
 from hotseat_engine.memory.weight_store import WeightStore
 from hotseat_engine.models.footprint import CUDA_CONTEXT, NCCL, MiB
 from hotseat_engine.scheduler.batch import ScheduledChunk
@@ -38,8 +40,13 @@ class GpuDevice:
     Most of it is `warm_up`, which goes on in `execution/warmup.py`.
     """
 
-    def __init__(self, name: str, heartbeat: HeartbeatWriter) -> None:
+    def __init__(self, setup: WorkerSetup, heartbeat: HeartbeatWriter) -> None:
+        name, footprint = setup.device, setup.footprint
+        self._kv_pool = KvPool(footprint.host_kv, footprint.block_bytes, setup.near_cpus)
+        if setup.kernel_cache:
+            os.environ.setdefault("TRITON_CACHE_DIR", f"{setup.kernel_cache}/triton")
         index = find_gpu(name)
+        self._near_cpus = setup.near_cpus
         self._heartbeat = heartbeat
         self._device = torch.device("cuda", index)
         self._cleanup = ExitStack()
@@ -62,15 +69,14 @@ class GpuDevice:
     def connect(self, setup: WorkerSetup) -> Nccl:
         return Nccl(self._device, setup.ranks, peer_to_peer=setup.peer_to_peer)
 
-    def store_weights(self, setup: WorkerSetup, parts: Parts) -> tuple[ImageStore, Image]:
-        store = WeightStore(setup, self.synchronize, self._heartbeat.tick)
+    def store_weights(self, files: ImageFiles) -> ImageStore:
+        store = WeightStore(files, self._near_cpus, self.synchronize, self._heartbeat.tick)
         self._cleanup.callback(store.close)
-        return store, store.fill(parts)
+        return store
 
-    def host_pool(self, size: int, block_bytes: int) -> Tensor:
-        pool = Pinned(size, "KV", "lower --kv-offloading-size", self._heartbeat.tick, unit=block_bytes)
-        self._cleanup.callback(pool.close)
-        return pool.memory
+    def host_pool(self) -> tuple[Tensor, Problem | None]:
+        self._cleanup.callback(self._kv_pool.close)
+        return self._kv_pool.pin(self._heartbeat.tick)
 
     @torch.inference_mode()
     def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
@@ -80,6 +86,10 @@ class GpuDevice:
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         torch.cuda.reset_peak_memory_stats()
         problem = enable_fast_paths(setup, model, self._heartbeat) if setup.fast_kernels else None
+        if setup.measured and problem is None:
+            # This worker takes the same paths as the one that measured, so a rehearsal would find the same.
+            self._heartbeat.enter(Phase.FIRST_STEPS)
+            return WarmUp(estimate, None, _fingerprint(model))
         # A restarted worker repeats these checks within the measured footprint, so that must cover them.
         checks = torch.cuda.max_memory_allocated()
         self.trim()

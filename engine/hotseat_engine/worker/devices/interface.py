@@ -8,7 +8,8 @@ from torch import Tensor
 from hotseat_engine.contract import Footprint, Problem
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Backing
-from hotseat_engine.memory.image import Image, Parts
+from hotseat_engine.memory.image import Image
+from hotseat_engine.memory.image_file import ImageFiles
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.worker.execution.model import LoadedModel
 
@@ -30,6 +31,9 @@ class WarmUp:
 class ImageStore(Protocol):
     """Keeps the weight image, from which each wake refills the arena."""
 
+    # The sleep level that the image is at.
+    level: int
+
     def at(self, level: int) -> Image:
         """Returns the image for this sleep level. The one before is no longer usable, unless this raises."""
 
@@ -40,11 +44,11 @@ class WorkerDevice(Protocol):
     def connect(self, setup: WorkerSetup) -> Collectives:
         """Connects to the devices of the other ranks, and returns once they have answered."""
 
-    def store_weights(self, setup: WorkerSetup, parts: Parts) -> tuple[ImageStore, Image]:
-        """Makes the weight image. Returns its store, and the image for the setup's sleep level."""
+    def store_weights(self, files: ImageFiles) -> ImageStore:
+        """Takes on a weight image that is whole."""
 
-    def host_pool(self, size: int, block_bytes: int) -> Tensor:
-        """Allocates the host memory that KV blocks are offloaded to."""
+    def host_pool(self) -> tuple[Tensor, Problem | None]:
+        """Returns the host memory that KV is offloaded to, and why it is less than planned, if it is."""
 
     def reserve(self, size: int, chunk: int) -> Backing:
         """Reserves the arena's addresses, to which memory is later mapped `chunk` bytes at a time."""
@@ -62,4 +66,4 @@ class WorkerDevice(Protocol):
         """Gives back what allocators have kept from past steps."""
 
     def close(self) -> None:
-        """Frees the weight image and the host pool."""
+        """Lets go of the weight image and the host pool."""

@@ -1,4 +1,4 @@
-"""Prints each visible GPU's UUID, memory and compute capability. It makes no context, so needs no grant."""
+"""Prints each GPU's UUID, memory, capability and PCI address. It makes no context, so needs no grant."""
 
 import sys
 import uuid
@@ -9,6 +9,11 @@ from cuda.bindings import driver
 _CAPABILITY = (
     driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
     driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+)
+_PCI_ADDRESS = (
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
 )
 
 
@@ -24,4 +29,6 @@ if __name__ == "__main__":
         device = _result(*driver.cuDeviceGet(index))
         identity = uuid.UUID(bytes=bytes(_result(*driver.cuDeviceGetUuid(device)).bytes))
         major, minor = (_result(*driver.cuDeviceGetAttribute(part, device)) for part in _CAPABILITY)
-        print(f"GPU-{identity}", _result(*driver.cuDeviceTotalMem(device)), 10 * major + minor)
+        domain, bus, slot = (_result(*driver.cuDeviceGetAttribute(part, device)) for part in _PCI_ADDRESS)
+        memory = _result(*driver.cuDeviceTotalMem(device))
+        print(f"GPU-{identity}", memory, 10 * major + minor, f"{domain:04x}:{bus:02x}:{slot:02x}.0")

@@ -1,6 +1,5 @@
 """A model on a device: its arena, the image that refills it, and the way from chunks to logits."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
@@ -9,10 +8,12 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.memory.arena import Arena, OutOfMemory
+from hotseat_engine.memory.host import pinned_pieces
 from hotseat_engine.memory.image import Image
-from hotseat_engine.memory.transfers import upload
+from hotseat_engine.memory.transfers import Stopwatch, upload
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
+from hotseat_engine.worker.execution.block_runs import block_runs
 from hotseat_engine.worker.execution.copy_rate import CopyRate
 from hotseat_engine.worker.execution.inputs import pack
 from hotseat_kernels.reference.kernels import REFERENCE
@@ -71,21 +72,26 @@ class LoadedModel:
         try:
             if kept < min(size, self.weights):
                 self._refill(size)
-            self.arena.resize(size)
+            else:
+                self.arena.resize(size)
         except OutOfMemory:
             self.arena.resize(kept)
             raise
 
     def copy_blocks(self, copies: list[BlockCopy], host_pool: Tensor) -> None:
-        """Copies KV blocks, in order. Each is one run of bytes, so that a GPU needs no scratch space."""
+        """Copies KV blocks, as if in order. A block is one run of bytes, so a GPU needs no scratch space."""
         size = self._block_bytes
-        device = self.arena.memory[self.weights : self.weights + self.blocks * size].view(-1, size)
-        host = host_pool.view(-1, size)
-        ends = {"offload": (device, host), "restore": (host, device), "shift": (device, device)}
-        for copy in copies:
+        device = self.arena.memory[self.weights : self.weights + self.blocks * size]
+        ends = {"offload": (device, host_pool), "restore": (host_pool, device), "shift": (device, device)}
+        for copy, count in block_runs(copies):
             source, target = ends[copy.kind]
-            target[copy.target].copy_(source[copy.source], non_blocking=True)
-            self.copied[copy.kind] += size
+            # No copy may span two of the pool's pinned ranges.
+            first = (copy.target if copy.kind == "offload" else copy.source) * size
+            for piece in pinned_pieces(first, first + count * size, size):
+                done, length = piece.start - first, piece.stop - piece.start
+                part = source.narrow(0, copy.source * size + done, length)
+                target.narrow(0, copy.target * size + done, length).copy_(part, non_blocking=True)
+            self.copied[copy.kind] += count * size
         self._synchronize()
 
     def checksum(self) -> int:
@@ -147,15 +153,18 @@ class LoadedModel:
         return self.decoder.drafter(inputs, states, self.kernels)
 
     def _refill(self, size: int) -> None:
-        """Maps and copies the missing weights. On a GPU, each part is mapped while the last is copied."""
-        began, start, stop = time.perf_counter(), self.arena.size, min(size, self.weights)
+        """Grows the arena, and copies the missing weights. On a GPU, mapping overlaps the copies before."""
+        stopwatch, start, stop = Stopwatch(self.arena.memory), self.arena.size, min(size, self.weights)
         stride = _RUN_CHUNKS * self.arena.chunk if self.image.asynchronous else _HOST_RUN
+        weights_end = min(stop + -stop % self.arena.chunk, size)
         try:
             for offset in range(start, stop, stride):
-                self.arena.resize(min(offset + stride, size))
+                self.arena.resize(min(offset + stride, weights_end))
                 self.image.copy(self.arena.memory, offset, min(offset + stride, stop))
                 self._progress()
+            stopwatch.stop()
+            self.arena.resize(size)
         finally:
             self._synchronize()
-        self.copy_rate.note(stop - start, time.perf_counter() - began)
+        self.copy_rate.note(stop - start, stopwatch.seconds)
         self.copied["weights"] += stop - start

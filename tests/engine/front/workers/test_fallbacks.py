@@ -1,23 +1,16 @@
 """Real workers on the stand-in GPU, whose context is poisoned or whose load hangs, in each phase."""
 
-import contextlib
-import ctypes
-import os
-from unittest import mock
-
 import pytest
 from msgspec.structs import replace
 
 from hotseat_engine.config.speculation import speculation_from
 from hotseat_engine.contract import Problem, State
 from hotseat_engine.front.workers.fallbacks import combined, fallback_after
-from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
-from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker.runner import Runner
-from tests.engine.front.supervised import supervised
+from tests.engine.front.supervised import spawner_with, supervised
 from tests.engine.tiny import TINY, generate, tiny_setup
 from tests.standins import cuda_worker
 from tests.standins.cuda_runtime import UUIDS
@@ -26,7 +19,6 @@ from tests.standins.libcuda import ILLEGAL_ADDRESS, LAUNCH_FAILED
 SPEC = llama_shaped("float16", **TINY | {"layers": 1, "heads": 2})
 LIMITS = {"max_model_len": 16, "max_num_seqs": 1, "max_batch_tokens": 8}
 PROMPT = [5, 12, 33]
-SET_CHILD_SUBREAPER = 36
 POISON, HANG = {"poison": ILLEGAL_ADDRESS}, {"sleep": 3600}
 TRITON = {"given": "triton"}
 
@@ -54,12 +46,8 @@ def two_ranks(files):
 @pytest.fixture(scope="module")
 def spawner(tmp_path_factory, saboteur):
     environment = cuda_worker.environment(tmp_path_factory.mktemp("cuda"), saboteur)
-    with mock.patch.dict(os.environ, environment):
-        spawner = Spawner([], write_vocabulary(Vocabulary("", 0, [])), ranks=2, timeout=120)
-    with contextlib.closing(spawner):
+    with spawner_with(environment, ranks=2) as spawner:
         yield spawner
-    # Later tests' orphans are not this process's to reap.
-    ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 0)
 
 
 def once_struck(saboteur, ranks=1):
@@ -113,7 +101,7 @@ async def test_a_kernel_that_faults_in_service_is_given_up_and_so_is_its_footpri
     ("when", "where"),
     [
         ("start", Phase.STARTING),
-        ("pin", Phase.READING),
+        ("pin", Phase.PINNING),
         ("read", Phase.READING),
         ("copy", Phase.COPYING),
         ("meter", Phase.MEASURING),
@@ -139,14 +127,14 @@ async def test_a_load_that_hangs_twice_with_nothing_to_go_without_fails_by_name_
 async def test_ranks_whose_first_collective_hangs_connect_without_peer_to_peer(
     two_ranks, spawner, saboteur, expected
 ):
-    saboteur.plan({"when": "connect", "rank": "all", "given": "p2p"} | HANG, {"when": "read", "given": "p2p"})
+    saboteur.plan({"when": "connect", "rank": "all", "given": "p2p"} | HANG, {"when": "pin", "given": "p2p"})
     setups = [replace(setup, reference_kernels=True) for setup in two_ranks]
     async with supervised(setups, spawner, once_struck(saboteur, ranks=2)) as replica:
         assert await replica.generate(PROMPT, 3) == expected
         (report,), problem = replica.crashes, replica.workers.problem
         assert report.startswith("WorkerStuck: all ranks, while loading (connecting the ranks)")
         assert (problem.reason, "NCCL_P2P_DISABLE=1" in problem.message) == ("PeerToPeerOff", True)
-    assert saboteur.struck == [2, 0], "no weights are read before the ranks have connected"
+    assert saboteur.struck == [2, 0], "no weights are pinned before the ranks have connected"
 
 
 async def test_one_ranks_error_among_collectives_ends_all_ranks_and_they_fall_back(

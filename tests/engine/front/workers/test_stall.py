@@ -1,7 +1,5 @@
 """The processes that start before there is a heartbeat: the probe for GPUs, and the spawner."""
 
-import asyncio
-import contextlib
 import os
 from unittest import mock
 
@@ -9,10 +7,8 @@ import pytest
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.device import find_devices
-from hotseat_engine.front.workers import spawner as spawners
 from hotseat_engine.front.workers import stall
-from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
-from tests.engine.front.supervised import supervised
+from tests.engine.front.supervised import spawner_with, supervised
 from tests.engine.tiny import tiny_setup
 
 TIMEOUT = 1.5
@@ -39,21 +35,11 @@ def test_a_probe_that_touches_new_pages_for_ever_is_given_up_in_the_end(saboteur
         find_devices(None, 1, TIMEOUT)
 
 
-async def test_an_import_that_hangs_gives_its_turn_back_when_told_and_fails_by_name(tmp_path, saboteur):
+async def test_an_import_that_hangs_holds_no_memory_asks_for_no_turn_and_fails_by_name(tmp_path, saboteur):
     saboteur.plan({"when": "import", "sleep": 3600})
-    with mock.patch.object(spawners, "adopt_orphans"):
-        spawner = spawners.Spawner([], write_vocabulary(Vocabulary("", 0, [])), ranks=1, timeout=TIMEOUT)
-    with contextlib.closing(spawner):
+    with spawner_with({}, ranks=1, timeout=TIMEOUT) as spawner:
         async with supervised([tiny_setup(tmp_path)], spawner) as replica:
-            await replica.until(lambda: replica.workers.held)
-            await asyncio.sleep(0)  # The supervisor begins to wait for the import.
-            replica.supervisor.set_grant(0)
-            await replica.until(lambda: 0 in replica.holdings[1:])
-            assert replica.crashes == []
-            await replica.until(lambda: replica.workers.failure)
-            assert (replica.workers.failure.reason, replica.workers.held, len(replica.crashes)) == (
-                "WorkerStuck",
-                0,
-                2,
-            )
+            await replica.until(lambda: replica.workers.failure or replica.workers.prepared)
+            assert (replica.workers.failure.reason, len(replica.crashes)) == ("WorkerStuck", 2)
             assert "imports torch" in replica.workers.failure.message
+            assert not any(replica.holdings)

@@ -1,5 +1,7 @@
 """The workers' life, one transition at a time, with no processes and no clock."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
@@ -14,17 +16,20 @@ from hotseat_engine.front.workers.state_machine import (
     Forked,
     Granted,
     GrowthDue,
+    ImageMissing,
     Kill,
     Log,
     RecordWake,
     RestartDue,
     Spawn,
+    SpawnerMissing,
     StartTimer,
     TokenMade,
+    WriteImages,
     transition,
 )
 from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, Loaded, Resize, Resized
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, ImageProgress, Loaded, Resize, Resized
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 OVERHEAD, MINIMUM, LARGEST = 10, 71, 140
@@ -37,8 +42,8 @@ IN_A_STEP = Heartbeat(1, "stepping", phase=None)
 
 
 class Machine:
-    def __init__(self):
-        self.workers = WorkerState(setups=[SETUP], footprint=FOOTPRINT, load_timeout=120)
+    def __init__(self, ranks=1):
+        self.workers = WorkerState(setups=[SETUP] * ranks, footprint=FOOTPRINT, load_timeout=120)
 
     def __call__(self, *events, now=0.0):
         """Returns the last event's commands, without those for the log."""
@@ -168,11 +173,76 @@ def test_a_death_that_a_request_explains_restarts_at_once(awake):
     assert (awake.crash(request_suspected=True), awake.workers.restarts.in_a_row) == ([Spawn()], 0)
 
 
-@pytest.mark.parametrize(("reason", "checksum"), [("WorkerKilled", 7), (WRONG_NUMBERS, None)])
-def test_the_next_worker_reuses_the_image_unless_the_numbers_were_wrong(awake, reason, checksum):
-    awake.crash(Problem(reason, ""))
+def test_no_worker_starts_and_nothing_is_held_until_every_ranks_image_is_whole():
+    machine = Machine(ranks=2)
+    assert machine(ImageMissing()) == [Spawn()]
+    assert machine(DemandChanged(True), Granted(MINIMUM), Forked()) == [WriteImages([SETUP] * 2)]
+    assert machine(ImageProgress(1, 0), ImageProgress(0, 20)) == []
+    workers = machine.workers
+    assert (workers.state, workers.held, workers.prepared) == (State.PENDING, 0, False)
+    assert workers.progress.startswith("reading the weights, 80")
+    assert (machine(ImageProgress(0, 0)), machine.workers.prepared) == ([Kill()], True)
+    assert (machine(Exited()), machine.workers.held, machine.workers.progress) == ([Spawn()], MINIMUM, "")
+
+
+def test_a_grant_that_comes_and_goes_does_not_disturb_the_image():
+    machine = Machine()
+    machine(ImageMissing(), Forked())
+    assert (machine(Granted(MINIMUM)), machine(Granted(0))) == ([], [])
+
+
+def test_a_writer_that_dies_has_all_ranks_begin_again_after_the_pause():
+    machine = Machine(ranks=2)
+    machine(ImageMissing(), Forked(), ImageProgress(1, 0))
+    assert machine.crash(KILLED, Heartbeat(phase=Phase.READING)) == [StartTimer(0, RestartDue())]
+    assert (machine(RestartDue()), machine.workers.unwritten) == ([Spawn()], (50, 50))
+
+
+def test_a_start_that_finds_no_spawner_gives_its_turn_up_until_the_import_has_ended(awake):
+    awake.crash()
+    awake(RestartDue(), SpawnerMissing())
+    assert (awake.workers.held, awake.workers.prepared, awake.workers.wants_fork) == (0, False, False)
+    assert (awake(Exited()), awake.workers.prepared) == ([Spawn()], True)
+
+
+def test_the_next_worker_reuses_the_image_unless_the_numbers_were_wrong(awake):
+    awake.crash()
     (load,) = awake(RestartDue(), Forked())
-    assert load.setups[0].checksum == checksum
+    assert load.setups[0].checksum == 7
+    awake.crash(Problem(WRONG_NUMBERS, ""))
+    assert (awake(RestartDue(), Forked()), awake.workers.held) == ([WriteImages([SETUP])], 0)
+    (load,) = awake(ImageProgress(0, 0), Exited(), Forked())
+    assert load.setups[0].checksum is None
+
+
+@pytest.mark.parametrize(
+    ("own_fallback", "fault", "measured"),
+    [
+        (None, KILLED, True),
+        (None, NO_ROOM, False),
+        (None, Problem("ProgramFault", ""), False),
+        (Problem("KernelsFailed", ""), KILLED, False),
+    ],
+)
+def test_the_next_worker_trusts_the_measured_footprint_unless_something_has_put_it_in_doubt(
+    own_fallback, fault, measured, loading
+):
+    loading(Loaded(FOOTPRINT, own_fallback, checksum=7), resized(MINIMUM))
+    loading.crash(fault)
+    (load,) = loading(RestartDue(), Forked())
+    assert load.setups[0].measured == measured
+
+
+def test_the_next_worker_tries_for_the_whole_kv_pool_again():
+    machine = Machine()
+    machine.workers = dataclasses.replace(
+        machine.workers, setups=[replace(SETUP, footprint=replace(FOOTPRINT, host_kv=8))]
+    )
+    machine(Granted(MINIMUM), Forked(), loaded(replace(FOOTPRINT, host_kv=2)), resized(MINIMUM))
+    assert machine.workers.footprint.host_kv == 2
+    machine.crash()
+    (load,) = machine(RestartDue(), Forked())
+    assert load.setups[0].footprint.host_kv == 8
 
 
 def test_a_fallback_changes_the_next_setup_and_drops_the_measured_footprint(loading):

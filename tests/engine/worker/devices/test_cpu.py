@@ -1,5 +1,7 @@
 """How many threads a worker takes, and which kernels."""
 
+import contextlib
+import gc
 import sys
 from unittest import mock
 
@@ -11,6 +13,8 @@ from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.devices.cpu import limit_threads
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import TOLERANCE, distance
+from hotseat_kernels.cpu import compiler
+from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.tiny import GREEDY, prompts, tiny_setup
 
@@ -62,3 +66,24 @@ def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_references(tm
 
     chunks = [ScheduledChunk(*prompts(11), 0, [1], GREEDY)]
     assert distance([compiled.model.logits(chunks)], [plain.model.logits(chunks)]) < TOLERANCE[torch.bfloat16]
+
+
+def test_a_later_worker_loads_the_kernels_that_an_earlier_one_compiled_unless_they_are_damaged(tmp_path):
+    setup = tiny_setup(tmp_path, dtype="bfloat16", kernel_cache=str(tmp_path / "kernels"))
+
+    def logits_and_compilations():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(compiler, "cache"))
+            # A new process has compiled nothing.
+            for kernel in [each for each in gc.get_objects() if type(each) is Kernel]:
+                stack.enter_context(mock.patch.object(kernel, "_compiled", {}))
+            compile = stack.enter_context(mock.patch.object(compiler, "_compile", wraps=compiler._compile))
+            logits = Runner(setup).model.logits([ScheduledChunk([5], 0, [1], GREEDY)])
+        return logits.tolist(), compile.call_count
+
+    logits, compilations = logits_and_compilations()
+    files = list((tmp_path / "kernels").glob("*/*"))
+    assert len(files) == compilations > 1
+    assert logits_and_compilations() == (logits, 0)
+    files[0].write_bytes(files[0].read_bytes()[:-9])
+    assert logits_and_compilations() == (logits, 1)

@@ -14,13 +14,16 @@ from msgspec.structs import replace
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.memory.cuda import CudaBacking
-from hotseat_engine.models.weights import image_parts
+from hotseat_engine.memory.cuda import CudaBacking, enter_context
+from hotseat_engine.memory.kv_pool import KvPool
 from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
+from hotseat_engine.worker.devices import gpu
+from hotseat_engine.worker.execution.copy_rate import CopyRate
 from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.reference.kernels import REFERENCE
+from hotseat_shared.memory_file import memory_file
 from tests.engine.tiny import (
     GREEDY,
     generate,
@@ -44,7 +47,7 @@ def gpu_setup(folder, device="cuda:0", **fields):
 
 
 def on_the_cpu(setup, starts, count):
-    return generate(Runner(replace(setup, device="cpu", image_fd=None)), starts, count)
+    return generate(Runner(replace(setup, device="cpu", image_fd=None, memory_fd=None)), starts, count)
 
 
 def with_kernels(**replaced):
@@ -145,8 +148,38 @@ def test_kv_waits_in_pinned_memory_of_the_exact_size_and_200_cycles_leak_nothing
         assert len(held) == 1
         runner.close()
         assert driver.used == driver.pinned == 0
-        driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY, after=1)
-        assert "lower --kv-offloading-size" in refusal(setup).message
+
+
+@pytest.mark.parametrize(("pinnable", "slots"), [(15, 8), (3, 2), (1, 0)])
+@in_cuda_process
+def test_a_pool_that_cannot_be_pinned_shrinks_and_the_model_serves_and_says_so(pinnable, slots, tmp_path):
+    setup, (start,) = with_host_kv(gpu_setup(tmp_path, enforce_eager=True), 16), prompts(20)
+    (expected,), footprint = on_the_cpu(setup, [start], 1), setup.footprint
+    with cuda_runtime() as runtime, with_kernels():
+        runtime.driver.pinnable = footprint.weights + pinnable * footprint.block_bytes
+        runner = Runner(setup)
+        assert runner.footprint.host_kv == slots * footprint.block_bytes
+        assert runtime.driver.pinned == footprint.weights + runner.footprint.host_kv
+        assert runner.problem.reason == "HostMemory"
+        assert "lower --kv-offloading-size" in runner.problem.message
+        assert (next_after_a_sleep(runner, start) if slots else generate(runner, [start], 1)[0]) == expected
+
+
+@in_cuda_process
+def test_what_a_gpu_copies_from_is_first_touched_on_the_cpus_near_it(tmp_path):
+    allowed, touched = os.sched_getaffinity(0), []
+    setup = gpu_setup(tmp_path, enforce_eager=True, near_cpus=(max(allowed), 9999))
+
+    def noting(name, function):
+        return lambda *given: touched.append((name, os.sched_getaffinity(0))) or function(*given)
+
+    enter_context(0)
+    with mock.patch.object(torch.Tensor, "numpy", noting("pool", torch.Tensor.numpy)):
+        KvPool(4096, 4096, setup.near_cpus).pin(lambda: None)
+    with cuda_runtime(), with_kernels(), mock.patch("os.pwrite", noting("image", os.pwrite)):
+        Runner(setup)
+    assert {(name, *cpus) for name, cpus in touched} == {("pool", max(allowed)), ("image", max(allowed))}
+    assert os.sched_getaffinity(0) == allowed
 
 
 @in_cuda_process
@@ -157,7 +190,7 @@ def test_the_image_goes_to_disk_and_back_to_pinned_memory_as_each_sleep_asks(tmp
         with_kernels(),
         mock.patch("hotseat_engine.memory.weight_store._STAGING", MiB),
     ):
-        setup = gpu_setup(tmp_path, enforce_eager=True, spare_fd=spare.fileno())
+        setup = gpu_setup(tmp_path, enforce_eager=True, image_fd=spare.fileno(), memory_fd=memory_file(""))
         runner, driver, weights = Runner(setup), runtime.driver, setup.footprint.weights
         before = generate(runner, prompts(3), 2)
         assert spare.seek(0, os.SEEK_END) == 0
@@ -171,10 +204,13 @@ def test_the_image_goes_to_disk_and_back_to_pinned_memory_as_each_sleep_asks(tmp
             if fails:
                 driver.fail("cuMemHostRegister", libcuda.OUT_OF_MEMORY)
             assert (bool(runner.set_sleep_level(level)), driver.pinned) == (fails, pinned)
+            assert (os.fstat(setup.memory_fd).st_size > 0) == (pinned == weights)
             assert generate(runner, prompts(3), 2) == before
-        assert spare.seek(0, os.SEEK_END) == weights
+        runner.set_sleep_level(2)
         runner.close()
         assert driver.pinned == 0
+        successor = Runner(replace(setup, weight_files=[]))
+        assert (generate(successor, prompts(3), 2), driver.pinned) == (before, MiB)
 
 
 @in_cuda_process
@@ -198,9 +234,32 @@ def test_a_wake_maps_while_it_copies_and_one_that_fails_half_way_is_undone(tmp_p
 
 
 @in_cuda_process
+def test_kv_is_mapped_while_the_weights_cross_and_is_no_part_of_the_copy_rate(tmp_path):
+    setup = tiny_setup(tmp_path, "cuda:0", shape=SHAPE, limits=LIMITS | {"max_num_seqs": 2048})
+    with cuda_runtime() as runtime, with_kernels(), mock.patch.object(gpu, "rehearse"):
+        runner, map_chunk = Runner(replace(setup, enforce_eager=True)), CudaBacking.map
+        footprint, clock, busy = runner.footprint, [0.0], []
+
+        def slow_map(backing, offset):
+            clock[0] += 1
+            busy.extend([runtime.driver.busy] * (offset >= footprint.weights))
+            map_chunk(backing, offset)
+
+        runner.resize(footprint.overhead)
+        runner.model.copy_rate = CopyRate(footprint.weights)
+        with (
+            mock.patch.object(CudaBacking, "map", slow_map),
+            mock.patch("time.perf_counter", lambda: clock[0]),
+        ):
+            runner.resize(footprint.maximum)
+        assert set(busy) == {1}
+        assert runner.copy_rate == footprint.weights / (clock[0] - len(busy))
+
+
+@in_cuda_process
 def test_a_restarted_worker_converts_nothing_and_has_the_room_that_was_measured(tmp_path):
-    with tempfile.TemporaryFile() as image, cuda_runtime() as runtime, with_kernels():
-        setup = gpu_setup(tmp_path, enforce_eager=True, image_fd=image.fileno())
+    with cuda_runtime() as runtime, with_kernels():
+        setup = gpu_setup(tmp_path, enforce_eager=True, memory_fd=memory_file("image"))
         first = Runner(setup)
         before, cap = generate(first, prompts(3), 2), runtime.limit
         first.close()
@@ -216,6 +275,25 @@ def test_a_restarted_worker_converts_nothing_and_has_the_room_that_was_measured(
             first.footprint,
             setup.footprint.weights,
         )
+        assert generate(second, prompts(3), 2) == before
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+@in_cuda_process
+def test_a_measured_footprint_is_rehearsed_again_only_on_another_path(falls_back, tmp_path):
+    setup = gpu_setup(tmp_path, enforce_eager=True)
+    with cuda_runtime() as runtime:
+        with with_kernels():
+            first = Runner(setup)
+        before, cap = generate(first, prompts(3), 2), runtime.limit
+        first.close()
+        with (
+            with_kernels(**{"gate": mock.Mock(side_effect=RuntimeError)} if falls_back else {}),
+            mock.patch.object(gpu, "rehearse", wraps=gpu.rehearse) as rehearse,
+        ):
+            second = Runner(replace(setup, footprint=first.footprint, measured=True))
+        assert (rehearse.called, second.footprint, runtime.limit) == (falls_back, first.footprint, cap)
+        second.resize(second.footprint.overhead)
         assert generate(second, prompts(3), 2) == before
 
 
@@ -304,7 +382,7 @@ def test_attention_that_is_wrong_only_deep_in_its_loops_fails_the_check(name, tm
 
 
 @in_cuda_process
-def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_spans_two_pieces(tmp_path):
+def test_a_load_beats_for_each_piece_trial_graph_and_layer_and_no_copy_spans_two_pieces(tmp_path):
     setup, beats = with_host_kv(gpu_setup(tmp_path), 400), Counter()
     expected = on_the_cpu(setup, prompts(20), 1)
     with (
@@ -321,8 +399,13 @@ def test_a_load_beats_for_each_part_piece_trial_graph_and_layer_and_no_copy_span
         assert runtime.driver.pinned == footprint.weights + footprint.host_kv
         assert [next_after_a_sleep(runner, *prompts(20))] == expected
         runner.copy_blocks([BlockCopy("offload", 1, slot) for slot in range(400)])
-    parts = len(list(image_parts(setup.spec, setup.weight_files)))
-    assert loaded[Phase.READING] > parts + (footprint.weights + footprint.host_kv) // (3 * 4096)
+        blocks = runner.model.decoder.cache[:40].normal_()
+        saved = blocks.clone()
+        runner.copy_blocks([BlockCopy("offload", block, block + 3) for block in range(40)])
+        blocks.zero_()
+        runner.copy_blocks([BlockCopy("restore", block + 3, block) for block in range(40)])
+        assert torch.equal(blocks, saved)
+    assert loaded[Phase.PINNING] > (footprint.weights + footprint.host_kv) // (3 * 4096)
     assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk
     # Five trials and two sizes; each size's capture and check; and three norms in two eager steps.
     assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [7, 4, 6]
