@@ -73,6 +73,7 @@ def environment_in(scratch: Path, given: Mapping[str, str]) -> dict[str, str]:
     own = {
         "TMPDIR": str(scratch / "tmp"),
         "XDG_STATE_HOME": str(scratch / "state"),
+        "HOTSEAT_KERNEL_CACHE": str(scratch / "kernels"),
         "HF_HOME": str(scratch / "hub"),
         "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
         "PYTHONUNBUFFERED": "1",

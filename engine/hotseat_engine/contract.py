@@ -50,12 +50,9 @@ def token_digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="surrogateescape")).hexdigest()
 
 
-def keeps_image_on_disk(kind: DeviceKind, sleep_level: int, *, converted: bool) -> bool:
-    """Whether the weight image is kept in a file, which outlives the worker as pinned memory does not.
-
-    For a GPU at sleep level 1 the file is worthwhile only if making the image takes a dtype conversion.
-    """
-    return kind == "cpu" or sleep_level == 2 or converted
+def keeps_image_on_disk(kind: DeviceKind, sleep_level: int) -> bool:
+    """Whether the weight image is kept on disk. For a GPU at sleep level 1 it is in host memory instead."""
+    return kind == "cpu" or sleep_level == 2
 
 
 class State(enum.StrEnum):

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from hotseat_engine.contract import keeps_image_on_disk
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import near
@@ -103,7 +104,7 @@ class ImageFiles:
         setup = self._setup
         self.on_disk.clear()
         self.in_memory.clear()
-        on_disk = setup.device == "cpu" or setup.sleep_level == 2
+        on_disk = keeps_image_on_disk("cpu" if setup.device == "cpu" else "cuda", setup.sleep_level)
         with near(setup.near_cpus):
             (self.on_disk if on_disk else self.in_memory).write(parts)
 

@@ -204,6 +204,7 @@ def _pod(
     ownership: Object = {}
     if uses_cache(model, settings):
         env.append({"name": "HF_HUB_CACHE", "value": _CACHE_MOUNT})
+        env.append({"name": "HOTSEAT_KERNEL_CACHE", "value": f"{_CACHE_MOUNT}/.kernels"})
         volumes.append({"name": "cache", "persistentVolumeClaim": {"claimName": CACHE_CLAIM}})
         mounts.append({"name": "cache", "mountPath": _CACHE_MOUNT})
         group = {"fsGroup": settings.model_cache.fs_group, "fsGroupChangePolicy": "OnRootMismatch"}

@@ -40,7 +40,7 @@ def disk_needed(model: ModelDeployment, settings: Settings, size: ModelSize, kin
     if size.download_bytes is None:
         return 0
     downloads = 0 if uses_cache(model, settings) else size.download_bytes
-    on_disk = keeps_image_on_disk(kind, model.spec.sharing.sleep_level, converted=size.converted)
+    on_disk = keeps_image_on_disk(kind, model.spec.sharing.sleep_level)
     return downloads + on_disk * model.spec.gpu.count * size.on(kind).weights + _SMALL_FILES
 
 
