@@ -82,6 +82,9 @@ class LocalGrant:
         """The least grant that meets the goal, and the most that is of use."""
         workers = self._supervisor.workers
         footprint = workers.footprint
+        # Neighbours may use the memory while the weights are first read. A restart keeps what it has booked.
+        if not workers.prepared and not workers.loaded:
+            return 0, 0
         if self.goal == State.ASLEEP:
             return 0, footprint.overhead
         if self.goal == State.AWAKE:

@@ -65,8 +65,8 @@ class SleepController:
 
     async def start(self) -> None:
         """Waits for the first load. Raises `Unservable` if it fails for any reason but a lack of memory."""
-        deadline = time.monotonic() + self._options.wake_timeout
         await self._until(lambda: self._reached_or_failed() or self.local_grant.shortage is not None)
+        deadline = time.monotonic() + self._options.wake_timeout
         if shortage := self.local_grant.shortage:
             log.warning("waiting for memory: %s", shortage.message)
         await self._until(lambda: self._reached_or_failed() or self._still_short_at(deadline))

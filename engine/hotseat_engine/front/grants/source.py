@@ -70,9 +70,11 @@ def make_report(grants: GrantSource, workers: WorkerState, demand: Demand, probl
         incarnation=grants.incarnation,
         state=workers.state,
         holdings=grants.holdings(workers.held),
-        demand=demand,
+        # A turn would be wasted on a replica that is still reading its weights.
+        demand=demand if workers.prepared else Demand(),
         footprint=workers.footprint,
         loaded=workers.loaded,
+        progress=workers.progress,
         problem=problem,
         serving=workers.serving,
         wake_seconds=workers.wake_seconds,

@@ -24,8 +24,8 @@ def model(tmp_path_factory):
 async def test_the_state_follows_the_bytes_and_a_held_request_is_demand(tmp_path, model):
     with started(tmp_path, model) as (server, url):
         async with dialled(server, url) as engine:
-            sizes = engine.report.footprint
-            assert (engine.report.state, engine.report.demand.load) == (State.PENDING, True)
+            sizes = (await engine.until(lambda report: report.demand.load)).footprint
+            assert (engine.report.state, engine.report.progress) == (State.PENDING, "")
             assert (server.workers, server.http("/health")[0]) == ([], 503)
             await engine.grant(sizes.minimum)
             expected, awake = await engine.ask(), anonymous_memory(server.worker)
