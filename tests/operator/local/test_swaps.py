@@ -1,4 +1,4 @@
-"""Swaps under `hotseat up`, between a model that offloads its KV and one that sleeps on disk and stops."""
+"""Swaps under `hotseat up`, between a model with default settings and one that sleeps on disk and stops."""
 
 import json
 
@@ -18,8 +18,10 @@ def up(tmp_path_factory):
     model = str(write_tiny_model(folder / "model", inner=16384))
     file = write(
         folder,
-        manifest("a", model=model, args=["--kv-offloading-size", "0.01"]),
-        manifest("b", model=model, sharing={"sleepLevel": 2, "stopAfter": "1s"}),
+        manifest("a", model=model),
+        manifest(
+            "b", model=model, sharing={"sleepLevel": 2, "stopAfter": "1s"}, args=["--kv-offloading-size", "0"]
+        ),
     )
     with serving(folder, "hotseat", "up", "-f", file, "--device=cpu:20Mi") as up:
         up.wait_until(lambda: [model["ready"] for model in status(up)["models"]] == [True, True])
