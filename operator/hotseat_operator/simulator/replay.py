@@ -341,4 +341,5 @@ class _Pool:
             overhead=record.bounds.overhead,
             usage=self._gpus[gpu].usage(record.name),
             multi_gpu=len(record.gpus) > 1,
+            usual=record.bounds.usual,
         )
