@@ -55,6 +55,13 @@ def keeps_image_on_disk(kind: DeviceKind, sleep_level: int) -> bool:
     return kind == "cpu" or sleep_level == 2
 
 
+def rank_memory(kind: DeviceKind, sleep_level: int, *, weights: int, arena: int) -> int:
+    """Estimates a rank's host memory: its processes, and the arena on the CPU or the image for a GPU."""
+    if kind == "cpu":
+        return 512 * 2**20 + arena
+    return 2048 * 2**20 + (weights if sleep_level == 1 else 0)
+
+
 class State(enum.StrEnum):
     """A replica's state. From `Awake` to `Stopped`, it follows from the grant: see `Footprint.state`."""
 

@@ -1,20 +1,12 @@
-"""How much host memory an engine needs beside its pool for KV, and how much this machine allows."""
+"""How much memory this machine has, and how much of it a process could still take."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-_MiB = 2**20
 # The lines of a cgroup's `memory.stat` that count pages which cannot be dropped, in version 2 and in 1.
 _KEPT = {"anon", "shmem"}, {"total_rss", "total_shmem"}
-
-
-def rank_memory(kind: str, sleep_level: int, *, weights: int, arena: int) -> int:
-    """Estimates what each rank takes: its processes, and the arena on the CPU or the image for a GPU."""
-    if kind == "cpu":
-        return 512 * _MiB + arena
-    return 2048 * _MiB + (weights if sleep_level == 1 else 0)
 
 
 def physical_memory() -> int:

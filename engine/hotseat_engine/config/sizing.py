@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint, inspect
 from hotseat_engine.config.options import Options
-from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv, rank_memory
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.footprint import BLOCK_SIZE, estimate
-from hotseat_shared.host_memory import available_memory, physical_memory, rank_memory
+from hotseat_shared.host_memory import available_memory, physical_memory
 from hotseat_shared.sizes import format_size
 
 # A step is not interrupted, so its length bounds how late a sleep begins.

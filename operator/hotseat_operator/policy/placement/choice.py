@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem, rank_memory
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
 from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 from hotseat_operator.policy.placement.host_pool import Budget, Ceiling, Shortage, spare_in_budget
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.usage import Usage
-from hotseat_shared.host_memory import rank_memory
 from hotseat_shared.sizes import format_size
 
 # A length that has to be lowered leaves this share of the GPU for sleeping neighbours' overhead.
