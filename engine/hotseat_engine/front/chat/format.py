@@ -1,5 +1,79 @@
 """How one model is told about a conversation and its tools, and how it replies."""
 
-from hotseat_engine.front.outputs.parsers.json_format import JsonChatFormat
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
 
-ChatFormat = JsonChatFormat
+from hotseat_engine.front.chat.detection import Calls, calls_of, reasoning_of, thinking_switch_of
+from hotseat_engine.front.chat.history import Accepts, fitted
+from hotseat_engine.front.chat.probe import probe
+from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
+from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
+from hotseat_engine.front.outputs.parsers.reply import MarkedReply, unparsable
+from hotseat_engine.front.requests.request import Chat, ToolUse
+from hotseat_engine.front.requests.validation import invalid
+from hotseat_engine.front.tokenizer import Tokenizer
+from hotseat_shared.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """What is learned about a model's chat template at load. It renders chats, and says what may follow."""
+
+    tokenizer: Tokenizer
+    # What the template accepts in a chat that has tools, and in one that has none.
+    with_tools: Accepts
+    without_tools: Accepts
+    calls: Calls
+    reasoning: tuple[ReasoningFormat, ...]
+    thinking_switch: str | None
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> Self:
+        """The parsers are the values of vLLM's flags."""
+        with_tools, without_tools = probe(tokenizer, with_tools=True), probe(tokenizer, with_tools=False)
+        calls = calls_of(tokenizer, with_tools, tool_parser)
+        if calls.unparsable:
+            with_tools = with_tools.without_calls()
+        reasoning, switch = (
+            reasoning_of(tokenizer, reasoning_parser),
+            thinking_switch_of(tokenizer, without_tools),
+        )
+        return cls(tokenizer, with_tools, without_tools, calls, reasoning, switch)
+
+    def render(self, chat: Chat) -> str:
+        if chat.documents and "documents" not in self.tokenizer.template_text:
+            raise invalid("documents", "this model's chat template has no place for them")
+        accepts = self.with_tools if chat.tools else self.without_tools
+        try:
+            return self._render(chat, accepts)
+        except Refusal:
+            # No probe can try every schema and argument. If the template fails on one, it gets them as text.
+            if chat.tools or any("tool_calls" in message for message in chat.messages):
+                with suppress(Refusal):
+                    return self._render(chat, self.without_tools.without_calls())
+            raise
+
+    def reply_format(self, prompt: str, tool_use: ToolUse | None) -> ReplyFormat:
+        """What may follow this rendered prompt."""
+        # A template with no place for tools teaches no format, so its model is told of one that has a parser.
+        if tool_use and self.calls.unparsable and self.with_tools.tools:
+            raise unparsable(self.calls.unparsable)
+        # A template may end the prompt by opening the reasoning, or by closing it so that there is none.
+        end = prompt.rstrip()
+        return MarkedReply(
+            reasoning=self.reasoning,
+            opened=next((each for each in self.reasoning if end.endswith(each.opener + each.channel)), None),
+            closed=any(end.endswith(each.closer) for each in self.reasoning),
+            calls=self.calls.formats if tool_use else (),
+            tool_use=tool_use,
+            foreign=self.calls.foreign if tool_use else {},
+        )
+
+    def _render(self, chat: Chat, accepts: Accepts) -> str:
+        messages, variables = fitted(chat.messages, chat.tools, accepts, self.calls.formats[0])
+        if chat.documents:
+            variables["documents"] = chat.documents
+        if self.thinking_switch and "enable_thinking" in chat.template_kwargs:
+            variables[self.thinking_switch] = chat.template_kwargs["enable_thinking"]
+        return self.tokenizer.render(messages, variables | chat.template_kwargs, chat.param)

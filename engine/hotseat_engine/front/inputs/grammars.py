@@ -12,15 +12,12 @@ from typing import Any
 import msgspec
 
 from hotseat_engine.front.inputs.grammar_check import SECONDS, Checked
-from hotseat_engine.front.outputs.parsers.interface import MarkerId, ReplyFormat
-from hotseat_engine.front.requests.request import Function, StructuredOutput, ToolUse
+from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
+from hotseat_engine.front.outputs.parsers.lark import MarkerId, with_fixed_spacing
+from hotseat_engine.front.requests.request import StructuredOutput, ToolUse
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_shared.refusal import Refusal
 
-# JSON gets fixed spacing, because a small model writes free white space until it runs out of tokens.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # llguidance tokenizes the text that it forces, so forced text that spells a special token would become one.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _MAX_GRAMMAR_BYTES = 2**22
@@ -45,25 +42,18 @@ def grammar_of(
     if not (structured or required or any(function.strict for function in functions)):
         return None
     answer = None if required else structured
-    lark = reply.lark(tool_use, marker_id, structured=answer is not None)
+    try:
+        lark = reply.lark(tool_use, marker_id, structured=answer is not None)
+    except RecursionError:
+        raise invalid("tools", "a schema's references are nested too deeply; flatten them") from None
     parts: list[dict[str, Any]] = [{"lark_grammar": f"{_OPTIONS}\n{lark}"}]
-    for index, function in enumerate(functions):
-        parts.append(_part(f"arguments_{index}", "json_schema", _arguments_schema(function, required)))
     if answer:
-        parts.append(_part("answer", answer.kind, answer.value))
+        value = with_fixed_spacing(answer.value) if answer.kind == "json_schema" else answer.value
+        parts.append({answer.kind: value, "name": "answer"})
     grammar = Grammar(answer.param if answer else "tools", msgspec.json.encode({"grammars": parts}))
     if len(grammar.encoded) > _MAX_GRAMMAR_BYTES:
         raise invalid(grammar.param, f"its grammar is longer than {_MAX_GRAMMAR_BYTES} bytes")
     return grammar
-
-
-def _arguments_schema(function: Function, required: bool) -> dict[str, Any]:
-    exact = required or function.strict
-    return _ANY_OBJECT | (function.parameters or _NO_ARGUMENTS) if exact else _ANY_OBJECT
-
-
-def _part(name: str, kind: str, value: Any) -> dict[str, Any]:
-    return {kind: {"x-guidance": _SPACING} | value if kind == "json_schema" else value, "name": name}
 
 
 class GrammarChecker:

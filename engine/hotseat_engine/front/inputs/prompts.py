@@ -32,12 +32,7 @@ def tokenize_prompts(prepared: Prepared, request: GenerationRequest) -> Tokenize
 
 
 def render_chat(prepared: Prepared, chat: Chat) -> str:
-    messages, variables = prepared.chat_format.for_template(chat.messages, chat.tools)
-    if chat.documents:
-        if "documents" not in prepared.tokenizer.template_text:
-            raise invalid("documents", "this model's chat template has no place for them")
-        variables = variables | {"documents": chat.documents}
-    return prepared.tokenizer.render(messages, variables | chat.template_kwargs, chat.param)
+    return prepared.chat_format.render(chat)
 
 
 def tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int = 0) -> list[int]:

@@ -1,19 +1,28 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer as Backend
 
-from hotseat_engine.front.inputs.grammars import grammar_of
-from hotseat_engine.front.outputs.events import Reasoning, Text, ToolArguments, ToolCall
-from hotseat_engine.front.outputs.parsers.json_format import JsonChatFormat
-from hotseat_engine.front.outputs.parsers.json_parser import JsonParser, JsonReplyFormat
-from hotseat_engine.front.outputs.parsers.json_syntax import SYNTAXES
+from hotseat_engine.front.outputs.events import ToolCall
+from hotseat_engine.front.outputs.parsers.formats import CALL_FORMATS, DETECTED_REASONING
+from hotseat_engine.front.outputs.parsers.reasoning import THINK
+from hotseat_engine.front.outputs.parsers.reply import MarkedReply
 from hotseat_engine.front.requests.request import Function, ToolUse
-from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_engine.ipc.vocabulary import Vocabulary, compiled, read_vocabulary, write_vocabulary
-from tests.models import write_tiny_model
+from tests.engine.front.chat.loops import parts_of
 
-THINK = ("<think>", "</think>")
+PROPERTIES = {
+    "s": {"type": "string"},
+    "n": {"type": "integer"},
+    "b": {"type": "boolean"},
+    "l": {"type": "array", "items": {"$ref": "#/$defs/n"}},
+    "o": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "e": {"enum": ["1", "2"]},
+    "cycle": {"$ref": "#/properties/cycle"},
+    "junk": {"type": [{}], "anyOf": 3, "$ref": 4},
+}
+FUNCTION = Function("f", parameters={"properties": PROPERTIES, "$defs": {"n": {"type": "number"}}})
+Q = '<|"|>'
 F = '{"name": "f", "arguments": {"a": "}\\"{"}}'
 ARGUMENTS = '{"a": "}\\"{"}'
 # A format, what the model writes, and its reasoning, content and calls.
@@ -58,6 +67,25 @@ CASES = [
         ("", "", [("f", '{"a": 1}')]),
     ),
     ("llama3_json", '{"name": "Ada", "age": 36} and so on', ("", '{"name": "Ada", "age": 36} and so on', [])),
+    ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "a"}]', ("", "", [("f", "{}")])),
+    (
+        "mistral",
+        f"Ok.[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]f{ARGUMENTS}",
+        ("", "Ok.", [("f", ARGUMENTS)] * 2),
+    ),
+    ("mistral", "[THINK]Hm[/THINK][TOOL_CALLS]f[CALL_ID]abc[ARGS] {}", ("Hm", "", [("f", "{}")])),
+    ("mistral", "[TOOL_CALLS]fun[ARGS]{}", ("", "[TOOL_CALLS]fun[ARGS]{}", [])),
+    ("qwen3_xml", "Ok.\n<function=f>\n</function>\n</tool_call>", ("", "Ok.", [("f", "{}")])),
+    ("qwen3_xml", '<function=f>{"a": 1}</function>', ("", "", [("f", '{"a": 1}')])),
+    ("qwen3_xml", "<tool_call>\n<function=f>\n<parameter=s>\nEur", ("", "", [("f", '{"s": "Eur')])),
+    ("qwen3_xml", "A <function=g> tag", ("", "A <function=g> tag", [])),
+    ("gemma4", "<|tool_call>call:f{}<tool_call|><|tool_response>", ("", "", [("f", "{}")])),
+    ("gemma4", "<|tool_call>call:f{s:" + Q + "Eur", ("", "", [("f", '{"s": "Eur')])),
+    ("gemma4", "<|tool_call>call:g{}<tool_call|>", ("", "<|tool_call>call:g{}<tool_call|>", [])),
+    ("gemma4", "So <|channel>thought\nHm<channel|>yes.<channel|>", ("Hm", "So yes.", [])),
+    ("gemma4", "<|channel>thought\n<channel|>thought so", ("", "thought so", [])),
+    ("granite", "<think>Hm</think><response>a </response> tag</response>\n", ("Hm", "a </response> tag", [])),
+    ("granite", "<response>XML</response>", ("", "<response>XML</response>", [])),
 ]
 
 
@@ -65,18 +93,17 @@ def text_of(part):
     return part.name if isinstance(part, ToolCall) else part.text
 
 
+def parser(format, *, thinking=False, single=False):
+    tool_use = ToolUse([FUNCTION], required=False, single=single)
+    opened = THINK if thinking else None
+    return MarkedReply(DETECTED_REASONING, opened, calls=(CALL_FORMATS[format],), tool_use=tool_use).parser()
+
+
 def read(format, pieces, **more):
-    reply = JsonParser(JsonReplyFormat(THINK, calls=SYNTAXES[format], names=frozenset("f"), **more))
-    parts = [part for at, piece in enumerate(pieces, 1) for part in reply.push(piece, last=at == len(pieces))]
-    calls = []
-    for part in parts:
-        if isinstance(part, ToolCall):
-            calls.append((part.name, ""))
-        elif isinstance(part, ToolArguments):
-            calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
-    return *(
-        "".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Text)
-    ), calls
+    reply = parser(format, **more)
+    return parts_of(
+        [part for at, piece in enumerate(pieces, 1) for part in reply.push(piece, last=at == len(pieces))]
+    )
 
 
 @pytest.mark.parametrize(("format", "text", "expected"), CASES)
@@ -84,74 +111,89 @@ def test_a_reply_has_the_same_parts_whole_and_character_by_character(format, tex
     assert read(format, [text]) == read(format, [*text, ""]) == expected
 
 
+@pytest.mark.parametrize(
+    ("elements", "expected"),
+    [
+        ("<parameter=s>\n 12\n\n</parameter>\n<parameter=n>\n12\n</parameter>\n", {"s": " 12\n", "n": 12}),
+        ("<parameter=b>True</parameter><parameter=o>None</parameter>", {"b": True, "o": None}),
+        ("<parameter=l>\n[1, 2.5]\n</parameter><parameter=e>\n1\n</parameter>", {"l": [1, 2.5], "e": "1"}),
+        ("<parameter=l>\n['a', None]\n</parameter><parameter=n>2.0</parameter>", {"l": ["a", None], "n": 2}),
+        ("<parameter=n>\nfew\n</parameter><parameter=l>[NaN]</parameter>", {"n": "few", "l": "[NaN]"}),
+        ('<parameter=x>\n7\n</parameter><parameter=y>{"a": 1}</parameter>', {"x": "7", "y": {"a": 1}}),
+        ("<parameter=cycle>a</parameter><parameter=junk>b</parameter>", {"cycle": "a", "junk": "b"}),
+        ("<parameter=s>\nno end\n<parameter=n>\n1\n", {"s": "no end", "n": 1}),
+        (
+            "<parameter=s>\n<a>\n</parameter>\n</a>\n</function>\n.\n</parameter>\n",
+            {"s": "<a>\n</parameter>\n</a>\n</function>\n."},
+        ),
+        ("<parameter=s>\n</parameter>\n", {"s": ""}),
+    ],
+)
+def test_qwens_values_are_typed_by_the_schema(elements, expected):
+    text = f"<tool_call>\n<function=f>\n{elements}</function>\n</tool_call>"
+    assert (
+        read("qwen3_xml", [text]) == read("qwen3_xml", list(text)) == ("", "", [("f", json.dumps(expected))])
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            f'{{s:{Q}a"\\,}}<tool_call|>{Q},x:{{y:[1,true,null,{{}}]}}}}',
+            {"s": 'a"\\,}<tool_call|>', "x": {"y": [1, True, None, {}]}},
+        ),
+        (f"{{ n : {Q}2{Q} , s: 007, l:[{Q}1.5{Q}], o:None }}", {"n": 2, "s": "007", "l": [1.5], "o": None}),
+        (f'{{"a b": "\\u00e9\\"", {Q}c:{Q}:word}}', {"a b": 'é"', "c:": "word"}),
+        ("{x:{y:[1", {"x": {"y": [1]}}),
+        ("{stray,n:1,}", {"n": 1}),
+        ("", {}),
+    ],
+)
+def test_gemmas_arguments_become_json(arguments, expected):
+    text = f"<|tool_call>call:f{arguments}<tool_call|>"
+    call = ("f", json.dumps(expected, ensure_ascii=False))
+    assert read("gemma4", [text]) == read("gemma4", list(text)) == ("", "", [call])
+
+
 SCRAPS = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "<|python_tag|>",
-    F,
-    F[:30],
-    *'{}["\\ \na<',
+    *sorted({marker for each in (*CALL_FORMATS.values(), *DETECTED_REASONING) for marker in each.markers}),
+    *(F, F[:30], "f", "thought", "<function=f>", "<parameter=s>", "<parameter=n>", "call:f{", "s:", "n:"),
+    *'{}[]"\\ \n1a<,:',
+]
+STARTS = [
+    "",
+    "<tool_call><function=f><parameter=s>",
+    "<|tool_call>call:f{",
+    "[TOOL_CALLS]f",
+    "<think></think><response>",
 ]
 
 
-@given(
-    st.sampled_from(sorted(SYNTAXES)),
-    st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=8),
-    st.booleans(),
+@given(st.sampled_from(STARTS), st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=10), st.booleans())
+def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(start, scraps, thinking):
+    text = start + "".join(scraps)
+    for format in CALL_FORMATS:
+        assert read(format, [text], thinking=thinking) == read(format, list(text), thinking=thinking)
+
+
+@pytest.mark.parametrize(
+    ("format", "pieces"),
+    [
+        ("hermes", ['<tool_call>{"name": "f", "argu', 'ments": {"s": "a', 'b"}}']),
+        ("mistral", ["[TOOL_CALLS]f[AR", 'GS]{"s": "a', 'b"}']),
+        ("qwen3_xml", ["<tool_call>\n<function=f", ">\n<parameter=s>\na", "b\n</parameter>\n</function>"]),
+        ("gemma4", ["<|tool_call>call:f", f"{{s:{Q}a", f"b{Q}}}"]),
+    ],
 )
-def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(format, scraps, thinking):
-    text = "".join(scraps)
-    assert read(format, [text], thinking=thinking) == read(format, list(text), thinking=thinking)
-
-
-def test_arguments_are_passed_on_as_they_come():
-    reply = JsonParser(JsonReplyFormat(calls=SYNTAXES["hermes"], names=frozenset("f")))
-    pieces = ['<tool_call>{"name": "f", "argu', 'ments": {"a', '": 1}}']
-    assert [[text_of(part) for part in reply.push(each, last=False)] for each in pieces] == [
-        [],
-        ["f", '{"a'],
-        ['": 1}'],
+def test_arguments_are_passed_on_as_they_come(format, pieces):
+    reply = parser(format)
+    assert ["".join(map(text_of, reply.push(each, last=False))) for each in pieces] == [
+        "",
+        'f{"s": "a',
+        'b"}',
     ]
 
 
 def test_only_the_first_call_counts_where_one_is_wanted():
-    assert read("granite", [f"<|tool_call|>[{F}, {F}]"], single_call=True) == ("", "", [("f", ARGUMENTS)])
-
-
-@pytest.mark.parametrize("markers_are_tokens", [False, True])
-@pytest.mark.parametrize("name", ["hermes", "granite", "llama3_json", "mistral"])
-def test_each_formats_grammar_holds_a_strict_call_to_its_schema(tmp_path, name, markers_are_tokens):
-    format, folder = SYNTAXES[name], write_tiny_model(tmp_path)
-    expected = JsonReplyFormat(THINK, calls=format, names=frozenset("f"))
-    backend = Backend.from_file(str(folder / "tokenizer.json"))
-    backend.add_special_tokens(expected.markers if markers_are_tokens else [])
-    backend.save(str(folder / "tokenizer.json"))
-    tokenizer = Tokenizer(folder)
-    vocabulary = read_vocabulary(write_vocabulary(Vocabulary(tokenizer.serialized(), 288, [256])))
-    function = Function(name="f", strict=True, parameters={"properties": {"a": {"type": "integer"}}})
-
-    def allows(text, required):
-        form = grammar_of(None, ToolUse([function], required, single=False), expected, tokenizer.marker_id)
-        matcher = compiled(vocabulary, form.encoded.decode())
-        assert not matcher.get_error()
-        return matcher.consume_tokens(tokenizer.encode(text, special=False)) and matcher.is_accepting()
-
-    good, wrong = (format.written([{"function": {"name": "f", "arguments": {"a": a}}}]) for a in (1, "x"))
-    assert [allows(text, True) for text in (good, f"<think>Hm</think>\n{good}", wrong, "Hi")] == [
-        True,
-        True,
-        False,
-        False,
-    ]
-    assert [allows(text, False) for text in (good, wrong, "Hi")] == [True, False, True]
-    assert not any(
-        allows(f"Hi {opener}{wrong[len(format.openers[0]) :]}", False) for opener in format.openers
-    )
-    assert read(name, [good])[2] == [("f", '{"a": 1}')]
-    if markers_are_tokens:
-        assert JsonChatFormat.of(tokenizer, None, None) == JsonChatFormat(
-            format, THINK, shows_tools=False, shows_calls=False
-        )
+    assert read("granite", [f"<|tool_call|>[{F}, {F}]"], single=True) == ("", "", [("f", ARGUMENTS)])

@@ -38,7 +38,8 @@ class ToolChoice(Body):
 
 
 class Called(Named):
-    arguments: str | dict[str, Any] = ""
+    # Whatever a client has made of a call's arguments is taken, so that they cannot end the conversation.
+    arguments: Any = ""
 
 
 class ToolCall(Body):

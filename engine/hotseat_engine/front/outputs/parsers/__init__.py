@@ -1,6 +1,7 @@
 """How models write reasoning and tool calls, and the parsers that find them in a reply.
 
-`interface.py` has the protocols, which are all that the rest of the front uses. The `json_*` modules
-implement them for models that write a call as a JSON object with a name: `json_format.py` recognizes the
-model's syntax, `json_parser.py` parses a reply, and `json_syntax.py` lists the syntaxes and writes grammars.
+`interface.py` has the protocols, and `formats.py` lists the formats under vLLM's names. `reply.py` reads a
+reply from a `Cursor`, and hands each call to its format: `json_calls.py`, `mistral.py`, `qwen_xml.py` or
+`gemma4.py`. A format also writes its calls' grammar, with the `LarkWriter` of `lark.py`, and learns the types
+of arguments from `schema.py`.
 """

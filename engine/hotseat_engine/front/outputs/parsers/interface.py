@@ -1,17 +1,20 @@
 """The protocols behind which a model's way of writing reasoning and tool calls is hidden.
 
-A model has one `ChatFormat`, which gives each request a `ReplyFormat`, which gives each choice an
-`OutputParser`. A new way of writing implements the three, and `prepare.py` picks it.
+Each request has a `ReplyFormat`, which gives each choice an `OutputParser`. The rest of the front uses only
+those two. Most models differ only in how they write a call, which is a `CallFormat`.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from hotseat_engine.front.outputs.events import Event, Text
-from hotseat_engine.front.requests.request import Function, ToolUse
+from hotseat_engine.front.outputs.parsers.cursor import Cursor, Reading
+from hotseat_engine.front.outputs.parsers.lark import LarkWriter, MarkerId
+from hotseat_engine.front.outputs.parsers.schema import Schema
+from hotseat_engine.front.requests.request import ToolUse
 
-# Gives the id of a marker such as `<think>`, if the vocabulary has it as a token of its own.
-MarkerId = Callable[[str], int | None]
+# A function's name, and the arguments with which it is called.
+Call = tuple[str, dict[str, Any]]
 
 
 class OutputParser(Protocol):
@@ -21,7 +24,7 @@ class OutputParser(Protocol):
     """
 
     def push(self, text: str, *, last: bool) -> Sequence[Event]:
-        """The events that are now certain. With `last`, it holds nothing back."""
+        """The events that are now certain. With `last`, it holds nothing back. It may raise a `Refusal`."""
 
     @property
     def done(self) -> bool:
@@ -42,23 +45,52 @@ class ReplyFormat(Protocol):
     def parser(self) -> OutputParser: ...
 
     def lark(self, tool_use: ToolUse | None, marker_id: MarkerId, *, structured: bool) -> str:
-        """The Lark grammar of a whole reply.
-
-        It refers to the arguments of the function at index `i` as `@arguments_i`. If `structured`, a reply
-        that is not a call is `@answer`.
-        """
+        """The Lark grammar of a whole reply. If `structured`, a reply that is not a call is `@answer`."""
 
 
-class ChatFormat(Protocol):
-    """How one model is told about tools, and how it replies."""
+class CallSink(Protocol):
+    """Takes the calls that a `CallFormat` reads."""
 
-    def for_template(
-        self, messages: list[dict[str, Any]], tools: list[Function]
-    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """The messages and the variables with which the chat template shows the tools and earlier calls."""
+    @property
+    def functions(self) -> Mapping[str, Schema]:
+        """The functions that may be called, with the schemas of their arguments."""
 
-    def reply_format(self, prompt: str, tool_use: ToolUse | None) -> ReplyFormat:
-        """What may follow this rendered prompt."""
+    def begin(self, name: str) -> None: ...
+
+    def arguments(self, text: str) -> None:
+        """Takes more of the arguments, as JSON."""
+
+    def end(self) -> None:
+        """Says that the arguments are complete."""
+
+
+class CallFormat(Protocol):
+    """One way of writing tool calls: how to read it, how to write it, and its grammar."""
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The markers at which calls begin."""
+
+    @property
+    def wrappers(self) -> tuple[str, ...]:
+        """The markers around a call that say nothing, and that are skipped before `read`."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every string of the format that may be a token of its own."""
+
+    @property
+    def bare(self) -> bool:
+        """Whether a reply that begins with a JSON object may be a call, even without an opener."""
+
+    def read(self, cursor: Cursor, sink: CallSink) -> Reading[str | None]:
+        """Reads one call. If there is none here, it returns the text that it read to find that out."""
+
+    def written(self, calls: Sequence[Call]) -> str:
+        """The calls as the model would have written them."""
+
+    def lark(self, writer: LarkWriter, functions: Mapping[str, Schema], *, single: bool) -> str:
+        """The grammar of one call or several, from after the first opener."""
 
 
 class PlainText:

@@ -1,0 +1,114 @@
+"""Tells from a model's chat template and vocabulary how it writes tool calls and reasoning."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from hotseat_engine.front.chat.history import Accepts
+from hotseat_engine.front.chat.probe import FUNCTION, conversation, rendered
+from hotseat_engine.front.outputs.events import ToolArguments
+from hotseat_engine.front.outputs.parsers.formats import (
+    ALSO_READ,
+    CALL_FORMATS,
+    DETECTED_REASONING,
+    FOREIGN_CALLS,
+    REASONING_FORMATS,
+)
+from hotseat_engine.front.outputs.parsers.interface import CallFormat
+from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
+from hotseat_engine.front.outputs.parsers.reply import MarkedReply
+from hotseat_engine.front.requests.request import ToolUse
+from hotseat_engine.front.tokenizer import Tokenizer
+
+_HERMES = CALL_FORMATS["hermes"]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """How a model calls tools."""
+
+    # The formats that are read. The first is the one that the model is told of, and that a grammar holds.
+    formats: tuple[CallFormat, ...]
+    # The markers of other formats that the model knows, with the formats' names.
+    foreign: dict[str, str]
+    # The name of the template's own format, if that has no parser.
+    unparsable: str | None = None
+
+
+def calls_of(tokenizer: Tokenizer, accepts: Accepts, parser: str | None) -> Calls:
+    """`parser` is the value of --tool-call-parser, which comes before what the template suggests."""
+    offer = rendered(tokenizer, conversation("u"), [FUNCTION], accepts) if accepts.tools else ""
+    sample = _sample_call(tokenizer, accepts) if accepts.calls else ""
+    readers = [] if any(marker in sample for marker in FOREIGN_CALLS) else CALL_FORMATS.values()
+    own = next((each for each in readers if _reads(each, sample)), None)
+    source = "" if own else sample + offer + tokenizer.template_text
+    named = [marker for marker in FOREIGN_CALLS if marker in source]
+    tokens = [marker for marker in FOREIGN_CALLS if tokenizer.marker_id(marker) is not None]
+    foreign = {marker: FOREIGN_CALLS[marker] for marker in (*named, *tokens)}
+    if parser or own or not (named or sample):
+        first = CALL_FORMATS[parser] if parser else own or _suggested(tokenizer, offer)
+        formats = (each for each in (first, own, ALSO_READ.get(first)) if each)
+        return Calls(tuple(dict.fromkeys(formats)), foreign)
+    name = foreign[named[0]] if named else _described(sample)
+    if not named and (opener := re.match(r"\s*(<[^<>\s=]+[>=]|\[[A-Z_]+\])", sample)):
+        foreign[opener[1]] = name
+    return Calls((_HERMES, ALSO_READ[_HERMES]), foreign, unparsable=name)
+
+
+def _described(sample: str) -> str:
+    kind = "pythonic" if f"{FUNCTION.name}(" in sample else "one of its own"
+    return f"{kind}, as in `{' '.join(sample.split())[:120]}`"
+
+
+def _sample_call(tokenizer: Tokenizer, accepts: Accepts) -> str:
+    """The template's text from where a reply with a call begins, up to the call's result."""
+    plain, calling = (
+        rendered(tokenizer, conversation(each), [FUNCTION], accepts) for each in ("u a", "u c r")
+    )
+    start = next((at for at, pair in enumerate(zip(plain, calling, strict=False)) if len(set(pair)) > 1), 0)
+    # The two replies may begin with different markers whose first characters are the same.
+    begun = re.search(r"[<\[][^<>\[\]\s]*\Z", calling[:start])
+    return calling[begun.start() if begun else start :].partition("Probed3")[0]
+
+
+def _reads(format: CallFormat, sample: str) -> bool:
+    reply = MarkedReply(calls=(format,), tool_use=ToolUse([FUNCTION], required=False, single=True))
+    events = reply.parser().push(sample, last=True)
+    arguments = "".join(event.text for event in events if isinstance(event, ToolArguments))
+    expected = conversation("u c")[1]["tool_calls"][0]["function"]["arguments"]
+    return "".join(arguments.split()) == json.dumps(expected, separators=(",", ":"))
+
+
+def _suggested(tokenizer: Tokenizer, offer: str) -> CallFormat:
+    """For a template that shows no call: the format that it describes, or whose opener is a token."""
+    if "<parameter=" in offer:
+        return CALL_FORMATS["qwen3_coder"]
+    for format in CALL_FORMATS.values():
+        if format.openers[0] in offer:
+            return format
+    for format in map(CALL_FORMATS.__getitem__, ("granite", "llama3_json", "mistral", "gemma4")):
+        if tokenizer.marker_id(format.openers[0]) is not None:
+            return format
+    return _HERMES
+
+
+def reasoning_of(tokenizer: Tokenizer, parser: str | None) -> tuple[ReasoningFormat, ...]:
+    """The formats whose markers the model knows, and then those of --reasoning-parser."""
+
+    def known(marker: str) -> bool:
+        return marker in tokenizer.template_text or tokenizer.marker_id(marker) is not None
+
+    found = [each for each in DETECTED_REASONING if known(each.closer) and all(map(known, each.answer or ()))]
+    return tuple(dict.fromkeys([*found, *(REASONING_FORMATS[parser] if parser else ())]))
+
+
+def thinking_switch_of(tokenizer: Tokenizer, accepts: Accepts) -> str | None:
+    """The variable that turns thinking on, where that is not `enable_thinking`. Granite's is `thinking`."""
+
+    def heeds(variable: str) -> bool:
+        prompts = {
+            rendered(tokenizer, conversation("u"), [], accepts, **{variable: on}) for on in (False, True)
+        }
+        return len(prompts) > 1
+
+    return "thinking" if heeds("thinking") and not heeds("enable_thinking") else None
