@@ -25,6 +25,17 @@ SAMPLING_KEYS = (
     "max_tokens",
     "max_new_tokens",
 )
+TOOL_CALL_PARSERS = (
+    "hermes",
+    "granite4",
+    "granite",
+    "llama3_json",
+    "mistral",
+    "qwen3_coder",
+    "qwen3_xml",
+    "gemma4",
+)
+REASONING_PARSERS = ("deepseek_r1", "qwen3", "granite", "gemma4", "mistral")
 _DTYPES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
@@ -92,10 +103,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     flag = parser.add_argument_group("answers").add_argument
     flag("--chat-template", help="a Jinja file, or its text (default: the model's own)")
-    parsers = ["hermes", "granite4", "granite", "llama3_json", "mistral"]
-    flag("--tool-call-parser", choices=parsers, help="default: told from the model's template and tokens")
+    flag("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: told from the model's template")
     flag("--enable-auto-tool-choice", action="store_true", help="always on")
-    flag("--reasoning-parser", choices=["deepseek_r1", "qwen3", "granite"], help="default: told likewise")
+    flag("--reasoning-parser", choices=REASONING_PARSERS, help="default: told likewise")
     flag("--generation-config", choices=["auto", "vllm"], default="auto", help="vllm: ignore the model's own")
     flag(
         "--override-generation-config",

@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from hotseat_engine.config.options import REASONING_PARSERS, TOOL_CALL_PARSERS
 from hotseat_engine.front.outputs.parsers.formats import CALL_FORMATS, REASONING_FORMATS
 from tests.engine.front.chat.agent import MARKERS, TEMPLATES, Model, template, write_vocabulary_with
 from tests.engine.front.chat.loops import run_loop
@@ -36,8 +37,8 @@ FLAGGED = [
 
 def test_every_template_and_every_parser_has_a_loop():
     assert set(DETECTED) == {file.stem for file in TEMPLATES.iterdir()}
-    assert {row[0] for row in FLAGGED} == set(CALL_FORMATS)
-    assert {row[1] for row in FLAGGED} - {None} == set(REASONING_FORMATS)
+    assert {row[0] for row in FLAGGED} == set(CALL_FORMATS) == set(TOOL_CALL_PARSERS)
+    assert {row[1] for row in FLAGGED} - {None} == set(REASONING_FORMATS) == set(REASONING_PARSERS)
 
 
 @pytest.mark.parametrize("markers_are_tokens", [False, True])
