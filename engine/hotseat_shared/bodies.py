@@ -42,10 +42,12 @@ class BodyReader:
         async for part in _inflated(_timed(parts)) if codings else _timed(parts):
             count(part)
             kept.append(part)
-        # Large bodies that end together would otherwise all be copied in one pass of the event loop.
-        async with self._large if sum(map(len, kept)) > _LARGE_BYTES else contextlib.nullcontext():
-            body = _in_utf8(b"".join(kept))
-            kept.clear()
+        # Each value takes a byte at least, so a small body needs no count.
+        if (size := sum(map(len, kept))) <= MAX_OBJECTS:
+            return _in_utf8(kept)
+        # Large bodies that end together would otherwise all be handled in the same passes of the event loop.
+        async with self._large if size > _LARGE_BYTES else contextlib.nullcontext():
+            body = await asyncio.to_thread(_in_utf8, kept)
             await _check_values(body)
         return body
 
@@ -87,8 +89,9 @@ async def _inflated(parts: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         raise Refusal(400, "the body ends before its compressed data does")
 
 
-def _in_utf8(body: bytes) -> bytes:
-    """A file that was saved on Windows may have a byte order mark, or be in UTF-16."""
+def _in_utf8(parts: list[bytes]) -> bytes:
+    """Joins the parts. A file that was saved on Windows may have a byte order mark, or be in UTF-16."""
+    body = b"".join(parts)
     charset = json.detect_encoding(body)
     try:
         return body if charset == "utf-8" else body.decode(charset).encode()
@@ -98,8 +101,6 @@ def _in_utf8(body: bytes) -> bytes:
 
 async def _check_values(body: bytes) -> None:
     """Counts the punctuation outside of strings, which is much quicker than making the values."""
-    if len(body) <= MAX_OBJECTS:
-        return
     values = objects = quotes = 0
     escape = b""
     for start in range(0, len(body), _STEP_BYTES):

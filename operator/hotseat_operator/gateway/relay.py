@@ -3,26 +3,24 @@
 import asyncio
 import contextlib
 import errno
-import io
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 
 import aiohttp
-import msgspec
 from aiohttp import web
-from pydantic_core import to_json
 
 from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD, TRY_ELSEWHERE
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.keys import REACH
 from hotseat_operator.gateway.record import RECORD, Recorder
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.lifecycle.status import RESTARTING, speed
-from hotseat_shared.bodies import BodyReader, json_object
+from hotseat_shared.bodies import BodyReader
 from hotseat_shared.events import KEEP_ALIVE_SECONDS
 from hotseat_shared.limits import Limits
 from hotseat_shared.logs import REQUEST_ID_HEADER
@@ -37,8 +35,6 @@ _LOSSES = 8
 # A whole response may take any time. A stream has keep-alives, so silence means that its replica is lost.
 _WHOLE = aiohttp.ClientTimeout()
 _STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
-# A larger body goes to its replica in parts, between which other streams go on.
-_ONE_WRITE_BYTES = 2**20
 # With these reasons a model cannot run until somebody changes it, its files or the pool.
 _LASTING = frozenset(
     """
@@ -47,8 +43,6 @@ _LASTING = frozenset(
     Uninstalled Unsupported UnsupportedArchitecture UnsupportedGPU UnsupportedQuantization VolumeOutOfReach
     """.split()  # noqa: SIM905
 )
-# Only `model` and `stream` are read. The other fields pass through byte for byte.
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 @dataclass
@@ -57,9 +51,7 @@ class _Exchange:
 
     request: web.Request
     route: ModelRoute
-    # The `model` in its body, or empty if there is none.
-    name: str
-    fields: dict[str, msgspec.Raw]
+    body: Body
     stream: Stream | None
     # The time since which it has been without a replica.
     since: float = field(default_factory=time.monotonic)
@@ -122,7 +114,10 @@ class Relay:
         with self._limits.admitted(request.content_length or 0) as count:
             parts, encoding = request.content.iter_any(), request.headers.get("Content-Encoding", "")
             # The body is kept until the request ends, because another replica may need it.
-            exchange = _parse(request, await self._bodies.read(parts, encoding, count))
+            body = Body.parse(await self._bodies.read(parts, encoding, count))
+            route = MODEL_ROUTES[request.path]
+            stream = Stream(request) if route.streams and body.stream else None
+            exchange = _Exchange(request, route, body, stream)
             if exchange.stream is None:
                 return await self._answer(exchange)
             await self._answer_streamed(exchange, exchange.stream)
@@ -144,7 +139,7 @@ class Relay:
         A replica that is asleep counts as up: it holds the request itself, until its turn.
         """
         reach = exchange.request[REACH]
-        model = await self._directory.addressee(exchange.name, reach)
+        model = await self._directory.addressee(exchange.body.model, reach)
         self._recorder.addressed(exchange.request, model.key)
         while True:
             urls, refusals = self._replicas(model), []
@@ -200,12 +195,14 @@ class Relay:
                 del self._open[url]
 
     async def _pass_on(self, exchange: _Exchange, model: ModelDeployment, url: str) -> web.StreamResponse:
-        request, stream, names = exchange.request, exchange.stream, model.served_names
-        ours: dict[str, object] = {"model": exchange.name if exchange.name in names else names[0]}
+        request, body, stream, names = exchange.request, exchange.body, exchange.stream, model.served_names
+        ours: dict[str, object] = {"model": body.model if body.model in names else names[0]}
         if exchange.route.streams:
             ours[RESUME_FIELD] = stream and stream.resume
+        data, length = body.overridden(ours)
         headers = {
             "Content-Type": "application/json",
+            "Content-Length": str(length),
             MARKS_HEADER: "1",
             REQUEST_ID_HEADER: request[RECORD].id,
         }
@@ -215,8 +212,7 @@ class Relay:
             headers["Authorization"] = key
         if self._sockets.crowded:
             headers["Connection"] = "close"
-        body, timeout = msgspec.json.encode({**exchange.fields, **ours}), _STREAMED if stream else _WHOLE
-        data = io.BytesIO(body) if len(body) > _ONE_WRITE_BYTES else body
+        timeout = _STREAMED if stream else _WHOLE
         async with self._client.post(
             url + request.path, data=data, headers=headers, timeout=timeout
         ) as answer:
@@ -239,21 +235,6 @@ async def _refusal_in(answer: aiohttp.ClientResponse, route: ModelRoute) -> Refu
     refusal = route.errors.read_body(answer.status, await answer.read())
     refusal.lasting = answer.headers.get(SHOULD_RETRY_HEADER) == "false"
     return refusal
-
-
-def _parse(request: web.Request, body: bytes) -> _Exchange:
-    try:
-        fields = _fields.decode(body)
-    except (ValueError, RecursionError):
-        # An engine's parser has the last word, since it takes a little more than strict JSON.
-        fields = {name: msgspec.Raw(to_json(value)) for name, value in json_object(body).items()}
-    try:
-        name = msgspec.json.decode(fields.get("model", b"null"), type=str | None)
-    except ValueError:
-        raise Refusal(400, "model must be a string", param="model") from None
-    route = MODEL_ROUTES[request.path]
-    streamed = route.streams and bytes(fields.get("stream", b"")) == b"true"
-    return _Exchange(request, route, name or "", fields, Stream(request) if streamed else None)
 
 
 def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:

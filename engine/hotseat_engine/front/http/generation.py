@@ -19,7 +19,7 @@ from hotseat_engine.front.outputs.event_stream import Choice, EventStream
 from hotseat_engine.front.outputs.events import Usage
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.intake import in_thread, in_thread_unless_small, while_connected
+from hotseat_engine.front.requests.intake import Intake, in_thread, in_thread_unless_small, while_connected
 from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import B, parse, served_name
 from hotseat_engine.front.tokenizer import Tokenizer
@@ -27,20 +27,21 @@ from hotseat_shared.routes import error_format
 
 
 async def generate(
-    replica: Replica, checker: GrammarChecker, api: GenerationApi[B], http: Request
+    replica: Replica, intake: Intake, checker: GrammarChecker, api: GenerationApi[B], http: Request
 ) -> Response:
     content = await http.body()
     size = len(content)
     async with while_connected(http.receive):
-        # 1. Parse the API's body into a neutral request, and wait until the model's files have been read.
-        body = await in_thread_unless_small(size, parse, api.body, content)
-        request = await in_thread_unless_small(size, api.parser, body)
-        model = served_name(request.model, replica.options.names)
-        prepared = await replica.ready()
-        tokenizer = prepared.tokenizer
+        # 1. Parse the API's body into a neutral request. Once the model's files have been read, tokenize it.
+        async with intake.slot(size):
+            body = await in_thread_unless_small(size, parse, api.body, content)
+            request = await in_thread_unless_small(size, api.parser, body)
+            model = served_name(request.model, replica.options.names)
+            prepared = await replica.ready()
+            prompts = await _tokenized(prepared, request, size)
 
-        # 2. Make the tokens and the grammar, and from them a sequence for each choice.
-        prompts = await _tokenized(prepared, request, size)
+        # 2. Make the grammar, and a sequence for each choice.
+        tokenizer = prepared.tokenizer
         forms = request.structured_output, request.tool_use, prompts.reply_format
         grammar = await in_thread_unless_small(size, grammar_of, *forms, tokenizer.marker_id)
         checked = await checker.check(grammar, prepared.setup.vocabulary_fd) if grammar else None
@@ -70,12 +71,12 @@ async def generate(
 
 
 def generation_routes(replica: Replica, apis: list[GenerationApi[Any]]) -> APIRouter:
-    router, checker = APIRouter(), GrammarChecker()
+    router, intake, checker = APIRouter(), Intake(), GrammarChecker()
 
     def add(api: GenerationApi[Any]) -> None:
         @router.post(api.path, name=api.name, openapi_extra=takes(api.body))
         async def route(http: Request) -> Response:
-            return await generate(replica, checker, api, http)
+            return await generate(replica, intake, checker, api, http)
 
     for api in apis:
         add(api)

@@ -6,6 +6,7 @@ comes in steps, and the steps of a client that has left never start.
 
 import asyncio
 import contextlib
+import gc
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,44 @@ from starlette.types import Receive
 
 _SMALL_BYTES, _LARGE_BYTES = 2**15, 2**20
 # Small work goes to the event loop's own threads. Large work has one thread, because it mostly needs the GIL.
-_MEDIUM = ThreadPoolExecutor(4, "medium-requests")
+_MEDIUM_AT_ONCE = 4
+_MEDIUM = ThreadPoolExecutor(_MEDIUM_AT_ONCE, "medium-requests")
 _LARGE = ThreadPoolExecutor(1, "large-requests")
 _CATCH_UP_SECONDS = 0.02
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+
+class Intake:
+    """Owns the queues in which medium and large bodies wait to be parsed.
+
+    A body is cheap while it waits as bytes. Parsed, it may be a million objects, and the garbage collector
+    holds the GIL while it looks through them all. So only a few are parsed at a time.
+    """
+
+    def __init__(self) -> None:
+        self._medium = asyncio.Semaphore(_MEDIUM_AT_ONCE)
+        self._large = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def slot(self, size: int) -> AsyncIterator[None]:
+        """A body of `size` bytes is parsed and tokenized inside the `with`."""
+        if size <= _LARGE_BYTES:
+            async with self._medium if size > _SMALL_BYTES else contextlib.nullcontext():
+                yield
+            return
+        await self._large.acquire()
+        # The collector waits until a little after the slot, by when a refused request's objects are gone.
+        gc.disable()
+        try:
+            yield
+        finally:
+            asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._release_large)
+
+    def _release_large(self) -> None:
+        gc.enable()
+        self._large.release()
 
 
 async def in_thread(size: int, work: Callable[[*Args], T], *args: *Args) -> T:

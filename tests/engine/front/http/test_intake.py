@@ -1,6 +1,7 @@
 """A request that is refused, or whose client has left, costs little. A large one holds up no small one."""
 
 import asyncio
+import gc
 import io
 import json
 import threading
@@ -109,6 +110,18 @@ async def test_a_small_request_passes_any_number_of_larger_ones(post, tokenized)
     assert (await post(prompt="hi"))[0] == 200
     tokenized.released.set()
     assert {status for status, _ in await asyncio.gather(*larger)} == {400}
+
+
+async def test_a_large_body_is_not_parsed_until_the_one_before_it_is_done(post, tokenized, monkeypatch):
+    parsed, real = [], validation.json_object
+    monkeypatch.setattr(validation, "json_object", lambda body: parsed.append(len(body)) or real(body))
+    large = [asyncio.create_task(post(prompt=["wait", "a"], user="u" * 2**20)) for _ in range(3)]
+    await until(lambda: tokenized)
+    assert (await post(prompt="hi"))[0] == 200
+    assert [size > 2**20 for size in parsed] == [True, False]
+    tokenized.released.set()
+    assert {status for status, _ in await asyncio.gather(*large)} == {200}
+    await until(gc.isenabled)
 
 
 async def test_a_large_body_is_parsed_off_the_event_loop(post, monkeypatch):

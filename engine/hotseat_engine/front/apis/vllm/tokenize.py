@@ -12,7 +12,7 @@ from hotseat_engine.front.apis.openapi import takes
 from hotseat_engine.front.inputs import prompts
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.intake import in_thread, while_connected
+from hotseat_engine.front.requests.intake import Intake, in_thread, while_connected
 from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, parse, served_name, validate
 from hotseat_shared.bodies import json_object
 
@@ -38,7 +38,7 @@ TOKENIZE_BODIES = (TokenizeText, TokenizeChat, DetokenizeRequest)
 
 
 def tokenize_routes(replica: Replica) -> APIRouter:
-    router = APIRouter()
+    router, intake = APIRouter(), Intake()
 
     async def ready(body: ModelRequest) -> Prepared:
         served_name(body.model, replica.options.names)
@@ -47,14 +47,14 @@ def tokenize_routes(replica: Replica) -> APIRouter:
     @router.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         content = await request.body()
-        async with while_connected(request.receive):
+        async with while_connected(request.receive), intake.slot(len(content)):
             body = await in_thread(len(content), _text_or_chat, content)
             return await in_thread(len(content), _tokenized, await ready(body), body)
 
     @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         content = await request.body()
-        async with while_connected(request.receive):
+        async with while_connected(request.receive), intake.slot(len(content)):
             body = await in_thread(len(content), parse, DetokenizeRequest, content)
             return await in_thread(len(content), _detokenized, await ready(body), body)
 
