@@ -26,7 +26,7 @@ def main():
             setup = prepare(Options(**arguments), [image.fileno()], lambda _: None).setup
             runner = Runner(setup)
             # What it keeps while a second copy of the model is awake, and then nothing.
-            for kept in (setup.footprint.arena(parse_size(DEVICE) - setup.footprint.minimum), 0):
+            for kept in (setup.footprint.arena(parse_size(DEVICE) - setup.footprint.serving), 0):
                 times = time_swap(runner, kept, REPEATS, on_gpu=False)
                 print(
                     f"level {level}, {format_size(times.moved):>7}: sleep {times.sleep * 1e3:.1f} ms, "

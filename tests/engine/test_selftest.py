@@ -78,7 +78,7 @@ def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
     assert passed == [True, False], table
     for row in ("prefill attention", "graph against eager", "a sleeper's residue"):
         assert f"ok    {row}" in table
-    assert all(part in table for part in ("1 of 2 layers", "one request of 48 tokens", "FAIL  start"))
+    assert all(part in table for part in ("1 of 2 layers", "the least grant that serves", "FAIL  start"))
 
 
 @in_cuda_process
@@ -92,7 +92,7 @@ def test_a_gpu_below_sm_80_passes_in_float16_on_the_reference_kernels():
 
 
 @pytest.mark.parametrize(("free", "layers"), [(78, 32), (38, 32), (14, 7)])
-def test_the_swap_has_the_models_whole_context_and_as_many_layers_as_the_card_allows(free, layers):
+def test_the_model_has_its_whole_context_and_as_many_layers_as_the_card_allows(free, layers):
     setup = report._fitted(report.ON_GPU, report.ON_GPU.model, "cuda:0", free * 2**30, 2**40)
     assert (len(setup.spec.layers), setup.footprint.max_model_len) == (layers, 2**17)
     assert setup.largest_grant + setup.footprint.overhead <= free * 2**30

@@ -29,7 +29,7 @@ def install(before):
     import torch.distributed as dist
     from cuda.bindings import driver
 
-    from hotseat_engine.memory.image import MemoryImage
+    from hotseat_engine.memory.image import PinnedImage
     from hotseat_engine.worker import ranks
     from hotseat_engine.worker.devices import gpu
     from hotseat_engine.worker.execution import warmup
@@ -47,7 +47,7 @@ def install(before):
     ranks.run_rank, dist.new_group = run_on_the_stand_in, lambda **_: dist.group.WORLD
     before("connect", dist, "all_reduce")
     before("pin", driver, "cuMemHostRegister")
-    before("copy", MemoryImage, "copy")
+    before("copy", PinnedImage, "copy")
     before("trial", Trials, "attention")
     before("eager pass", PaddedStep, "compute")
     before("capture", Runtime, "capture")

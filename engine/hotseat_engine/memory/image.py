@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from hotseat_engine.memory.host import HUGE_PAGE, pinned_pieces
@@ -12,6 +13,8 @@ from hotseat_engine.memory.image_file import ImageFile
 
 # One thread copies out of the page cache at a fraction of the bus's rate, and leaves a disk's queue empty.
 _READERS = 8
+# A row fits in a core's cache.
+_ROW = 2**17
 
 
 class Image(Protocol):
@@ -22,16 +25,35 @@ class Image(Protocol):
         """Copies this range of the image to the same range of `memory`."""
 
 
-class MemoryImage:
-    """An image that the host can address: pinned memory, or a file mapping."""
+class PinnedImage:
+    """An image in pinned memory, which a GPU fetches by itself."""
 
-    def __init__(self, data: Tensor, *, pinned: bool) -> None:
+    asynchronous = True
+
+    def __init__(self, data: Tensor) -> None:
         self._data = data
-        self.asynchronous = pinned
 
     def copy(self, memory: Tensor, start: int, stop: int) -> None:
         for piece in pinned_pieces(start, stop):
-            memory[piece].copy_(self._data[piece], non_blocking=self.asynchronous)
+            memory[piece].copy_(self._data[piece], non_blocking=True)
+
+
+class MappedImage:
+    """An image in a mapped file, for the CPU. Nothing writes to it, so the kernel may reclaim its pages."""
+
+    asynchronous = False
+
+    def __init__(self, file: ImageFile) -> None:
+        self._data = file.mapped()
+
+    def copy(self, memory: Tensor, start: int, stop: int) -> None:
+        # `index_select` gives each row to `memcpy`, on torch's threads. That beats the loop in `copy_`.
+        rows, rest = divmod(stop - start, _ROW)
+        source, target = (
+            each[start : stop - rest].view(torch.int64).view(rows, _ROW // 8) for each in (self._data, memory)
+        )
+        torch.index_select(source, 0, torch.arange(rows), out=target)
+        memory[stop - rest : stop] = self._data[stop - rest : stop]
 
 
 class FileImage:
@@ -39,16 +61,17 @@ class FileImage:
 
     asynchronous = False
 
-    def __init__(self, file: ImageFile) -> None:
+    def __init__(self, file: ImageFile, threads: int = _READERS) -> None:
         self._file = file
-        self._readers = ThreadPoolExecutor(_READERS, "hotseat-reader")
+        self._threads = threads
+        self._readers = ThreadPoolExecutor(threads, "hotseat-reader")
 
     def copy(self, memory: Tensor, start: int, stop: int) -> None:
         self.read(memory[start:stop], start)
 
     def read(self, into: Tensor, offset: int) -> None:
         # Each thread gets whole huge pages, so that no two of them fault on the same one.
-        share = -(-len(into) // (_READERS * HUGE_PAGE)) * HUGE_PAGE
+        share = -(-len(into) // (self._threads * HUGE_PAGE)) * HUGE_PAGE
         reads = [
             self._readers.submit(self._file.read, into[first : first + share], offset + first)
             for first in range(0, len(into), share)

@@ -12,7 +12,7 @@ from torch import Tensor
 from hotseat_engine.contract import keeps_image_on_disk
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_engine.memory.host import near
+from hotseat_engine.memory.host import HUGE_PAGE, near
 from hotseat_shared.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
@@ -43,7 +43,7 @@ class ImageFile:
         try:
             self.clear()
             os.ftruncate(descriptor, self.size)
-            for offset, part in parts:
+            for offset, part in _in_large_pages(parts, self.size):
                 data, done = part.numpy().data, 0
                 while done < len(data):
                     done += os.pwrite(descriptor, data[done:], offset + done)
@@ -111,6 +111,19 @@ class ImageFiles:
     def close(self) -> None:
         self.on_disk.close()
         self.in_memory.close()
+
+
+def _in_large_pages(parts: Parts, size: int) -> Parts:
+    """Yields the parts, and before each one zeros for the huge pages that it is the first to begin or end in.
+
+    The page cache sizes a page by the first write to it, and a wake reads large pages much faster.
+    """
+    zeros, begun = torch.zeros(HUGE_PAGE, dtype=torch.uint8), set[int]()
+    for offset, part in parts:
+        edges = {edge - edge % HUGE_PAGE for edge in (offset, offset + len(part) - 1) if len(part)}
+        yield from ((page, zeros[: size - page]) for page in edges - begun)
+        begun |= edges
+        yield offset, part
 
 
 def _open(descriptor: int | None, *, in_memory: bool) -> BinaryIO:

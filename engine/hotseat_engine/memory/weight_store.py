@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.cuda import Pinned
 from hotseat_engine.memory.host import host_memory, near
-from hotseat_engine.memory.image import Image, MemoryImage, StreamedImage
+from hotseat_engine.memory.image import Image, PinnedImage, StreamedImage
 from hotseat_engine.memory.image_file import ImageFile, ImageFiles
 from hotseat_engine.models.footprint import MiB
 
@@ -44,7 +44,7 @@ class WeightStore:
         self.close()
         self._pinned, self.level = pinned, level
         if level == 1:
-            return MemoryImage(pinned.memory, pinned=True)
+            return PinnedImage(pinned.memory)
         files.in_memory.clear()
         return StreamedImage(files.on_disk, pinned.memory, self._synchronize)
 

@@ -28,7 +28,7 @@ from hotseat_shared.sizes import format_size
 class Scale:
     kernels: Sizes
     model: ModelSpec
-    # The length of each of the `sequences` whose steps are timed. A swap uses the model's whole context.
+    # The length of each of the `sequences` whose steps are timed. The rehearsal uses the whole context.
     length: int
     sequences: int
 

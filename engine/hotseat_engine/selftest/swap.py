@@ -42,14 +42,14 @@ def swap_rows(setup: WorkerSetup, runner: Runner) -> Iterator[Row]:
         else:
             yield Row("a sleeper's residue", f"{format_size(residue)} of host memory")
         times = time_swap(runner, 0, gauges.REPEATS, on_gpu=on_gpu, other=other)
-    kv = format_size(footprint.arena(footprint.minimum) - footprint.weights)
-    yield Row("a turn's KV", f"{kv}, for one request of {footprint.max_model_len} tokens")
+    kv = format_size(footprint.arena(footprint.serving) - footprint.weights)
+    yield Row("a turn's KV", f"{kv}, in the least grant that serves")
     rate = f"{times.moved / times.plain / 1e9:.1f} GB/s"
     yield Row(f"plain copy of {format_size(times.moved)}", f"{duration(times.plain)}, {rate}")
     swap = times.sleep + times.wake
     for name, seconds in (("sleep", times.sleep), ("wake", times.wake), ("swap of two processes", swap)):
         yield Row(name, f"{duration(seconds)}, {seconds / times.plain:.2f} times the plain copy")
-    yield Row("target", "a swap within 1.15 times" if on_gpu else "a wake within 1.3 times")
+    yield Row("target", "a swap within 1.15 times" if on_gpu else "a wake within 1.2 times")
 
 
 def time_swap(
@@ -57,7 +57,7 @@ def time_swap(
 ) -> SwapTimes:
     """`runner` sleeps, keeping `kept` bytes of its weights. Then `other` wakes, or else `runner`."""
     waker, rounds = other or runner, []
-    runner.resize(runner.footprint.minimum)
+    runner.resize(runner.footprint.serving)
     plain_copy = _plain_copy(runner.model.arena.memory[kept : runner.footprint.weights], on_gpu=on_gpu)
     # The three timings alternate, so that other load on the machine affects them alike.
     for _ in range(repeats):
@@ -65,12 +65,12 @@ def time_swap(
             (
                 timed(plain_copy, on_gpu=on_gpu),
                 timed(lambda: runner.resize(runner.footprint.overhead + kept), on_gpu=on_gpu),
-                timed(lambda: waker.resize(waker.footprint.minimum), on_gpu=on_gpu),
+                timed(lambda: waker.resize(waker.footprint.serving), on_gpu=on_gpu),
             )
         )
         if other:
             other.resize(other.footprint.overhead + kept)
-            runner.resize(runner.footprint.minimum)
+            runner.resize(runner.footprint.serving)
     plain, sleep, wake = map(statistics.median, zip(*rounds, strict=True))
     return SwapTimes(runner.footprint.weights - kept, sleep, wake, plain)
 

@@ -1,6 +1,7 @@
 """The weight image in a file."""
 
 import errno
+import itertools
 import os
 import tempfile
 import threading
@@ -12,7 +13,7 @@ import torch
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.memory.host import HUGE_PAGE
-from hotseat_engine.memory.image import FileImage, StreamedImage
+from hotseat_engine.memory.image import FileImage, MappedImage, StreamedImage
 from hotseat_engine.memory.image_file import ImageFile
 
 DATA = (torch.arange(1000) % 251).to(torch.uint8)
@@ -99,3 +100,17 @@ def test_a_file_is_read_on_several_threads_at_once():
         FileImage(file).copy(memory, 7, len(data))
     assert torch.equal(memory[7:], data[7:])
     assert memory[:7].count_nonzero() == 0
+
+
+@pytest.mark.parametrize(
+    ("start", "stop"), [(0, 5_000_000), (HUGE_PAGE, 2 * HUGE_PAGE), (HUGE_PAGE, HUGE_PAGE + 9)]
+)
+def test_parts_of_any_size_and_order_make_an_image_whose_mapping_fills_the_asked_bytes(start, stop):
+    data, cuts = DATA.repeat(5000), [0, 77, HUGE_PAGE - 1, HUGE_PAGE, 4_999_000, 5_000_000]
+    parts = [(first, data[first:end]) for first, end in itertools.pairwise(cuts)]
+    memory, expected = torch.zeros_like(data), torch.zeros_like(data)
+    expected[start:stop] = data[start:stop]
+    with closing(ImageFile(None, len(data))) as file:
+        file.write(parts[1::2] + parts[::2])
+        MappedImage(file).copy(memory, start, stop)
+    assert torch.equal(memory, expected)

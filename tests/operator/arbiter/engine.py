@@ -13,7 +13,7 @@ from hotseat_engine.front.grants.source import make_report
 from hotseat_engine.front.workers import state_machine as machine
 from hotseat_engine.front.workers.state import WorkerState
 from hotseat_engine.ipc.heartbeat import Heartbeat
-from hotseat_engine.ipc.messages import Loaded, Resize, Resized
+from hotseat_engine.ipc.messages import ImageProgress, Loaded, Resize, Resized
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from tests.operator.sizes import footprint
 
@@ -34,6 +34,8 @@ class Worker:
         self.fault = None
 
     def grant_for(self, message):
+        if isinstance(message, machine.WriteImages):
+            return 0
         return message.grant if isinstance(message, Resize) else self.footprint.serving
 
     def begin(self):
@@ -41,6 +43,9 @@ class Worker:
 
     def finish(self, problem=None):
         message, self.working_on = self.working_on, None
+        if isinstance(message, machine.WriteImages):
+            self.outbox.append(ImageProgress(0, 0))
+            return
         if not problem:
             self.filled = self.grant_for(message)
         resized = isinstance(message, Resize)
@@ -111,6 +116,7 @@ class Engine:
         longest, waited = self.longest if self.requests else 0, now - self._waiting_since
         demand = Demand(self.requests, load=self._workers.wants_load, waited=waited, longest=longest)
         report = make_report(self._grants, self._workers, demand, self._workers.problem)
+        assert not (report.demand.any and any(self._workers.unwritten)), "it wants a turn too early"
         for holding in report.holdings.values():
             assert holding.claim >= max(self.held, self.mapping), "it claims less than it maps"
         return report
@@ -170,6 +176,8 @@ class Engine:
         )
         self._grants = ArbiterGrants(self.name, self.gpus, -1, self._on_grant)
         self._worker, self._spawn_due, self._timers = None, False, []
+        if first_load:
+            self._handle(machine.ImageMissing())
 
     def _on_grant(self, grant):
         self._handle(machine.Granted(grant))
@@ -181,7 +189,7 @@ class Engine:
                 case machine.Spawn():
                     assert self._worker is None
                     self._spawn_due = True
-                case machine.LoadModel() | Resize():
+                case machine.WriteImages() | machine.LoadModel() | Resize():
                     self._worker.inbox.append(command)
                 case machine.Kill(fault):
                     self._worker.killed, self._worker.fault = True, fault
@@ -190,7 +198,7 @@ class Engine:
 
     def _spawn(self):
         self._spawn_due = False
-        if self._workers.grant_serves:
+        if self._workers.wants_fork:
             self._worker = Worker(self.footprint)
         self._handle(machine.Forked() if self._worker else machine.Exited())
 

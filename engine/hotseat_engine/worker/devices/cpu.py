@@ -15,7 +15,7 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import KERNELS_FAILED
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
-from hotseat_engine.memory.image import FileImage, Image, MemoryImage
+from hotseat_engine.memory.image import FileImage, Image, MappedImage
 from hotseat_engine.memory.image_file import ImageFile, ImageFiles
 from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
 from hotseat_engine.worker.devices.object_cache import ObjectFolder
@@ -35,7 +35,8 @@ class _FileStore:
 
     def at(self, level: int) -> Image:
         self.level = level
-        return MemoryImage(self.file.mapped(), pinned=False) if level == 1 else FileImage(self.file)
+        # Even on one core, a second reader keeps the disk busy while the first copies.
+        return MappedImage(self.file) if level == 1 else FileImage(self.file, max(torch.get_num_threads(), 2))
 
 
 class CpuDevice:
