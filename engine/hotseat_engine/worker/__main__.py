@@ -6,6 +6,7 @@ touches CUDA, since a fork after either would hang.
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -30,7 +31,7 @@ _BYSTANDER_SECONDS = 2.0
 Work = Callable[[zmq.Socket[Any]], None]
 
 
-def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
+def main(channel: socket.socket, front: int, vocabulary_fd: int, kind: str) -> None:
     die_with(front)
     name_process("hotseat-spawner")
     logs.configure(text="%(asctime)s %(levelname)s worker: %(message)s")
@@ -38,6 +39,11 @@ def main(channel: socket.socket, front: int, vocabulary_fd: int) -> None:
     gc.disable()
     from hotseat_engine.worker.ranks import run_rank
 
+    # Importing these starts no CUDA, and would otherwise take a turn's time. A worker reports any error.
+    if kind == "cuda":
+        with contextlib.suppress(Exception):
+            importlib.import_module("hotseat_engine.worker.devices.gpu")
+            importlib.import_module("triton")
     # Reading the vocabulary in a worker would stall its steps. If this fails, the front refuses all grammars.
     vocabulary = None
     with contextlib.suppress(ValueError):
@@ -90,4 +96,4 @@ def _be_worker(work: Work, address: str, front: int, parent: int) -> NoReturn:
         signal.pause()
 
 
-main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -55,14 +55,14 @@ class Supervised:
 
 
 @contextlib.contextmanager
-def spawner_with(environment, *, ranks, timeout=120):
+def spawner_with(environment, *, ranks, timeout=120, kind="cpu"):
     """A spawner whose children inherit two files for each rank's weight image."""
     with contextlib.ExitStack() as stack:
         on_disk = [stack.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(ranks)]
         in_memory = [stack.enter_context(os.fdopen(memory_file("image"))).fileno() for _ in range(ranks)]
         vocabulary = write_vocabulary(Vocabulary("", 0, []))
         with mock.patch.dict(os.environ, environment):
-            spawner = Spawner([*on_disk, *in_memory], vocabulary, ranks=ranks, timeout=timeout)
+            spawner = Spawner([*on_disk, *in_memory], vocabulary, ranks=ranks, timeout=timeout, kind=kind)
         spawner.image_fds = list(zip(on_disk, in_memory, strict=True))
         # Later tests' orphans are not this process's to reap.
         stack.callback(ctypes.CDLL(None).prctl, _SET_CHILD_SUBREAPER, 0)

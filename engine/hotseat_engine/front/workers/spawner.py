@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 
+from hotseat_engine.contract import DeviceKind
 from hotseat_engine.front.workers.stall import Stall
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
 from hotseat_shared.lineage import adopt_orphans
@@ -24,7 +25,15 @@ class Spawner:
     _process: subprocess.Popen[bytes]
     _imported: bool
 
-    def __init__(self, inherited: list[int], vocabulary_fd: int, *, ranks: int, timeout: float) -> None:
+    def __init__(
+        self,
+        inherited: list[int],
+        vocabulary_fd: int,
+        *,
+        ranks: int,
+        timeout: float,
+        kind: DeviceKind = "cpu",
+    ) -> None:
         """Starts the process at once. `imported` waits for it."""
         adopt_orphans()
         # Workers inherit these too: a file for each rank's heartbeat, and one for the ranks to meet in.
@@ -33,6 +42,7 @@ class Spawner:
         self._inherited = [*inherited, *self.heartbeat_fds, self.rendezvous_fd]
         self._vocabulary_fd = vocabulary_fd
         self._timeout = timeout
+        self._kind = kind
         self._start()
 
     @property
@@ -71,7 +81,7 @@ class Spawner:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
         with theirs:
-            arguments = map(str, (theirs.fileno(), os.getpid(), self._vocabulary_fd))
+            arguments = map(str, (theirs.fileno(), os.getpid(), self._vocabulary_fd, self._kind))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "hotseat_engine.worker", *arguments],
                 stdin=subprocess.DEVNULL,

@@ -19,7 +19,7 @@ PROMPT = [5, 12, 33]
 
 @pytest.fixture(scope="module")
 def spawner(saboteur):
-    with spawner_with(saboteur.environment, ranks=2) as spawner:
+    with spawner_with(saboteur.environment, ranks=2, kind="cuda") as spawner:
         yield spawner
 
 
@@ -80,3 +80,9 @@ async def test_the_rank_whose_read_hangs_is_named_and_all_ranks_read_again(
         assert await replica.generate(PROMPT, 3) == expected
         (report,) = replica.crashes
         assert report.startswith("WorkerStuck: rank 1, while loading (reading the weights)")
+
+
+async def test_a_gpus_spawner_has_imported_triton_and_the_bindings_but_opened_no_gpu(spawner):
+    await spawner.imported()
+    mapped = Path(f"/proc/{spawner._process.pid}/maps").read_text()
+    assert [part in mapped for part in ("libtriton", "cuda/bindings", "/dev/nvidia")] == [True, True, False]
