@@ -75,6 +75,7 @@ class Replica:
                 prepared.setup.vocabulary_fd,
                 ranks=len(prepared.setups),
                 timeout=timeouts.load,
+                kind=prepared.devices[0].kind,
             )
             self._supervisor = Supervisor(
                 prepared.setups,
