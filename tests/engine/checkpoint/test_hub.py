@@ -29,3 +29,24 @@ def test_a_download_tells_its_progress_over_all_shards(tmp_path):
     assert seen == sorted(seen)
     assert seen[0][0] == 0
     assert seen[-1] == pytest.approx([size, size], rel=0.01)
+
+
+FETCH_TOKENIZER = """
+from hotseat_engine.checkpoint.files import tokenizer_files_of
+from hotseat_engine.checkpoint.folder import Folder
+from hotseat_engine.checkpoint.hub import Hub
+source = Hub("org/open", "main")
+print("\\n".join(sorted(Folder(source.fetch(tokenizer_files_of(source), lambda *_: None), "main").files)))
+"""
+
+
+def test_every_file_in_which_a_tokenizer_or_a_template_may_be_is_fetched(tmp_path):
+    wanted = ["additional_chat_templates/tool_use.jinja", "chat_template.json", "processor_config.json"]
+    wanted += ["tokenizer.model"]
+    for name in [*wanted, "README.md", "original/tokenizer.model"]:
+        (file := tmp_path / "model" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(name)
+    with hub(tmp_path / "model") as (endpoint, _):
+        environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        fetched = subprocess.check_output([sys.executable, "-c", FETCH_TOKENIZER], env=environment, text=True)
+    assert fetched.split() == wanted
