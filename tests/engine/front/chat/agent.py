@@ -74,6 +74,7 @@ CALLS = {
     "granite": lambda calls: f"<|tool_call|>[{', '.join(_objects(calls))}]",
     "llama": lambda calls: "; ".join(_objects(calls, "parameters")),
     "mistral": lambda calls: f"[TOOL_CALLS][{', '.join(_objects(calls))}]",
+    "mistral 7B": lambda calls: f"[TOOL_CALLS] [{', '.join(_objects(calls))}]",
     "mistral named": lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{_json(each)}" for name, each in calls),
     "mistral with ids": lambda calls: "".join(
         f"[TOOL_CALLS]{name}[CALL_ID]a1B2c3D4e[ARGS]{_json(each)}" for name, each in calls

@@ -20,6 +20,7 @@ PARSERS = {
     "granite": "granite",
     "llama": "llama3_json",
     "mistral": "mistral",
+    "mistral 7B": "mistral",
     "mistral named": "mistral",
     "mistral with ids": "mistral",
     "xml": "qwen3_coder",

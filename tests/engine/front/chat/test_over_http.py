@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from hotseat_engine.ipc.messages import Generate, Token
-from tests.engine.front.chat.agent import CALLS, TEMPLATES, TOOLS
+from tests.engine.front.chat.agent import CALLS, TOOLS, template
 from tests.engine.front.http.scripted import doors, prepared_model
 
 OSLO = [("weather", {"city": "Oslo", "days": 2})]
@@ -15,8 +15,8 @@ HI = [{"role": "user", "content": "hi"}]
 
 
 @contextlib.asynccontextmanager
-async def chats_with(folder, state_dir, template, reply):
-    with prepared_model(folder, f"--chat-template={template}") as prepared:
+async def chats_with(folder, state_dir, source, reply):
+    with prepared_model(folder, f"--chat-template={source}") as prepared:
         tokens = [*prepared.tokenizer.encode(reply, special=False), prepared.tokenizer.end_token]
 
         def worker(message):
@@ -41,9 +41,7 @@ async def chats_with(folder, state_dir, template, reply):
     [("mistral", "mistral"), ("gemma3", "hermes"), ("qwen-coder", "xml"), ("gemma4", "gemma")],
 )
 async def test_the_clients_own_message_can_be_sent_back(tiny_model, tmp_path, name, calls_as):
-    async with chats_with(
-        tiny_model, tmp_path, TEMPLATES / f"{name}-style.jinja", CALLS[calls_as](OSLO)
-    ) as chats:
+    async with chats_with(tiny_model, tmp_path, template(f"{name}-style"), CALLS[calls_as](OSLO)) as chats:
         message = (await chats.create(model="m", messages=HI, tools=TOOLS)).choices[0].message
         (call,) = message.tool_calls
         assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Oslo", "days": 2}')
@@ -54,8 +52,8 @@ async def test_the_clients_own_message_can_be_sent_back(tiny_model, tmp_path, na
 
 
 async def test_a_call_that_cannot_be_parsed_is_an_error_whole_and_streamed(tiny_model, tmp_path):
-    template = "{% for m in messages %}{{ m.content }}{% endfor %}{# <function_call> #}"
-    async with chats_with(tiny_model, tmp_path, template, "Sure. <function_call> {}") as chats:
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}{# <function_call> #}"
+    async with chats_with(tiny_model, tmp_path, source, "Sure. <function_call> {}") as chats:
         with pytest.raises(openai.BadRequestError, match="granite-20b-fc"):
             await chats.create(model="m", messages=HI, tools=TOOLS)
         with pytest.raises(openai.APIError, match="granite-20b-fc"):

@@ -1,9 +1,11 @@
 """Each family's published chat template, read where it lies, in whole loops of an agent.
 
 Those that the hub does not give to everyone come from the folder that HOTSEAT_TEST_TEMPLATES names, or its
-subfolders. They have their names in llama.cpp's models/templates, or else in TRL's chat_templates.
+subfolders. Each is a file as in llama.cpp's models/templates or TRL's chat_templates, or else an entry of
+Xinference's llm_family.json.
 """
 
+import json
 import os
 from pathlib import Path
 from random import Random
@@ -28,9 +30,12 @@ IN_THE_FOLDER = {
     "meta-llama-Llama-3.1-8B-Instruct": ("llama", None),
     "meta-llama-Llama-3.2-3B-Instruct": ("llama", None),
     "meta-llama-Llama-3.3-70B-Instruct": ("llama", None),
+    "llama-2-chat": ("hermes", None),
     "llama3": ("hermes", None),
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ("hermes", "think"),
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("hermes", "think"),
+    "mistral-instruct-v0.2": ("hermes", None),
+    "mistral-instruct-v0.3": ("mistral 7B", None),
     "mistralai-Mistral-Nemo-Instruct-2407": ("mistral", None),
     "Mistral-Small-3.2-24B-Instruct-2506": ("mistral with ids", None),
     "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral named", "mistral"),
@@ -40,6 +45,8 @@ IN_THE_FOLDER = {
     "Qwen-Qwen3-0.6B": ("hermes", "think"),
     "qwen3_instruct_2507": ("hermes", None),
     "qwen3_vl": ("hermes", None),
+    "Qwen3-Next-Instruct": ("hermes", None),
+    "Qwen3-Next-Thinking": ("hermes", "think"),
     "Qwen3-Coder": ("xml", None),
     "Qwen3.5-4B": ("xml", "think"),
     "google-gemma-2-2b-it": ("hermes", None),
@@ -47,6 +54,14 @@ IN_THE_FOLDER = {
     "google-gemma-4-31B-it": ("gemma", "gemma"),
     "diffusion_gemma": ("gemma", "gemma"),
 }
+
+
+def templates_in(folder, name):
+    yield from (file.read_text() for file in folder.rglob(f"{name}.jinja"))
+    for file in folder.rglob("llm_family.json"):
+        yield from (
+            each["chat_template"] for each in json.loads(file.read_text()) if each["model_name"] == name
+        )
 
 
 def check(model, calls_as, thoughts_as):
@@ -72,8 +87,8 @@ def test_a_loop_goes_on_with_a_models_own_template_and_tokens(name):
 @pytest.mark.parametrize("name", IN_THE_FOLDER)
 def test_a_loop_goes_on_with_a_published_template(name, marked, tmp_path):
     folder = os.environ.get("HOTSEAT_TEST_TEMPLATES")
-    if not (file := folder and next(Path(folder).rglob(f"{name}.jinja"), None)):
-        pytest.skip(f"HOTSEAT_TEST_TEMPLATES names no folder that has {name}.jinja")
+    if not (source := folder and next(templates_in(Path(folder), name), None)):
+        pytest.skip(f"HOTSEAT_TEST_TEMPLATES names no folder that has the template {name}")
     calls_as, thoughts_as = IN_THE_FOLDER[name]
     vocabulary = write_vocabulary_with(tmp_path, MARKERS[:4]) if calls_as == "hermes" else marked
-    check(Model(vocabulary, file.read_text()), calls_as, thoughts_as)
+    check(Model(vocabulary, source), calls_as, thoughts_as)

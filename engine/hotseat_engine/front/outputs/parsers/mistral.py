@@ -47,7 +47,8 @@ class MistralCalls:
             for name, schema in functions.items()
         )
         more = "" if single else f"({writer.literal(_OPENER)} {call})*"
-        return writer.any_of([_LIST.lark(writer, functions, single=single), f"{call} {more}"])
+        # Mistral 7B writes a space before its list.
+        return writer.any_of([f'" "? {_LIST.lark(writer, functions, single=single)}', f"{call} {more}"])
 
 
 MISTRAL = MistralCalls()
