@@ -84,7 +84,8 @@ class Scheduler:
         """
         batch: Batch = []
         budget, work = max_tokens, max_work
-        while budget and (len(batch) < len(self._running) or self._admit()):
+        # A sequence that is admitted before its time would miss the prefix that those ahead of it compute.
+        while budget and (len(batch) < len(self._running) or (work > 0 and self._admit())):
             sequence = self._running[len(batch)]
             if not self._extend(sequence):
                 break
@@ -166,8 +167,8 @@ class Scheduler:
         """Returns how many drafts fit. Each needs room for its KV, and for one more token in the limit."""
         if sequence.finished or len(sequence.tokens) > sequence.computed + 1:
             return 0
-        reach = min(self._cache.capacity(sequence), sequence.request.limit - 1)
-        return max(min(self._draft_tokens, reach - len(sequence.tokens)), 0)
+        longest = min(self._cache.capacity(sequence), sequence.request.limit - 1)
+        return max(min(self._draft_tokens, longest - len(sequence.tokens)), 0)
 
     def take_stats(self) -> Stats:
         """Returns the gauges, and the counts since the last call."""
@@ -218,8 +219,8 @@ class Scheduler:
         if not self._draft_tokens or not chunk.sampling:
             return chunk
         # KV is needed for these drafts, for the token after them, and for the drafter's next drafts.
-        reach = len(sequence.tokens) + len(sequence.drafts) + 1 + self._draft_tokens
-        self._cache.grow(sequence, min(reach, sequence.request.limit))
+        length = len(sequence.tokens) + len(sequence.drafts) + 1 + self._draft_tokens
+        self._cache.grow(sequence, min(length, sequence.request.limit))
         share = int(_DRAFTING_SHARE * max_tokens) // len(self._running) - 1
         count = min(self.room_for_drafts(sequence), share, budget - len(chunk.tokens))
         drafts = sequence.drafts[: max(count, 0)]

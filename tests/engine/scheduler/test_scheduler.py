@@ -256,6 +256,15 @@ def test_prompts_share_the_work_of_a_step_and_decodes_never_wait_for_it():
     assert bench.batches[1:] == [[1, 12], [1, 8, 8]]
 
 
+def test_two_requests_share_a_prompt_though_it_takes_several_short_steps():
+    bench = Bench(100, budget=64)
+    bench.work = 8
+    for _ in range(2):
+        bench.add([1] * 41, 1)
+    bench.finish()
+    assert bench.computed == 42
+
+
 def test_chunks_shrink_as_attention_takes_more_of_their_work():
     bench = Bench(100, budget=64, span=40)
     bench.work = 40

@@ -32,11 +32,12 @@ class Waits:
 
     def after(self, footprint: Footprint, filled: int, entries: Collection[Entry], now: float) -> "Waits":
         """Takes in a change of the requests, or of the grant that the workers fill."""
+        no_turn_since = now if self.has_turn else self.no_turn_since
         if filled < footprint.serving:
-            return Waits(self.asleep_since or now, self.no_turn_since or now, self.room)
+            return Waits(now if self.awake else self.asleep_since, no_turn_since, self.room)
         room = footprint.shortened(filled).max_model_len
         fits = room == footprint.max_model_len or max(map(attrgetter("reach"), entries), default=0) <= room
-        return Waits(None, None if fits else self.no_turn_since or now, room)
+        return Waits(None, None if fits else no_turn_since, room)
 
     def for_turn(self, entry: Entry, now: float) -> float:
         """The seconds for which the replica has had this request and no turn."""

@@ -69,6 +69,9 @@ class WorkerState:
 
     # True once the replica has made progress that it keeps in this turn, or has woken with no requests.
     serving: bool = False
+    # True if workers have ended under requests, and taken their KV with them. Only a token then counts as
+    # progress, or a long prompt whose every pause stops the workers would never end.
+    owes_token: bool = False
     # When the latest wake began, and how long the last complete one took to reach `serving`.
     woken_at: float = 0.0
     wake_seconds: float = 0.0
@@ -121,7 +124,7 @@ class WorkerState:
     @property
     def awaits_token(self) -> bool:
         """True if a token would change this state. Most steps find it False, and skip the state machine."""
-        return not self.serving or self.restarts.in_a_row > 0
+        return not self.serving or self.owes_token or self.restarts.in_a_row > 0
 
     @property
     def state(self) -> State:

@@ -206,9 +206,10 @@ def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
         case Resized():
             return _resized(state, event, now)
         case TokenMade():
-            return _begin_serving(replace(state, restarts=replace(state.restarts, in_a_row=0)), now)
+            restarts = replace(state.restarts, in_a_row=0)
+            return _begin_serving(replace(state, restarts=restarts, owes_token=False), now)
         case ChunkKept():
-            return _begin_serving(state, now)
+            return (state, []) if state.owes_token else _begin_serving(state, now)
         case Faulted(fault, rank):
             return _kill_for(state, fault, rank)
         case Exited():
@@ -336,7 +337,8 @@ def _kill_for(state: WorkerState, fault: Problem, rank: int | None) -> Transitio
 
 
 def _without_workers(state: WorkerState) -> WorkerState:
-    return replace(state, phase=WorkerPhase.ABSENT, filled=0, filling=0, serving=False, out_of_memory=None)
+    state = replace(state, serving=False, owes_token=state.has_requests)
+    return replace(state, phase=WorkerPhase.ABSENT, filled=0, filling=0, out_of_memory=None)
 
 
 def _crashed(state: WorkerState, event: Crashed, now: float) -> Transition:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hotseat_engine.contract import OUT_OF_MEMORY, Crash, Footprint, Problem, State
 from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
 from hotseat_engine.front.workers.state_machine import (
+    ChunkKept,
     ConnectJournal,
     Crashed,
     DemandChanged,
@@ -263,3 +264,13 @@ def test_a_second_hung_load_leaves_the_device_to_others_for_two_timeouts(loading
 def test_a_gpu_is_suspected_only_for_as_long_as_a_cordon_may_take(awake):
     awake.crash(Problem("GPUFault", ""), now=100)
     assert [awake.workers.restarts.suspects_gpu(now) for now in (129, 131)] == [True, False]
+
+
+def test_a_kept_chunk_pays_for_a_turn_until_a_stop_has_lost_one(awake):
+    awake(DemandChanged(has_requests=True), Granted(OVERHEAD), resized(OVERHEAD))
+    awake(Granted(MINIMUM), resized(MINIMUM), ChunkKept())
+    assert awake.workers.serving
+    awake(Granted(0), Exited(), Granted(MINIMUM), Forked(), loaded(), resized(MINIMUM), ChunkKept())
+    assert not awake.workers.serving
+    awake(TokenMade(), Granted(OVERHEAD), resized(OVERHEAD), Granted(MINIMUM), resized(MINIMUM), ChunkKept())
+    assert awake.workers.serving
