@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 
@@ -43,6 +44,22 @@ def test_a_vocabulary_with_merges_does_in_the_place_of_tokenizer_json(tmp_path):
     (tmp_path / "tokenizer.json").unlink()
     settle(tmp_path, tokenizer_class="GPT2Tokenizer")
     assert Tokenizer(tmp_path).encode("aé", special=False) == expected
+
+
+def test_a_sentencepiece_model_does_in_the_place_of_tokenizer_json(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the weather in Oslo is fine", "what is the time there"] * 9),
+        model_prefix=tmp_path / "tokenizer",
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    settle(tmp_path, tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    tokenizer, text = Tokenizer(tmp_path), "the time in Troms\u00f8"
+    assert tokenizer.encode(text, special=True) == own.encode(text, add_bos=True)
+    assert tokenizer.decode(own.encode(text)) == text
 
 
 NAMED = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
