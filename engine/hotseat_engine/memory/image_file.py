@@ -23,8 +23,8 @@ Parts = Iterable[tuple[int, Tensor]]
 class ImageFile:
     """Owns a handle on one file for the image, on disk or in memory.
 
-    A whole image is followed by one more byte. A process that dies as it writes thus leaves no file that
-    could be taken for whole.
+    The image's last byte is written last, so only a whole image has the full size. A process that dies as it
+    writes thus leaves no file that could be taken for whole.
     """
 
     def __init__(self, descriptor: int | None, size: int, *, in_memory: bool = False) -> None:
@@ -35,19 +35,20 @@ class ImageFile:
 
     @property
     def whole(self) -> bool:
-        return os.fstat(self._file.fileno()).st_size == self.size + 1
+        return os.fstat(self._file.fileno()).st_size == self.size
 
     def write(self, parts: Parts) -> None:
         """Writes with system calls, since a full disk would raise SIGBUS in a write through a mapping."""
-        descriptor = self._file.fileno()
+        descriptor, end, last_byte = self._file.fileno(), self.size - 1, bytes(1)
         try:
             self.clear()
-            os.ftruncate(descriptor, self.size)
             for offset, part in _in_large_pages(parts, self.size):
                 data, done = part.numpy().data, 0
+                if offset <= end < offset + len(data):
+                    data, last_byte = data[:-1], bytes(data[-1:])
                 while done < len(data):
                     done += os.pwrite(descriptor, data[done:], offset + done)
-            os.ftruncate(descriptor, self.size + 1)
+            os.pwrite(descriptor, last_byte, end)
         except OSError as error:
             self.clear()
             raise self._no_room(error) from error

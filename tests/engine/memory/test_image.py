@@ -44,6 +44,11 @@ def test_an_image_is_whole_only_once_its_last_part_is_written(file):
         assert torch.equal(file.mapped(), DATA)
 
 
+def test_an_image_that_ends_in_a_gap_is_whole_too(file):
+    file.write(PARTS[1:])
+    assert (file.whole, file.mapped()[600:].count_nonzero()) == (True, 0)
+
+
 def test_nothing_of_an_earlier_image_shows_in_the_gaps(file):
     file.write(PARTS)
     file.write(PARTS[:1])
