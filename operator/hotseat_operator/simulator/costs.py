@@ -14,11 +14,11 @@ class Costs:
     copy_per_gib: float = 0.047
     # The time for both ledger writes of a swap, and for their messages.
     hand_over: float = 0.05
-    # The time that a stopped worker takes to start, before it copies its weights.
-    restart: float = 10.0
+    # The time that a stopped worker takes to start, before it copies its weights. It reads no disk.
+    restart: float = 7.0
     # A moved replica's Pod starts and reads its weights without the GPU. Its first load then holds a turn.
-    pod_start: float = 30.0
-    load: float = 30.0
+    pod_start: float = 45.0
+    load: float = 15.0
 
     @property
     def copy_rate(self) -> float:
