@@ -84,6 +84,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Model:
+    name: str
     deployment: ModelDeployment
     size: ModelSize
     terms: Terms
@@ -133,11 +134,11 @@ def describe(
         manifest = manifests.get(name) or Manifest(_with(_BLANK, metadata=_with(_BLANK.metadata, name=name)))
         general = {key: value for key, value in for_all.given.items() if key not in manifest.stated}
         settings = Settings(**general | own.get(name, Settings()).given)
-        models[name] = _model(manifest, settings, longest[name], gpu_memory)
+        models[name] = _model(name, manifest, settings, longest[name], gpu_memory)
     return models
 
 
-def _model(manifest: Manifest, settings: Settings, longest: int, gpu_memory: int) -> Model:
+def _model(name: str, manifest: Manifest, settings: Settings, longest: int, gpu_memory: int) -> Model:
     spec, size = manifest.deployment.spec, manifest.size
     footprint = _adjusted(size.cuda if size else _default_with(settings.weights), settings)
     length = settings.max_model_len or spec.max_model_len
@@ -157,6 +158,7 @@ def _model(manifest: Manifest, settings: Settings, longest: int, gpu_memory: int
     spec = _with(spec, max_model_len=length, sharing=sharing, gpu=_with(spec.gpu, selector=Selector()))
     known = size or ModelSize("simulated", "auto", None, footprint, footprint)
     return Model(
+        name,
         _with(manifest.deployment, spec=spec),
         replace(known, cuda=footprint, host_kv_yields=yields),
         Terms.of(spec),

@@ -1,28 +1,26 @@
 """One run of a trace: places the models, sends in the requests, and carries out the moves."""
 
 import enum
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from hotseat_engine.contract import Patience, Problem, Report, State
+from hotseat_engine.contract import Order, Patience, Report, State
 from hotseat_operator.arbiter.platform import ReplicaRecord
+from hotseat_operator.arbiter.replica_state import ReplicaState
 from hotseat_operator.control.rebalancer import Mover
 from hotseat_operator.policy.lifecycle.status import speed
-from hotseat_operator.policy.placement.choice import Bounds, Placement, place
-from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
+from hotseat_operator.policy.placement.choice import Placement
 from hotseat_operator.policy.placement.rebalance import REVIEW_SECONDS, Move
-from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.yielding import step_limit
 from hotseat_operator.simulator.batch import Job
 from hotseat_operator.simulator.clock import Clock
+from hotseat_operator.simulator.cluster import Cluster, Replica
 from hotseat_operator.simulator.costs import Costs
 from hotseat_operator.simulator.engine import Engine
-from hotseat_operator.simulator.gpu import Gpu, InOrderGpu, Leases
+from hotseat_operator.simulator.gpu import Gpu, InOrderGpu, Leases, Peers
 from hotseat_operator.simulator.models import Model
 from hotseat_operator.simulator.trace import Request, Unusable
-from hotseat_shared.sizes import format_size
 
 # This is longer than any trace. With this maxWait no waiter is ever due, so the policy pauses nobody.
 _FOR_EVER = 1e10
@@ -33,10 +31,6 @@ class Policy(enum.StrEnum):
     HOTSEAT = "hotseat"
     EVICT_ONLY_IDLE = "evict-only-idle"
     FIRST_COME_FIRST_SERVED = "first-come-first-served"
-
-
-class Unplaced(Unusable):
-    """A replica fits on none of the GPUs."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ class Run:
     changes: list[Change] = field(default_factory=list)
     # Where each model's first replica was placed, and the most that replicas took of each host's memory.
     placements: dict[str, Placement] = field(default_factory=dict)
-    host_memory: dict[str, int] = field(default_factory=dict)
+    host_memory: Counter[str] = field(default_factory=Counter)
     # Turns that began with a copy, turns cut short, workers started again, and replicas moved.
     swaps: int = 0
     pauses: int = 0
@@ -79,7 +73,7 @@ class Run:
 
 
 def replay(scenario: Scenario, gpus: int, policy: Policy = Policy.HOTSEAT) -> Run:
-    return _Pool(scenario, gpus, policy).run()
+    return _Replay(scenario, gpus, policy).run()
 
 
 def why_refused(run: Run) -> str:
@@ -94,7 +88,7 @@ def why_refused(run: Run) -> str:
     )
 
 
-class _Pool:
+class _Replay:
     """Owns one run's GPUs, engines and clock. It stands in for the gateway and the controllers."""
 
     def __init__(self, scenario: Scenario, gpus: int, policy: Policy) -> None:
@@ -102,23 +96,16 @@ class _Pool:
         self._run = Run(policy, gpus)
         self._clock = Clock()
         self._leases = Leases()
-        self._mover = Mover()
-        self._reviewing = False
-        self._numbers = itertools.count()
-
-        costs, kind = scenario.costs, InOrderGpu if policy == Policy.FIRST_COME_FIRST_SERVED else Gpu
-        self._gpus: dict[str, Gpu] = {}
-        self._hosts: dict[str, str] = {}
-        for index in range(gpus):
-            name = f"gpu-{index:0{len(str(gpus - 1))}}"
-            self._gpus[name] = kind(name, self._clock, costs, self._leases, self._gpus)
-            self._hosts[name] = f"host-{index // costs.gpus_per_host}"
-        # Each replica's record and its model's name, by the replica's name.
-        self._records: dict[str, ReplicaRecord] = {}
-        self._model_names: dict[str, str] = {}
+        self._cluster = Cluster(scenario.costs, gpus)
+        self._gpus: Peers = {}
+        kind = InOrderGpu if policy == Policy.FIRST_COME_FIRST_SERVED else Gpu
+        for name in self._cluster.hosts:
+            self._gpus[name] = kind(name, self._clock, scenario.costs, self._leases, self._gpus)
+        # Each replica's engine, and the engines that take each model's new requests.
         self._engines: dict[str, Engine] = {}
-        # The engines that take each model's new requests.
         self._routes: dict[str, list[Engine]] = {name: [] for name in scenario.models}
+        self._mover = Mover()
+        self._reviewing = self._moving = False
 
     def run(self) -> Run:
         # The ledgers begin and the engines attach to them before time starts.
@@ -137,100 +124,75 @@ class _Pool:
     # Replicas.
 
     def _deploy(self) -> None:
-        """Places the models in the order of their names, knowing only what their manifests would say."""
-        placed = []
-        residents: dict[str, list[Resident]] = {gpu: [] for gpu in self._gpus}
-        for name, model in self._scenario.models.items():
+        """An alwaysAwake replica starts awake. The others start asleep, or stopped if there is no room."""
+        for model in self._scenario.models.values():
             for _ in range(model.deployment.spec.replicas):
-                placement = place(model.deployment, model.size, self._loads(residents))
-                if isinstance(placement, Problem):
-                    raise Unplaced(self._advice(placement))
-                self._run.placements.setdefault(name, placement)
-                record = self._record(name, placement)
-                placed.append((record, placement))
-                for gpu in placement.gpus:
-                    residents[gpu].append(self._resident(record, gpu))
-
-        # An alwaysAwake replica starts awake. The others start asleep, or stopped if there is no room.
-        free = dict.fromkeys(self._gpus, self._scenario.costs.gpu_memory)
-        for record, placement in sorted(placed, key=lambda pair: not pair[0].terms.always_awake):
-            footprint = placement.footprint
-            grant = footprint.serving if record.terms.always_awake else footprint.overhead
-            if any(free[gpu] < grant for gpu in record.gpus):
+                self._cluster.place(model)
+        replicas, free = (
+            self._cluster.replicas.values(),
+            dict.fromkeys(self._gpus, self._scenario.costs.gpu_memory),
+        )
+        for replica in replicas:
+            self._run.placements.setdefault(replica.model.name, replica.placement)
+        for replica in sorted(replicas, key=lambda each: not each.bounds.always_awake):
+            footprint, gpus = replica.placement.footprint, replica.placement.gpus
+            grant = footprint.minimum if replica.bounds.always_awake else footprint.overhead
+            if any(free[gpu] < grant for gpu in gpus):
                 grant = 0
-            for gpu in record.gpus:
+            for gpu in gpus:
                 free[gpu] -= grant
-            self._routes[self._model_names[record.name]].append(self._start(record, placement, grant))
-        self._limit_steps()
+            self._routes[replica.model.name].append(self._start(replica, grant))
+        self._on_replicas()
 
-    def _advice(self, problem: Problem) -> str:
-        costs = self._scenario.costs
-        if problem.reason == "NoHostMemory":
-            flags = f"--host-memory is {format_size(costs.host_memory or 0)}, for {costs.gpus_per_host} GPUs"
-        elif problem.reason == "DoesNotFit":
-            flags = "Here, see --gpu-memory, --weights, --activations, --kv-per-token and --max-model-len"
-        else:
-            flags = "Here, see --gpus and --gpus-per-host"
-        return f"{problem.message} {flags}."
-
-    def _record(self, name: str, placement: Placement) -> ReplicaRecord:
-        model, replica = self._scenario.models[name], str(next(self._numbers))
+    def _start(self, replica: Replica, grant: int | None, sibling: ReplicaState | None = None) -> Engine:
+        """Starts a replica's engine, which is expected to be as busy as its `sibling`."""
+        name, model, placement = replica.name, replica.model, replica.placement
         terms = model.terms
         if self._run.policy != Policy.HOTSEAT:
-            terms = replace(terms, max_wait=_FOR_EVER, timeout=2 * _FOR_EVER, priority=Terms.priority)
-        bounds = Bounds.of(model.deployment.spec, placement, "cuda", displaces=False)
-        record = ReplicaRecord(
-            replica, replica, placement.gpus, terms, None, model.deployment.key, bounds=bounds
-        )
-        self._records[replica], self._model_names[replica] = record, name
-        host, most = self._hosts[placement.gpu], self._run.host_memory
-        most[host] = max(most.get(host, 0), self._host_memory()[host])
-        return record
-
-    def _start(
-        self, record: ReplicaRecord, placement: Placement, grant: int | None, *, after: Engine | None = None
-    ) -> Engine:
-        """Starts a replica's engine. One that comes `after` another is expected to be as busy."""
-        model, clock = self._scenario.models[self._model_names[record.name]], self._clock
+            terms = replace(terms, max_wait=_FOR_EVER, timeout=2 * _FOR_EVER, priority=0)
+        record = ReplicaRecord(name, name, placement.gpus, terms, None, model.deployment.key)
         device = self._gpus[placement.gpu].device
-        engine = self._engines[record.name] = Engine(
-            record.name, model, placement.footprint, device, grant, self._hear
-        )
-        sibling = self._gpus[self._records[after.name].gpus[0]].states[after.name] if after else None
-        for gpu in record.gpus:
-            self._gpus[gpu].put_replica(
-                record, lambda order: clock.after(0.0, lambda: engine.obey(order)), sibling=sibling
-            )
+        engine = self._engines[name] = Engine(name, model, placement.footprint, device, grant, self._hear)
+
+        def send(order: Order) -> None:
+            self._clock.after(0.0, lambda: engine.obey(order))
+
+        for gpu in self._gpus_of(engine):
+            gpu.put_replica(record, send, sibling=sibling)
         engine.report()
         return engine
 
     def _stop(self, engine: Engine) -> None:
-        name = self._model_names.pop(engine.name)
-        del self._engines[engine.name]
-        for gpu in self._records.pop(engine.name).gpus:
-            self._gpus[gpu].remove_replica(engine.name)
-            self._run.changes.append(Change(self._clock.now, gpu, name, State.STOPPED, busy=False))
+        for gpu in self._gpus_of(engine):
+            gpu.remove_replica(engine.name)
+            self._run.changes.append(
+                Change(self._clock.now, gpu.gpu, engine.model.name, State.STOPPED, False)
+            )
+        del self._engines[engine.name], self._cluster.replicas[engine.name]
 
-    def _limit_steps(self) -> None:
-        """Tells each engine how short its neighbours need its steps to be, as the fleet does."""
+    def _on_replicas(self) -> None:
+        """Counts the host memory, and tells each engine how short its steps have to be, as the fleet does."""
+        self._run.host_memory |= self._cluster.host_memory()
         for name, engine in self._engines.items():
-            record = self._records[name]
-            states = (state for gpu in record.gpus for state in self._gpus[gpu].states.values())
-            neighbours = (state.record.terms for state in states if state.record is not record)
-            engine.obey(Patience(record.terms.timeout, step_limit(neighbours)))
+            states = (state for gpu in self._gpus_of(engine) for state in gpu.states.values())
+            neighbours = (state.record.terms for state in states if state.record.name != name)
+            engine.obey(Patience(engine.model.terms.timeout, step_limit(neighbours)))
+
+    def _gpus_of(self, engine: Engine) -> list[Gpu]:
+        return [self._gpus[gpu] for gpu in self._cluster.replicas[engine.name].placement.gpus]
 
     def _hear(self, engine: Engine, report: Report) -> None:
-        if (record := self._records.get(engine.name)) is None:
+        if engine.name not in self._engines:
             return
         run, before, state, busy = self._run, engine.reported, report.state, bool(report.demand.requests)
+        gpus = self._gpus_of(engine)
         if before.holdings and (before.state, bool(before.demand.requests)) != (state, busy):
-            name = self._model_names[engine.name]
-            run.changes += [Change(self._clock.now, gpu, name, state, busy) for gpu in record.gpus]
+            run.changes += [Change(self._clock.now, gpu.gpu, engine.model.name, state, busy) for gpu in gpus]
             run.swaps += state == State.AWAKE and before.state in (State.ASLEEP, State.LOADING)
             run.pauses += busy and before.state == State.AWAKE != state
             run.restarts += before.state != state == State.LOADING and report.loaded
-        for gpu in record.gpus:
-            self._gpus[gpu].hear(engine.name, report)
+        for gpu in gpus:
+            gpu.hear(engine.name, report)
 
     # Requests.
 
@@ -240,12 +202,8 @@ class _Pool:
             self._clock.at(request.time, lambda: self._arrive(request, requests))
 
     def _arrive(self, request: Request, later: Iterator[Request]) -> None:
-        name, time, prompt, final = (
-            request.model,
-            request.time,
-            request.prompt,
-            request.prompt + request.output,
-        )
+        name, time, prompt = request.model, request.time, request.prompt
+        final = prompt + request.output
         # Like the gateway, this takes the most awake replica, and among equals the least busy.
         engine = min(self._routes[name], key=lambda each: (speed(each.state), len(each.batch)), default=None)
         if engine is None or final > engine.footprint.max_model_len:
@@ -253,7 +211,7 @@ class _Pool:
         else:
             job = Job(name, time, prompt, final, engine.footprint.max_model_len, length=prompt, served=time)
             self._run.jobs.append(job)
-            self._gpus[self._records[engine.name].gpus[0]].submit(engine, job)
+            self._gpus_of(engine)[0].submit(engine, job)
         self._expect(later)
         if self._scenario.moves and self._run.policy == Policy.HOTSEAT and not self._reviewing:
             self._reviewing = True
@@ -267,79 +225,39 @@ class _Pool:
         # Without a miss there is no move, and looking for one first saves building the loads.
         missed = any(state.history.misses(now) for state in states)
         if missed or mover.move:
-            before = mover.move
-            residents = {
-                name: [self._resident(state.record, name) for state in gpu.states.values()]
-                for name, gpu in self._gpus.items()
+            loads = self._cluster.loads(lambda each: self._gpus[each.placement.gpu].usage(each.name))
+            models = {
+                each.deployment.key: (each.deployment, each.size) for each in self._scenario.models.values()
             }
-            deployed = self._scenario.models.values()
-            models = {model.deployment.key: (model.deployment, model.size) for model in deployed}
-            move = mover.review(self._loads(residents), models, now)
-            if move and before is None and self._records.keys() == self._serving_replicas():
+            before = mover.move
+            if (move := mover.review(loads, models, now)) and before is None and not self._moving:
                 self._move(move)
-        busy = any(engine.batch for route in self._routes.values() for engine in route)
+        busy = any(engine.batch for engine in self._engines.values())
         # The reviews end in a lull, and the next request starts them again.
         self._reviewing = (missed or busy or mover.move is not None) and self._clock.has_events
         if self._reviewing:
             self._clock.after(REVIEW_SECONDS, self._review)
 
-    def _serving_replicas(self) -> set[str]:
-        """The replicas that take requests. There are others for as long as an earlier move drags on."""
-        return {engine.name for route in self._routes.values() for engine in route}
-
     def _move(self, move: Move) -> None:
-        name = self._model_names[move.replica]
-        old, record = self._engines[move.replica], self._record(name, move.to)
+        old = self._engines[move.replica]
+        successor, sibling = self._cluster.add(old.model, move.to), self._gpus[move.source].states[old.name]
         self._run.moves += 1
+        self._moving = True
 
         def start() -> None:
-            self._hand_over(old, self._start(record, move.to, None, after=old))
-            self._limit_steps()
+            self._hand_over(old, self._start(successor, None, sibling))
+            self._on_replicas()
 
         self._clock.after(self._scenario.costs.pod_start, start)
 
     def _hand_over(self, old: Engine, new: Engine) -> None:
         """Once the new replica is ready it gets the new requests, and the old one ends with its last."""
-        route = self._routes[self._model_names[new.name]]
+        route = self._routes[new.model.name]
         if new.loaded and old in route:
             route[route.index(old)] = new
         if new.loaded and not old.batch:
             self._stop(old)
-            self._limit_steps()
+            self._on_replicas()
+            self._moving = False
         else:
             self._clock.after(_MOVE_CHECK_SECONDS, lambda: self._hand_over(old, new))
-
-    # What placement sees.
-
-    def _loads(self, residents: Mapping[str, list[Resident]]) -> list[GpuLoad]:
-        costs, taken = self._scenario.costs, self._host_memory()
-        return [
-            GpuLoad(
-                gpu,
-                "cuda",
-                costs.gpu_memory,
-                {},
-                tuple(residents[gpu]),
-                host,
-                None if costs.host_memory is None else costs.host_memory - taken[host],
-            )
-            for gpu, host in self._hosts.items()
-        ]
-
-    def _host_memory(self) -> Counter[str]:
-        taken = Counter[str]()
-        for record in self._records.values():
-            taken[self._hosts[record.gpus[0]]] += record.bounds.host_memory
-        return taken
-
-    def _resident(self, record: ReplicaRecord, gpu: str) -> Resident:
-        return Resident(
-            model=record.model,
-            floor=record.bounds.floor,
-            always_awake=record.terms.always_awake,
-            name=record.name,
-            overhead=record.bounds.overhead,
-            usage=self._gpus[gpu].usage(record.name),
-            multi_gpu=len(record.gpus) > 1,
-            usual=record.bounds.usual,
-        )

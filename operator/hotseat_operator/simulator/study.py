@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from hotseat_operator.simulator.cluster import Unplaced
 from hotseat_operator.simulator.outcome import Outcome, fewest_gpus, outcome
-from hotseat_operator.simulator.replay import Policy, Run, Scenario, Unplaced, replay
+from hotseat_operator.simulator.replay import Policy, Run, Scenario, replay
 
 MOST_GPUS = 1000
 

@@ -9,10 +9,11 @@ import pytest
 from benchmarks.traces import SHAPES, generate
 from hotseat_engine.contract import State
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.simulator.cluster import Unplaced
 from hotseat_operator.simulator.costs import Costs, GiB
 from hotseat_operator.simulator.models import Manifest, Settings, describe
 from hotseat_operator.simulator.outcome import fewest_gpus, outcome
-from hotseat_operator.simulator.replay import Policy, Scenario, Unplaced, replay
+from hotseat_operator.simulator.replay import Policy, Scenario, replay
 from hotseat_operator.simulator.trace import Request, read_trace
 
 ROOT = Path(__file__).parents[3]
@@ -115,7 +116,13 @@ def test_a_host_takes_only_the_replicas_that_its_memory_holds():
     with pytest.raises(Unplaced, match=r"model c needs .* of host memory.*--host-memory is 45Gi"):
         replay(scenario(requests, costs=costs), 2)
     run = replay(scenario(requests, costs=replace(costs, gpus_per_host=1)), 2)
-    assert 40 * GiB < max(run.host_memory.values()) <= 45 * GiB
+    assert 34 * GiB < max(run.host_memory.values()) <= 45 * GiB
+
+
+def test_default_pools_give_way_to_a_model_that_needs_their_host_memory():
+    requests = [Request(0, model, 1, 1) for model in "abcd"]
+    run = replay(scenario(requests, costs=Costs(host_memory=69 * GiB)), 1)
+    assert 4 * 17 * GiB <= run.host_memory["host-0"] <= 69 * GiB
 
 
 def test_a_request_that_is_too_long_for_its_model_counts_as_a_miss():
