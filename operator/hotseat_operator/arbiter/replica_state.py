@@ -43,7 +43,7 @@ class ReplicaState:
         self._send = send
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
-        self._turn_ended = -math.inf
+        self._turn_ended = self._resized_at = -math.inf
         self._crashed = False
         self._serving_since: float | None = None
 
@@ -91,6 +91,8 @@ class ReplicaState:
             step_seconds=report.step_seconds,
             start_seconds=self._wake_costs.start_seconds,
             warmth=self.history.warmth,
+            resized_at=self._resized_at,
+            asleep=report.state == State.ASLEEP,
         )
         return self._turn_input
 
@@ -99,10 +101,13 @@ class ReplicaState:
         if before.grant < before.floor:
             if self._crashed or self._serving_since is not None:
                 self._crashed, self._serving_since, self._turn_input = False, None, None
-            if target >= before.floor:
+            # A turn that only grows is no wake.
+            if before.grant < before.footprint.serving and target >= before.floor:
                 self._wake_costs.begin(before)
         elif target < before.floor:
             self._turn_ended, self._turn_input = now, None
+        if target != before.grant:
+            self._resized_at, self._turn_input = now, None
         self.target = target
 
     def cancel_pause(self, now: float) -> None:

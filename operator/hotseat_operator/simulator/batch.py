@@ -67,6 +67,8 @@ class Batch:
         self._room = self._used = self._cached = 0
         # The tokens that the newest running request still lacks after the scheduled step.
         self._unfinished = 0
+        # True if a worker has ended under its requests since their last token. The next pause may do so too.
+        self._dropped = False
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -74,7 +76,9 @@ class Batch:
     @property
     def keeps_progress(self) -> bool:
         """Whether a pause would keep all that the oldest request has computed."""
-        return bool(self.running) and self.running[0].computed + self.state_tokens <= self._host
+        if self._dropped or not self.running:
+            return False
+        return self.running[0].computed + self.state_tokens <= self._host
 
     def resize(self, room: int) -> int:
         """Fits the KV in `room` tokens. Returns how many are copied to host memory first."""
@@ -90,6 +94,7 @@ class Batch:
     def drop(self) -> None:
         """Loses all KV, as the end of a worker does."""
         self.resize(0)
+        self._dropped = bool(self.waiting)
         for job in self.waiting:
             job.computed = job.saved = 0
 
@@ -135,6 +140,7 @@ class Batch:
             prefilling.computed = prefilling.length - self._unfinished
             going_on.append(prefilling)
         self.running, self._used = going_on, sum(map(self._size, going_on))
+        self._dropped &= not made
         return made
 
     def _size(self, job: Job) -> int:

@@ -95,6 +95,18 @@ def test_a_turn_grows_for_a_long_request_and_two_long_ones_take_turns():
     )
 
 
+def test_weights_that_a_long_request_took_are_back_before_their_next_request():
+    requests = [Request(0, "a", 10, 1), Request(5, "long", 120_000, 1), Request(60, "a", 10, 1)]
+    first, _, later = replay(by_default(requests, Costs(gpu_memory=40 * GiB)), 1).jobs
+    assert later.wait < 0.1 < 0.7 < first.wait
+
+
+def test_two_long_prompts_finish_though_each_swap_stops_a_worker():
+    requests = [Request(0, model, 15_000, 1) for model in "ab"]
+    run = replay(scenario(requests, costs=Costs(gpu_memory=19 * GiB), prefill_rate=200), 1)
+    assert 0 < run.restarts < 5
+
+
 def test_a_long_prompt_keeps_no_neighbour_waiting():
     batch = [Request(0, "batch", 15_000, 10)] * 4
     both = scenario(

@@ -8,12 +8,12 @@ from operator import attrgetter
 from hotseat_operator.policy.turns.turn_input import TurnInput, used
 
 # An offer is a replica, and the level down to which its grant may be cut.
-_Offer = tuple[TurnInput, int]
+Offer = tuple[TurnInput, int]
 _COLDNESS = attrgetter("terms.priority", "warmth", "since")
 
 
 class MemoryPlan:
-    """Owns the grants of one plan, which changes them through `pause`, `stop`, `start` and `share_kv`.
+    """Owns the grants of one plan, which changes them through the public methods, in their order here.
 
     The bytes that can be taken without a pause stand in four lists of offers, from the cheapest to the most
     costly. Totals are kept up to date as grants change, and a spent offer is dropped, so that a plan takes
@@ -43,10 +43,10 @@ class MemoryPlan:
         # The bytes held above the holders' floors, and above the other replicas' overhead.
         self._reclaimable = 0
 
-        self._unneeded_kv: deque[_Offer] = deque()
-        self._idle_weights: deque[_Offer] = deque()
-        self._waiting_weights: deque[_Offer] = deque()
-        self._busy_kv: deque[_Offer] = deque()
+        self._unneeded_kv: deque[Offer] = deque()
+        self._idle_weights: deque[Offer] = deque()
+        self._waiting_weights: deque[Offer] = deque()
+        self._busy_kv: deque[Offer] = deque()
         for holder in holders:
             if holder.terms.always_awake:
                 self._pinned += holder.floor
@@ -73,6 +73,11 @@ class MemoryPlan:
         """The bytes that a new turn can have with no pause and no stop."""
         return self._free + self._reclaimable
 
+    @property
+    def unused(self) -> list[Offer]:
+        """The offers that cost no request anything, in the order in which a turn takes them."""
+        return [*self._unneeded_kv, *self._idle_weights]
+
     def need(self, waiter: TurnInput) -> int:
         """The spare bytes that the waiter's turn takes. A waiter with a grant already holds its overhead."""
         return waiter.floor - waiter.footprint.overhead if self.grants[waiter.name] else waiter.floor
@@ -92,6 +97,12 @@ class MemoryPlan:
         self._reclaimable += holder.floor - holder.footprint.overhead
         self._set(holder, holder.dozing)
         self._waiting_weights.appendleft((holder, holder.footprint.overhead))
+
+    def withhold(self, waiter: TurnInput) -> None:
+        """Takes a waiter's bytes off offer, for the rest of this plan."""
+        self._reclaimable -= self.grants[waiter.name] - waiter.footprint.overhead
+        self._waiters = [each for each in self._waiters if each is not waiter]
+        self._waiting_weights = deque(offer for offer in self._waiting_weights if offer[0] is not waiter)
 
     def stop(self, sleeper: TurnInput) -> None:
         """Stops the worker of a replica that has a grant and no turn, which frees its overhead too."""
@@ -114,7 +125,7 @@ class MemoryPlan:
                 self._reclaim(0, offers)
 
     def share_kv(self, working: list[TurnInput]) -> None:
-        """Grows the KV of the holders that have requests."""
+        """Gives the holders that have requests the KV that those need, as far as it can."""
         grants = self.grants
         # Holders whose requests need more KV first get the memory that no request is using.
         lacking = [holder for holder in working if grants[holder.name] < holder.wanted]
@@ -125,7 +136,18 @@ class MemoryPlan:
                 self._grow(holder, holder.wanted, offers)
         if lacking := [holder for holder in lacking if grants[holder.name] < holder.wanted]:
             self._even_out_kv(working, lacking)
-        # Memory that is still free becomes KV at once.
+
+    def refill(self, taker: TurnInput, goal: int, least: int, offers: list[Offer]) -> None:
+        """Raises a grant towards the goal from free memory and these offers, by `least` or not at all."""
+        # A giver's later offers go lower than its earlier ones.
+        levels = {giver.name: level for giver, level in offers}
+        on_offer = sum(max(self.grants[name] - level, 0) for name, level in levels.items())
+        if min(goal - self.grants[taker.name], self._free + on_offer) >= least:
+            self._grow(taker, goal, deque(offers))
+
+    def hand_out_rest(self) -> None:
+        """Makes the memory that is still free KV of the holders that have requests."""
+        grants, working = self.grants, [holder for holder in self.holders.values() if holder.demand.requests]
         for done, holder in enumerate(working):
             if self._free >= holder.footprint.chunk:
                 more = self._free // (len(working) - done)
@@ -141,7 +163,7 @@ class MemoryPlan:
             if grants[holder.name] + holder.footprint.chunk <= holder.floor + share:
                 self._grow(holder, min(holder.wanted, used(holder.footprint, holder.floor + share)), offers)
 
-    def _grow(self, taker: TurnInput, goal: int, offers: deque[_Offer]) -> None:
+    def _grow(self, taker: TurnInput, goal: int, offers: deque[Offer]) -> None:
         """Raises a grant towards the goal, as far as free memory and these offers reach."""
         held = self.grants[taker.name]
         if held < goal:
@@ -149,7 +171,7 @@ class MemoryPlan:
             if self._free > 0:
                 self._set(taker, used(taker.footprint, min(goal, held + self._free)))
 
-    def _reclaim(self, size: int, offers: deque[_Offer]) -> None:
+    def _reclaim(self, size: int, offers: deque[Offer]) -> None:
         """Takes up offers until this many bytes are free, or the offers run out."""
         while offers and self._free < size:
             giver, level = offers[0]

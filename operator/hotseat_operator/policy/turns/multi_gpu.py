@@ -183,7 +183,8 @@ class _Ownership:
                 reasons[replica.name] = self._wait_reasons.get(replica.name, Reason.PAUSED_FOR_WAITER)
             elif replica.busy:
                 reasons[replica.name] = self._wait_reasons.get(replica.name, Reason.NO_ROOM)
-        planned = plan(snapshot.capacity, replicas, self._now)
+        # Ranks fill alike, so weights that were prefetched on one GPU would only be taken back.
+        planned = plan(snapshot.capacity, replicas, self._now, prefetches=False)
         reasons |= planned.reasons
         for name in self._started_by_pause:
             if reasons.get(name) in (Reason.FITS, Reason.AFTER_STOP):

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 
 import msgspec
 
 from hotseat_operator.policy.turns.memory_plan import MemoryPlan
+from hotseat_operator.policy.turns.prefetch import prefetch
 from hotseat_operator.policy.turns.queue import QueueEntry, order_waiters
 from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.tuning import TUNING
 from hotseat_operator.policy.turns.turn_input import TurnInput
-from hotseat_operator.policy.turns.yielding import Claim, is_batch, outranked_at, shortest_turn, yield_time
+from hotseat_operator.policy.turns.yielding import Claim, is_batch, yield_time
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,23 @@ class Plan:
     reasons: dict[str, Reason]
 
 
-def plan(capacity: int, replicas: list[TurnInput], now: float) -> Plan:
+def plan(capacity: int, replicas: list[TurnInput], now: float, *, prefetches: bool = True) -> Plan:
     """Decides the grant of every replica on a GPU.
 
-    It first works out where each replica stands, and then changes the grants in three phases.
+    It first works out where each replica stands, and then changes the grants: for turns, for the KV that
+    requests need, for weights that will be needed next, and last for KV that is only cache.
     """
     roles = _assign_roles(capacity, replicas, now)
-    pausable = _cheapest_to_pause(roles.holders)
-    queue = order_waiters(roles.waiters, roles.holders, _concurrent_turns(pausable), now)
+    queue = order_waiters(roles.waiters, roles.holders, now)
     lingering = _lingering(roles, queue, now)
 
-    draft = _Draft(_memory_plan(capacity, roles, queue, lingering), pausable, queue, lingering, now)
-    draft.pause_for_burst()
+    memory = _memory_plan(capacity, roles, queue, lingering)
+    draft = _Draft(memory, _cheapest_to_pause(roles.holders), queue, lingering, now)
     draft.start_turns()
     draft.share_kv()
+    if prefetches:
+        draft.replan_times.append(prefetch(memory, queue, replicas, now))
+    memory.hand_out_rest()
     again_at = min([roles.next_stop_at, *lingering.values(), *draft.replan_times])
     return Plan(draft.memory.grants, again_at, roles.reasons | draft.reasons)
 
@@ -86,23 +89,13 @@ def _assign_roles(capacity: int, replicas: list[TurnInput], now: float) -> _Role
 
 
 def _cheapest_to_pause(holders: list[TurnInput]) -> list[TurnInput]:
-    """The holders that can be paused: by lowest priority, then longest maxWait, then least KV."""
-    pausable = [holder for holder in holders if holder.has_worker and not holder.terms.always_awake]
-    pausable.sort(key=lambda holder: (holder.terms.priority, -holder.terms.max_wait, holder.demand.tokens))
-    return pausable
+    """The holders that can be paused: by lowest priority, longest maxWait, least KV to lose, longest turn."""
 
+    def cost(holder: TurnInput) -> tuple[float, ...]:
+        began = math.inf if holder.serving_since is None else holder.serving_since
+        return holder.terms.priority, -holder.terms.max_wait, holder.demand.recompute, began
 
-def _concurrent_turns(pausable: list[TurnInput]) -> int:
-    """How many turns the waiters can expect to share: one for each holder that is cheap to pause."""
-    if not pausable:
-        return 1
-    costly_above = _costly_above(pausable[0])
-    return len([holder for holder in pausable if holder.demand.tokens <= costly_above])
-
-
-def _costly_above(cheap: TurnInput) -> int:
-    """A holder with more tokens than this is costly to pause, compared with the given one."""
-    return TUNING.costly_ratio * max(cheap.demand.tokens, TUNING.cheap_tokens)
+    return sorted((each for each in holders if each.has_worker and not each.terms.always_awake), key=cost)
 
 
 def _lingering(roles: _Roles, queue: list[QueueEntry], now: float) -> dict[str, float]:
@@ -138,7 +131,7 @@ def _memory_plan(
 
 
 class _Draft:
-    """A plan while it is being made. Its three public methods are the phases that change grants.
+    """A plan while it is being made. Its public methods are the phases that change turns.
 
     It decides which replicas start, pause and stop, and records why. `MemoryPlan` moves the bytes.
     """
@@ -157,24 +150,11 @@ class _Draft:
         self.replan_times: list[float] = []
         self._pausable = {holder.name: holder for holder in pausable}
         self._queue = queue
+        self._turns = sum(holder.demand.requests > 0 for holder in memory.holders.values())
         self._lingering = lingering
         self._now = now
-        self._burst = _find_burst(memory.holders.values())
         cold_before = now - TUNING.cold_seconds
         self._cold = [replica for replica in memory.idle if replica.since <= cold_before]
-
-    def pause_for_burst(self) -> None:
-        """Pauses the low-traffic holders whose memory a burst needs for KV, once they have paid back."""
-        if self._burst is None:
-            return
-        for holder in list(self._pausable.values()):
-            if holder.serving_since is None or not self._hinders_burst(holder, need=0):
-                continue
-            paid_back = holder.serving_since + shortest_turn(holder)
-            if paid_back > self._now:
-                self.replan_times.append(paid_back)
-            else:
-                self._pause(holder, Reason.PAUSED_FOR_BURST)
 
     def start_turns(self) -> None:
         """Goes down the queue, and gives a turn to each waiter that fits or for which room can be made."""
@@ -187,9 +167,10 @@ class _Draft:
             if reserved and memory.excess(reserved + need) > 0:
                 # The waiter that is due would have to sit out this turn too.
                 self.reasons.setdefault(waiter.name, Reason.QUEUED)
+                self._leave_running(waiter)
                 continue
             if need <= memory.spare:
-                self._start_in_spare_memory(waiter, need)
+                self._start(waiter, Reason.FITS)
                 continue
             if not searches_left:
                 self.reasons.setdefault(waiter.name, Reason.QUEUED)
@@ -197,6 +178,7 @@ class _Draft:
                 continue
             else:
                 searches_left -= 1
+            self._leave_running(waiter)
             if entry.due > self._now:
                 self.replan_times.append(entry.due)
             elif need > reserved:
@@ -217,54 +199,62 @@ class _Draft:
                 memory.share_kv(working)
                 return
 
-    def _start_in_spare_memory(self, waiter: TurnInput, need: int) -> None:
-        """Starts a waiter that fits, unless a burst needs the same memory for a while."""
-        if self._hinders_burst(waiter, need):
-            held_until = min(waiter.deadline + TUNING.burst_delay * waiter.terms.max_wait, waiter.starving_at)
-            if held_until > self._now:
-                self.replan_times.append(held_until)
-                self.reasons.setdefault(waiter.name, Reason.BEHIND_BURST)
-                return
-        self.memory.start(waiter)
-        self.reasons[waiter.name] = Reason.FITS
-
     def _start_by_making_room(self, entry: QueueEntry, need: int) -> bool:
-        """Starts a waiter by stopping and pausing as few replicas as it can. False if it has to wait.
-
-        Such a turn takes no KV from a burst, so a burst does not hold it up.
-        """
+        """Starts a waiter by stopping and pausing as few replicas as it can. False if it has to wait."""
         memory, waiter = self.memory, entry.waiter
         stops = self._sleepers_to_stop(entry, need)
         freed = _overhead_of(stops)
         short, excess = need - memory.spare - freed, memory.excess(need) - freed
         pauses: list[TurnInput] = []
         if short > 0:
-            claim = Claim.of(waiter, entry.due, hurried=len(self._queue) > 1, stops_worker=excess > 0)
-            choice = _choose_pauses(self._pausable.values(), claim, entry.deadline, short, excess, self._now)
+            claim = Claim.of(waiter, entry.due, payback=self._payback(), stops_worker=excess > 0)
+            choice = _choose_pauses(self._pausable.values(), claim, short, excess, self._now)
             self.replan_times.append(choice.next_yield_at)
             if not choice.enough:
                 lingers = any(until < choice.next_yield_at for until in self._lingering.values())
                 self.reasons.setdefault(waiter.name, Reason.HOLDER_LINGERS if lingers else choice.obstacle)
                 return False
+            until = entry.deadline + claim.max_wait
+            if waiter.missing and until > self._now and self._would_idle_gpu(choice.pauses):
+                self.replan_times.append(until)
+                self.reasons.setdefault(waiter.name, Reason.HOLDER_WAKING)
+                return False
             pauses, stops = choice.pauses, stops + choice.stops
         for holder in pauses:
-            self._pause(holder, Reason.PAUSED_FOR_WAITER)
+            memory.pause(self._pausable.pop(holder.name))
+            self.reasons[holder.name] = Reason.PAUSED_FOR_WAITER
         self._stop(stops, Reason.STOPPED_FOR_WAITER)
-        memory.start(waiter)
-        self.reasons[waiter.name] = Reason.AFTER_PAUSE if pauses else Reason.AFTER_STOP
+        self._start(waiter, Reason.AFTER_PAUSE if pauses else Reason.AFTER_STOP)
         return True
 
+    def _leave_running(self, waiter: TurnInput) -> None:
+        """A waiter that has only outgrown its turn still serves, so nobody behind it takes what it has."""
+        grant = self.memory.grants[waiter.name]
+        if grant > waiter.dozing and grant >= waiter.footprint.serving:
+            self.memory.withhold(waiter)
+
+    def _payback(self) -> float:
+        """Turns are short while several replicas wait, and shorter if the GPU computes during a swap."""
+        if len(self._queue) == 1:
+            return TUNING.payback
+        return TUNING.hurried_payback if self._turns < 2 else 0.0
+
+    def _would_idle_gpu(self, pauses: list[TurnInput]) -> bool:
+        """True if nothing would compute after these pauses, and the new copy would queue behind another."""
+        paused = {holder.name for holder in pauses}
+        others = [each for each in self.memory.holders.values() if each.busy and each.name not in paused]
+        copying = any(each.asleep for each in others)
+        return copying and all(each.serving_since is None or not each.demand.requests for each in others)
+
     def _sleepers_to_stop(self, entry: QueueEntry, need: int) -> list[TurnInput]:
-        """Cold workers, if stopping them avoids a pause. Otherwise only the stops that no pause can avoid."""
+        """Cold workers, if that makes room for a second turn. Otherwise the stops that no pause can avoid."""
         memory, waiter = self.memory, entry.waiter
         short, excess = need - memory.spare, memory.excess(need)
-        if self._cold and len(self._queue) > 1 and entry.due <= self._now:
-            # Each stop costs a model a slow start later, so stops may make up only a part of a turn.
-            many = len(memory.holders) >= TUNING.many_holders
-            if short <= waiter.floor * (TUNING.many_holders_stop_share if many else TUNING.stop_share):
-                cold = self._cold_workers(waiter, short)
-                if _overhead_of(cold) >= max(short, excess):
-                    return cold
+        # With two turns, one model computes while the next is copied. A third is not worth any slow start.
+        if self._cold and len(memory.holders) < 2 and len(self._queue) > 1 and entry.due <= self._now:
+            cold = self._cold_workers(waiter, short)
+            if _overhead_of(cold) >= max(short, excess):
+                return cold
         return _first_to_free(memory.sleepers(besides=waiter), excess) if excess > 0 else []
 
     def _cold_workers(self, taker: TurnInput, size: int) -> list[TurnInput]:
@@ -282,20 +272,9 @@ class _Draft:
         )
         return _first_to_free(stoppable, min(size, above_limit))
 
-    def _hinders_burst(self, other: TurnInput, need: int) -> bool:
-        """True if `other` is a low-traffic model, and the burst would lack KV once it had taken `need`."""
-        burst = self._burst
-        if burst is None or burst.name not in self.memory.holders:
-            return False
-        low_traffic = other.urgency * TUNING.burst_urgency_ratio <= burst.urgency
-        if not low_traffic or other.terms.priority > burst.terms.priority:
-            return False
-        kv, kv_left = burst.wanted - burst.floor, self.memory.spare - need
-        return kv > max(kv_left, TUNING.burst_kv_share * other.floor)
-
-    def _pause(self, holder: TurnInput, reason: Reason) -> None:
-        self.memory.pause(self._pausable.pop(holder.name))
-        self.reasons[holder.name] = reason
+    def _start(self, waiter: TurnInput, reason: Reason) -> None:
+        self.memory.start(waiter)
+        self.reasons[waiter.name] = reason
 
     def _stop(self, sleepers: list[TurnInput], reason: Reason) -> None:
         for sleeper in sleepers:
@@ -317,31 +296,16 @@ class _PauseChoice(msgspec.Struct, frozen=True):
 
 
 def _choose_pauses(
-    holders: Iterable[TurnInput], claim: Claim, deadline: float, short: int, excess: int, now: float
+    holders: Iterable[TurnInput], claim: Claim, short: int, excess: int, now: float
 ) -> _PauseChoice:
     """Takes the first holders that yield now, until they free `short` bytes, `excess` of them by stops."""
     pauses, stops = [], []
     next_yield_at, obstacle = math.inf, Reason.HOLDER_WAKING
-    # The waiter's first choice is the cheapest holders that it outranks by its deadline. Once those add up
-    # to what it lacks, it would rather be one maxWait late than pause a holder with far more KV.
-    first_choice_short, costly_above, latest = short, math.inf, max(deadline, now)
     for holder in holders:
-        costly = holder.demand.tokens > costly_above
-        if first_choice_short > 0:
-            outranked = outranked_at(holder, claim)
-            if outranked <= latest:
-                first_choice_short -= holder.floor - holder.footprint.overhead
-                if first_choice_short <= 0:
-                    costly_above = _costly_above(holder)
-            elif outranked >= next_yield_at:
-                # No holder yields before it is outranked, so this one cannot change the result.
-                continue
         if claim.due >= next_yield_at and not is_batch(holder.terms.max_wait, claim.max_wait):
             # Only batch work yields before the waiter is due, so this holder cannot change the result.
             continue
         time, reason = yield_time(holder, claim)
-        if costly and time < deadline + claim.max_wait:
-            time, reason = deadline + claim.max_wait, Reason.HOLDER_COSTLY
         if time > now:
             if time < next_yield_at:
                 next_yield_at, obstacle = time, reason
@@ -354,15 +318,6 @@ def _choose_pauses(
         if short <= 0:
             break
     return _PauseChoice(short <= 0, pauses, stops, next_yield_at, obstacle)
-
-
-def _find_burst(holders: Iterable[TurnInput]) -> TurnInput | None:
-    """The most urgent holder, if it has a burst: many requests, whose prefill takes much of its maxWait."""
-    top = max(holders, key=attrgetter("urgency"), default=None)
-    if top is None or top.demand.requests < TUNING.burst_requests:
-        return None
-    prefill = top.demand.tokens / top.prefill_rate if top.prefill_rate else 0.0
-    return top if prefill >= TUNING.burst_prefill_share * top.terms.max_wait else None
 
 
 def _first_to_free(sleepers: Iterable[TurnInput], size: float) -> list[TurnInput]:

@@ -36,16 +36,12 @@ _SORT_KEY = attrgetter("sort_key")
 _URGENCY = attrgetter("urgency")
 
 
-def order_waiters(
-    waiters: list[TurnInput], holders: list[TurnInput], concurrent_turns: int, now: float
-) -> list[QueueEntry]:
-    """Builds the queue. `concurrent_turns` is how many waiters can expect to have a turn at the same time."""
+def order_waiters(waiters: list[TurnInput], holders: list[TurnInput], now: float) -> list[QueueEntry]:
     if not waiters:
         return []
-    queue = _entries(waiters, holders, concurrent_turns, now)
+    queue = _entries(waiters, holders, now)
     queue.sort(key=_SORT_KEY)
-    wakes_under_way = sum(holder.wake_seconds for holder in holders if holder.serving_since is None)
-    _defer_least_urgent(queue, start=now + wakes_under_way)
+    _defer_least_urgent(queue, start=now)
     queue.sort(key=_SORT_KEY)
     _set_due_times(queue)
     _advance_one_deferred(queue, now)
@@ -65,13 +61,10 @@ def _handover(holders: list[TurnInput]) -> float:
     return TUNING.handover_seconds + max([holder.pause_seconds for holder in holders], default=0.0)
 
 
-def _entries(
-    waiters: list[TurnInput], holders: list[TurnInput], concurrent_turns: int, now: float
-) -> list[QueueEntry]:
+def _entries(waiters: list[TurnInput], holders: list[TurnInput], now: float) -> list[QueueEntry]:
     """Estimates each waiter's wake, and defers the waiters that will be late whatever the order."""
     contended = len(waiters) + len(holders) > TUNING.contended_above
     margin = TUNING.contended_margin if contended else TUNING.margin
-    slowdown = TUNING.contended_slowdown if contended else 1.0
     top_urgency = max(map(_URGENCY, waiters + holders))
     lowest_priority = min({waiter.terms.priority for waiter in waiters})
     handover, entries = _handover(holders), []
@@ -79,22 +72,17 @@ def _entries(
         max_wait, starving_at = waiter.terms.max_wait, waiter.starving_at
         deadline = min(waiter.deadline, starving_at)
         copy, prefill = waiter.next_wake
-        lead = min(handover + copy + slowdown * prefill + margin * max_wait, max_wait)
-        turn = (copy + prefill) * (TUNING.turn_length if waiter.has_worker else 1)
-        spacing = max(copy, turn / concurrent_turns)
-
-        # The waiter that needs its weights first goes first, so a long prefill moves a waiter forward.
-        position = waiter.effective_deadline
-        if waiter.has_worker and deadline < now + TUNING.near_deadline_seconds:
-            position -= min(slowdown * prefill, max_wait)
+        lead = min(handover + copy + prefill + margin * max_wait, max_wait)
+        spacing = _spacing(waiter, handover, copy, prefill, turns=len(holders))
 
         # A waiter is deferred only for a more urgent model, so that equals are served in order.
         max_delay = 0.0
         if waiter.terms.priority == lowest_priority:
-            max_waits = min(top_urgency / waiter.urgency - 1, TUNING.max_deferral)
+            max_waits = min((top_urgency / waiter.urgency) ** 2 - 1, TUNING.max_deferral)
             max_delay = min(max_waits * max_wait, starving_at - deadline)
 
-        entry = QueueEntry(waiter, (starving_at > now, position), deadline, lead, spacing, max_delay)
+        sort_key = starving_at > now, waiter.effective_deadline
+        entry = QueueEntry(waiter, sort_key, deadline, lead, spacing, max_delay)
         # A worker's start cannot be paused, so a late one would take a turn from the others for nothing.
         starts_late = (
             contended
@@ -105,6 +93,16 @@ def _entries(
             _defer(entry)
         entries.append(entry)
     return entries
+
+
+def _spacing(waiter: TurnInput, handover: float, copy: float, prefill: float, turns: int) -> float:
+    """How long a wake holds up the next, on a GPU that has this many turns at a time."""
+    if not waiter.has_worker:
+        return max(copy, (copy + prefill) / max(turns, 1))
+    if turns < 2:
+        return handover + (copy + prefill) * (1 + TUNING.hurried_payback)
+    # Copies go one at a time. One turn goes on computing, and the others overlap the rest of their wakes.
+    return copy + (handover + prefill) / (turns - 1)
 
 
 def _defer(entry: QueueEntry) -> None:

@@ -13,7 +13,6 @@ class Reason(StrEnum):
 
     # The replica is busy, and loses its turn.
     PAUSED_FOR_WAITER = "a waiter needs its turn"
-    PAUSED_FOR_BURST = "a neighbour's burst needs its memory for KV"
 
     # The replica's worker is stopped.
     STOPPED_WHEN_IDLE = "it has been idle for its stopAfter"
@@ -25,11 +24,9 @@ class Reason(StrEnum):
     HOLDER_WAKING = "a holder has yet to serve in its turn"
     HOLDER_PAYING_BACK = "a holder's turn has yet to pay for its wake"
     HOLDER_OUTRANKS = "a holder's priority or maxWait puts that holder first"
-    HOLDER_COSTLY = "a pause would discard much KV, and a cheaper turn will end soon"
     HOLDER_LINGERS = "a holder has only just finished, and may get another request"
     HOLDER_ALWAYS_AWAKE = "a holder is alwaysAwake"
 
     # The replica waits for something else.
     QUEUED = "other waiters are ahead of it"
-    BEHIND_BURST = "its turn would take KV from a neighbour's burst"
     NO_ROOM = "a GPU that it needs is out of reach, or could not hold it even after every possible pause"

@@ -1,5 +1,6 @@
 """One replica as the turn policy sees it: what it holds, what it needs, and how long it may wait."""
 
+import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -34,6 +35,10 @@ class TurnInput:
     start_seconds: float = 0.0
     # This is higher if the replica has been busy more, or more lately. Only the order matters.
     warmth: float = 0.0
+    # When a plan last changed its grant.
+    resized_at: float = -math.inf
+    # True while it has a worker, and its engine reports that weights are missing.
+    asleep: bool = False
 
     # Every plan reads the fields below of every replica, so they are computed once.
     # True if the replica wants a turn.

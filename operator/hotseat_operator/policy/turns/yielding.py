@@ -21,18 +21,18 @@ class Claim(msgspec.Struct, frozen=True):
     starving_at: float
     # When the waiter's turn has to begin.
     due: float
-    # True if other replicas are waiting too.
-    hurried: bool
+    # For how many times its wake a holder has to serve first.
+    payback: float
     # True if the holder's worker would have to be stopped, and not only put to sleep.
     stops_worker: bool
 
     @classmethod
     def of(
-        cls, waiter: TurnInput, due: float, *, hurried: bool = False, stops_worker: bool = False
+        cls, waiter: TurnInput, due: float, *, payback: float = TUNING.payback, stops_worker: bool = False
     ) -> "Claim":
         max_wait = waiter.terms.max_wait
         return cls(
-            waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due, hurried, stops_worker
+            waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due, payback, stops_worker
         )
 
 
@@ -45,7 +45,7 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
     if holder.serving_since is None:
         return math.inf, Reason.HOLDER_WAKING
 
-    paid_back = holder.serving_since + shortest_turn(holder, claim.hurried, claim.stops_worker)
+    paid_back = holder.serving_since + _shortest_turn(holder, claim)
     if is_batch(holder.terms.max_wait, claim.max_wait):
         # Batch work yields as soon as its turn is paid for or the waiter is due. Other work waits for both.
         time, reason = min(paid_back, claim.due), Reason.HOLDER_PAYING_BACK
@@ -58,15 +58,11 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
     return (outranked, Reason.HOLDER_OUTRANKS) if outranked > time else (time, reason)
 
 
-def shortest_turn(holder: TurnInput, hurried: bool = False, stops_worker: bool = False) -> float:
+def _shortest_turn(holder: TurnInput, claim: Claim) -> float:
     """For how long the holder has to serve before its turn has paid for its wake."""
-    cost = max(holder.wake_seconds, holder.start_seconds) if stops_worker else holder.wake_seconds
-    if not hurried:
-        return TUNING.payback * cost
-    # Even a hurried turn pays in full for the KV that it lost, or the next would only compute the same again.
-    for_recompute = TUNING.payback * min(holder.recompute_seconds, cost)
-    for_wake = TUNING.hurried_payback * cost
-    return for_recompute if for_recompute > for_wake else for_wake
+    cost = max(holder.wake_seconds, holder.start_seconds) if claim.stops_worker else holder.wake_seconds
+    # Every turn pays in full for the KV that it lost, or the next would only compute the same again.
+    return max(claim.payback * cost, TUNING.payback * min(holder.recompute_seconds, cost))
 
 
 def outranked_at(holder: TurnInput, claim: Claim) -> float:
@@ -78,7 +74,12 @@ def outranked_at(holder: TurnInput, claim: Claim) -> float:
 
 def step_limit(neighbours: Iterable[Terms]) -> float | None:
     """The time within which a replica's steps should end, so that it keeps no neighbour waiting."""
-    return min((TUNING.step_share * terms.max_wait for terms in neighbours), default=None)
+    return min((step_seconds(terms.max_wait) for terms in neighbours), default=None)
+
+
+def step_seconds(max_wait: float) -> float:
+    """For how long something that cannot be interrupted may keep a model with this maxWait waiting."""
+    return max(TUNING.step_share * max_wait, TUNING.least_step_seconds)
 
 
 def is_batch(max_wait: float, others_max_wait: float) -> bool:

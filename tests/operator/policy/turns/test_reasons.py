@@ -10,7 +10,6 @@ from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.tuning import TUNING
 from tests.operator.policy.turns.test_multi_gpu import plans
 from tests.operator.policy.turns.test_turns import idle, serving, tables, waiting
-from tests.operator.policy.turns.test_turns_in_company import bursting, loaded
 
 
 @pytest.mark.parametrize(
@@ -51,16 +50,6 @@ def test_a_stop_names_its_cause():
     assert for_waiter == {"a": Reason.STOPPED_FOR_WAITER, "b": Reason.AFTER_STOP}
     crowd = [serving("a", 80, 101, tokens=50), *(idle(f"s{n}", 50, 10) for n in range(8))]
     assert set(plan(181, crowd, TUNING.cold_seconds).reasons.values()) == {Reason.STOPPED_FOR_KV}
-
-
-def test_a_burst_is_named_when_it_pauses_or_holds_up_a_neighbour():
-    assert plan(100, [bursting(), serving("b", 20, 41)], 10).reasons == {"b": Reason.PAUSED_FOR_BURST}
-    assert plan(100, [bursting(), waiting("b", 20, since=10)], 11).reasons == {"b": Reason.BEHIND_BURST}
-
-
-def test_a_waiter_that_spares_a_costly_holder_says_so():
-    hot, waking = loaded(serving("hot", 50, 71), 30, 65536), replace(serving("a", 50, 71), serving_since=None)
-    assert plan(152, [hot, waking, waiting("c", 50, since=10)], 15).reasons == {"c": Reason.HOLDER_COSTLY}
 
 
 def test_a_waiter_that_can_never_fit_has_no_room():

@@ -6,8 +6,11 @@ import pytest
 from hypothesis import given
 
 from hotseat_engine.contract import Demand
+from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.plan import plan
+from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.tuning import TUNING
+from hotseat_operator.policy.turns.yielding import step_limit
 from tests.operator.policy.turns.test_turns import idle, serving, tables, waiting
 from tests.operator.sizes import footprint
 
@@ -54,13 +57,29 @@ def test_a_gap_between_requests_is_no_swap_but_a_change_of_model_is_not_held_up(
     assert awake(100, [finished, waiting("b", 50, since=19.99)], 20) == {"b"}
 
 
-def test_the_busy_model_with_least_to_lose_is_paused_even_if_that_takes_a_moment():
-    hot = loaded(serving("hot", 50, 71), 30, 65536)
-    small, waiter = serving("small", 50, 71), waiting("c", 50, since=10)
-    assert awake(152, [hot, small, waiter], 15) == {"hot", "c"}
-    waking = replace(small, serving_since=None)
-    assert awake(152, [hot, waking, waiter], 15) == {"hot", "small"}
-    assert awake(152, [hot, waking, waiter], 20) == {"small", "c"}
+def test_the_longest_turn_is_paused_unless_that_would_lose_more_kv():
+    first, second = serving("first", 50, 71), replace(serving("second", 50, 71), serving_since=5.0)
+    waiter = waiting("c", 50, since=10)
+    assert awake(152, [second, first, waiter], 15) == {"second", "c"}
+    outgrown = replace(first, demand=Demand(1, recompute=4096))
+    assert awake(152, [second, outgrown, waiter], 15) == {"first", "c"}
+
+
+def test_the_last_model_that_computes_is_not_paused_during_anothers_copy_but_for_a_stuck_one():
+    copying = replace(waiting("b", 50, 71), asleep=True)
+    models = [serving("a", 50, 71), copying, waiting("c", 50, since=10)]
+    assert plan(152, models, 15).reasons == {"c": Reason.HOLDER_WAKING}
+    assert awake(152, models, 20) == {"b", "c"}
+    assert "c" in awake(223, [*models, serving("d", 50, 71)], 15)
+
+
+@pytest.mark.parametrize(("holders", "waiters", "turn"), [("a", "c", 4), ("a", "cd", 1), ("ab", "cd", 0)])
+def test_a_turn_pays_for_its_wake_as_far_as_the_swap_idles_the_gpu(holders, waiters, turn):
+    woken = [replace(serving(name, 50, 71), serving_since=20.0, wake_seconds=2) for name in holders]
+    models = woken + [waiting(name, 50, since=10) for name in waiters]
+    capacity = sum(each.grant for each in models)
+    assert "c" in awake(capacity, models, 20 + turn)
+    assert not turn or "c" not in awake(capacity, models, 19.9 + turn)
 
 
 def test_a_late_waiter_is_put_off_only_for_a_model_with_more_at_stake_and_not_for_ever():
@@ -84,6 +103,12 @@ def test_a_crowded_gpu_stops_its_coldest_workers_and_pauses_nobody():
 
     assert stopped(TUNING.cold_seconds)[0] == {"s6", "s7"}
     assert stopped(60) == (set(), False)
+
+
+def test_no_worker_is_stopped_for_a_third_turn():
+    now, sleepers = 2 * TUNING.cold_seconds, [idle(f"s{n}", 50, 10) for n in range(8)]
+    busy = [serving(name, 50, 71) for name in "ab"] + [waiting(name, 50, since=now - 4.9) for name in "cd"]
+    assert 0 not in plan(296, sleepers + busy, now).grants.values()
 
 
 @pytest.mark.parametrize(("sleepers", "max_wait", "stops"), [(8, 5, True), (1, 5, False), (8, 1800, False)])
@@ -113,40 +138,13 @@ def test_nobody_is_paused_or_kept_waiting_while_all_busy_models_fit(table):
     }
 
 
-def bursting(requests=100, **terms):
-    return replace(loaded(serving("burst", 20, 41, **terms), requests, 60), prefill_rate=10)
-
-
-def test_a_slight_model_makes_way_for_the_kv_of_a_burst_but_not_for_ever():
-    assert awake(100, [bursting(), serving("slight", 20, 41)], 10) == {"burst"}
-    paused = waiting("slight", 20, since=10)
-    assert plan(100, [bursting(), paused], 11).again_at == 15 + 5 * TUNING.burst_delay
-    assert awake(100, [bursting(), paused], 15 + 5 * TUNING.burst_delay) == {"burst", "slight"}
-
-
-@pytest.mark.parametrize(
-    ("capacity", "models"),
-    [
-        pytest.param(200, [bursting(), serving("b", 20, 41)], id="room for both"),
-        pytest.param(100, [bursting(), loaded(serving("b", 20, 41), 20)], id="much at stake"),
-        pytest.param(100, [bursting(), serving("b", 20, 41, priority=1)], id="a higher priority"),
-        pytest.param(100, [bursting(max_wait=60), serving("b", 20, 41, max_wait=60)], id="time enough"),
-    ],
-)
-def test_a_burst_does_not_always_pause_its_neighbour(capacity, models):
-    assert awake(capacity, models, 10) == {"burst", "b"}
-
-
 def test_a_start_that_will_be_late_anyway_is_put_off_in_a_crowd_only():
     stopped, busy = waiting("c", 50, grant=0, since=10), [loaded(serving(name, 50, 71), 3) for name in "ab"]
     assert "c" in awake(81, [busy[0], stopped], 15)
     assert "c" not in awake(152, [*busy, stopped], 15)
-    assert "c" in awake(152, [*busy, stopped], 25)
+    assert "c" in awake(152, [*busy, stopped], 15 + (3**2 - 1) * 5)
 
 
-def test_of_two_waiters_with_like_deadlines_the_one_with_the_longer_prefill_goes_first():
-    short = replace(waiting("short", 50, since=10), copy_rate=100)
-    long = replace(
-        waiting("long", 50, since=10.5), demand=Demand(1, 8, prefill=8), copy_rate=100, prefill_rate=10
-    )
-    assert awake(100, [short, long], 11) == {"long"}
+def test_steps_are_short_beside_an_impatient_neighbour_but_not_without_limit():
+    limits = [step_limit([Terms(max_wait=60), Terms(max_wait=wait)]) for wait in (5, 0.1)]
+    assert limits == [0.5, TUNING.least_step_seconds]
