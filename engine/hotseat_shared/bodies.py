@@ -55,7 +55,7 @@ class BodyReader:
 def json_object(body: bytes) -> dict[str, Any]:
     """This parser bounds the depth, and takes the NaN and Infinity that Python's clients write."""
     try:
-        fields = from_json(body, cache_strings="keys")
+        fields = from_json(body, cache_strings=False)
     except ValueError as error:
         raise Refusal(400, f"the body is not a JSON object: {error}") from None
     if not isinstance(fields, dict):

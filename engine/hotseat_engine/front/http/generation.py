@@ -19,9 +19,15 @@ from hotseat_engine.front.outputs.event_stream import Choice, EventStream
 from hotseat_engine.front.outputs.events import Usage
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.intake import Intake, in_thread, in_thread_unless_small, while_connected
+from hotseat_engine.front.requests.intake import (
+    Intake,
+    in_thread,
+    in_thread_unless_small,
+    parsed,
+    while_connected,
+)
 from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts
-from hotseat_engine.front.requests.validation import B, parse, served_name
+from hotseat_engine.front.requests.validation import B, served_name
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.routes import error_format
 
@@ -34,7 +40,7 @@ async def generate(
     async with while_connected(http.receive):
         # 1. Parse the API's body into a neutral request. Once the model's files have been read, tokenize it.
         async with intake.slot(size):
-            body = await in_thread_unless_small(size, parse, api.body, content)
+            body = await parsed(api.body, content)
             request = await in_thread_unless_small(size, api.parser, body)
             model = served_name(request.model, replica.options.names)
             prepared = await replica.ready()

@@ -16,6 +16,9 @@ from typing import TypeVar, TypeVarTuple
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from hotseat_engine.front.requests.validation import B, validate
+from hotseat_shared.bodies import json_object
+
 _SMALL_BYTES, _LARGE_BYTES = 2**15, 2**20
 # Small work goes to the event loop's own threads. Large work has one thread, because it mostly needs the GIL.
 _MEDIUM_AT_ONCE = 4
@@ -69,6 +72,12 @@ async def in_thread(size: int, work: Callable[[*Args], T], *args: *Args) -> T:
 async def in_thread_unless_small(size: int, work: Callable[[*Args], T], *args: *Args) -> T:
     """For a step that takes a small request less time than the way to a thread and back."""
     return await in_thread(size, work, *args) if size > _SMALL_BYTES else work(*args)
+
+
+async def parsed(shape: type[B], content: bytes) -> B:
+    """Decoding and validating are two steps, because each may hold the GIL for long."""
+    fields = await in_thread_unless_small(len(content), json_object, content)
+    return await in_thread_unless_small(len(content), validate, shape, fields)
 
 
 def _after_a_pause(work: Callable[[], T]) -> T:

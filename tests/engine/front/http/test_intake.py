@@ -9,7 +9,7 @@ import threading
 import aiohttp
 import pytest
 
-from hotseat_engine.front.requests import validation
+from hotseat_engine.front.requests import intake
 from hotseat_engine.front.tokenizer import Tokenizer
 from tests.engine.front.http.scripted import doors, prepared_model
 from tests.models import write_tiny_model
@@ -113,8 +113,8 @@ async def test_a_small_request_passes_any_number_of_larger_ones(post, tokenized)
 
 
 async def test_a_large_body_is_not_parsed_until_the_one_before_it_is_done(post, tokenized, monkeypatch):
-    parsed, real = [], validation.json_object
-    monkeypatch.setattr(validation, "json_object", lambda body: parsed.append(len(body)) or real(body))
+    parsed, real = [], intake.json_object
+    monkeypatch.setattr(intake, "json_object", lambda body: parsed.append(len(body)) or real(body))
     large = [asyncio.create_task(post(prompt=["wait", "a"], user="u" * 2**20)) for _ in range(3)]
     await until(lambda: tokenized)
     assert (await post(prompt="hi"))[0] == 200
@@ -125,9 +125,9 @@ async def test_a_large_body_is_not_parsed_until_the_one_before_it_is_done(post, 
 
 
 async def test_a_large_body_is_parsed_off_the_event_loop(post, monkeypatch):
-    threads, real = [], validation.json_object
+    threads, real = [], intake.json_object
     monkeypatch.setattr(
-        validation, "json_object", lambda body: threads.append(threading.current_thread()) or real(body)
+        intake, "json_object", lambda body: threads.append(threading.current_thread()) or real(body)
     )
     assert (await post("/v1/chat/completions", messages=HI * 2000))[0] == 200
     assert [thread is threading.main_thread() for thread in threads] == [False]

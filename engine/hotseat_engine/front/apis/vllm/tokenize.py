@@ -12,8 +12,8 @@ from hotseat_engine.front.apis.openapi import takes
 from hotseat_engine.front.inputs import prompts
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.intake import Intake, in_thread, while_connected
-from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, parse, served_name, validate
+from hotseat_engine.front.requests.intake import Intake, in_thread, parsed, while_connected
+from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, served_name, validate
 from hotseat_shared.bodies import json_object
 
 # Clients call /tokenize to learn whether a text fits, so it takes this many characters whatever the context.
@@ -55,7 +55,7 @@ def tokenize_routes(replica: Replica) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         content = await request.body()
         async with while_connected(request.receive), intake.slot(len(content)):
-            body = await in_thread(len(content), parse, DetokenizeRequest, content)
+            body = await parsed(DetokenizeRequest, content)
             return await in_thread(len(content), _detokenized, await ready(body), body)
 
     return router
