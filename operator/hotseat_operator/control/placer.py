@@ -88,7 +88,7 @@ class Placer:
     def is_in_reach(self, choice: Placement | Problem) -> bool:
         """Whether the replica has a place, or will have one once pools for KV have yielded."""
         if isinstance(choice, Shortage):
-            return self.reclaimer.could_mend(self.model, choice)
+            return not self.reclaimer.of(self.model) and bool(self.reclaimer.mendable(self.model, choice))
         return isinstance(choice, Placement)
 
     def shun(self, node: str) -> None:

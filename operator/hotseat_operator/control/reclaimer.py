@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 from hotseat_operator.api.conditions import holds
 from hotseat_operator.api.model_deployment import ModelDeployment
@@ -14,12 +14,14 @@ from hotseat_operator.control.queue import WorkQueue
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs
 from hotseat_operator.policy.lifecycle.status import desired_replicas
 from hotseat_operator.policy.placement.host_pool import (
-    REQUEST_UNIT,
     Budget,
     Ceiling,
     Holder,
     Shortage,
+    Verdict,
+    could_cover,
     first_to_yield,
+    judge,
 )
 
 # The scheduler and a quota take a moment to see that a Pod has ended. They are believed once a budget has had
@@ -27,8 +29,9 @@ from hotseat_operator.policy.placement.host_pool import (
 SETTLE_SECONDS = 5.0
 # A reclaim whose new replica has not started by then is given up, and its old one keeps its pool.
 _LONGEST_SECONDS = 1800.0
-# After a pool has kept a model's own replica from running, its new replicas get none for this long.
-_POOLLESS_SECONDS = 600.0
+# For this long, a replica whose reclaim was given up is spared, and a model that its own pool has harmed gets
+# no other.
+_REMEMBER_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,27 @@ class Reclaim:
     gpus: tuple[str, ...]
     # The replicas that the model had at the start. Any other is the successor.
     earlier: frozenset[str]
+    until: float
     # The models that wait for the memory.
-    claimants: frozenset[str]
+    claimants: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Harm:
+    """A pool that has kept its own replica from running."""
+
+    replica: str
+    cause: str
     until: float
 
 
 class Reclaimer:
     """Owns the reclaims that are under way, at most one in each budget.
 
-    The model controller carries one out: it counts the replica as outdated, and replaces it. Meanwhile the
-    claimants start nothing, since they could take the memory that the successor needs. To forget a reclaim is
-    safe, since a model that is still short asks again. Read `rollout.py` next.
+    A reclaim begins in `claim`. The model controller carries it out: it counts the replica as outdated, and
+    replaces it. Meanwhile the claimants start nothing, since they could take the memory that the successor
+    needs. It ends in `review` once the successor runs, or in `give_up` if there can be none. To forget a
+    reclaim is safe, since a model that is still short asks again. Read `rollout.py` next.
     """
 
     def __init__(self, fleet: Fleet, pool: GpuPool, admission: Admission, model_queue: WorkQueue) -> None:
@@ -62,101 +75,122 @@ class Reclaimer:
         self._reclaims: dict[Budget, Reclaim] = {}
         # For each budget that was short, the replicas that it had, and since when.
         self._seen: dict[Budget, tuple[frozenset[str], float]] = {}
-        # The replicas whose reclaim was given up.
-        self._spared: set[str] = set()
-        self._poolless: dict[str, tuple[Ceiling, float]] = {}
+        # Until when each replica is spared.
+        self._spared: dict[str, float] = {}
+        self._harms: dict[str, _Harm] = {}
 
     def review(self) -> None:
-        """Ends the reclaims that are done or overdue, and queues the models that have waited for them."""
+        """Ends the reclaims that are done or overdue, and forgets what is old."""
         now = time.monotonic()
-        for budget, reclaim in list(self._reclaims.items()):
-            running = any(self._fleet.report(each.name) for each in self._successors(reclaim))
+        for reclaim in list(self._reclaims.values()):
+            running = any(self._fleet.report(each.name) for each in self.successors(reclaim))
             model = self._admission.models.get(reclaim.model)
             gone = self._fleet.replica(reclaim.replica) is None
-            if now > reclaim.until or model is None or (gone and (running or not desired_replicas(model))):
-                del self._reclaims[budget]
-                self._spared = set(filter(self._fleet.replica, {*self._spared, reclaim.replica}))
-                for key in (reclaim.model, *reclaim.claimants):
-                    self._model_queue.add(key)
-        self._poolless = {key: each for key, each in self._poolless.items() if each[1] > now}
+            if now > reclaim.until:
+                self.give_up(reclaim)
+            elif model is None or (gone and (running or not desired_replicas(model))):
+                self._end(reclaim)
+        self._spared = {name: until for name, until in self._spared.items() if until > now}
+        self._harms = {key: harm for key, harm in self._harms.items() if harm.until > now}
+
+    def observe(self, shortage: Shortage) -> bool:
+        """Notes who is in the shortage's budgets, and returns whether it is to be believed.
+
+        It is not if it may be the trace of a replica that is leaving, or has only just left.
+        """
+        return shortage.certain or all(self._observe(budget) >= SETTLE_SECONDS for budget in shortage.missing)
+
+    def mendable(
+        self, model: ModelDeployment, shortage: Shortage, outdated: Collection[str] = ()
+    ) -> list[Budget]:
+        """Returns the budgets whose pools may be enough to mend the shortage, the nearest miss first."""
+        return [
+            budget
+            for budget, least in sorted(shortage.missing.items(), key=lambda pair: pair[1])
+            if budget in self._reclaims or could_cover(self._holders(budget, model, outdated), least)
+        ]
+
+    def claim(
+        self,
+        model: ModelDeployment,
+        budget: Budget,
+        missing: int,
+        outdated: Collection[str],
+        *,
+        believed: bool,
+    ) -> Verdict:
+        """Asks for `missing` bytes of a budget's pools, and acts on the verdict.
+
+        Of the model's own replicas that run an earlier spec, only those in `outdated` may be taken.
+        """
+        replicas, holders = self._replicas_in(budget), self._holders(budget, model, outdated)
+        settled = believed and not any(self._is_rolling(each.model) for each in replicas.values())
+        verdict = judge(holders, missing, under_way=budget in self._reclaims, settled=settled)
+        if verdict is Verdict.BEGIN:
+            replica = replicas[first_to_yield(holders, missing).name]
+            earlier = frozenset(each.name for each in self._all_replicas() if each.model == replica.model)
+            until = time.monotonic() + _LONGEST_SECONDS
+            self._reclaims[budget] = Reclaim(replica.model, replica.name, replica.gpus, earlier, until)
+            self._model_queue.add(replica.model)
+        if verdict in (Verdict.BEGIN, Verdict.JOIN):
+            self._reclaims[budget].claimants.add(model.key)
+        return verdict
+
+    def give_up(self, reclaim: Reclaim) -> None:
+        """Lets the replica keep its pool for now, so that the claimants turn to another."""
+        self._spared[reclaim.replica] = time.monotonic() + _REMEMBER_SECONDS
+        self._end(reclaim)
+
+    def do_without(self, replica: ReplicaRecord, cause: str) -> None:
+        """Has the replica replaced, and gives its model's next replicas no pool."""
+        self._harms[replica.model] = _Harm(replica.name, cause, time.monotonic() + _REMEMBER_SECONDS)
 
     def of(self, model: ModelDeployment) -> Reclaim | None:
         """Returns the reclaim in which one of the model's replicas gives up its pool."""
         return next((each for each in self._reclaims.values() if each.model == model.key), None)
 
+    def successors(self, reclaim: Reclaim) -> list[ReplicaRecord]:
+        return [
+            each
+            for each in self._all_replicas()
+            if each.model == reclaim.model and each.name not in reclaim.earlier
+        ]
+
+    def counts(self, replica: ReplicaRecord, budget: Budget) -> bool:
+        return replica.name in self._replicas_in(budget)
+
+    def replaces(self, replica: ReplicaRecord) -> bool:
+        """Whether the replica is to make way for one with no pool."""
+        harm = self._harms.get(replica.model)
+        reclaimed = any(each.replica == replica.name for each in self._reclaims.values())
+        return reclaimed or (harm is not None and harm.replica == replica.name)
+
     def holds_back(self, model: ModelDeployment) -> bool:
-        """A quota does not keep a successor's place, so there the whole namespace waits."""
-        in_quota = Budget("namespace", model.metadata.namespace) in self._reclaims
+        """A quota does not keep a successor's place, so there the whole namespace waits until that exists."""
+        in_quota = self._reclaims.get(Budget("namespace", model.metadata.namespace))
         claims = any(model.key in each.claimants for each in self._reclaims.values())
-        return (in_quota or claims) and not self.of(model)
+        return (claims or (in_quota is not None and not self.successors(in_quota))) and not self.of(model)
 
     def ceilings(self, model: ModelDeployment) -> list[Ceiling]:
         if self.of(model):
             return [Ceiling(0, "the host memory that another replica needs")]
-        return [self._poolless[model.key][0]] if model.key in self._poolless else []
+        return [Ceiling(0, harm.cause)] if (harm := self._harms.get(model.key)) else []
 
-    def do_without(self, model: ModelDeployment, cause: str) -> None:
-        """Gives the model's next replicas no pool."""
-        self._poolless[model.key] = (Ceiling(0, cause), time.monotonic() + _POOLLESS_SECONDS)
+    def _end(self, reclaim: Reclaim) -> None:
+        self._reclaims = {budget: each for budget, each in self._reclaims.items() if each is not reclaim}
+        for key in (reclaim.model, *reclaim.claimants):
+            self._model_queue.add(key)
 
-    def is_believed(self, shortage: Shortage) -> bool:
-        """Whether the shortage is more than the trace of a replica that is leaving, or has only just left."""
-        return shortage.certain or all(map(self._is_calm, shortage.missing))
+    def _observe(self, budget: Budget) -> float:
+        """Returns for how long the budget has had the same replicas, or -1 while one is leaving."""
+        replicas, now = self._replicas_in(budget), time.monotonic()
+        if budget not in self._seen or self._seen[budget][0] != replicas.keys():
+            self._seen[budget] = (frozenset(replicas), now)
+        return -1 if any(each.leaving for each in replicas.values()) else now - self._seen[budget][1]
 
-    def could_mend(self, model: ModelDeployment, shortage: Shortage) -> bool:
-        """Whether the replica would have room, once pools have yielded."""
-        return not self.of(model) and any(
-            budget in self._reclaims or self._next_to_yield(budget, missing, model, ())
-            for budget, missing in shortage.missing.items()
-        )
-
-    def claim(self, model: ModelDeployment, shortage: Shortage, outdated: Collection[str]) -> bool:
-        """Begins, joins or awaits a reclaim that mends the shortage. Returns False if no pool is in the way.
-
-        Of the model's own replicas that run an earlier spec, only those in `outdated` may be taken.
-        """
-        for budget, missing in sorted(shortage.missing.items(), key=lambda pair: pair[1] or 0):
-            if reclaim := self._reclaims.get(budget):
-                self._reclaims[budget] = replace(reclaim, claimants=reclaim.claimants | {model.key})
-                return True
-            if replica := self._next_to_yield(budget, missing, model, outdated):
-                # A rollout gives memory back when it ends, which may be enough.
-                rolling = any(self._is_rolling(each.model) for each in self._replicas_in(budget).values())
-                if not rolling and (shortage.certain or self._is_calm(budget)):
-                    self._begin(budget, replica, model)
-                return True
-        return False
-
-    def must_go_first(self, reclaim: Reclaim, shortage: Shortage) -> bool:
-        """Whether the successor can start only once the replica has left, and is sure to have room then."""
-        replica = self._fleet.replica(reclaim.replica)
-        if replica is None or any(
-            not isinstance(each.trouble, Shortage) for each in self._successors(reclaim)
-        ):
-            return False
-        return any(
-            replica.name in self._replicas_in(budget)
-            and (missing or 0) <= replica.bounds.host_memory + REQUEST_UNIT
-            for budget, missing in shortage.missing.items()
-        )
-
-    def _begin(self, budget: Budget, replica: ReplicaRecord, claimant: ModelDeployment) -> None:
-        if self.of(self._admission.models[replica.model]):
-            return
-        earlier = frozenset(each.name for each in self._all_replicas() if each.model == replica.model)
-        until = time.monotonic() + _LONGEST_SECONDS
-        self._reclaims[budget] = Reclaim(
-            replica.model, replica.name, replica.gpus, earlier, frozenset([claimant.key]), until
-        )
-        self._model_queue.add(replica.model)
-
-    def _next_to_yield(
-        self, budget: Budget, missing: int | None, claimant: ModelDeployment, outdated: Collection[str]
-    ) -> ReplicaRecord | None:
-        replicas = self._replicas_in(budget)
-        able = (each for each in replicas.values() if self._may_yield(each, outdated))
-        holder = first_to_yield([self._holder(each, claimant) for each in able], missing)
-        return replicas[holder.name] if holder else None
+    def _holders(self, budget: Budget, claimant: ModelDeployment, outdated: Collection[str]) -> list[Holder]:
+        replicas = self._replicas_in(budget).values()
+        return [self._holder(each, claimant) for each in replicas if self._may_yield(each, outdated)]
 
     def _may_yield(self, replica: ReplicaRecord, outdated: Collection[str]) -> bool:
         """Another model's replica of an earlier spec may not, since nothing says that its new spec runs."""
@@ -172,27 +206,12 @@ class Reclaimer:
             replica.name, bounds.reclaimable, bounds.host_needs, ready, replica.model == claimant.key
         )
 
-    def _is_calm(self, budget: Budget) -> bool:
-        replicas, now = self._replicas_in(budget), time.monotonic()
-        if any(each.leaving for each in replicas.values()):
-            return False
-        if budget not in self._seen or self._seen[budget][0] != replicas.keys():
-            self._seen[budget] = (frozenset(replicas), now)
-        return now - self._seen[budget][1] >= SETTLE_SECONDS
-
     def _is_rolling(self, key: str) -> bool:
-        """Whether the model has a replica too many, whose successor is on its way."""
-        model = self._admission.models.get(key)
-        if model is None or not holds(model.status.conditions, "Progressing"):
+        """Whether one of the model's replicas is being replaced. That gives memory back when it ends."""
+        if (model := self._admission.models.get(key)) is None:
             return False
-        return model.status.replica_count > desired_replicas(model)
-
-    def _successors(self, reclaim: Reclaim) -> list[ReplicaRecord]:
-        return [
-            each
-            for each in self._all_replicas()
-            if each.model == reclaim.model and each.name not in reclaim.earlier
-        ]
+        surplus = model.status.replica_count > desired_replicas(model)
+        return bool(self.of(model)) or (surplus and holds(model.status.conditions, "Progressing"))
 
     def _replicas_in(self, budget: Budget) -> dict[str, ReplicaRecord]:
         if budget.kind == "namespace":

@@ -84,12 +84,11 @@ class Replicas:
         return record.trouble or self._fleet.link_error(record.name)
 
     def _is_as_specified(self, record: ReplicaRecord, gpus: list[SharedGPU]) -> bool:
-        reclaim = self._reclaimer.of(self._model)
         statuses = (gpu.status for gpu in gpus)
         devices = tuple(engine_device(each.device_kind, each.uuid, each.capacity_bytes) for each in statuses)
         return (
             (record.inputs, record.devices) == (self._inputs, devices)
             and all(self._model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in gpus)
             and not self._mover.moves(record.name)
-            and not (reclaim and reclaim.replica == record.name)
+            and not self._reclaimer.replaces(record)
         )

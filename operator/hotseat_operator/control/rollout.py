@@ -16,9 +16,9 @@ from hotseat_operator.control.replica_facts import Replicas
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.control.sizer import Sizer
 from hotseat_operator.policy.lifecycle.rollout import to_retire, to_start
-from hotseat_operator.policy.lifecycle.status import MAKING_ROOM, UPGRADE_QUEUED, desired_replicas
+from hotseat_operator.policy.lifecycle.status import MAKING_ROOM, UNDER_WAY, UPGRADE_QUEUED, desired_replicas
 from hotseat_operator.policy.placement.choice import Placement
-from hotseat_operator.policy.placement.host_pool import Ceiling, Shortage
+from hotseat_operator.policy.placement.host_pool import REQUEST_UNIT, Budget, Ceiling, Shortage, Verdict
 from hotseat_shared.sizes import format_size
 
 # It does not say which, since that may belong to another tenant.
@@ -44,6 +44,7 @@ class Rollout:
 
     async def advance(self) -> Problem | None:
         """Returns why a replica that is missing could not be started."""
+        self._keep_pool_if(self.obstacle)
         await self._stop_broken()
         await self._retire()
         if self.obstacle:
@@ -52,7 +53,10 @@ class Rollout:
             if isinstance(replica.trouble, Shortage):
                 await self._relieve(replica, replica.trouble)
         problem = await self._fill()
-        return await self._make_room(problem) if isinstance(problem, Shortage) else problem
+        if isinstance(problem, Shortage):
+            return await self._make_room(problem)
+        self._keep_pool_if(problem)
+        return problem
 
     async def _stop_broken(self) -> None:
         for replica in self.runtime.replicas(self.model):
@@ -67,7 +71,9 @@ class Rollout:
         node, report = self.pool.gpus[replica.gpus[0]].status.node, self.fleet.report(replica.name)
         defect = self.runtime.defect(replica, report)
         if defect and defect.of_pool:
-            self.reclaimer.do_without(self.model, "a replica that ran out of memory")
+            self.reclaimer.do_without(replica, "a replica that ran out of memory")
+            # One that has started again is only outdated, and serves until its successor is ready.
+            defect = None if replica.up else defect
         if defect and not defect.of_node:
             return defect.why
         if defect and self._fits_elsewhere(node):
@@ -144,34 +150,62 @@ class Rollout:
     async def _make_room(self, shortage: Shortage) -> Problem | None:
         """Deals with a replica that could not be started for lack of host memory, even without a pool."""
         if reclaim := self.reclaimer.of(self.model):
-            await self._leave_first(reclaim, shortage)
+            await self._make_way(reclaim, shortage)
             return MAKING_ROOM
-        # A replica of an earlier spec is not given up for a spec that may not even have a size.
-        outdated = self.replicas.outdated() if self.sizer.latest and self.sizer.latest.size else set()
-        return MAKING_ROOM if self.reclaimer.claim(self.model, shortage, outdated) else shortage
+        return shortage if await self._claim(shortage) is Verdict.REFUSE else MAKING_ROOM
 
     async def _relieve(self, replica: ReplicaRecord, shortage: Shortage) -> None:
         """Deals with a replica that its node refuses, since workloads that are not ours have the memory."""
         model, reclaimer = self.model, self.reclaimer
         node, reclaim = self.pool.gpus[replica.gpus[0]].status.node, reclaimer.of(model)
         if replica.bounds.reclaimable:
-            if reclaimer.is_believed(shortage):
-                reclaimer.do_without(model, f"the memory that other workloads leave on node {node}")
+            if reclaimer.observe(shortage):
+                reclaimer.do_without(replica, f"the memory that other workloads leave on node {node}")
                 await self.runtime.stop(model, replica, f"node {node} lacks the memory for its pool for KV")
         elif reclaim and replica.name not in reclaim.earlier:
-            await self._leave_first(reclaim, shortage)
-        elif not self._fits_elsewhere(node):
-            # Nobody says how much is missing, so only a predecessor that is as large is sure to leave enough.
-            outdated, needs = self.replicas.outdated(), replica.bounds.host_memory
-            large = {each.name for each in self.runtime.replicas(model) if each.bounds.host_memory >= needs}
-            claimed = reclaimer.claim(model, shortage, outdated & large)
-            if claimed and (reclaimer.holds_back(model) or reclaimer.of(model)):
-                await self.runtime.stop(model, replica, f"it waits until node {node} has the memory for it")
+            await self._make_way(reclaim, shortage)
+        elif not self._fits_elsewhere(node) and await self._claim(shortage) in (Verdict.BEGIN, Verdict.JOIN):
+            # If it stayed, the scheduler could give it the memory that the successor needs.
+            await self.runtime.stop(model, replica, f"it waits until node {node} has the memory for it")
 
-    async def _leave_first(self, reclaim: Reclaim, shortage: Shortage) -> None:
+    async def _claim(self, shortage: Shortage) -> Verdict:
+        """Asks for pools in each budget in turn, until one does not refuse."""
+        model, reclaimer = self.model, self.reclaimer
+        # A replica of an earlier spec is not given up for a spec that may not even have a size.
+        outdated = self.replicas.outdated() if self.sizer.latest and self.sizer.latest.size else set()
+        for budget in reclaimer.mendable(model, shortage, outdated):
+            measured = await self._measure(shortage, budget)
+            missing = shortage.missing[budget] if measured is None else measured
+            verdict = reclaimer.claim(model, budget, missing, outdated, believed=reclaimer.observe(shortage))
+            if verdict is not Verdict.REFUSE:
+                return verdict
+        return Verdict.REFUSE
+
+    async def _make_way(self, reclaim: Reclaim, shortage: Shortage) -> None:
+        """Deals with a successor that has no room. Its replica leaves first only if that is sure to help."""
+        if any(not isinstance(each.trouble, Shortage) for each in self.reclaimer.successors(reclaim)):
+            return
         old = next((each for each in self.runtime.replicas(self.model) if each.name == reclaim.replica), None)
-        if old and self.reclaimer.must_go_first(reclaim, shortage):
+        budget = next((each for each in shortage.missing if old and self.reclaimer.counts(old, each)), None)
+        missing = await self._measure(shortage, budget) if budget else None
+        if old and missing and missing <= old.bounds.host_memory + REQUEST_UNIT:
             await self.runtime.stop(self.model, old, _RECLAIMED)
+        # Once the replica has left, the scheduler's word is no reason to give up: it has yet to try again.
+        elif (old or any(shortage.missing.values())) and self.reclaimer.observe(shortage):
+            self.reclaimer.give_up(reclaim)
+
+    async def _measure(self, shortage: Shortage, budget: Budget) -> int | None:
+        """Returns all that is missing in a budget, or None if it is a node whose workloads cannot be seen."""
+        least = shortage.missing[budget]
+        if budget.kind == "namespace":
+            return least
+        lacking = await self.runtime.lacking_on(budget.name, self.model, shortage.requested)
+        return None if lacking is None else max(lacking, least)
+
+    def _keep_pool_if(self, problem: Problem | None) -> None:
+        """Gives up the model's reclaim, if a lasting problem keeps the successor from starting."""
+        if problem and problem.reason not in UNDER_WAY and (reclaim := self.reclaimer.of(self.model)):
+            self.reclaimer.give_up(reclaim)
 
     def _fits_elsewhere(self, node: str | None = None) -> bool:
         size = None if self.obstacle or self.sizer.latest is None else self.sizer.latest.size

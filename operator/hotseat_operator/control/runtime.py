@@ -52,7 +52,7 @@ class SizingResult:
 
 @dataclass(frozen=True)
 class Defect:
-    """A reason why a replica will never serve as it is."""
+    """A reason why a replica must be replaced."""
 
     why: str
     # Its node is the cause, so a replacement helps only on another.
@@ -81,6 +81,12 @@ class Runtime(Protocol):
         self, model: ModelDeployment, placement: Placement, predecessors: Collection[str]
     ) -> list[Ceiling]:
         """Returns what limits a new replica's default pool for KV, besides its node's size."""
+
+    async def lacking_on(self, node: str, model: ModelDeployment, requested: int) -> int | None:
+        """Returns the host memory that a node lacks for this request of the model's, or None if unknown.
+
+        Unlike placement, it counts other workloads too.
+        """
 
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool

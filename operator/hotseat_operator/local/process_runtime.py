@@ -112,6 +112,10 @@ class ProcessRuntime:
             )
         ]
 
+    async def lacking_on(self, node: str, model: ModelDeployment, requested: int) -> int | None:
+        """Nothing but placement refuses a process."""
+        return 0
+
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
     ) -> Problem | None:

@@ -73,6 +73,8 @@ class MemoryRuntime:
             True,
         )
         self.records, self.defects, self.ceilings = {}, {}, []
+        # The host memory that other workloads leave to the replicas on a node, or None if it cannot be seen.
+        self.room = float("inf")
         # What it was asked to do.
         self.sizings, self.stopped, self.killed, self.announced = [], {}, [], []
         self._triggers, self._admission, self._numbers = triggers, admission, itertools.count()
@@ -91,6 +93,11 @@ class MemoryRuntime:
 
     async def pool_ceilings(self, model, placement, predecessors):
         return self.ceilings
+
+    async def lacking_on(self, node, model, requested):
+        running = (each for each in self.records.values() if not (each.leaving or each.trouble))
+        used = sum(each.bounds.host_memory for each in running if node in each.gpus)
+        return None if self.room is None else int(max(used + requested - self.room, 0))
 
     async def start(self, model, size, placement, *, displaces):
         name = f"{model.metadata.name}-{next(self._numbers)}"

@@ -5,16 +5,21 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from hotseat_engine.contract import PROTOCOL, ModelSize, Sizing
+from hotseat_engine.contract import PROTOCOL, ModelSize, Problem, Sizing
 from hotseat_operator.control import reclaimer
-from hotseat_operator.control.runtime import Defect
+from hotseat_operator.control.runtime import Defect, Preparation
 from hotseat_operator.policy.placement.host_pool import Budget, Ceiling, Shortage
 from tests.operator.control.memory_runtime import FOOTPRINT, Rig
 
 GiB = 2**30
 # What a replica needs of host memory without a pool, and its default pool.
 NEEDS, POOL = 2 * GiB + FOOTPRINT.weights, GiB // 4
-UNSCHEDULABLE = Shortage("NoHostMemory", "Insufficient memory", missing={Budget("node", "a"): None})
+
+
+def unschedulable(requested):
+    return Shortage(
+        "NoHostMemory", "Insufficient memory", missing={Budget("node", "a"): 0}, requested=requested
+    )
 
 
 def sized(pool, *, yields=True):
@@ -61,9 +66,11 @@ def schedule(rig, room):
     room -= sum(each.bounds.host_memory for each in rig.runtime.records.values() if each not in waiting)
     # It takes the newest first, which is the worst for a successor.
     for record in reversed(waiting):
-        fits = record.bounds.host_memory <= room
-        room -= record.bounds.host_memory * fits
-        rig.runtime.put(replace(record, trouble=None if fits else UNSCHEDULABLE))
+        # The podTemplate of a model with this name asks for far more than any node has.
+        requested = 1000 * GiB if record.name.startswith("typo") else record.bounds.host_memory
+        fits = requested <= room
+        room -= requested * fits
+        rig.runtime.put(replace(record, trouble=None if fits else unschedulable(requested)))
 
 
 async def settle(rig, room=float("inf")):
@@ -91,6 +98,8 @@ async def settle(rig, room=float("inf")):
 
 async def serve(rig, *names, room=float("inf"), **spec):
     reasons = set()
+    if rig.runtime.room is not None:
+        rig.runtime.room = room
     for name in names:
         await rig.apply(name, **spec)
         reasons |= await settle(rig, room)
@@ -156,6 +165,60 @@ async def test_no_pool_is_taken_for_a_model_that_would_not_fit_anyway(rig, give)
 async def test_a_model_that_the_scheduler_never_takes_does_not_push_another_out(rig):
     await serve(rig, "x", "y", room=1.9 * NEEDS)
     assert (rig.reason("Ready", "x"), rig.reason("Ready", "y")) == ("Ready", "NoHostMemory")
+    assert pools(rig)["x-0"] == POOL
+
+
+async def test_a_pod_that_asks_for_more_than_its_node_has_costs_its_neighbours_nothing(rig):
+    await serve(rig, "x", "y", "z", "typo", room=5 * NEEDS)
+    assert [pools(rig).get(name) for name in ("x-0", "y-1", "z-2")] == [POOL] * 3
+    assert rig.reason("Ready", "typo") == "NoHostMemory"
+
+
+async def test_no_pool_is_taken_where_other_workloads_would_keep_the_model_out_anyway(rig):
+    await serve(rig, "x")
+    give_node(rig, 2 * NEEDS)
+    await serve(rig, "y", room=1.9 * NEEDS)
+    assert pools(rig)["x-0"] == POOL and rig.reason("Ready", "y") == "NoHostMemory"
+
+
+@pytest.mark.parametrize("limit", ["node", "scheduler"])
+async def test_no_replica_leaves_first_on_a_node_whose_other_workloads_cannot_be_seen(rig, limit):
+    rig.runtime.room = None
+    await serve(rig, "x")
+    if limit == "node":
+        give_node(rig, 2 * NEEDS)
+    await serve(rig, "y", room=1.9 * NEEDS)
+    assert pools(rig)["x-0"] == POOL and rig.reason("Ready", "y") == "NoHostMemory"
+
+
+@pytest.mark.parametrize("hindrance", ["obstacle", "refusal"])
+async def test_a_replica_that_can_have_no_successor_is_spared_and_holds_nobody_up(rig, hindrance):
+    give_quota(rig, 3 * NEEDS + 1.5 * POOL)
+    await serve(rig, "x", "y")
+    start, problem = rig.runtime.start, Problem("Refused", "no")
+
+    async def prepare(model):
+        return Preparation(problem if (model.metadata.name, hindrance) == ("x", "obstacle") else None)
+
+    async def start_others(model, *arguments, **options):
+        return problem if model.metadata.name == "x" else await start(model, *arguments, **options)
+
+    rig.runtime.prepare, rig.runtime.start = prepare, start_others
+    await serve(rig, "z")
+    assert [rig.reason("Ready", name) for name in "xyz"] == ["Ready"] * 3
+    assert list(rig.runtime.stopped) == ["y-1"]
+
+
+async def test_a_namespace_waits_only_until_the_successor_exists(rig):
+    give_quota(rig, 4 * NEEDS)
+    await serve(rig, "x")
+    rig.runtime.sizing = sized(2 * NEEDS, yields=False)
+    await rig.apply("large")
+    await rig.reconcile()
+    assert pools(rig) == {"x-0": POOL, "x-1": 0}
+    rig.runtime.sizing = sized(0)
+    await rig.apply("small")
+    assert "small-2" in pools(rig)
 
 
 async def test_a_replica_is_not_stopped_if_a_lowered_quota_would_refuse_its_successor(rig):
@@ -196,9 +259,14 @@ async def test_a_changed_model_whose_own_pool_is_in_the_way_gives_it_up(rig, lim
     assert all_ready(rig) and "m-0" not in pools(rig)
 
 
-async def test_a_replica_that_ran_out_of_memory_is_replaced_by_one_without_a_pool(rig):
+@pytest.mark.parametrize("up", [False, True])
+async def test_a_replica_that_ran_out_of_memory_is_replaced_by_one_without_a_pool(rig, up):
     await serve(rig, "m")
     rig.runtime.defects["m-0"] = Defect("it was OOMKilled", of_pool=True)
+    rig.runtime.put(replace(rig.runtime.records["m-0"], up=up))
+    await rig.reconcile()
+    # One that serves again does so until its successor is ready.
+    assert pools(rig) == {"m-0": POOL, "m-1": 0} and ("m-0" in rig.runtime.stopped) != up
     await settle(rig)
     assert pools(rig) == {"m-1": 0}
 
@@ -207,7 +275,7 @@ async def test_a_refusal_is_not_believed_while_a_replica_is_leaving(rig):
     await serve(rig, "x", "y")
     await rig.apply("y", replicas=0)
     await rig.apply("z")
-    rig.runtime.put(replace(rig.runtime.records["z-2"], trouble=UNSCHEDULABLE))
+    rig.runtime.put(replace(rig.runtime.records["z-2"], trouble=unschedulable(NEEDS + POOL)))
     await rig.reconcile()
     assert list(rig.runtime.stopped) == ["y-1"]
 

@@ -1,7 +1,7 @@
 """What all of the operator's Pods share: their restrictions, their node, and what may evict them."""
 
 from hotseat_operator.kube.objects.settings import Settings
-from hotseat_operator.kube.runtime.client import Object
+from hotseat_operator.kube.runtime.client import Object, quantity
 
 RESTRICTED_POD = {
     "automountServiceAccountToken": False,
@@ -35,6 +35,21 @@ def nodes_of(pod: Object) -> list[str]:
     affinity = pod.get("spec", {}).get("affinity", {}).get("nodeAffinity", {})
     terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
     return [node for term in terms for field in term.get("matchFields", []) for node in field["values"]]
+
+
+def memory_request(pod: Object) -> int:
+    """Returns the memory that the scheduler sets aside for a Pod."""
+
+    def of(part: Object) -> int:
+        return quantity(part.get("resources", {}).get("requests", {}).get("memory")) or 0
+
+    spec, sidecars, peak = pod["spec"], 0, 0
+    for container in spec.get("initContainers", []):
+        peak = max(peak, sidecars + of(container))
+        if container.get("restartPolicy") == "Always":
+            sidecars += of(container)
+    peak = max(peak, sidecars + sum(map(of, spec.get("containers", []))))
+    return (of(spec) or peak) + (quantity(spec.get("overhead", {}).get("memory")) or 0)
 
 
 def shell_container(settings: Settings, name: str, script: str) -> Object:

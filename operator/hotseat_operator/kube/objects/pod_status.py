@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import Condition, find
-from hotseat_operator.kube.objects.pod_parts import nodes_of
+from hotseat_operator.kube.objects.pod_parts import memory_request, nodes_of
 from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.policy.placement.host_pool import Budget, Shortage
 
@@ -70,9 +70,11 @@ def trouble(pod: Object) -> Problem | None:
 
 
 def _shortage(pod: Object, reason: str, message: str) -> Shortage:
-    """More memory is of no use to a Pod that lacks something else too, such as CPUs."""
-    nodes = [] if re.search(r"Insufficient (?!memory)", message) else nodes_of(pod)
-    return Shortage(reason, message, missing={Budget("node", node): None for node in nodes})
+    """It names the Pod's node, if the Pod is tied to one and lacks nothing else there, such as CPUs."""
+    nodes = nodes_of(pod)
+    mendable = len(nodes) == 1 and not re.search(r"Insufficient (?!memory)", message)
+    missing = {Budget("node", nodes[0]): 0} if mendable else {}
+    return Shortage(reason, message, missing=missing, requested=memory_request(pod))
 
 
 def was_oom_killed(pod: Object, name: str) -> bool:

@@ -39,7 +39,7 @@ _CACHE_MOUNT = "/cache"
 # A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
 _LINGER_SECONDS = 3
 _SIZING_SECONDS = 600
-_DISK = "ephemeral-storage"
+DISK = "ephemeral-storage"
 _MiB = 2**20
 
 
@@ -115,11 +115,11 @@ def engine_pod(
     probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
     requests = {
         "memory": bounds.host_memory,
-        _DISK: disk_needed(model, settings, size, gpu.status.device_kind),
+        DISK: disk_needed(model, settings, size, gpu.status.device_kind),
     }
     # Kubernetes takes a limit in the template for the request, and would refuse a request above it.
-    if _DISK in template_resources(model, CONTAINER, "limits"):
-        del requests[_DISK]
+    if DISK in template_resources(model, CONTAINER, "limits"):
+        del requests[DISK]
     defaults = {
         "resources": {
             "requests": {name: f"{math.ceil(each / _MiB)}Mi" for name, each in requests.items() if each}

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.kube.objects.pod_parts import memory_request
+from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving
 from hotseat_operator.kube.runtime.client import ApiError, Client, Kind, Object, quantity, refusal
 from hotseat_operator.policy.placement.choice import Bounds
 from hotseat_operator.policy.placement.host_pool import (
@@ -81,12 +83,23 @@ async def readable(client: Client, kind: Kind, namespace: str) -> Sequence[Objec
         return []
 
 
+async def requested_on(client: Client, node: str) -> int | None:
+    """Returns what all the Pods that stay on a node request, or None if the operator may not list them."""
+    try:
+        pods = await client.pods_on(node)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return None
+    return sum(memory_request(pod) for pod in pods if not (is_leaving(pod) or has_finished(pod)))
+
+
 def pod_refusal(model: ModelDeployment, error: ApiError) -> Problem:
     """Like `refusal`, but returns a `Shortage` if the Pod's memory may be the cause."""
     problem = refusal("Pod", error)
     if "memory" not in str(error):
         return problem
-    missing: dict[Budget, int | None] = {}
+    missing: dict[Budget, int] = {}
     if exceeded := _EXCEEDED.search(str(error)):
         requested, used, limited = (dict(re.findall(r"([^=,]+)=([^,]+)", part)) for part in exceeded.groups())
         if requested.keys() <= _REQUESTS:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Collection
 from functools import partial
 
+import msgspec
+
 from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.pod_template import template_fault
@@ -30,7 +32,16 @@ from hotseat_operator.kube.pods.status import StatusWriter
 from hotseat_operator.kube.pods.storage import Reach, Storage, claims_in
 from hotseat_operator.kube.pods.upgrades import Upgrades
 from hotseat_operator.kube.runtime import events
-from hotseat_operator.kube.runtime.client import LIMIT_RANGES, PODS, QUOTAS, ApiError, Client, Object, refusal
+from hotseat_operator.kube.runtime.client import (
+    LIMIT_RANGES,
+    PODS,
+    QUOTAS,
+    ApiError,
+    Client,
+    Object,
+    quantity,
+    refusal,
+)
 from hotseat_operator.policy.lifecycle.status import PROBING, ReplicaFacts
 from hotseat_operator.policy.placement.choice import Placement, host_needs, host_peak
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
@@ -105,6 +116,14 @@ class PodRuntime:
             *memory.quota_ceilings(quotas, engines, predecessors, needs=needs),
         ]
 
+    async def lacking_on(self, node: str, model: ModelDeployment, requested: int) -> int | None:
+        taken = await memory.requested_on(self._client, node)
+        allocatable = self._state.nodes.objects.get(node, {}).get("status", {}).get("allocatable", {})
+        if taken is None or (size := quantity(allocatable.get("memory"))) is None:
+            return None
+        given = quantity(memory.template_resources(model, builders.CONTAINER, "requests").get("memory"))
+        return max(taken + max(memory.request_for(requested), given or 0) - size, 0)
+
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
     ) -> Problem | None:
@@ -114,14 +133,18 @@ class PodRuntime:
         if on_cuda and injection is None:
             return PROBING
         settings, key = self._settings, self._control_key
-        pod = builders.engine_pod(
-            model, settings, self.release, key, size, placement, gpus, injection, displaces=displaces
-        )
-        try:
-            await self._pods.create(pod)
-        except ApiError as error:
-            return memory.pod_refusal(model, error)
-        return None
+
+        def build(size: ModelSize) -> Object:
+            return builders.engine_pod(
+                model, settings, self.release, key, size, placement, gpus, injection, displaces=displaces
+            )
+
+        problem = await self._create(model, build(size))
+        if problem and builders.DISK in problem.message:
+            # The request for disk is only a precaution, and a quota does not count a Pod that makes none.
+            unknown = msgspec.structs.replace(size, download_bytes=None)
+            problem = await self._create(model, build(unknown))
+        return problem
 
     async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         if pod := self._state.pods.objects.get(replica.name):
@@ -164,6 +187,13 @@ class PodRuntime:
 
     async def announce(self, model: ModelDeployment, reason: str, message: str, *, routine: bool) -> None:
         await self._status.record(model, reason, message)
+
+    async def _create(self, model: ModelDeployment, pod: Object) -> Problem | None:
+        try:
+            await self._pods.create(pod)
+        except ApiError as error:
+            return memory.pod_refusal(model, error)
+        return None
 
     def _obstacle(self, model: ModelDeployment) -> Problem | None:
         settings = self._settings

@@ -36,7 +36,7 @@ def uses_cache(model: ModelDeployment, settings: Settings) -> bool:
 
 
 def disk_needed(model: ModelDeployment, settings: Settings, size: ModelSize, kind: DeviceKind) -> int:
-    """Returns the bytes that an engine keeps in its emptyDir, or 0 if an earlier release sized it."""
+    """Returns the bytes that an engine keeps in its emptyDir, or 0 if its download's size is unknown."""
     if size.download_bytes is None:
         return 0
     downloads = 0 if uses_cache(model, settings) else size.download_bytes

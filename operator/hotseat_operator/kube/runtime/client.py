@@ -151,6 +151,12 @@ class Client:
         listings = [await self.list(kind, namespace=each, labels=labels) for each in scopes]
         return [item for listing in listings for item in listing["items"]]
 
+    async def pods_on(self, node: str) -> Sequence[Object]:
+        """Lists a node's Pods from the API server's cache, which has an index for that."""
+        query = {"fieldSelector": f"spec.nodeName={node}", "resourceVersion": "0"}
+        pods: Sequence[Object] = (await self._call("GET", PODS.path(None), query=query))["items"]
+        return pods
+
     async def create(self, kind: Kind, body: Object) -> Object:
         path = kind.path(body["metadata"].get("namespace"))
         return await self._call("POST", path, _typed(kind, body), query={"fieldValidation": "Strict"})

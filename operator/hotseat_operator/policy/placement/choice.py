@@ -306,4 +306,4 @@ def _no_host_memory(model: ModelDeployment, tried: list[tuple[GpuLoad, Placement
         f"could take it has {format_size(has)} left. {advice[0].upper()}{advice[1:]}."
     )
     missing = {Budget("node", load.node): _lacking(spec, load, option) for load, option in tried}
-    return Shortage("NoHostMemory", message, missing={**missing}, certain=True)
+    return Shortage("NoHostMemory", message, missing=missing, requested=needs, certain=True)

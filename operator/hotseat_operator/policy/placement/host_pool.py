@@ -4,6 +4,7 @@ A new replica's pool is lowered under each `Ceiling`. It cannot shrink later, so
 `Shortage` all the same, a replica that has one is replaced by one that has none.
 """
 
+import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -50,8 +51,10 @@ class Budget(NamedTuple):
 class Shortage(Problem, frozen=True):
     """A problem that more host memory would mend, in any one of some budgets."""
 
-    # The bytes that are missing in each. The scheduler does not say, which makes it None.
-    missing: dict[Budget, int | None] = {}  # noqa: RUF012
+    # The least that is missing in each. The scheduler does not say, so for its nodes this is 0.
+    missing: dict[Budget, int] = {}  # noqa: RUF012
+    # What the replica or the Pod asks of a node.
+    requested: int = 0
     # True if placement has found it. The cluster's own counts lag behind a Pod's end.
     certain: bool = False
 
@@ -69,17 +72,38 @@ class Holder:
     own: bool
 
 
-def first_to_yield(holders: Sequence[Holder], missing: int | None) -> Holder | None:
-    """Returns the replica to replace next, or None if all the pools together would not be enough.
+class Verdict(enum.Enum):
+    """The answer to a model that claims the memory of a budget's pools."""
+
+    # Nothing is known to be missing, or all the pools together would not be enough.
+    REFUSE = enum.auto()
+    # The budget's replicas are changing, which may give enough back.
+    WAIT = enum.auto()
+    # A pool is already being taken back.
+    JOIN = enum.auto()
+    BEGIN = enum.auto()
+
+
+def judge(holders: Sequence[Holder], missing: int, *, under_way: bool, settled: bool) -> Verdict:
+    """Decides on a claim for `missing` bytes, in a budget in which a reclaim may be `under_way`."""
+    if under_way:
+        return Verdict.JOIN
+    if missing <= 0 or not could_cover(holders, missing):
+        return Verdict.REFUSE
+    return Verdict.BEGIN if settled else Verdict.WAIT
+
+
+def could_cover(holders: Sequence[Holder], missing: int) -> bool:
+    return bool(holders) and missing <= sum(holder.pool + REQUEST_UNIT for holder in holders)
+
+
+def first_to_yield(holders: Sequence[Holder], missing: int) -> Holder:
+    """Returns the replica to replace next.
 
     It prefers one that serves nobody yet, then the model's own, then one whose pool alone is enough. Last, a
     small one is likelier to have room for its successor beside it.
     """
-    lacking = missing or 0
-    if sum(holder.pool + REQUEST_UNIT for holder in holders) < lacking:
-        return None
     return min(
         holders,
-        key=lambda each: (each.ready, not each.own, each.pool < lacking, each.needs, -each.pool, each.name),
-        default=None,
+        key=lambda each: (each.ready, not each.own, each.pool < missing, each.needs, -each.pool, each.name),
     )

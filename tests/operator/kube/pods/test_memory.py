@@ -1,13 +1,16 @@
 """An engine Pod's default pool for KV, under a podTemplate, a LimitRange and a quota."""
 
+from unittest import mock
+
 import msgspec
 import pytest
 
 from hotseat_engine.contract import ModelSize
-from hotseat_operator.kube.objects.pod_parts import on_nodes
+from hotseat_operator.kube.objects.pod_parts import memory_request, on_nodes
 from hotseat_operator.kube.objects.pod_status import trouble
 from hotseat_operator.kube.pods.builders import engine_pod
-from hotseat_operator.kube.pods.memory import pod_ceilings, pod_refusal, quota_ceilings
+from hotseat_operator.kube.pods.memory import pod_ceilings, pod_refusal, quota_ceilings, requested_on
+from hotseat_operator.kube.pods.pod_runtime import PodRuntime
 from hotseat_operator.kube.pods.records import bounds_of
 from hotseat_operator.kube.runtime.client import ApiError
 from hotseat_operator.policy.placement.choice import Bounds, Placement
@@ -135,5 +138,50 @@ def unscheduled(message):
     ],
 )
 def test_a_pod_that_its_node_has_no_memory_for_is_short_there(status, nodes):
-    problem = trouble({"metadata": {"name": "p"}, "spec": on_nodes(["n"]), "status": status})
-    assert problem.missing == {Budget("node", node): None for node in nodes}
+    problem = trouble(
+        {"metadata": {"name": "p"}, "spec": on_nodes(["n"]) | asking("1000Gi"), "status": status}
+    )
+    assert (problem.missing, problem.requested) == ({Budget("node", node): 0 for node in nodes}, 1000 * GiB)
+
+
+def test_a_pod_that_may_go_to_several_nodes_is_short_on_none():
+    status = unscheduled("0/2 nodes are available: 2 Insufficient memory.")
+    assert trouble({"metadata": {"name": "p"}, "spec": on_nodes(["m", "n"]), "status": status}).missing == {}
+
+
+def asking(*sizes, field="containers", **more):
+    return {field: [{"resources": {"requests": {"memory": size}}} | more for size in sizes]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "gibibytes"),
+    [
+        ({"containers": [{}]}, 0),
+        (asking("1Gi", "2048Mi") | {"overhead": {"memory": "1Gi"}}, 4),
+        (asking("1Gi") | asking("3Gi", "2Gi", field="initContainers"), 3),
+        (asking("1Gi") | asking("3Gi", field="initContainers", restartPolicy="Always"), 4),
+        (asking("1Gi") | {"resources": {"requests": {"memory": "5Gi"}}}, 5),
+    ],
+)
+def test_a_pods_request_is_counted_as_the_scheduler_counts_it(spec, gibibytes):
+    assert memory_request({"spec": spec}) == gibibytes * GiB
+
+
+async def test_a_node_is_taken_by_the_pods_that_stay_on_it():
+    pods = [
+        {"metadata": {}, "spec": asking("1Gi")},
+        {"metadata": {"deletionTimestamp": "now"}, "spec": asking("2Gi")},
+        {"metadata": {}, "spec": asking("4Gi"), "status": {"phase": "Succeeded"}},
+    ]
+    client = mock.AsyncMock(**{"pods_on.side_effect": [pods, ApiError(403, "forbidden")]})
+    assert [await requested_on(client, "n"), await requested_on(client, "n")] == [GiB, None]
+
+
+@pytest.mark.parametrize(("others", "lacking"), [("1Gi", 0), ("7Gi", GiB)])
+async def test_what_a_node_lacks_counts_other_workloads_and_the_request_in_the_template(others, lacking):
+    state = mock.Mock()
+    state.nodes.objects = {"n": {"status": {"allocatable": {"memory": "8Gi"}}}}
+    client = mock.AsyncMock(**{"pods_on.return_value": [{"metadata": {}, "spec": asking(others)}]})
+    runtime = PodRuntime(client, state, SETTINGS, b"", *(mock.Mock() for _ in range(4)))
+    greedy = model(podTemplate=template(requests={"memory": "2Gi"}))
+    assert await runtime.lacking_on("n", greedy, GiB // 2) == lacking

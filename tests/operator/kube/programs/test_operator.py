@@ -163,12 +163,13 @@ async def test_the_leader_exports_its_gpus_and_models(api):
     assert 'hotseat_model_desired_replicas{model="default/m"} 1.0' in exported
 
 
-async def started(api, **spec):
+async def started(api, download_bytes=None, **spec):
     """The engine Pod of a new model, whose default pool is 1Gi."""
     before = [pod["metadata"]["name"] for pod in api.all(PODS, "engine")]
     await api.create(MODELS, manifest("later", **spec))
     (sizing,) = await until(lambda: api.all(PODS, "sizing"))
-    result = msgspec.json.encode(Sizing(PROTOCOL, size=size_with(GiB, yields=True))).decode()
+    size = msgspec.structs.replace(size_with(GiB, yields=True), download_bytes=download_bytes)
+    result = msgspec.json.encode(Sizing(PROTOCOL, size=size)).decode()
     await api.set_status(PODS, sizing, {"containerStatuses": ended("engine", result)})
     (event,) = await until(lambda: [each for each in api.all(EVENTS) if each["reason"] == "PoolLowered"])
     (pod,) = (pod for pod in api.all(PODS, "engine") if pod["metadata"]["name"] not in before)
@@ -200,6 +201,20 @@ async def test_a_limit_that_cannot_be_read_shows_in_a_refusal_and_the_pod_goes_w
     pod, message = await started(api)
     assert (pool_flags(pod), request(pod)) == (["0.0"], "2048Mi")
     assert "maximum memory usage per Pod is 2Gi" in message
+
+
+async def test_a_pod_that_is_refused_for_its_disk_request_goes_without_one(api):
+    create = api.create
+
+    async def create_within_quota(kind, body):
+        if kind == PODS and "ephemeral-storage" in body["spec"]["containers"][0]["resources"]["requests"]:
+            refused.append(body)
+            raise ApiError(403, "exceeded quota: q, requested: requests.ephemeral-storage=256Mi")
+        return await create(kind, body)
+
+    api.create, refused = create_within_quota, []
+    pod, _ = await started(api, download_bytes=GiB, podTemplate=template(limits={"memory": "3584Mi"}))
+    assert refused and pod["spec"]["containers"][0]["resources"]["requests"].keys() == {"memory"}
 
 
 async def test_a_pod_that_is_oom_killed_is_replaced_by_one_without_a_pool(api):
