@@ -124,7 +124,8 @@ async def test_a_new_front_answers_nothing_until_the_old_one_and_its_worker_are_
             async with dialled(new, url) as engine:
                 assert gone([worker])
                 assert engine.report.holdings["gpu"].claim == 0
-    assert sorted(file.name for file in (tmp_path / "state").iterdir()) == ["format", "workers.lock"]
+    left = sorted(file.name for file in (tmp_path / "state").iterdir())
+    assert left == ["format", "model.json", "workers.lock"]
 
 
 async def test_a_model_that_cannot_load_says_why_and_recovers_when_mended(tmp_path, tiny_model):
