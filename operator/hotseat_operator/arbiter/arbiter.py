@@ -310,7 +310,7 @@ class Arbiter:
             state, earlier = self.states.get(name), before.replicas.get(name)
             footprint = state.report.footprint if state and state.report else None
             had = 0 if earlier is None else earlier.grant if earlier.incarnation else entry.grant
-            if footprint and had < footprint.serving <= entry.grant:
+            if had < entry.grant and footprint and had < footprint.serving <= entry.grant:
                 lease = replace(lease, holder=name, transitions=lease.transitions + 1)
         return lease
 
