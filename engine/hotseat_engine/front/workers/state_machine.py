@@ -51,6 +51,13 @@ class ImageMissing:
 
 
 @dataclass(frozen=True)
+class SleepLevelChosen:
+    """A sleep has asked for this level, which holds for an image that is made anew too."""
+
+    level: int
+
+
+@dataclass(frozen=True)
 class SpawnerMissing:
     """The spawner has ended, or has yet to import torch."""
 
@@ -110,6 +117,7 @@ Event = (
     Granted
     | DemandChanged
     | ImageMissing
+    | SleepLevelChosen
     | SpawnerMissing
     | Forked
     | ImageProgress
@@ -195,6 +203,9 @@ def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
             return replace(state, has_requests=has_requests), []
         case ImageMissing():
             return _without_image(state), []
+        case SleepLevelChosen(level):
+            setups = [msgspec.structs.replace(setup, sleep_level=level) for setup in state.setups]
+            return replace(state, setups=setups), []
         case SpawnerMissing():
             return replace(state, phase=WorkerPhase.PREPARING, filling=0), []
         case Forked():

@@ -12,6 +12,7 @@ from hotseat_engine.contract import Crash, Problem
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.front.workers.channel import new_address
+from hotseat_engine.front.workers.images import empty_images, move_images_to_disk
 from hotseat_engine.front.workers.ranks import Ranks
 from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
@@ -31,6 +32,7 @@ from hotseat_engine.front.workers.state_machine import (
     LoadModel,
     Log,
     RecordWake,
+    SleepLevelChosen,
     Spawn,
     SpawnerMissing,
     StartTimer,
@@ -93,6 +95,8 @@ class Supervisor:
         self._spawn_due = asyncio.Event()
         # The latest processes. The state machine commands them only while they exist.
         self._ranks = Ranks([])
+        # It is held while processes exist, and while the front itself moves the weight image.
+        self._image_in_use = asyncio.Lock()
         self._sleep_level_reply: asyncio.Future[Problem | None] | None = None
         self._apply(ImageMissing())
 
@@ -107,30 +111,45 @@ class Supervisor:
     def limit_steps(self, seconds: float | None) -> None:
         if seconds != self._step_limit.seconds:
             self._step_limit = LimitSteps(seconds)
-            if self.workers.phase in (WorkerPhase.RUNNING, WorkerPhase.RESIZING):
+            if self._takes_messages():
                 self._ranks.send(self._step_limit)
 
     async def set_sleep_level(self, level: int) -> Problem | None:
-        """Has loaded workers move their weight image for this sleep level. Returns why they could not.
+        """Moves the weight image for this sleep level. Returns why it could not.
 
-        Only one call may be in progress at a time.
+        The replica must be asleep, and only one call may be in progress at a time.
         """
-        if self.workers.phase not in (WorkerPhase.RUNNING, WorkerPhase.RESIZING):
-            return None
-        self._sleep_level_reply = asyncio.get_running_loop().create_future()
-        self._ranks.send(SetSleepLevel(level))
-        return await self._sleep_level_reply
+        # A move goes on even if its caller has left, so the lock and the record of the level must too.
+        return await asyncio.shield(self._move_image(level))
 
     async def run(self) -> None:
         """Runs one set of processes for each `Spawn` command, until it is cancelled."""
         while True:
             await self._spawn_due.wait()
             self._spawn_due.clear()
-            fault, rank = await self._run_workers()
-            if any(self.workers.unwritten):
-                # A writer that was killed could not give back the memory or the disk that it had filled.
-                await asyncio.to_thread(_empty_images, self.workers.setups)
+            async with self._image_in_use:
+                fault, rank = await self._run_workers()
+                if any(self.workers.unwritten):
+                    # A writer that was killed could not give back the memory or the disk that it had filled.
+                    await asyncio.to_thread(empty_images, self.workers.setups)
             self._handle(self._investigate(fault, rank) if fault else Exited())
+
+    async def _move_image(self, level: int) -> Problem | None:
+        problem = None
+        if self._takes_messages():
+            self._sleep_level_reply = asyncio.get_running_loop().create_future()
+            self._ranks.send(SetSleepLevel(level))
+            problem = await self._sleep_level_reply
+        # There were no workers, or they died as they moved it. Only workers move an image back to memory.
+        if level == 2 and not self._takes_messages() and not self.workers.grant_serves:
+            async with self._image_in_use:
+                problem = await asyncio.to_thread(move_images_to_disk, self.workers.setups)
+        if problem is None:
+            self._apply(SleepLevelChosen(level))
+        return problem
+
+    def _takes_messages(self) -> bool:
+        return self.workers.phase in (WorkerPhase.RUNNING, WorkerPhase.RESIZING)
 
     def _handle(self, event: Event) -> None:
         self._apply(event)
@@ -251,9 +270,3 @@ class Supervisor:
     def _reply_to_sleep_level(self, problem: Problem | None) -> None:
         if self._sleep_level_reply and not self._sleep_level_reply.done():
             self._sleep_level_reply.set_result(problem)
-
-
-def _empty_images(setups: list[WorkerSetup]) -> None:
-    for setup in setups:
-        for descriptor in setup.image_fds:
-            os.ftruncate(descriptor, 0)

@@ -1,12 +1,15 @@
 """The weight image, as real processes write it before any worker starts."""
 
+import errno
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
 
 from hotseat_engine.contract import State
+from hotseat_engine.front.workers.state_machine import ImageMissing
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker.runner import Runner
@@ -56,6 +59,34 @@ async def test_an_image_that_gives_other_numbers_is_made_anew(setup, expected, s
         saboteur.plan({"position": 0, "tokens": 3, "times": 1, "signal": "SIGKILL"})
         assert await replica.generate(PROMPT, 3) == expected
         assert [crash.partition(":")[0] for crash in replica.crashes] == ["WorkerKilled", "WrongNumbers"]
+
+
+def in_memory_and_on_disk(spawner):
+    return [os.pread(descriptor, 2**30, 0) for descriptor in reversed(spawner.image_fds[0])]
+
+
+async def test_sleep_level_2_moves_an_image_that_has_no_worker_and_a_full_disk_loses_nothing(setup, spawner):
+    async with supervised([replace(setup, device="cuda:0")], spawner, granted=False) as replica:
+        await replica.until(lambda: replica.workers.prepared)
+        image, _ = in_memory_and_on_disk(spawner)
+        assert len(image) == setup.footprint.weights
+        with mock.patch("os.pwrite", side_effect=OSError(errno.ENOSPC, "No space left")):
+            assert "No space left" in (await replica.supervisor.set_sleep_level(2)).message
+        assert in_memory_and_on_disk(spawner) == [image, b""]
+        # This is what a worker leaves that dies in the middle of the move.
+        os.pwrite(spawner.image_fds[0][0], b"a part", 0)
+        for _ in range(2):
+            assert await replica.supervisor.set_sleep_level(2) is None
+            assert in_memory_and_on_disk(spawner) == [b"", image]
+
+
+async def test_an_image_is_made_anew_at_the_level_of_the_last_sleep(setup, spawner):
+    async with supervised([replace(setup, device="cuda:0")], spawner, granted=False) as replica:
+        await replica.until(lambda: replica.workers.prepared)
+        await replica.supervisor.set_sleep_level(2)
+        replica.supervisor._apply(ImageMissing())
+        await replica.until(lambda: replica.workers.prepared)
+        assert [len(image) for image in in_memory_and_on_disk(spawner)] == [0, setup.footprint.weights]
 
 
 async def test_damaged_weights_fail_the_replica_without_a_turn_and_leave_no_image(setup, spawner):
