@@ -7,6 +7,7 @@ from pathlib import Path
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import ImageProgress
 from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_engine.memory.host import near
 from hotseat_engine.memory.image_file import ImageFiles, Parts
 from hotseat_engine.models.weights import image_parts
 from hotseat_engine.worker.devices.cpu import limit_threads
@@ -21,6 +22,9 @@ def write_image(
     """Reads, cuts and converts the checkpoint into the front's file. It never touches the device."""
     heartbeat.enter(Phase.READING)
     limit_threads(ranks=setup.ranks)
+    # The image is written from the CPUs near the GPU, which may be fewer than this rank's share of all.
+    with near(setup.near_cpus):
+        limit_threads()
     # A file in memory counts toward no process's size, so the OOM killer would otherwise pick a bystander.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
