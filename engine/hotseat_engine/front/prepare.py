@@ -92,6 +92,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         reference_kernels=options.kernels == "reference" or old_gpu is not None,
         sleep_level=options.sleep_level,
         kernel_cache=str(kernel_cache(options.state_dir)),
+        spare_kernel_cache=str(options.state_dir.absolute() / "spare-kernels"),
         vocabulary_fd=write_vocabulary(vocabulary),
         speculation=options.speculative_config,
     )

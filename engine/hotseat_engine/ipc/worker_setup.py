@@ -36,6 +36,8 @@ class WorkerSetup(msgspec.Struct, frozen=True):
     near_cpus: tuple[int, ...] = ()
     # The folder in which compiled kernels outlive the worker.
     kernel_cache: str | None = None
+    # A folder of this engine's own, in which kernels that fail on the shared one are compiled again.
+    spare_kernel_cache: str | None = None
     # An inherited file that describes the tokens, for grammars.
     vocabulary_fd: int = -1
     # The weights' checksum, as an earlier worker found it.

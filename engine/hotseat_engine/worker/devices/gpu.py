@@ -2,6 +2,8 @@
 
 import logging
 import os
+import shutil
+import sys
 from contextlib import ExitStack
 
 import torch
@@ -12,7 +14,7 @@ from hotseat_engine.config.gpu_names import gpu_index
 from hotseat_engine.contract import GPU_NOT_FOUND, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, SamplingParams
+from hotseat_engine.ipc.messages import KERNELS_FAILED, WRONG_NUMBERS, SamplingParams
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context
@@ -85,7 +87,7 @@ class GpuDevice:
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
         self._cleanup.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         torch.cuda.reset_peak_memory_stats()
-        problem = enable_fast_paths(setup, model, self._heartbeat) if setup.fast_kernels else None
+        problem = self._enable_fast_paths(setup, model) if setup.fast_kernels else None
         if setup.measured and problem is None:
             # This worker takes the same paths as the one that measured, so a rehearsal would find the same.
             self._heartbeat.enter(Phase.FIRST_STEPS)
@@ -142,10 +144,35 @@ class GpuDevice:
         self.trim()
         self._cleanup.close()
 
+    def _enable_fast_paths(self, setup: WorkerSetup, model: LoadedModel) -> Problem | None:
+        """Triton never mends a cache that is damaged, full or another user's, and its errors do not tell.
+
+        Kernels that fail therefore get one more try in an empty cache. All ranks fail, and so try, together.
+        """
+        problem = enable_fast_paths(setup, model, self._heartbeat)
+        if not (problem and problem.reason == KERNELS_FAILED and setup.spare_kernel_cache):
+            return problem
+        shared, folder = os.environ.get("TRITON_CACHE_DIR"), f"{setup.spare_kernel_cache}/{setup.rank}"
+        log.warning("compiling the kernels again in %s, in case %s is at fault", folder, shared)
+        _compile_anew_in(folder)
+        return enable_fast_paths(setup, model, self._heartbeat)
+
     def _limit(self, size: int) -> None:
         """Caps torch's allocator, so that it reuses its cache instead of growing into a neighbour's grant."""
         total = torch.cuda.get_device_properties(self._device.index).total_memory
         torch.cuda.set_per_process_memory_fraction(min(size / total, 1.0))
+
+
+def _compile_anew_in(folder: str) -> None:
+    """Gives Triton an empty cache, and has it forget the kernels that it has read from the one before."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os.environ["TRITON_CACHE_DIR"] = folder
+    modules = [module for name, module in sys.modules.items() if name.startswith("hotseat_kernels.triton.")]
+    for module in modules:
+        for kernel in vars(module).values():
+            # Triton is not imported to ask for the type, since its import may be what has failed.
+            if hasattr(kernel, "device_caches"):
+                kernel.device_caches.clear()
 
 
 @torch.inference_mode()

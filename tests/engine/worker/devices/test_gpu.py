@@ -1,9 +1,11 @@
 """The GPU worker's own code, on the stand-in driver and runtime, with its kernels interpreted."""
 
 import dataclasses
+import json
 import os
 import tempfile
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import pynvml
@@ -344,6 +346,27 @@ def test_a_kernel_that_is_wrong_or_does_not_compile_leaves_the_plain_path(fault,
         assert runner.problem.reason == "KernelsFailed"
         assert fault in runner.problem.message
         assert (generate(runner, prompts(7, 2), 3), runtime.replays) == (expected, 0)
+
+
+@in_cuda_process
+def test_kernels_that_fail_on_a_damaged_shared_cache_are_tried_on_a_private_one(tmp_path):
+    from triton.runtime.cache import FileCacheManager
+
+    def gate(gate_up, activation):
+        cache = FileCacheManager("key")
+        json.loads(Path(cache.get_file("gate.json") or cache.put("{}", "gate.json")).read_text())
+        return REFERENCE.gate(gate_up, activation)
+
+    shared, spare = tmp_path / "shared", tmp_path / "spare"
+    for folder in (shared / "triton/key", spare / "0/key"):
+        folder.mkdir(parents=True)
+        (folder / "gate.json").touch()
+    setup = gpu_setup(tmp_path, enforce_eager=True, kernel_cache=str(shared), spare_kernel_cache=str(spare))
+    with cuda_runtime(), with_kernels(gate=gate), mock.patch.dict(os.environ):
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        runner = Runner(setup)
+        assert (runner.problem, runner.model.kernels.gate) == (None, gate)
+    assert (spare / "0/key/gate.json").read_text() == "{}"
 
 
 @pytest.mark.parametrize("fault", ["is off by", "lift_fresh"])
