@@ -102,7 +102,7 @@ class ReplicaState:
             if self._crashed or self._serving_since is not None:
                 self._crashed, self._serving_since, self._turn_input = False, None, None
             # A turn that only grows is no wake.
-            if before.grant < before.footprint.serving and target >= before.floor:
+            if target >= before.floor and before.grant < before.footprint.serving:
                 self._wake_costs.begin(before)
         elif target < before.floor:
             self._turn_ended, self._turn_input = now, None

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
@@ -126,7 +127,7 @@ def by_model(params: Mapping[str, Any], resolve: Callable[[str], str] = str) -> 
                 value = parse(written)
             except typer.BadParameter as error:
                 fail(f"{flag_of(setting)} is {text!r}; {error.message}", status=2)
-            model = name and resolve(name)
+            model = name and resolve(unicodedata.normalize("NFC", name))
             first = texts.setdefault(model, text)
             if settings.setdefault(model, {}).setdefault(setting, value) != value:
                 fail(f"{flag_of(setting)} is given as {first!r} and as {text!r}; give one", status=2)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -50,6 +51,7 @@ def read_inputs(
     settings = {name: Settings(**values) for name, values in own.items()}
     models = describe(requests, params["gpu_memory"], Settings(**for_all), settings, manifests)
 
+    _note_lookalikes(list(models))
     if manifests:
         _note_names(asked_for - manifests.keys() - by_hand, "has no manifest, and takes flags and defaults")
         _note_names(manifests.keys() - asked_for, "has no request, and stays idle on its GPU")
@@ -108,6 +110,14 @@ async def _size(deployments: dict[str, ModelDeployment]) -> dict[str, ModelSize]
     ]:
         fail(*errors)
     return {name: each for name, each in found.items() if isinstance(each, ModelSize)}
+
+
+def _note_lookalikes(names: list[str]) -> None:
+    first_by_spelling: dict[str, str] = {}
+    for name in names:
+        first = first_by_spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            note(f"{first!r} and {name!r} count as two models; if they are one, spell them alike")
 
 
 def _note_names(names: set[str], fact: str) -> None:

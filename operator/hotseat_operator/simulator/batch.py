@@ -1,7 +1,7 @@
 """A simulated engine's scheduler. Like the real one, it admits in order and preempts the newest request."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hotseat_engine import contract
@@ -31,10 +31,14 @@ class Job:
     # The tokens whose KV exists, and those of which host memory has a copy.
     computed: int = 0
     saved: int = 0
+    # The KV that a turn must hold for it. It is stored, since each report reads every request's.
+    reach: int = field(init=False)
 
-    @property
-    def reach(self) -> int:
-        return contract.reach(self.prompt, self.length - self.prompt, self.limit)
+    def __post_init__(self) -> None:
+        self.extend_reach()
+
+    def extend_reach(self) -> None:
+        self.reach = contract.reach(self.prompt, self.length - self.prompt, self.limit)
 
 
 class Work(NamedTuple):
@@ -134,6 +138,8 @@ class Batch:
             job.computed, job.served = job.length - 1, now
             if job.length < job.final:
                 going_on.append(job)
+                if job.length >= job.reach:
+                    job.extend_reach()
             else:
                 self._cached += job.length - job.saved
         if prefilling:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -31,6 +32,7 @@ _STEP_TOKENS = 4096
 _STEP_FADE = 0.95
 # An engine that has been idle for this long copies its prefix cache to host memory.
 _SAVE_AFTER_SECONDS = 0.02
+_REACH = attrgetter("reach")
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Engine:
         self._clock = device.clock
         self._hear = hear
         self._token_bytes = footprint.block_bytes // footprint.block_size
+        self._least = footprint.serving
         self._budget = _STEP_TOKENS
 
         self._ledgers: dict[str, str] = {}
@@ -107,7 +110,7 @@ class Engine:
             case Grant() if order.epoch > self._grants[order.gpu].epoch:
                 self._grants[order.gpu] = order
                 grant = min([each.bytes for each in self._grants.values()])
-                if self._grant < self.footprint.serving <= grant:
+                if self._grant < self._least <= grant:
                     self._woken = self._clock.now
                 self._grant, self._urgent = grant, ()
             case Attach(ledgers) if ledgers != self._ledgers:
@@ -124,7 +127,7 @@ class Engine:
         """Reports to the arbiters. What a swap depends on goes at once, and a change of counts may wait."""
         now, batch, footprint = self._clock.now, self.batch, self.footprint
         jobs, held = [*batch.running, *batch.waiting], max(self._filled, self._filling)
-        if self._longest is not None and all(job.reach <= self._longest for job in jobs):
+        if self._longest is not None and max(map(_REACH, jobs), default=0) <= self._longest:
             self._no_turn_since = None
         elif self._no_turn_since is None:
             self._no_turn_since = now
@@ -178,7 +181,7 @@ class Engine:
         grant, costs = self._grant, self._device.costs
         if grant != self._filled and self._filled:
             self._resize(grant)
-        elif not self._filled and grant >= self.footprint.serving and (self.batch or not self.loaded):
+        elif not self._filled and grant >= self._least and (self.batch or not self.loaded):
             self.state, self._moving, self._filling = State.LOADING, True, grant
             self._clock.after(costs.restart if self.loaded else costs.load, self._started)
         if not self._moving and self.state == State.AWAKE and self.batch:

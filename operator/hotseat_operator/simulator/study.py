@@ -1,13 +1,18 @@
 """The runs that answer one command: the policy's, its baselines', and a search for the fewest GPUs."""
 
 import math
+import multiprocessing
+import signal
 from dataclasses import dataclass
+from functools import partial
 
 from hotseat_operator.simulator.cluster import Unplaced
 from hotseat_operator.simulator.outcome import Outcome, fewest_gpus, outcome
 from hotseat_operator.simulator.replay import Policy, Run, Scenario, replay
 
-MOST_GPUS = 1000
+_MOST_GPUS = 1000
+# A shorter trace is replayed before another process could have started.
+_MANY_REQUESTS = 3000
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,20 @@ class Study:
             fewest = fewest_gpus(lambda count: share(count) >= target, guess, most)
             search = Search(target, fewest, dict(sorted(shares.items())))
         count = gpus or (search and search.gpus) or most
-        run = runs.get(count) or replay(scenario, count)
-        others = [replay(scenario, count, each) for each in Policy if baselines and each != run.policy]
-        return cls(scenario, run, [outcome(scenario, each) for each in (run, *others)], search)
+        policies = list(Policy) if baselines else [Policy.HOTSEAT]
+        done = [runs[count]] if count in runs else []
+        done += _replay_each(scenario, count, policies[len(done) :])
+        return cls(scenario, done[0], [outcome(scenario, each) for each in done], search)
+
+
+def _replay_each(scenario: Scenario, gpus: int, policies: list[Policy]) -> list[Run]:
+    """Replays a long trace under each policy at once, in processes that leave Ctrl-C to this one."""
+    run = partial(replay, scenario, gpus)
+    if len(policies) < 2 or len(scenario.requests) < _MANY_REQUESTS:
+        return list(map(run, policies))
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(len(policies), signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        return pool.map(run, policies, chunksize=1)
 
 
 def _most_gpus(scenario: Scenario) -> int:
@@ -62,4 +78,4 @@ def _most_gpus(scenario: Scenario) -> int:
         most = sum(spec.replicas for spec in specs)
     else:
         most = sum(spec.replicas for spec in specs) * costs.gpus_per_host
-    return min(max(most, 1), MOST_GPUS)
+    return min(max(most, 1), _MOST_GPUS)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -48,7 +49,7 @@ def read_trace(data: bytes, time_unit: str = "s") -> list[Request]:
                 raise ValueError(f"model is {model[:80]!r}, which holds a control character. Remove that.")
             # An engine makes at least one token, if only the one that ends the answer.
             counts = max(_count("prompt_tokens", prompt), 1), max(_count("output_tokens", output), 1)
-            rows.append((notation.read(time), line, model, *counts))
+            rows.append((notation.read(time), line, unicodedata.normalize("NFC", model), *counts))
         except ValueError as error:
             raise Unusable(f"line {line}: {error}") from None
     if not rows:
@@ -80,7 +81,7 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
     try:
         for row in reader:
             line, cells = start + reader.line_num, [cell.strip() for cell in row]
-            if not any(cells) or (len(cells) <= max(places) and cells[0].startswith("#")):
+            if not any(cells) or (len(cells) <= max(places) and cells[0].startswith(("#", "```"))):
                 continue
             if any(cells[len(header) :]):
                 raise Unusable(

@@ -115,6 +115,12 @@ def test_a_name_that_two_manifests_serve_is_refused(tmp_path):
     assert "model chat could be default/a or default/b" in result.stderr
 
 
+def test_accents_may_be_stored_either_way_and_names_that_differ_only_in_case_are_noted(tmp_path):
+    document, result = simulate_briefly(tmp_path, ["caf\u00e9", "cafe\u0301", "chat", "Chat"], "--gpus", 1)
+    assert document["models"] == 3
+    assert "'Chat' and 'chat' count as two models" in result.stderr
+
+
 def test_the_fewest_gpus_bring_enough_host_memory(tmp_path):
     flags = "--target", "99%", "--host-memory", "45Gi", "--gpus-per-host", 2
     document, _ = simulate_briefly(tmp_path, "abcde", *flags)

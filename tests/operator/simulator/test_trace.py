@@ -10,6 +10,7 @@ PLAIN = HEADER + "0,a,1200,7\n1.5,b,30,9\n"
     "data",
     [
         PLAIN.encode(),
+        f"```csv\n{PLAIN}```\n".encode(),
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.replace(",", "\t").encode("utf-16"),
         b"Export\n\nTime;Model;Prompt Tokens;Output Tokens;\n0;a;1.200;7;\n;;;;\n1,5; b ;30;9,0;\n",

@@ -8,11 +8,10 @@ for another. `plan` then shares out the bytes of each GPU.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import msgspec
 
-from hotseat_engine.contract import Demand, Footprint
+from hotseat_engine.contract import Demand
 from hotseat_operator.policy.turns.plan import Plan, plan
 from hotseat_operator.policy.turns.queue import due_alone
 from hotseat_operator.policy.turns.reasons import Reason
@@ -215,17 +214,10 @@ def _reserve_at(claim: Claim, holders: list[TurnInput]) -> float:
 
 def _as_idle(replica: TurnInput, filled: int | None) -> TurnInput:
     """The replica with no demand and no more than its weights, so that `plan` gives it no turn."""
-    resting = _resting_grant(replica.footprint)
-    grant = min(replica.grant, resting if filled is None else min(resting, filled))
+    grant = min(replica.grant, replica.resting if filled is None else min(replica.resting, filled))
     if not replica.busy:
         return replica if grant == replica.grant else replace(replica, grant=grant)
     terms = replica.terms
     if terms.always_awake or terms.stop_after is not None:
         terms = replace(terms, always_awake=False, stop_after=None)
     return replace(replica, grant=grant, demand=_NO_DEMAND, terms=terms)
-
-
-@lru_cache(maxsize=4096)
-def _resting_grant(footprint: Footprint) -> int:
-    """The largest useful grant that is too small to serve."""
-    return footprint.used(min(footprint.dozing, footprint.serving - 1))

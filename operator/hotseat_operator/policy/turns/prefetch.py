@@ -36,9 +36,9 @@ def prefetch(memory: MemoryPlan, queue: list[QueueEntry], replicas: list[TurnInp
     if ready_at > now:
         return ready_at
     held, part = memory.grants[taker.name], int(part_seconds * taker.copy_rate)
-    goal = used(taker.footprint, min(held + part, _resting(taker)))
+    goal = used(taker.footprint, min(held + part, taker.resting))
     memory.refill(taker, goal, min(_least(taker), part // 2), offers)
-    return now + part_seconds if held < memory.grants[taker.name] < _resting(taker) else math.inf
+    return now + part_seconds if held < memory.grants[taker.name] < taker.resting else math.inf
 
 
 def _likeliest_sleeper(memory: MemoryPlan, now: float) -> TurnInput | None:
@@ -53,12 +53,7 @@ def _can_refill(memory: MemoryPlan, replica: TurnInput) -> bool:
     grant = memory.grants[replica.name]
     if not grant or grant != replica.grant or not replica.has_worker or not replica.copy_rate:
         return False
-    return _resting(replica) - grant >= _least(replica)
-
-
-def _resting(replica: TurnInput) -> int:
-    """The most that it can hold without a turn."""
-    return used(replica.footprint, min(replica.dozing, replica.footprint.serving - 1))
+    return replica.resting - grant >= _least(replica)
 
 
 def _least(replica: TurnInput) -> int:

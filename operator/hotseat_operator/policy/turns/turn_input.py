@@ -49,6 +49,8 @@ class TurnInput:
     ceiling: int = field(init=False)
     # The grant that holds all its weights and no KV.
     dozing: int = field(init=False)
+    # The largest useful grant that is too small to serve.
+    resting: int = field(init=False)
     # The part of its grant that it has a use for.
     kept: int = field(init=False)
     # What a second of waiting costs it: its requests, divided by its maxWait.
@@ -56,12 +58,18 @@ class TurnInput:
 
     def __post_init__(self) -> None:
         footprint, terms, demand = self.footprint, self.terms, self.demand
-        dozing, floor, wanted, ceiling = _levels(footprint, terms, demand.tokens, demand.longest)
+        dozing, resting, least, ceiling = _fixed_levels(footprint, terms)
+        floor = wanted = least
+        if demand.tokens or demand.longest:
+            floor = max(least, _floor(footprint, footprint.blocks_for(demand.longest)))
+            ceiling = max(ceiling, floor)
+            wanted = min(max(footprint.awake(demand.tokens), floor), ceiling)
         busy = demand.any or (terms.always_awake and self.has_worker)
         holds = self.has_worker or (busy and self.grant >= floor)
         assign = object.__setattr__
         assign(self, "busy", busy)
         assign(self, "dozing", dozing)
+        assign(self, "resting", resting)
         assign(self, "floor", floor)
         assign(self, "wanted", wanted)
         assign(self, "ceiling", ceiling)
@@ -141,10 +149,16 @@ def used(footprint: Footprint, grant: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _levels(footprint: Footprint, terms: Terms, tokens: int, longest: int) -> tuple[int, ...]:
-    """Returns the grants `dozing`, `floor`, `wanted` and `ceiling`."""
+def _fixed_levels(footprint: Footprint, terms: Terms) -> tuple[int, ...]:
+    """Returns the grants `dozing` and `resting`, and `floor` and `ceiling` while there is no request."""
     # An alwaysAwake model never waits, so it keeps the KV for any request that may come.
-    least = footprint.minimum if terms.always_awake else footprint.floor(longest)
+    least = footprint.minimum if terms.always_awake else footprint.serving
     floor = footprint.used(max(least, terms.min_memory or 0))
     ceiling = max(footprint.used(terms.max_memory or footprint.maximum), floor)
-    return footprint.dozing, floor, min(max(footprint.awake(tokens), floor), ceiling), ceiling
+    return footprint.dozing, footprint.used(min(footprint.dozing, footprint.serving - 1)), floor, ceiling
+
+
+@lru_cache(maxsize=4096)
+def _floor(footprint: Footprint, blocks: int) -> int:
+    """The least grant that serves a request of this many blocks."""
+    return footprint.used(footprint.floor(blocks * footprint.block_size))
