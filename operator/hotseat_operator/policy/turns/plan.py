@@ -150,7 +150,6 @@ class _Draft:
         self.replan_times: list[float] = []
         self._pausable = {holder.name: holder for holder in pausable}
         self._queue = queue
-        self._turns = sum(holder.demand.requests > 0 for holder in memory.holders.values())
         self._lingering = lingering
         self._now = now
         cold_before = now - TUNING.cold_seconds
@@ -207,7 +206,7 @@ class _Draft:
         short, excess = need - memory.spare - freed, memory.excess(need) - freed
         pauses: list[TurnInput] = []
         if short > 0:
-            claim = Claim.of(waiter, entry.due, payback=self._payback(), stops_worker=excess > 0)
+            claim = Claim.of(waiter, entry.due, hurried=len(self._queue) > 1, stops_worker=excess > 0)
             choice = _choose_pauses(self._pausable.values(), claim, short, excess, self._now)
             self.replan_times.append(choice.next_yield_at)
             if not choice.enough:
@@ -215,7 +214,7 @@ class _Draft:
                 self.reasons.setdefault(waiter.name, Reason.HOLDER_LINGERS if lingers else choice.obstacle)
                 return False
             until = entry.deadline + claim.max_wait
-            if waiter.missing and until > self._now and self._would_idle_gpu(choice.pauses):
+            if waiter.missing and until > self._now and choice.pauses and self._is_copying():
                 self.replan_times.append(until)
                 self.reasons.setdefault(waiter.name, Reason.HOLDER_WAKING)
                 return False
@@ -233,18 +232,10 @@ class _Draft:
         if grant > waiter.dozing and grant >= waiter.footprint.serving:
             self.memory.withhold(waiter)
 
-    def _payback(self) -> float:
-        """Turns are short while several replicas wait, and shorter if the GPU computes during a swap."""
-        if len(self._queue) == 1:
-            return TUNING.payback
-        return TUNING.hurried_payback if self._turns < 2 else 0.0
-
-    def _would_idle_gpu(self, pauses: list[TurnInput]) -> bool:
-        """True if nothing would compute after these pauses, and the new copy would queue behind another."""
-        paused = {holder.name for holder in pauses}
-        others = [each for each in self.memory.holders.values() if each.busy and each.name not in paused]
-        copying = any(each.asleep for each in others)
-        return copying and all(each.serving_since is None or not each.demand.requests for each in others)
+    def _is_copying(self) -> bool:
+        """True if a new copy would queue behind those under way, so that a pause for it is too early."""
+        waking = (each for each in self.memory.holders.values() if each.asleep and each.copy_rate)
+        return sum(each.footprint.weights / each.copy_rate for each in waking) > TUNING.handover_seconds
 
     def _sleepers_to_stop(self, entry: QueueEntry, need: int) -> list[TurnInput]:
         """Cold workers, if that makes room for a second turn. Otherwise the stops that no pause can avoid."""

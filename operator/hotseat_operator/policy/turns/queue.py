@@ -137,8 +137,11 @@ def _set_due_times(queue: list[QueueEntry]) -> None:
 
 
 def _advance_one_deferred(queue: list[QueueEntry], now: float) -> None:
-    """Brings the first deferred waiter back to the head, if that makes no other waiter late."""
-    index = next((index for index, entry in enumerate(queue) if entry.deferred), None)
+    """Brings the first deferred waiter back to the head, if that makes no other waiter late.
+
+    One that has to start a worker stays where it is, since nothing could end its turn for seconds.
+    """
+    index = next((at for at, entry in enumerate(queue) if entry.deferred and entry.waiter.has_worker), None)
     if index is None:
         return
     entry, max_wait = queue[index], queue[index].waiter.terms.max_wait
@@ -146,6 +149,5 @@ def _advance_one_deferred(queue: list[QueueEntry], now: float) -> None:
         return
     pressing = sum(other.spacing for other in queue if not other.deferred and other.due < now + max_wait)
     if pressing <= TUNING.short_queue_share * max_wait:
-        if entry.waiter.has_worker:
-            entry.due = min(entry.due, entry.waiter.deadline - entry.lead)
+        entry.due = min(entry.due, entry.waiter.deadline - entry.lead)
         queue.insert(0, queue.pop(index))

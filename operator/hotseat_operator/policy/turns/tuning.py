@@ -31,12 +31,12 @@ class Tuning:
     # A wake begins this share of maxWait earlier, because requests go on arriving while it copies.
     margin: float = 0.02
     # This margin applies on a contended GPU, where a wake competes with other copies and prefills.
-    contended_margin: float = 0.2
+    contended_margin: float = 0.15
 
     # -- When not all waiters can be on time
 
     # A waiter is deferred by at most this many times its maxWait.
-    max_deferral: float = 10.0
+    max_deferral: float = 20.0
     # A deferred waiter may go first if the pressing turns ahead take at most this share of its maxWait.
     short_queue_share: float = 0.3
     # A worker's start is expected to take this long until it has been measured.
@@ -47,7 +47,6 @@ class Tuning:
     # A turn lasts at least this many times its wake, so that swapping does not take most of the GPU's time.
     payback: float = 2.0
     # This payback applies while several replicas wait, because long turns would make them all late.
-    # There is none then if another holder computes during the swap, which so costs the GPU no time.
     hurried_payback: float = 0.5
     # A holder keeps its turn this long after its last request, because a client's next often follows at once.
     linger_seconds: float = 0.1

@@ -21,18 +21,18 @@ class Claim(msgspec.Struct, frozen=True):
     starving_at: float
     # When the waiter's turn has to begin.
     due: float
-    # For how many times its wake a holder has to serve first.
-    payback: float
+    # True if other replicas are waiting too.
+    hurried: bool
     # True if the holder's worker would have to be stopped, and not only put to sleep.
     stops_worker: bool
 
     @classmethod
     def of(
-        cls, waiter: TurnInput, due: float, *, payback: float = TUNING.payback, stops_worker: bool = False
+        cls, waiter: TurnInput, due: float, *, hurried: bool = False, stops_worker: bool = False
     ) -> "Claim":
         max_wait = waiter.terms.max_wait
         return cls(
-            waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due, payback, stops_worker
+            waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due, hurried, stops_worker
         )
 
 
@@ -61,8 +61,10 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
 def _shortest_turn(holder: TurnInput, claim: Claim) -> float:
     """For how long the holder has to serve before its turn has paid for its wake."""
     cost = max(holder.wake_seconds, holder.start_seconds) if claim.stops_worker else holder.wake_seconds
-    # Every turn pays in full for the KV that it lost, or the next would only compute the same again.
-    return max(claim.payback * cost, TUNING.payback * min(holder.recompute_seconds, cost))
+    if not claim.hurried:
+        return TUNING.payback * cost
+    # Even a hurried turn pays in full for the KV that it lost, or the next would only compute the same again.
+    return max(TUNING.hurried_payback * cost, TUNING.payback * min(holder.recompute_seconds, cost))
 
 
 def outranked_at(holder: TurnInput, claim: Claim) -> float:

@@ -65,21 +65,21 @@ def test_the_longest_turn_is_paused_unless_that_would_lose_more_kv():
     assert awake(152, [second, outgrown, waiter], 15) == {"first", "c"}
 
 
-def test_the_last_model_that_computes_is_not_paused_during_anothers_copy_but_for_a_stuck_one():
-    copying = replace(waiting("b", 50, 71), asleep=True)
+def test_nobody_is_paused_during_anothers_copy_unless_that_is_brief_or_stuck():
+    copying = replace(waiting("b", 50, 71), asleep=True, copy_rate=100)
     models = [serving("a", 50, 71), copying, waiting("c", 50, since=10)]
     assert plan(152, models, 15).reasons == {"c": Reason.HOLDER_WAKING}
     assert awake(152, models, 20) == {"b", "c"}
-    assert "c" in awake(223, [*models, serving("d", 50, 71)], 15)
+    assert "c" in awake(152, [models[0], replace(copying, copy_rate=1000), models[2]], 15)
 
 
-@pytest.mark.parametrize(("holders", "waiters", "turn"), [("a", "c", 4), ("a", "cd", 1), ("ab", "cd", 0)])
-def test_a_turn_pays_for_its_wake_as_far_as_the_swap_idles_the_gpu(holders, waiters, turn):
+@pytest.mark.parametrize(("holders", "waiters", "turn"), [("a", "c", 4), ("a", "cd", 1), ("ab", "cd", 1)])
+def test_a_turn_pays_less_for_its_wake_while_several_models_wait(holders, waiters, turn):
     woken = [replace(serving(name, 50, 71), serving_since=20.0, wake_seconds=2) for name in holders]
     models = woken + [waiting(name, 50, since=10) for name in waiters]
     capacity = sum(each.grant for each in models)
     assert "c" in awake(capacity, models, 20 + turn)
-    assert not turn or "c" not in awake(capacity, models, 19.9 + turn)
+    assert "c" not in awake(capacity, models, 19.9 + turn)
 
 
 def test_a_late_waiter_is_put_off_only_for_a_model_with_more_at_stake_and_not_for_ever():
@@ -90,7 +90,7 @@ def test_a_late_waiter_is_put_off_only_for_a_model_with_more_at_stake_and_not_fo
     assert first(1, now=10) == {"late"}
     assert first(20, now=10) == {"other"}
     assert first(20, now=10, priority=1) == {"late"}
-    assert first(20, now=56) == {"late"}
+    assert first(20, now=6 + 5 * TUNING.max_deferral) == {"late"}
 
 
 def test_a_crowded_gpu_stops_its_coldest_workers_and_pauses_nobody():
