@@ -231,4 +231,4 @@ def test_the_search_finds_the_fewest(needed, guess):
 def test_a_production_trace_keeps_most_requests_within_max_wait():
     """This guards what has been reached."""
     many = by_default(read_trace(MANY_MODELS.read_bytes()))
-    assert outcome(many, replay(many, 4)).within_max_wait > 0.99
+    assert outcome(many, replay(many, 4)).within_max_wait > 0.993
