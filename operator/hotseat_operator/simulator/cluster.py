@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hotseat_engine.contract import Problem
 from hotseat_operator.policy.placement.choice import Bounds, Placement, place
 from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
-from hotseat_operator.policy.placement.host_pool import Ceiling, Holder, Shortage, first_to_yield
+from hotseat_operator.policy.placement.host_pool import Ceiling, Holder, Shortage, could_cover, first_to_yield
 from hotseat_operator.policy.usage import Usage
 from hotseat_operator.simulator.costs import Costs
 from hotseat_operator.simulator.models import Model
@@ -102,8 +102,8 @@ class Cluster:
                 for name, replica in self.replicas.items()
                 if replica.bounds.reclaimable and self.hosts[replica.placement.gpu] == budget.name
             ]
-            if holder := first_to_yield(holders, missing):
-                replica = self.replicas[holder.name]
+            if missing and could_cover(holders, missing):
+                replica = self.replicas[first_to_yield(holders, missing).name]
                 bare = replica.placement.under(Ceiling(0, "--host-memory"), replica.model.deployment.spec)
                 self.add(replica.model, bare, replica.name)
                 return True
