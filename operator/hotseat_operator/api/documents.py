@@ -12,6 +12,7 @@ from hotseat_shared.sizes import format_size
 # The size holds for a file as it is, and also with its aliases written out.
 MOST_BYTES = 8 * 2**20
 MOST_DEPTH = 100
+MOST_VALUES = 300_000
 MOST_ALIASED_VALUES = 200_000
 _TOO_DEEP = f"it is nested more than {MOST_DEPTH} deep"
 
@@ -87,7 +88,8 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        # A tag can call any node a mapping, which PyYAML then refuses.
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     self.notes.append(
@@ -96,12 +98,15 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_date(self, node: yaml.ScalarNode) -> str:
+        return str(self.construct_scalar(node))
+
     def construct_number(self, node: yaml.ScalarNode) -> float:
         number = self.construct_yaml_float(node)
         return int(number) if number.is_integer() else number
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_date)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 
@@ -109,6 +114,7 @@ def read_documents(file: BinaryIO) -> tuple[list[Any], list[str]]:
     """Returns a file's documents, and notes on what its author may not have meant. Raises `Unreadable`."""
     if len(content := file.read(MOST_BYTES + 1)) > MOST_BYTES:
         raise Unreadable(f"it is larger than {format_size(MOST_BYTES)}; split it into several files")
+    _check_count(content)
     try:
         loader, documents = _Loader(content), []
         while loader.check_data():  # type: ignore[no-untyped-call]
@@ -121,6 +127,20 @@ def read_documents(file: BinaryIO) -> tuple[list[Any], list[str]]:
             with contextlib.suppress(ValueError):
                 return [_json(content)], []
         raise Unreadable(_yaml_fault(error)) from None
+
+
+def _check_count(content: bytes) -> None:
+    """libyaml counts the values in a small part of the time that `_Loader` takes to read them."""
+    values = depth = 0
+    # `_Loader` reports bad syntax and too great a depth, with the line.
+    with contextlib.suppress(yaml.YAMLError):
+        for event in yaml.parse(content, yaml.CSafeLoader):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if values > MOST_VALUES:
+                raise Unreadable(f"it has more than {MOST_VALUES:,} values; split it into several files")
+            if depth > MOST_DEPTH:
+                return
 
 
 def _json(content: bytes) -> Any:

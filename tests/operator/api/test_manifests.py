@@ -143,6 +143,10 @@ PAST_A_LIMIT = {
     "JSON with tabs": ("\t" + nested(101), "more than 100 deep"),
     "very deep JSON with tabs": ("\t" + nested(100_000), "more than 100 deep"),
     "size": (PLAIN + "#" * 2**23, "larger than 8Mi"),
+    "values": (f"a: [{'1,' * 2**20}]", "more than 300,000 values"),
+    "a list tagged as a mapping": (f"{PLAIN}  podTemplate: !!map [a]", "line 8: not valid YAML"),
+    "a text tagged as a set": ("a: !!set b", "not valid YAML"),
+    "a list tagged as a date": ("a: !!timestamp [b]", "not valid YAML"),
     "a wrong tag": ("a: !!bool maybe", "not valid YAML"),
 }
 
