@@ -19,6 +19,7 @@ from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply
 from hotseat_engine.front.requests.request import ToolUse
 from hotseat_engine.front.tokenizer import Tokenizer
+from hotseat_shared.refusal import Refusal
 
 _HERMES = CALL_FORMATS["hermes"]
 
@@ -39,19 +40,33 @@ def calls_of(tokenizer: Tokenizer, accepts: Accepts, parser: str | None) -> Call
     """`parser` is the value of --tool-call-parser, which comes before what the template suggests."""
     offer = rendered(tokenizer, conversation("u"), [FUNCTION], accepts) if accepts.tools else ""
     sample = _sample_call(tokenizer, accepts) if accepts.calls else ""
-    readers = [] if any(marker in sample for marker in FOREIGN_CALLS) else CALL_FORMATS.values()
-    own = next((each for each in readers if _reads(each, sample)), None)
-    source = "" if own else sample + offer + tokenizer.template_text
-    named = [marker for marker in FOREIGN_CALLS if marker in source]
+    own = _own_format(sample)
+    named = [] if own else _foreign_markers(sample + offer + tokenizer.template_text)
     tokens = [marker for marker in FOREIGN_CALLS if tokenizer.marker_id(marker) is not None]
     foreign = {marker: FOREIGN_CALLS[marker] for marker in (*named, *tokens)}
-    if parser or own or not (named or sample):
-        first = CALL_FORMATS[parser] if parser else own or _suggested(tokenizer, offer)
-        formats = (each for each in (first, own, ALSO_READ.get(first)) if each)
-        return Calls(tuple(dict.fromkeys(formats)), foreign)
+    if not (parser or own) and (named or sample):
+        return _without_parser(sample, named, foreign)
+    first = CALL_FORMATS[parser] if parser else own or _suggested(tokenizer, offer)
+    formats = (each for each in (first, own, ALSO_READ.get(first)) if each)
+    return Calls(tuple(dict.fromkeys(formats)), foreign)
+
+
+def _own_format(sample: str) -> CallFormat | None:
+    """The format that reads a call as the template writes it."""
+    if _foreign_markers(sample):
+        return None
+    return next((each for each in CALL_FORMATS.values() if _reads(each, sample)), None)
+
+
+def _foreign_markers(text: str) -> list[str]:
+    return [marker for marker in FOREIGN_CALLS if marker in text]
+
+
+def _without_parser(sample: str, named: list[str], foreign: dict[str, str]) -> Calls:
+    """For a template whose format has no parser. Its name is that of a known marker, or else a quotation."""
     name = foreign[named[0]] if named else _described(sample)
     if not named and (opener := re.match(r"\s*(<[^<>\s=]+[>=]|\[[A-Z_]+\])", sample)):
-        foreign[opener[1]] = name
+        foreign = foreign | {opener[1]: name}
     return Calls((_HERMES, ALSO_READ[_HERMES]), foreign, unparsable=name)
 
 
@@ -73,7 +88,10 @@ def _sample_call(tokenizer: Tokenizer, accepts: Accepts) -> str:
 
 def _reads(format: CallFormat, sample: str) -> bool:
     reply = MarkedReply(calls=(format,), tool_use=ToolUse([FUNCTION], required=False, single=True))
-    events = reply.parser().push(sample, last=True)
+    try:
+        events = reply.parser().push(sample, last=True)
+    except Refusal:
+        return False
     arguments = "".join(event.text for event in events if isinstance(event, ToolArguments))
     expected = conversation("u c")[1]["tool_calls"][0]["function"]["arguments"]
     return "".join(arguments.split()) == json.dumps(expected, separators=(",", ":"))

@@ -66,7 +66,7 @@ class ChoiceDecoder:
         if result and result.score:
             events.append(Logprob(token, result.score, self._offset))
         self._offset += detokenizer.last_length
-        events += self._parser.push(text, last=bool(reason))
+        events += self._parser.push(text, last=bool(reason), stopped=reason == "stop")
         if self._parser.done or (reason == "stop" and self._parser.calls_complete):
             finish = Finish("tool_calls", stop)
         elif reason:

@@ -107,3 +107,13 @@ def test_reasoning_effort_turns_granites_thinking_on(plain):
 def test_gemmas_thought_is_found_whether_the_prompt_opens_or_closes_one(marked, end, text):
     turn = Model(marked, template("gemma4-style") + "{{ end }}").ask(HI, chat_template_kwargs={"end": end})
     assert turn.answer(text).parts == ("Hm.", "Yes.", [])
+
+
+@pytest.mark.parametrize(("end", "finish"), [("\n</parameter>\n", "tool_calls"), ("", "stop")])
+def test_a_call_that_stops_early_counts_as_made_unless_that_is_inside_a_string(plain, end, finish):
+    answer = (
+        Model(plain, template("qwen-coder-style"))
+        .ask(HI)
+        .answer(f"<function=weather>\n<parameter=city>\nOslo{end}")
+    )
+    assert (answer.decoded, answer.finish) == (("", "", OSLO), finish)

@@ -9,6 +9,7 @@ from hotseat_engine.front.outputs.parsers.formats import CALL_FORMATS, DETECTED_
 from hotseat_engine.front.outputs.parsers.reasoning import THINK
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply
 from hotseat_engine.front.requests.request import Function, ToolUse
+from hotseat_shared.refusal import Refusal
 from tests.engine.front.chat.loops import parts_of
 
 PROPERTIES = {
@@ -82,6 +83,9 @@ CASES = [
     ("gemma4", "<|tool_call>call:f{}<tool_call|><|tool_response>", ("", "", [("f", "{}")])),
     ("gemma4", "<|tool_call>call:f{s:" + Q + "Eur", ("", "", [("f", '{"s": "Eur')])),
     ("gemma4", "<|tool_call>call:g{}<tool_call|>", ("", "<|tool_call>call:g{}<tool_call|>", [])),
+    ("gemma4", "<|tool_call>call: f {n:2}<tool_call|>", ("", "", [("f", '{"n": 2}')])),
+    ("qwen3_xml", "<function= f >\n</function>", ("", "", [("f", "{}")])),
+    ("mistral", "[TOOL_CALLS]f [ARGS]{}", ("", "", [("f", "{}")])),
     ("gemma4", "So <|channel>thought\nHm<channel|>yes.<channel|>", ("Hm", "So yes.", [])),
     ("gemma4", "<|channel>thought\n<channel|>thought so", ("", "thought so", [])),
     ("granite", "<think>Hm</think><response>a </response> tag</response>\n", ("Hm", "a </response> tag", [])),
@@ -99,11 +103,10 @@ def parser(format, *, thinking=False, single=False):
     return MarkedReply(DETECTED_REASONING, opened, calls=(CALL_FORMATS[format],), tool_use=tool_use).parser()
 
 
-def read(format, pieces, **more):
+def read(format, pieces, *, stopped=False, **more):
     reply = parser(format, **more)
-    return parts_of(
-        [part for at, piece in enumerate(pieces, 1) for part in reply.push(piece, last=at == len(pieces))]
-    )
+    events = [part for piece in pieces[:-1] for part in reply.push(piece, last=False)]
+    return parts_of([*events, *reply.push(pieces[-1], last=True, stopped=stopped)])
 
 
 @pytest.mark.parametrize(("format", "text", "expected"), CASES)
@@ -145,6 +148,8 @@ def test_qwens_values_are_typed_by_the_schema(elements, expected):
         ),
         (f"{{ n : {Q}2{Q} , s: 007, l:[{Q}1.5{Q}], o:None }}", {"n": 2, "s": "007", "l": [1.5], "o": None}),
         (f'{{"a b": "\\u00e9\\"", {Q}c:{Q}:word}}', {"a b": 'é"', "c:": "word"}),
+        ("{s:'Oslo, NO','n':'2',x:['it's', 'a\\', b']}", {"s": "Oslo, NO", "n": 2, "x": ["it's", "a', b"]}),
+        ("{s:'tis}", {"s": "'tis"}),
         ("{x:{y:[1", {"x": {"y": [1]}}),
         ("{stray,n:1,}", {"n": 1}),
         ("", {}),
@@ -160,6 +165,7 @@ SCRAPS = [
     *sorted({marker for each in (*CALL_FORMATS.values(), *DETECTED_REASONING) for marker in each.markers}),
     *(F, F[:30], "f", "thought", "<function=f>", "<parameter=s>", "<parameter=n>", "call:f{", "s:", "n:"),
     *'{}[]"\\ \n1a<,:',
+    "'",
 ]
 STARTS = [
     "",
@@ -170,11 +176,22 @@ STARTS = [
 ]
 
 
-@given(st.sampled_from(STARTS), st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=10), st.booleans())
-def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(start, scraps, thinking):
+@given(
+    st.sampled_from(STARTS),
+    st.lists(st.sampled_from(SCRAPS), min_size=1, max_size=10),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(start, scraps, thinking, stopped):
+    def outcome(format, pieces):
+        try:
+            return read(format, pieces, thinking=thinking, stopped=stopped)
+        except Refusal as refusal:
+            return str(refusal)
+
     text = start + "".join(scraps)
     for format in CALL_FORMATS:
-        assert read(format, [text], thinking=thinking) == read(format, list(text), thinking=thinking)
+        assert outcome(format, [text]) == outcome(format, list(text))
 
 
 @pytest.mark.parametrize(
@@ -197,3 +214,49 @@ def test_arguments_are_passed_on_as_they_come(format, pieces):
 
 def test_only_the_first_call_counts_where_one_is_wanted():
     assert read("granite", [f"<|tool_call|>[{F}, {F}]"], single=True) == ("", "", [("f", ARGUMENTS)])
+
+
+XML = "<tool_call>\n<function=f>\n"
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "expected"),
+    [
+        ("qwen3_xml", XML + "<parameter=s>\nOslo\n</tool_call>", {"s": "Oslo"}),
+        ("qwen3_xml", XML + "<parameter=s>\nOslo</function></tool_call>", {"s": "Oslo"}),
+        ("qwen3_xml", XML + "<parameter=s>\nOslo\n</parameter>\n", {"s": "Oslo"}),
+        ("qwen3_xml", XML + "<parameter=s>\nOslo", {"s": "Oslo"}),
+        ("qwen3_xml", XML + "<parameter=n>\n2", {"n": 2}),
+        ("mistral", "[TOOL_CALLS]f[ARGS]", {}),
+        ("gemma4", "<|tool_call>call:f{l:[1,2", {"l": [1, 2]}),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": ["]", {"b":', {"a": ["]", {"b": None}]}),
+    ],
+)
+def test_a_reply_that_stops_inside_a_call_has_arguments_that_are_json(format, text, expected):
+    for pieces in [text], list(text):
+        ((_, arguments),) = read(format, pieces, stopped=True)[2]
+        assert json.loads(arguments) == expected
+
+
+NOW = XML + "</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "stopped", "expected"),
+    [
+        (f"I need it.\n{NOW}", True, ("I need it.", "", [("f", "{}")])),
+        (f"A <tool_call> tag.\n{NOW}", True, ("A <tool_call> tag.", "", [("f", "{}")])),
+        (f"Maybe {NOW}\n</think>\nNo.", True, (f"Maybe {NOW}", "No.", [])),
+        (f"Maybe {NOW} or", False, (f"Maybe {NOW} or", "", [])),
+        ("A <tool_call> tag.", True, ("A <tool_call> tag.", "", [])),
+    ],
+)
+def test_a_call_in_reasoning_counts_if_the_reply_stops_without_closing_that(text, stopped, expected):
+    for pieces in [text], list(text):
+        assert read("qwen3_xml", pieces, thinking=True, stopped=stopped) == expected
+
+
+@pytest.mark.parametrize("text", ['<|python_tag|>f.call(s="Oslo")', "<|python_tag|>[f()]", ' [f(s="Oslo")]'])
+def test_a_call_that_llama_writes_as_python_is_refused_by_name(text):
+    with pytest.raises(Refusal, match="pythonic"):
+        read("llama3_json", list(text))

@@ -5,7 +5,7 @@ reads like a parser of a whole text, and its result cannot depend on how the tex
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 SPACE = " \t\r\n"
+_AROUND_NAME = SPACE + "\"'"
 
 
 class Cursor:
@@ -23,6 +24,8 @@ class Cursor:
         self.text = ""
         # Whether no more text will come.
         self.ended = False
+        # Whether the text has come to a stop, and has not been cut off for its length.
+        self.stopped = False
 
     def more(self) -> Reading[bool]:
         """Whether any text is left."""
@@ -44,6 +47,23 @@ class Cursor:
         if literal := (yield from self.peek(*literals)):
             self.cut(len(literal))
         return literal
+
+    def take_name(self, before: str, names: Iterable[str], ends: tuple[str, ...]) -> Reading[str | None]:
+        """Reads `before` and a name, up to one of the ends, or else reads nothing.
+
+        The name may have white space or quotes around it.
+        """
+        if before and not (yield from self.take(before)):
+            return None
+        before += yield from self.skip(_AROUND_NAME)
+        for name in names:
+            if (read := (yield from self.take(name.lstrip(_AROUND_NAME)))) is not None:
+                read += yield from self.skip(_AROUND_NAME)
+                if (yield from self.peek(*ends)):
+                    return name
+                self.unread(read)
+        self.unread(before)
+        return None
 
     def skip(self, characters: str = SPACE) -> Reading[str]:
         """Reads a run of these characters, and returns it."""

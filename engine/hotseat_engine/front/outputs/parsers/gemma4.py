@@ -30,12 +30,11 @@ class Gemma4Calls:
     bare = False
 
     def read(self, cursor: Cursor, sink: CallSink) -> Reading[str | None]:
-        heads = {f"call:{name}{end}": name for name in sink.functions for end in ("{", _CLOSER)}
-        if not (head := (yield from cursor.take(*heads))):
+        if not (name := (yield from cursor.take_name("call:", sink.functions, ("{", _CLOSER)))):
             return ""
-        sink.begin(heads[head])
-        cursor.unread(_CLOSER if head.endswith(_CLOSER) else "")
-        yield from _read_arguments(cursor, sink, sink.functions[heads[head]])
+        sink.begin(name)
+        yield from cursor.take("{")
+        yield from _read_arguments(cursor, sink, sink.functions[name])
         return None
 
     def written(self, calls: Sequence[Call]) -> str:
@@ -94,6 +93,8 @@ def _read_key(cursor: Cursor) -> Reading[str | None]:
     pieces: list[str] = []
     if quote := (yield from cursor.take(_QUOTE, '"')):
         yield from _stream_string(cursor, quote, pieces.append)
+    else:
+        pieces.append((yield from _read_single_quoted(cursor)) or "")
     pieces.append((yield from cursor.until(":", ",", "}", "]", _CLOSER)).strip())
     return "".join(pieces) if (yield from cursor.take(":")) else None
 
@@ -107,13 +108,30 @@ def _read_scalar(cursor: Cursor, sink: CallSink, schema: Schema) -> Reading[None
             sink.arguments('"')
     elif quote:
         pieces: list[str] = []
-        if (yield from _stream_string(cursor, quote, pieces.append)):
+        if (yield from _stream_string(cursor, quote, pieces.append)) or cursor.stopped:
             sink.arguments(as_json(schema.typed("".join(pieces))))
+    elif (text := (yield from _read_single_quoted(cursor))) is not None:
+        sink.arguments(as_json(text if not schema.types or "string" in schema.types else schema.typed(text)))
     else:
         word = (yield from cursor.until(",", "}", "]", _CLOSER)).strip()
-        if cursor.text:
+        if cursor.text or cursor.stopped:
             only_text = schema.types == {"string"} and word != "null"
             sink.arguments(as_json(word if only_text else schema.at(_SCALARS).typed(word)))
+
+
+def _read_single_quoted(cursor: Cursor) -> Reading[str | None]:
+    """Reads a string in Python's quotes, or else nothing. An apostrophe inside a text does not end it."""
+    if not (yield from cursor.take("'")):
+        return None
+    text = yield from cursor.until("'", _CLOSER)
+    while (yield from cursor.take("'")):
+        space = yield from cursor.skip()
+        escaped = (len(text) - len(text.rstrip("\\"))) % 2
+        if not escaped and (not cursor.text or (yield from cursor.peek(",", ":", "}", "]", _CLOSER))):
+            return re.sub(r"\\(['\\nt])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], found[1]), text)
+        text += "'" + space + (yield from cursor.until("'", _CLOSER))
+    cursor.unread("'" + text)
+    return None
 
 
 def _stream_string(cursor: Cursor, quote: str, emit: Callable[[str], None]) -> Reading[bool]:

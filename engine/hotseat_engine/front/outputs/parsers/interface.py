@@ -23,8 +23,11 @@ class OutputParser(Protocol):
     The result must not depend on how the text is cut up, so that a stream and a whole response agree.
     """
 
-    def push(self, text: str, *, last: bool) -> Sequence[Event]:
-        """The events that are now certain. With `last`, it holds nothing back. It may raise a `Refusal`."""
+    def push(self, text: str, *, last: bool, stopped: bool = False) -> Sequence[Event]:
+        """The events that are now certain. With `last`, it holds nothing back. It may raise a `Refusal`.
+
+        `stopped` says that the last text ends by a stop, and not for its length.
+        """
 
     @property
     def done(self) -> bool:
@@ -102,7 +105,7 @@ class PlainText:
     def parser(self) -> OutputParser:
         return self
 
-    def push(self, text: str, *, last: bool) -> Sequence[Event]:
+    def push(self, text: str, *, last: bool, stopped: bool = False) -> Sequence[Event]:
         return (Text(text),) if text else ()
 
     def lark(self, tool_use: ToolUse | None, marker_id: MarkerId, *, structured: bool) -> str:

@@ -100,6 +100,23 @@ def stream_arguments(cursor: Cursor, sink: CallSink) -> Reading[None]:
         yield
 
 
+def closing(arguments: str) -> str | None:
+    """The text that makes JSON of unfinished arguments, if any does."""
+    if not arguments:
+        return "{}"
+    scan, closers = _Scan(), []
+    for character in arguments:
+        if not scan.quoted and character in "{[":
+            closers.append("}" if character == "{" else "]")
+        elif not scan.quoted and character in "}]" and closers:
+            closers.pop()
+        scan.at = 0
+        scan.advance(character)
+    quote = "\\" * scan.escaped + '"' * scan.quoted
+    endings = (quote + value + "".join(reversed(closers)) for value in ("", "null", ": null"))
+    return next((each for each in endings if _decoded(arguments + each) is not None), None)
+
+
 @dataclass
 class _Scan:
     """Finds the end of a JSON object in a text that grows."""

@@ -24,11 +24,9 @@ class MistralCalls:
     bare = False
 
     def read(self, cursor: Cursor, sink: CallSink) -> Reading[str | None]:
-        heads = {name + end: name for name in sink.functions for end in (_ID, _ARGUMENTS, "{")}
-        if not (head := (yield from cursor.peek(*heads))):
+        if not (name := (yield from cursor.take_name("", sink.functions, (_ID, _ARGUMENTS, "{")))):
             return (yield from _LIST.read(cursor, sink))
-        sink.begin(heads[head])
-        cursor.cut(len(heads[head]))
+        sink.begin(name)
         yield from cursor.until("{", _OPENER)
         if (yield from cursor.peek("{")):
             yield from stream_arguments(cursor, sink)

@@ -25,8 +25,14 @@ from hotseat_engine.front.outputs.parsers.schema import Property, Schema
 _FUNCTION, _PARAMETER, _PARAMETER_END = "<function=", "<parameter=", "</parameter>"
 _CALL_ENDS = ("</function>", "</tool_call>")
 _TAGS = (_PARAMETER, _PARAMETER_END, *_CALL_ENDS)
-# A value ends at its closing tag or, if the model forgets that, at a line that begins with the next tag.
-_VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END, f"\n{_PARAMETER}", "\n</function>")
+# A value ends at its closing tag or, if the model forgets that, at the next parameter or the call's end.
+_VALUE_ENDS = (
+    f"\n{_PARAMETER_END}",
+    _PARAMETER_END,
+    f"\n{_PARAMETER}",
+    *(f"\n{end}" for end in _CALL_ENDS),
+    *_CALL_ENDS,
+)
 
 
 class QwenXmlCalls:
@@ -38,10 +44,10 @@ class QwenXmlCalls:
     bare = False
 
     def read(self, cursor: Cursor, sink: CallSink) -> Reading[str | None]:
-        heads = {f"{_FUNCTION}{name}>": name for name in sink.functions}
-        if not (head := (yield from cursor.take(*heads))):
+        if not (function := (yield from cursor.take_name(_FUNCTION, sink.functions, (">",)))):
             return ""
-        sink.begin(heads[head])
+        sink.begin(function)
+        cursor.cut(1)
         yield from cursor.skip()
         if (yield from cursor.peek("{")):
             # Some fine-tunes of Llama have the same opener, and then JSON.
@@ -56,7 +62,7 @@ class QwenXmlCalls:
             name = (yield from cursor.until(">")).strip()
             if (yield from cursor.take(">\n", ">")):
                 sink.arguments(f"{separator}{as_json(name)}: ")
-                yield from _read_value(cursor, sink, sink.functions[heads[head]].member(name))
+                yield from _read_value(cursor, sink, sink.functions[function].member(name))
                 separator = ", "
         if tag:
             sink.arguments("}")
@@ -91,7 +97,7 @@ def _read_value(cursor: Cursor, sink: CallSink, schema: Schema) -> Reading[None]
             sink.arguments('"')
         return
     pieces: list[str] = []
-    if (yield from _stream_text(cursor, pieces.append)):
+    if (yield from _stream_text(cursor, pieces.append)) or cursor.stopped:
         text = "".join(pieces)
         sink.arguments(text if quoted and _is_json(text) else as_json(schema.typed(text)))
 
@@ -103,7 +109,7 @@ def _stream_text(cursor: Cursor, emit: Callable[[str], None]) -> Reading[bool]:
             return True
         read = cursor.cut(len(end)) + (yield from cursor.skip())
         closed = end.endswith(_PARAMETER_END)
-        follows = (_PARAMETER, *_CALL_ENDS) if closed else ("</tool_call>", _FUNCTION)
+        follows = (_PARAMETER, *_CALL_ENDS) if closed else ("</tool_call>", "<tool_call>", _FUNCTION)
         if (yield from cursor.peek(*follows)) or any(tag.startswith(cursor.text) for tag in follows):
             cursor.unread("" if closed else read)
             return True

@@ -7,6 +7,7 @@ from functools import cached_property
 from hotseat_engine.front.outputs.events import Event, Reasoning, Text, ToolArguments, ToolCall
 from hotseat_engine.front.outputs.parsers.cursor import SPACE, Cursor, Reading
 from hotseat_engine.front.outputs.parsers.interface import CallFormat
+from hotseat_engine.front.outputs.parsers.json_calls import closing
 from hotseat_engine.front.outputs.parsers.lark import LarkWriter, MarkerId
 from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.schema import Schema
@@ -14,6 +15,7 @@ from hotseat_engine.front.requests.request import ToolUse
 from hotseat_shared.refusal import Refusal
 
 _BETWEEN_CALLS = SPACE + "[],;"
+_PYTHONIC = "pythonic (a call written as Python)"
 
 
 def unparsable(format_name: str) -> Refusal:
@@ -105,37 +107,57 @@ class ReplyParser:
         self._cursor = Cursor()
         self._events: list[Event] = []
         self._calls = 0
+        self._arguments: list[str] = []
+        # Whether the text is still reasoning, which only a call will end.
+        self._unclosed = False
         self._reading = self._read()
 
-    def push(self, text: str, *, last: bool) -> list[Event]:
+    def push(self, text: str, *, last: bool, stopped: bool = False) -> list[Event]:
         self._cursor.text += text
-        self._cursor.ended = last
+        self._cursor.ended, self._cursor.stopped = last, stopped
         next(self._reading, None)
+        if stopped and self._calls and not self.calls_complete:
+            self._close_call()
         events, self._events = self._events, []
         return events
 
     def begin(self, name: str) -> None:
         self._events.append(ToolCall(self._calls, name))
         self._calls += 1
-        self.calls_complete = False
+        self._arguments = []
+        self.calls_complete = self._unclosed = False
 
     def arguments(self, text: str) -> None:
         if text:
+            self._arguments.append(text)
             self._events.append(ToolArguments(self._calls - 1, text))
 
     def end(self) -> None:
         self.calls_complete = True
         self.done = bool(self._format.tool_use and self._format.tool_use.single)
 
+    def _close_call(self) -> None:
+        """Makes JSON of the arguments. If they stop inside a string, the call still counts as cut off."""
+        if (rest := closing("".join(self._arguments))) is not None:
+            self.arguments(rest)
+            if '"' not in rest:
+                self.end()
+
     def _text(self, text: str) -> None:
         if text:
-            self._events.append(Text(text))
+            self._events.append(Reasoning(text) if self._unclosed else Text(text))
+
+    def _reasoning(self, text: str) -> None:
+        self._events.append(Reasoning(text))
 
     def _read(self) -> Reading[None]:
         format, cursor = self._format, self._cursor
         answer_ends = yield from self._read_opening()
-        if format.calls and format.calls[0].bare and (yield from self._after_space("{")):
-            yield from self._read_calls()
+        if format.calls and format.calls[0].bare:
+            if (yield from self._after_space(*(f"[{name}(" for name in self.functions))):
+                raise unparsable(_PYTHONIC)
+            if (yield from self._after_space("{")):
+                yield from self._read_calls()
         # A channel's markers are never content, so it may open again anywhere.
         channels = {marker: each for each in format.reasoning if each.channel for marker in each.markers}
         markers = (*format.openers, *format.foreign, *channels, *answer_ends)
@@ -176,11 +198,17 @@ class ReplyParser:
         if opening and format.channel:
             yield from cursor.take(format.channel)
         yield from cursor.skip()
-        if (
-            yield from cursor.stream(
-                (format.closer,), lambda text: self._events.append(Reasoning(text)), trim=True
-            )
-        ):
+        marker = yield from cursor.stream((format.closer, *self._format.openers), self._reasoning, trim=True)
+        if marker and marker != format.closer:
+            # This is a call if the reply stops with its reasoning unclosed. Until then, it may be a draft.
+            held: list[str] = []
+            marker = yield from cursor.stream((format.closer,), held.append, trim=True)
+            if not marker and cursor.stopped:
+                self._unclosed = True
+                cursor.unread("".join(held))
+            else:
+                self._reasoning("".join(held))
+        if marker:
             yield from cursor.skip()
             cursor.cut(len(format.closer))
             yield from cursor.skip()
@@ -194,6 +222,10 @@ class ReplyParser:
             if other is None:
                 follows_call = True
                 continue
+            # Llama's opener is followed either by JSON or by Python.
+            tagged = any(each.bare and each.openers[0] in skipped for each in self._format.calls)
+            if tagged and not other and self._cursor.text:
+                raise unparsable(_PYTHONIC)
             if follows_call:
                 # The skipped text closes the last call, up to an opener or a bracket of what follows.
                 begun = [skipped.index(each) for each in self._format.openers if each in skipped]
