@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from hotseat_engine.front.chat.detection import Calls, calls_of, reasoning_of, thinking_switch_of
-from hotseat_engine.front.chat.history import Accepts, fitted
-from hotseat_engine.front.chat.probe import probe
+from hotseat_engine.front.chat.history import Accepts, Message, fitted
+from hotseat_engine.front.chat.probe import probe, shows_all
 from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
 from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply, unparsable
@@ -71,9 +71,19 @@ class ChatFormat:
         )
 
     def _render(self, chat: Chat, accepts: Accepts) -> str:
+        messages, variables = self._fitted(chat, accepts)
+        # A template that fails a probe's order of roles may still show this one.
+        if (lenient := accepts.in_any_order()) != accepts:
+            unmoved, _ = self._fitted(chat, lenient)
+            if unmoved != messages and shows_all(self.tokenizer, unmoved, chat.tools, variables):
+                with suppress(Refusal):
+                    return self.tokenizer.render(unmoved, variables, chat.param)
+        return self.tokenizer.render(messages, variables, chat.param)
+
+    def _fitted(self, chat: Chat, accepts: Accepts) -> tuple[list[Message], dict[str, Any]]:
         messages, variables = fitted(chat.messages, chat.tools, accepts, self.calls.formats[0])
         if chat.documents:
             variables["documents"] = chat.documents
         if self.thinking_switch and "enable_thinking" in chat.template_kwargs:
             variables[self.thinking_switch] = chat.template_kwargs["enable_thinking"]
-        return self.tokenizer.render(messages, variables | chat.template_kwargs, chat.param)
+        return messages, variables | chat.template_kwargs

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
 
-import msgspec
 from pydantic_core import from_json
 
 from hotseat_engine.front.outputs.parsers.interface import CallFormat
@@ -50,6 +49,18 @@ class Accepts:
     def without_calls(self) -> Self:
         """The same, but calls and their results are written into the messages' text."""
         return replace(self, calls=False, results=False, stray_results=False)
+
+    def in_any_order(self) -> Self:
+        """The same, but every message stays where it is, and keeps its role."""
+        return replace(
+            self,
+            any_order=True,
+            empty_replies=True,
+            system=True,
+            system_before_results=True,
+            late_system=True,
+            interruptions=True,
+        )
 
 
 def fitted(
@@ -156,10 +167,11 @@ def _arguments_of(call: dict[str, Any]) -> dict[str, Any]:
     """As much of an object as the arguments have, since an answer may have been cut off or garbled."""
     arguments = call["function"]["arguments"]
     try:
-        text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments)
-        # pydantic's parser also bounds the depth, which a template's recursion could not take.
-        arguments = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
-    except (ValueError, RecursionError):
+        # Some clients encode them twice.
+        while isinstance(arguments, str):
+            # pydantic's parser also bounds the depth, which a template's recursion could not take.
+            arguments = from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
+    except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}
 

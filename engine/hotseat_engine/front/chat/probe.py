@@ -103,3 +103,23 @@ def rendered(
         return tokenizer.render(messages, {"add_generation_prompt": True} | own | variables)
     except Refusal:
         return ""
+
+
+def shows_all(
+    tokenizer: Tokenizer, messages: list[Message], tools: list[Function], variables: dict[str, Any]
+) -> bool:
+    """Whether the template takes messages of these roles in this order, and shows each text and the tools."""
+    marked, marks = [], set()
+    for number, message in enumerate(messages):
+        content, mark = message["content"], f"Probed{number}"
+        parts = isinstance(content, list)
+        if content[0]["text"] if parts else content:
+            marks.add(mark)
+            content = [{"type": "text", "text": mark}] if parts else mark
+        marked.append(message | {"content": content})
+    try:
+        prompt = tokenizer.render(marked, variables)
+    except Refusal:
+        return False
+    offered = not (tools and "tools" in variables) or tools[0].name in prompt
+    return offered and marks <= set(re.findall(r"Probed\d+", prompt))

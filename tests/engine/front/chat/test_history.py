@@ -134,3 +134,19 @@ def test_a_template_that_needs_a_variable_says_so_and_gets_the_messages_as_they_
         model.ask([ASK])
     prompt = model.ask([ASK, ASK], tools=[], chat_template_kwargs={"name": "N"}).prompt
     assert prompt == "N<user>Asked<end>\n<user>Asked<end>\n<assistant>"
+
+
+# The first refuses two users in a row, and the second shows only its last system message, at the start.
+IN_TURNS = """{% for m in messages %}
+{% if m.role == 'user' and loop.previtem and loop.previtem.role == 'user' %}
+{{ raise_exception('take turns') }}{% endif %}<{{ m.role }}>{{ m.content }}{% endfor %}"""
+HOISTING = """{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}
+{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"""
+
+
+@pytest.mark.parametrize("source", [IN_TURNS, HOISTING], ids=["in turns", "hoisting"])
+def test_a_system_message_stays_where_it_is_unless_the_template_would_drop_it(plain, source):
+    model, system = Model(plain, source), says("system", "One")
+    for messages in [system], [ASK, system], [ASK, says("assistant", "A"), system, ASK]:
+        assert model.ask(messages, tools=[]).prompt == model.tokenizer.render(messages, {})
+    assert "One" in model.ask([system, ASK, says("system", "Two")], tools=[]).prompt
