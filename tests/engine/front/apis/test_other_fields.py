@@ -33,6 +33,10 @@ def test_every_parameter_of_openais_client_has_been_judged(ours, clients):
         ("web_search_options", {}),
         ("ec_transfer_params", {"a": 1}),
         ("max_new_tokens", 5),
+        ("format", "json"),
+        ("options", {"num_ctx": 4096, "temperature": 0}),
+        ("reasoning", {"max_tokens": 100}),
+        ("thinking", {"type": "enabled", "budget_tokens": 1024}),
         ("stop_sequences", ["a"]),
         ("response_format", {"type": "json_object", "json_schema": {"schema": {"required": ["a"]}}}),
     ],
@@ -54,3 +58,27 @@ def test_an_unknown_field_passes_and_the_log_names_it_once(caplog, monkeypatch):
     monkeypatch.setattr("hotseat_engine.front.apis.openai.other_fields._logged", set())
     assert chat(temprature=0) == chat(temprature=1) == chat()
     assert caplog.text.count("'temprature'") == 1
+
+
+def test_a_field_that_repeats_an_honoured_one_passes():
+    ours = {"max_tokens": 8, "stop": "a", "temperature": 0}
+    options = {"num_ctx": 4096, "num_predict": 9, "temperature": 0}
+    assert chat(
+        **ours, max_new_tokens=8, stop_sequences=["a"], options=options, format="", reasoning={}
+    ) == chat(**ours)
+    with pytest.raises(Refusal, match="use max_tokens"):
+        chat(**ours, max_new_tokens=7)
+
+
+@pytest.mark.parametrize(
+    ("fields", "on"),
+    [
+        ({"enable_thinking": False}, False),
+        ({"reasoning": {"effort": "low", "exclude": False}}, True),
+        ({"reasoning": {"enabled": False}}, False),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"think": True, "reasoning_effort": "none"}, False),
+    ],
+)
+def test_other_servers_switches_for_reasoning_are_honoured(fields, on):
+    assert chat(**fields).prompt.template_kwargs["enable_thinking"] is on

@@ -41,6 +41,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         _OFF,
     ),
     # Those of other servers and APIs.
+    "format": (*_OFF, "text"),
+    "options": _OFF,
     **_each("num_beams repeat_penalty tfs_z typical_p", (1,)),
     **_each("n_predict num_predict top_n_sigma", (-1,)),
     **_each(
@@ -51,16 +53,36 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         _OFF,
     ),
 }
+_TOKEN_LIMITS = ("max_new_tokens", "max_output_tokens", "n_predict", "num_predict")
+# Other servers' names for fields that are honoured here.
+_SYNONYMS = {"repeat_penalty": "repetition_penalty", "stop_sequences": "stop"}
+# These of Ollama's `options` say how to load a model.
+_LOADING = {
+    "low_vram",
+    "main_gpu",
+    "num_batch",
+    "num_ctx",
+    "num_gpu",
+    "num_keep",
+    "num_thread",
+    "numa",
+    "use_mlock",
+    "use_mmap",
+}
+# Other servers' switches for reasoning, which `thinking_variables` honours.
+_THINKING = ("enable_thinking", "reasoning", "think", "thinking")
 _INSTEAD = {
     "functions": "use tools",
+    "format": "use response_format",
     "function_call": "use tool_choice",
+    "options": "use fields such as temperature and max_tokens",
     "moderation": "nothing here scores or blocks a text, so leave it out",
     "prompt_logprobs": "use echo and logprobs, in a completion",
     "repeat_penalty": "use repetition_penalty",
     "stop_sequences": "use stop",
     "system": "use a message whose role is system",
     **dict.fromkeys(("ebnf", "grammar", "json_schema", "regex"), "use structured_outputs"),
-    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict", "num_predict"), "use max_tokens"),
+    **dict.fromkeys(_TOKEN_LIMITS, "use max_tokens"),
 }
 # These label a request, bear on its speed or price, or go with something that is refused anyway.
 HARMLESS = frozenset(
@@ -77,14 +99,57 @@ _logged: set[str] = set()
 _MOST_LOGGED = 64
 
 
-def check_other_fields(fields: dict[str, Any], *, n: int, of_other_route: Container[str]) -> None:
+def check_other_fields(
+    fields: dict[str, Any], honoured: dict[str, Any], *, n: int, of_other_route: Container[str]
+) -> None:
+    """`honoured` has the request's fields that the engine does honour."""
     for name, value in fields.items():
-        unsupported = name in UNSUPPORTED and value not in UNSUPPORTED[name]
+        unsupported = name in UNSUPPORTED and not _changes_nothing(name, value, honoured)
         if unsupported or (name == "best_of" and value != n) or name in of_other_route:
             raise invalid(
                 name, f"this is not supported here; {_INSTEAD.get(name, 'leave it out')}", "unsupported"
             )
-    for name in {name[:80] for name in fields.keys() - UNSUPPORTED.keys() - HARMLESS - {RESUME_FIELD}}:
+    for name in {
+        name[:80] for name in fields.keys() - UNSUPPORTED.keys() - HARMLESS - {RESUME_FIELD, *_THINKING}
+    }:
         if name not in _logged and len(_logged) < _MOST_LOGGED:
             _logged.add(name)
             log.warning("a request has the field %r, which is unknown here and has no effect", name)
+
+
+def _changes_nothing(name: str, value: Any, honoured: dict[str, Any]) -> bool:
+    """Whether the value is neutral, or asks for no more than an honoured field does."""
+    if value is None or value in UNSUPPORTED.get(name, ()):
+        return True
+    if name == "options" and isinstance(value, dict):
+        return all(key in _LOADING or _changes_nothing(key, each, honoured) for key, each in value.items())
+    if name in _TOKEN_LIMITS:
+        limit = honoured.get("max_completion_tokens") or honoured.get("max_tokens")
+        return limit is not None and isinstance(value, int | float) and value >= limit
+    if name == "format":
+        return (
+            value == "json" and "response_format" in honoured and honoured["response_format"].type != "text"
+        )
+    ours = honoured.get(_SYNONYMS.get(name, name))
+    return value in (ours, [ours])
+
+
+def thinking_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """The template's variables for the switches of Qwen's, OpenRouter's, Ollama's and Anthropic's APIs."""
+    variables: dict[str, Any] = {}
+    for name in _THINKING:
+        value = fields.get(name)
+        settings = (
+            value if isinstance(value, dict) else {"effort" if isinstance(value, str) else "enabled": value}
+        )
+        for key, setting in settings.items():
+            if key == "enabled" and setting in (True, False):
+                variables["enable_thinking"] = bool(setting)
+            elif key == "type" and setting in ("enabled", "adaptive", "disabled"):
+                variables["enable_thinking"] = setting != "disabled"
+            elif key == "effort" and setting in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
+                variables = {"reasoning_effort": setting, "enable_thinking": setting != "none"} | variables
+            elif setting and key != "summary":
+                message = f"this value of {key:.40} is not supported here; use reasoning_effort"
+                raise invalid(name, message, "unsupported")
+    return variables

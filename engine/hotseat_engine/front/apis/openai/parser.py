@@ -1,13 +1,12 @@
 """Makes a neutral request of the body of a chat or a completion."""
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
-import msgspec
 from pydantic import TypeAdapter, ValidationError
 
 from hotseat_engine.front.apis.openai.conversation import Conversation, Message, Tool, ToolCall
+from hotseat_engine.front.apis.openai.other_fields import thinking_variables
 from hotseat_engine.front.apis.openai.protocol import (
     ChatRequest,
     CommonFields,
@@ -68,6 +67,7 @@ def chat_of(body: Conversation, *, with_tools: bool = True) -> Chat:
         "add_generation_prompt": not continues if opens is None else opens,
         "continue_final_message": continues,
     }
+    kwargs |= thinking_variables(body.extra)
     if effort := body.reasoning_effort:
         kwargs |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     return Chat(
@@ -133,11 +133,7 @@ def _message(message: Message) -> dict[str, Any]:
 
 
 def _earlier_call(call: ToolCall) -> dict[str, Any]:
-    """Templates want the arguments as an object. Arguments that are not valid JSON stay text."""
-    arguments: Any = call.function.arguments or {}
-    with contextlib.suppress(ValueError, RecursionError):
-        arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
-    function = {"name": call.function.name, "arguments": arguments}
+    function = {"name": call.function.name, "arguments": call.function.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 

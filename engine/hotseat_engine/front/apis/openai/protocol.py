@@ -79,7 +79,8 @@ class CommonFields(ModelRequest, Defaults):
 
     @model_validator(mode="after")
     def _check_other_fields(self) -> Self:
-        check_other_fields(self.extra, n=self.n, of_other_route=self.of_other_route)
+        honoured = {name: getattr(self, name) for name in self.model_fields_set - self.extra.keys()}
+        check_other_fields(self.extra, honoured, n=self.n, of_other_route=self.of_other_route)
         return self
 
 
