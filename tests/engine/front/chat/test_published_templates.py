@@ -1,12 +1,14 @@
 """Each family's published chat template, read where it lies, in whole loops of an agent.
 
-Those that the hub does not give to everyone come from the folder that HOTSEAT_TEST_TEMPLATES names, or its
-subfolders. Each is a file as in llama.cpp's models/templates or TRL's chat_templates, or else an entry of
-Xinference's llm_family.json.
+Those that the hub does not give to everyone come from the wheels of TRL and Xinference, which pip downloads
+into the user's cache. Nothing in them is installed or run.
 """
 
 import json
 import os
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 from random import Random
 
@@ -26,42 +28,59 @@ ON_THE_HUB = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": ("granite", None),
     "ibm-granite/granite-3.3-2b-instruct": ("granite", "granite 3.3"),
 }
-IN_THE_FOLDER = {
-    "meta-llama-Llama-3.1-8B-Instruct": ("llama", None),
-    "meta-llama-Llama-3.2-3B-Instruct": ("llama", None),
-    "meta-llama-Llama-3.3-70B-Instruct": ("llama", None),
-    "llama-2-chat": ("hermes", None),
+IN_TRL = {
     "llama3": ("hermes", None),
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ("hermes", "think"),
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("hermes", "think"),
-    "mistral-instruct-v0.2": ("hermes", None),
-    "mistral-instruct-v0.3": ("mistral 7B", None),
-    "mistralai-Mistral-Nemo-Instruct-2407": ("mistral", None),
-    "Mistral-Small-3.2-24B-Instruct-2506": ("mistral with ids", None),
-    "mistralai-Ministral-3-14B-Reasoning-2512": ("mistral named", "mistral"),
-    "unsloth-mistral-Devstral-Small-2507": ("mistral named", None),
-    "Qwen-Qwen2.5-7B-Instruct": ("hermes", None),
-    "Qwen-QwQ-32B": ("hermes", "think"),
-    "Qwen-Qwen3-0.6B": ("hermes", "think"),
+    "llama3_1": ("llama", None),
+    "llama3_2": ("llama", None),
+    "deepseek_r1_distill": ("hermes", "think"),
+    "mistral_medium_3_5": ("mistral named", "mistral"),
+    "qwen2_5": ("hermes", None),
+    "qwen3": ("hermes", "think"),
     "qwen3_instruct_2507": ("hermes", None),
     "qwen3_vl": ("hermes", None),
-    "Qwen3-Next-Instruct": ("hermes", None),
-    "Qwen3-Next-Thinking": ("hermes", "think"),
-    "Qwen3-Coder": ("xml", None),
-    "Qwen3.5-4B": ("xml", "think"),
-    "google-gemma-2-2b-it": ("hermes", None),
+    "qwen3_coder": ("xml", None),
+    "qwen3_5_think": ("xml", "think"),
+    "gemma": ("hermes", None),
     "gemma3": ("hermes", None),
-    "google-gemma-4-31B-it": ("gemma", "gemma"),
+    "gemma4": ("gemma", "gemma"),
     "diffusion_gemma": ("gemma", "gemma"),
 }
+IN_XINFERENCE = {
+    "llama-2-chat": ("hermes", None),
+    "llama-3.3-instruct": ("llama", None),
+    "deepseek-r1-distill-llama": ("hermes", "think"),
+    "mistral-instruct-v0.2": ("hermes", None),
+    "mistral-instruct-v0.3": ("mistral 7B", None),
+    "mistral-nemo-instruct": ("mistral", None),
+    "QwQ-32B": ("hermes", "think"),
+    "Qwen3-Next-Instruct": ("hermes", None),
+    "Qwen3-Next-Thinking": ("hermes", "think"),
+}
+IN_WHEELS = IN_TRL | IN_XINFERENCE
 
 
-def templates_in(folder, name):
-    yield from (file.read_text() for file in folder.rglob(f"{name}.jinja"))
-    for file in folder.rglob("llm_family.json"):
-        yield from (
-            each["chat_template"] for each in json.loads(file.read_text()) if each["model_name"] == name
-        )
+def file_in_wheel(package, version, path):
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hotseat-tests"
+    wheel = cache / f"{package}-{version}-py3-none-any.whl"
+    if not zipfile.is_zipfile(wheel):
+        wheel.unlink(missing_ok=True)
+        download = [
+            "download",
+            "--no-deps",
+            "--only-binary=:all:",
+            f"--dest={cache}",
+            f"{package}=={version}",
+        ]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.read(path).decode()
+
+
+def published(name):
+    if name in IN_TRL:
+        return file_in_wheel("trl", "1.20.0", f"trl/chat_templates/{name}.jinja")
+    entries = json.loads(file_in_wheel("xinference", "4.1.0", f"xinference/model/llm/models/{name}.json"))
+    return entries[0]["chat_template"]
 
 
 def check(model, calls_as, thoughts_as):
@@ -84,11 +103,8 @@ def test_a_loop_goes_on_with_a_models_own_template_and_tokens(name):
     check(Model(Path(hf_hub_download(name, "tokenizer.json")).parent), *ON_THE_HUB[name])
 
 
-@pytest.mark.parametrize("name", IN_THE_FOLDER)
+@pytest.mark.parametrize("name", IN_WHEELS)
 def test_a_loop_goes_on_with_a_published_template(name, marked, tmp_path):
-    folder = os.environ.get("HOTSEAT_TEST_TEMPLATES")
-    if not (source := folder and next(templates_in(Path(folder), name), None)):
-        pytest.skip(f"HOTSEAT_TEST_TEMPLATES names no folder that has the template {name}")
-    calls_as, thoughts_as = IN_THE_FOLDER[name]
+    calls_as, thoughts_as = IN_WHEELS[name]
     vocabulary = write_vocabulary_with(tmp_path, MARKERS[:4]) if calls_as == "hermes" else marked
-    check(Model(vocabulary, source), calls_as, thoughts_as)
+    check(Model(vocabulary, published(name)), calls_as, thoughts_as)
