@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils import chat_template_utils
 
 # Importing `transformers.models` reads the source of every model, which takes a sixth of a front's start. It
 # only offers names that `transformers` has already, so an empty package takes its place.
@@ -50,3 +51,9 @@ def processor_template_in(folder: Path) -> str | None:
         if file.is_file() and (template := json.loads(file.read_bytes()).get("chat_template")):
             return str(template)
     return None
+
+
+def sandbox_of(template: str) -> Any:
+    """The Jinja environment of a chat template, which transformers compiles once and keeps."""
+    compiled: Any = chat_template_utils._compile_jinja_template
+    return compiled(template).environment

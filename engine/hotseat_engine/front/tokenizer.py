@@ -1,12 +1,14 @@
 """A model's tokenizer and its chat template."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from hotseat_engine.checkpoint.pretrained import processor_template_in, tokenizer_in
+from hotseat_engine.checkpoint.pretrained import processor_template_in, sandbox_of, tokenizer_in
 from hotseat_engine.errors import Unservable
 from hotseat_shared.refusal import Refusal
 
@@ -79,6 +81,13 @@ class Tokenizer:
             return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
         text: str = self._backend.decode(tokens, skip_special_tokens=False)
         return text
+
+    def sandboxes(self) -> Iterator[Any]:
+        """The Jinja environment in which transformers runs each of its chat templates."""
+        for source in self._pretrained.chat_template.values():
+            # A template that does not compile has none, and `render` says why.
+            with contextlib.suppress(Exception):
+                yield sandbox_of(source)
 
     def render(
         self, messages: list[dict[str, Any]], variables: dict[str, Any], param: str = "messages"

@@ -1,5 +1,6 @@
 """The life of a request that generates text, which is the same for every API."""
 
+import threading
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,14 +38,14 @@ async def generate(
 ) -> Response:
     content = await http.body()
     size = len(content)
-    async with while_connected(http.receive):
+    async with while_connected(http.receive) as left:
         # 1. Parse the API's body into a neutral request. Once the model's files have been read, tokenize it.
         async with intake.slot(size):
             body = await parsed(api.body, content)
             request = await in_thread_unless_small(size, api.parser, body)
             model = served_name(request.model, replica.options.names)
             prepared = await replica.ready()
-            prompts = await _tokenized(prepared, request, size)
+            prompts = await _tokenized(prepared, request, size, left)
 
         # 2. Make the grammar, and a sequence for each choice.
         tokenizer = prepared.tokenizer
@@ -77,7 +78,7 @@ async def generate(
 
 
 def generation_routes(replica: Replica, apis: list[GenerationApi[Any]]) -> APIRouter:
-    router, intake, checker = APIRouter(), Intake(), GrammarChecker()
+    router, intake, checker = APIRouter(), Intake(replica.ready), GrammarChecker()
 
     def add(api: GenerationApi[Any]) -> None:
         @router.post(api.path, name=api.name, openapi_extra=takes(api.body))
@@ -89,7 +90,9 @@ def generation_routes(replica: Replica, apis: list[GenerationApi[Any]]) -> APIRo
     return router
 
 
-async def _tokenized(prepared: Prepared, request: GenerationRequest, size: int) -> TokenizedPrompts:
+async def _tokenized(
+    prepared: Prepared, request: GenerationRequest, size: int, left: threading.Event
+) -> TokenizedPrompts:
     """Makes the tokens, and refuses a request that does not fit as soon as that is known."""
     source = request.prompt
     check_settings(prepared, request, len(source.prompts) if isinstance(source, RawPrompts) else 1)
@@ -102,7 +105,7 @@ async def _tokenized(prepared: Prepared, request: GenerationRequest, size: int) 
                 listed[index] = await in_thread(len(prompt), encode, prompt)
             max_tokens_after(prepared, request, len(listed[index]))
         request = replace(request, prompt=replace(source, prompts=listed))
-    prompts = await in_thread(size, tokenize_prompts, prepared, request)
+    prompts = await in_thread(size, tokenize_prompts, prepared, request, left)
     max_tokens_after(prepared, request, max(map(len, prompts.tokens)))
     return prompts
 

@@ -1,8 +1,11 @@
 """Turns a chat or a text into tokens. These functions block, so they run in a thread."""
 
+import threading
 from dataclasses import dataclass
 
 from hotseat_engine.front.inputs.overlong import far_over
+from hotseat_engine.front.inputs.overlong_chat import cannot_fit
+from hotseat_engine.front.inputs.render_limit import render_limit
 from hotseat_engine.front.outputs.parsers.interface import PlainText, ReplyFormat
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import Chat, GenerationRequest
@@ -17,22 +20,31 @@ class TokenizedPrompts:
     continued: bool
 
 
-def tokenize_prompts(prepared: Prepared, request: GenerationRequest) -> TokenizedPrompts:
+def tokenize_prompts(
+    prepared: Prepared, request: GenerationRequest, left: threading.Event
+) -> TokenizedPrompts:
+    """`left` is set when the client has left."""
     source = request.prompt
 
     def tokens(text: str) -> list[int]:
         return tokenize(prepared, text, source.param, special=source.add_special_tokens)
 
     if isinstance(source, Chat):
-        text = render_chat(prepared, source)
+        longest = prepared.setup.footprint.max_model_len
+        if cannot_fit(source, prepared.chat_format, longest):
+            count = len(source.messages)
+            message = f"{count} messages are over this model's maximum context length, {longest} tokens"
+            raise invalid(source.param, message, "context_length_exceeded")
+        text = render_chat(prepared, source, left)
         reply_format = prepared.chat_format.reply_format(text, request.tool_use)
         return TokenizedPrompts([tokens(text)], reply_format, continued=False)
     prompts = [tokens(prompt) if isinstance(prompt, str) else prompt for prompt in source.prompts]
     return TokenizedPrompts(prompts, PlainText(), continued=True)
 
 
-def render_chat(prepared: Prepared, chat: Chat) -> str:
-    return prepared.chat_format.render(chat)
+def render_chat(prepared: Prepared, chat: Chat, left: threading.Event) -> str:
+    with render_limit(prepared.tokenizer, left, chat.param):
+        return prepared.chat_format.render(chat)
 
 
 def tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int = 0) -> list[int]:

@@ -7,8 +7,9 @@ comes in steps, and the steps of a client that has left never start.
 import asyncio
 import contextlib
 import gc
+import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar, TypeVarTuple
@@ -37,13 +38,18 @@ class Intake:
     holds the GIL while it looks through them all. So only a few are parsed at a time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ready: Callable[[], Awaitable[object]]) -> None:
+        """`ready` waits until the model's files have been read."""
+        self._ready = ready
         self._medium = asyncio.Semaphore(_MEDIUM_AT_ONCE)
         self._large = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def slot(self, size: int) -> AsyncIterator[None]:
         """A body of `size` bytes is parsed and tokenized inside the `with`."""
+        if size > _SMALL_BYTES:
+            # A download may take minutes, for which no body may hold a slot or keep the collector off.
+            await self._ready()
         if size <= _LARGE_BYTES:
             async with self._medium if size > _SMALL_BYTES else contextlib.nullcontext():
                 yield
@@ -87,8 +93,12 @@ def _after_a_pause(work: Callable[[], T]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Ends the `with` by `ClientDisconnect` when the client leaves. The body must have been read."""
+async def while_connected(receive: Receive) -> AsyncIterator[threading.Event]:
+    """Ends the `with` by `ClientDisconnect` when the client leaves. The body must have been read.
+
+    The event is set at the end of the `with`, which tells a thread that nobody waits for it any more.
+    """
+    left = threading.Event()
 
     async def expire_on_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -99,8 +109,9 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
         async with asyncio.timeout(None) as deadline:
             watching = asyncio.create_task(expire_on_disconnect())
             try:
-                yield
+                yield left
             finally:
+                left.set()
                 watching.cancel()
     except TimeoutError:
         if deadline.expired():

@@ -9,6 +9,7 @@ import threading
 import aiohttp
 import pytest
 
+from hotseat_engine.front.inputs import render_limit
 from hotseat_engine.front.requests import intake
 from hotseat_engine.front.tokenizer import Tokenizer
 from tests.engine.front.http.scripted import doors, prepared_model
@@ -147,3 +148,42 @@ async def test_three_hundred_tools_are_served(post, choice):
         "/v1/chat/completions", messages=HI, tools=list(map(tool, range(300))), tool_choice=choice
     )
     assert status == 200, answer
+
+
+async def test_a_chat_of_too_many_messages_is_refused_before_it_is_rendered(post):
+    status, answer = await post(
+        "/v1/chat/completions", messages=[*HI, {"role": "assistant", "content": "a"}] * 16_000
+    )
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+    assert "32000 messages" in answer["error"]["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize"])
+async def test_a_render_stops_when_its_client_leaves(post, prepared, monkeypatch, path):
+    slow = "{% for a in range(9999) %}{% for b in range(9999) if messages[0].no %}{% endfor %}{% endfor %}"
+    monkeypatch.setattr(prepared.tokenizer._pretrained, "chat_template", {"default": slow})
+    monkeypatch.setattr(render_limit, "MOST_SECONDS", 600)
+    steps, real = [], Tokenizer.render
+
+    def render(*args):
+        steps.append("began")
+        try:
+            return real(*args)
+        finally:
+            steps.append("ended")
+
+    monkeypatch.setattr(Tokenizer, "render", render)
+    asking = asyncio.create_task(post(path, messages=HI))
+    await until(lambda: steps)
+    asking.cancel()
+    await asyncio.wait_for(until(lambda: "ended" in steps), 60)
+
+
+async def test_the_collector_stays_on_while_a_large_body_waits_for_the_model():
+    async def downloading():
+        collecting.append(gc.isenabled())
+
+    collecting = []
+    async with intake.Intake(downloading).slot(2**21):
+        assert collecting == [True]
+    await until(gc.isenabled)

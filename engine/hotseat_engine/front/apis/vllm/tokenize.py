@@ -1,5 +1,6 @@
 """vLLM's /tokenize and /detokenize. They need only the tokenizer, so they wake no model."""
 
+import threading
 from typing import Annotated
 
 import msgspec
@@ -38,7 +39,7 @@ TOKENIZE_BODIES = (TokenizeText, TokenizeChat, DetokenizeRequest)
 
 
 def tokenize_routes(replica: Replica) -> APIRouter:
-    router, intake = APIRouter(), Intake()
+    router, intake = APIRouter(), Intake(replica.ready)
 
     async def ready(body: ModelRequest) -> Prepared:
         served_name(body.model, replica.options.names)
@@ -47,9 +48,9 @@ def tokenize_routes(replica: Replica) -> APIRouter:
     @router.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         content = await request.body()
-        async with while_connected(request.receive), intake.slot(len(content)):
+        async with while_connected(request.receive) as left, intake.slot(len(content)):
             body = await in_thread(len(content), _text_or_chat, content)
-            return await in_thread(len(content), _tokenized, await ready(body), body)
+            return await in_thread(len(content), _tokenized, await ready(body), body, left)
 
     @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
@@ -77,11 +78,11 @@ def _detokenized(prepared: Prepared, body: DetokenizeRequest) -> Response:
     return Response(msgspec.json.encode(answer), media_type="application/json")
 
 
-def _tokenized(prepared: Prepared, body: TokenizeText | TokenizeChat) -> Response:
+def _tokenized(prepared: Prepared, body: TokenizeText | TokenizeChat, left: threading.Event) -> Response:
     if isinstance(body, TokenizeText):
         text, param = body.prompt, "prompt"
     else:
-        text, param = prompts.render_chat(prepared, chat_of(body)), "messages"
+        text, param = prompts.render_chat(prepared, chat_of(body), left), "messages"
     special = body.add_special_tokens
     tokens = prompts.tokenize(prepared, text, param, special=special, always_up_to=_ALWAYS_TOKENIZED)
     answer = {
