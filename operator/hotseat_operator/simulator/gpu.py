@@ -103,7 +103,8 @@ class InOrderGpu(Gpu):
         self._after_round()
 
     def _after_round(self) -> None:
-        if self._ahead and self._has_turn(self._ahead):
+        # A short request may be answered in the moment before its engine hears that its turn is over.
+        if self._ahead and (self._has_turn(self._ahead) or not self._ahead.batch):
             self._ahead = None
         while self._queue and self._ahead is None:
             engine, job = self._queue.popleft()

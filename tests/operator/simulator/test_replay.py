@@ -202,6 +202,12 @@ def test_every_request_is_finished(policy):
     assert [job.length for job in run.jobs] == [each.prompt + each.output for each in EXAMPLE]
 
 
+def test_the_one_queue_goes_on_after_a_request_that_was_answered_during_a_hand_over():
+    requests = [Request(time, model, 1, 1) for time, model in ((0, "a"), (5, "b"), (5.001, "a"), (9, "b"))]
+    run = replay(scenario(requests), 1, Policy.FIRST_COME_FIRST_SERVED)
+    assert longest(run) < 1
+
+
 def test_the_policy_sees_neither_later_requests_nor_when_running_ones_will_end():
     cut, first = 300.0, replay(by_default(EXAMPLE), 2)
     models = sorted({each.model for each in EXAMPLE})
