@@ -116,8 +116,8 @@ def download(name):
     "name",
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
-        GRANITE_350M,
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.long),
+        pytest.param(GRANITE_350M, marks=pytest.mark.long),
     ],
 )
 def test_greedy_tokens_of_a_real_model_equal_transformers_in_float32(name):
