@@ -1,5 +1,6 @@
 """Whatever fails, bookings fit, awake models serve on, and the GPU changes hands again afterwards."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -105,9 +106,10 @@ def test_watches_that_die_in_silence_fail_the_liveness_probe_and_reconciles_go_o
     old = pair.leader()
     leader = main_process(cluster, old)
     # Nothing is sent on a watch. The operator's other connections are in use, or are closed when idle.
-    ports = cluster.wait_for(
-        lambda: len(found := faults.quiet_ports(leader, 16)) >= 8 and found, what="8 watches"
-    )
+    cluster.wait_for(lambda: len(faults.quiet_ports(leader, 16)) >= 8, what="8 watches")
+    # After the API server's restart, some watches came back a retry or two later than those.
+    time.sleep(6)
+    ports = faults.quiet_ports(leader, 16)
     rules = [f"-p tcp -d {old['status']['podIP']} --dport {port}" for port in ports]
     with faults.dropping("n1", *rules, chain="OUTPUT"):
         assert pair.say("b") == text
