@@ -17,6 +17,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
 
 from benchmarks import servers
 from hotseat_operator.bench.client import connected
@@ -59,25 +60,29 @@ def computed(up):
 async def busy(up, given):
     numbers = itertools.count()
 
-    async def load(client, models):
-        tally, end = Tally(), time.perf_counter() + given.seconds
+    async def load(client, models, tally):
+        """Returns the tokens a second, up to the time when clients begin to leave."""
+        start = time.perf_counter()
+        end = start + given.seconds
 
         async def keep_asking(model):
             while time.perf_counter() < end:
                 await tally.ask(client, model, f"{next(numbers)}. {STORY}", 128)
 
         await asyncio.gather(*map(keep_asking, models * 4))
-        return tally, sum(at <= end for at in tally.arrivals) / given.seconds
+        return sum(start < at <= end for at in tally.arrivals) / given.seconds
 
     async with connected(up.url, api_key=None, timeout=600) as client:
-        # One model runs alone before and after, so that a drift in the machine's speed shows.
-        _, before = await load(client, ["a"])
-        start = computed(up)
-        tally, together = await load(client, ["a", "b"])
-        twice = computed(up) - start - tally.needed
-        _, after = await load(client, ["b"])
-    print(f"  alone: {before:.1f} tokens/s before, {after:.1f} after")
-    print(f"  together: {together:.1f} tokens/s, {2 * together / (before + after):.0%} of that")
+        # The loads alternate, so that a drift in the machine's speed meets both alike.
+        alone, together, tally, twice = [await load(client, ["a"], Tally())], [], Tally(), 0
+        for model in "bab":
+            before = computed(up) - tally.needed
+            together.append(await load(client, ["a", "b"], tally))
+            twice += computed(up) - tally.needed - before
+            alone.append(await load(client, [model], Tally()))
+    for name, rates in (("alone", alone), ("together", together)):
+        print(f"  {name}: {mean(rates):.1f} tokens/s ({min(rates):.1f} to {max(rates):.1f})")
+    print(f"  together over alone: {mean(together) / mean(alone):.0%}")
     print(f"  longest waits: {tally.longest_waits}")
     print(f"  tokens computed twice: {twice:.0f} of {tally.needed}")
 
@@ -92,7 +97,7 @@ async def batch(up, given):
 
     async with connected(up.url, api_key=None, timeout=3600) as client:
         streams = [asyncio.create_task(keep_working()) for _ in range(8)]
-        start, end = computed(up), time.perf_counter() + 2 * given.seconds
+        start, end = computed(up), time.perf_counter() + 3 * given.seconds
         for number in itertools.takewhile(lambda _: time.perf_counter() < end, itertools.count()):
             await asyncio.sleep(chance.uniform(1, 4))
             await chat.ask(client, "a", f"{number}. {STORY}", 32)
@@ -101,7 +106,7 @@ async def batch(up, given):
             stream.cancel()
         progress = computed(up) - start - chat.needed
     print(f"  {number + 1} chats; longest waits: {chat.longest_waits}")
-    print(f"  the batch has computed {progress / (2 * given.seconds):.0f} tokens/s")
+    print(f"  the batch has computed {progress / (3 * given.seconds):.0f} tokens/s")
 
 
 async def conversation(up, given):
@@ -143,7 +148,7 @@ def on_one_busy_core():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"of {', '.join(SCENARIOS)} (default: all)")
-    parser.add_argument("--seconds", type=float, default=20, help="for each load")
+    parser.add_argument("--seconds", type=float, default=15, help="for each load")
     parser.add_argument("--prompt-tokens", type=int, default=2000, help="in each of the batch's prompts")
     parser.add_argument(
         "--one-busy-core", action="store_true", help="run all on one core, beside a busy loop"
