@@ -9,6 +9,7 @@ from hotseat_engine.contract import OUT_OF_MEMORY, Order, Report, State
 from hotseat_operator.arbiter.history import History
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.arbiter.wake_costs import WakeCosts
+from hotseat_operator.policy.turns.tuning import TUNING
 from hotseat_operator.policy.turns.turn_input import TurnInput
 
 RESEND_SECONDS = 1.0
@@ -44,6 +45,9 @@ class ReplicaState:
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
         self._turn_ended = self._resized_at = -math.inf
+        # Since when it has had requests without a token, and how much of that counts toward its present wait.
+        self._prompts_since: float | None = None
+        self._already_waited = 0.0
         self._crashed = False
         self._serving_since: float | None = None
 
@@ -59,6 +63,10 @@ class ReplicaState:
             self._since = now - report.demand.waited
         elif before is None or before.demand.requests or before.demand.load != report.demand.load:
             self._since = now
+        if not report.demand.prefill:
+            self._prompts_since, self._already_waited = None, 0.0
+        elif self._prompts_since is None:
+            self._prompts_since = self._since
         self._crashed |= before is not None and report.crashes[-1:] != before.crashes[-1:]
         # After a crash or a lack of memory the turn may never make a token, so it counts as under way.
         futile = self._crashed or (report.problem and report.problem.reason == OUT_OF_MEMORY)
@@ -76,6 +84,7 @@ class ReplicaState:
             return None
         # A load cannot shrink, so a long request that comes meanwhile must not end its turn.
         demand = replace(report.demand, longest=0) if report.state == State.LOADING else report.demand
+        since = max(self._since, self._turn_ended) - self._already_waited if demand.any else self._since
         self._turn_input = TurnInput(
             name=self.record.name,
             footprint=report.footprint,
@@ -83,7 +92,7 @@ class ReplicaState:
             grant=grant,
             demand=demand,
             has_worker=report.state in _WITH_WORKER,
-            since=max(self._since, self._turn_ended) if report.demand.any else self._since,
+            since=since,
             serving_since=self._serving_since,
             wake_seconds=self._wake_costs.wake_seconds,
             copy_rate=report.copy_rate,
@@ -106,9 +115,15 @@ class ReplicaState:
                 self._wake_costs.begin(before)
         elif target < before.floor:
             self._turn_ended, self._turn_input = now, None
+            self._already_waited = self._waited_for_first_token(before.terms.max_wait, now)
         if target != before.grant:
             self._resized_at, self._turn_input = now, None
         self.target = target
+
+    def _waited_for_first_token(self, max_wait: float, now: float) -> float:
+        """How long the prompts that a pause interrupts have waited already, if they can still be on time."""
+        waited = 0.0 if self._prompts_since is None else now - self._prompts_since
+        return min(waited, TUNING.overlong_prefill_share * max_wait) if waited < max_wait else 0.0
 
     def cancel_pause(self, now: float) -> None:
         """Marks the replica as serving again, after a planned pause was cancelled before it was written.

@@ -137,3 +137,12 @@ async def test_the_fleet_tells_of_a_replica_that_keeps_missing(monkeypatch):
         fleet.set_replica(replace(RECORD, name="successor"))
         assert fleet.usage("successor").busy > 0.5
         assert fleet.usage("unknown").busy == 0
+
+
+@pytest.mark.parametrize(("came", "since"), [(9.5, 9.5), (8.5, 9), (5, 10)])
+def test_the_wait_of_a_prompt_that_a_pause_interrupts_began_when_it_came(came, since):
+    replica, demand = ReplicaState(RECORD, lambda order: None, 0), Demand(1, prefill=5)
+    replica.hear(report(State.AWAKE, serving=True, demand=demand), came)
+    replica.plan(replica.turn_input(71), 10, 10)
+    replica.hear(report(State.ASLEEP, demand=demand), 10)
+    assert replica.turn_input(10).since == since

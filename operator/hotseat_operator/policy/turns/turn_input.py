@@ -135,10 +135,11 @@ class TurnInput:
             return copy, max(self.start_seconds - copy, 0.0)
         if not self.prefill_rate:
             return copy, max(self.wake_seconds - copy, 0.0)
-        prefill = self.prefill_seconds
+        prefill, max_wait = self.prefill_seconds, self.terms.max_wait
         # Prompts that no head start could finish in time are no reason to cut every neighbour's turn short.
-        if prefill > self.terms.max_wait:
-            prefill = TUNING.overlong_prefill_share * self.terms.max_wait
+        # The estimate errs high, since it knows no prefix cache, so the head start falls off gradually.
+        if prefill > max_wait:
+            prefill = max(2 * max_wait - prefill, TUNING.overlong_prefill_share * max_wait)
         return copy, self.kv_copy_seconds + self.step_seconds + prefill
 
 
