@@ -42,6 +42,8 @@ _LOOKAHEAD_TOKENS = 256
 _POOL_TOKENS, _POOL_STATES = 65536, 32
 # It takes at most this share of the weights' size, or this many bytes if that is more.
 _POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
+# The most adapters that one model may have.
+MOST_ADAPTERS = 256
 
 DeviceKind = Literal["cpu", "cuda"]
 
@@ -217,6 +219,11 @@ class ModelSize(msgspec.Struct, frozen=True):
     converted: bool = False
     # True if `host_kv` is the default, which placement may lower. A size that the user gave stands.
     host_kv_yields: bool = False
+    # What the slots for adapters add to each rank's `weights` when the first adapter comes. It is 0 if the
+    # footprints hold them already (`--enable-lora`).
+    adapter_slots: int = 0
+    # The most host memory that a replica's adapters take, over all ranks. Those beyond it wait on disk.
+    adapter_memory: int = 0
 
     def on(self, kind: DeviceKind) -> Footprint:
         return self.cpu if kind == "cpu" else self.cuda
@@ -272,8 +279,30 @@ class Evict(msgspec.Struct, frozen=True, tag=True):
     why: str | None
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    """A LoRA adapter. Requests ask for it by `name`, and `source` is spelled as a model's is."""
+
+    name: str
+    source: str
+    # A branch, tag or commit. Once a replica has reported the commit, every replica is given that instead,
+    # which is no change for a replica that has that commit already.
+    revision: str = "main"
+
+
+class Adapters(msgspec.Struct, frozen=True, tag=True):
+    """Sets all of a replica's adapters, besides those of its flags. Earlier releases ignore it.
+
+    It is sent when the list changes and on each new connection, so an adapter that is as before stays as it
+    is. The first adapter makes the replica set up its slots, and report a larger footprint.
+    """
+
+    adapters: tuple[Adapter, ...] = ()
+    # If set, the longest request is lowered to this, since the GPU has no room for more beside the slots.
+    max_model_len: int | None = None
+
+
 # Everything that an arbiter sends to an engine.
-Order = Attach | Grant | Patience | Evict
+Order = Attach | Grant | Patience | Evict | Adapters
 
 
 class Holding(msgspec.Struct, frozen=True):
@@ -374,6 +403,27 @@ class Crash(msgspec.Struct, frozen=True):
     message: str
 
 
+class AdapterState(enum.StrEnum):
+    # A request for it waits.
+    LOADING = "Loading"
+    # It has been read and checked, so a request for it needs only the replica's turn.
+    READY = "Ready"
+    # A request for it is refused at once. The replica tries again by itself, after a pause.
+    FAILED = "Failed"
+
+
+class AdapterReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How far a replica is with one adapter."""
+
+    # The adapter as it was last ordered.
+    adapter: Adapter
+    state: AdapterState
+    # The commit that its revision stands for, once that is known. An adapter in a folder has none.
+    commit: str | None = None
+    # Why it has failed.
+    problem: Problem | None = None
+
+
 class Report(msgspec.Struct, frozen=True):
     """An engine's whole state, pushed when the arbiter connects and whenever it changes."""
 
@@ -402,6 +452,9 @@ class Report(msgspec.Struct, frozen=True):
     step_seconds: float = 0.0
     # The latest few crashes, oldest first.
     crashes: tuple[Crash, ...] = ()
+    # All its adapters. To keep a swap's reports small, only a connection's first report has them, and those
+    # in which they have changed. An engine of a release without adapters never sends them.
+    adapters: tuple[AdapterReport, ...] | None = None
 
 
 # If a request has this header, each run of events in its stream is followed by an SSE comment: `MARK` and a
@@ -411,8 +464,8 @@ MARKS_HEADER = "Hotseat-Marks"
 MARK = b":mark "
 RESUME_FIELD = "hotseat_resume"
 # The codes of errors that are about one replica, so that another replica may still answer.
-DRAINING = "draining"
-TRY_ELSEWHERE = frozenset({DRAINING, "model_failed", "queue_full", "model_changed"})
+DRAINING, ADAPTER_FAILED = "draining", "adapter_failed"
+TRY_ELSEWHERE = frozenset({DRAINING, ADAPTER_FAILED, "model_failed", "queue_full", "model_changed"})
 
 
 class Origin(msgspec.Struct, frozen=True):
