@@ -24,6 +24,8 @@ class ScheduledChunk:
     drafts: int = 0
     # The blocks of the sequence's recurrent state, if the model has one.
     state: Sequence[int] = ()
+    # The slot of the sequence's LoRA adapter, or 0 for the base model.
+    adapter: int = 0
 
 
 class StepOutput(NamedTuple):
@@ -54,6 +56,13 @@ class DraftInput:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+class AdapterLoad(NamedTuple):
+    """A copy of a LoRA adapter, named by the digest of its content, into a slot on the device."""
+
+    adapter: str
+    slot: int
 
 
 class BlockCopy(NamedTuple):

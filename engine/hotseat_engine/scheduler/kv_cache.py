@@ -111,7 +111,7 @@ class KVCacheManager:
         keys = sequence.keys
         while len(keys) <= index:
             # Without a prefix cache a sequence's keys are its own, and serve only to resume it.
-            root = b"" if self._shared else b"%d:" % sequence.id
+            root = sequence.adapter.encode() if self._shared else b"%d:" % sequence.id
             start = len(keys) * self._block_size
             keys.append(
                 block_key(keys[-1] if keys else root, sequence.tokens[start : start + self._block_size])

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import replace
 
 from hotseat_engine.ipc.messages import Generate, Stats, Token
+from hotseat_engine.scheduler.adapter_slots import AdapterSlots
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
 from hotseat_engine.scheduler.kv_cache import KVCacheManager, Prefix
@@ -31,10 +32,12 @@ class Scheduler:
         host_slots: int = 0,
         state_blocks: int = 0,
         draft_tokens: int = 0,
+        adapter_slots: int = 0,
         attention_span: float = math.inf,
     ) -> None:
         """A token that has `attention_span` tokens before it takes twice the work of a prompt's first."""
         self.pool = BlockPool(host_slots)
+        self.adapters = AdapterSlots(adapter_slots)
         self._cache = KVCacheManager(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
         self._max_num_seqs = max_num_seqs
         self._draft_tokens = draft_tokens
@@ -52,9 +55,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._sequences
 
-    def add(self, request: Generate) -> None:
+    def add(self, request: Generate, adapter: str = "") -> None:
+        """Queues a request. `adapter` is the digest of its LoRA adapter's content, if it has one."""
         sequence = self._sequences[request.request_id] = Sequence(
-            request.request_id, request, list(request.tokens)
+            request.request_id, request, list(request.tokens), adapter
         )
         self._waiting[sequence] = None
 
@@ -64,6 +68,7 @@ class Scheduler:
             sequence.finished = True
             if sequence.blocks:
                 self._running.remove(sequence)
+                self.adapters.release(sequence.adapter)
             else:
                 del self._waiting[sequence]
             self._cache.release(sequence)
@@ -182,13 +187,18 @@ class Scheduler:
         """Returns the cached prefix of the first waiting sequence, or None if it cannot start now."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
             return None
-        return self._cache.admissible_prefix(next(iter(self._waiting)))
+        # Nobody passes a sequence that waits for an adapter's slot, so busy adapters cannot starve it.
+        sequence = next(iter(self._waiting))
+        return (
+            self._cache.admissible_prefix(sequence) if self.adapters.has_room_for(sequence.adapter) else None
+        )
 
     def _admit(self) -> bool:
         if (prefix := self._next_admission()) is None:
             return False
         sequence, _ = self._waiting.popitem(last=False)
         self._cache.admit(sequence, prefix)
+        sequence.slot = self.adapters.acquire(sequence.adapter)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._running.append(sequence)
@@ -229,6 +239,7 @@ class Scheduler:
     def _preempt_newest(self) -> Sequence:
         sequence = self._running.pop()
         self._cache.preempt(sequence)
+        self.adapters.release(sequence.adapter)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
         return sequence

@@ -22,6 +22,9 @@ class Sequence:
     request: Generate
     # The prompt, and then the output so far.
     tokens: list[int]
+    # The digest of its LoRA adapter's content, if it has one, and that adapter's slot while it runs.
+    adapter: str = ""
+    slot: int = 0
     # How many of the tokens have their KV in `blocks`. A preempted sequence keeps the count that it had.
     computed: int = 0
     blocks: "array[int]" = field(default_factory=block_table)
@@ -50,11 +53,13 @@ class Sequence:
         unscored = len(self.tokens) == len(self.request.tokens) and self.request.scores_prompt
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.request.sampling if stop == len(self.tokens) else None
-        return ScheduledChunk(tokens, self.computed, self.blocks, sampling, targets, state=self.state)
+        return ScheduledChunk(tokens, self.computed, self.blocks, sampling, targets, 0, self.state, self.slot)
 
     def chunk_ahead(self) -> ScheduledChunk:
         """Returns a decode of the token that is still being sampled. The device puts it in place of the 0."""
-        return ScheduledChunk([0], len(self.tokens), self.blocks, self.request.sampling, state=self.state)
+        return ScheduledChunk(
+            [0], len(self.tokens), self.blocks, self.request.sampling, (), 0, self.state, self.slot
+        )
 
     def append(self, token: int | None) -> Finish | None:
         """Adds a sampled token. Returns why the sequence ends there, if it does."""
