@@ -19,6 +19,9 @@ class Inputs(Sequences):
     tokens: Tensor
     positions: Tensor
     blocks: Tensor
+    # [tokens]: the slot of each token's LoRA adapter, or 0 for none. `adapted` says whether any has one.
+    adapters: Tensor
+    adapted: bool
     # The indices of the tokens whose logits are wanted.
     logit_rows: Tensor
     # Each sequence's number of draft tokens, and its state's blocks. Both are empty if there is no state.
