@@ -23,6 +23,7 @@ class Packed:
     fields: dict[str, slice]
     decodes: int
     longest_query: int
+    adapted: bool
     # Where each chunk's tokens begin among the step's.
     firsts: list[int]
 
@@ -34,7 +35,7 @@ class Packed:
         fields = {name: data[where] for name, where in self.fields.items()}
         if fed is not None:
             fields["tokens"][: len(fed)].copy_(fed)
-        return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query)
+        return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query, adapted=self.adapted)
 
 
 def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
@@ -68,10 +69,12 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
     owners = np.arange(len(chunks)).repeat(counts)
     positions = np.arange(len(tokens)) + (lengths - query_starts[1:])[owners]
     firsts = query_starts[order.argsort()].tolist()
+    slots = [chunk.adapter for chunk in ordered]
     arrays: dict[str, list[int] | np.ndarray] = {
         "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
         "positions": positions,
         "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
+        "adapters": np.array(slots)[owners],
         "logit_rows": _logit_rows(chunks, firsts),
         "lengths": lengths,
         "query_starts": query_starts,
@@ -88,12 +91,12 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         fields[name] = slice(start, start + len(values))
         data[fields[name]] = values
     fields["tables"] = slice(starts[-1], None)
-    return Packed(data, fields, counts.count(1), max(counts), firsts)
+    return Packed(data, fields, counts.count(1), max(counts), any(slots), firsts)
 
 
 def capacity(tokens: int, table_entries: int) -> int:
-    """The most that `pack` needs for a step: eight fields with their padding, and all tables."""
-    return 8 * (tokens + 2) + table_entries + 2
+    """The most that `pack` needs for a step: nine fields with their padding, and all tables."""
+    return 9 * (tokens + 2) + table_entries + 2
 
 
 def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
