@@ -29,13 +29,16 @@ def attention(paging: Paging) -> Attend:
         table_starts = table_starts[owners]
     positions = int(ends.sum())
 
-    def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float) -> Tensor:
+    def attend(
+        queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float, sinks: Tensor | None = None
+    ) -> Tensor:
         out, (tokens, heads, dim), kv_heads = torch.empty_like(queries), queries.shape, keys.shape[1]
         _attend(
             positions * heads * dim,
             queries,
             keys,
             values,
+            sinks,
             ends,
             table_starts,
             paging.tables,
@@ -61,6 +64,7 @@ def _attend(
     queries: Pointer,
     keys: Pointer,
     values: Pointer,
+    sinks: Pointer | None,
     ends: Pointer,
     table_starts: Pointer,
     tables: Pointer,
@@ -88,8 +92,9 @@ def _attend(
         for head in code.range(0, group):
             (wide + head * dim).store((queries + own + head * dim).load(dim) * scale)
             (sums + head * dim).store(code.full(0.0, dim))
-            (highest + head).store(code.full(-math.inf))
-            (totals + head).store(code.full(0.0))
+            # A sink is a first score, whose value is zero.
+            (highest + head).store(code.full(-math.inf) if sinks is None else sinks[kv_head * group + head])
+            (totals + head).store(code.full(0.0 if sinks is None else 1.0))
         last = (end - 1) // block_size
         for entry in code.range(start // block_size, last + 1):
             first = (start - entry * block_size).at_least(0)

@@ -16,6 +16,8 @@ from hotseat_kernels.interface import Paging
 BATCH_ROWS = 8192
 # A prefill is attended this many queries at a time, which bounds the mask and skips most masked keys.
 QUERY_TILE = 128
+# A sink is weighed against the scores of this many keys at a time.
+_KEY_TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -76,47 +78,73 @@ class Attention:
         if window:
             self._causal.triu_(width - QUERY_TILE + 1 - window)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         _, kv_heads, head_dim = keys.shape
         grouped = queries.view(queries.shape[0], kv_heads, -1, head_dim)
         out = grouped.new_empty(grouped.shape)
+        sinks = None if sinks is None else sinks.view(kv_heads, -1)
         for batch in self._decodes:
             # The heads of a group stand in for query positions, so that each key is read once.
             shape = (batch.sequences.shape[0], -1, kv_heads, head_dim)
             k = keys.index_select(0, batch.rows).view(shape).transpose(1, 2)
             v = values.index_select(0, batch.rows).view(shape).transpose(1, 2)
             q = grouped.index_select(0, batch.sequences)
-            attended = _attend(q, k, v, batch.visible, scale, cap)
+            attended = _attend(q, k, v, batch.visible, scale, cap, sinks)
             out.index_copy_(0, batch.sequences, attended)
             # Free these before the next gather, since the footprint was measured with one long sequence.
             del k, v
         for prefill in self._prefills:
             k, v = keys.index_select(0, prefill.rows), values.index_select(0, prefill.rows)
-            self._prefill(grouped[prefill.tokens], k, v, scale, cap, out[prefill.tokens])
+            self._prefill(grouped[prefill.tokens], k, v, scale, cap, sinks, out[prefill.tokens])
             del k, v
         return out.flatten(1, 2)
 
-    def _prefill(self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, out: Tensor) -> None:
+    def _prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, sinks: Tensor | None, out: Tensor
+    ) -> None:
         count, past = q.shape[0], k.shape[0] - q.shape[0]
         # All as [group, kv_heads, positions, head_dim]. Were keys repeated along the second axis, SDPA on
         # CUDA would give the 65th query the first one's mask (pytorch#191937).
         q, out = q.permute(2, 1, 0, 3), out.permute(2, 1, 0, 3)
         k, v = (x.transpose(0, 1).expand(len(q), -1, -1, -1) for x in (k, v))
+        sinks = None if sinks is None else sinks.T[:, :, None]
         for first in range(0, count, QUERY_TILE):
             stop = min(first + QUERY_TILE, count)
             seen = past + stop
             oldest = max(past + first + 1 - self._window, 0) if self._window else 0
             mask = self._causal[first - stop :, oldest - seen :]
             out[:, :, first:stop] = _attend(
-                q[:, :, first:stop], k[:, :, oldest:seen], v[:, :, oldest:seen], mask, scale, cap
+                q[:, :, first:stop], k[:, :, oldest:seen], v[:, :, oldest:seen], mask, scale, cap, sinks
             )
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
-    if not cap:
-        return scaled_dot_product_attention(q, k, v, visible, scale=scale)
-    scores = (q.float() @ k.float().mT).mul_(scale / cap).tanh_().mul_(cap)
-    return scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float, sinks: Tensor | None
+) -> Tensor:
+    if cap:
+        out = _scores(q, k, visible, scale, cap).softmax(-1).to(v.dtype) @ v
+    else:
+        out = scaled_dot_product_attention(q, k, v, visible, scale=scale)
+    if sinks is None:
+        return out
+    # A sink leaves the keys' weights in proportion, and only takes a share of their sum.
+    tiles = zip(torch.split(k, _KEY_TILE, -2), torch.split(visible, _KEY_TILE, -1), strict=True)
+    masses = torch.stack([_scores(q, *tile, scale, cap).logsumexp(-1) for tile in tiles])
+    return out.mul_((masses.logsumexp(0) - sinks).sigmoid_()[..., None])
+
+
+def _scores(q: Tensor, k: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
+    scores = q.float() @ k.float().mT
+    scores = scores.mul_(scale / cap).tanh_().mul_(cap) if cap else scores.mul_(scale)
+    return scores.masked_fill_(~visible, -torch.inf)
 
 
 def _rows(paging: Paging, table_start: Tensor, positions: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _PROGRAMS = 512
 _LEAST_SPLITS, _MOST_SPLITS = 4, 32
 # The least size of each side of a `tl.dot`.
 _LEAST_TILE = 16
-_LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -89,6 +89,7 @@ def _prefill(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     lengths: tl.tensor,
     query_starts: tl.tensor,
@@ -129,10 +130,12 @@ def _prefill(
                 so_far, q, last, keys, values, table, 0, edge, scale,
                 CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, False,
             )  # fmt: skip
-        weighted, _, mass = _scan(
+        weighted, top, mass = _scan(
             so_far, q, last, keys, values, table, edge, tl.minimum(past + QUERIES, length), scale,
             CAP, WINDOW, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
         )  # fmt: skip
+        if sinks is not None:
+            mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
         tl.store(out + at, weighted / mass[:, None], real)
 
 
@@ -186,8 +189,10 @@ def _decode(
 def _merge(
     partials: tl.tensor,
     sizes: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     splits: tl.int32,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -197,24 +202,36 @@ def _merge(
     dims, split = tl.arange(0, WIDTH), tl.arange(0, SPLITS)
     parts, used = head * splits + split, split < splits
     size = tl.load(sizes + parts, used, float("-inf"))
-    weights = tl.exp2(size - tl.max(size, 0))
+    top = tl.max(size, 0)
+    weights = tl.exp2(size - top)
+    mass = tl.sum(weights, 0)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head % HEADS) * _LOG2_E - top)
     partial = tl.load(
         partials + parts[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0.0
     )
-    tl.store(out + head * DIM + dims, tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+    tl.store(out + head * DIM + dims, tl.sum(partial * weights[:, None], 0) / mass, dims < DIM)
 
 
 class Attention:
     def __init__(self, paging: Paging) -> None:
         self._paging = paging
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float) -> Tensor:
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         paging, out = self._paging, torch.empty_like(queries)
         (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
         decodes, prefills = paging.decodes, len(paging.lengths) - paging.decodes
         group, width = heads // kv_heads, _tile(dim)
         shape = (
-            cap * _LOG2_E,
+            cap * _LOG2_E.value,
             paging.window,
             kv_heads,
             group,
@@ -223,7 +240,7 @@ class Attention:
             paging.block_size,
             paging.block_stride,
         )
-        scale *= _LOG2_E
+        scale *= _LOG2_E.value
         if decodes:
             tile = tiles.decode(width, queries.dtype)
             splits = min(max(triton.cdiv(_PROGRAMS, decodes * kv_heads), _LEAST_SPLITS), _MOST_SPLITS)
@@ -237,12 +254,12 @@ class Attention:
                 max(_tile(group), tile.rows), tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
-            _merge[(decodes * heads,)](partials, sizes, out, splits, dim, width, _MOST_SPLITS)
+            _merge[(decodes * heads,)](partials, sizes, sinks, out, splits, heads, dim, width, _MOST_SPLITS)
         if prefills:
             # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
             tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
             _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
-                queries, keys, values, out, paging.lengths, paging.query_starts, paging.table_starts,
+                queries, keys, values, sinks, out, paging.lengths, paging.query_starts, paging.table_starts,
                 paging.tables, decodes, scale, *shape, tile.rows, tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
