@@ -120,8 +120,19 @@ class RopeWrite(Protocol):
 
 
 class Attend(Protocol):
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float) -> Tensor:
-        """Causal attention over the cache, in the shape of `queries`. A `cap` bounds scores through tanh."""
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention over the cache, in the shape of `queries`. A `cap` bounds scores through tanh.
+
+        `sinks` is float32 [heads]: one more score in each head's softmax, whose value is zero.
+        """
 
 
 class Experts(Protocol):

@@ -16,7 +16,7 @@ SHAPES = HeadShapes(6, 2, 8, 16, 64)
 
 
 def written_out(paging):
-    def attend(queries, keys, values, scale, cap):
+    def attend(queries, keys, values, scale, cap, sinks):
         out = []
         for i, length in enumerate(paging.lengths.tolist()):
             table = paging.tables[paging.table_starts[i] :].tolist()
@@ -26,7 +26,8 @@ def written_out(paging):
             for seen, q in enumerate(own, start=length - len(own) + 1):
                 visible = slice(max(seen - paging.window, 0) if paging.window else 0, seen)
                 scores = (k[visible] * q).sum(2, keepdim=True) * scale
-                weights = (cap * (scores / cap).tanh() if cap else scores).softmax(0)
+                powers = (cap * (scores / cap).tanh() if cap else scores).exp()
+                weights = powers / (powers.sum(0) + (0 if sinks is None else sinks.exp()[:, None]))
                 out.append((weights * v[visible]).sum(0))
         return torch.stack(out)
 
@@ -34,14 +35,23 @@ def written_out(paging):
 
 
 @pytest.mark.parametrize(
-    ("seed", "window", "cap"), [(0, 0, 0), (1, 0, 0), (2, 0, 1.5), (3, 5, 0), (4, 150, 2)]
+    ("seed", "window", "cap", "sinks"),
+    [
+        (0, 0, 0, False),
+        (1, 0, 0, False),
+        (2, 0, 1.5, False),
+        (3, 5, 0, False),
+        (4, 150, 2, False),
+        (5, 0, 0, True),
+        (6, 9, 2, True),
+    ],
 )
-def test_reference_attends_as_the_formula_says_with_nan_in_every_unwritten_row(seed, window, cap):
+def test_reference_attends_as_the_formula_says_with_nan_in_every_unwritten_row(seed, window, cap, sinks):
     draw = random.Random(seed)
     decodes = [(1, draw.choice([1, 16, 17, draw.randint(1, 3000)])) for _ in range(draw.randint(0, 20))]
     prefills = [(count, count + draw.choice([0, 1, 77])) for count in draw.sample([2, 127, 128, 129, 300], 2)]
     trial = Trials(torch.float32, torch.device("cpu")).attention(
-        replace(SHAPES, window=window, cap=cap), decodes + prefills
+        replace(SHAPES, window=window, cap=cap, sinks=sinks), decodes + prefills
     )
     assert distance(trial(REFERENCE), trial(replace(REFERENCE, attention=written_out))) < 1e-5
 

@@ -40,6 +40,7 @@ class HeadShapes:
     norms: torch.dtype | None = None
     norm_values: bool = False
     writes: bool = True
+    sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,9 @@ class Trials:
             window=shapes.window,
         )
         queries, scale = self._normal(sum(counts), shapes.heads, shapes.head_dim), shapes.head_dim**-0.5
-        return lambda kernels: [kernels.attention(paging)(queries, keys, values, scale, shapes.cap)]
+        # The sinks are high enough to take a good share from a few hundred keys.
+        sinks = self._normal(shapes.heads).float() + 4 if shapes.sinks else None
+        return lambda kernels: [kernels.attention(paging)(queries, keys, values, scale, shapes.cap, sinks)]
 
     def experts(self, gate_up: Tensor, down: Tensor, top_k: int, activation: Activation) -> Trial:
         """Takes a model's own weights, which are too large to make again. One expert gets every token."""
