@@ -6,8 +6,8 @@ of its block table. Other rows may be unmapped or hold NaN, so nothing may be co
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Literal, Protocol
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -76,8 +76,64 @@ class Recurrence:
 # The cosines and sines of a step's rotary angles, each float32 [tokens, pairs]. The pairs are the two halves
 # of a head's first `2 * pairs` numbers.
 Rotation = tuple[Tensor, Tensor]
-# GELU is the approximation by tanh.
-Activation = Literal["silu", "gelu"]
+# GELU is the approximation by tanh. The clamped SwiGLU is gpt-oss's: with the gate at most `SWIGLU_LIMIT`,
+# and the other half within that limit of zero, it is `gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1)`.
+Activation = Literal["silu", "gelu", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+# The biases of the experts' two products: [experts, 2 * inner] and [experts, hidden].
+ExpertBiases = tuple[Tensor, Tensor]
+# fp8 is e4m3, and fp4 is e2m1. An int8 is signed, and an int4 is not.
+Encoding = Literal["fp8", "int8", "int4", "fp4"]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A quantized [outputs, inputs] matrix. In a stack of experts, each tensor has one more axis in front.
+
+    A weight is `(code - zero) * scale * row_scale`, with the zero and scale of its row and group of columns.
+    All tensors are contiguous, and all codes and scales are finite.
+    """
+
+    encoding: Encoding
+    # [outputs, inputs] in any type of one byte. With 4 bits it is uint8 [outputs, inputs / 2], and an even
+    # column is the low half of its byte.
+    codes: Tensor
+    # [outputs, groups] in float32, float16, bfloat16 or float8_e4m3fn. A uint8 stands for 2 ** (it - 127).
+    scales: Tensor
+    # How many columns share a scale. The last group may be short. Multiples of 16, and whole rows, are fast.
+    group: int
+    # [outputs, groups], uint8 for int4 and int8 for int8. Without them int4's zero is 8, and int8's is 0.
+    zeros: Tensor | None = None
+    # float32 [outputs]: NVFP4's global scale. Each part of a fused matrix has its own.
+    row_scales: Tensor | None = None
+    # int32 [inputs]: the input that each column multiplies. GPTQ's `desc_act` scatters a group's inputs, and
+    # this lets the columns be stored sorted by group.
+    order: Tensor | None = None
+    # int32 [inputs]: each column's group, in place of `column // group`. It is slower than `order`, and is
+    # for a rank that holds uneven parts of all the groups.
+    column_groups: Tensor | None = None
+
+    @property
+    def per_byte(self) -> int:
+        return 2 if self.encoding in ("int4", "fp4") else 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], self.codes.shape[-1] * self.per_byte)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items()}
+        return replace(self, **changed)
+
+    def __getitem__(self, expert: int) -> "Quantized":
+        return self.map(lambda tensor: tensor[expert])
+
+
+Matrix = Tensor | Quantized
+_Weight = TypeVar("_Weight", Tensor, Quantized, contravariant=True)
 
 
 @dataclass(frozen=True)
@@ -91,8 +147,8 @@ class HeadNorms:
     values: bool
 
 
-class Product(Protocol):
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class Product(Protocol[_Weight]):
+    def __call__(self, x: Tensor, weight: _Weight, bias: Tensor | None = None) -> Tensor:
         """Multiplies [tokens, inputs] by the transpose of [outputs, inputs], giving [tokens, outputs]."""
 
 
@@ -137,7 +193,14 @@ class Attend(Protocol):
 
 class Experts(Protocol):
     def __call__(
-        self, x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, shares: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        biases: ExpertBiases | None = None,
     ) -> Tensor:
         """The sum of each token's `chosen` gated MLPs, weighted by `shares`. Both are [tokens, top_k].
 
@@ -164,7 +227,8 @@ class Kernels:
     so a new operation needs only a field here and its reference, and then runs everywhere.
     """
 
-    linear: Product
+    linear: Product[Tensor]
+    quantized_linear: Product[Quantized]
     add_norm: AddNorm
     # The RMS norm along the last axis, given its weight and epsilon. Any norm's weight may be float32.
     norm: Callable[[Tensor, Tensor, float], Tensor]

@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotseat_kernels.interface import Activation, HeadNorms, Kernels, Paging, Recurrence
+from hotseat_kernels.interface import (
+    Activation,
+    ExpertBiases,
+    HeadNorms,
+    Kernels,
+    Paging,
+    Quantized,
+    Recurrence,
+)
 
 # These allow for a few roundings. A wrong index or mask gives errors near 1.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _TOKENS = 5
+_PRODUCT_TOKENS = (1, 21, 70)
 _FULL_BLOCKS = 11
 
 # Runs one operation of a set of kernels, on the same inputs each time, and returns all that it wrote.
@@ -74,7 +83,8 @@ class Trials:
         return lambda kernels: [kernels.norm(x, weight, 1e-2)]
 
     def gate(self, inner: int, activation: Activation) -> Trial:
-        gate_up = self._normal(_TOKENS, 2 * inner)
+        # The numbers are large enough for some to be clamped.
+        gate_up = self._normal(_TOKENS, 2 * inner) * 4
         return lambda kernels: [kernels.gate(gate_up, activation)]
 
     def rope_write(self, shapes: HeadShapes) -> Trial:
@@ -128,15 +138,31 @@ class Trials:
         sinks = self._normal(shapes.heads).float() + 4 if shapes.sinks else None
         return lambda kernels: [kernels.attention(paging)(queries, keys, values, scale, shapes.cap, sinks)]
 
-    def experts(self, gate_up: Tensor, down: Tensor, top_k: int, activation: Activation) -> Trial:
+    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Trial:
+        """Takes a model's own weights. It has a number of tokens for each way to compute the product."""
+        inputs = [self._normal(tokens, weight.shape[1]) for tokens in _PRODUCT_TOKENS]
+        return lambda kernels: [kernels.quantized_linear(x, weight, bias) for x in inputs]
+
+    def experts[Weight: (Tensor, Quantized)](
+        self,
+        gate_up: Weight,
+        down: Weight,
+        top_k: int,
+        activation: Activation,
+        biases: ExpertBiases | None = None,
+    ) -> Trial:
         """Takes a model's own weights, which are too large to make again. One expert gets every token."""
-        count, tokens = len(gate_up), 70
+        count, tokens = gate_up.shape[0], 70
         # The choice -1, and those from `count` on, stand for another rank's experts.
         others = [1 + self._shuffled(count + top_k)[: top_k - 1] for _ in range(tokens)]
         chosen = torch.cat((torch.zeros(tokens, 1, dtype=torch.int64), torch.stack(others)), dim=1)
         chosen = chosen.where(chosen != count, -1).to(self._device)
         x, shares = self._normal(tokens, down.shape[1]), self._normal(tokens, top_k).sigmoid()
-        return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation)]
+        if isinstance(gate_up, Tensor):
+            return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation, biases)]
+        return lambda kernels: [
+            kernels.quantized_experts(x, gate_up, down, chosen, shares, activation, biases)
+        ]
 
     def delta_rule(self, shapes: StateShapes) -> Trial:
         """The step has a decode, a sequence with the most replays and drafts, and a new one over NaN."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hotseat_kernels.cpu.language import Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
-from hotseat_kernels.interface import Activation
+from hotseat_kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -24,6 +24,11 @@ def _gate(
         for at, lanes in code.chunks(inner):
             own = gate_up + token * (2 * inner) + at
             x, up = own.load(lanes), (own + inner).load(lanes)
-            # (1 + tanh(y)) / 2 is sigmoid(2 * y).
-            opening = x if activation == "silu" else (x * x * x * 0.044715 + x) * math.sqrt(8 / math.pi)
+            opening = x
+            if activation == "gelu":
+                # (1 + tanh(y)) / 2 is sigmoid(2 * y).
+                opening = (x * x * x * 0.044715 + x) * math.sqrt(8 / math.pi)
+            elif activation == "clamped_swiglu":
+                x, up = x.at_most(SWIGLU_LIMIT), up.at_least(-SWIGLU_LIMIT).at_most(SWIGLU_LIMIT) + 1.0
+                opening = x * SWIGLU_ALPHA
             (out + token * inner + at).store(x * opening.sigmoid() * up)

@@ -9,29 +9,36 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, Product
+from hotseat_kernels.interface import Activation, ExpertBiases, Matrix, Product, Quantized
 from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
+from hotseat_kernels.reference.quantized import quantized_linear
 
 
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
     chosen: Tensor,
     shares: Tensor,
     activation: Activation,
-    linear: Product = linear,
+    biases: ExpertBiases | None = None,
+    linear: Product[Tensor] = linear,
+    quantized_linear: Product[Quantized] = quantized_linear,
     gate: Callable[[Tensor, Activation], Tensor] = gate,
 ) -> Tensor:
+    def product(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        return linear(x, weight, bias) if isinstance(weight, Tensor) else quantized_linear(x, weight, bias)
+
     tokens, top_k = chosen.shape
     ranked, order = chosen.flatten().sort()
-    starts = torch.searchsorted(ranked, torch.arange(len(gate_up) + 1, device=x.device)).tolist()
+    starts = torch.searchsorted(ranked, torch.arange(gate_up.shape[0] + 1, device=x.device)).tolist()
     rows = x.index_select(0, order // top_k)
     ordered = torch.zeros_like(rows)
     for expert, (start, stop) in enumerate(pairwise(starts)):
         if start < stop:
-            inner = gate(linear(rows[start:stop], gate_up[expert]), activation)
-            ordered[start:stop] = linear(inner, down[expert])
+            first, second = (bias[expert] for bias in biases) if biases else (None, None)
+            inner = gate(product(rows[start:stop], gate_up[expert], first), activation)
+            ordered[start:stop] = product(inner, down[expert], second)
     results = rows.index_copy_(0, order, ordered)
     return torch.bmm(shares.unsqueeze(1), results.view(tokens, top_k, -1)).squeeze(1)

@@ -7,10 +7,12 @@ from hotseat_kernels.reference.delta_rule import DeltaRule
 from hotseat_kernels.reference.experts import experts
 from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
+from hotseat_kernels.reference.quantized import quantized_linear
 from hotseat_kernels.reference.rope_write import rope_write
 
 REFERENCE = Kernels(
     linear=linear,
+    quantized_linear=quantized_linear,
     add_norm=add_norm,
     norm=norm,
     gate=gate,

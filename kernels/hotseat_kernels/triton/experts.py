@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation
+from hotseat_kernels.interface import Activation, ExpertBiases
 from hotseat_kernels.triton import tiles
 from hotseat_kernels.triton.gate import gate
 
@@ -17,6 +17,7 @@ from hotseat_kernels.triton.gate import gate
 def _grouped(
     x: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
@@ -51,12 +52,20 @@ def _grouped(
             a = tl.load(left + first, taken[:, None] & (first + depth < INNER)[None, :], 0.0)
             b = tl.load(right + first, (columns < OUTER)[None, :] & (first + depth < INNER)[:, None], 0.0)
             total = tl.dot(a, b, total, input_precision="ieee")
+        if bias is not None:
+            total += tl.load(bias + expert * OUTER + columns, columns < OUTER, 0.0).to(tl.float32)[None, :]
         at = choices[:, None] * OUTER + columns[None, :]
         tl.store(out + at, total, taken[:, None] & (columns < OUTER)[None, :])
 
 
 def experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, chosen: Tensor, shares: Tensor, activation: Activation
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    activation: Activation,
+    biases: ExpertBiases | None = None,
 ) -> Tensor:
     (tokens, top_k), count = chosen.shape, len(gate_up)
     ranked, order = chosen.flatten().sort()
@@ -64,15 +73,16 @@ def experts(
     tile, depth = tiles.experts(x.dtype), 128 // x.itemsize
     programs = len(order) // tile.rows + min(count, len(order))
 
-    def product(left: Tensor, weights: Tensor, sharing: int) -> Tensor:
+    def product(left: Tensor, weights: Tensor, bias: Tensor | None, sharing: int) -> Tensor:
         _, outer, inner = weights.shape
         # Zeros stay where the expert is another rank's.
         out = x.new_zeros(len(order), outer)
         _grouped[(programs * triton.cdiv(outer, tile.columns),)](
-            left, weights, out, order, starts, count, triton.next_power_of_2(count), sharing, outer, inner,
-            tile.rows, tile.columns, depth, num_warps=tile.warps, num_stages=tile.stages,
+            left, weights, bias, out, order, starts, count, triton.next_power_of_2(count), sharing, outer,
+            inner, tile.rows, tile.columns, depth, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
-    results = product(gate(product(x, gate_up, top_k), activation), down, 1)
+    first, second = biases or (None, None)
+    results = product(gate(product(x, gate_up, first, top_k), activation), down, second, 1)
     return torch.bmm(shares.unsqueeze(1), results.view(tokens, top_k, -1)).squeeze(1)
