@@ -26,7 +26,7 @@ from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
 from hotseat_engine.models.formats import format_of
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.tensors import DType
+from hotseat_engine.models.tensors import FLOATS, DType
 
 _ADAPTER = "adapter_config.json"
 _GENERATION = "generation_config.json"
@@ -100,21 +100,23 @@ def _inspect(source: Source, dtype: str, mtp: bool) -> Checkpoint:
     texts = [config, text] if isinstance(text, dict) else [config]
     if dtype == "auto":
         stated = (each.get(key) for each in texts for key in ("dtype", "torch_dtype"))
-        dtype = next((str(each) for each in stated if each in get_args(DType)), "float32")
-    spec = _spec(source, config, FAMILIES, cast(DType, dtype))
+        dtype = next((str(each) for each in stated if each in get_args(DType)), dtype)
+    spec = _spec(source, config, FAMILIES, cast(DType, "float32" if dtype == "auto" else dtype))
     weight_files = weight_files_of(source)
     headers = read_headers(source, weight_files)
     spec = as_stored(spec, headers)
+    if dtype == "auto" and (embedding := headers.get(spec.naming.embedding)):
+        spec = replace(spec, dtype=FLOATS.get(embedding.dtype, spec.dtype))
     stored = check_tensors(source.name, headers, spec)
     if mtp:
         drafter = _spec(source, config, MTP, spec.dtype) if kind in MTP else None
-        if not drafter or not any(name.startswith(drafter.naming.prefix) for name in headers):
+        drafter = drafter and as_stored(drafter, headers)
+        if not drafter or not any(name.startswith(drafter.naming.layer_prefix(0)) for name in headers):
             raise Unservable(
                 "InvalidArguments",
                 f"model {source.name} has no layer for multi-token prediction. In --speculative-config, name "
                 "its assistant as `model`, or use the method ngram.",
             )
-        drafter = as_stored(drafter, headers)
         stored |= check_tensors(source.name, headers, drafter)
         spec = replace(spec, drafter=drafter)
     require_tokenizer(source)

@@ -16,6 +16,7 @@ Headers = dict[str, TensorHeader]
 # The prefix of a multimodal checkpoint's text model depends on the version of transformers that wrote it.
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
+_KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_proj.output_scale", ".v_proj.output_scale")
 # Old checkpoints store RoPE's frequencies.
 _UNREAD = r".*inv_freq"
 _LORA = re.compile(r"[._]lora_(embedding_)?([ab]|up|down)\b", re.IGNORECASE)
@@ -27,10 +28,12 @@ MERGE_ADVICE = "Merge the adapter into its base model, as PEFT's merge_and_unloa
 def as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
     """Returns the spec with this checkpoint's prefix, its head, and its way of storing experts."""
     naming = spec.naming
-    prefix = next((each for each in _PREFIXES if f"{each}{naming.norm}.weight" in found), naming.prefix)
+    prefixes = _PREFIXES if naming.prefix == "model." else ()
+    prefix = next((each for each in prefixes if f"{each}{naming.norm}.weight" in found), naming.prefix)
     head = next((each for each in _HEADS if each in found), naming.head)
     embedding = prefix + naming.embedding.removeprefix(naming.prefix)
-    naming = replace(naming, prefix=prefix, embedding=embedding, head=head)
+    kv_scales = tuple((name, header.shape) for name, header in found.items() if name.endswith(_KV_SCALES))
+    naming = replace(naming, prefix=prefix, embedding=embedding, head=head, kv_scales=kv_scales)
     if spec.tied_embeddings and head in found:
         # As in transformers, a stored head overrides the config. If stored alone, it is the embedding too.
         if naming.embedding in found:
@@ -54,7 +57,7 @@ def _with_experts(spec: ModelSpec, naming: Naming, found: Headers) -> Naming:
 
 
 def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
-    """Refuses missing, unexpected and misshapen tensors. Returns the float dtypes that are stored."""
+    """Refuses missing, unexpected and misshapen tensors. Returns the dtypes of its float matrices."""
     wanted, unread = stored_shapes(spec), re.compile("|".join((_UNREAD, *spec.naming.unread)))
     found = {name: header for name, header in found.items() if name in wanted or not unread.fullmatch(name)}
     for name, header in found.items():
@@ -70,7 +73,8 @@ def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
                 "InvalidModel",
                 f"tensor {name} of model {model} is {found[name].shape}, but its config says {shape}",
             )
-    return {FLOATS[found[name].dtype] for name in wanted if found[name].dtype in FLOATS}
+    matrices = (header for name, header in found.items() if name.endswith("weight") and len(header.shape) > 1)
+    return {FLOATS[header.dtype] for header in matrices if header.dtype in FLOATS}
 
 
 def _check_names(model: str, missing: list[str], extra: list[str]) -> None:

@@ -31,9 +31,13 @@ class Naming(msgspec.Struct, frozen=True, kw_only=True):
     experts: Literal["apart", "joined", "transposed"] = "apart"
     # Patterns for the tensors that a checkpoint may hold and that are not read.
     unread: tuple[str, ...] = ()
+    # The checkpoint's number for the first layer. A prediction layer may be numbered after the model's.
+    first_layer: int = 0
+    # The names and shapes of the checkpoint's scales for quantized KV.
+    kv_scales: tuple[tuple[str, Shape], ...] = ()
 
     def layer_prefix(self, index: int) -> str:
-        return f"{self.prefix}{self.layers}.{index}."
+        return f"{self.prefix}{self.layers}.{self.first_layer + index}."
 
 
 class CommonSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,7 +51,7 @@ class CommonSpec(msgspec.Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     naming: Naming
     format: Format = Dense()
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_divisor: float = 1.0
@@ -94,6 +98,23 @@ class Scope:
 
     def part(self, source: str, stored: Shape, *cut: slice) -> Part:
         return Part(self.source_prefix + source, stored, cut)
+
+    def kv_scales(self, k: str, v: str) -> list[Part]:
+        """The checkpoint's scales for the keys and values that these two modules make, or none.
+
+        Each is a whole tensor, with one number or one for each head. A stored value times it is the real one.
+        """
+        stored, attention = dict(self.model.naming.kv_scales), k.rpartition(".")[0]
+        spellings = (
+            (f"{attention}.k_scale", f"{attention}.v_scale"),
+            (f"{k}.k_scale", f"{v}.v_scale"),
+            (f"{k}.output_scale", f"{v}.output_scale"),
+            (f"{attention}.kv_scale",) * 2,
+        )
+        for names in spellings:
+            if all(self.source_prefix + name in stored for name in names):
+                return [self.part(name, stored[self.source_prefix + name]) for name in names]
+        return []
 
     def weight(self, name: str, shape: Shape, dtype: DType, parts: list[Part]) -> Weight:
         return Weight(self.prefix + name, shape, dtype, parts)

@@ -7,9 +7,19 @@ from typing import Literal
 import msgspec
 
 DType = Literal["bfloat16", "float16", "float32"]
-ITEM_SIZE: dict[str, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 # Safetensors' names for those types.
 FLOATS: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+# The types of all that lies in the arena, which includes quantized numbers.
+Element = DType | Literal["float8_e4m3fn", "int8", "uint8", "int32"]
+ITEM_SIZE: dict[Element, int] = {
+    "bfloat16": 2,
+    "float16": 2,
+    "float32": 4,
+    "float8_e4m3fn": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int32": 4,
+}
 
 Shape = tuple[int, ...]
 ALL = slice(None)
@@ -66,7 +76,7 @@ class Weight:
 
     name: str
     shape: Shape
-    dtype: DType
+    dtype: Element
     parts: list[Part]
     # This is added to each number as it is loaded.
     plus: float = 0.0

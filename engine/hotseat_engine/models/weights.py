@@ -11,13 +11,9 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.models.formats.interface import LinearMethod, method_of
 from hotseat_engine.models.layout import layout
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.tensors import ITEM_SIZE, DType, Part, Weight
+from hotseat_engine.models.tensors import ITEM_SIZE, Element, Part, Weight
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-}
+TORCH_DTYPES: dict[Element, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 _RUN_ELEMENTS = 2**23
 
 
