@@ -13,9 +13,14 @@ class Rope(msgspec.Struct, frozen=True):
 
     # The angle by which each pair of numbers rotates from one position to the next.
     frequencies: tuple[float, ...]
+    # The rotated numbers of queries and keys are multiplied by this.
+    magnitude: float = 1.0
+    # The positions that the scaling stretches the trained context to, which may be more than the config's.
+    context: int = 0
 
 
-def rope_from(parameters: dict[str, Any], head_dim: int) -> Rope:
+def rope_from(parameters: dict[str, Any], head_dim: int, max_positions: int = 0) -> Rope:
+    """`max_positions` is the config's, which implies the factor of a scaling that states none."""
     kind = parameters.get("rope_type", "default")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0)) // 2 * 2
     # The proportional kind pairs up the whole head, and does not rotate its slowest pairs.
@@ -27,9 +32,11 @@ def rope_from(parameters: dict[str, Any], head_dim: int) -> Rope:
         return Rope(tuple(frequency / parameters.get("factor", 1.0) for frequency in plain))
     if kind == "llama3":
         return Rope(tuple(_llama3(frequency, parameters) for frequency in plain))
+    if kind == "yarn":
+        return _yarn(plain, parameters, _factor(parameters, max_positions))
     raise Unservable(
         "UnsupportedArchitecture",
-        f"rope_type {kind} is not supported; default, linear, llama3 and proportional are",
+        f"rope_type {kind} is not supported; default, linear, llama3, proportional and yarn are",
     )
 
 
@@ -39,3 +46,34 @@ def _llama3(frequency: float, parameters: dict[str, Any]) -> float:
     low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
     kept = float(rotations > high) if high == low else min(max((rotations - low) / (high - low), 0.0), 1.0)
     return float(frequency * (kept + (1 - kept) / parameters["factor"]))
+
+
+def _factor(parameters: dict[str, Any], max_positions: int) -> float:
+    stated = parameters.get("factor")
+    factor = max_positions / parameters["original_max_position_embeddings"] if stated is None else stated
+    if not 0 < factor < math.inf:
+        raise ValueError(f"the factor of its RoPE scaling is {factor}, and must be a number above 0")
+    return float(factor)
+
+
+def _yarn(plain: list[float], parameters: dict[str, Any], factor: float) -> Rope:
+    """Keeps the fast pairs, slows the slow ones by `factor`, and blends those between by their index."""
+    trained = parameters["original_max_position_embeddings"]
+
+    def pair_with(rotations: float) -> float:
+        """The index of the pair that turns this often within the trained context."""
+        return len(plain) * math.log(trained / (rotations * math.tau), parameters["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_with(parameters.get("beta_fast") or 32), pair_with(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = (min(max((pair - first) / (last - first or 0.001), 0), 1) for pair in range(len(plain)))
+    frequencies = (own * (1 - share + share / factor) for own, share in zip(plain, slowed, strict=True))
+    if (magnitude := parameters.get("attention_factor")) is None:
+        above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
+        magnitude = gain(above) / gain(below) if above and below else gain(1)
+    return Rope(tuple(frequencies), float(magnitude), round(trained * factor))

@@ -29,6 +29,7 @@ ATTENTION = AttentionNames(
     out="self_attn.o_proj",
     q_norm="self_attn.q_norm",
     k_norm="self_attn.k_norm",
+    sinks="self_attn.sinks",
 )
 MLP = MlpNames(gate_up=("mlp.gate_proj", "mlp.up_proj"), down="mlp.down_proj")
 
@@ -52,7 +53,7 @@ def attention(config: Any, rope_parameters: dict[str, Any] | None = None, **chan
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         scale=head_dim**-0.5,
-        rope=rope_from(rope_parameters or config.rope_parameters, head_dim),
+        rope=rope_from(rope_parameters or config.rope_parameters, head_dim, config.max_position_embeddings),
         qkv_bias=bias,
         out_bias=bias,
     )
@@ -73,12 +74,13 @@ def model(
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in ("silu", "gelu_pytorch_tanh"):
         raise Unservable("UnsupportedArchitecture", f"the activation {activation} is not supported")
+    ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)]
     return ModelSpec(
         dtype=dtype,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         layers=tuple(layers),
-        max_positions=config.max_position_embeddings,
+        max_positions=max([config.max_position_embeddings, *(rope.context for rope in ropes if rope)]),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
         naming=naming,

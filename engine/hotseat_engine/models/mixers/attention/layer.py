@@ -55,15 +55,18 @@ class AttentionLayer:
             )
         self._qkv, self._out = builder.linear("qkv"), builder.linear("out")
         self._gates = builder.linear("head_gates") if spec.gated else None
+        self._sinks = builder.tensor("sinks") if spec.sinks else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         spec, pages, kernels = self._spec, self._pages, step.kernels
-        rotation = step.once(("rotation", id(self._frequencies)), self._rotation)
+        rotation = step.once(
+            ("rotation", id(self._frequencies), spec.rope and spec.rope.magnitude), self._rotation
+        )
         rows = step.once(("rows", pages.block_stride), pages.rows) if spec.reads is None else None
         attend = step.once(("attention", pages.block_stride, self._window), self._attention)
         qkv = self._qkv(x, kernels)
         queries = kernels.rope_write(qkv, rotation, self._norms, pages.keys, pages.values, rows)
-        attended = attend(queries, pages.keys, pages.values, spec.scale, spec.cap).flatten(1)
+        attended = attend(queries, pages.keys, pages.values, spec.scale, spec.cap, self._sinks).flatten(1)
         if self._gates:
             attended.mul_(self._gates(x, kernels).sigmoid_())
         return self._out(attended, kernels)
@@ -78,6 +81,7 @@ class AttentionLayer:
             pairs=0 if self._frequencies is None else len(self._frequencies),
             window=self._window,
             cap=self._spec.cap,
+            sinks=self._spec.sinks,
             norms=self._norms.weights.dtype if self._norms else None,
             norm_values=self._spec.v_norm,
             writes=self._spec.reads is None,
@@ -87,10 +91,11 @@ class AttentionLayer:
             yield name, partial(trials.attention, shapes, sequences)
 
     def _rotation(self, step: Step) -> Rotation | None:
-        if self._frequencies is None:
+        if (rope := self._spec.rope) is None or self._frequencies is None:
             return None
         angles = step.inputs.positions[:, None] * self._frequencies
-        return angles.cos(), angles.sin()
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if rope.magnitude == 1 else (cos.mul_(rope.magnitude), sin.mul_(rope.magnitude))
 
     def _attention(self, step: Step) -> Attend:
         paging = step.inputs.paging(self._pages.block_size, self._pages.block_stride, self._window)

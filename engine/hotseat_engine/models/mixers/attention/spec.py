@@ -21,6 +21,8 @@ class AttentionNames(msgspec.Struct, frozen=True, kw_only=True):
     out: str
     q_norm: str
     k_norm: str
+    # This is a tensor's whole name.
+    sinks: str = ""
 
 
 class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -42,6 +44,8 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     v_norm: bool = False
     # Each head's output passes a sigmoid gate, whose rows are stored beside those of its query.
     gated: bool = False
+    # Each head has a learned score that joins its softmax and has no value, so it may attend to nothing.
+    sinks: bool = False
     # If set, the layer writes no KV and reads that of this layer. An assistant names a layer of its target.
     reads: int | None = None
 
@@ -63,6 +67,9 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
             yield from scope.column_parallel("head_gates", [gates], bias=self.qkv_bias)
         if self.qk_norm:
             yield scope.norm("head_norms", dim, *norms)
+        if self.sinks:
+            own = scope.part(names.sinks, (self.heads,), heads)
+            yield scope.weight("sinks", (shard.count(self.heads),), "float32", [own])
         yield from scope.row_parallel("out", names.out, self.heads * dim, bias=self.out_bias)
 
     def divided(self, shard: Shard) -> dict[str, int]:
@@ -80,5 +87,7 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     def reference_scratch(self, model: CommonSpec, max_model_len: int, max_num_seqs: int) -> int:
         """The reference kernel copies one layer's KV of the longest sequence, and builds masks for it."""
         # With a cap it also holds the scores of a tile of queries, and a copy of the keys for each head.
-        capped = model.shard.count(self.heads) * (1536 + 6 * self.head_dim) if self.cap else 0
-        return max_model_len * (3 * self.cache(model).row_bytes + 1024 + capped)
+        # With sinks it holds those for 1,024 keys at a time.
+        scored = max_model_len if self.cap else min(max_model_len, 1024) * self.sinks
+        scores = scored * model.shard.count(self.heads) * (1536 + 6 * self.head_dim)
+        return max_model_len * (3 * self.cache(model).row_bytes + 1024) + scores
