@@ -15,6 +15,7 @@ from hotseat_kernels.interface import (
     ExpertBiases,
     HeadNorms,
     Kernels,
+    Matrix,
     Paging,
     Quantized,
     Recurrence,
@@ -143,10 +144,10 @@ class Trials:
         inputs = [self._normal(tokens, weight.shape[1]) for tokens in _PRODUCT_TOKENS]
         return lambda kernels: [kernels.quantized_linear(x, weight, bias) for x in inputs]
 
-    def experts[Weight: (Tensor, Quantized)](
+    def experts(
         self,
-        gate_up: Weight,
-        down: Weight,
+        gate_up: Matrix,
+        down: Matrix,
         top_k: int,
         activation: Activation,
         biases: ExpertBiases | None = None,
@@ -158,11 +159,7 @@ class Trials:
         chosen = torch.cat((torch.zeros(tokens, 1, dtype=torch.int64), torch.stack(others)), dim=1)
         chosen = chosen.where(chosen != count, -1).to(self._device)
         x, shares = self._normal(tokens, down.shape[1]), self._normal(tokens, top_k).sigmoid()
-        if isinstance(gate_up, Tensor):
-            return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation, biases)]
-        return lambda kernels: [
-            kernels.quantized_experts(x, gate_up, down, chosen, shares, activation, biases)
-        ]
+        return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation, biases)]
 
     def delta_rule(self, shapes: StateShapes) -> Trial:
         """The step has a decode, a sequence with the most replays and drafts, and a new one over NaN."""
