@@ -1,4 +1,4 @@
-"""The gated delta rule. A program takes one sequence, head and run of values.
+"""The gated delta rule, and Mamba-2's selective scan. A program takes one sequence, head and run of values.
 
 It keeps that part of the state in registers and goes token by token, in a prefill too.
 """
@@ -34,6 +34,7 @@ def _delta_rule(
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
     STAGES: tl.constexpr,
+    DELTA: tl.constexpr,
 ) -> None:
     sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dims, run = tl.arange(0, WIDTH), tl.program_id(2) * RUN + tl.arange(0, RUN)
@@ -52,25 +53,32 @@ def _delta_rule(
     for index in tl.range(replayed + count, num_stages=STAGES):
         at = tl.where(index < replayed, tokens + sequence * SPARE + index, first_token + index - replayed)
         source = qkv + at * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
-        q = _unit(source + key_head * KEY_DIM + dims, is_key)
-        k = _unit(source + (KEY_HEADS + key_head) * KEY_DIM + dims, is_key)
+        q = _vector(source + key_head * KEY_DIM + dims, is_key, DELTA)
+        k = _vector(source + (KEY_HEADS + key_head) * KEY_DIM + dims, is_key, DELTA)
         v = tl.load(source + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + run, is_value, 0.0).to(tl.float32)
         state *= tl.load(gates + at * 2 * HEADS + head)
-        surprise = (v - tl.sum(state * k, 1)) * tl.load(gates + (at * 2 + 1) * HEADS + head)
-        state += surprise[:, None] * k
-        read = tl.sum(state * q, 1) * KEY_DIM**-0.5
+        if DELTA:
+            v -= tl.sum(state * k, 1)
+        state += (v * tl.load(gates + (at * 2 + 1) * HEADS + head))[:, None] * k
+        read = tl.sum(state * q, 1)
+        if DELTA:
+            read *= KEY_DIM**-0.5
         tl.store(out + (at * HEADS + head) * VALUE_DIM + run, read, is_value & (index >= replayed))
         if index + 1 == replayed + kept:
             tl.store(stored, state, real)
 
 
 @triton.jit
-def _unit(source: tl.tensor, real: tl.tensor) -> tl.tensor:
+def _vector(source: tl.tensor, real: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
     x = tl.load(source, real, 0.0).to(tl.float32)
-    return (x * tl.rsqrt(tl.sum(x * x, 0) + 1e-6))[None, :]
+    if UNIT:
+        x *= tl.rsqrt(tl.sum(x * x, 0) + 1e-6)
+    return x[None, :]
 
 
 class DeltaRule:
+    _delta = True
+
     def __init__(self, recurrence: Recurrence) -> None:
         self._recurrence = recurrence
 
@@ -83,6 +91,12 @@ class DeltaRule:
             qkv, gates, states, out, step.query_starts, step.starts, step.replays, step.drafts, step.tables,
             step.tokens, first_row, step.spare, blocks, step.block_stride,
             key_heads, heads, key_dim, value_dim, triton.next_power_of_2(key_dim), tile.rows, tile.stages,
-            num_warps=tile.warps,
+            self._delta, num_warps=tile.warps,
         )  # fmt: skip
         return out
+
+
+class SelectiveScan(DeltaRule):
+    """The same recurrence, with whole values in place of their deltas, and queries and keys as they come."""
+
+    _delta = False

@@ -9,15 +9,16 @@ import msgspec
 
 from hotseat_engine.models.cache import StateCache
 from hotseat_engine.models.scope import CommonSpec, Scope
-from hotseat_engine.models.tensors import Shard, Weight
+from hotseat_engine.models.tensors import MatrixSlice, Shard, Weight
 
 
 class DeltaNetNames(msgspec.Struct, frozen=True, kw_only=True):
     """The checkpoint's names, within a layer."""
 
+    # Each is one module whose rows are grouped by key head, or two plain ones: qkv and z, and b and a.
+    qkvz: str | tuple[str, str]
+    ba: str | tuple[str, str]
     # These are modules.
-    qkvz: str
-    ba: str
     convolution: str
     norm: str
     out: str
@@ -48,24 +49,13 @@ class DeltaNet(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         return (2 * self.key_heads * self.key_dim + self.heads * self.value_dim) // shard.ranks
 
     def weights(self, scope: Scope) -> Iterator[Weight]:
-        """The checkpoint groups its rows by key head. The image has all of q, then k, v, b, a and z."""
-        names, shard, group = self.names, scope.model.shard, self.heads // self.key_heads
-        own = shard.span(self.key_heads)
-        # The sizes of q, k, v and z for one key head, and where each begins.
-        widths = (self.key_dim, self.key_dim, group * self.value_dim, group * self.value_dim)
-        edges = list(accumulate(widths, initial=0))
-        *qkv, z = (
-            scope.rows(names.qkvz, (self.key_heads, edges[-1]), own, slice(*span)) for span in pairwise(edges)
-        )
-        ba = [scope.rows(names.ba, (self.key_heads, 2, group), own, slice(i, i + 1)) for i in range(2)]
-        yield from scope.column_parallel("entry", [*qkv, *ba, z])
+        """The image has all of q, then k, v and z. Quantized checkpoints leave b and a in 16 bits."""
+        names, shard = self.names, scope.model.shard
+        yield from scope.column_parallel("entry", self._qkvz(scope))
+        yield from scope.column_parallel("gates", self._ba(scope))
 
-        # The convolution's channels are not grouped: the checkpoint has all of q, then k and v.
-        stored, taps = (self.channels(shard) * shard.ranks, 1, self.taps), []
-        for edge, width in zip(edges, widths[:3], strict=False):
-            start = edge * self.key_heads
-            cut = slice(start + own.start * width, start + own.stop * width)
-            taps.append(scope.part(f"{names.convolution}.weight", stored, cut))
+        stored = (self.channels(shard) * shard.ranks, 1, self.taps)
+        taps = [scope.part(f"{names.convolution}.weight", stored, cut) for cut in self._own_channels(shard)]
         yield scope.weight("taps", (self.channels(shard), self.taps), "float32", taps)
 
         for name, source in (("log_decay", names.log_decay), ("decay_bias", names.decay_bias)):
@@ -98,3 +88,27 @@ class DeltaNet(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         recent = 16 * (self.taps + model.draft_tokens) * self.channels(model.shard)
         state = 12 * model.shard.count(self.heads) * self.key_dim * self.value_dim
         return max_num_seqs * recent + min(max_num_seqs, 64) * state
+
+    def _own_channels(self, shard: Shard) -> list[slice]:
+        """This rank's q, k and v, where the checkpoint has all of q, then k and v."""
+        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
+        spans = ((0, shard.span(keys)), (keys, shard.span(keys)), (2 * keys, shard.span(values)))
+        return [slice(start + own.start, start + own.stop) for start, own in spans]
+
+    def _qkvz(self, scope: Scope) -> list[MatrixSlice]:
+        modules, shard, values = self.names.qkvz, scope.model.shard, self.heads * self.value_dim
+        if isinstance(modules, str):
+            # Where q, k, v and z begin among the rows of one key head.
+            edges = list(accumulate([self.key_dim] * 2 + [values // self.key_heads] * 2, initial=0))
+            grouped, own = (self.key_heads, edges[-1]), shard.span(self.key_heads)
+            return [scope.rows(modules, grouped, own, slice(*span)) for span in pairwise(edges)]
+        channels = (self.channels(shard) * shard.ranks,)
+        qkv = [scope.rows(modules[0], channels, cut) for cut in self._own_channels(shard)]
+        return [*qkv, scope.rows(modules[1], (values,), shard.span(values))]
+
+    def _ba(self, scope: Scope) -> list[MatrixSlice]:
+        modules, shard = self.names.ba, scope.model.shard
+        if isinstance(modules, str):
+            grouped, own = (self.key_heads, 2, self.heads // self.key_heads), shard.span(self.key_heads)
+            return [scope.rows(modules, grouped, own, slice(i, i + 1)) for i in range(2)]
+        return [scope.rows(module, (self.heads,), shard.span(self.heads)) for module in modules]
