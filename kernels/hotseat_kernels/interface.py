@@ -72,6 +72,14 @@ class Recurrence:
         blocks = self.tables.index_select(1, own // self.block_stride)
         return blocks * self.block_stride + own % self.block_stride
 
+    def inputs(self) -> list[list[int]]:
+        """The indices of each sequence's inputs, its replays first. This reads tensors on the host."""
+        starts = self.query_starts.tolist()
+        return [
+            [*range(spare := self.tokens + i * self.spare, spare + replays), *range(starts[i], starts[i + 1])]
+            for i, replays in enumerate(self.replays.tolist())
+        ]
+
 
 # The cosines and sines of a step's rotary angles, each float32 [tokens, pairs]. The pairs are the two halves
 # of a head's first `2 * pairs` numbers.
@@ -236,6 +244,9 @@ class Kernels:
     gate: Callable[[Tensor, Activation], Tensor]
     rope_write: RopeWrite
     experts: Experts
-    # These two are called once in a step, and the layers share the function that they return.
+    # These are called once in a step, and the layers share the function that they return.
     attention: Callable[[Paging], Attend]
     delta_rule: Callable[[Recurrence], DeltaRule]
+    # Mamba-2's recurrence, over the delta rule's operands: C and B are the queries and keys, and the time
+    # step is the learning rate. It adds whole values to the state, and neither norms nor scales C and B.
+    selective_scan: Callable[[Recurrence], DeltaRule]

@@ -32,6 +32,14 @@ GRANITE_4 = GRANITE | {
     "mamba_n_heads": 4,
     "tie_word_embeddings": True,
 }
+GRANITE_HYBRID = GRANITE_4 | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 32,
+}
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -108,6 +116,11 @@ TINY_MODELS = {
     "granite": ("granite", GRANITE),
     "granite 4 with rope": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "rope"}),
     "granite 4 with nope": ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "nope"}),
+    "granite 4 hybrid": ("granitemoehybrid", GRANITE_HYBRID),
+    "granite 4 hybrid moe": (
+        "granitemoehybrid",
+        GRANITE_HYBRID | {"num_local_experts": 4, "num_experts_per_tok": 2, "mamba_n_groups": 2},
+    ),
     "granite moe": ("granitemoe", GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "mistral": ("mistral", WINDOW),
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),

@@ -30,6 +30,7 @@ def delta_rule(trials, dtype, device):
     return [
         trials.delta_rule(StateShapes(2, 4, 12, 20, 5, 18, 2)),
         trials.delta_rule(StateShapes(1, 1, 8, 8, 1, 9, 0)),
+        trials.selective_scan(StateShapes(2, 4, 12, 20, 5, 18, 2)),
     ]
 
 
@@ -49,7 +50,7 @@ SHAPES = {
         trials.rope_write(HeadShapes(2, 1, 16, 16, 32, pairs=8, norms=torch.float32, writes=False))
     ],
     "experts": experts,
-    "delta rule": delta_rule,
+    "delta rule and selective scan": delta_rule,
 }
 
 

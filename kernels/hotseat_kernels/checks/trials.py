@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from hotseat_kernels.interface import (
     Activation,
+    DeltaRule,
     ExpertBiases,
     HeadNorms,
     Kernels,
@@ -55,7 +56,7 @@ class HeadShapes:
 
 @dataclass(frozen=True)
 class StateShapes:
-    """The shapes of a layer with the delta rule."""
+    """The shapes of a layer with a recurrent state."""
 
     key_heads: int
     heads: int
@@ -162,6 +163,12 @@ class Trials:
         return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation, biases)]
 
     def delta_rule(self, shapes: StateShapes) -> Trial:
+        return self._recurrent(shapes, lambda kernels, step: kernels.delta_rule(step))
+
+    def selective_scan(self, shapes: StateShapes) -> Trial:
+        return self._recurrent(shapes, lambda kernels, step: kernels.selective_scan(step))
+
+    def _recurrent(self, shapes: StateShapes, kernel: Callable[[Kernels, Recurrence], DeltaRule]) -> Trial:
         """The step has a decode, a sequence with the most replays and drafts, and a new one over NaN."""
         spare, counts = shapes.spare, [1, 1 + shapes.spare, 7]
         rows = shapes.heads * shapes.value_dim
@@ -189,7 +196,7 @@ class Trials:
             states = before.new_full((3 * blocks * shapes.block_stride, shapes.key_dim), math.nan)
             states[state_rows[:2].flatten()] = before
             return [
-                kernels.delta_rule(step)(qkv, gates, states, first_row, shapes.key_heads),
+                kernel(kernels, step)(qkv, gates, states, first_row, shapes.key_heads),
                 states[state_rows],
             ]
 

@@ -9,6 +9,7 @@ from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.quantized import quantized_linear
 from hotseat_kernels.reference.rope_write import rope_write
+from hotseat_kernels.reference.selective_scan import SelectiveScan
 
 REFERENCE = Kernels(
     linear=linear,
@@ -20,4 +21,5 @@ REFERENCE = Kernels(
     experts=experts,
     attention=Attention,
     delta_rule=DeltaRule,
+    selective_scan=SelectiveScan,
 )

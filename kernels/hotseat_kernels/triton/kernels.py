@@ -8,7 +8,7 @@ from dataclasses import replace
 from hotseat_kernels.reference.kernels import REFERENCE
 from hotseat_kernels.triton.add_norm import add_norm, norm
 from hotseat_kernels.triton.attention import Attention
-from hotseat_kernels.triton.delta_rule import DeltaRule
+from hotseat_kernels.triton.delta_rule import DeltaRule, SelectiveScan
 from hotseat_kernels.triton.experts import experts
 from hotseat_kernels.triton.gate import gate
 from hotseat_kernels.triton.rope_write import rope_write
@@ -22,4 +22,5 @@ TRITON = replace(
     experts=experts,
     attention=Attention,
     delta_rule=DeltaRule,
+    selective_scan=SelectiveScan,
 )

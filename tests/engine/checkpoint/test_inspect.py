@@ -37,7 +37,10 @@ def refusal(folder):
     ("config", "words"),
     [
         ({"model_type": "gpt2"}, "UnsupportedArchitecture.*gpt2.*Supported: llama"),
-        ({"model_type": "granitemoehybrid", "mamba_n_heads": 8}, "UnsupportedArchitecture.*experts"),
+        (
+            {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_n_groups": 3},
+            "InvalidModel.*3 Mamba groups",
+        ),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "UnsupportedArchitecture.*yarn"),
         ({"hidden_act": "gelu"}, "UnsupportedArchitecture.*gelu"),
         ({"quantization_config": {"quant_method": "gptq"}}, "UnsupportedQuantization.*gptq"),
