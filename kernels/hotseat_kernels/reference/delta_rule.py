@@ -31,11 +31,7 @@ class DeltaRule:
 
     def __init__(self, recurrence: Recurrence) -> None:
         self._recurrence = step = recurrence
-        starts, drafts, device = step.query_starts.tolist(), step.drafts.tolist(), step.tables.device
-        inputs = [
-            [*range(spare := step.tokens + i * step.spare, spare + replays), *range(starts[i], starts[i + 1])]
-            for i, replays in enumerate(step.replays.tolist())
-        ]
+        inputs, drafts, device = step.inputs(), step.drafts.tolist(), step.tables.device
         order = sorted(range(len(inputs)), key=lambda i: -len(inputs[i]))
         self._batches = []
         for first in range(0, len(order), BATCH):
