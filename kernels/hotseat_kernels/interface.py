@@ -144,6 +144,39 @@ Matrix = Tensor | Quantized
 _Weight = TypeVar("_Weight", Tensor, Quantized, contravariant=True)
 
 
+# The numbers in one entry of an adapter's table.
+LORA_FIELDS = 5
+
+
+@dataclass(frozen=True)
+class AdapterBatch:
+    """The LoRA adapters that a step's tokens use. A slot that no token uses may hold anything.
+
+    A slot begins with a table of `entries`, one for each segment of a linear layer's outputs. An entry has
+    the segment's first output, its width, the adapter's rank there (0 for none), and where A and B begin in
+    the slot's `weights`, at multiples of 16. A is [rank, inputs], and B is [rank, width] and already scaled.
+    """
+
+    # int64 [tokens]: each token's slot, counted from 1, or 0 for none.
+    slots: Tensor
+    # The same memory, with a row for each slot: in the model's dtype, and as int64.
+    weights: Tensor
+    tables: Tensor
+    entries: int
+    # No entry's rank is higher.
+    rank: int
+
+
+@dataclass(frozen=True)
+class Site:
+    """A linear layer as adapters see it. Its segments have these `widths`, and entries from `entry` on."""
+
+    entry: int
+    inputs: int
+    outputs: int
+    widths: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class HeadNorms:
     """The RMS norms of each head, which come before the rotation."""
@@ -227,6 +260,11 @@ class DeltaRule(Protocol):
         """
 
 
+class AddLora(Protocol):
+    def __call__(self, out: Tensor, x: Tensor, site: Site) -> None:
+        """Adds each token's `x @ A.T @ B` to `out`. An int64 `x` of token ids stands for one-hot rows."""
+
+
 @dataclass(frozen=True)
 class Kernels:
     """One implementation of each operation.
@@ -250,3 +288,4 @@ class Kernels:
     # Mamba-2's recurrence, over the delta rule's operands: C and B are the queries and keys, and the time
     # step is the learning rate. It adds whole values to the state, and neither norms nor scales C and B.
     selective_scan: Callable[[Recurrence], DeltaRule]
+    lora: Callable[[AdapterBatch], AddLora]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hotseat_kernels.checks.lora import lora_trial
 from hotseat_kernels.interface import (
     Activation,
     DeltaRule,
@@ -201,6 +202,9 @@ class Trials:
             ]
 
         return trial
+
+    def lora(self, inputs: int, outputs: int, widths: tuple[int, ...], one_hot: bool) -> Trial:
+        return lora_trial(self._normal, inputs, outputs, widths, one_hot=one_hot)
 
     def _integers(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, device=self._device)

@@ -10,6 +10,7 @@ from hotseat_kernels.cpu.add_norm import add_norm, norm
 from hotseat_kernels.cpu.attention import attention
 from hotseat_kernels.cpu.gate import gate
 from hotseat_kernels.cpu.linear import linear
+from hotseat_kernels.cpu.lora import lora
 from hotseat_kernels.cpu.rope_write import rope_write
 from hotseat_kernels.reference.experts import experts
 from hotseat_kernels.reference.kernels import REFERENCE
@@ -24,4 +25,5 @@ COMPILED = replace(
     # The reference's loop over experts, with the compiled kernels inside it.
     experts=partial(experts, linear=linear, gate=gate),
     attention=attention,
+    lora=lora,
 )

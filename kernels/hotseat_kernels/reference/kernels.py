@@ -7,6 +7,7 @@ from hotseat_kernels.reference.delta_rule import DeltaRule
 from hotseat_kernels.reference.experts import experts
 from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
+from hotseat_kernels.reference.lora import Lora
 from hotseat_kernels.reference.quantized import quantized_linear
 from hotseat_kernels.reference.rope_write import rope_write
 from hotseat_kernels.reference.selective_scan import SelectiveScan
@@ -22,4 +23,5 @@ REFERENCE = Kernels(
     attention=Attention,
     delta_rule=DeltaRule,
     selective_scan=SelectiveScan,
+    lora=Lora,
 )

@@ -11,6 +11,7 @@ from hotseat_kernels.triton.attention import Attention
 from hotseat_kernels.triton.delta_rule import DeltaRule, SelectiveScan
 from hotseat_kernels.triton.experts import experts
 from hotseat_kernels.triton.gate import gate
+from hotseat_kernels.triton.lora import Lora
 from hotseat_kernels.triton.rope_write import rope_write
 
 TRITON = replace(
@@ -23,4 +24,5 @@ TRITON = replace(
     attention=Attention,
     delta_rule=DeltaRule,
     selective_scan=SelectiveScan,
+    lora=Lora,
 )
