@@ -50,7 +50,7 @@ LLAMA_3_ROPE = {
 }
 WINDOW = {"sliding_window": 21}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
-QWEN3_NEXT = EXPERTS | {
+DELTA_NET = {
     "head_dim": 16,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -58,7 +58,40 @@ QWEN3_NEXT = EXPERTS | {
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 10,
-    "shared_expert_intermediate_size": 28,
+}
+QWEN3_NEXT = DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 28}
+QWEN3_5_ROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    }
+}
+GLM_4 = {
+    "head_dim": 16,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 2.5,
+}
+GPT_OSS = WINDOW | {
+    "head_dim": 16,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1.5e5,
+        "factor": 32.0,
+        "original_max_position_embeddings": 64,
+        "truncate": False,
+    },
 }
 QWEN3_VL = {
     "head_dim": 16,
@@ -129,6 +162,10 @@ TINY_MODELS = {
     "qwen3-vl": ("qwen3_vl", QWEN3_VL | {"vision_config": QWEN_EYES}),
     "qwen3-vl moe": ("qwen3_vl_moe", QWEN3_VL | EXPERTS | {"vision_config": QWEN_EYES}),
     "qwen3-next": ("qwen3_next", QWEN3_NEXT),
+    "qwen3.5": ("qwen3_5", DELTA_NET | QWEN3_5_ROPE | {"vision_config": QWEN_EYES}),
+    "qwen3.5 moe": ("qwen3_5_moe", QWEN3_NEXT | QWEN3_5_ROPE | {"vision_config": QWEN_EYES}),
+    "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
+    "glm4 moe": ("glm4_moe", GLM_4),
     "gemma 2": ("gemma2", GEMMA | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0}),
     "gemma 3": ("gemma3_text", GEMMA_3),
     "gemma 3 with eyes": (
@@ -233,6 +270,9 @@ def _save(auto, config, folder, seed, max_shard_size="1GB"):
         if name.endswith("A_log"):
             # Some heads remember the whole prompt.
             tensor.uniform_(-5, 1)
+        elif name.endswith("gate_up_proj_bias"):
+            # Some of gpt-oss's activations pass its clamp, on either side.
+            tensor.normal_(0, 5)
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.5, 1.5)
         elif tensor.is_floating_point():

@@ -9,7 +9,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotseat_engine.models.families import gemma, gemma4, granite, llama, mistral, qwen, qwen3_next
+from hotseat_engine.models.families import (
+    gemma,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    qwen,
+    qwen3_5,
+    qwen3_next,
+)
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import DType
 
@@ -31,6 +43,7 @@ def _text_side(family: Family, *towers: str) -> Family:
 FAMILIES: dict[str, Family] = {
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "mixtral": mixtral.mixtral,
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,
     "granitemoehybrid": granite.granite4,
@@ -40,6 +53,11 @@ FAMILIES: dict[str, Family] = {
     "qwen3_vl": _text_side(qwen.qwen3, "visual"),
     "qwen3_vl_moe": _text_side(qwen.qwen3, "visual"),
     "qwen3_next": qwen3_next.qwen3_next,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5": _text_side(qwen3_5.qwen3_5, "visual"),
+    "qwen3_5_moe_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe": _text_side(qwen3_5.qwen3_5, "visual"),
+    "glm4_moe": glm4_moe.glm4_moe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma3": _text_side(gemma.gemma3, "vision_tower", "multi_modal_projector"),
@@ -49,7 +67,14 @@ FAMILIES: dict[str, Family] = {
     "gemma4_unified": _text_side(gemma4.gemma4, "vision_embedder", "embed_vision", "embed_audio"),
 }
 # Drafters in the model's own checkpoint.
-MTP: dict[str, Family] = {"qwen3_next": qwen3_next.qwen3_next_mtp}
+MTP: dict[str, Family] = {
+    "qwen3_next": qwen3_next.qwen3_next_mtp,
+    "qwen3_5_text": qwen3_5.qwen3_5_mtp,
+    "qwen3_5": qwen3_5.qwen3_5_mtp,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_mtp,
+    "qwen3_5_moe": qwen3_5.qwen3_5_mtp,
+    "glm4_moe": glm4_moe.glm4_moe_mtp,
+}
 # Drafters in a checkpoint of their own, which are made for one target.
 ASSISTANTS: dict[str, Callable[[Any, ModelSpec], ModelSpec]] = {
     "gemma4_assistant": gemma4.gemma4_assistant,

@@ -1,4 +1,4 @@
 """What follows a layer's mixer: a gated MLP, a mixture of experts, or both.
 
-Read `spec.py`, then `layer.py`.
+Read `spec.py`, then `layer.py` and `router.py`.
 """

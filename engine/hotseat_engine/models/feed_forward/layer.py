@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-import torch
 from torch import Tensor
 
+from hotseat_engine.models.feed_forward.router import build_router
 from hotseat_engine.models.feed_forward.spec import Experts, Mlp
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_kernels.checks.trials import Check, Trials
@@ -30,19 +30,16 @@ class ExpertsLayer:
     def __init__(self, spec: Experts, builder: Builder, scales: Tensor | None = None) -> None:
         """`scales` has a factor for each expert's routing weight."""
         shard = builder.model.shard
-        self._spec, self._scales = spec, scales
-        self.router = builder.linear("router")
+        self._router, self._scales = build_router(spec, builder), scales
         self._experts = builder.experts("experts.gate_up", "experts.down", spec.top_k)
         self._first_held = shard.span(spec.count).start if shard.experts else 0
 
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return self.routed(x, self.router(x, kernels), kernels)
+        return self.routed(x, x, kernels)
 
-    def routed(self, x: Tensor, scores: Tensor, kernels: Kernels) -> Tensor:
-        """Sends each token to the experts that have its highest router `scores`."""
-        shares, chosen = scores.softmax(1, dtype=torch.float32).topk(self._spec.top_k, sorted=False)
-        if self._spec.normalized:
-            shares = shares / shares.sum(1, keepdim=True)
+    def routed(self, x: Tensor, router_input: Tensor, kernels: Kernels) -> Tensor:
+        """Sends each token of `x` to the experts that the router chooses for its row of `router_input`."""
+        chosen, shares = self._router(router_input, kernels)
         if self._scales is not None:
             shares = shares * self._scales[chosen]
         return self._experts(x, chosen - self._first_held, shares.to(x.dtype), kernels)

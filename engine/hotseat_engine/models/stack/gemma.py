@@ -75,8 +75,8 @@ class _NormedExperts:
 
     def __call__(self, x: Tensor, dense: Tensor, kernels: Kernels) -> Tensor:
         """Returns norm(dense) + norm(experts(norm(x))), where `dense` is the MLP's output."""
-        scores = self._experts.router(self._router_norm(x, kernels).mul_(x.shape[1] ** -0.5), kernels)
-        sparse = self._all_reduce(self._experts.routed(self._experts_norm(x, kernels), scores, kernels))
+        router_input = self._router_norm(x, kernels).mul_(x.shape[1] ** -0.5)
+        sparse = self._all_reduce(self._experts.routed(self._experts_norm(x, kernels), router_input, kernels))
         return self._after_mlp(dense, kernels).add_(self._after_experts(sparse, kernels))
 
 
