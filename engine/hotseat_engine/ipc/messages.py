@@ -73,6 +73,26 @@ class LogitsParams(msgspec.Struct, frozen=True):
     score_prompt: bool = False
 
 
+class StoredAdapter(msgspec.Struct, frozen=True, weakref=True):
+    """A LoRA adapter as the front keeps it: for each rank in turn, the `size` bytes to copy into a slot."""
+
+    # A hash of what the adapter computes, which is the same on every replica that has it.
+    digest: str
+    # An inherited file, and a place in it that no other adapter ever has.
+    fd: int
+    offset: int
+    size: int
+
+    @property
+    def key(self) -> str:
+        """Names the adapter's slot and its KV.
+
+        A worker may still copy an adapter that the front has just freed, for a request that it has aborted.
+        So the same content gets another key when it is stored again.
+        """
+        return f"{self.digest} {self.fd} {self.offset}"
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """Asks the worker to continue `tokens`: the prompt, and after a restart also the output so far."""
 
@@ -85,6 +105,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     # A request that is suspected of killing workers runs in steps of its own until it is this long.
     isolate_until: int = 0
     logits_params: LogitsParams | None = None
+    adapter: StoredAdapter | None = None
 
     @property
     def scores_prompt(self) -> bool:

@@ -4,6 +4,7 @@ import msgspec
 
 from hotseat_engine.config.speculation import Speculation
 from hotseat_engine.contract import Footprint
+from hotseat_engine.models.adapters import NO_SLOTS, Slots
 from hotseat_engine.models.spec import ModelSpec
 
 
@@ -48,6 +49,13 @@ class WorkerSetup(msgspec.Struct, frozen=True):
     drafter_files: list[str] = []
     # A crash may turn speculation off. This is then None, though the spec still has its drafter.
     speculation: Speculation | None = None
+    # The slots for LoRA adapters. The footprint counts them among the weights.
+    slots: Slots = NO_SLOTS
+
+    @property
+    def image_size(self) -> int:
+        """The bytes of the weight image, which has no slots."""
+        return self.footprint.weights - self.slots.total
 
     @property
     def fast_kernels(self) -> bool:

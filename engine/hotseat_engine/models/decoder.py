@@ -1,12 +1,18 @@
 """One rank of a model, as a function of its weights, its blocks and one step's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import groupby
 
+import torch
 from torch import Tensor
 
+from hotseat_engine.models.adapters import NO_SLOTS, SlotLayout, Slots
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.collectives import ALONE, Collectives
 from hotseat_engine.models.drafter import DRAFTERS, Drafter
+from hotseat_engine.models.layers.adapted import SlotViews
 from hotseat_engine.models.layers.builder import Builder, LayerCache
 from hotseat_engine.models.layers.linear import Embedding, Head
 from hotseat_engine.models.layers.step import Inputs, Step
@@ -16,51 +22,71 @@ from hotseat_engine.models.stack.stack import Stack
 from hotseat_engine.models.tensors import Weight
 from hotseat_engine.models.weights import TORCH_DTYPES, views
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface import Kernels, Site
+from hotseat_kernels.reference.kernels import REFERENCE
 
 
 class Decoder:
     """A model's embedding, stack and head, and its drafter if it has one.
 
-    It owns no memory. Its weights and its blocks are views of `memory`, which need not be mapped, so the
-    decoder outlives a sleep. A forward pass is `hidden` and then `logits`. Read `stack/stack.py` next.
+    It owns no memory. Its weights, its adapters' slots and its blocks are views of `memory`, which need not
+    be mapped, so the decoder outlives a sleep. A forward pass is `hidden` and then `logits`. Read
+    `stack/stack.py` next.
     """
 
     def __init__(
-        self, spec: ModelSpec, memory: Tensor, block_size: int, collectives: Collectives = ALONE
+        self,
+        spec: ModelSpec,
+        memory: Tensor,
+        block_size: int,
+        collectives: Collectives = ALONE,
+        slots: Slots = NO_SLOTS,
     ) -> None:
         self.spec = spec
         self.collectives = collectives
         self.block_size = block_size
         self.plan = plan = block_plan(spec, block_size)
         image = layout(spec)
-        blocks = memory.narrow(0, image.size, (len(memory) - image.size) // plan.size * plan.size)
+        self.image_size, first_block = image.size, image.size + slots.total
+        self.adapters = _slot_views(spec, slots, memory[image.size : first_block]) if slots.count else None
+        blocks = memory.narrow(0, first_block, (len(memory) - first_block) // plan.size * plan.size)
         # All blocks, as [blocks, elements] in the model's dtype. Each layer views them in its cache's dtype.
         self.cache = blocks.view(-1, plan.size).view(TORCH_DTYPES[spec.dtype])
 
-        builder = self._builder(spec, image.weights, memory)
+        builder = replace(self._builder(spec, image.weights, memory), adapters=self.adapters)
         self._embed = Embedding(builder, "embedding", spec.embedding_scale)
         self._stack = self._stack_of(spec, builder, plan.places)
-        self.logits = Head(builder)
+        self._head = Head(builder)
         self._products = list(builder.products)
         self.drafter: Drafter | None = None
         if spec.drafter:
             builder = self._builder(spec.drafter, image.drafter, memory)
             stack = self._stack_of(spec.drafter, builder, plan.drafter_places)
-            self.drafter = DRAFTERS[spec.drafter.role](stack, builder, self._embed, self.logits)
+            self.drafter = DRAFTERS[spec.drafter.role](stack, builder, self._embed, self._head)
             self._products += builder.products
 
     def hidden(self, inputs: Inputs, kernels: Kernels) -> Tensor:
         """Writes the step's KV and states, and returns each token's final hidden state, [tokens, hidden]."""
-        return self._stack(self._embed(inputs.tokens), Step(inputs, kernels))
+        with self._adapted(inputs.adapters if inputs.adapted else None, kernels):
+            return self._stack(self._embed(inputs.tokens), Step(inputs, kernels))
+
+    def logits(self, hidden: Tensor, kernels: Kernels = REFERENCE, adapters: Sequence[int] = ()) -> Tensor:
+        """Turns final hidden states into logits. `adapters` has each row's slot, unless no row has one."""
+        slots = torch.tensor(adapters, pin_memory=hidden.is_cuda) if any(adapters) else None
+        with self._adapted(None if slots is None else slots.to(hidden.device, non_blocking=True), kernels):
+            return self._head(hidden, kernels)
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
         """A check for each way in which the model or its drafter launches a kernel, with repeats."""
+        yield from self._embed.checks(trials)
         yield from self._stack.checks(trials, max_model_len)
         if self.drafter:
             yield from self.drafter.checks(trials, max_model_len)
         for product in self._products:
             yield from product.checks(trials)
+
+    def _adapted(self, slots: Tensor | None, kernels: Kernels) -> AbstractContextManager[None]:
+        return self.adapters.applied(slots, kernels) if self.adapters and slots is not None else nullcontext()
 
     def _builder(self, spec: ModelSpec, placed: list[tuple[Weight, int]], memory: Tensor) -> Builder:
         tensors = views(placed, memory)
@@ -73,3 +99,13 @@ class Decoder:
             for cache, place in zip(spec.caches, places, strict=True)
         ]
         return Stack(spec.layers, builder, caches)
+
+
+def _slot_views(spec: ModelSpec, slots: Slots, memory: Tensor) -> SlotViews:
+    sites, entry = {}, 0
+    for layer, group in groupby(SlotLayout.of(spec).segments, lambda segment: segment.layer):
+        segments = list(group)
+        widths = tuple(segment.outputs for segment in segments)
+        sites[layer] = Site(entry, segments[0].inputs, segments[0].layer_outputs, widths)
+        entry += len(segments)
+    return SlotViews(memory.view(slots.count, -1).view(TORCH_DTYPES[spec.dtype]), sites, slots.rank)

@@ -24,6 +24,7 @@ from hotseat_engine.ipc.messages import (
     SetSleepLevel,
     SleepLevelSet,
     Stepped,
+    StoredAdapter,
     ToFront,
     Token,
     ToWorker,
@@ -88,7 +89,10 @@ class WorkerLoop:
             state_blocks=setup.footprint.state_blocks,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
             attention_span=_attention_span(setup),
+            adapter_slots=setup.slots.count,
         )
+        # Every adapter that a request has named, by its key.
+        self._adapters: dict[str, StoredAdapter] = {}
         self._budget = TokenBudget(setup.max_batch_tokens)
         self._pacer = Pacer()
         self._processors = LogitsProcessors(vocabulary)
@@ -124,6 +128,7 @@ class WorkerLoop:
             self._handle_messages()
             step = ScheduledStep(self._scheduler.schedule(self._budget.tokens, self._pacer.max_work))
         self._copy_blocks()
+        self._load_adapters()
         if not step.batch:
             return False
 
@@ -251,7 +256,7 @@ class WorkerLoop:
             match self._decoder.decode(self._socket.recv()):
                 case Generate() as request:
                     if self._processors.add(request):
-                        self._scheduler.add(request)
+                        self._add(request)
                 case Abort(request_id):
                     self._processors.remove(request_id)
                     self._scheduler.remove(request_id)
@@ -264,7 +269,12 @@ class WorkerLoop:
                     self._heartbeat.beat("resizing")
                     self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
         for request in self._processors.take_compiled():
-            self._scheduler.add(request)
+            self._add(request)
+
+    def _add(self, request: Generate) -> None:
+        if adapter := request.adapter:
+            self._adapters[adapter.key] = adapter
+        self._scheduler.add(request, adapter.key if adapter else "")
 
     def _resize(self, grant: int) -> Resized:
         """Fits the worker to a new grant. A pause and a wake are both a resize."""
@@ -283,6 +293,8 @@ class WorkerLoop:
                 message = f"could not fill a grant of {format_size(grant)}: {error}"
                 problem = Problem(OUT_OF_MEMORY, message, transient=True)
         self._scheduler.resize(self._blocks_in(self._grant))
+        if self._grant < self.runner.footprint.dozing:
+            self._scheduler.adapters.clear()
         return Resized(self._grant, problem, self.runner.copy_rate)
 
     def _copy_blocks(self) -> None:
@@ -290,6 +302,12 @@ class WorkerLoop:
         if copies := self._scheduler.pool.take_copies():
             self._heartbeat.beat("resizing")
             self.runner.copy_blocks(copies)
+
+    def _load_adapters(self) -> None:
+        """Fills the slots that the scheduler has just given to other adapters."""
+        for key, slot in self._scheduler.adapters.take_loads():
+            self._heartbeat.beat("resizing")
+            self.runner.load_adapter(self._adapters[key], slot)
 
     def _blocks_in(self, grant: int) -> int:
         blocks = self.runner.footprint.blocks(grant)

@@ -18,7 +18,7 @@ def empty_images(setups: list[WorkerSetup]) -> None:
 def move_images_to_disk(setups: list[WorkerSetup]) -> Problem | None:
     """Frees the images' host memory, each once it is whole on disk. Returns why it could not."""
     for setup in setups:
-        memory, disk, size = setup.memory_fd, setup.image_fd, setup.footprint.weights
+        memory, disk, size = setup.memory_fd, setup.image_fd, setup.image_size
         if memory is None or disk is None:
             continue
         if os.fstat(memory).st_size == size != os.fstat(disk).st_size:

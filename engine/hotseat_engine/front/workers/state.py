@@ -115,7 +115,7 @@ class WorkerState:
         """What the replica is preparing, for people to read."""
         if self.phase is not WorkerPhase.PREPARING:
             return ""
-        total = self.footprint.weights * len(self.setups)
+        total = self.setups[0].image_size * len(self.setups)
         done = total - sum(self.unwritten)
         if 0 < done < total:
             return f"reading the weights, {format_size(done)} of {format_size(total)}"

@@ -253,7 +253,7 @@ def _follow_grant(state: WorkerState, now: float) -> Transition:
 
 
 def _without_image(state: WorkerState) -> WorkerState:
-    return replace(state, unwritten=(state.footprint.weights,) * len(state.setups), checksum=None)
+    return replace(state, unwritten=(state.setups[0].image_size,) * len(state.setups), checksum=None)
 
 
 def _image_progress(state: WorkerState, rank: int, unwritten: int) -> Transition:

@@ -9,6 +9,7 @@ from hotseat_engine.models.cache import BlockPlan
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.interface import FusedExperts, Linear, Product, Tensors, method_of
+from hotseat_engine.models.layers.adapted import AdaptedLinear, SlotViews
 from hotseat_engine.models.layers.norm import Norm
 from hotseat_engine.models.scope import CommonSpec
 
@@ -37,6 +38,8 @@ class Builder:
     # The tensor that holds each of the mixers' tables of constants.
     constants: Mapping[tuple[float, ...], Tensor]
     collectives: Collectives
+    # It is None for a model without slots for adapters, and for a drafter.
+    adapters: SlotViews | None = None
     # The layer whose names this builder finds. None stands for the tensors outside the layers.
     layer: int | None = None
     products: list[Product] = field(default_factory=list)
@@ -53,12 +56,11 @@ class Builder:
     def linear(self, name: str) -> Linear:
         bias = self.tensors.get(self._named(f"{name}.bias"))
         linear = method_of(self.model.format).linear(self.tensors, self._named(name), bias)
-        self.products.append(linear)
-        return linear
+        return self._built(linear, name)
 
-    def tied_linear(self, embedding: str) -> Linear:
+    def tied_linear(self, name: str, embedding: str) -> Linear:
         """The product by an embedding's table, which is dense whatever the model's format is."""
-        return method_of(Dense()).linear(self.tensors, self._named(embedding), None)
+        return self._built(method_of(Dense()).linear(self.tensors, self._named(embedding), None), name)
 
     def experts(self, gate_up: str, down: str, top_k: int) -> FusedExperts:
         experts = method_of(self.model.format).experts(
@@ -66,6 +68,12 @@ class Builder:
         )
         self.products.append(experts)
         return experts
+
+    def _built(self, linear: Linear, name: str) -> Linear:
+        if self.adapters:
+            linear = AdaptedLinear(linear, self.adapters, self.adapters.sites[self._named(name)])
+        self.products.append(linear)
+        return linear
 
     def _named(self, name: str) -> str:
         return name if self.layer is None else f"layers.{self.layer}.{name}"

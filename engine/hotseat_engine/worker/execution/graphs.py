@@ -5,6 +5,7 @@ A step's *width* is the number of tokens that each sequence has in it: one, plus
 
 import bisect
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -54,6 +55,8 @@ class PaddedStep:
 
     def compute(self, inputs: Inputs) -> None:
         """This is what a graph captures. The LM head stays outside, so a sleeping model keeps no logits."""
+        # One graph serves every mix of adapters, so it has their launches even if this step needs none.
+        inputs = replace(inputs, adapted=True)
         self.output[: len(inputs.tokens)].copy_(self._decoder.hidden(inputs, self._kernels))
 
 

@@ -1,5 +1,6 @@
 """A model on a device: its arena, the image that refills it, and the way from chunks to logits."""
 
+import mmap
 from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hotseat_engine.ipc.messages import StoredAdapter
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.host import pinned_pieces
 from hotseat_engine.memory.image import Image
@@ -48,12 +50,13 @@ class LoadedModel:
     ) -> None:
         self.decoder = decoder
         self.arena = arena
+        # The bytes before the first block: the weight image, and then the adapters' slots.
         self.weights = weights
         self.kernels = REFERENCE
         self.graphs: Graphs | None = None
         self.image = image
-        self.copy_rate = CopyRate(weights)
-        # The bytes copied since the load: `weights`, and KV by the kind of copy.
+        self.copy_rate = CopyRate(decoder.image_size)
+        # The bytes copied since the load: `weights`, `adapters`, and KV by the kind of copy.
         self.copied: Counter[str] = Counter()
         self._synchronize = synchronize
         self._progress = progress
@@ -70,7 +73,7 @@ class LoadedModel:
         """Maps or unmaps the arena to `size`, and refills missing weights. `OutOfMemory` changes nothing."""
         kept, self._states = self.arena.size, None
         try:
-            if kept < min(size, self.weights):
+            if kept < min(size, self.decoder.image_size):
                 self._refill(size)
             else:
                 self.arena.resize(size)
@@ -94,8 +97,18 @@ class LoadedModel:
             self.copied[copy.kind] += count * size
         self._synchronize()
 
+    def load_adapter(self, adapter: StoredAdapter, slot: int) -> None:
+        """Copies this rank's part of an adapter from the front's file into a slot, counted from 1."""
+        assert self.decoder.adapters is not None
+        start = adapter.offset + self.decoder.spec.shard.rank * adapter.size
+        # torch wants a writable buffer, but nothing writes to it.
+        mapping = mmap.mmap(adapter.fd, adapter.size, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start)
+        target = self.decoder.adapters.weights[slot - 1].view(torch.uint8)[: adapter.size]
+        target.copy_(torch.frombuffer(mapping, dtype=torch.uint8)[: len(target)])
+        self.copied["adapters"] += len(target)
+
     def checksum(self) -> int:
-        return int(self.arena.memory[: self.weights].view(torch.int64).sum())
+        return int(self.arena.memory[: self.decoder.image_size].view(torch.int64).sum())
 
     @torch.inference_mode()
     def logits(
@@ -127,7 +140,10 @@ class LoadedModel:
             sampled = sum(1 + chunk.drafts for chunk in chunks if chunk.sampling is not None)
             score(hidden[sampled:])
             hidden = hidden[:sampled]
-        return self.decoder.logits(hidden, self.kernels)
+        if not self.decoder.adapters:
+            return self.decoder.logits(hidden, self.kernels)
+        adapters = [chunk.adapter for chunk in chunks if chunk.sampling for _ in range(1 + chunk.drafts)]
+        return self.decoder.logits(hidden, self.kernels, adapters)
 
     def states(self, index: int) -> Tensor:
         """Returns the final hidden states of this chunk of the last step, [tokens, hidden]."""
@@ -154,7 +170,8 @@ class LoadedModel:
 
     def _refill(self, size: int) -> None:
         """Grows the arena, and copies the missing weights. On a GPU, mapping overlaps the copies before."""
-        stopwatch, start, stop = Stopwatch(self.arena.memory), self.arena.size, min(size, self.weights)
+        stopwatch, start = Stopwatch(self.arena.memory), self.arena.size
+        stop = min(size, self.decoder.image_size)
         stride = _RUN_CHUNKS * self.arena.chunk if self.image.asynchronous else _HOST_RUN
         weights_end = min(stop + -stop % self.arena.chunk, size)
         try:

@@ -19,6 +19,7 @@ from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import sample_rows
+from hotseat_kernels.checks.lora import fill_slot
 from hotseat_kernels.checks.trials import TOLERANCE, distance
 from hotseat_kernels.interface import Kernels
 from hotseat_kernels.reference.kernels import REFERENCE
@@ -137,6 +138,8 @@ def graph_error(model: LoadedModel, size: int, max_model_len: int, width: int = 
             _chunk(model, _tokens(model, size + block, width), min(37 * block, max_model_len), block)
             for block in own
         ]
+    slot = _random_adapter(model)
+    chunks[::2] = [replace(chunk, adapter=slot) for chunk in chunks[::2]]
     padded = [padding(width)] * (size - len(chunks)) + [replace(chunk, drafts=width - 1) for chunk in chunks]
 
     def step(*, eager: bool) -> Tensor:
@@ -174,8 +177,10 @@ def rehearse(setup: WorkerSetup, model: LoadedModel, progress: Callable[[], None
     # The distribution is nearly flat, so that top-p must sort the whole vocabulary.
     request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
     processor = LogitsProcessor(request, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
+    slot = _random_adapter(model)
     with _layer_by_layer(model, progress):
-        for chunks in _largest_steps(setup, model):
+        for plain in _largest_steps(setup, model):
+            chunks = [replace(chunk, adapter=slot) for chunk in plain]
             # Recurrent states and KV overwrite each other in block 0, so the logits may not be numbers.
             logits = model.logits(chunks).nan_to_num_(0, 0, 0)
             decode = ScheduledChunk([0], 0, [0], request.sampling)
@@ -204,6 +209,14 @@ def _largest_steps(setup: WorkerSetup, model: LoadedModel) -> Iterator[list[Sche
     share, extra = divmod(budget, sequences)
     counts = [min(share + (index < extra), longest) for index in range(sequences)]
     yield [replace(ending(count, count), drafts=min(count - 1, setup.spec.draft_tokens)) for count in counts]
+
+
+def _random_adapter(model: LoadedModel) -> int:
+    """Fills a slot, and returns its number. That is 0 for a model without slots."""
+    if not (adapters := model.decoder.adapters):
+        return 0
+    fill_slot(adapters.weights[0], adapters.sites.values(), rank=1)
+    return 1
 
 
 def _tokens(model: LoadedModel, first: int, count: int) -> list[int]:
