@@ -91,7 +91,7 @@ class ImageFiles:
     """
 
     def __init__(self, setup: WorkerSetup) -> None:
-        size = setup.footprint.weights
+        size = setup.image_size
         self.on_disk = ImageFile(setup.image_fd, size)
         self.in_memory = ImageFile(setup.memory_fd, size, in_memory=True)
         self._setup = setup

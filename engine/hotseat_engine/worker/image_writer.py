@@ -30,7 +30,7 @@ def write_image(
         Path("/proc/self/oom_score_adj").write_text("1000")
 
     def reported(parts: Parts) -> Parts:
-        unwritten = last_told = size = setup.footprint.weights
+        unwritten = last_told = size = setup.image_size
         for offset, part in parts:
             yield offset, part
             heartbeat.tick()

@@ -10,7 +10,14 @@ from llguidance import LLTokenizer
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel, WriteImage
 from hotseat_engine.memory.arena import OutOfMemory
-from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward, Receiver
+from hotseat_engine.worker.distributed.broadcast import (
+    Broadcaster,
+    CopyBlocks,
+    Draft,
+    Forward,
+    LoadAdapter,
+    Receiver,
+)
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.image_writer import write_image
 from hotseat_engine.worker.loop import WorkerLoop
@@ -54,6 +61,8 @@ def _follow(receiver: Receiver, runner: Runner, heartbeat: HeartbeatWriter) -> N
                 runner.draft(draft_inputs)
             case CopyBlocks(copies):
                 runner.copy_blocks(copies)
+            case LoadAdapter(adapter, slot):
+                runner.load_adapter(adapter, slot)
             case Resize(grant):
                 # Rank 0 gets the same error, and chooses what to try next.
                 with contextlib.suppress(OutOfMemory):

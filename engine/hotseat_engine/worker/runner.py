@@ -9,7 +9,7 @@ from torch import Tensor
 from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, Logprobs, Resize, SetSleepLevel
+from hotseat_engine.ipc.messages import WRONG_NUMBERS, Logprobs, Resize, SetSleepLevel, StoredAdapter
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import Arena, OutOfMemory
 from hotseat_engine.memory.image_file import ImageFiles, Parts
@@ -19,7 +19,7 @@ from hotseat_engine.models.weights import image_parts
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
 from hotseat_engine.worker.devices.cpu import CpuDevice, limit_threads
 from hotseat_engine.worker.devices.interface import WorkerDevice
-from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward
+from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward, LoadAdapter
 from hotseat_engine.worker.distributed.peers import ALONE, Peers
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
@@ -74,7 +74,7 @@ class Runner:
             max(setup.largest_grant, estimate.minimum)
         )
         arena = Arena(self._device.reserve(largest, estimate.chunk))
-        decoder = Decoder(setup.spec, arena.memory, estimate.block_size, collectives)
+        decoder = Decoder(setup.spec, arena.memory, estimate.block_size, collectives, setup.slots)
         self.model = LoadedModel(
             decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick
         )
@@ -146,6 +146,12 @@ class Runner:
         if self._broadcaster:
             self._broadcaster.send(CopyBlocks(copies))
         self.model.copy_blocks(copies, self._host_pool)
+
+    def load_adapter(self, adapter: StoredAdapter, slot: int) -> None:
+        """Copies a LoRA adapter from host memory into a slot."""
+        if self._broadcaster:
+            self._broadcaster.send(LoadAdapter(adapter, slot))
+        self.model.load_adapter(adapter, slot)
 
     def launch(
         self,

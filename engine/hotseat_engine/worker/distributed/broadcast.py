@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from hotseat_engine.ipc.messages import Resize, SetSleepLevel
+from hotseat_engine.ipc.messages import Resize, SetSleepLevel, StoredAdapter
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
 
 
@@ -22,7 +22,12 @@ class CopyBlocks(msgspec.Struct, frozen=True, tag=True):
     copies: list[BlockCopy]
 
 
-Call = Forward | Draft | CopyBlocks | Resize | SetSleepLevel
+class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
+    adapter: StoredAdapter
+    slot: int
+
+
+Call = Forward | Draft | CopyBlocks | LoadAdapter | Resize | SetSleepLevel
 
 
 class Broadcaster:

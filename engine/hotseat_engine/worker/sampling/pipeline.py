@@ -126,7 +126,9 @@ def score_prompts(
     for chunk, processor in zip(chunks, processors or [None] * len(chunks), strict=True):
         for first in range(0, len(chunk.targets), together):
             targets = chunk.targets[first : first + together]
-            logits = decoder.logits(hidden[done : done + len(targets)])
+            logits = decoder.logits(
+                hidden[done : done + len(targets)], adapters=[chunk.adapter] * len(targets)
+            )
             if processor:
                 scored = _scores(logits, targets, [processor.logits_params.logprobs] * len(targets))
                 scores.setdefault(processor.request_id, []).extend(filter(None, scored))
