@@ -30,7 +30,13 @@ def attention(paging: Paging) -> Attend:
     positions = int(ends.sum())
 
     def attend(
-        queries: Tensor, keys: Tensor, values: Tensor, scale: float, cap: float, sinks: Tensor | None = None
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         out, (tokens, heads, dim), kv_heads = torch.empty_like(queries), queries.shape, keys.shape[1]
         _attend(
@@ -39,6 +45,7 @@ def attention(paging: Paging) -> Attend:
             keys,
             values,
             sinks,
+            kv_scales,
             ends,
             table_starts,
             paging.tables,
@@ -65,6 +72,7 @@ def _attend(
     keys: Pointer,
     values: Pointer,
     sinks: Pointer | None,
+    kv_scales: Pointer | None,
     ends: Pointer,
     table_starts: Pointer,
     tables: Pointer,
@@ -90,7 +98,8 @@ def _attend(
         end, table, own = ends[token], tables + table_starts[token], task * (group * dim)
         start = (end - window).at_least(0) if window else code.integer(0)
         for head in code.range(0, group):
-            (wide + head * dim).store((queries + own + head * dim).load(dim) * scale)
+            query = (queries + own + head * dim).load(dim) * scale
+            (wide + head * dim).store(query if kv_scales is None else query * kv_scales[kv_head])
             (sums + head * dim).store(code.full(0.0, dim))
             # A sink is a first score, whose value is zero.
             (highest + head).store(code.full(-math.inf) if sinks is None else sinks[kv_head * group + head])
@@ -104,7 +113,7 @@ def _attend(
             for i in code.range(0, count):
                 for half, block in ((keys, block_keys), (values, block_values)):
                     (block + i * dim).store((half + rows + i * width).load(dim))
-                    for line in range(0, dim, 32):
+                    for line in range(0, dim, 64 // half.dtype.itemsize):
                         (half + ahead + i * width + line).prefetch()
             for head in code.range(0, group):
                 query = (wide + head * dim).load(dim)
@@ -126,4 +135,7 @@ def _attend(
                 (highest + head).store(high)
                 (totals + head).store(total.now)
         for head in code.range(0, group):
-            (out + own + head * dim).store((sums + head * dim).load(dim) / totals[head])
+            mean = (sums + head * dim).load(dim) / totals[head]
+            (out + own + head * dim).store(
+                mean if kv_scales is None else mean * kv_scales[kv_head + kv_heads]
+            )

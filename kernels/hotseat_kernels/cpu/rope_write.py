@@ -1,5 +1,8 @@
 """Head norms, the rotary embedding and the KV write. A task is a token."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from hotseat_kernels.cpu.language import Code, Pointer, Value
@@ -14,6 +17,7 @@ def rope_write(
     keys: Tensor,
     values: Tensor,
     rows: Tensor | None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     (tokens, width), (_, kv_heads, dim) = qkv.shape, keys.shape
     heads = width // dim - (0 if rows is None else 2 * kv_heads)
@@ -26,6 +30,7 @@ def rope_write(
         keys,
         values,
         rows,
+        kv_scales,
         out,
         tokens,
         heads=heads,
@@ -48,6 +53,7 @@ def _rope_write(
     keys: Pointer,
     values: Pointer,
     rows: Pointer | None,
+    kv_scales: Pointer | None,
     out: Pointer,
     tokens: Value,
     *,
@@ -74,12 +80,26 @@ def _rope_write(
             if still := range(2 * pairs, dim):
                 (target + at + still.start).store(head.lanes(still))
 
+    def store(token: Value, source: Pointer, target_keys: Pointer, target_values: Pointer) -> None:
+        rotate(token, source, target_keys, kv_heads, dim)
+        for at in code.range(0, kv_heads * dim, dim):
+            value = (source + kv_heads * dim + at).load(dim)
+            (target_values + at).store(normed(value) if norm_values else value)
+
+    # On their way to fp8, a token's keys and values are first rounded to the activations' type.
+    staged = replace(code.scratch(2 * kv_heads * dim), dtype=qkv.dtype)
     for token in code.tasks(tokens):
         own = qkv + token * ((heads + 2 * kv_heads) * dim)
         rotate(token, own, out + token * (heads * dim), heads, 0)
         if rows is not None:
             row = rows[token] * (kv_heads * dim)
-            rotate(token, own + heads * dim, keys + row, kv_heads, dim)
-            for at in code.range(0, kv_heads * dim, dim):
-                value = (own + (heads + kv_heads) * dim + at).load(dim)
-                (values + row + at).store(normed(value) if norm_values else value)
+            if keys.dtype == torch.float8_e4m3fn:
+                store(token, own + heads * dim, staged, staged + kv_heads * dim)
+                for first, cache in ((0, keys), (kv_heads, values)):
+                    for head in code.range(0, kv_heads):
+                        x = (staged + (head + first) * dim).load(dim)
+                        (cache + row + head * dim).store(
+                            x if kv_scales is None else x / kv_scales[head + first]
+                        )
+            else:
+                store(token, own + heads * dim, keys + row, values + row)

@@ -86,25 +86,31 @@ class Attention:
         scale: float,
         cap: float,
         sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         _, kv_heads, head_dim = keys.shape
         grouped = queries.view(queries.shape[0], kv_heads, -1, head_dim)
         out = grouped.new_empty(grouped.shape)
+        if kv_scales is not None:
+            # Scaling the queries and the result is less work than scaling every key and value.
+            grouped = (grouped * kv_scales[0, :, None, None]).to(queries.dtype)
         sinks = None if sinks is None else sinks.view(kv_heads, -1)
         for batch in self._decodes:
             # The heads of a group stand in for query positions, so that each key is read once.
             shape = (batch.sequences.shape[0], -1, kv_heads, head_dim)
-            k = keys.index_select(0, batch.rows).view(shape).transpose(1, 2)
-            v = values.index_select(0, batch.rows).view(shape).transpose(1, 2)
+            k = _gather(keys, batch.rows, out.dtype).view(shape).transpose(1, 2)
+            v = _gather(values, batch.rows, out.dtype).view(shape).transpose(1, 2)
             q = grouped.index_select(0, batch.sequences)
             attended = _attend(q, k, v, batch.visible, scale, cap, sinks)
             out.index_copy_(0, batch.sequences, attended)
             # Free these before the next gather, since the footprint was measured with one long sequence.
             del k, v
         for prefill in self._prefills:
-            k, v = keys.index_select(0, prefill.rows), values.index_select(0, prefill.rows)
+            k, v = _gather(keys, prefill.rows, out.dtype), _gather(values, prefill.rows, out.dtype)
             self._prefill(grouped[prefill.tokens], k, v, scale, cap, sinks, out[prefill.tokens])
             del k, v
+        if kv_scales is not None:
+            out.mul_(kv_scales[1, :, None, None])
         return out.flatten(1, 2)
 
     def _prefill(
@@ -145,6 +151,12 @@ def _scores(q: Tensor, k: Tensor, visible: Tensor, scale: float, cap: float) -> 
     scores = q.float() @ k.float().mT
     scores = scores.mul_(scale / cap).tanh_().mul_(cap) if cap else scores.mul_(scale)
     return scores.masked_fill_(~visible, -torch.inf)
+
+
+def _gather(cache: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if cache.dtype == dtype:
+        return cache.index_select(0, rows)
+    return cache.view(torch.uint8).index_select(0, rows).view(cache.dtype).to(dtype)
 
 
 def _rows(paging: Paging, table_start: Tensor, positions: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ def rope_write(
     keys: Tensor,
     values: Tensor,
     rows: Tensor | None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     kv_heads, head_dim = 0 if rows is None else keys.shape[1], keys.shape[2]
     every = qkv.view(qkv.shape[0], -1, head_dim)
@@ -30,6 +31,16 @@ def rope_write(
         qk = torch.cat((x * cos - y * sin, y * cos + x * sin, still), dim=2)
     qk = qk.to(qkv.dtype)
     if rows is not None:
-        keys.index_copy_(0, rows, qk[:, heads:])
-        values.index_copy_(0, rows, v)
+        k_scales, v_scales = (None, None) if kv_scales is None else kv_scales.unbind()
+        _store(keys, rows, qk[:, heads:], k_scales)
+        _store(values, rows, v, v_scales)
     return qk[:, :heads]
+
+
+def _store(cache: Tensor, rows: Tensor, x: Tensor, scales: Tensor | None) -> None:
+    if cache.dtype == torch.float8_e4m3fn:
+        largest = torch.finfo(cache.dtype).max
+        x = (x if scales is None else x / scales[:, None]).clamp(-largest, largest).to(cache.dtype)
+        # torch copies no rows of fp8.
+        cache, x = cache.view(torch.uint8), x.view(torch.uint8)
+    cache.index_copy_(0, rows, x)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hotseat_kernels.interface import Paging
 from hotseat_kernels.triton import tiles
+from hotseat_kernels.triton.kv_numbers import launchable, load_kv
 
 # Decodes are split along their keys until there are about this many programs, a few for each SM.
 _PROGRAMS = 512
@@ -64,7 +65,7 @@ def _scan(
         at = (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE)[:, None] * ROW + dims
         # Unwritten rows are never loaded: a weight of zero would not cancel their NaN.
         real = written[:, None] & (dims < DIM)
-        k = tl.load(keys + at, real, 0.0)
+        k = load_kv(keys + at, real, q.dtype)
         # Without "ieee", float32 would be rounded to TF32. It changes nothing for 16-bit types.
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if CAP > 0:
@@ -77,7 +78,7 @@ def _scan(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights = tl.exp2(scores - new_top[:, None])
         decay = tl.exp2(top - new_top)
-        v = tl.load(values + at, real, 0.0)
+        v = load_kv(values + at, real, q.dtype)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
         mass = mass * decay + tl.sum(weights, 1)
         top = new_top
@@ -89,6 +90,7 @@ def _prefill(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     lengths: tl.tensor,
@@ -125,6 +127,8 @@ def _prefill(
         # Masks are needed from here on. Without a window, all the queries see all that lies before.
         edge = (tl.maximum(past + 1 - WINDOW, 0) if WINDOW else past) // KEYS * KEYS
         so_far = _nothing_yet(q)
+        if kv_scales is not None:
+            scale *= tl.load(kv_scales + head // GROUP)
         if not WINDOW:
             so_far = _scan(
                 so_far, q, last, keys, values, table, 0, edge, scale,
@@ -136,6 +140,8 @@ def _prefill(
         )  # fmt: skip
         if sinks is not None:
             mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
+        if kv_scales is not None:
+            mass /= tl.load(kv_scales + KV_HEADS + head // GROUP)
         tl.store(out + at, weighted / mass[:, None], real)
 
 
@@ -144,6 +150,7 @@ def _decode(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     partials: tl.tensor,
     sizes: tl.tensor,
     lengths: tl.tensor,
@@ -173,6 +180,8 @@ def _decode(
     dims = tl.arange(0, WIDTH)[None, :]
     real = (members[:, None] < GROUP) & (dims < DIM)
     q = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales + kv_head)
     weighted, top, mass = _scan(
         _nothing_yet(q), q, stop - 1, keys + kv_head * DIM, values + kv_head * DIM,
         tables + tl.load(table_starts + sequence), oldest + split * span, stop, scale,
@@ -180,6 +189,8 @@ def _decode(
     )  # fmt: skip
     # A split past the sequence's end has no mass and the lowest top, and so stores zeros that weigh nothing.
     mass = tl.where(mass == 0, 1.0, mass)
+    if kv_scales is not None:
+        weighted *= tl.load(kv_scales + KV_HEADS + kv_head)
     parts = heads * splits + split
     tl.store(partials + parts[:, None] * DIM + dims, weighted / mass[:, None], real)
     tl.store(sizes + parts, top + tl.log2(mass), members < GROUP)
@@ -225,10 +236,12 @@ class Attention:
         scale: float,
         cap: float,
         sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         paging, out = self._paging, torch.empty_like(queries)
         (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
         decodes, prefills = paging.decodes, len(paging.lengths) - paging.decodes
+        cache = launchable(keys), launchable(values), kv_scales
         group, width = heads // kv_heads, _tile(dim)
         shape = (
             cap * _LOG2_E.value,
@@ -250,7 +263,7 @@ class Attention:
             # For sm_100, ptxas spills the float32 kernel unless it may use all registers.
             registers = 255 if queries.dtype == torch.float32 else None
             _decode[(decodes, kv_heads, splits)](
-                queries, keys, values, partials, sizes, *where, scale, *shape,
+                queries, *cache, partials, sizes, *where, scale, *shape,
                 max(_tile(group), tile.rows), tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
@@ -259,7 +272,7 @@ class Attention:
             # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
             tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
             _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
-                queries, keys, values, sinks, out, paging.lengths, paging.query_starts, paging.table_starts,
+                queries, *cache, sinks, out, paging.lengths, paging.query_starts, paging.table_starts,
                 paging.tables, decodes, scale, *shape, tile.rows, tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hotseat_kernels.interface import HeadNorms, Rotation
+from hotseat_kernels.triton.kv_numbers import launchable, store_kv
 
 _RUN_ELEMENTS = 1024
 
@@ -19,6 +20,7 @@ def _rope_write(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_scales: tl.tensor,
     eps: tl.float32,
     NORM_VALUES: tl.constexpr,
     HEADS: tl.constexpr,
@@ -56,8 +58,14 @@ def _rope_write(
     tl.store(queries + (token * HEADS + head) * DIM + dims, x, real & is_query)
     if rows is not None:
         cached = (tl.load(rows + token) * KV_HEADS + head - HEADS) * DIM + dims
-        tl.store(keys + cached, x, real & ~is_query & ~is_value)
-        tl.store(values + cached - KV_HEADS * DIM, x, real & is_value)
+        # On their way to fp8, keys and values are first rounded to the activations' type.
+        x = x.to(qkv.dtype.element_ty).to(tl.float32)
+        if kv_scales is not None:
+            x = tl.div_rn(
+                x, tl.load(kv_scales + head - HEADS, ~is_query & (head < HEADS + 2 * KV_HEADS), 1.0)
+            )
+        store_kv(keys + cached, x, real & ~is_query & ~is_value)
+        store_kv(values + cached - KV_HEADS * DIM, x, real & is_value)
 
 
 def rope_write(
@@ -67,6 +75,7 @@ def rope_write(
     keys: Tensor,
     values: Tensor,
     rows: Tensor | None,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     kv_heads, head_dim = 0 if rows is None else keys.shape[1], keys.shape[2]
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
@@ -77,7 +86,8 @@ def rope_write(
     run = max(_RUN_ELEMENTS // width, 1)
     # Left to itself, ptxas may spill to stay within 32 registers.
     _rope_write[(tokens, triton.cdiv(all_heads, run))](
-        qkv, cosines, sines, weights, rows, queries, keys, values, eps, norm_values,
-        heads, kv_heads, head_dim, rotation[0].shape[1] if rotation else 0, width, run, maxnreg=128,
+        qkv, cosines, sines, weights, rows, queries, launchable(keys), launchable(values), kv_scales,
+        eps, norm_values, heads, kv_heads, head_dim, rotation[0].shape[1] if rotation else 0, width, run,
+        maxnreg=128,
     )  # fmt: skip
     return queries
