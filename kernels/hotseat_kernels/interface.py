@@ -3,6 +3,9 @@
 One layer's keys, and its values, are each a contiguous `[rows, kv_heads, head_dim]` tensor. Position `p`
 of a sequence is in row `block * block_stride + p % block_size`, where `block` is entry `p // block_size`
 of its block table. Other rows may be unmapped or hold NaN, so nothing may be computed from them.
+
+Keys and values have the activations' type, or are float8_e4m3fn. In fp8 they may have `kv_scales`, float32
+[2, kv_heads], for keys and for values: a number is divided by its scale as it is stored, and saturates.
 """
 
 from collections.abc import Callable
@@ -209,6 +212,7 @@ class RopeWrite(Protocol):
         keys: Tensor,
         values: Tensor,
         rows: Tensor | None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Rotates q and k, stores k and v in `rows`, and returns q as [tokens, heads, head_dim].
 
@@ -225,6 +229,7 @@ class Attend(Protocol):
         scale: float,
         cap: float,
         sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over the cache, in the shape of `queries`. A `cap` bounds scores through tanh.
 

@@ -46,6 +46,9 @@ SHAPES = {
         8, 8, HeadShapes(1, 1, 512, 16, 32, pairs=256, window=40, norms=torch.float32, norm_values=True)
     ),
     "sinks, heads of 64": dense(8, 8, HeadShapes(4, 2, 64, 16, 32, pairs=32, window=128, sinks=True)),
+    "fp8 with scales": dense(
+        8, 8, HeadShapes(4, 2, 24, 16, 32, pairs=3, norms=torch.float32, fp8=True, scaled=True)
+    ),
     "queries alone": lambda trials, *_: [
         trials.rope_write(HeadShapes(2, 1, 16, 16, 32, pairs=8, norms=torch.float32, writes=False))
     ],

@@ -16,7 +16,7 @@ SHAPES = HeadShapes(6, 2, 8, 16, 64)
 
 
 def written_out(paging):
-    def attend(queries, keys, values, scale, cap, sinks):
+    def attend(queries, keys, values, scale, cap, sinks, kv_scales):
         out = []
         for i, length in enumerate(paging.lengths.tolist()):
             table = paging.tables[paging.table_starts[i] :].tolist()

@@ -53,6 +53,9 @@ class HeadShapes:
     norm_values: bool = False
     writes: bool = True
     sinks: bool = False
+    # Whether the cache is in fp8, and whether it has scales then.
+    fp8: bool = False
+    scaled: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,13 @@ class Trials:
         weights = self._normal(1 + shapes.writes, shapes.head_dim)
         norms = HeadNorms(weights.to(shapes.norms), 0.5, shapes.norm_values) if shapes.norms else None
         rows = self._shuffled(2 * _TOKENS)[:_TOKENS].to(self._device) if shapes.writes else None
-        before = self._normal(2 * _TOKENS, shapes.kv_heads, shapes.head_dim)
+        before = self._normal(2 * _TOKENS, shapes.kv_heads, shapes.head_dim).to(self._kv_type(shapes))
+        # The scales are small enough for some numbers to saturate.
+        scales = self._normal(2, shapes.kv_heads).float().sigmoid() / 100 if shapes.scaled else None
 
         def trial(kernels: Kernels) -> list[Tensor]:
             keys, values = before.clone(), before.clone()
-            return [kernels.rope_write(qkv, rotation, norms, keys, values, rows), keys, values]
+            return [kernels.rope_write(qkv, rotation, norms, keys, values, rows, scales), keys, values]
 
         return trial
 
@@ -119,7 +124,9 @@ class Trials:
         tables = places[[block for own, tail in zip(full, tails, strict=True) for block in own + tail]]
         head_shape = (shapes.kv_heads, shapes.head_dim)
         all_rows = len(places) * shapes.block_stride + 2 * size
-        cache = torch.full((all_rows, *head_shape), math.nan, dtype=self._dtype, device=self._device)
+        cache = torch.full(
+            (all_rows, *head_shape), math.nan, dtype=self._kv_type(shapes), device=self._device
+        )
         keys, values = cache, cache[size:]
         written = [size] * _FULL_BLOCKS + rests
         for block, count in zip(places.tolist(), written, strict=True):
@@ -139,7 +146,10 @@ class Trials:
         queries, scale = self._normal(sum(counts), shapes.heads, shapes.head_dim), shapes.head_dim**-0.5
         # The sinks are high enough to take a good share from a few hundred keys.
         sinks = self._normal(shapes.heads).float() + 4 if shapes.sinks else None
-        return lambda kernels: [kernels.attention(paging)(queries, keys, values, scale, shapes.cap, sinks)]
+        scales = self._normal(2, shapes.kv_heads).float().sigmoid() if shapes.scaled else None
+        return lambda kernels: [
+            kernels.attention(paging)(queries, keys, values, scale, shapes.cap, sinks, scales)
+        ]
 
     def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Trial:
         """Takes a model's own weights. It has a number of tokens for each way to compute the product."""
@@ -206,6 +216,9 @@ class Trials:
     def lora(self, inputs: int, outputs: int, widths: tuple[int, ...], one_hot: bool) -> Trial:
         return lora_trial(self._normal, inputs, outputs, widths, one_hot=one_hot)
 
+    def _kv_type(self, shapes: HeadShapes) -> torch.dtype:
+        return torch.float8_e4m3fn if shapes.fp8 else self._dtype
+
     def _integers(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, device=self._device)
 
@@ -220,6 +233,10 @@ def distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest relative error of any vector along the last axis. NaN is infinitely far."""
     worst = 0.0
     for result, truth in zip(results, expected, strict=True):
-        errors = (result.float() - truth.float()).norm(dim=-1) / truth.float().norm(dim=-1).clamp(min=1e-20)
+        gaps = result.float() - truth.float()
+        if truth.dtype == torch.float8_e4m3fn:
+            # The last bit of a float32 may decide between two neighbours in fp8, which are far apart.
+            gaps *= (result.view(torch.uint8).int() - truth.view(torch.uint8)).abs() > 1
+        errors = gaps.norm(dim=-1) / truth.float().norm(dim=-1).clamp(min=1e-20)
         worst = max(worst, errors.nan_to_num(math.inf, math.inf).max().item())
     return worst

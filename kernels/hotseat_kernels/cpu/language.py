@@ -13,8 +13,8 @@ import torch
 from llvmlite import ir
 
 INT, WORD, HALF_WORD, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
-ADDRESS = ir.PointerType()
-_STORED = {torch.int64: INT, torch.float32: FLOAT, torch.bfloat16: HALF_WORD}
+BYTE, ADDRESS = ir.IntType(8), ir.PointerType()
+_STORED = {torch.int64: INT, torch.float32: FLOAT, torch.bfloat16: HALF_WORD, torch.float8_e4m3fn: BYTE}
 # Products and sums may fuse. NaN and infinity keep their meaning.
 _FUSING = ("contract",)
 _CHUNK = 64
@@ -117,6 +117,8 @@ class Pointer:
         read = self._read(ir.VectorType(_STORED[self.dtype], lanes))
         if self.dtype == torch.float32:
             return Value(self.code, read)
+        if self.dtype == torch.float8_e4m3fn:
+            return self._from_fp8(read)
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
         return self._floats(builder.shl(builder.zext(read, words), ir.Constant(words, 16)))
 
@@ -128,8 +130,10 @@ class Pointer:
         return self._floats(builder.and_(read, mask) if odd else builder.shl(read, shift))
 
     def store(self, number: Value) -> None:
-        """Only a vector can be stored as bfloat16. It is rounded to the nearest, and a tie to even."""
+        """Only a vector can be stored as bfloat16 or fp8. It is rounded to the nearest, and a tie to even."""
         builder, value = self.code.builder, number.value
+        if self.dtype == torch.float8_e4m3fn:
+            value = self._to_fp8(number)
         if self.dtype == torch.bfloat16:
             words = ir.VectorType(WORD, value.type.count)
             bits, shift = builder.bitcast(value, words), ir.Constant(words, 16)
@@ -146,6 +150,30 @@ class Pointer:
 
     def _read(self, kind: Any) -> Any:
         return self.code.builder.load(self.address, typ=kind, align=self.dtype.itemsize)
+
+    def _from_fp8(self, codes: Any) -> Value:
+        builder, words = self.code.builder, ir.VectorType(WORD, codes.type.count)
+        bits = builder.shl(builder.sext(codes, words), words(20))
+        size = self._floats(builder.add(builder.and_(bits, words(0x7F << 20)), words(120 << 23)))
+        # That gave a subnormal the leading one of a normal number, and this takes it away again.
+        size = size.at_most(size * 2.0 - 2.0**-6)
+        return self._floats(
+            builder.or_(builder.bitcast(size.value, words), builder.and_(bits, words(1 << 31)))
+        )
+
+    def _to_fp8(self, number: Value) -> Any:
+        """It saturates at 448."""
+        builder, words = self.code.builder, ir.VectorType(WORD, number.value.type.count)
+        signed = builder.bitcast(number.value, words)
+        size = self._floats(builder.and_(signed, words(2**31 - 1))).at_most(448.0)
+        bits = builder.bitcast(size.value, words)
+        raised = builder.add(bits, builder.and_(builder.lshr(bits, words(20)), words(1)))
+        normal = builder.lshr(builder.add(raised, words(0x7FFFF - (120 << 23))), words(20))
+        # The last bit of this sum is worth the least subnormal, so the addition does the rounding.
+        subnormal = builder.bitcast((size + 2.0**14).value, words)
+        sign = builder.and_(builder.lshr(signed, words(24)), words(0x80))
+        code = builder.or_(builder.select((size < 2.0**-6).value, subnormal, normal), sign)
+        return builder.trunc(code, ir.VectorType(BYTE, words.count))
 
     def _floats(self, words: Any) -> Value:
         return Value(self.code, self.code.builder.bitcast(words, ir.VectorType(FLOAT, words.type.count)))

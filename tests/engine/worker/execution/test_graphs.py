@@ -52,7 +52,7 @@ def test_padding_changes_no_result_and_no_block_on_either_side_of_every_size(tmp
 
 @pytest.mark.parametrize("size", [1, 4, 24])
 def test_the_check_of_a_graph_does_not_depend_on_who_wins_a_race_for_a_cache_row(size, tmp_path):
-    def racing(qkv, rotation, norms, keys, values, rows):
+    def racing(qkv, rotation, norms, keys, values, rows, kv_scales):
         queries = REFERENCE.rope_write(qkv, rotation, norms, keys, values, rows)
         contested = rows[(rows.unsqueeze(1) == rows).sum(1) > 1]
         values[contested] = torch.randn_like(values[contested])
