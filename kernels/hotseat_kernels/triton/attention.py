@@ -125,7 +125,8 @@ def _prefill(
         keys, values = keys + head // GROUP * DIM, values + head // GROUP * DIM
         last, table = tl.minimum(length - count + own, length - 1), tables + tl.load(table_starts + sequence)
         # Masks are needed from here on. Without a window, all the queries see all that lies before.
-        edge = (tl.maximum(past + 1 - WINDOW, 0) if WINDOW else past) // KEYS * KEYS
+        # With one, nothing before it may be read, since those blocks have been freed.
+        edge = tl.maximum(past + 1 - WINDOW, 0) if WINDOW else past // KEYS * KEYS
         so_far = _nothing_yet(q)
         if kv_scales is not None:
             scale *= tl.load(kv_scales + head // GROUP)
