@@ -135,6 +135,20 @@ GEMMA_4_EXPERTS = {
     "moe_intermediate_size": 12,
 }
 GEMMA_EYES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 32.0, "original_max_position_embeddings": 64}
+MINISTRAL_3 = {
+    "head_dim": 16,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+PHI_3 = {"pad_token_id": 0}
+PHI_4_MINI = PHI_3 | {
+    "original_max_position_embeddings": 200,
+    "partial_rotary_factor": 0.5,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.2, 5.0, 30.0]},
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+PIXTRAL = GEMMA_EYES | {"head_dim": 8, "image_size": 8, "patch_size": 2}
 # A model type, and how it differs from `SIZES`.
 TINY_MODELS = {
     "llama3 rope, wide heads": ("llama", {"rope_parameters": LLAMA_3_ROPE, "head_dim": 20}),
@@ -156,6 +170,19 @@ TINY_MODELS = {
     ),
     "granite moe": ("granitemoe", GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "mistral": ("mistral", WINDOW),
+    "ministral": ("ministral", WINDOW | {"head_dim": 16, "layer_types": GEMMA["layer_types"]}),
+    "ministral 3": ("ministral3", MINISTRAL_3),
+    "mistral small 3": (
+        "mistral3",
+        {"model_type": "mistral", "sliding_window": None, "vision_config": PIXTRAL},
+    ),
+    "ministral 3 with eyes": (
+        "mistral3",
+        MINISTRAL_3 | {"model_type": "ministral3", "vision_config": PIXTRAL},
+    ),
+    "phi-3": ("phi3", PHI_3 | WINDOW | {"num_key_value_heads": 4}),
+    "phi-4-mini": ("phi3", PHI_4_MINI),
+    "qwen3 with yarn": ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16, "attention_bias": True}),
     "qwen3 moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),

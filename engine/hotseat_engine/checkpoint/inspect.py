@@ -18,6 +18,7 @@ from hotseat_engine.checkpoint.files import (
     weight_files_of,
 )
 from hotseat_engine.checkpoint.folder import Folder
+from hotseat_engine.checkpoint.overrides import overridden
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.source import Source
 from hotseat_engine.checkpoint.tensors import MERGE_ADVICE, as_stored, check_tensors
@@ -76,6 +77,8 @@ def inspect(
     *,
     ranks: int = 1,
     experts: bool = False,
+    kv_dtype: str = "auto",
+    overrides: dict[str, Any] | None = None,
     draft_tokens: int = 0,
     mtp: bool = False,
     drafter: str | None = None,
@@ -85,17 +88,30 @@ def inspect(
 
     Its drafter is the model that `drafter` names or else, with `mtp`, the model's own prediction layer.
     """
-    checkpoint = opened(model, revision, lambda source: _inspect(source, dtype, mtp and not drafter))
+    checkpoint = opened(
+        model, revision, lambda source: _inspect(source, dtype, mtp and not drafter, overrides or {})
+    )
     spec = replace(checkpoint.spec, draft_tokens=draft_tokens)
     if drafter:
         found = opened(drafter, drafter_revision, lambda source: _inspect_drafter(source, spec))
         checkpoint = changed(checkpoint, drafter=found, converted=checkpoint.converted or found.converted)
         spec = replace(spec, drafter=found.spec)
-    return changed(checkpoint, spec=sharded(spec, ranks, experts=experts))
+    return changed(checkpoint, spec=sharded(_with_kv_dtype(spec, kv_dtype), ranks, experts=experts))
 
 
-def _inspect(source: Source, dtype: str, mtp: bool) -> Checkpoint:
-    config = _config(source)
+def _with_kv_dtype(spec: ModelSpec, kv_dtype: str) -> ModelSpec:
+    if kv_dtype not in ("auto", "fp8", spec.dtype):
+        raise Unservable(
+            "InvalidArguments",
+            f"--kv-cache-dtype is {kv_dtype}, and the model is served in {spec.dtype}. Use auto or fp8, or "
+            f"set dtype to {kv_dtype} too.",
+        )
+    drafter = spec.drafter and _with_kv_dtype(spec.drafter, kv_dtype)
+    return replace(spec, fp8_kv=kv_dtype == "fp8", drafter=drafter)
+
+
+def _inspect(source: Source, dtype: str, mtp: bool, overrides: dict[str, Any]) -> Checkpoint:
+    config = overridden(_config(source), overrides)
     kind, text = str(config.get("model_type")), config.get("text_config")
     texts = [config, text] if isinstance(text, dict) else [config]
     if dtype == "auto":

@@ -47,6 +47,8 @@ class Options:
     model: str
     revision: str
     dtype: str
+    kv_cache_dtype: str
+    hf_overrides: dict[str, Any]
     max_model_len: int | None
     chat_template: str | None
     tool_call_parser: str | None
@@ -99,6 +101,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--revision", default="main", help="a branch, tag or commit")
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     flag("--dtype", default="auto", type=lambda text: _DTYPES.get(text, text), choices=dtypes)
+    flag("--kv-cache-dtype", default="auto", type=_kv_dtype, help="fp8 halves KV (default: as --dtype)")
+    flag("--hf-overrides", type=_object, default={}, metavar="JSON", help="merged into its config.json")
     flag("--max-model-len", type=_length, help="default: the model's own, lowered to fit the device")
 
     flag = parser.add_argument_group("answers").add_argument
@@ -196,6 +200,14 @@ def _tokens(text: str) -> int:
 
 def _length(text: str) -> int | None:
     return None if text in ("auto", "-1") else _tokens(text)
+
+
+def _kv_dtype(text: str) -> str:
+    if text not in ("auto", "fp8", "fp8_e4m3", "bfloat16", "float16", "float32"):
+        raise argparse.ArgumentTypeError(
+            f"{text} is not supported; use auto, or fp8, which is e4m3 and runs on every GPU and on the CPU"
+        )
+    return text.removesuffix("_e4m3")
 
 
 def _key(text: str) -> str:

@@ -24,7 +24,8 @@ _INSTEAD = {
     "--speculative-|--num-speculative-|--ngram-": "give --speculative-config one JSON object",
     "--no-enable-chunked-prefill": "raise --max-num-batched-tokens to the longest prompt",
     "--enable-lora|--(max-)?lora|--max-cpu-loras": "merge the adapter into the model, and serve that",
-    "--hf-overrides|--rope-": "edit config.json in a copy of the model's folder",
+    "--rope-": """use --hf-overrides, as in '{"rope_scaling": {"rope_type": "yarn", "factor": 4}}'""",
+    "--calculate-kv-scales": "leave it out; KV in fp8 takes the checkpoint's scales, or else none",
     "--tokenizer|--skip-tokenizer-init": _OWN_TOKENIZER,
     "--compilation-config|-cc|-O|--(max-)?cuda-?graph": "leave it out; --enforce-eager turns CUDA graphs off",
     "--limit-mm-|--mm-|--allowed-local-media": "leave it out; only text models run",
@@ -64,9 +65,6 @@ _IGNORED = {
     "--block-size": _Ignored("blocks hold 16 tokens", "16", "leave it out; blocks hold 16 tokens"),
     "--pipeline-parallel-size -pp --data-parallel-size -dp": _Ignored("it is 1", "1", _ONE_WAY),
     "--distributed-executor-backend": _Ignored("ranks are the engine's children", "mp|uni", _ONE_WAY),
-    "--kv-cache-dtype": _Ignored(
-        "KV has the model's dtype", "auto", "leave it out; KV has the model's dtype"
-    ),
     "--load-format": _Ignored("weights are safetensors", "auto|safetensors", "use the safetensors release"),
     "--tokenizer-mode": _Ignored("the model's tokenizer.json is used", "auto|hf", _OWN_TOKENIZER),
     "--task --runner": _Ignored(

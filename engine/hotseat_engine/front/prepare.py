@@ -5,6 +5,7 @@ It blocks, so the replica runs it in a thread.
 
 import dataclasses
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -112,7 +113,14 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     if options.control_port is not None and checkpoint.source.revision is None:
         problem = overwritten(options.state_dir, folder, checkpoint.files) or problem
     return Prepared(
-        setups, tokenizer, chat_format, defaults, ends, _identity(setup.weight_files), devices, problem
+        setups,
+        tokenizer,
+        chat_format,
+        defaults,
+        ends,
+        _identity(setup.weight_files, options),
+        devices,
+        problem,
     )
 
 
@@ -150,9 +158,14 @@ def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[
     return folder, [str(folder / file) for file in checkpoint.weight_files]
 
 
-def _identity(weight_files: list[str]) -> str:
+def _identity(weight_files: list[str], options: Options) -> str:
     """Hashes samples of the files, because a folder's name says nothing about what it holds now."""
     digest = hashlib.blake2b()
+    # These flags change answers too. Without them, the digest is that of earlier releases.
+    if options.hf_overrides:
+        digest.update(json.dumps(options.hf_overrides, sort_keys=True).encode())
+    if options.kv_cache_dtype == "fp8":
+        digest.update(b"fp8 KV")
     for path in map(Path, weight_files):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:

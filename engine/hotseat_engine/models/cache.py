@@ -6,7 +6,7 @@ Each mixer states its needs as a `CacheSpec`. `block_plan.py` makes one `BlockPl
 import math
 from dataclasses import dataclass
 
-from hotseat_engine.models.tensors import ITEM_SIZE, DType, Shape
+from hotseat_engine.models.tensors import ITEM_SIZE, Element, Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class CacheSpec:
 
     # The shape of one row.
     shape: Shape
-    dtype: DType
+    dtype: Element
     # How far back a token needs the cache: this many positions, its own included. 0 means all of them.
     window: int = 0
 

@@ -60,7 +60,10 @@ class Decoder:
         self._products = list(builder.products)
         self.drafter: Drafter | None = None
         if spec.drafter:
-            builder = self._builder(spec.drafter, image.drafter, memory)
+            # An assistant reads the target's KV, and so needs its scales.
+            reads = spec.drafter.role == "assistant"
+            scales = [placed for placed in image.weights if reads and placed[0].name.endswith(".kv_scales")]
+            builder = self._builder(spec.drafter, image.drafter + scales, memory)
             stack = self._stack_of(spec.drafter, builder, plan.drafter_places)
             self.drafter = DRAFTERS[spec.drafter.role](stack, builder, self._embed, self._head)
             self._products += builder.products

@@ -59,6 +59,8 @@ class CommonSpec(msgspec.Struct, frozen=True, kw_only=True):
     logits_cap: float = 0.0
     # True if a norm's weight is one more than what the checkpoint stores.
     offset_norms: bool = False
+    # True if KV is kept in fp8, and not in `dtype`.
+    fp8_kv: bool = False
     shard: Shard = Shard()
     # The most draft tokens that a sequence has in one step. A recurrent state must be able to undo them.
     draft_tokens: int = 0

@@ -60,6 +60,8 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
 
     layers: tuple[Layer, ...]
     max_positions: int
+    # With LongRoPE, a sequence of more tokens than this is *long*, and all of its KV differs. Otherwise 0.
+    rope_switch: int = 0
     layer_embeddings: LayerEmbeddings | None = None
     # A drafter shares this model's weight image and blocks.
     drafter: "ModelSpec | None" = None

@@ -26,6 +26,8 @@ class ScheduledChunk:
     state: Sequence[int] = ()
     # The slot of the sequence's LoRA adapter, or 0 for the base model.
     adapter: int = 0
+    # True if the sequence has outgrown the model's `rope_switch`.
+    long: bool = False
 
 
 class StepOutput(NamedTuple):

@@ -17,6 +17,8 @@ class Heads:
     kv: int
     size: int
     window: int = 0
+    sinks: bool = False
+    fp8: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Sizes:
     heads: dict[str, Heads] = field(
         default_factory=lambda: {
             "Granite": Heads(32, 8, 128),
+            "Granite, fp8 KV": Heads(32, 8, 128, fp8=True),
+            "gpt-oss": Heads(64, 8, 64, sinks=True),
             "Gemma sliding": Heads(32, 16, 256, window=1024),
             "Gemma full": Heads(32, 4, 512),
             "Qwen3-Next": Heads(16, 2, 256),
@@ -65,7 +69,9 @@ class Loads:
         sizes = self._sizes
         yield self._add_norm()
         yield self._gate()
-        yield self._rope_write(next(iter(sizes.heads.values())))
+        heads = next(iter(sizes.heads.values()))
+        yield self._rope_write("rope_write", heads, self._dtype)
+        yield self._rope_write("rope_write, fp8 KV", heads, torch.float8_e4m3fn)
         for model, heads in sizes.heads.items():
             yield self.attention(f"decode attention, {model}", heads, sizes.sequences, 1)
             yield self.attention(f"prefill attention, {model}", heads, 1, sizes.tokens)
@@ -82,16 +88,16 @@ class Loads:
         gate_up = self._normal(self._sizes.tokens, 2 * self._sizes.inner)
         return Load("gate", lambda kernels: [kernels.gate(gate_up, "silu")], gate_up.nbytes * 3 // 2)
 
-    def _rope_write(self, heads: Heads) -> Load:
+    def _rope_write(self, name: str, heads: Heads, kv_type: torch.dtype) -> Load:
         tokens = self._sizes.tokens
         qkv = self._normal(tokens, (heads.count + 2 * heads.kv) * heads.size)
         angles = self._normal(tokens, heads.size // 2).float()
         rotation, rows = (angles.cos(), angles.sin()), self._shuffled(tokens)
-        keys, values = self._normal(2, tokens, heads.kv, heads.size)
+        keys, values = self._normal(2, tokens, heads.kv, heads.size).to(kv_type)
         return Load(
-            "rope_write",
+            name,
             lambda kernels: [kernels.rope_write(qkv, rotation, None, keys, values, rows)],
-            2 * qkv.nbytes,
+            qkv.nbytes + tokens * heads.count * heads.size * qkv.itemsize + 2 * keys.nbytes,
         )
 
     def attention(self, name: str, heads: Heads, sequences: int, new_tokens: int) -> Load:
@@ -99,6 +105,8 @@ class Loads:
         length = self._sizes.tokens
         blocks, starts = -(-length // BLOCK_SIZE), torch.arange(sequences + 1, device=self._device)
         cache = self._normal(sequences * blocks * 2 * BLOCK_SIZE, heads.kv, heads.size)
+        cache = cache.to(torch.float8_e4m3fn) if heads.fp8 else cache
+        sinks = self._normal(heads.count).float() + 4 if heads.sinks else None
         paging = Paging(
             lengths=starts.new_full((sequences,), length),
             query_starts=starts * new_tokens,
@@ -116,7 +124,7 @@ class Loads:
         return Load(
             name,
             lambda kernels: [
-                kernels.attention(paging)(queries, cache, cache[BLOCK_SIZE:], heads.size**-0.5, 0.0)
+                kernels.attention(paging)(queries, cache, cache[BLOCK_SIZE:], heads.size**-0.5, 0.0, sinks)
             ],
             2 * queries.nbytes + 2 * rows * cache[0].nbytes,
             4 * sequences * sum(seen) * heads.count * heads.size,

@@ -41,7 +41,7 @@ def refusal(folder):
             {"model_type": "granitemoehybrid", "mamba_n_heads": 8, "mamba_n_groups": 3},
             "InvalidModel.*3 Mamba groups",
         ),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "UnsupportedArchitecture.*yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "UnsupportedArchitecture.*dynamic"),
         ({"hidden_act": "gelu"}, "UnsupportedArchitecture.*gelu"),
         ({"quantization_config": {"quant_method": "gptq"}}, "UnsupportedQuantization.*gptq"),
         ({"hidden_size": "wide"}, "(?s)InvalidModel.*config.json.*hidden_size"),

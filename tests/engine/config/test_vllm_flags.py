@@ -23,7 +23,7 @@ def options(monkeypatch):
 
 
 def test_flags_that_change_nothing_are_passed_over_and_the_log_says_so(options, caplog):
-    idle = "--disable_log_requests --seed 7 --block-size=16 --trust-remote-code -pp 1 --kv-cache-dtype auto"
+    idle = "--disable_log_requests --seed 7 --block-size=16 --trust-remote-code -pp 1 --load-format auto"
     assert options("--uvicorn-log-level", "warning", "--model", "org/m", *idle.split()) == options("org/m")
     assert caplog.text.count("has no effect") == 7
 
@@ -52,7 +52,7 @@ def test_the_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(
             "--kv-transfer-config is not supported: use --kv-offloading-size",
         ),
         (["m", "--block-size", "32"], "--block-size 32 is not supported: leave it out"),
-        (["m", "--kv-cache-dtype=fp8"], "KV has the model's dtype"),
+        (["m", "--kv-cache-dtype=fp8_e5m2"], "fp8_e5m2 is not supported; use auto, or fp8"),
         (["m", "--enable-lora"], "merge the adapter"),
         (["m", "-pp", "2"], "use --tensor-parallel-size"),
         (["m", "-tp", "1000"], "at most 64 devices"),

@@ -18,6 +18,7 @@ from hotseat_engine.models.families import (
     llama,
     mistral,
     mixtral,
+    phi,
     qwen,
     qwen3_5,
     qwen3_next,
@@ -43,6 +44,10 @@ def _text_side(family: Family, *towers: str) -> Family:
 FAMILIES: dict[str, Family] = {
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.mistral,
+    "mistral3": _text_side(mistral.mistral, "vision_tower", "multi_modal_projector"),
+    "phi3": phi.phi3,
     "mixtral": mixtral.mixtral,
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,

@@ -22,6 +22,8 @@ class Inputs(Sequences):
     # [tokens]: the slot of each token's LoRA adapter, or 0 for none. `adapted` says whether any has one.
     adapters: Tensor
     adapted: bool
+    # [tokens]: 1 if the token's sequence has outgrown the model's `rope_switch`, and otherwise 0.
+    long: Tensor
     # The indices of the tokens whose logits are wanted.
     logit_rows: Tensor
     # Each sequence's number of draft tokens, and its state's blocks. Both are empty if there is no state.

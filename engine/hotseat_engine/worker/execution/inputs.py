@@ -75,6 +75,7 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         "positions": positions,
         "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
         "adapters": np.array(slots)[owners],
+        "long": np.array([chunk.long for chunk in ordered])[owners],
         "logit_rows": _logit_rows(chunks, firsts),
         "lengths": lengths,
         "query_starts": query_starts,
@@ -95,8 +96,8 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
 
 
 def capacity(tokens: int, table_entries: int) -> int:
-    """The most that `pack` needs for a step: nine fields with their padding, and all tables."""
-    return 9 * (tokens + 2) + table_entries + 2
+    """The most that `pack` needs for a step: ten fields with their padding, and all tables."""
+    return 10 * (tokens + 2) + table_entries + 2
 
 
 def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:

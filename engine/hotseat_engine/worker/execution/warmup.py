@@ -133,7 +133,8 @@ def graph_error(model: LoadedModel, size: int, max_model_len: int, width: int = 
         chunks = [ScheduledChunk(_tokens(model, size + 2, width), 2, [1, 1], SamplingParams(), state=state)]
     else:
         own = range(1, min(model.blocks, 9, size + 1))
-        decoder.cache[: own.stop].normal_()
+        # Without this bit of each byte the numbers are below 2, even to a layer that reads them as fp8.
+        decoder.cache[: own.stop].normal_().view(torch.uint8).bitwise_and_(0xBF)
         chunks = [
             _chunk(model, _tokens(model, size + block, width), min(37 * block, max_model_len), block)
             for block in own
