@@ -17,6 +17,9 @@ class Rope(msgspec.Struct, frozen=True):
     magnitude: float = 1.0
     # The positions that the scaling stretches the trained context to, which may be more than the config's.
     context: int = 0
+    # LongRoPE rotates all positions of a sequence by `long_frequencies`, once it has over `switch` tokens.
+    switch: int = 0
+    long_frequencies: tuple[float, ...] = ()
 
 
 def rope_from(parameters: dict[str, Any], head_dim: int, max_positions: int = 0) -> Rope:
@@ -34,9 +37,11 @@ def rope_from(parameters: dict[str, Any], head_dim: int, max_positions: int = 0)
         return Rope(tuple(_llama3(frequency, parameters) for frequency in plain))
     if kind == "yarn":
         return _yarn(plain, parameters, _factor(parameters, max_positions))
+    if kind == "longrope":
+        return _longrope(plain, parameters, _factor(parameters, max_positions))
     raise Unservable(
         "UnsupportedArchitecture",
-        f"rope_type {kind} is not supported; default, linear, llama3, proportional and yarn are",
+        f"rope_type {kind} is not supported; default, linear, llama3, proportional, yarn and longrope are",
     )
 
 
@@ -77,3 +82,19 @@ def _yarn(plain: list[float], parameters: dict[str, Any], factor: float) -> Rope
         above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
         magnitude = gain(above) / gain(below) if above and below else gain(1)
     return Rope(tuple(frequencies), float(magnitude), round(trained * factor))
+
+
+def _longrope(plain: list[float], parameters: dict[str, Any], factor: float) -> Rope:
+    """Slows each pair by its own factor, from one list within the trained context and another beyond it."""
+    trained = parameters["original_max_position_embeddings"]
+
+    def slowed(key: str) -> tuple[float, ...]:
+        if len(factors := parameters[key]) != len(plain):
+            raise ValueError(f"{key} has {len(factors)} numbers, and a head rotates {len(plain)} pairs")
+        return tuple(frequency / by for frequency, by in zip(plain, factors, strict=True))
+
+    if (magnitude := parameters.get("attention_factor")) is None:
+        magnitude = math.sqrt(1 + math.log(max(factor, 1), trained))
+    return Rope(
+        slowed("short_factor"), float(magnitude), switch=trained, long_frequencies=slowed("long_factor")
+    )

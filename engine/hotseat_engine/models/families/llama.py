@@ -74,13 +74,14 @@ def model(
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in ("silu", "gelu_pytorch_tanh"):
         raise Unservable("UnsupportedArchitecture", f"the activation {activation} is not supported")
-    ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)]
+    ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention) and layer.mixer.rope]
     return ModelSpec(
         dtype=dtype,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         layers=tuple(layers),
-        max_positions=max([config.max_position_embeddings, *(rope.context for rope in ropes if rope)]),
+        max_positions=max([config.max_position_embeddings, *(rope.context for rope in ropes)]),
+        rope_switch=max((rope.switch for rope in ropes), default=0),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
         naming=naming,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from hotseat_engine.models.layers.builder import Builder, LayerCache
@@ -47,7 +48,11 @@ class AttentionLayer:
         model, kv = builder.model, spec.cache(builder.model)
         self._spec, self._heads = spec, model.shard.count(spec.heads)
         self._pages, self._window = Pages.of(cache, kv.shape), kv.window
-        self._frequencies = builder.constants[spec.rope.frequencies] if spec.rope else None
+        # RoPE's frequencies, if it has any, and then those for long sequences, if they differ.
+        self._frequencies = [builder.constants[table] for table in spec.constants]
+        self._rotation_key = ("rotation", *map(id, self._frequencies), spec.rope and spec.rope.magnitude)
+        writer = builder if spec.reads is None else builder.for_layer(spec.reads)
+        self._kv_scales = writer.tensors.get(f"layers.{writer.layer}.kv_scales")
         self._norms = None
         if spec.qk_norm:
             self._norms = HeadNorms(
@@ -59,14 +64,19 @@ class AttentionLayer:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         spec, pages, kernels = self._spec, self._pages, step.kernels
-        rotation = step.once(
-            ("rotation", id(self._frequencies), spec.rope and spec.rope.magnitude), self._rotation
-        )
+        rotation = step.once(self._rotation_key, self._rotation)
         rows = step.once(("rows", pages.block_stride), pages.rows) if spec.reads is None else None
         attend = step.once(("attention", pages.block_stride, self._window), self._attention)
         qkv = self._qkv(x, kernels)
-        queries = kernels.rope_write(qkv, rotation, self._norms, pages.keys, pages.values, rows)
-        attended = attend(queries, pages.keys, pages.values, spec.scale, spec.cap, self._sinks).flatten(1)
+        queries = kernels.rope_write(
+            qkv, rotation, self._norms, pages.keys, pages.values, rows, self._kv_scales
+        )
+        if spec.query_growth:
+            queries.mul_(step.once(spec.query_growth, self._query_gains))
+        attended = attend(
+            queries, pages.keys, pages.values, spec.scale, spec.cap, self._sinks, self._kv_scales
+        )
+        attended = attended.flatten(1)
         if self._gates:
             attended.mul_(self._gates(x, kernels).sigmoid_())
         return self._out(attended, kernels)
@@ -78,10 +88,12 @@ class AttentionLayer:
             head_dim=self._spec.head_dim,
             block_size=self._pages.block_size,
             block_stride=self._pages.block_stride,
-            pairs=0 if self._frequencies is None else len(self._frequencies),
+            pairs=len(self._frequencies[0]) if self._frequencies else 0,
             window=self._window,
             cap=self._spec.cap,
             sinks=self._spec.sinks,
+            fp8=self._pages.keys.dtype == torch.float8_e4m3fn,
+            scaled=self._kv_scales is not None,
             norms=self._norms.weights.dtype if self._norms else None,
             norm_values=self._spec.v_norm,
             writes=self._spec.reads is None,
@@ -91,11 +103,19 @@ class AttentionLayer:
             yield name, partial(trials.attention, shapes, sequences)
 
     def _rotation(self, step: Step) -> Rotation | None:
-        if (rope := self._spec.rope) is None or self._frequencies is None:
+        if (rope := self._spec.rope) is None:
             return None
-        angles = step.inputs.positions[:, None] * self._frequencies
+        frequencies = self._frequencies[0]
+        if rope.switch:
+            frequencies = self._frequencies[1].where(step.inputs.long[:, None] > 0, frequencies)
+        angles = step.inputs.positions[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if rope.magnitude == 1 else (cos.mul_(rope.magnitude), sin.mul_(rope.magnitude))
+
+    def _query_gains(self, step: Step) -> Tensor:
+        growth = self._spec.query_growth
+        assert growth
+        return 1 + growth.beta * (step.inputs.positions[:, None, None] // growth.period).float().log1p()
 
     def _attention(self, step: Step) -> Attend:
         paging = step.inputs.paging(self._pages.block_size, self._pages.block_stride, self._window)

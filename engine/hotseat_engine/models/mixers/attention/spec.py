@@ -1,19 +1,22 @@
 """Attention's sizes, tensors and cache. The ranks divide its heads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import msgspec
 
+from hotseat_engine.errors import Unservable
 from hotseat_engine.models.cache import PagedCache
 from hotseat_engine.models.rope import Rope
 from hotseat_engine.models.scope import CommonSpec, Scope
-from hotseat_engine.models.tensors import Shard, Weight
+from hotseat_engine.models.tensors import ITEM_SIZE, Element, MatrixSlice, Part, Shard, Weight
 
 
 class AttentionNames(msgspec.Struct, frozen=True, kw_only=True):
     """The checkpoint's modules, within a layer."""
 
+    # All three are equal if one module holds the queries' rows, then the keys' and then the values'.
     q: str
     k: str
     # This equals `k` if the values come from the keys' projection.
@@ -23,6 +26,13 @@ class AttentionNames(msgspec.Struct, frozen=True, kw_only=True):
     k_norm: str
     # This is a tensor's whole name.
     sinks: str = ""
+
+
+class QueryGrowth(msgspec.Struct, frozen=True):
+    """Llama 4's scaling: a query is multiplied by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: int
 
 
 class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -38,6 +48,7 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     window: int = 0
     # Scores are bounded by this, through tanh. 0 leaves them unbounded.
     cap: float = 0.0
+    query_growth: QueryGrowth | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
@@ -51,22 +62,21 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     @property
     def constants(self) -> tuple[tuple[float, ...], ...]:
-        return (self.rope.frequencies,) if self.rope else ()
+        return tuple(filter(None, (self.rope.frequencies, self.rope.long_frequencies))) if self.rope else ()
 
     def weights(self, scope: Scope) -> Iterator[Weight]:
         names, shard, dim = self.names, scope.model.shard, self.head_dim
         queries, heads = (self.heads, 1 + self.gated, dim), shard.span(self.heads)
-        qkv, norms = [scope.rows(names.q, queries, heads, slice(0, 1))], [names.q_norm]
-        if self.reads is None:
-            kv_heads = shard.span(self.kv_heads)
-            qkv += [scope.rows(module, (self.kv_heads, dim), kv_heads) for module in (names.k, names.v)]
-            norms.append(names.k_norm)
-        yield from scope.column_parallel("qkv", qkv, bias=self.qkv_bias)
+        yield from scope.column_parallel("qkv", self._qkv(scope), bias=self.qkv_bias)
         if self.gated:
             gates = scope.rows(names.q, queries, heads, slice(1, 2))
             yield from scope.column_parallel("head_gates", [gates], bias=self.qkv_bias)
         if self.qk_norm:
+            norms = (names.q_norm, names.k_norm) if self.reads is None else (names.q_norm,)
             yield scope.norm("head_norms", dim, *norms)
+        if scope.model.fp8_kv and self.reads is None and (scales := scope.kv_scales(names.k, names.v)):
+            parts = [part for stored in scales for part in self._for_each_kv_head(stored, shard)]
+            yield scope.weight("kv_scales", (2, shard.count(self.kv_heads)), "float32", parts)
         if self.sinks:
             own = scope.part(names.sinks, (self.heads,), heads)
             yield scope.weight("sinks", (shard.count(self.heads),), "float32", [own])
@@ -79,7 +89,8 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     def cache(self, model: CommonSpec) -> PagedCache:
         shape = (model.shard.count(self.kv_heads), self.head_dim)
-        return PagedCache(shape=shape, dtype=model.dtype, window=self.window, arrays=2, reads=self.reads)
+        dtype: Element = "float8_e4m3fn" if model.fp8_kv else model.dtype
+        return PagedCache(shape=shape, dtype=dtype, window=self.window, arrays=2, reads=self.reads)
 
     def width(self, model: CommonSpec) -> int:
         return model.shard.count(self.heads) * self.head_dim
@@ -90,4 +101,28 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         # With sinks it holds those for 1,024 keys at a time.
         scored = max_model_len if self.cap else min(max_model_len, 1024) * self.sinks
         scores = scored * model.shard.count(self.heads) * (1536 + 6 * self.head_dim)
-        return max_model_len * (3 * self.cache(model).row_bytes + 1024) + scores
+        row = model.shard.count(self.kv_heads) * self.head_dim * ITEM_SIZE[model.dtype]
+        return max_model_len * (3 * row + 1024) + scores
+
+    def _qkv(self, scope: Scope) -> list[MatrixSlice]:
+        names, dim = self.names, self.head_dim
+        heads, kv_heads = scope.model.shard.span(self.heads), scope.model.shard.span(self.kv_heads)
+        if names.q == names.k:
+            firsts = (self.heads, self.heads + self.kv_heads)
+            cuts = [heads, *(slice(first + kv_heads.start, first + kv_heads.stop) for first in firsts)]
+            return [scope.rows(names.q, (self.heads + 2 * self.kv_heads, dim), cut) for cut in cuts]
+        queries = scope.rows(names.q, (self.heads, 1 + self.gated, dim), heads, slice(0, 1))
+        written = (names.k, names.v) if self.reads is None else ()
+        return [queries, *(scope.rows(module, (self.kv_heads, dim), kv_heads) for module in written)]
+
+    def _for_each_kv_head(self, scales: Part, shard: Shard) -> list[Part]:
+        """This rank's scales, of a tensor that has one for all KV heads or one for each."""
+        if scales.elements == 1:
+            return [replace(scales, view=(1,))] * shard.count(self.kv_heads)
+        if scales.elements != self.kv_heads:
+            raise Unservable(
+                "UnsupportedQuantization",
+                f"tensor {scales.source} has {scales.elements} scales, and a KV cache in fp8 takes one, or "
+                f"one for each of the {self.kv_heads} key-value heads. Leave --kv-cache-dtype out.",
+            )
+        return [replace(scales, view=(self.kv_heads,), cut=(shard.span(self.kv_heads),))]
