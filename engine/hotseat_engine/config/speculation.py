@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 Method = Literal["ngram", "draft_model", "mtp"]
-_ALIASES = {"qwen3_next_mtp": "mtp", "[ngram]": "ngram"}
+_ALIASES = {"qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp", "glm4_moe_mtp": "mtp", "[ngram]": "ngram"}
 _Count = Annotated[int, msgspec.Meta(ge=1, le=32)]
 
 
