@@ -64,23 +64,23 @@
     - title: Requests by status
       unit: reqps
       queries:
-        "{{code}}": sum by (code) (rate(hotseat_gateway_requests_total{model=~"$model"}[$__rate_interval]))
+        "{{code}}": sum by (code) (rate(hotseat_gateway_requests_total{model=~"($model)(/.+)?"}[$__rate_interval]))
     - title: Requests in flight
       queries:
-        "{{model}}": sum by (model) (hotseat_gateway_open_requests{model=~"$model"})
+        "{{model}}": sum by (model) (hotseat_gateway_open_requests{model=~"($model)(/.+)?"})
     - title: Failovers a minute
       queries:
-        "{{model}}": 60 * sum by (model) (rate(hotseat_gateway_failovers_total{model=~"$model"}[$__rate_interval]))
+        "{{model}}": 60 * sum by (model) (rate(hotseat_gateway_failovers_total{model=~"($model)(/.+)?"}[$__rate_interval]))
     - title: Time to a stream's first token, p99
       unit: s
       width: 12
       queries:
-        "{{model}}": histogram_quantile(0.99, sum by (model, le) (rate(hotseat_gateway_first_token_seconds_bucket{model=~"$model"}[$__rate_interval])))
+        "{{model}}": histogram_quantile(0.99, sum by (model, le) (rate(hotseat_gateway_first_token_seconds_bucket{model=~"($model)(/.+)?"}[$__rate_interval])))
     - title: Time to the whole answer, p99
       unit: s
       width: 12
       queries:
-        "{{model}}": histogram_quantile(0.99, sum by (model, le) (rate(hotseat_gateway_request_seconds_bucket{model=~"$model"}[$__rate_interval])))
+        "{{model}}": histogram_quantile(0.99, sum by (model, le) (rate(hotseat_gateway_request_seconds_bucket{model=~"($model)(/.+)?"}[$__rate_interval])))
 - row: Engines
   panels:
     - title: Tokens made a second

@@ -13,7 +13,9 @@ rules:
 rules:
   - {apiGroups: [hotseat.dev], resources: [modeldeployments], verbs: [list, watch]}
   - {apiGroups: [hotseat.dev], resources: [modeldeployments/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+  # To raise a Pod's memory request for its first adapter.
+  - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get{{ if .Values.modelCache.enabled }}, create{{ end }}]}
   # To keep the default pool for KV within them.

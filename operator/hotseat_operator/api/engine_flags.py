@@ -5,14 +5,29 @@ from pathlib import Path
 
 from hotseat_engine.contract import ModelSize
 from hotseat_operator.api.fields import seconds
-from hotseat_operator.api.model_deployment import ModelDeployment, Spec
+from hotseat_operator.api.model_deployment import Adapter, ModelDeployment, Spec
 
-# Where a Pod mounts the claim of a pvc:// model.
-CLAIM_MOUNT = "/models"
+# Where a Pod mounts the claim of a pvc:// model. Its adapters' other claims go under the second, by name.
+CLAIM_MOUNT, ADAPTER_MOUNTS = "/models", "/adapters"
 
 
-def claim_of(spec: Spec) -> str | None:
-    return spec.model.removeprefix("pvc://").partition("/")[0] if spec.model.startswith("pvc://") else None
+def claim_of(owner: Spec | Adapter) -> str | None:
+    return owner.model.removeprefix("pvc://").partition("/")[0] if owner.model.startswith("pvc://") else None
+
+
+def adapter_claim(spec: Spec, adapter: Adapter) -> str | None:
+    """The claim that has to be mounted for an adapter. The model's own is there already."""
+    claim = claim_of(adapter)
+    return None if claim == claim_of(spec) else claim
+
+
+def adapter_claims(spec: Spec) -> list[str]:
+    return list(dict.fromkeys(filter(None, (adapter_claim(spec, adapter) for adapter in spec.adapters))))
+
+
+def adapter_source(spec: Spec, adapter: Adapter) -> str:
+    claim = adapter_claim(spec, adapter)
+    return _source(adapter, f"{ADAPTER_MOUNTS}/{claim}" if claim else CLAIM_MOUNT)
 
 
 def size_flags(spec: Spec) -> list[str]:
@@ -53,13 +68,16 @@ def serve_flags(
     ]
 
 
+def _source(owner: Spec | Adapter, mount: str) -> str:
+    """A source as an engine takes it. Its claim, if it has one, is at `mount`."""
+    if claim := claim_of(owner):
+        return mount + owner.model.removeprefix(f"pvc://{claim}")
+    return owner.model if owner.model.startswith(("/", "file://", "hf://")) else f"hf://{owner.model}"
+
+
 def _model_flags(spec: Spec, revision: str, max_model_len: int | None) -> list[str]:
-    if claim := claim_of(spec):
-        source = CLAIM_MOUNT + spec.model.removeprefix(f"pvc://{claim}")
-    elif spec.model.startswith(("/", "file://", "hf://")):
-        source = spec.model
-    else:
-        source = f"hf://{spec.model}"
+    source = _source(spec, CLAIM_MOUNT)
+    quantized = [f"--quantization={spec.quantization}"] if spec.quantization else []
     length = [f"--max-model-len={max_model_len}"] if max_model_len else []
     ranks = [f"--tensor-parallel-size={spec.gpu.count}"] if spec.gpu.count > 1 else []
-    return [source, f"--revision={revision}", f"--dtype={spec.dtype}", *length, *ranks]
+    return [source, f"--revision={revision}", f"--dtype={spec.dtype}", *quantized, *length, *ranks]

@@ -12,9 +12,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from hotseat_engine.contract import MOST_ADAPTERS
 from hotseat_operator.api.documents import Unreadable, read_documents
 from hotseat_operator.api.fields import API_VERSION, GROUP
-from hotseat_operator.api.model_deployment import ModelDeployment, Spec
+from hotseat_operator.api.model_deployment import Adapter, ModelDeployment, Spec
 from hotseat_operator.api.pod_template import template_fault
 
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -101,18 +102,26 @@ def _explain(fault: ErrorDetails) -> str:
     if fault["type"] == "extra_forbidden":
         return f"unknown field {where}{_suggestion(where)}"
     cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if fault["type"] == "too_long" and where == "spec.adapters":
+        cause = f"may list at most {MOST_ADAPTERS}; give the others a ModelDeployment of their own"
+    if where == "spec.quantization":
+        cause += ", or be left out: a checkpoint that is quantized already needs no field"
     if fault["type"] == "model_type":
         cause = "must be a mapping"
     # The value is left out of the message if it may hold an API key, as an engine's arguments can.
-    hidden = isinstance(fault["input"], dict) or "args" in fault["loc"]
+    hidden = isinstance(fault["input"], dict) or "args" in fault["loc"] or where == "spec.adapters"
     given = "" if hidden else f" (it is {fault['input']!r:.80})"
     return f"{where} {cause}{given}".lstrip()
 
 
 def _suggestion(where: str) -> str:
     """Suggests the field that was probably meant: one with a similar name, at this depth or another."""
+    parent, _, name = where.rpartition(".")
     known = _fields()
-    close = difflib.get_close_matches(where.rpartition(".")[2].lower(), known, n=1, cutoff=0.7)
+    if parent.startswith("spec.adapters["):
+        # vLLM calls an adapter's source its path.
+        known = {each: f"{parent}.{each}" for each in Adapter.model_fields} | {"path": f"{parent}.model"}
+    close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
     return f"; did you mean {known[close[0]]}?" if close else ""
 
 

@@ -35,7 +35,7 @@ class GpuMetrics(Collector):
 
 
 class ModelMetrics(Collector):
-    """Each model's conditions, replicas and requests.
+    """Each model's conditions, replicas, adapters and requests.
 
     `report` gives a replica's latest report, because the status is not written for every request.
     """
@@ -55,6 +55,7 @@ class ModelMetrics(Collector):
         conditions = gauge("condition", "1 while the condition holds", "condition", "reason")
         wanted = gauge("desired_replicas", "Its spec.replicas")
         states = gauge("replicas", "Its replicas in each state that has any", "state")
+        adapters = gauge("adapters", "Its adapters in each state that has any", "state")
         requests = gauge("open_requests", "Requests at its replicas, running or waiting")
         waiting = gauge("waiting_requests", "Requests at those of its replicas that are not awake")
         for model in self._models():
@@ -63,10 +64,12 @@ class ModelMetrics(Collector):
             replicas = list(self._replicas(model))
             for state, count in Counter(state for state, _ in replicas).items():
                 states.add_metric([model.key, state], count)
+            for state, count in Counter(adapter.state for adapter in model.status.adapters).items():
+                adapters.add_metric([model.key, state], count)
             wanted.add_metric([model.key], model.spec.replicas)
             requests.add_metric([model.key], sum(count for _, count in replicas))
             waiting.add_metric([model.key], sum(count for state, count in replicas if state != State.AWAKE))
-        yield from (conditions, wanted, states, requests, waiting)
+        yield from (conditions, wanted, states, adapters, requests, waiting)
 
     def _replicas(self, model: ModelDeployment) -> Iterator[tuple[str, int]]:
         """Yields each replica's state, and how many requests it has open."""

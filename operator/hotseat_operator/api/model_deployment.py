@@ -1,12 +1,14 @@
 """ModelDeployment: one model to serve. The docstrings of its fields are their descriptions in the CRD."""
 
+import contextlib
 import re
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from hotseat_engine.contract import ModelSize, Sizing
+from hotseat_engine.contract import MOST_ADAPTERS, ModelSize, Sizing
 from hotseat_operator.api.conditions import Conditions
 from hotseat_operator.api.fields import (
     DNS_LABEL,
@@ -56,6 +58,12 @@ ServiceName = Annotated[
     Field(max_length=63),
     matching(SERVICE_NAME, "must begin with a letter, and hold only lower-case letters, digits and -"),
 ]
+Source = Annotated[
+    str,
+    Field(max_length=1024),
+    matching(_SOURCE, "must be hf://org/name, org/name, pvc://claim/path or an absolute path"),
+]
+Revision = Annotated[str, Field(min_length=1, max_length=253)]
 ServedName = Annotated[str, Field(max_length=253), matching(r"^[^\s-]\S*$", "must be a name with no spaces")]
 Args = Annotated[
     list[Annotated[str, Field(max_length=2048)]],
@@ -72,6 +80,18 @@ Args = Annotated[
 class SecretKeyRef(ApiModel):
     name: Name
     key: Annotated[str, Field(min_length=1)] = "HF_TOKEN"
+
+
+class Adapter(ApiModel):
+    name: ServedName
+    """The value of `model` that it answers to."""
+    model: Source
+    """Where PEFT's files are, in any of the forms of spec.model."""
+    revision: Revision = "main"
+    """A branch, tag or commit on the hub."""
+
+
+_BY_NAME: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
 
 
 class Requirement(ApiModel):
@@ -142,16 +162,18 @@ SERVICE_NAME_RULE = {
     "message": "metadata.name is not a legal Service name (at most 63 lower-case letters, digits and -, "
     "beginning with a letter); change it, or set spec.serviceName",
 }
+ADAPTER_NAME_RULE = {
+    "rule": "!has(self.spec.adapters) || self.spec.adapters.all(a, a.name != self.metadata.name && "
+    "!(has(self.spec.servedNames) && a.name in self.spec.servedNames))",
+    "message": "spec.adapters holds a name that the model itself has, in metadata.name or spec.servedNames; "
+    "rename the adapter",
+}
 
 
 class Spec(ApiModel):
-    model: Annotated[
-        str,
-        Field(max_length=1024),
-        matching(_SOURCE, "must be hf://org/name, org/name, pvc://claim/path or an absolute path"),
-    ]
+    model: Source
     """hf://org/name, org/name, pvc://claim/path, or a path (file:///... or /...) that the engine sees."""
-    revision: Annotated[str, Field(min_length=1, max_length=253)] = "main"
+    revision: Revision = "main"
     """A branch, tag or commit on the hub."""
     hf_token_secret_ref: SecretKeyRef | None = None
     """A hub token. It is given to the Pod, and never read by the operator."""
@@ -161,6 +183,10 @@ class Spec(ApiModel):
     """Default: metadata.name."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """auto is the checkpoint's own."""
+    quantization: Literal["fp8"] | None = None
+    """Quantizes 16-bit weights as they load. A checkpoint that is quantized already needs no field."""
+    adapters: Annotated[list[Adapter], Field(max_length=MOST_ADAPTERS, json_schema_extra=_BY_NAME)] = []
+    """Up to 256 LoRA adapters. A change restarts no Pod, unless an adapter needs another claim mounted."""
     max_model_len: Annotated[int, Field(ge=2, le=2**30)] | None = None
     """The longest request, in tokens. Default: the model's own, lowered if the GPU cannot hold it."""
     replicas: Annotated[int, Field(ge=0, le=1000)] = 1
@@ -172,6 +198,29 @@ class Spec(ApiModel):
     """More flags for the engine."""
     pod_template: dict[str, Any] = {}
     """A PodTemplateSpec to merge into the engine and sizing Pods, whose container is named engine."""
+
+    @field_validator("adapters")
+    @classmethod
+    def _names_differ(cls, adapters: list[Adapter]) -> list[Adapter]:
+        for name, count in Counter(adapter.name for adapter in adapters).items():
+            if count > 1:
+                raise ValueError(f"has {count} adapters named {name}; rename or remove one")
+        return adapters
+
+    @property
+    def adapters_in_args(self) -> list[str]:
+        """The names that `args` gives to `--lora-modules`, each as NAME=PATH or in JSON."""
+        names, inside = [], False
+        for arg in self.args:
+            if arg.startswith("-"):
+                flag, _, arg = arg.partition("=")
+                inside = flag.replace("_", "-") == "--lora-modules"
+            if inside and arg.lstrip().startswith("{"):
+                with contextlib.suppress(ValueError, KeyError, RecursionError):
+                    names.append(str(msgspec.json.decode(arg)["name"]))
+            elif inside and "=" in arg:
+                names.append(arg.partition("=")[0])
+        return names
 
 
 class ReplicaStatus(Observed):
@@ -187,6 +236,25 @@ class ReplicaStatus(Observed):
     """Where the gateway reaches it. Unset while it takes no new requests."""
     has_served: bool = False
     """It has been ready at some time. Outdated, it is then kept through an interruption."""
+    unready_adapters: list[str] = []
+    """The adapters that it cannot serve, for which the gateway passes it over."""
+
+
+# The state of an adapter that no replica is loading.
+PENDING = "Pending"
+
+
+class AdapterStatus(Observed):
+    name: str
+    state: str
+    """Ready if any replica serves it. Otherwise Loading, Failed, or Pending until it has a replica."""
+    inputs: str = ""
+    """A hash of the source and the revision that this entry is about."""
+    resolved_revision: str | None = None
+    """The commit that every replica is given."""
+    reason: str | None = None
+    """Why a replica cannot load it."""
+    message: str | None = None
 
 
 class SizingStatus(Observed):
@@ -218,6 +286,7 @@ class Status(Observed):
     conditions: Conditions = []
     replicas: list[ReplicaStatus] = []
     replica_count: int = 0
+    adapters: list[AdapterStatus] = []
     selector: str | None = None
     sizing: SizingStatus | None = None
 
@@ -277,6 +346,19 @@ class ModelDeployment(ApiModel):
         return self.spec.served_names or [self.metadata.name]
 
     @property
+    def adapter_names(self) -> list[str]:
+        names = (*(adapter.name for adapter in self.spec.adapters), *self.spec.adapters_in_args)
+        return list(dict.fromkeys(names))
+
+    @property
+    def spellings(self) -> set[tuple[str, str]]:
+        """Each name that a request may give, with the adapter that it means, or "" for the model itself."""
+        bare = {(name, "") for name in (self.metadata.name, *self.served_names)}
+        bare |= {(name, name) for name in self.adapter_names}
+        within = {(f"{self.metadata.namespace}/{name}", adapter) for name, adapter in bare}
+        return bare | within | {(f"{self.key}/{name}", name) for name in self.adapter_names}
+
+    @property
     def service_name(self) -> str:
         return self.spec.service_name or self.metadata.name
 
@@ -284,6 +366,13 @@ class ModelDeployment(ApiModel):
     def _has_a_service_name(self) -> "ModelDeployment":
         if not re.fullmatch(SERVICE_NAME, self.service_name):
             raise ValueError(SERVICE_NAME_RULE["message"])
+        return self
+
+    @model_validator(mode="after")
+    def _has_names_of_its_own(self) -> "ModelDeployment":
+        own = {self.metadata.name, *self.served_names}
+        if taken := next((adapter.name for adapter in self.spec.adapters if adapter.name in own), None):
+            raise ValueError(f"{ADAPTER_NAME_RULE['message']} {taken}")
         return self
 
     def with_defaults(self) -> dict[str, Any]:

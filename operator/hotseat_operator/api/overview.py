@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.api.fields import Observed
-from hotseat_operator.api.model_deployment import ModelDeployment, ReplicaStatus
+from hotseat_operator.api.model_deployment import AdapterStatus, ModelDeployment, ReplicaStatus
 from hotseat_operator.api.shared_gpu import Booking, SharedGPU
 
 # Every gateway serves the first path, and only `hotseat up` serves the second.
@@ -73,7 +73,9 @@ class ModelOverview(Observed):
     reason: str
     message: str
     max_model_len: int | None = None
+    quantization: str | None = None
     replicas: list[ReplicaStatus]
+    adapters: list[AdapterStatus] = []
 
     @classmethod
     def of(cls, model: ModelDeployment) -> "ModelOverview":
@@ -86,7 +88,9 @@ class ModelOverview(Observed):
             reason=news.reason if news else "Unreconciled",
             message=news.message if news else "the operator has not seen it yet",
             max_model_len=model.status.max_model_len,
+            quantization=model.spec.quantization,
             replicas=model.status.replicas,
+            adapters=model.status.adapters,
         )
 
 

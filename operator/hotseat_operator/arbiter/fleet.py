@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 import aiohttp
 
-from hotseat_engine.contract import Patience, Problem, Report
+from hotseat_engine.contract import Adapters, Patience, Problem, Report
 from hotseat_operator.api.shared_gpu import Booking
 from hotseat_operator.arbiter.arbiter import Arbiter
 from hotseat_operator.arbiter.ledger import Ledger
@@ -89,6 +89,10 @@ class Fleet:
             link.evict(self._eviction(record))
             self._set_patience(arbiter)
 
+    def set_adapters(self, name: str, adapters: Adapters) -> None:
+        if link := self._links.get(name):
+            link.set_adapters(adapters)
+
     def drop_replica(self, name: str) -> None:
         if link := self._links.pop(name, None):
             self._running.pop(link).cancel()
@@ -115,6 +119,10 @@ class Fleet:
         """Returns a replica's last report, or None while it cannot be reached."""
         arbiter = self._first_arbiter(name)
         return arbiter.states[name].report if arbiter else None
+
+    def adapters(self, name: str) -> Adapters | None:
+        """Returns what `set_adapters` last gave a replica."""
+        return self._links[name].adapters if name in self._links else None
 
     def usage(self, name: str) -> Usage:
         """Returns how busy a replica has been, and how often late. It is all zero for an unknown one."""

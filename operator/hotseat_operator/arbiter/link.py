@@ -7,7 +7,16 @@ from collections.abc import Callable
 import aiohttp
 import msgspec
 
-from hotseat_engine.contract import CONTROL_PATH, HEARTBEAT_SECONDS, Evict, Order, Patience, Problem, Report
+from hotseat_engine.contract import (
+    CONTROL_PATH,
+    HEARTBEAT_SECONDS,
+    Adapters,
+    Evict,
+    Order,
+    Patience,
+    Problem,
+    Report,
+)
 from hotseat_operator.api import protocol
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_shared.backoff import Backoff
@@ -31,6 +40,8 @@ class Link:
         self.record = record
         # Why an engine that answers cannot be used.
         self.error: Problem | None = None
+        # The engine's adapters. Until a controller has set them, the engine keeps those that it has.
+        self.adapters: Adapters | None = None
         self._client = client
         self._hear = hear
         self._outbox: asyncio.Queue[Order] | None = None
@@ -41,6 +52,11 @@ class Link:
         if patience != self._patience:
             self._patience = patience
             self.send(patience)
+
+    def set_adapters(self, adapters: Adapters) -> None:
+        if adapters != self.adapters:
+            self.adapters = adapters
+            self.send(adapters)
 
     def evict(self, why: str | None) -> None:
         """Tells the engine why it must refuse requests, or with None that it may take them again."""
@@ -80,13 +96,18 @@ class Link:
             )
         async with channel, asyncio.TaskGroup() as tasks:
             self._outbox = asyncio.Queue()
+            # The adapters go first, since a new front holds requests for unknown names until its first order.
+            if self.adapters:
+                self.send(self.adapters)
             self.send(self._patience)
             self.send(self._eviction)
-            sending = tasks.create_task(_drain(self._outbox, channel))
+            sending, adapters = tasks.create_task(_drain(self._outbox, channel)), None
             async for message in channel:
                 if message.type == aiohttp.WSMsgType.BINARY:
                     report, self.error = protocol.read(message.data, Report), None
-                    self._hear(report)
+                    # A report leaves the adapters out if they are as in the one before.
+                    adapters = adapters if report.adapters is None else report.adapters
+                    self._hear(msgspec.structs.replace(report, adapters=adapters))
             sending.cancel()
 
 

@@ -31,6 +31,8 @@ class ReplicaRecord:
     inputs: str = ""
     release: str = ""
     devices: tuple[str, ...] = ()
+    # The claims that it mounts for adapters.
+    claims: frozenset[str] = frozenset()
     # The base URL of its API, once it has one, and whether the runtime's probes find it up.
     url: str | None = None
     up: bool = False

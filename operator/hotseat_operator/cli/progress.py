@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
+from hotseat_engine.contract import AdapterState
 from hotseat_operator.api.overview import ModelOverview, Overview
 from hotseat_operator.cli.keys import ExampleKey
 from hotseat_operator.cli.tables import title
-from hotseat_operator.policy.lifecycle.status import UNDER_WAY
+from hotseat_operator.policy.lifecycle.status import ADAPTER_FAILURE, UNDER_WAY
 from hotseat_shared.sizes import format_size
 
 # Outside a terminal there is no spinner, and a download gets a line this often.
@@ -27,6 +28,7 @@ class Progress:
         self._spinner = spinner
         self._url = url
         self._said: dict[str, tuple[str, float]] = {}
+        self._said_of: dict[str, str] = {}
         self._turns: dict[str, int] = {}
         self._invited = False
 
@@ -44,20 +46,31 @@ class Progress:
                 self._say(f"{gpu.name}: turn {gpu.transitions} goes to {gpu.holder}")
             self._turns[gpu.name] = gpu.transitions
         starting = [model for model in overview.models if not model.ready and model.reason in UNDER_WAY]
-        if starting:
-            self._spinner.update(Text("; ".join(f"{title(model)}: {model.message}" for model in starting)))
+        adapting = [model for model in overview.models if model.ready and _loading(model)]
+        if starting or adapting:
+            doing = [f"{title(model)}: {model.message}" for model in starting]
+            doing += [f"{title(model)}: loading {_loading(model)} of its adapters" for model in adapting]
+            self._spinner.update(Text("; ".join(doing)))
         elif not self._invited:
             self._spinner.stop()
             self._invite(overview.models)
 
     def _tell_of(self, model: ModelOverview) -> None:
-        news = f"ready, for up to {model.max_model_len} tokens" if model.reason == "Ready" else model.message
+        # An adapter that has failed gets a line of its own.
+        sound = model.reason in ("Ready", ADAPTER_FAILURE)
+        news = f"ready, for up to {model.max_model_len} tokens" if sound else model.message
         said, when = self._said.get(title(model), ("", 0.0))
         more_download = news.startswith("downloading") and said.startswith("downloading")
         hold_back = more_download and (self._console.is_terminal or time.monotonic() < when + _LINE_SECONDS)
         if news != said and not hold_back:
             self._said[title(model)] = (news, time.monotonic())
             self._say(f"{title(model)}: {news}", None if model.ready or model.reason in UNDER_WAY else "red")
+        for adapter in model.adapters:
+            who = f"{title(model)}: adapter {adapter.name}"
+            news = adapter.message or adapter.state.lower()
+            if (adapter.message or adapter.state == AdapterState.READY) and news != self._said_of.get(who):
+                self._said_of[who] = news
+                self._say(f"{who}: {news}", "red" if adapter.message else None)
 
     def _invite(self, models: list[ModelOverview]) -> None:
         if names := [title(model) for model in models if model.ready]:
@@ -77,3 +90,7 @@ class Progress:
 
     def _say(self, line: str, style: str | None = None) -> None:
         self._console.print(Text(line), style=style, soft_wrap=True)
+
+
+def _loading(model: ModelOverview) -> int:
+    return sum(adapter.state == AdapterState.LOADING for adapter in model.adapters)

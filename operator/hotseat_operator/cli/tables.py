@@ -6,9 +6,13 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from hotseat_engine.contract import State
+from hotseat_engine.contract import AdapterState, State
 from hotseat_operator.api.overview import ModelOverview, Overview
+from hotseat_operator.policy.lifecycle.status import ADAPTER_FAILURE
 from hotseat_shared.sizes import format_size
+
+# Of a model's adapters that are ready, this many are named.
+_MOST_NAMES = 8
 
 
 def overview_tables(overview: Overview) -> RenderableType:
@@ -36,9 +40,30 @@ def overview_tables(overview: Overview) -> RenderableType:
             add_row(models, title(model), _yes(model.ready), *cells)
     notes = [Text(f"{gpu.name}: {gpu.message}. {gpu.remedy or ''}") for gpu in overview.gpus if gpu.message]
     notes += [
-        Text(f"{title(model)}: {model.message}") for model in overview.models if model.reason != "Ready"
+        Text(f"{title(model)}: {model.message}")
+        for model in overview.models
+        if model.reason not in ("Ready", ADAPTER_FAILURE)
     ]
-    return Group(gpus, "", models, *([Text(), *notes] if notes else []))
+    adapters: list[RenderableType] = (
+        ["", _adapters(overview)] if any(model.adapters for model in overview.models) else []
+    )
+    return Group(gpus, "", models, *adapters, *([Text(), *notes] if notes else []))
+
+
+def _adapters(overview: Overview) -> Table:
+    """A model's adapters that are in one state, for one cause, share a row."""
+    table = new_table("ADAPTERS", "MODEL", "STATE", "CAUSE")
+    for model in overview.models:
+        alike = defaultdict(list)
+        for adapter in model.adapters:
+            alike[adapter.state, f"{adapter.reason}: {adapter.message}" if adapter.reason else "-"].append(
+                adapter.name
+            )
+        for (state, cause), names in alike.items():
+            shown = names[:_MOST_NAMES] if state == AdapterState.READY and cause == "-" else names
+            rest = f" and {len(names) - len(shown)} more" if shown != names else ""
+            add_row(table, ", ".join(shown) + rest, title(model), state, cause)
+    return table
 
 
 def _waiting(overview: Overview) -> defaultdict[str, list[str]]:

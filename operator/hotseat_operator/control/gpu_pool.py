@@ -142,9 +142,12 @@ class GpuPool:
         )
 
     def _resident(self, replica: ReplicaRecord) -> Resident:
+        # An adapter of a high rank makes the slots larger than they were placed for.
+        report = self._fleet.report(replica.name) if replica.bounds.adapted else None
+        reported = report.footprint.minimum if report and report.footprint else 0
         return Resident(
             model=replica.model,
-            floor=replica.bounds.floor,
+            floor=max(replica.bounds.floor, reported),
             always_awake=replica.terms.always_awake,
             name=replica.name,
             overhead=replica.bounds.overhead,

@@ -1,12 +1,14 @@
-"""Reconciles a ModelDeployment: prepare it, roll its replicas out, guard them, and publish one status."""
+"""Reconciles a ModelDeployment: roll out and guard its replicas, give them their adapters, and publish."""
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
 from hotseat_operator.arbiter.fleet import Fleet
+from hotseat_operator.control.adapters import AdapterSync
 from hotseat_operator.control.admission import Admission
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.placer import Placer
@@ -16,6 +18,7 @@ from hotseat_operator.control.replica_facts import Replicas
 from hotseat_operator.control.rollout import Rollout
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.control.sizer import Sizer
+from hotseat_operator.policy.lifecycle.adapters import AdapterPlan, without_unusable
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, summarize
 
 # A model that is stuck may be waiting for something that no trigger sees, such as a quota or a claim.
@@ -33,6 +36,9 @@ class _Outcome:
     unguarded: Problem | None
     sizing: SizingStatus | None
     revision: str | None
+    # A change of any adapter brings a reconcile, so a swap need not work these out again.
+    adapters: AdapterPlan
+    unusable_claims: Mapping[str, Problem]
 
 
 class ModelController:
@@ -74,12 +80,14 @@ class ModelController:
             self._outcomes.pop(key, None)
             return None
         prepared = await runtime.prepare(model)
+        unusable = prepared.unusable_claims
+        runnable = without_unusable(model, unusable)
 
-        replicas = Replicas(model, runtime, fleet, pool, self._mover, self._reclaimer)
-        placer = Placer(model, pool, self._mover, self._reclaimer, prepared.restrict, self._shunned[key])
-        sizer = Sizer(model, runtime, placer)
+        replicas = Replicas(runnable, runtime, fleet, pool, self._mover, self._reclaimer)
+        placer = Placer(runnable, pool, self._mover, self._reclaimer, prepared.restrict, self._shunned[key])
+        sizer = Sizer(runnable, runtime, placer)
         rollout = Rollout(
-            model,
+            runnable,
             runtime,
             fleet,
             pool,
@@ -92,26 +100,40 @@ class ModelController:
         )
         unplaced = await rollout.advance()
 
+        adapters = AdapterSync(model, runtime, fleet, pool, unusable)
+        no_room = await adapters.make_room(sizer.latest, self._placing)
         facts = replicas.facts()
+        plan = adapters.send(facts, no_room)
         unguarded = await runtime.guard(model, facts)
 
-        outcome = _Outcome(unplaced, prepared.unexposed, unguarded, sizer.latest, sizer.revision)
+        outcome = _Outcome(
+            unplaced, prepared.unexposed, unguarded, sizer.latest, sizer.revision, plan, unusable
+        )
         self._outcomes[key] = outcome
         await self._publish(model, facts, outcome)
 
         stuck = unplaced or prepared.unexposed or unguarded or any(replica.trouble for replica in facts)
-        return _STUCK_SECONDS if stuck else _SETTLED_SECONDS
+        return _STUCK_SECONDS if stuck or unusable or no_room else _SETTLED_SECONDS
 
     async def refresh(self, key: str) -> None:
         """Publishes the replicas' present states, and decides nothing. A swap can afford that much."""
         if (model := self._admission.models.get(key)) and (outcome := self._outcomes.get(key)):
-            replicas = Replicas(model, self._runtime, self._fleet, self._pool, self._mover, self._reclaimer)
+            runnable = without_unusable(model, outcome.unusable_claims)
+            replicas = Replicas(
+                runnable, self._runtime, self._fleet, self._pool, self._mover, self._reclaimer
+            )
             await self._publish(model, replicas.facts(), outcome)
 
     async def _publish(self, model: ModelDeployment, facts: list[ReplicaFacts], outcome: _Outcome) -> None:
         lessened = outcome.unguarded or self._admission.cuts.get(model.key)
         status = summarize(
-            model, facts, unplaced=outcome.unplaced, unexposed=outcome.unexposed, lessened=lessened
+            model,
+            facts,
+            unplaced=outcome.unplaced,
+            unexposed=outcome.unexposed,
+            lessened=lessened,
+            adapters=outcome.adapters.statuses,
+            unready_adapters=outcome.adapters.unready,
         )
         sizing = {"sizing": outcome.sizing, "resolved_revision": outcome.revision}
         await self._runtime.publish(model, status.model_copy(update=sizing), exposed=not outcome.unexposed)

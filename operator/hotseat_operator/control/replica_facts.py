@@ -1,6 +1,7 @@
 """Gathers what is known of a model's replicas, as the input of the lifecycle's decisions."""
 
 from hotseat_engine.contract import Problem
+from hotseat_operator.api.engine_flags import adapter_claims
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
@@ -35,6 +36,7 @@ class Replicas:
         self._mover = mover
         self._reclaimer = reclaimer
         self._inputs = engine_inputs(model)
+        self._claims = frozenset(adapter_claims(model.spec))
         self._served = {replica.pod for replica in model.status.replicas if replica.has_served}
 
     def records(self) -> dict[str, ReplicaRecord]:
@@ -88,6 +90,7 @@ class Replicas:
         devices = tuple(engine_device(each.device_kind, each.uuid, each.capacity_bytes) for each in statuses)
         return (
             (record.inputs, record.devices) == (self._inputs, devices)
+            and self._claims <= record.claims
             and all(self._model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in gpus)
             and not self._mover.moves(record.name)
             and not self._reclaimer.replaces(record)

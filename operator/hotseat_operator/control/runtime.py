@@ -6,7 +6,7 @@ The controllers decide, and these only carry out and observe. A cluster has `kub
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from hotseat_engine.contract import ModelSize, Problem, Report, Sizing
@@ -15,7 +15,7 @@ from hotseat_operator.api.shared_gpu import Booking, Injection, SharedGPU
 from hotseat_operator.arbiter.platform import Lease, ReplicaRecord
 from hotseat_operator.policy.cordon import Assessment
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
-from hotseat_operator.policy.placement.choice import Placement
+from hotseat_operator.policy.placement.choice import Bounds, Placement
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_operator.policy.placement.host_pool import Ceiling
 
@@ -30,6 +30,8 @@ class Preparation:
     unexposed: Problem | None = None
     # Narrows GPUs down to those on whose nodes its replicas can run, or says why that leaves none.
     restrict: Callable[[list[GpuLoad]], list[GpuLoad] | Problem] = list
+    # The adapters' claims that no replica can mount, each with the cause. Only those adapters fail.
+    unusable_claims: Mapping[str, Problem] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,9 @@ class Runtime(Protocol):
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
     ) -> Problem | None:
         """Starts a replica, or says why it cannot. See `Bounds.displaces`."""
+
+    async def enlarge(self, model: ModelDeployment, replica: ReplicaRecord, bounds: Bounds) -> None:
+        """Gives a running replica larger bounds, without restarting it."""
 
     async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         """Has a replica finish its requests and end."""

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from hotseat_engine.contract import Crash, Problem, Report
+from hotseat_engine.contract import AdapterReport, Crash, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
@@ -23,10 +23,13 @@ class _Fitness(NamedTuple):
     loaded: bool = False
     problem: Problem | None = None
     crashes: tuple[Crash, ...] = ()
+    adapters: tuple[AdapterReport, ...] | None = None
 
     @classmethod
     def of(cls, report: Report | None, lateness: Problem | None) -> "_Fitness":
-        return cls(report.loaded, report.problem or lateness, report.crashes) if report else cls()
+        if report is None:
+            return cls()
+        return cls(report.loaded, report.problem or lateness, report.crashes, report.adapters)
 
 
 class Triggers:

@@ -10,15 +10,22 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
-from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD, TRY_ELSEWHERE
+from hotseat_engine.contract import (
+    ADAPTER_FAILED,
+    DRAINING,
+    MARKS_HEADER,
+    RESUME_FIELD,
+    TRY_ELSEWHERE,
+    AdapterState,
+)
 from hotseat_operator.api.conditions import find, holds
-from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.gateway.body import Body
-from hotseat_operator.gateway.directory import Directory
+from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import REACH
 from hotseat_operator.gateway.record import RECORD, Recorder
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
+from hotseat_operator.policy.lifecycle.adapters import adapter_status
 from hotseat_operator.policy.lifecycle.status import RESTARTING, speed
 from hotseat_shared.bodies import BodyReader
 from hotseat_shared.events import KEEP_ALIVE_SECONDS
@@ -35,12 +42,14 @@ _LOSSES = 8
 # A whole response may take any time. A stream has keep-alives, so silence means that its replica is lost.
 _WHOLE = aiohttp.ClientTimeout()
 _STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
-# With these reasons a model cannot run until somebody changes it, its files or the pool.
+# With these reasons a model or an adapter cannot run until somebody changes it, its files or the pool.
 _LASTING = frozenset(
     """
     CorruptWeights DoesNotFit InvalidArguments InvalidModel InvalidPodTemplate ModelGated ModelNotFound
     NoMatchingGPU NotInstalled ProtocolMismatch RevisionNotFound ScaledToZero ServiceNameTaken TooFewGPUs
     Uninstalled Unsupported UnsupportedArchitecture UnsupportedGPU UnsupportedQuantization VolumeOutOfReach
+    AdapterNotFound AdapterTooLarge EngineTooOld InvalidAdapter NoRoomForAdapters UnsupportedAdapter
+    VolumeNotFound
     """.split()  # noqa: SIM905
 )
 
@@ -139,15 +148,18 @@ class Relay:
         A replica that is asleep counts as up: it holds the request itself, until its turn.
         """
         reach = exchange.request[REACH]
-        model = await self._directory.addressee(exchange.body.model, reach)
-        self._recorder.addressed(exchange.request, model.key)
+        addressee = await self._directory.addressee(exchange.body.model, reach)
+        self._recorder.addressed(exchange.request, addressee.key)
         while True:
-            urls, refusals = self._replicas(model), []
+            model, urls, refusals = addressee.model, self._replicas(addressee), []
             for url in urls:
                 try:
-                    if answer := await self._attempt(exchange, model, url):
+                    if answer := await self._attempt(exchange, addressee, url):
                         return answer
                 except Refusal as refusal:
+                    # An engine that has only just started again may not have its adapters yet.
+                    if addressee.adapter and refusal.code == "model_not_found":
+                        continue
                     if refusal.code not in TRY_ELSEWHERE:
                         raise
                     if refusal.code == DRAINING:
@@ -156,28 +168,31 @@ class Relay:
                         refusals.append(refusal)
             if refusals and len(refusals) == len(model.status.replicas):
                 raise min(refusals, key=lambda refusal: refusal.lasting)
-            _refuse_if_hopeless(model, exchange)
+            _refuse_if_hopeless(addressee, exchange)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._directory.change(model.key), _RETRY_SECONDS)
-            model = self._directory.resolve(model.key, reach)
+            addressee = self._directory.resolve(addressee.key, reach)
 
-    def _replicas(self, model: ModelDeployment) -> list[str]:
-        """The replicas' URLs, with the most awake first, and among equals the least busy."""
+    def _replicas(self, addressee: Addressee) -> list[str]:
+        """The URLs of the replicas that have it: the most awake first, and among equals the least busy."""
+        model, adapter = addressee.model, addressee.adapter
+        if adapter and adapter_status(model, adapter) is None:
+            return []
         ranked = [
             (speed(replica.state), self._open[replica.url], replica.url)
             for replica in model.status.replicas
-            if replica.url
+            if replica.url and adapter not in replica.unready_adapters
         ]
         return [url for *_, url in sorted(ranked)]
 
     async def _attempt(
-        self, exchange: _Exchange, model: ModelDeployment, url: str
+        self, exchange: _Exchange, addressee: Addressee, url: str
     ) -> web.StreamResponse | None:
         """Returns None if the replica could not be reached, or was lost."""
         tokens = exchange.stream.tokens if exchange.stream else 0
         self._open[url] += 1
         try:
-            return await self._pass_on(exchange, model, url)
+            return await self._pass_on(exchange, addressee, url)
         except aiohttp.ClientConnectorError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Refusal(429, "the gateway can open no more files; raise its `ulimit -n`") from None
@@ -186,7 +201,7 @@ class Relay:
             progressed = exchange.stream is not None and exchange.stream.tokens > tokens
             # An engine that is still downloading is silent too, so silence is a loss only after tokens.
             if progressed or not isinstance(error, aiohttp.SocketTimeoutError):
-                self._recorder.failovers.labels(model.key).inc()
+                self._recorder.failovers.labels(addressee.key).inc()
                 exchange.note_loss(progressed=progressed)
             return None
         finally:
@@ -194,8 +209,9 @@ class Relay:
             if not self._open[url]:
                 del self._open[url]
 
-    async def _pass_on(self, exchange: _Exchange, model: ModelDeployment, url: str) -> web.StreamResponse:
-        request, body, stream, names = exchange.request, exchange.body, exchange.stream, model.served_names
+    async def _pass_on(self, exchange: _Exchange, addressee: Addressee, url: str) -> web.StreamResponse:
+        request, body, stream, model = exchange.request, exchange.body, exchange.stream, addressee.model
+        names = [addressee.adapter] if addressee.adapter else model.served_names
         ours: dict[str, object] = {"model": body.model if body.model in names else names[0]}
         if exchange.route.streams:
             ours[RESUME_FIELD] = stream and stream.resume
@@ -237,9 +253,13 @@ async def _refusal_in(answer: aiohttp.ClientResponse, route: ModelRoute) -> Refu
     return refusal
 
 
-def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:
-    """Refuses a held request if its model will not become ready, or its time is up."""
-    waited = time.monotonic() - exchange.since
+def _refuse_if_hopeless(addressee: Addressee, exchange: _Exchange) -> None:
+    """Refuses a held request if its model or its adapter will not become ready, or its time is up."""
+    model, waited = addressee.model, time.monotonic() - exchange.since
+    adapter = adapter_status(model, addressee.adapter) if addressee.adapter else None
+    if adapter and adapter.state == AdapterState.FAILED:
+        message = f"adapter {adapter.name} of model {model.metadata.name} is not available: {adapter.message}"
+        raise Refusal(503, message, code=ADAPTER_FAILED, lasting=adapter.reason in _LASTING)
     ready = find(model.status.conditions, "Ready")
     name, cause = model.metadata.name, ready.message if ready and not ready.holds else "no replica answers"
     stalled = ready and not ready.holds and not holds(model.status.conditions, "Progressing")
@@ -253,4 +273,6 @@ def _refuse_if_hopeless(model: ModelDeployment, exchange: _Exchange) -> None:
         message = f"model {name} is not available: {cause}"
         raise Refusal(503, message, code="model_unavailable", lasting=ready.reason in _LASTING)
     if waited > model.spec.sharing.timeout_seconds:
+        if addressee.adapter and ready and ready.holds:
+            cause = f"none has loaded adapter {addressee.adapter}"
         raise Refusal(503, f"model {name} had no replica for {waited:.0f} s: {cause}", code="timeout")

@@ -1,13 +1,12 @@
 """The gateway's read-only routes. Each shows only the namespaces that the request's key reaches."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from aiohttp import web
 
-from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.overview import STATUS_PATH, GpuOverview, ModelOverview, Overview
-from hotseat_operator.gateway.directory import Directory
+from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import EVERYWHERE, REACH
 from hotseat_operator.gateway.page import page
 
@@ -17,18 +16,20 @@ Gpus = Callable[[], Iterable[GpuOverview]]
 def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) -> list[web.RouteDef]:
     started = int(time.time())
 
-    def card(name: str, model: ModelDeployment) -> dict[str, object]:
+    def card(name: str, found: Addressee, reach: Container[str]) -> dict[str, object]:
         fixed = {"object": "model", "created": started, "owned_by": "hotseat"}
-        return {"id": name, "root": model.key, **fixed, "max_model_len": model.status.max_model_len}
+        parent = {"parent": directory.names_of(Addressee(found.model), reach)[0]} if found.adapter else {}
+        length = found.model.status.max_model_len
+        return {"id": name, "root": found.key, **parent, **fixed, "max_model_len": length}
 
     async def models(request: web.Request) -> web.Response:
-        cards = [card(*each) for each in directory.listing(request[REACH])]
+        cards = [card(*each, request[REACH]) for each in directory.listing(request[REACH])]
         return web.json_response({"object": "list", "data": cards})
 
     async def one_model(request: web.Request) -> web.Response:
         name = request.match_info["name"]
         name = name if directory.find(name, request[REACH]) else name.strip("/")
-        return web.json_response(card(name, directory.resolve(name, request[REACH])))
+        return web.json_response(card(name, directory.resolve(name, request[REACH]), request[REACH]))
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})

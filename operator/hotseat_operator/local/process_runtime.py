@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hotseat_engine.contract import ModelSize, Problem, Report
-from hotseat_operator.api.engine_flags import claim_of
+from hotseat_operator.api.engine_flags import adapter_claims, claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import ReplicaRecord
@@ -23,7 +23,7 @@ from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.replica import ReplicaProcess
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_replicas
-from hotseat_operator.policy.placement.choice import Placement, eligible, host_needs
+from hotseat_operator.policy.placement.choice import Bounds, Placement, eligible, host_needs
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_operator.policy.placement.host_pool import Ceiling
 from hotseat_shared.host_memory import available_memory
@@ -84,7 +84,9 @@ class ProcessRuntime:
         if claim_of(model.spec) and desired_replicas(model):
             advice = f"{model.spec.model} needs a cluster; name a folder instead"
             return Preparation(obstacle=Problem("Unsupported", advice))
-        return Preparation()
+        advice = "a pvc:// source needs a cluster; name a folder instead"
+        unusable = dict.fromkeys(adapter_claims(model.spec), Problem("Unsupported", advice))
+        return Preparation(unusable_claims=unusable)
 
     async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
         """A job here needs no GPU in service, so it waits only if no GPU at all could take the model."""
@@ -128,6 +130,10 @@ class ProcessRuntime:
         self._triggers.put_replica(process.record)
         self._to_run.put_nowait(partial(self._run_replica, process))
         return None
+
+    async def enlarge(self, model: ModelDeployment, replica: ReplicaRecord, bounds: Bounds) -> None:
+        if process := self._processes.get(replica.name):
+            process.enlarge(bounds)
 
     async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         log.warning("%s leaves: %s", replica.name, why)

@@ -78,6 +78,9 @@ class ReplicaProcess:
         self._leaving.set()
         self._update(replace(self.record, leaving=True))
 
+    def enlarge(self, bounds: Bounds) -> None:
+        self._update(replace(self.record, bounds=bounds))
+
     def kill(self) -> bool:
         """Ends the engine at once, and for good. Returns False if it had been killed already."""
         if self._killed.is_set():

@@ -95,13 +95,15 @@ class Model:
 
 
 class Names:
-    """Finds the model that a name means, as the gateway does. A name without a manifest means itself."""
+    """Finds the model that a name means, as the gateway does.
+
+    An adapter's name means its model, and a name without a manifest means itself.
+    """
 
     def __init__(self, deployments: Collection[ModelDeployment]) -> None:
         claims: dict[str, list[ModelDeployment]] = {}
         for model in deployments:
-            bare = {model.metadata.name, *model.served_names}
-            for name in bare | {f"{model.metadata.namespace}/{name}" for name in bare}:
+            for name in {name for name, _ in model.spellings}:
                 claims.setdefault(name, []).append(model)
         self._claims = claims | {model.key: [model] for model in deployments}
 

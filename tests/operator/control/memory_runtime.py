@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from hotseat_engine.contract import PROTOCOL, Demand, ModelSize, Report, Sizing, State
 from hotseat_operator.api.conditions import find
+from hotseat_operator.api.engine_flags import adapter_claims
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.api.shared_gpu import SharedGPU, Spec
 from hotseat_operator.arbiter.fleet import Fleet
@@ -105,8 +106,12 @@ class MemoryRuntime:
             name, name, placement.gpus, Terms.of(model.spec), None, model.key, display_name=name
         )
         made_from = {"inputs": engine_inputs(model), "release": self.release, "devices": placement.gpus}
+        made_from["claims"] = frozenset(adapter_claims(model.spec))
         bounds = Bounds.of(model.spec, placement, "cuda", displaces=displaces)
         self.put(replace(record, bounds=bounds, url=f"http://{name}", up=True, **made_from))
+
+    async def enlarge(self, model, replica, bounds):
+        self.put(replace(replica, bounds=bounds))
 
     async def stop(self, model, replica, why):
         self.stopped[replica.name] = why
@@ -175,10 +180,12 @@ class Rig:
         self.triggers.put_model(new, "")
         await self.reconcile()
 
-    async def report(self, replica, *, loaded=True, demand=None):
+    async def report(self, replica, *, loaded=True, demand=None, adapters=(), footprint=FOOTPRINT):
         """The replica's link delivers a report."""
         state = State.ASLEEP if loaded else State.PENDING
-        report = Report(PROTOCOL, "i", state, {}, demand or Demand(), FOOTPRINT, loaded=loaded)
+        report = Report(
+            PROTOCOL, "i", state, {}, demand or Demand(), footprint, loaded=loaded, adapters=adapters
+        )
         self.fleet._hear(self.runtime.records[replica], report)
         await self.reconcile()
 

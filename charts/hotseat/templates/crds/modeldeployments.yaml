@@ -123,6 +123,44 @@ spec:
                 - float32
                 type: string
                 default: auto
+              quantization:
+                type: string
+                description: Quantizes 16-bit weights as they load. A checkpoint that is quantized already needs no field.
+                enum:
+                - fp8
+              adapters:
+                description: Up to 256 LoRA adapters. A change restarts no Pod, unless an adapter needs another claim mounted.
+                items:
+                  properties:
+                    name:
+                      description: The value of `model` that it answers to.
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a name with no spaces
+                        rule: self.matches(r'^[^\s-]\S*$')
+                    model:
+                      description: Where PEFT's files are, in any of the forms of spec.model.
+                      maxLength: 1024
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be hf://org/name, org/name, pvc://claim/path or an absolute path
+                        rule: self.matches(r'^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$')
+                    revision:
+                      description: A branch, tag or commit on the hub.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      default: main
+                  required:
+                  - name
+                  - model
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               maxModelLen:
                 maximum: 1073741824
                 minimum: 2
@@ -350,6 +388,11 @@ spec:
                     hasServed:
                       description: It has been ready at some time. Outdated, it is then kept through an interruption.
                       type: boolean
+                    unreadyAdapters:
+                      description: The adapters that it cannot serve, for which the gateway passes it over.
+                      items:
+                        type: string
+                      type: array
                   required:
                   - pod
                   - gpus
@@ -358,6 +401,30 @@ spec:
                 type: array
               replicaCount:
                 type: integer
+              adapters:
+                items:
+                  properties:
+                    name:
+                      type: string
+                    state:
+                      description: Ready if any replica serves it. Otherwise Loading, Failed, or Pending until it has a replica.
+                      type: string
+                    inputs:
+                      description: A hash of the source and the revision that this entry is about.
+                      type: string
+                    resolvedRevision:
+                      type: string
+                      description: The commit that every replica is given.
+                    reason:
+                      type: string
+                      description: Why a replica cannot load it.
+                    message:
+                      type: string
+                  required:
+                  - name
+                  - state
+                  type: object
+                type: array
               selector:
                 type: string
               sizing:
@@ -393,4 +460,8 @@ spec:
         - rule: has(self.spec.serviceName) || self.metadata.name.matches(r'^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
           message: metadata.name is not a legal Service name (at most 63 lower-case letters, digits and -, beginning with
             a letter); change it, or set spec.serviceName
+        - rule: '!has(self.spec.adapters) || self.spec.adapters.all(a, a.name != self.metadata.name && !(has(self.spec.servedNames)
+            && a.name in self.spec.servedNames))'
+          message: spec.adapters holds a name that the model itself has, in metadata.name or spec.servedNames; rename the
+            adapter
 {{- end }}

@@ -8,7 +8,7 @@ import yaml
 from pydantic import BaseModel
 
 from hotseat_operator.api.fields import GROUP, VERSION
-from hotseat_operator.api.model_deployment import SERVICE_NAME_RULE, ModelDeployment
+from hotseat_operator.api.model_deployment import ADAPTER_NAME_RULE, SERVICE_NAME_RULE, ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 
 Schema = dict[str, Any]
@@ -48,7 +48,7 @@ def _model_deployments() -> Schema:
     ]
     schema = _schema(ModelDeployment) | {
         "required": ["spec"],
-        "x-kubernetes-validations": [SERVICE_NAME_RULE],
+        "x-kubernetes-validations": [SERVICE_NAME_RULE, ADAPTER_NAME_RULE],
     }
     return _crd("ModelDeployment", "hsmd", "Namespaced", schema, columns, {"scale": scale})
 
@@ -119,7 +119,7 @@ def _schema(resource: type[BaseModel]) -> Schema:
 
 
 def _structural(schema: Schema, definitions: Schema, *, defaults: bool) -> Schema:
-    """pydantic's JSON schema as Kubernetes wants it: no references, no null, no titles."""
+    """pydantic's JSON schema as Kubernetes wants it: no references, no null, no const, no titles."""
     schema = dict(schema)
     if "anyOf" in schema:
         (only,) = (option for option in schema.pop("anyOf") if option.get("type") != "null")
@@ -127,6 +127,8 @@ def _structural(schema: Schema, definitions: Schema, *, defaults: bool) -> Schem
     if "$ref" in schema:
         schema = definitions[schema.pop("$ref").rpartition("/")[2]] | schema
     schema.pop("title", None)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
     default = schema.pop("default", None)
     if defaults and default is not None and (default or not isinstance(default, dict | list)):
         # An empty object is enough for the API server to fill in its fields' defaults.

@@ -1,6 +1,6 @@
 // Every string from the server goes into the page as a text node. Addresses are relative, for proxies.
 
-const MOST_GPUS = 24, MOST_MODELS = 100, MOST_TOKENS = 256;
+const MOST_GPUS = 24, MOST_MODELS = 100, MOST_FAILURES = 5, MOST_TOKENS = 256;
 const TINTS = ["#f98a5b", "#5aa9f5", "#4fcf9f", "#c792f2", "#f0c24f", "#f27ea9", "#56cfdc", "#a9c95a"];
 const HEALTH = { healthy: "good", degraded: "warn", unknown: "warn", faulty: "bad" };
 const UNDER_WAY = ["Sizing", "Reserving", "UpgradeQueued", "MakingRoom", "Starting", "Loading", "Unreconciled", "ScaledToZero"];
@@ -114,7 +114,9 @@ async function refresh() {
       Object.assign(replica, { name, model, lane: lanes[name] ?? [] });
     }
     // The gateway knows its own count to the moment. The replicas' include other gateways', and lag.
-    model.requests = Math.max(open[model.key] ?? 0, sum(model.replicas, (each) => each.requests));
+    for (const adapter of model.adapters) adapter.key = `${model.key}/${adapter.name}`;
+    const own = sum([model, ...model.adapters], (each) => open[each.key] ?? 0);
+    model.requests = Math.max(own, sum(model.replicas, (each) => each.requests));
     const awake = model.replicas.some((each) => each.state === "Awake");
     model.waiting = awake ? sum(model.replicas, (each) => (each.state === "Awake" ? 0 : each.requests)) : model.requests;
   }
@@ -134,7 +136,7 @@ function draw() {
   const { gpus, models } = facts, wanted = $("filter").value.trim().toLowerCase();
   const matches = (...names) => names.flat(2).some((name) => name.toLowerCase().includes(wanted));
   const someGpus = gpus.filter((gpu) => matches(gpu.name, gpu.replicas.map((each) => each.model.key)));
-  const someModels = models.filter((model) => matches(model.key, model.replicas.map((each) => each.gpus)));
+  const someModels = models.filter((model) => matches(model.key, model.replicas.map((each) => each.gpus), model.adapters.map((each) => each.name)));
   const rest = (found, most, what) =>
     found.length > most ? `And ${found.length - most} more. Use the filter.` : found.length ? "" : `No ${what} to show.`;
   // What is in trouble comes first, so that it is never among the rest.
@@ -235,10 +237,21 @@ function moodOf({ ready, reason }) {
   return ready || UNDER_WAY.includes(reason) ? "warn" : "bad";
 }
 
+// Adapters that have failed are named with the cause, and the others are counted.
+function adapterNotes(adapters) {
+  const failed = adapters.filter((each) => each.reason), ready = adapters.filter((each) => each.state === "Ready");
+  const title = ready.map((each) => each.name).join(", ");
+  return [
+    adapters.length > 0 && make("p.faint", `${ready.length} of ${adapters.length} adapters ready`, { title }),
+    ...failed.slice(0, MOST_FAILURES).map((each) => make("p.warn", `${each.name}: ${each.reason}`, { title: each.message })),
+    failed.length > MOST_FAILURES && make("p.warn", `And ${failed.length - MOST_FAILURES} more have failed.`),
+  ];
+}
+
 function modelRow(model) {
   const mood = moodOf(model), running = model.requests - model.waiting;
   return make("tr", [
-    make("td", named(model)),
+    make("td", [named(model), model.quantization && make("span.faint", ` ${model.quantization}`), adapterNotes(model.adapters)]),
     make("td", [make(`span.pill.${mood}`, model.reason), mood !== "good" && make("p.faint", model.message)]),
     make("td", model.replicas.map((each) => make("div", [each.state, make("span.faint", ` on ${each.gpus.join(", ")}`)]))),
     make("td.number", model.replicas.map((each) => make("div", size(each.grantBytes)))),
@@ -254,7 +267,8 @@ function modelRow(model) {
 
 function drawChoices(models) {
   const chosen = $("model").value;
-  fill($("model"), models.map((model) => make("option", short(model.key), { value: model.key })));
+  const choices = models.flatMap((model) => [model, ...model.adapters]);
+  fill($("model"), choices.map(({ key }) => make("option", short(key), { value: key })));
   // If the chosen one has gone, none is chosen: a message must not go to another by itself.
   if (chosen || $("model").dataset.filled) $("model").value = chosen;
   if (models.length) $("model").dataset.filled = "yes";

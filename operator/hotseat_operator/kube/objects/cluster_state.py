@@ -69,13 +69,17 @@ class ClusterState:
 
 @dataclass(frozen=True)
 class PodWriter:
-    """Creates and deletes Pods, and has the cache show that at once, ahead of the watch."""
+    """Creates, annotates and deletes Pods, and has the cache show that at once, ahead of the watch."""
 
     client: Client
     cache: ObjectCache
 
     async def create(self, pod: Object) -> None:
         self.cache.put(await self.client.create(PODS, pod))
+
+    async def annotate(self, pod: Object, annotations: dict[str, str]) -> None:
+        metadata = {name: pod["metadata"][name] for name in ("namespace", "name", "uid")}
+        self.cache.put(await self.client.merge(PODS, {"metadata": metadata | {"annotations": annotations}}))
 
     async def delete(self, pod: Object) -> None:
         answer = await self.client.delete(PODS, pod)

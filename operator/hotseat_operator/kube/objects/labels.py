@@ -24,6 +24,8 @@ DEVICE = f"{GROUP}/device"
 INJECTION = f"{GROUP}/injection"
 # An engine's `Bounds`, as JSON.
 BOUNDS = f"{GROUP}/bounds"
+# The claims that an engine mounts for adapters, with spaces between.
+ADAPTER_CLAIMS = f"{GROUP}/adapter-claims"
 LEDGER = f"{GROUP}/ledger"
 # An agent's Lease says in this why it cannot read its node's GPUs.
 NODE_FAULT = f"{GROUP}/node-fault"

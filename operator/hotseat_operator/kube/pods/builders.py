@@ -8,7 +8,14 @@ from pathlib import Path
 import msgspec
 
 from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, token_digest
-from hotseat_operator.api.engine_flags import CLAIM_MOUNT, claim_of, serve_flags, size_flags
+from hotseat_operator.api.engine_flags import (
+    ADAPTER_MOUNTS,
+    CLAIM_MOUNT,
+    adapter_claims,
+    claim_of,
+    serve_flags,
+    size_flags,
+)
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.pod_template import merged
@@ -157,7 +164,30 @@ def engine_pod(
         | {"restartPolicy": "Always", "terminationGracePeriodSeconds": grace, "containers": [container]},
     }
     given = with_gpus(settings.gpu, injection, CONTAINER, [each.status.uuid for each in gpus])
-    return _pod(model, settings, "engine", name, defaults, [own, given])
+    pod = _pod(model, settings, "engine", name, defaults, [own, given])
+    return _with_adapter_claims(pod, adapter_claims(model.spec))
+
+
+def _with_adapter_claims(pod: Object, claims: list[str]) -> Object:
+    """A claim that the Pod has already keeps its volume, since some drivers hang on a second one."""
+    if not claims:
+        return pod
+    present = {
+        (volume.get("persistentVolumeClaim") or {}).get("claimName"): volume.get("name")
+        for volume in pod["spec"].get("volumes", [])
+    }
+    volumes, mounts = [], []
+    for index, claim in enumerate(claims):
+        name = present.get(claim) or f"hotseat-adapters-{index}"
+        mounts.append({"name": name, "mountPath": f"{ADAPTER_MOUNTS}/{claim}", "readOnly": True})
+        if claim not in present:
+            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+    more = {
+        "metadata": {"annotations": {labels.ADAPTER_CLAIMS: " ".join(claims)}},
+        "spec": {"volumes": volumes, "containers": [{"name": CONTAINER, "volumeMounts": mounts}]},
+    }
+    whole: Object = merged(pod, more)
+    return whole
 
 
 def engine_selector(model: ModelDeployment) -> dict[str, str]:

@@ -94,6 +94,21 @@ async def requested_on(client: Client, node: str) -> int | None:
     return sum(memory_request(pod) for pod in pods if not (is_leaving(pod) or has_finished(pod)))
 
 
+async def raise_request(client: Client, pod: Object, container: str, request: int) -> str | None:
+    """Raises a running container's memory request in place, or says why it cannot."""
+    found = next(each for each in pod["spec"]["containers"] if each["name"] == container)
+    if {"resourceName": "memory", "restartPolicy": "RestartContainer"} in found.get("resizePolicy", []):
+        return "its resizePolicy would restart it"
+    resources = {"requests": {"memory": f"{request // 2**20}Mi"}}
+    try:
+        await client.resize(pod, {"spec": {"containers": [{"name": container, "resources": resources}]}})
+    except ApiError as error:
+        if error.status not in (400, 403, 404, 422):
+            raise
+        return "only Kubernetes 1.33 and later resize a Pod" if error.status == 404 else str(error)[:500]
+    return None
+
+
 def pod_refusal(model: ModelDeployment, error: ApiError) -> Problem:
     """Like `refusal`, but returns a `Shortage` if the Pod's memory may be the cause."""
     problem = refusal("Pod", error)

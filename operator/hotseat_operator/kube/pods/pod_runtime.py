@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 
 from hotseat_engine.contract import GPU_NOT_FOUND, ModelSize, Problem, Report
+from hotseat_operator.api.engine_flags import adapter_claims
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.api.pod_template import template_fault
 from hotseat_operator.arbiter.platform import ReplicaRecord
@@ -43,9 +44,10 @@ from hotseat_operator.kube.runtime.client import (
     refusal,
 )
 from hotseat_operator.policy.lifecycle.status import PROBING, ReplicaFacts
-from hotseat_operator.policy.placement.choice import Placement, host_needs, host_peak
+from hotseat_operator.policy.placement.choice import Bounds, Placement, host_needs, host_peak
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_operator.policy.placement.host_pool import Ceiling
+from hotseat_shared.sizes import format_size
 
 # A Pod that has failed, or that its node cannot take, is replaced no sooner. Meanwhile it shows the cause.
 _REPLACE_SECONDS = 30.0
@@ -87,12 +89,16 @@ class PodRuntime:
 
     async def prepare(self, model: ModelDeployment) -> Preparation:
         obstacle, reaches = self._obstacle(model), []
+        unusable: dict[str, Problem] = {}
         try:
             reaches = [] if obstacle else await self._storage.prepare(model)
+            if not obstacle and adapter_claims(model.spec):
+                more, unusable = await self._storage.for_adapters(model, self._nodes_for(model, reaches))
+                reaches += more
         except ApiError as error:
             obstacle = refusal("PersistentVolumeClaim", error)
         unexposed = await expose(self._client, self._state.services, model)
-        return Preparation(obstacle, unexposed, partial(self._restrict, model, reaches))
+        return Preparation(obstacle, unexposed, partial(self._restrict, model, reaches), unusable)
 
     async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
         return await self._sizing.advance(model, request)
@@ -145,6 +151,20 @@ class PodRuntime:
             unknown = msgspec.structs.replace(size, download_bytes=None)
             problem = await self._create(model, build(unknown))
         return problem
+
+    async def enlarge(self, model: ModelDeployment, replica: ReplicaRecord, bounds: Bounds) -> None:
+        """Placement goes by the annotation, so the adapters count even where the request cannot grow."""
+        if (pod := self._state.pods.objects.get(replica.name)) is None:
+            return
+        if not bounds.fixed_request:
+            request = memory.request_for(bounds.host_memory)
+            if why := await memory.raise_request(self._client, pod, builders.CONTAINER, request):
+                message = (
+                    f"Pod {replica.display_name} may need {format_size(request)} with its adapters, and "
+                    f"keeps its smaller memory request until it is replaced: {why}"
+                )
+                await self._status.record(model, "RequestNotRaised", message, warning=True)
+        await self._pods.annotate(pod, {labels.BOUNDS: msgspec.json.encode(bounds).decode()})
 
     async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
         if pod := self._state.pods.objects.get(replica.name):
@@ -220,13 +240,21 @@ class PodRuntime:
         for reach in reaches:
             gpus = [gpu for gpu in gpus if reach.includes(nodes[gpu.node])]
             if not gpus:
-                cause = (
-                    f"the volume of claim {reach.claim} cannot be mounted on any node that has a GPU for it"
-                )
-                return Problem("VolumeOutOfReach", f"{cause}. Use a volume that those nodes can reach.")
+                return reach.problem
             if reach.one_node and (attached := self._nodes_mounting(model.metadata.namespace, reach.claim)):
                 gpus = [gpu for gpu in gpus if gpu.node in attached] or gpus
         return gpus
+
+    def _nodes_for(self, model: ModelDeployment, reaches: list[Reach]) -> list[Object]:
+        """Returns the nodes with a GPU that the model may use, whether or not that is in service."""
+        nodes, selector = self._state.nodes.objects, model.spec.gpu.selector
+        gpus = [
+            GpuLoad.of(gpu, [], None)
+            for gpu in self._state.gpus.values()
+            if gpu.status.node in nodes and selector.matches(gpu.metadata.labels)
+        ]
+        usable = self._restrict(model, reaches, gpus)
+        return [] if isinstance(usable, Problem) else [nodes[name] for name in {gpu.node for gpu in usable}]
 
     def _nodes_mounting(self, namespace: str, claim: str) -> set[str]:
         pods = (pod for pod in self._state.pods.objects.values() if pod["metadata"]["namespace"] == namespace)

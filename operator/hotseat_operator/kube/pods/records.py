@@ -45,6 +45,7 @@ def record_of(
         inputs=labels.annotation(pod, labels.INPUTS),
         release=labels.annotation(pod, labels.RELEASE),
         devices=tuple(labels.annotation(pod, labels.DEVICE).split(",")),
+        claims=frozenset(labels.annotation(pod, labels.ADAPTER_CLAIMS).split()),
         url=base_url(pod, HTTP_PORT),
         up=is_ready(pod),
         trouble=trouble(pod),

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from hotseat_engine.contract import DeviceKind, ModelSize, keeps_image_on_disk
-from hotseat_operator.api.engine_flags import claim_of
+from hotseat_engine.contract import DeviceKind, ModelSize, Problem, keeps_image_on_disk
+from hotseat_operator.api.engine_flags import adapter_claims, claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Requirement
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.settings import Settings
@@ -26,6 +26,12 @@ class Reach:
     terms: list[Object] | None
     # It cannot be attached to two nodes at once.
     one_node: bool
+
+    @property
+    def problem(self) -> Problem:
+        """What to say if it includes no node with a GPU for the model."""
+        cause = f"the volume of claim {self.claim} cannot be mounted on any node that has a GPU for it"
+        return Problem("VolumeOutOfReach", f"{cause}. Use a volume that those nodes can reach.")
 
     def includes(self, node: Object) -> bool:
         return self.terms is None or any(_matches(term, node["metadata"]) for term in self.terms)
@@ -67,6 +73,27 @@ class Storage:
             await self._reach(namespace, name, ours=cache and name == CACHE_CLAIM) for name in names if name
         ]
         return [reach for reach in reaches if reach]
+
+    async def for_adapters(
+        self, model: ModelDeployment, nodes: list[Object]
+    ) -> tuple[list[Reach], dict[str, Problem]]:
+        """Returns the adapters' claims that one of `nodes` can mount together, and the others' faults.
+
+        A Pod that named one of the others would never start, and so one adapter would stop its model.
+        """
+        namespace, reaches, unusable = model.metadata.namespace, [], {}
+        for name in adapter_claims(model.spec):
+            reach = await self._reach(namespace, name, ours=False)
+            left = [node for node in nodes if reach and reach.includes(node)]
+            if reach is None:
+                cause = f"namespace {namespace} has no claim {name} that is bound to a volume"
+                unusable[name] = Problem("VolumeNotFound", f"{cause}. Check the name, or make the claim.")
+            elif nodes and not left:
+                unusable[name] = reach.problem
+            else:
+                reaches.append(reach)
+                nodes = left
+        return reaches, unusable
 
     async def _reach(self, namespace: str, name: str, *, ours: bool) -> Reach | None:
         now = time.monotonic()

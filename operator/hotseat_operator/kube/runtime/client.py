@@ -165,6 +165,11 @@ class Client:
         """A `uid` or `resourceVersion` in the patch's metadata must match the object's."""
         return await self._call("PATCH", kind.path_of(patch), patch, "application/merge-patch+json")
 
+    async def resize(self, pod: Object, patch: Object) -> Object:
+        """Changes a running Pod's resources."""
+        path = f"{PODS.path_of(pod)}/resize"
+        return await self._call("PATCH", path, patch, "application/strategic-merge-patch+json")
+
     async def apply(self, kind: Kind, body: Object, manager: str) -> Object:
         """Applies on the server: to the status if `body` has one, and else to the object."""
         path = kind.path_of(body) + ("/status" if "status" in body else "")

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from hotseat_operator.api.engine_flags import size_flags
-from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.model_deployment import Adapter, ModelDeployment
 
 
 def sizing_inputs(model: ModelDeployment) -> str:
@@ -15,7 +15,7 @@ def sizing_inputs(model: ModelDeployment) -> str:
 
 
 def engine_inputs(model: ModelDeployment) -> str:
-    """Replicas are replaced when this changes. The terms on which they take turns are not part of it."""
+    """Replicas are replaced when this changes. Their terms for turns and their adapters are no part of it."""
     spec = model.spec
     return digest(
         sizing_inputs(model),
@@ -23,6 +23,11 @@ def engine_inputs(model: ModelDeployment) -> str:
         [spec.sharing.sleep_level, spec.drain_timeout],
         [spec.gpu.count, spec.gpu.min_memory, spec.gpu.max_memory, spec.sharing.always_awake],
     )
+
+
+def adapter_inputs(adapter: Adapter | None) -> str:
+    """An adapter is loaded again when this changes. None stands for one that is given in `args`."""
+    return digest(adapter.model, adapter.revision) if adapter else ""
 
 
 def digest(*parts: object) -> str:

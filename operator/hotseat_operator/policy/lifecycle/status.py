@@ -1,10 +1,17 @@
 """A model's status, from what is known of its replicas and of what stands in its way."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hotseat_engine.contract import Problem, Report, State
+from hotseat_engine.contract import AdapterState, Problem, Report, State
 from hotseat_operator.api.conditions import Condition, stamped
-from hotseat_operator.api.model_deployment import ModelDeployment, ReplicaStatus, Status
+from hotseat_operator.api.model_deployment import (
+    PENDING,
+    AdapterStatus,
+    ModelDeployment,
+    ReplicaStatus,
+    Status,
+)
 
 # The states, from the quickest to answer a request to the slowest.
 _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING, State.PENDING, State.FAILED]
@@ -21,6 +28,8 @@ _STARTING = Problem("Starting", "its engine is starting")
 # The reasons that pass without anyone's help.
 _PASSING = (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, MAKING_ROOM, _STARTING)
 UNDER_WAY = {*(each.reason for each in _PASSING), "Loading"}
+# The reason for which a model is degraded while any of its adapters has failed.
+ADAPTER_FAILURE = "AdapterFailed"
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 
@@ -55,6 +64,12 @@ class ReplicaFacts:
     @property
     def ready(self) -> bool:
         return bool(self.url and self.report and self.report.loaded and self.report.state != State.FAILED)
+
+    @property
+    def warm(self) -> bool:
+        """Whether it is ready and has loaded its adapters, so that no request would wait for one."""
+        adapters = (self.report and self.report.adapters) or ()
+        return self.ready and all(each.state != AdapterState.LOADING for each in adapters)
 
     @property
     def state(self) -> State:
@@ -93,11 +108,13 @@ def summarize(
     unplaced: Problem | None,
     unexposed: Problem | None = None,
     lessened: Problem | None = None,
+    adapters: Sequence[AdapterStatus] = (),
+    unready_adapters: Mapping[str, list[str]] | None = None,
 ) -> Status:
     """Returns the model's status.
 
     `unplaced` is why a replica could not be started, `unexposed` is why the model has no Service, and
-    `lessened` is why it runs with less than it should have.
+    `lessened` is why it runs with less than it should have. `unready_adapters` goes by replica.
     """
     wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
@@ -110,6 +127,10 @@ def summarize(
     if cause is None and not done:
         cause = _STARTING
     stalled = cause if cause and cause.reason not in UNDER_WAY else None
+    if ready and stalled:
+        adapters = [_stalled(each, stalled) if each.state == PENDING else each for each in adapters]
+    elif ready and not cause:
+        cause = _adapters_loading(adapters)
     faults = [replica.report.problem for replica in ready if replica.report and replica.report.problem]
     faults += [replica.lateness for replica in ready if replica.lateness]
     lengths = [r.report.footprint.max_model_len for r in replicas if r.report and r.report.footprint]
@@ -124,14 +145,17 @@ def summarize(
         _because("Progressing", not stalled, cause)
         if cause
         else Condition.of("Progressing", False, "Complete"),
-        _degraded(next(iter(faults), stalled or lessened) if ready else None),
+        _degraded(next(iter(faults), stalled or _adapters_failed(adapters) or lessened) if ready else None),
     ]
     return Status(
         observed_generation=model.metadata.generation,
         max_model_len=min(lengths, default=None),
         state=min((replica.state for replica in replicas), key=speed, default=None),
         conditions=stamped(conditions, model.status.conditions, model.metadata.generation),
-        replicas=[_replica_status(replica) for replica in replicas],
+        replicas=[
+            _replica_status(replica, (unready_adapters or {}).get(replica.name, [])) for replica in replicas
+        ],
+        adapters=list(adapters),
         replica_count=len(replicas),
     )
 
@@ -144,7 +168,31 @@ def _degraded(cause: Problem | None) -> Condition:
     return _because("Degraded", True, cause) if cause else Condition.of("Degraded", False, "AsExpected")
 
 
-def _replica_status(replica: ReplicaFacts) -> ReplicaStatus:
+def _stalled(adapter: AdapterStatus, cause: Problem) -> AdapterStatus:
+    """An adapter that waits for a new replica fails for as long as that cannot start."""
+    message = f"it needs a new replica, and {cause.message}"
+    return adapter.model_copy(
+        update={"state": AdapterState.FAILED, "reason": cause.reason, "message": message}
+    )
+
+
+def _adapters_loading(adapters: Sequence[AdapterStatus]) -> Problem | None:
+    names = [each.name for each in adapters if each.state in (PENDING, AdapterState.LOADING)]
+    return Problem("Loading", f"loading {_some(names)}") if names else None
+
+
+def _adapters_failed(adapters: Sequence[AdapterStatus]) -> Problem | None:
+    failed = [each for each in adapters if each.reason]
+    if not failed:
+        return None
+    return Problem(ADAPTER_FAILURE, f"{_some([each.name for each in failed])} failed: {failed[0].message}")
+
+
+def _some(names: list[str]) -> str:
+    return f"adapter {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _replica_status(replica: ReplicaFacts, unready_adapters: list[str]) -> ReplicaStatus:
     footprint = replica.report.footprint if replica.report else None
     return ReplicaStatus(
         pod=replica.name,
@@ -155,4 +203,5 @@ def _replica_status(replica: ReplicaFacts) -> ReplicaStatus:
         requests=replica.report.demand.requests if replica.report else 0,
         url=replica.url,
         has_served=replica.has_served or replica.ready,
+        unready_adapters=unready_adapters,
     )

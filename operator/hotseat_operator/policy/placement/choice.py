@@ -34,6 +34,9 @@ class Placement:
     # True if its pool for KV is the default, and what has lowered that pool, if anything has.
     pool_yields: bool = False
     pool_lowered_by: str = ""
+    # True if the footprint holds slots for adapters, and the host memory that those may then take.
+    adapted: bool = False
+    adapter_memory: int = 0
 
     @property
     def gpu(self) -> str:
@@ -71,6 +74,9 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     # Its default pool for KV. That is part of `host_memory`, unless the user has set the Pod's request.
     pool: int = 0
     fixed_request: bool = False
+    # The other fields count adapters. If that room was made while it ran, its requests may have been cut.
+    adapted: bool = False
+    max_model_len: int | None = None
 
     @property
     def reclaimable(self) -> int:
@@ -94,6 +100,7 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
             displaces,
             placement.usual,
             placement.default_pool(spec),
+            adapted=placement.adapted,
         )
 
 
@@ -127,7 +134,8 @@ def _alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
 def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Placement | Problem:
     """Chooses the GPUs for a new replica, or says why it fits nowhere.
 
-    It prefers a GPU that holds the whole length, then one far from the other replicas, then the least busy.
+    It prefers a GPU that holds its adapters, then the whole length, then one far from the other replicas, and
+    then the least busy.
     """
     found = options(model, size, loads)
     if isinstance(found, Problem):
@@ -137,7 +145,7 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
     usage = Usage(busy=sum(others) / (len(others) + count))
     offers = {load.name: option for load, option in found}
 
-    def cost(load: GpuLoad) -> tuple[int, tuple[int, int], float, str]:
+    def cost(load: GpuLoad) -> tuple[tuple[bool, int], tuple[int, int], float, str]:
         option = offers[load.name]
         newcomer = Resident(
             model.key,
@@ -150,7 +158,8 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
             option.usual,
         )
         crowding = load.crowding(load.burden(newcomer))
-        return -option.footprint.max_model_len, siblings(model.key, load, loads), crowding, load.name
+        lacks = not option.adapted, -option.footprint.max_model_len
+        return lacks, siblings(model.key, load, loads), crowding, load.name
 
     # A set of GPUs is as good as its worst, and all ranks take the length that the worst can hold.
     sets = (sorted(group, key=cost)[:count] for group in _alike([load for load, _ in found]))
@@ -190,6 +199,37 @@ def options(
     return [(load, _within_node(model.spec, load, option)) for load, option in fitting if load.name in housed]
 
 
+def with_room_for_adapters(
+    model: ModelDeployment, size: ModelSize, bounds: Bounds, footprint: Footprint, loads: list[GpuLoad]
+) -> Bounds | Problem:
+    """Returns the bounds with which a running replica can take adapters, or why it cannot.
+
+    `footprint` is the one that it reports, and `loads` are its GPUs without it.
+    """
+    spec, terms, kind = model.spec, Terms.of(model.spec), loads[0].kind
+    tightest = min(loads, key=lambda load: _room(terms, load))
+    grown, room = _fitted(model, terms, _with_slots(footprint, size), tightest), _room(terms, tightest)
+    if grown.floor > room:
+        message = (
+            f"with slots for adapters, the model needs {format_size(grown.floor)} on GPU {tightest.name}, "
+            f"and can have {format_size(room)}. Lower maxModelLen, --max-loras or --max-lora-rank."
+        )
+        return Problem("NoRoomForAdapters", message)
+    floor, length = max(grown.floor, bounds.floor), grown.footprint.max_model_len
+    before, after = (
+        rank_memory(kind, spec.sharing.sleep_level, weights=weights, arena=arena)
+        for weights, arena in ((footprint.weights, bounds.floor), (grown.footprint.weights, floor))
+    )
+    return msgspec.structs.replace(
+        bounds,
+        floor=floor,
+        usual=grown.usual,
+        host_memory=bounds.host_memory + spec.gpu.count * (after - before) + size.adapter_memory,
+        adapted=True,
+        max_model_len=length if length < footprint.max_model_len else None,
+    )
+
+
 def siblings(model: str, load: GpuLoad, loads: list[GpuLoad]) -> tuple[int, int]:
     """Counts a model's replicas on this GPU, and on its node."""
     near = [each for other in loads if other.node == load.node for each in other.residents]
@@ -197,13 +237,13 @@ def siblings(model: str, load: GpuLoad, loads: list[GpuLoad]) -> tuple[int, int]
 
 
 def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
-    """Estimates a replica's host memory: its processes and its offloaded KV.
+    """Estimates a replica's host memory: its processes, its offloaded KV and its adapters.
 
     On a CPU device the arena counts too, and on a GPU the libraries of CUDA and the pinned weight image.
     """
     footprint = placement.footprint
     own = rank_memory(kind, spec.sharing.sleep_level, weights=footprint.weights, arena=placement.floor)
-    return spec.gpu.count * (own + footprint.host_kv)
+    return spec.gpu.count * (own + footprint.host_kv) + placement.adapter_memory
 
 
 def host_needs(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
@@ -233,8 +273,25 @@ def _within_node(spec: Spec, load: GpuLoad, option: Placement) -> Placement:
 
 
 def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuLoad) -> Placement:
-    footprint = whole = size.on(load.kind)
-    room = _room(terms, load)
+    """Where slots do not fit, the replica goes without, so that only its adapters fail."""
+    footprint = size.on(load.kind)
+    # With --enable-lora, the size holds the slots from the start.
+    if model.spec.adapters or (size.adapter_memory and not size.adapter_slots):
+        option = _fitted(model, terms, _with_slots(footprint, size), load)
+        if option.floor <= _room(terms, load):
+            return replace(
+                option, pool_yields=size.host_kv_yields, adapted=True, adapter_memory=size.adapter_memory
+            )
+    return replace(_fitted(model, terms, footprint, load), pool_yields=size.host_kv_yields)
+
+
+def _with_slots(footprint: Footprint, size: ModelSize) -> Footprint:
+    return msgspec.structs.replace(footprint, weights=footprint.weights + size.adapter_slots)
+
+
+def _fitted(model: ModelDeployment, terms: Terms, whole: Footprint, load: GpuLoad) -> Placement:
+    """Lowers a default length, if the GPU cannot hold it. The result may still not fit."""
+    footprint, room = whole, _room(terms, load)
     if model.spec.max_model_len is None and whole.minimum > room:
         choices = (
             whole.shortened(min(room, int(load.capacity * (1 - _NEIGHBOURS_SHARE)))),
@@ -244,7 +301,7 @@ def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuL
         footprint = next((each for each in choices if each.max_model_len >= _SHORTEST), shortest)
     least = terms.min_memory or 0
     floor, usual = max(footprint.minimum, least), max(footprint.floor(_USUAL_TOKENS), least)
-    return Placement((load.name,), footprint, floor, usual, size.host_kv_yields)
+    return Placement((load.name,), footprint, floor, usual)
 
 
 def _room(terms: Terms, load: GpuLoad) -> int:

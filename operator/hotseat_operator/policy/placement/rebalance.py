@@ -81,12 +81,14 @@ def _moves(
     # The present length is worked out again, since a resident's floor does not give it.
     here = options(model, size, [replace(left, free_host_memory=None)])
     length = 0 if isinstance(here, Problem) else here[0][1].footprint.max_model_len
+    adapted = not isinstance(here, Problem) and here[0][1].adapted
     return [
         (after[load.name], Move(mover.model, mover.name, source.name, option))
         for load, option in found
-        # A move neither gathers a model's replicas nor shortens its requests.
+        # A move does not gather a model's replicas, shorten its requests or cost it its adapters.
         if siblings(mover.model, load, rest) <= siblings(mover.model, left, rest)
         and option.footprint.max_model_len >= length
+        and option.adapted >= adapted
     ]
 
 
