@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -50,7 +51,7 @@ class Segment:
     first: int
     slices: tuple[MatrixSlice, ...]
 
-    @property
+    @cached_property
     def module(self) -> str:
         return self.slices[0].source.removesuffix(".weight")
 
@@ -59,11 +60,11 @@ class Segment:
         """The module's outputs and inputs."""
         return math.prod(self.slices[0].outputs), self.slices[0].inputs
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return sum(taken.row_count for taken in self.slices)
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return len(range(self.slices[0].inputs)[self.slices[0].columns])
 
@@ -81,7 +82,7 @@ class SlotLayout:
 
     def place(self, rank_of: Callable[[Segment], int]) -> tuple[list[tuple[int, ...]], int]:
         """The table of an adapter with these ranks, and the bytes that the adapter takes in a slot."""
-        item, table = ITEM_SIZE[self.spec.dtype], []
+        item, table = ITEM_SIZE[self.spec.dtype], list[tuple[int, ...]]()
         size = _aligned(len(self.segments) * TABLE_FIELDS * 8)
         for segment in self.segments:
             rank = rank_of(segment)
@@ -110,8 +111,11 @@ def _matrices(spec: ModelSpec) -> Iterator[Matrix]:
     """The linear layers that are not experts. The head counts even if it is tied to the embedding."""
     recorder, tokens, hidden = _Recorder(), spec.vocab_size, spec.hidden_size
     list(msgspec.structs.replace(spec, format=recorder, tied_embeddings=False).weights())
+    # A checkpoint may store a tied table under the head's name alone, but an adapter tells the two apart.
+    naming = spec.naming
+    table = "embed_tokens.weight" if naming.embedding == naming.head else naming.embedding
     # An embedding is a product by one-hot inputs. Every rank adds its whole update, after the ranks' sum.
-    yield Matrix(EMBEDDING, (hidden, tokens), [MatrixSlice(spec.naming.embedding, (hidden,), tokens)])
+    yield Matrix(EMBEDDING, (hidden, tokens), [MatrixSlice(table, (hidden,), tokens)])
     yield from (matrix for matrix in recorder.matrices if len(matrix.shape) == 2)
 
 

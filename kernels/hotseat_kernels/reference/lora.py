@@ -11,7 +11,7 @@ _AT_ONCE = 128
 
 class Lora:
     def __init__(self, batch: AdapterBatch) -> None:
-        tables = batch.tables[:, : batch.entries * LORA_FIELDS].unflatten(1, (-1, LORA_FIELDS))
+        tables = batch.tables[:, : batch.entries * LORA_FIELDS].view(len(batch.tables), -1, LORA_FIELDS)
         self._groups = [
             (batch.weights[slot - 1], tables[slot - 1].tolist(), (batch.slots == slot).nonzero().flatten())
             for slot in set(batch.slots.tolist()) - {0}
