@@ -58,7 +58,7 @@ def on_ranks(setup, work, drafter_files=()):
             memory[footprint.weights :] = 255
             for offset, part in image_parts(spec, setup.weight_files, drafter_files):
                 memory[offset : offset + len(part)] = part
-            decoder = Decoder(spec, memory, footprint.block_size, collectives)
+            decoder = Decoder(spec, memory, footprint.block_size, collectives, setup.slots)
             return work(
                 LoadedModel(
                     decoder, SimpleNamespace(memory=memory, size=len(memory)), None, footprint.weights, None

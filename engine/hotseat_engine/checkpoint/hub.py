@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ from hotseat_engine.errors import Unservable
 from hotseat_shared.stored import write_whole
 
 _TIMEOUT_SECONDS = 30
+_CONFIGS = ("config.json", "adapter_config.json")
 _TOKEN_ADVICE = "give a token that may read it (hfTokenSecretRef, or HF_TOKEN)"
 
 
 def cached(repo: str, revision: str) -> Source | None:
-    """The local cache's copy of a model, which may be incomplete."""
-    config = try_to_load_from_cache(repo, "config.json", revision=revision)
-    return Folder(Path(config).parents[2], revision) if isinstance(config, str) else None
+    """The local cache's copy of a model or an adapter, which may be incomplete."""
+    find = partial(try_to_load_from_cache, repo, revision=revision)
+    config = next((path for path in map(find, _CONFIGS) if isinstance(path, str)), None)
+    return Folder(Path(config).parents[2], revision) if config else None
 
 
 class Hub:

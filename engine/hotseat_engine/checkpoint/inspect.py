@@ -21,7 +21,7 @@ from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.overrides import overridden
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.source import Source
-from hotseat_engine.checkpoint.tensors import MERGE_ADVICE, as_stored, check_tensors
+from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
 from hotseat_engine.models.formats import format_of
@@ -170,7 +170,9 @@ def _config(source: Source) -> dict[str, Any]:
         base = read_json(source, _ADAPTER).get("base_model_name_or_path")
         of = f" of {base!s:.200}" if base else ""
         raise Unservable(
-            "InvalidModel", f"{source.name} is an adapter{of}, not a whole model. {MERGE_ADVICE}"
+            "InvalidModel",
+            f"{source.name} is an adapter{of}, not a whole model. Serve its base model, and list it in "
+            "spec.adapters (--lora-modules).",
         )
     return read_json(source, "config.json")
 

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hotseat_engine.config.adapter_flags import listing_fault
 from hotseat_engine.config.options import Options, add_flags
 from hotseat_engine.config.vllm_flags import add_idle_flags, refusal
 
@@ -61,6 +62,8 @@ def parse(arguments: list[str]) -> dict[str, Any]:
                 "name one model: as MODEL, before any flag that takes several values, or with --model"
             )
         settings["model"] = models[0]
+        if fault := listing_fault(settings["lora_modules"], settings["served_model_name"] or models):
+            raise UsageError(fault)
     return settings
 
 

@@ -10,7 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from hotseat_engine.config.adapter_flags import lora_module
 from hotseat_engine.config.speculation import Speculation, speculation_from
+from hotseat_engine.contract import MOST_ADAPTERS, Adapter
 from hotseat_shared.cors import parse_origin
 from hotseat_shared.sizes import parse_size
 
@@ -66,6 +68,11 @@ class Options:
     tensor_parallel_size: int
     enable_expert_parallel: bool
     speculative_config: Speculation | None
+    enable_lora: bool
+    lora_modules: list[Adapter]
+    max_loras: int | None
+    max_lora_rank: int | None
+    max_cpu_loras: int | None
     resident_overhead: int | None
     sleep_level: int
     device: list[str] | None
@@ -117,6 +124,30 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default={},
         metavar="JSON",
         help="defaults for sampling",
+    )
+
+    flag = parser.add_argument_group("LoRA adapters").add_argument
+    flag(
+        "--enable-lora",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="set up the slots even if no adapter is listed",
+    )
+    flag(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        type=lora_module,
+        default=[],
+        metavar="NAME=PATH",
+        help="adapters to serve, each from a folder or the hub",
+    )
+    flag("--max-loras", type=_slots, help="different adapters in a step (default: up to 8)")
+    flag("--max-lora-rank", type=_count, help="the slots' rank (default: the highest that is listed)")
+    flag(
+        "--max-cpu-loras",
+        type=_count,
+        help="adapters in host memory; others wait on disk (default: up to 128)",
     )
 
     flag = parser.add_argument_group("batching").add_argument
@@ -253,6 +284,12 @@ def _ranks(text: str) -> int:
         raise argparse.ArgumentTypeError(
             f"a replica runs on one machine, and on at most {_MOST_RANKS} devices"
         )
+    return int(text)
+
+
+def _slots(text: str) -> int:
+    if _count(text) > MOST_ADAPTERS:
+        raise argparse.ArgumentTypeError(f"a model has at most {MOST_ADAPTERS} adapters")
     return int(text)
 
 

@@ -23,7 +23,7 @@ _INSTEAD = {
     "--enable-eplb|--eplb-|--all2all-": "leave it out; experts stay on the rank that loads them",
     "--speculative-|--num-speculative-|--ngram-": "give --speculative-config one JSON object",
     "--no-enable-chunked-prefill": "raise --max-num-batched-tokens to the longest prompt",
-    "--enable-lora|--(max-)?lora|--max-cpu-loras": "merge the adapter into the model, and serve that",
+    "--lora-extra-vocab|--default-mm-loras": "merge the adapter into the model, and serve that",
     "--rope-": """use --hf-overrides, as in '{"rope_scaling": {"rope_type": "yarn", "factor": 4}}'""",
     "--calculate-kv-scales": "leave it out; KV in fp8 takes the checkpoint's scales, or else none",
     "--tokenizer|--skip-tokenizer-init": _OWN_TOKENIZER,
@@ -58,6 +58,12 @@ _IGNORED = {
     "--disable-custom-all-reduce": _Ignored("ranks always use NCCL's"),
     "--disable-frontend-multiprocessing --async-scheduling --no-async-scheduling": _Ignored(
         "it tunes a part of vLLM that the engine does not have"
+    ),
+    "--fully-sharded-loras --no-fully-sharded-loras": _Ignored(
+        "ranks divide an adapter as they do its layer"
+    ),
+    "--lora-dtype": _Ignored(
+        "adapters have the model's dtype", "auto", "leave it out; adapters have the model's dtype"
     ),
     "--seed": _Ignored("each request has its own seed; send one for an answer that repeats", r"-?\d+"),
     "--swap-space": _Ignored("--kv-offloading-size GIB sizes the host memory for KV", r"\d*\.?\d+"),

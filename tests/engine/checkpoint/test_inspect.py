@@ -136,7 +136,7 @@ def test_an_adapters_folder_is_named_as_such_with_its_base_model(tmp_path, tiny_
         shutil.copy(tiny_model / file, tmp_path)
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
     save_file({"base_model.model.lm_head.lora_A.weight": np.zeros(1, "float32")}, tmp_path / weights)
-    assert "is an adapter of org/base, not a whole model. Merge" in refusal(tmp_path)
+    assert "is an adapter of org/base, not a whole model. Serve its base" in refusal(tmp_path)
 
 
 def test_a_merged_model_is_served_even_if_the_adapters_config_was_left_beside_it(tmp_path):

@@ -53,7 +53,7 @@ def test_the_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(
         ),
         (["m", "--block-size", "32"], "--block-size 32 is not supported: leave it out"),
         (["m", "--kv-cache-dtype=fp8_e5m2"], "fp8_e5m2 is not supported; use auto, or fp8"),
-        (["m", "--enable-lora"], "merge the adapter"),
+        (["m", "--lora-extra-vocab-size=256"], "merge the adapter"),
         (["m", "-pp", "2"], "use --tensor-parallel-size"),
         (["m", "-tp", "1000"], "at most 64 devices"),
         (["m", "--enable-eplb"], "experts stay"),
@@ -78,12 +78,12 @@ def test_the_rest_are_refused_with_what_to_do_and_without_their_secrets(options,
 
 
 def test_every_fault_is_named_in_one_line_and_a_misspelt_flag_with_the_nearest_one(options, capsys):
-    line = "m --max_model_length 4k --enable-lora --port=x --api-kye=sesame --block-size 32 -host h --zzz"
+    line = "m --max_model_length 4k --enable-eplb --port=x --api-kye=sesame --block-size 32 -host h --zzz"
     with pytest.raises(SystemExit, match="2"):
         options(*line.split())
     assert capsys.readouterr().err == (
         "hotseat-engine: error: --max-model-length is not supported: did you mean --max-model-len? "
-        "--enable-lora is not supported: merge the adapter into the model, and serve that. "
+        "--enable-eplb is not supported: leave it out; experts stay on the rank that loads them. "
         "argument --port: 'x' is not a whole number above 0. "
         "--api-kye is not supported: did you mean --api-key? "
         "--block-size 32 is not supported: leave it out; blocks hold 16 tokens. "
