@@ -1,12 +1,12 @@
 """The engine's Prometheus metrics. Those that mean the same as vLLM's have its names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 
-from hotseat_engine.contract import Footprint, State
+from hotseat_engine.contract import AdapterReport, AdapterState, Footprint, State
 from hotseat_engine.ipc.messages import DraftCounts, Stats
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 60, 160, 640)
@@ -98,6 +98,15 @@ class Metrics:
         self._deaths = Counter(
             "hotseat_worker_deaths", "Workers lost to a fault", ["model_name", "reason"], registry=registry
         )
+        self._adapters = Gauge(
+            "hotseat_adapters", "LoRA adapters in each state", ["model_name", "state"], registry=registry
+        )
+        self._lora_requests = Gauge(
+            "vllm:lora_requests_info",
+            "The adapters that have requests. Its value is the time",
+            ["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+            registry=registry,
+        )
         self._grant = gauge("hotseat_grant_bytes", "The grant")
         self._held = gauge("hotseat_held_bytes", "Device memory held")
         self._degraded = gauge("hotseat_degraded", "1 while it serves worse than it should; the log says why")
@@ -167,6 +176,15 @@ class Metrics:
         self._answer_lengths.observe(timing.tokens)
         if timing.tokens > 1:
             self._per_token.observe((timing.latest - timing.first) / (timing.tokens - 1))
+
+    def adapted(
+        self, reports: Sequence[AdapterReport], slots: int, running: list[str], waiting: list[str]
+    ) -> None:
+        """Sets the gauges of a model that has adapters. Routers read vLLM's to choose a replica."""
+        for state in AdapterState:
+            self._adapters.labels(self._model, state).set(sum(report.state == state for report in reports))
+        self._lora_requests.clear()
+        self._lora_requests.labels(slots, ",".join(running), ",".join(waiting)).set_to_current_time()
 
     def scrape(
         self,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable
@@ -9,20 +10,35 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hotseat_engine.config.options import Options
-from hotseat_engine.contract import DRAINING, PROTOCOL, Demand, Problem, Report, State, demand_of
+from hotseat_engine.contract import (
+    ADAPTER_FAILED,
+    DRAINING,
+    PROTOCOL,
+    Demand,
+    Footprint,
+    Problem,
+    Report,
+    State,
+    demand_of,
+)
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.adapters.registry import AdapterRegistry
+from hotseat_engine.front.adapters.store import AdapterStore
 from hotseat_engine.front.grants.arbiter import ArbiterGrants
 from hotseat_engine.front.grants.source import GrantSource, make_report
 from hotseat_engine.front.grants.standalone import StandaloneGrants
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
 from hotseat_engine.front.requests.journal import Journal
+from hotseat_engine.front.requests.validation import served_name
 from hotseat_engine.front.requests.waits import Waits
 from hotseat_engine.front.state_dir import StateDir
 from hotseat_engine.front.workers.spawner import Spawner
-from hotseat_engine.front.workers.state import WorkerState
+from hotseat_engine.front.workers.state import Refit, WorkerState
 from hotseat_engine.front.workers.supervisor import Supervisor
 from hotseat_engine.front.workers.watchdog import Timeouts
+from hotseat_engine.ipc.messages import StoredAdapter
+from hotseat_engine.models.adapters import Slots
 from hotseat_shared.backoff import Backoff
 from hotseat_shared.refusal import Refusal
 
@@ -33,9 +49,9 @@ _REVIEW_SECONDS = 0.25
 class Replica:
     """One model's replica, as the HTTP routes and the control port see it.
 
-    It owns the grant source, the journal and, once the model is prepared, the supervisor. Each of the three
-    has one way in: `_on_grant`, `_on_requests` and `_on_workers`. All of those end by waking whoever waits
-    in `until`, which is how the control port learns that it has a new `report` to send. Read
+    It owns the grant source, the journal, the adapters and, once the model is prepared, the supervisor. Each
+    has one way in: `_on_grant`, `_on_requests`, `_on_refit` and `_on_workers`. All of those end by waking
+    whoever waits in `until`, which is how the control port learns that it has a new `report` to send. Read
     `grants/source.py` and `workers/state_machine.py` next.
     """
 
@@ -53,6 +69,8 @@ class Replica:
         self._waits = Waits(asleep_since=time.monotonic(), no_turn_since=time.monotonic())
         state_dir = StateDir(options.state_dir)
         self._image_fds = [state_dir.unnamed_file() for _ in range(options.tensor_parallel_size)]
+        store = AdapterStore(state_dir.unnamed_file())
+        self.adapters = AdapterRegistry(options, store, self._wake_waiters, self._on_refit)
         self.grants = self._choose_grant_source(state_dir)
 
     def _choose_grant_source(self, state_dir: StateDir) -> GrantSource:
@@ -66,12 +84,13 @@ class Replica:
 
     async def run(self) -> None:
         """Runs until it is cancelled. Raises `Unservable` if the grant source gives up on the model."""
-        prepared = await self._prepare()
-        self.prepared, self._prepare_error, self._progress = prepared, None, ""
+        self.prepared, self._prepare_error = await self._prepare(), None
+        await self._load_adapters_of_flags(self.prepared)
+        prepared, self._progress = self.prepared, ""
         timeouts = Timeouts(self.options.step_timeout, self.options.load_patience)
         with self.grants.open(prepared.devices, prepared.setup.largest_grant) as locks:
             spawner = Spawner(
-                [*prepared.image_fds, *locks],
+                [*prepared.image_fds, *self.adapters.store.fds, *locks],
                 prepared.setup.vocabulary_fd,
                 ranks=len(prepared.setups),
                 timeout=timeouts.load,
@@ -113,11 +132,18 @@ class Replica:
                 self._set_progress("")
                 await asyncio.sleep(next(pauses))
 
+    async def _load_adapters_of_flags(self, prepared: Prepared) -> None:
+        """Waits for their first attempts, so that the first workers have slots that fit them."""
+        await self.adapters.start(prepared.setups)
+        if names := [adapter.name for adapter in self.options.lora_modules]:
+            self._set_progress("reading the adapters")
+            await self.until(lambda: not any(map(self.adapters.is_loading, names)))
+
     def _set_progress(self, text: str) -> None:
         self._progress = text
         self._wake_waiters()
 
-    # The three ways in.
+    # The ways in.
 
     def _on_grant(self, grant: int) -> None:
         """The grant source has changed the grant, or its terms."""
@@ -147,6 +173,15 @@ class Replica:
             # A request has slipped in since `ready`. The journal is calling, so it is changed afterwards.
             asyncio.get_running_loop().call_soon(self._refuse_if_closed)
         self._wake_waiters()
+
+    def _on_refit(self, slots: Slots, footprint: Footprint) -> None:
+        """The adapters need other slots. The open requests will resume on the workers that have them."""
+        assert self.prepared is not None
+        setups = [replace(setup, slots=slots, footprint=footprint) for setup in self.prepared.setups]
+        self.prepared = dataclasses.replace(self.prepared, setups=setups)
+        if self._supervisor:
+            self._supervisor.refit(Refit(slots, footprint))
+        self.journal.shorten(footprint.max_model_len)
 
     def _follow_turn(self, workers: WorkerState) -> None:
         """Brings the waits up to date, and counts a swap if there has been one."""
@@ -183,6 +218,7 @@ class Replica:
                 serving=workers.serving and self._waits.has_turn,
                 prefill_rate=pace.prefill_rate,
                 step_seconds=pace.step_seconds,
+                adapters=self.adapters.reports,
             )
         return Report(
             protocol=PROTOCOL,
@@ -191,6 +227,7 @@ class Replica:
             holdings=self.grants.holdings(0),
             progress=self._progress,
             problem=self.problem,
+            adapters=self.adapters.reports,
         )
 
     @property
@@ -221,14 +258,50 @@ class Replica:
 
     async def ready(self) -> Prepared:
         """Holds a request until the model is prepared. Raises a `Refusal` if the replica takes none."""
+        await self._hold(lambda: self.prepared is not None, self._timed_out)
+        assert self.prepared is not None
+        return self.prepared
+
+    async def served_name(self, asked: str | None) -> str:
+        """The name that the response states. It refuses an unknown name, and an adapter that has failed."""
+        adapters, names = self.adapters, self.options.names
+        if not asked or asked in names:
+            return served_name(asked, names)
+        if not adapters.complete and asked not in adapters.listed:
+            await self._hold(lambda: adapters.complete, self._timed_out)
+        if (listed := adapters.listed.get(asked)) is None:
+            return served_name(asked, [*names, *adapters.listed])
+        if problem := listed.problem:
+            raise Refusal(
+                503, problem.message, param="model", code=ADAPTER_FAILED, lasting=not problem.transient
+            )
+        return asked
+
+    async def adapter(self, name: str) -> StoredAdapter | None:
+        """Holds a request until the adapter of this name is ready. The model's own names have none."""
+        if name in self.options.names:
+            return None
+
+        def too_slow() -> Refusal:
+            return Refusal(
+                503, f"adapter {name} did not load within {self.grants.patience:g} s", code="timeout"
+            )
+
+        await self._hold(lambda: not self.adapters.is_loading(name), too_slow)
+        stored = self.adapters.listed[await self.served_name(name)].stored
+        assert stored is not None
+        await self.adapters.store.read_ahead(stored, self.options.tensor_parallel_size)
+        return stored
+
+    async def _hold(self, condition: Callable[[], bool], too_slow: Callable[[], Refusal]) -> None:
+        """Holds a request until the condition is true. Raises a `Refusal` if the replica takes none."""
         try:
             async with asyncio.timeout(self.grants.patience):
-                await self.until(lambda: self.prepared is not None or self._refusal() is not None)
+                await self.until(lambda: condition() or self._refusal() is not None)
         except TimeoutError:
-            raise self._timed_out() from None
-        if (refusal := self._refusal()) or self.prepared is None:
-            raise refusal or self._timed_out()
-        return self.prepared
+            raise too_slow() from None
+        if refusal := self._refusal():
+            raise refusal
 
     async def _review_requests(self) -> None:
         """Times out waiting requests, and refreshes the demand for KV, which tokens raise."""

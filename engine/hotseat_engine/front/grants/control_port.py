@@ -17,6 +17,7 @@ from hotseat_engine.contract import (
     CONTROL_PATH,
     DIGEST_VARIABLE,
     HEARTBEAT_SECONDS,
+    Adapters,
     Demand,
     Order,
     Report,
@@ -32,11 +33,20 @@ _THROTTLE_SECONDS = 0.25
 _decoder: msgspec.json.Decoder[Order] = msgspec.json.Decoder(Order)
 
 
+class AdapterList(Protocol):
+    def obey(self, order: Adapters) -> None: ...
+
+    def expect_no_list(self) -> None: ...
+
+
 class Reporter(Protocol):
     """What the control port needs of the `Replica`."""
 
     @property
     def grants(self) -> GrantSource: ...
+
+    @property
+    def adapters(self) -> AdapterList: ...
 
     def report(self) -> Report: ...
 
@@ -61,7 +71,7 @@ async def control_port(replica: Reporter, listener: socket) -> AsyncIterator[Non
         try:
             async for message in channel:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    _obey(grants, message.data)
+                    _obey(grants, replica.adapters, message.data)
         finally:
             reporting.cancel()
         return channel
@@ -77,20 +87,26 @@ async def control_port(replica: Reporter, listener: socket) -> AsyncIterator[Non
         await runner.cleanup()
 
 
-def _obey(grants: ArbiterGrants, message: str | bytes) -> None:
+def _obey(grants: ArbiterGrants, adapters: AdapterList, message: str | bytes) -> None:
     try:
         order = _decoder.decode(message)
     except msgspec.DecodeError as error:
         log.warning("ignored an order that this version cannot read: %s", error)
+        return
+    if isinstance(order, Adapters):
+        adapters.obey(order)
     else:
+        adapters.expect_no_list()
         grants.obey(order)
 
 
 async def _push_reports(replica: Reporter, channel: web.WebSocketResponse) -> None:
     with contextlib.suppress(ConnectionError):
+        told = None
         while True:
             sent = replica.report()
-            await channel.send_bytes(msgspec.json.encode(sent))
+            news, told = None if sent.adapters == told else sent.adapters, sent.adapters
+            await channel.send_bytes(msgspec.json.encode(replace(sent, adapters=news)))
             await _until_outdated(replica, sent)
 
 
@@ -104,9 +120,12 @@ async def _until_outdated(replica: Reporter, sent: Report) -> None:
 
 
 def _urgent_part(report: Report) -> Report:
-    """The report without its progress text, and with only the fact that there is demand."""
+    """The report without its progress text and adapters, and with only the fact that there is demand."""
     return replace(
-        report, progress="", demand=Demand(min(report.demand.requests, 1), load=report.demand.load)
+        report,
+        progress="",
+        adapters=None,
+        demand=Demand(min(report.demand.requests, 1), load=report.demand.load),
     )
 
 

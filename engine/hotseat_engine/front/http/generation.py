@@ -28,7 +28,7 @@ from hotseat_engine.front.requests.intake import (
     while_connected,
 )
 from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts
-from hotseat_engine.front.requests.validation import B, served_name
+from hotseat_engine.front.requests.validation import B
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.routes import error_format
 
@@ -43,17 +43,18 @@ async def generate(
         async with intake.slot(size):
             body = await parsed(api.body, content)
             request = await in_thread_unless_small(size, api.parser, body)
-            model = served_name(request.model, replica.options.names)
+            model = await replica.served_name(request.model)
             prepared = await replica.ready()
             prompts = await _tokenized(prepared, request, size, left)
 
-        # 2. Make the grammar, and a sequence for each choice.
+        # 2. Make the grammar, and a sequence for each choice. An adapter may have to load first.
+        adapter = await replica.adapter(model)
         tokenizer = prepared.tokenizer
         forms = request.structured_output, request.tool_use, prompts.reply_format
         grammar = await in_thread_unless_small(size, grammar_of, *forms, tokenizer.marker_id)
         checked = await checker.check(grammar, prepared.setup.vocabulary_fd) if grammar else None
         sequences = await in_thread_unless_small(
-            size, sequences_for, prepared, request, prompts.tokens, checked
+            size, sequences_for, prepared, request, prompts.tokens, checked, adapter
         )
 
         # 3. Set up the way back: tokens become events, and the API's encoder writes those.

@@ -15,7 +15,7 @@ from hotseat_engine.front.inputs.prompts import check_token_ids
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import MAX_CHOICES, GenerationRequest, Sampling, Stopping
 from hotseat_engine.front.requests.validation import invalid
-from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams
+from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, StoredAdapter
 from hotseat_shared.refusal import Refusal
 
 # The most tokens, with their alternatives, that one response may echo.
@@ -32,11 +32,15 @@ class Sequences:
 
 
 def sequences_for(
-    prepared: Prepared, request: GenerationRequest, prompts: list[list[int]], grammar: str | None
+    prepared: Prepared,
+    request: GenerationRequest,
+    prompts: list[list[int]],
+    grammar: str | None,
+    adapter: StoredAdapter | None = None,
 ) -> Sequences:
     check_settings(prepared, request, len(prompts))
     _check_prompts(prepared, request, prompts)
-    origin = _origin(request, fingerprint(prepared.identity, prompts))
+    origin = _origin(request, fingerprint(prepared.identity + (adapter.digest if adapter else ""), prompts))
     stop_tokens = _stop_tokens(prepared, request.stopping, grammar)
     resumed = request.resume.choices if request.resume else {}
     choices: list[tuple[Generate, Progress]] = []
@@ -51,7 +55,9 @@ def sequences_for(
             check_token_ids(prepared, RESUME_FIELD, progress.tokens)
             if len(prompt) + len(progress.tokens) >= limit + progress.finished:
                 raise invalid(RESUME_FIELD, f"the stream cannot go on here, past {limit} tokens")
-            sequence = Generate(0, prompt, limit, stop_tokens, sampling, logits_params=logits_params)
+            sequence = Generate(
+                0, prompt, limit, stop_tokens, sampling, logits_params=logits_params, adapter=adapter
+            )
             choices.append((sequence, progress))
     return Sequences(origin, choices)
 

@@ -89,6 +89,7 @@ class Journal:
         self._made = 0
         self._ids = itertools.count()
         self._send: Callable[[ToWorker], None] | None = None
+        self._longest: int | None = None
 
     def connect(self, send: Callable[[ToWorker], None] | None) -> None:
         """Sends every open request, and each later one, to this worker. None means that there is none."""
@@ -101,9 +102,17 @@ class Journal:
         """Numbers a request and sends it to the worker. `made` is what another replica generated for it."""
         entry = Entry(replace(sequence, request_id=next(self._ids)), list(made), unread)
         self.entries[entry.request.request_id] = entry
-        self._to_worker(entry.continuation())
+        if self._fit(entry):
+            self._to_worker(entry.continuation())
         self._changed()
         return entry
+
+    def shorten(self, longest: int) -> None:
+        """Ends every request at this length at the latest, since the next workers have KV for no more."""
+        self._longest = longest
+        for entry in list(self.entries.values()):
+            self._fit(entry)
+        self._changed()
 
     def close(self, entry: Entry) -> None:
         """Aborts a request, unless it has ended already."""
@@ -149,6 +158,18 @@ class Journal:
                     changed = True
         if changed:
             self._changed()
+
+    def _fit(self, entry: Entry) -> bool:
+        """Lowers a request's limit to the longest that is served. Refuses it, if it is past that already."""
+        if self._longest is None or entry.limit <= self._longest:
+            return True
+        if entry.length >= self._longest:
+            message = f"to make room for adapters, the context length has fallen to {self._longest} tokens"
+            self.refuse([entry], Refusal(409, message, code="model_changed"))
+            return False
+        entry.request = replace(entry.request, limit=self._longest)
+        entry.extend_reach()
+        return True
 
     def _drop(self, entry: Entry) -> None:
         del self.entries[entry.request.request_id]

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
 # No API has an object with nearly this many fields, and pydantic holds the GIL while it copies them.
 _MAX_FIELDS = 1024
+_NAMES_SHOWN = 20
 
 
 class Body(BaseModel):
@@ -81,7 +82,10 @@ def resume_of(body: Body) -> Resume | None:
 def served_name(asked: str | None, names: Sequence[str]) -> str:
     """The model name that the response states. A name that this engine does not serve gets a 404."""
     if asked and asked not in names:
-        message = f"model {asked[:253]} does not exist; this server has: {', '.join(names)}"
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        message = (
+            f"model {asked[:253]} does not exist; this server has: {', '.join(names[:_NAMES_SHOWN])}{more}"
+        )
         raise Refusal(404, message, param="model", code="model_not_found")
     return asked or names[0]
 

@@ -7,6 +7,7 @@ from hotseat_engine.contract import Footprint, Problem, State
 from hotseat_engine.front.workers.fallbacks import combined
 from hotseat_engine.front.workers.restarts import Restarts
 from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_engine.models.adapters import Slots
 from hotseat_shared.sizes import format_size
 
 
@@ -25,13 +26,21 @@ class WorkerPhase(enum.Enum):
     RESIZING = enum.auto()
     # They fill a grant, which may be one that leaves them awake, dozing or asleep.
     RUNNING = enum.auto()
-    # They have been killed because the grant is too small, or the image is written. They hold their memory
-    # until they are reaped.
+    # They have been killed because the grant is too small, the image is written or the slots change. They
+    # hold their memory until they are reaped.
     STOPPING = enum.auto()
     # They have been killed because of a fault. They hold their memory until they are reaped.
     CRASHING = enum.auto()
     # They have crashed and are gone, and the next ones may not start yet.
     BACKING_OFF = enum.auto()
+
+
+@dataclass(frozen=True)
+class Refit:
+    """Other slots for adapters, and the estimate of the footprint with them. They take new workers."""
+
+    slots: Slots
+    footprint: Footprint
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +57,9 @@ class WorkerState:
     footprint: Footprint
     # The seconds for which a load may make no progress.
     load_timeout: float
+
+    # It takes effect once the present workers are gone, since `held` rests on their footprint.
+    refit: Refit | None = None
 
     phase: WorkerPhase = WorkerPhase.ABSENT
     grant: int = 0

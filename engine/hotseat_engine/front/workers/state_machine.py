@@ -2,7 +2,7 @@
 
     PREPARING ◀─▶ ABSENT ─▶ STARTING ─▶ LOADING ─▶ RESIZING ◀─▶ RUNNING
                     ▲                      └──────────┼────────────┘
-                    ├─────────── STOPPING ◀───────────┤ the grant is too small
+                    ├─────────── STOPPING ◀───────────┤ the grant is too small, or a refit is due
                     └─ BACKING_OFF ◀─ CRASHING ◀──────┘ a fault
 
 The processes that write the weight image leave PREPARING as workers leave LOADING: by STOPPING once it is
@@ -18,7 +18,7 @@ import msgspec
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Crash, Problem, State
 from hotseat_engine.front.workers.fallbacks import Fallback, fallback_after
-from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
+from hotseat_engine.front.workers.state import Refit, WorkerPhase, WorkerState
 from hotseat_engine.front.workers.watchdog import STUCK
 from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
 from hotseat_engine.ipc.messages import WRONG_NUMBERS, ImageProgress, Loaded, Resize, Resized
@@ -118,6 +118,7 @@ Event = (
     | DemandChanged
     | ImageMissing
     | SleepLevelChosen
+    | Refit
     | SpawnerMissing
     | Forked
     | ImageProgress
@@ -190,7 +191,7 @@ Transition = tuple[WorkerState, list[Command]]
 def transition(state: WorkerState, event: Event, now: float) -> Transition:
     """Takes in the event, and then takes the workers' next step toward the grant."""
     state, reactions = _take_in(state, event, now)
-    state, moves = _follow_grant(state, now)
+    state, moves = _follow_grant(_refitted(state), now)
     return state, reactions + moves
 
 
@@ -206,6 +207,8 @@ def _take_in(state: WorkerState, event: Event, now: float) -> Transition:
         case SleepLevelChosen(level):
             setups = [msgspec.structs.replace(setup, sleep_level=level) for setup in state.setups]
             return replace(state, setups=setups), []
+        case Refit():
+            return replace(state, refit=event), []
         case SpawnerMissing():
             return replace(state, phase=WorkerPhase.PREPARING, filling=0), []
         case Forked():
@@ -242,6 +245,8 @@ def _follow_grant(state: WorkerState, now: float) -> Transition:
         case WorkerPhase.ABSENT if (state.wants_load or state.has_requests) and state.grant_serves:
             starting = replace(state, phase=WorkerPhase.STARTING, filling=footprint.serving, woken_at=now)
             return starting, [Spawn()]
+        case WorkerPhase.LOADING | WorkerPhase.RESIZING | WorkerPhase.RUNNING if state.refit:
+            return replace(state, phase=WorkerPhase.STOPPING, wants_load=True), [Kill()]
         # A load cannot shrink, and a loaded worker cannot shrink below its overhead.
         case WorkerPhase.LOADING if not state.grant_serves:
             return replace(state, phase=WorkerPhase.STOPPING), [Kill()]
@@ -250,6 +255,16 @@ def _follow_grant(state: WorkerState, now: float) -> Transition:
         case WorkerPhase.RUNNING if grant < state.filled or (grant > state.filled and state.may_grow):
             return _resize(state)
     return state, []
+
+
+def _refitted(state: WorkerState) -> WorkerState:
+    """Applies a refit that is due, if there are no workers. The weight image stays as it is."""
+    refit = state.refit
+    if not refit or state.phase not in (WorkerPhase.ABSENT, WorkerPhase.PREPARING, WorkerPhase.BACKING_OFF):
+        return state
+    changes = {"slots": refit.slots, "footprint": refit.footprint}
+    setups = [msgspec.structs.replace(setup, **changes) for setup in state.setups]
+    return replace(state, setups=setups, footprint=refit.footprint, measured=False, refit=None)
 
 
 def _without_image(state: WorkerState) -> WorkerState:

@@ -15,7 +15,7 @@ from hotseat_engine.front.workers.channel import new_address
 from hotseat_engine.front.workers.images import empty_images, move_images_to_disk
 from hotseat_engine.front.workers.ranks import Ranks
 from hotseat_engine.front.workers.spawner import Spawner
-from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
+from hotseat_engine.front.workers.state import Refit, WorkerPhase, WorkerState
 from hotseat_engine.front.workers.state_machine import (
     ChunkKept,
     Command,
@@ -113,6 +113,10 @@ class Supervisor:
             self._step_limit = LimitSteps(seconds)
             if self._takes_messages():
                 self._ranks.send(self._step_limit)
+
+    def refit(self, refit: Refit) -> None:
+        """Replaces the workers, if there are any, by ones with other slots. This does call `on_state`."""
+        self._handle(refit)
 
     async def set_sleep_level(self, level: int) -> Problem | None:
         """Moves the weight image for this sleep level. Returns why it could not.

@@ -1,4 +1,4 @@
-"""OpenAI's routes that list the served models."""
+"""OpenAI's routes that list the served models. Each LoRA adapter is one, unless it has failed."""
 
 import time
 from typing import Any
@@ -7,7 +7,6 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.front.requests.validation import served_name
 
 
 def model_routes(replica: Replica) -> APIRouter:
@@ -16,14 +15,18 @@ def model_routes(replica: Replica) -> APIRouter:
     def card(name: str) -> dict[str, Any]:
         longest = replica.prepared.setup.footprint.max_model_len if replica.prepared else None
         kind = {"object": "model", "created": started, "owned_by": "hotseat"}
-        return {"id": name, "root": names[0], **kind, "max_model_len": longest}
+        listed = None if name in names else replica.adapters.listed[name]
+        origin = {"root": listed.adapter.source, "parent": names[0]} if listed else {"root": names[0]}
+        return {"id": name, **origin, **kind, "max_model_len": longest}
 
     @router.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": list(map(card, names))})
+        adapters = [name for name, listed in replica.adapters.listed.items() if not listed.problem]
+        return JSONResponse({"object": "list", "data": [*map(card, names), *map(card, adapters)]})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return JSONResponse(card(served_name(name if name in names else name.strip("/"), names)))
+        exact = name in names or name in replica.adapters.listed
+        return JSONResponse(card(await replica.served_name(name if exact else name.strip("/"))))
 
     return router

@@ -14,7 +14,7 @@ from hotseat_engine.front.inputs import prompts
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.intake import Intake, in_thread, parsed, while_connected
-from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, served_name, validate
+from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, validate
 from hotseat_shared.bodies import json_object
 
 # Clients call /tokenize to learn whether a text fits, so it takes this many characters whatever the context.
@@ -42,7 +42,7 @@ def tokenize_routes(replica: Replica) -> APIRouter:
     router, intake = APIRouter(), Intake(replica.ready)
 
     async def ready(body: ModelRequest) -> Prepared:
-        served_name(body.model, replica.options.names)
+        await replica.served_name(body.model)
         return await replica.ready()
 
     @router.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
