@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.hub import Hub, cached
-from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Source
-from hotseat_engine.checkpoint.tensors import Headers, few
+from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Headers, Source
+from hotseat_engine.checkpoint.tensors import few
 from hotseat_engine.errors import Unservable
 
 _INDEX = "model.safetensors.index.json"
@@ -88,7 +88,8 @@ def weight_files_of(source: Source) -> list[str]:
             raise Unservable("CorruptWeights", f"model {source.name} lacks weight files: {few(missing)}")
         return files
     if files := sorted(file for file in source.files if file.endswith(".safetensors")):
-        return files
+        # Mistral publishes the same weights a second time, under its own names.
+        return [file for file in files if not file.startswith("consolidated")] or files
     raise Unservable("InvalidModel", f"model {source.name} has no safetensors weights, the only format read")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from dataclasses import replace as changed
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
 
@@ -20,11 +21,12 @@ from hotseat_engine.checkpoint.files import (
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.overrides import overridden
 from hotseat_engine.checkpoint.pretrained import config_of
+from hotseat_engine.checkpoint.quantization import SIDE_FILES, Declared, declared_by
 from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.storages import as_asked, with_format
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
-from hotseat_engine.models.formats import format_of
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import FLOATS, DType
@@ -48,6 +50,8 @@ class Checkpoint:
     converted: bool
     # Set if `spec.drafter` has a checkpoint of its own.
     drafter: "Checkpoint | None" = None
+    # What its plain weights are quantized to as they load. It makes another model of the same files.
+    quantized_at_load: str | None = None
 
     @property
     def download_bytes(self) -> int:
@@ -58,7 +62,7 @@ class Checkpoint:
     @property
     def files(self) -> list[str]:
         """Every file that serving needs."""
-        configs = sorted({"config.json", _GENERATION} & self.source.files)
+        configs = sorted({"config.json", _GENERATION, *SIDE_FILES} & self.source.files)
         return [*configs, *tokenizer_files_of(self.source), *self.weight_files]
 
     def download(self, progress: Callable[[int, int], None]) -> Path:
@@ -75,6 +79,7 @@ def inspect(
     revision: str,
     dtype: str,
     *,
+    quantization: str | None = None,
     ranks: int = 1,
     experts: bool = False,
     kv_dtype: str = "auto",
@@ -89,7 +94,9 @@ def inspect(
     Its drafter is the model that `drafter` names or else, with `mtp`, the model's own prediction layer.
     """
     checkpoint = opened(
-        model, revision, lambda source: _inspect(source, dtype, mtp and not drafter, overrides or {})
+        model,
+        revision,
+        lambda source: _inspect(source, dtype, quantization, mtp and not drafter, overrides or {}),
     )
     spec = replace(checkpoint.spec, draft_tokens=draft_tokens)
     if drafter:
@@ -110,7 +117,9 @@ def _with_kv_dtype(spec: ModelSpec, kv_dtype: str) -> ModelSpec:
     return replace(spec, fp8_kv=kv_dtype == "fp8", drafter=drafter)
 
 
-def _inspect(source: Source, dtype: str, mtp: bool, overrides: dict[str, Any]) -> Checkpoint:
+def _inspect(
+    source: Source, dtype: str, quantization: str | None, mtp: bool, overrides: dict[str, Any]
+) -> Checkpoint:
     config = overridden(_config(source), overrides)
     kind, text = str(config.get("model_type")), config.get("text_config")
     texts = [config, text] if isinstance(text, dict) else [config]
@@ -118,12 +127,14 @@ def _inspect(source: Source, dtype: str, mtp: bool, overrides: dict[str, Any]) -
         stated = (each.get(key) for each in texts for key in ("dtype", "torch_dtype"))
         dtype = next((str(each) for each in stated if each in get_args(DType)), dtype)
     spec = _spec(source, config, FAMILIES, cast(DType, "float32" if dtype == "auto" else dtype))
+    declared = _declared(source, config)
     weight_files = weight_files_of(source)
     headers = read_headers(source, weight_files)
-    spec = as_stored(spec, headers)
+    spec = with_format(source.name, as_stored(spec, headers), headers, declared)
     if dtype == "auto" and (embedding := headers.get(spec.naming.embedding)):
         spec = replace(spec, dtype=FLOATS.get(embedding.dtype, spec.dtype))
     stored = check_tensors(source.name, headers, spec)
+    as_read, spec = spec.format, as_asked(source.name, spec, headers, declared, quantization)
     if mtp:
         drafter = _spec(source, config, MTP, spec.dtype) if kind in MTP else None
         drafter = drafter and as_stored(drafter, headers)
@@ -133,12 +144,15 @@ def _inspect(source: Source, dtype: str, mtp: bool, overrides: dict[str, Any]) -
                 f"model {source.name} has no layer for multi-token prediction. In --speculative-config, name "
                 "its assistant as `model`, or use the method ngram.",
             )
+        drafter = with_format(source.name, drafter, headers, declared)
         stored |= check_tensors(source.name, headers, drafter)
         spec = replace(spec, drafter=drafter)
     require_tokenizer(source)
     settings = read_json(source, _GENERATION) if _GENERATION in source.files else {}
     ends = _end_tokens(source, [settings, *texts])
-    return Checkpoint(source, kind, spec, weight_files, settings, ends, stored != {spec.dtype})
+    at_load = quantization if spec.format != as_read else None
+    converted = stored != {spec.dtype} or at_load is not None
+    return Checkpoint(source, kind, spec, weight_files, settings, ends, converted, quantized_at_load=at_load)
 
 
 def _inspect_drafter(source: Source, target: ModelSpec) -> Checkpoint:
@@ -155,9 +169,10 @@ def _inspect_drafter(source: Source, target: ModelSpec) -> Checkpoint:
         )
     if spec.has_state:
         raise Unservable("InvalidArguments", f"the drafter {source.name} has a recurrent state; use another")
+    declared = _declared(source, config)
     weight_files = weight_files_of(source)
     headers = read_headers(source, weight_files)
-    spec = as_stored(spec, headers)
+    spec = with_format(source.name, as_stored(spec, headers), headers, declared)
     stored = check_tensors(source.name, headers, spec)
     return Checkpoint(source, kind, spec, weight_files, {}, frozenset(), stored != {spec.dtype})
 
@@ -175,6 +190,10 @@ def _config(source: Source) -> dict[str, Any]:
             "spec.adapters (--lora-modules).",
         )
     return read_json(source, "config.json")
+
+
+def _declared(source: Source, config: dict[str, Any]) -> Declared | None:
+    return declared_by(source.name, config, source.files, partial(read_json, source))
 
 
 def _end_tokens(source: Source, configs: list[dict[str, Any]]) -> frozenset[int]:
@@ -200,9 +219,8 @@ def _spec(
             f"model {source.name} has the unsupported architecture {kind} "
             f"(architectures: {config.get('architectures')}). Supported: {', '.join(families)}.",
         )
-    linear_format = format_of(source.name, config)
     try:
-        return replace(families[kind](config_of(config), given), format=linear_format)
+        return families[kind](config_of(config), given)
     except Unservable as error:
         raise Unservable(error.problem.reason, f"model {source.name}: {error}") from error
     except Exception as error:

@@ -15,6 +15,10 @@ class TensorHeader:
     shape: tuple[int, ...]
 
 
+# A checkpoint's tensors, by name.
+Headers = dict[str, TensorHeader]
+
+
 class Source(Protocol):
     # The model's name as the user gave it.
     name: str

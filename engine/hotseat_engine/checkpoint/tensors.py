@@ -5,20 +5,21 @@ import re
 
 from msgspec.structs import replace
 
-from hotseat_engine.checkpoint.source import TensorHeader
+from hotseat_engine.checkpoint.quantization import INSTEAD
+from hotseat_engine.checkpoint.source import Headers
+from hotseat_engine.checkpoint.storages import codes_of
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.layout import stored_shapes
+from hotseat_engine.models.layout import stored_tensors
 from hotseat_engine.models.scope import Naming
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import FLOATS
 
-Headers = dict[str, TensorHeader]
 # The prefix of a multimodal checkpoint's text model depends on the version of transformers that wrote it.
 _PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 _KV_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_proj.output_scale", ".v_proj.output_scale")
-# Old checkpoints store RoPE's frequencies.
-_UNREAD = r".*inv_freq"
+# Old checkpoints store RoPE's frequencies, and only fp8 KV needs its scales.
+_UNREAD = "|".join(f".*{re.escape(end)}" for end in ("inv_freq", *_KV_SCALES))
 _LORA = re.compile(r"[._]lora_(embedding_)?([ab]|up|down)\b", re.IGNORECASE)
 # A wrapper renames many tensors, so a few names show it.
 _NAMES_TRIED = 100
@@ -30,11 +31,11 @@ def as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
     naming = spec.naming
     prefixes = _PREFIXES if naming.prefix == "model." else ()
     prefix = next((each for each in prefixes if f"{each}{naming.norm}.weight" in found), naming.prefix)
-    head = next((each for each in _HEADS if each in found), naming.head)
+    head = next((each for each in _HEADS if codes_of(found, each)), naming.head)
     embedding = prefix + naming.embedding.removeprefix(naming.prefix)
     kv_scales = tuple((name, header.shape) for name, header in found.items() if name.endswith(_KV_SCALES))
     naming = replace(naming, prefix=prefix, embedding=embedding, head=head, kv_scales=kv_scales)
-    if spec.tied_embeddings and head in found:
+    if spec.tied_embeddings and codes_of(found, head):
         # As in transformers, a stored head overrides the config. If stored alone, it is the embedding too.
         if naming.embedding in found:
             spec = replace(spec, tied_embeddings=False)
@@ -47,7 +48,7 @@ def _with_experts(spec: ModelSpec, naming: Naming, found: Headers) -> Naming:
     for index, layer in enumerate(spec.layers):
         if experts := layer.experts:
             names = (experts.names.stacked_gate_up, experts.names.stacked_down)
-            stored = [found.get(naming.layer_prefix(index) + name) for name in names]
+            stored = [found.get(codes_of(found, naming.layer_prefix(index) + name) or "") for name in names]
             if any(stored):
                 # One of the two matrices may be square, but not both, so together they show the orientation.
                 columns = [header.shape[1:2] if header else () for header in stored]
@@ -58,16 +59,17 @@ def _with_experts(spec: ModelSpec, naming: Naming, found: Headers) -> Naming:
 
 def check_tensors(model: str, found: Headers, spec: ModelSpec) -> set[str]:
     """Refuses missing, unexpected and misshapen tensors. Returns the dtypes of its float matrices."""
-    wanted, unread = stored_shapes(spec), re.compile("|".join((_UNREAD, *spec.naming.unread)))
+    wanted, unread = stored_tensors(spec), re.compile("|".join((_UNREAD, *spec.naming.unread)))
     found = {name: header for name, header in found.items() if name in wanted or not unread.fullmatch(name)}
     for name, header in found.items():
-        if header.dtype not in spec.format.stored_dtypes:
+        if header.dtype not in FLOATS and (name not in wanted or header.dtype != wanted[name].dtype):
             raise Unservable(
                 "UnsupportedQuantization",
-                f"tensor {name} of model {model} is {header.dtype}; quantization is not supported",
+                f"tensor {name} of model {model} is {header.dtype}. Only the linear layers and experts of a "
+                f"model with a quantization_config may be quantized. {INSTEAD}",
             )
     _check_names(model, sorted(wanted.keys() - found.keys()), sorted(found.keys() - wanted.keys()))
-    for name, shape in wanted.items():
+    for name, (shape, _) in wanted.items():
         if found[name].shape != shape:
             raise Unservable(
                 "InvalidModel",

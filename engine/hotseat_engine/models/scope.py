@@ -162,5 +162,6 @@ class Scope:
 
     def matrix(self, name: str, shape: Shape, slices: list[MatrixSlice]) -> Iterator[Weight]:
         """The tensors in which the model's format keeps a matrix. Every linear layer goes through this."""
-        for weight in self.model.format.weights(Matrix(self.prefix + name, shape, slices), self.model.dtype):
-            yield replace(weight, repacked=True)
+        matrix = Matrix(self.prefix + name, shape, slices)
+        for weight in self.model.format.weights(matrix, self.model.dtype):
+            yield replace(weight, matrix=matrix)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -48,6 +48,14 @@ class Shard(msgspec.Struct, frozen=True):
         return slice(min(self.rank * count, total), min((self.rank + 1) * count, total))
 
 
+class Wanted(NamedTuple):
+    """What a tensor of the checkpoint must be."""
+
+    shape: Shape
+    # Safetensors' name for its type. None allows any of `FLOATS`.
+    dtype: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Part:
     """A part of one checkpoint tensor: `source.view(view)[cut].permute(order)`.
@@ -81,8 +89,8 @@ class Weight:
     # This is added to each number as it is loaded.
     plus: float = 0.0
     constants: tuple[float, ...] = ()
-    # True for the tensors of a linear layer, which the model's format repacks as they are loaded.
-    repacked: bool = False
+    # Set for the tensors of a linear layer. The model's format fills those that have no parts.
+    matrix: "Matrix | None" = None
 
     @property
     def size(self) -> int:
@@ -108,6 +116,12 @@ class MatrixSlice:
     @property
     def row_count(self) -> int:
         return _elements(self.outputs, self.rows)
+
+    @property
+    def whole_shape(self) -> Shape:
+        """The shape of what it is a slice of: [outputs, inputs], or [experts, outputs, inputs]."""
+        shape = (math.prod(self.outputs), self.inputs)
+        return (self.stack[0], *shape) if self.stack else shape
 
 
 @dataclass(frozen=True)

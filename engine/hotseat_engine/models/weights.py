@@ -2,19 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.formats.interface import LinearMethod, method_of
-from hotseat_engine.models.layout import layout
+from hotseat_engine.models.formats.interface import LinearMethod, Tensors, method_of
+from hotseat_engine.models.layout import layout, matrices
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import ITEM_SIZE, Element, Part, Weight
 
 TORCH_DTYPES: dict[Element, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 _RUN_ELEMENTS = 2**23
+_OPEN_FILES = 3
 
 
 def image_parts(
@@ -30,17 +33,50 @@ def image_parts(
         yield from _read(image.drafter, drafter_files or files, method_of(spec.drafter.format))
 
 
-def views(placed: list[tuple[Weight, int]], memory: Tensor) -> dict[str, Tensor]:
+def views(placed: list[tuple[Weight, int]], memory: Tensor) -> Tensors:
     """Each weight as a view of `memory`, by name."""
-    return {
+    tensors = {
         weight.name: memory.narrow(0, offset, weight.size).view(TORCH_DTYPES[weight.dtype]).view(weight.shape)
         for weight, offset in placed
     }
+    return Tensors(tensors, matrices(weight for weight, _ in placed))
 
 
 def _read(
     placed: list[tuple[Weight, int]], files: Sequence[str], method: LinearMethod
 ) -> Iterator[tuple[int, Tensor]]:
+    stored = _WeightFiles(files)
+    yield from _cuts(placed, stored)
+    weights = {weight.name: weight for weight, _ in placed}
+    offsets = {weight.name: offset for weight, offset in placed}
+    for matrix in matrices(weights.values()).values():
+        for name, run in method.load(matrix, stored.tensor):
+            data = _as_bytes(run, weights[name])
+            yield offsets[name], data
+            offsets[name] += len(data)
+
+
+class _WeightFiles:
+    """Finds a checkpoint's tensors. It keeps only a few files mapped, since one matrix may span several."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        self._open = lru_cache(_OPEN_FILES)(partial(safe_open, framework="pt"))
+        # The file of each tensor, in the order of the files.
+        self.file_of: dict[str, str] = {}
+        for file in files:
+            with _readable(file):
+                self.file_of |= dict.fromkeys(self._open(file).keys(), file)
+
+    def tensor(self, name: str) -> Tensor:
+        """A view of the mapped file."""
+        if name not in self.file_of:
+            raise Unservable("CorruptWeights", f"the weight files lack the tensor {name}")
+        with _readable(self.file_of[name]):
+            tensor: Tensor = self._open(self.file_of[name]).get_tensor(name)
+        return tensor
+
+
+def _cuts(placed: list[tuple[Weight, int]], stored: _WeightFiles) -> Iterator[tuple[int, Tensor]]:
     """Goes through the files one at a time, and sends each tensor to every place that wants a part of it."""
     places: dict[str, list[tuple[Weight, Part, int]]] = defaultdict(list)
     for weight, offset in placed:
@@ -49,21 +85,25 @@ def _read(
         for part in weight.parts:
             places[part.source].append((weight, part, offset))
             offset += part.elements * ITEM_SIZE[weight.dtype]
-    for file in files:
-        for name, tensor in _tensors(file, set(places)):
-            for weight, part, offset in places.pop(name):
-                for run in _runs(tensor, part):
-                    data = method.repack(weight, run) if weight.repacked else run
-                    data = data.to(TORCH_DTYPES[weight.dtype]).contiguous().flatten()
-                    yield offset, (data + weight.plus if weight.plus else data).view(torch.uint8)
-                    offset += data.nbytes
-    if places:
-        raise Unservable("CorruptWeights", f"the weight files lack the tensor {next(iter(places))}")
+    # A tensor that is missing comes first, and ends the reading.
+    for name in (*places.keys() - stored.file_of.keys(), *filter(places.__contains__, stored.file_of)):
+        tensor = stored.tensor(name)
+        for weight, part, offset in places[name]:
+            for run in _runs(tensor, part):
+                data = _as_bytes(run, weight)
+                yield offset, data
+                offset += len(data)
+
+
+def _as_bytes(run: Tensor, weight: Weight) -> Tensor:
+    data = run.to(TORCH_DTYPES[weight.dtype]).contiguous().flatten()
+    # A single number keeps the stride that it was cut with, and a view as bytes refuses that.
+    return (data + weight.plus if weight.plus else data).as_strided((len(data),), (1,)).view(torch.uint8)
 
 
 def _runs(tensor: Tensor, part: Part) -> Iterator[Tensor]:
     """The part, in runs of bounded size. `tensor` views a mapped file, so only the part's pages are read."""
-    taken = tensor.view(part.view or part.stored)[part.cut]
+    taken = tensor.view(part.view or part.stored or (1,))[part.cut]
     if taken.numel():
         yield from _bounded(taken.permute(part.order) if part.order else taken)
 
@@ -76,10 +116,9 @@ def _bounded(tensor: Tensor) -> Iterator[Tensor]:
             yield from _bounded(row)
 
 
-def _tensors(file: str, wanted: set[str]) -> Iterator[tuple[str, Tensor]]:
+@contextmanager
+def _readable(file: str) -> Iterator[None]:
     try:
-        with safe_open(file, framework="pt") as tensors:
-            for name in filter(wanted.__contains__, tensors.keys()):
-                yield name, tensors.get_tensor(name)
+        yield
     except (SafetensorError, OSError) as error:
         raise Unservable("CorruptWeights", f"cannot read {file}: {error}. Fetch it again.") from error

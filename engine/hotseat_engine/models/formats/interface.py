@@ -5,17 +5,22 @@ that leaves some modules unquantized tells them by `MatrixSlice.source`, and han
 """
 
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import ClassVar, Protocol
 
 from torch import Tensor
 
-from hotseat_engine.models.tensors import DType, Matrix, Weight
+from hotseat_engine.models.tensors import DType, Matrix, MatrixSlice, Wanted, Weight
 from hotseat_kernels.checks.trials import Check, Trials
 from hotseat_kernels.interface import Activation, Kernels
 
-# A model's tensors in the arena, by the names of their `Weight`s.
-Tensors = Mapping[str, Tensor]
+
+class Tensors(dict[str, Tensor]):
+    """A model's tensors in the arena, by the names of their `Weight`s, and the matrices that they form."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], matrices: Mapping[str, Matrix]) -> None:
+        super().__init__(tensors)
+        self.matrices = matrices
 
 
 class LinearFormat(Protocol):
@@ -23,11 +28,12 @@ class LinearFormat(Protocol):
 
     # Its `LinearMethod`, as "module:class". The class is called with the spec.
     implementation: ClassVar[str]
-    # The safetensors dtypes that a checkpoint in this format may hold.
-    stored_dtypes: ClassVar[frozenset[str]]
+
+    def stored(self, taken: MatrixSlice) -> Iterator[tuple[str, Wanted]]:
+        """The checkpoint's tensors that hold the matrix which this is a slice of, by name."""
 
     def weights(self, matrix: Matrix, dtype: DType) -> Iterator[Weight]:
-        """The image's tensors for `matrix`, each with this rank's cut of the checkpoint's tensors.
+        """The image's tensors for `matrix`. Those that are plain cuts of the checkpoint's have parts.
 
         Their names begin with the matrix's. `dtype` is that of the model's activations.
         """
@@ -54,10 +60,11 @@ class FusedExperts(Product, Protocol):
 class LinearMethod(Protocol):
     """A format's torch half: it repacks weights when the image is made, and multiplies by them."""
 
-    def repack(self, weight: Weight, rows: Tensor) -> Tensor:
-        """Turns consecutive rows of one of the weight's parts into as many numbers of the image.
+    def load(self, matrix: Matrix, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name of each weight that has no parts with its next numbers, a bounded run at a time.
 
-        The loader converts the result to the weight's dtype. This runs once, so a wake stays a plain copy.
+        `read` gives a tensor of the checkpoint. The loader converts each run to its weight's dtype. This runs
+        once, so a wake stays a plain copy.
         """
 
     def linear(self, tensors: Tensors, name: str, bias: Tensor | None) -> Linear:
@@ -66,7 +73,10 @@ class LinearMethod(Protocol):
     def experts(
         self, tensors: Tensors, gate_up: str, down: str, top_k: int, activation: Activation
     ) -> FusedExperts:
-        """The experts whose stacked matrices have the names `gate_up` and `down`."""
+        """The experts whose stacked matrices have the names `gate_up` and `down`.
+
+        They have biases if there are tensors with those names and `.bias`.
+        """
 
 
 def method_of(format: LinearFormat) -> LinearMethod:

@@ -1,6 +1,6 @@
 """Products by unquantized matrices."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,18 +8,18 @@ from torch import Tensor
 
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.interface import FusedExperts, Linear, Tensors
-from hotseat_engine.models.tensors import Weight
+from hotseat_engine.models.tensors import Matrix
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Activation, Kernels
+from hotseat_kernels.interface import Activation, ExpertBiases, Kernels, Quantized
 
 
 @dataclass(frozen=True)
 class DenseMethod:
     format: Dense
 
-    def repack(self, weight: Weight, rows: Tensor) -> Tensor:
-        """The kernels read the rows as the checkpoint stores them."""
-        return rows
+    def load(self, matrix: Matrix, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The kernels read the rows as the checkpoint stores them, so each weight has parts."""
+        return iter(())
 
     def linear(self, tensors: Tensors, name: str, bias: Tensor | None) -> Linear:
         return DenseLinear(tensors[name], bias)
@@ -27,7 +27,12 @@ class DenseMethod:
     def experts(
         self, tensors: Tensors, gate_up: str, down: str, top_k: int, activation: Activation
     ) -> FusedExperts:
-        return DenseExperts(tensors[gate_up], tensors[down], top_k, activation)
+        biases = expert_biases(tensors, gate_up, down)
+        return StackedExperts(tensors[gate_up], tensors[down], top_k, activation, biases)
+
+
+def expert_biases(tensors: Tensors, gate_up: str, down: str) -> ExpertBiases | None:
+    return (tensors[f"{gate_up}.bias"], tensors[f"{down}.bias"]) if f"{down}.bias" in tensors else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +49,19 @@ class DenseLinear:
 
 
 @dataclass(frozen=True, eq=False)
-class DenseExperts:
+class StackedExperts:
+    """One kernel takes plain and quantized stacks, so every format's experts are these."""
+
     # [experts, 2 * inner, hidden] and [experts, hidden, inner]
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Tensor | Quantized
+    down: Tensor | Quantized
     top_k: int
     activation: Activation
+    biases: ExpertBiases | None
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.experts(x, self.gate_up, self.down, chosen, shares, self.activation)
+        return kernels.experts(x, self.gate_up, self.down, chosen, shares, self.activation, self.biases)
 
     def checks(self, trials: Trials) -> Iterable[Check]:
-        yield "experts", partial(trials.experts, self.gate_up, self.down, self.top_k, self.activation)
+        settings = (self.top_k, self.activation, self.biases)
+        yield "experts", partial(trials.experts, self.gate_up, self.down, *settings)

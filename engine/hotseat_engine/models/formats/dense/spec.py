@@ -6,14 +6,20 @@ from typing import ClassVar
 
 import msgspec
 
-from hotseat_engine.models.tensors import ALL, FLOATS, DType, Matrix, MatrixSlice, Part, Weight
+from hotseat_engine.models.tensors import ALL, DType, Matrix, MatrixSlice, Part, Wanted, Weight
 
 
 class Dense(msgspec.Struct, frozen=True, tag=True):
     """A matrix is one tensor of floats, in the checkpoint and in the image."""
 
     implementation: ClassVar[str] = "hotseat_engine.models.formats.dense.method:DenseMethod"
-    stored_dtypes: ClassVar[frozenset[str]] = frozenset(FLOATS)
+
+    def stored(self, taken: MatrixSlice) -> Iterator[tuple[str, Wanted]]:
+        *stack, outputs, inputs = taken.whole_shape
+        yield (
+            taken.source,
+            Wanted((*stack, inputs, outputs) if taken.transposed else (*stack, outputs, inputs)),
+        )
 
     def weights(self, matrix: Matrix, dtype: DType) -> Iterator[Weight]:
         yield Weight(matrix.name, matrix.shape, dtype, [_part(taken) for taken in matrix.slices])
