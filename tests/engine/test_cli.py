@@ -93,7 +93,8 @@ def test_without_the_hub_a_whole_cached_copy_serves_and_a_part_is_worth_another_
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--quantization", "awq"], "--quantization is not supported: use the model's bfloat16"),
+        (["--quantization", "gguf"], "gguf is not supported. Use a release in fp8"),
+        (["-q", "awq"], "is not quantized. Only fp8 can be made as a model loads"),
         (["--kv-transfer-config", "{}"], "--kv-transfer-config is not supported: use --kv-offloading-size"),
         (["--kv-offloading-size=4Gi"], "'4Gi' is not a number of GiB"),
         (["--kv-offloading-size=999999"], "its unit is GiB"),

@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from hotseat_engine.checkpoint.quantization import INSTEAD, METHODS
 from hotseat_engine.config.adapter_flags import lora_module
 from hotseat_engine.config.speculation import Speculation, speculation_from
 from hotseat_engine.contract import MOST_ADAPTERS, Adapter
@@ -49,6 +50,7 @@ class Options:
     model: str
     revision: str
     dtype: str
+    quantization: str | None
     kv_cache_dtype: str
     hf_overrides: dict[str, Any]
     max_model_len: int | None
@@ -108,6 +110,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--revision", default="main", help="a branch, tag or commit")
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     flag("--dtype", default="auto", type=lambda text: _DTYPES.get(text, text), choices=dtypes)
+    flag("--quantization", "-q", type=_quantization, help="fp8 quantizes 16-bit weights as they load")
     flag("--kv-cache-dtype", default="auto", type=_kv_dtype, help="fp8 halves KV (default: as --dtype)")
     flag("--hf-overrides", type=_object, default={}, metavar="JSON", help="merged into its config.json")
     flag("--max-model-len", type=_length, help="default: the model's own, lowered to fit the device")
@@ -231,6 +234,12 @@ def _tokens(text: str) -> int:
 
 def _length(text: str) -> int | None:
     return None if text in ("auto", "-1") else _tokens(text)
+
+
+def _quantization(text: str) -> str | None:
+    if text.lower() not in (*METHODS, "none"):
+        raise argparse.ArgumentTypeError(f"{text} is not supported. {INSTEAD.removesuffix('.')}")
+    return text.lower() if text.lower() in METHODS else None
 
 
 def _kv_dtype(text: str) -> str:

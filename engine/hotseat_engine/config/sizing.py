@@ -26,6 +26,7 @@ def checkpoint_of(options: Options) -> Checkpoint:
         options.dtype,
         ranks=options.tensor_parallel_size,
         experts=options.enable_expert_parallel,
+        quantization=options.quantization,
         kv_dtype=options.kv_cache_dtype,
         overrides=options.hf_overrides,
     )

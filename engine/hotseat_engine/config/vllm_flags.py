@@ -13,7 +13,6 @@ _LOGS = "the log has one line for each request, with its id, status and time, an
 
 # Advice for a refused flag, by a pattern for the start of its name.
 _INSTEAD = {
-    "--quantization|-q$": "use the model's bfloat16, float16 or float32 release",
     "--download-dir": "set HF_HOME",
     "--hf-token": "set HF_TOKEN, or hfTokenSecretRef in a ModelDeployment",
     "--kv-transfer-config": "use --kv-offloading-size GIB, which keeps KV in host memory",

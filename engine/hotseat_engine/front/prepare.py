@@ -118,7 +118,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         chat_format,
         defaults,
         ends,
-        _identity(setup.weight_files, options),
+        _identity(setup.weight_files, options, checkpoint.quantized_at_load),
         devices,
         problem,
     )
@@ -158,7 +158,7 @@ def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[
     return folder, [str(folder / file) for file in checkpoint.weight_files]
 
 
-def _identity(weight_files: list[str], options: Options) -> str:
+def _identity(weight_files: list[str], options: Options, quantized_at_load: str | None) -> str:
     """Hashes samples of the files, because a folder's name says nothing about what it holds now."""
     digest = hashlib.blake2b()
     # These flags change answers too. Without them, the digest is that of earlier releases.
@@ -166,6 +166,8 @@ def _identity(weight_files: list[str], options: Options) -> str:
         digest.update(json.dumps(options.hf_overrides, sort_keys=True).encode())
     if options.kv_cache_dtype == "fp8":
         digest.update(b"fp8 KV")
+    if quantized_at_load:
+        digest.update(f"{quantized_at_load} weights".encode())
     for path in map(Path, weight_files):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:

@@ -2,6 +2,7 @@
 
 from hotseat_engine.contract import DeviceKind, Footprint
 from hotseat_engine.models.block_plan import block_plan
+from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.layout import layout
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import ITEM_SIZE
@@ -61,6 +62,9 @@ def _activations(spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_bat
     scratch = max(
         layer.mixer.reference_scratch(model, max_model_len, max_num_seqs) for model, layer in layers
     )
+    if any(not isinstance(model.format, Dense) for model in models):
+        # A quantized product may unpack rows, reorder its input, and join the results of a fused layer.
+        scratch += 16 * MiB + max_batch_tokens * per_token * item // 2
     # Sampling sorts float32 scores, with int64 indices, float64 sums and scratch space for each.
     rows = min(max_num_seqs * (1 + spec.draft_tokens), max_batch_tokens)
     sorted_rows = min(rows, sampled_together(spec.vocab_size, "cuda"))
