@@ -297,6 +297,11 @@ class Adapters(msgspec.Struct, frozen=True, tag=True):
     """
 
     adapters: tuple[Adapter, ...] = ()
+    # The largest grant that it can get, beside alwaysAwake neighbours and within gpu.maxMemory. An adapter
+    # fails if its slots would not fit in that. It counts only when the slots have to grow.
+    room: int | None = None
+    # True if placement chose its `--max-model-len`, which may then be lowered to make room for slots.
+    may_shorten: bool = False
     # If set, the longest request is lowered to this, since the GPU has no room for more beside the slots.
     max_model_len: int | None = None
 
