@@ -19,6 +19,8 @@ GOOD = [
         }
     },
     {"args": ["--max-num-seqs=64", "--api-key=$(KEY)"], "podTemplate": {"spec": {"priorityClassName": "x"}}},
+    {"quantization": "fp8", "adapters": [{"name": "org/SQL:v1", "model": "pvc://claim/a", "revision": "v1"}]},
+    {"adapters": [{"name": "a", "model": "org/a"}, {"name": "b", "model": "org/a"}]},
 ]
 
 # Each with the field that the error must name.
@@ -49,6 +51,13 @@ BAD = [
     ({"args": ["--max_model_len=5"]}, "maxModelLen"),
     ({"args": ["--device", "cuda:1"]}, "--device"),
     ({"args": ["--$(FLAG)=cuda:1"]}, "args"),
+    ({"quantization": "awq"}, "quantization"),
+    ({"adapters": [{"name": "a"}]}, "adapters[0].model"),
+    ({"adapters": [{"name": "a b", "model": "org/a"}]}, "adapters[0].name"),
+    ({"adapters": [{"name": "a", "model": "./a"}]}, "adapters[0].model"),
+    ({"adapters": [{"name": "a", "model": "org/a"}, {"name": "a", "model": "org/b"}]}, "adapters"),
+    ({"adapters": [{"name": "m", "model": "org/a"}]}, "adapters"),
+    ({"servedNames": ["a"], "adapters": [{"name": "a", "model": "org/a"}]}, "adapters"),
 ]
 
 _ONE = """apiVersion: hotseat.dev/v1alpha1

@@ -34,6 +34,17 @@ def test_a_good_manifest_is_taken_and_so_is_what_validate_prints_of_it(read, spe
     assert again.with_defaults() == model.with_defaults()
 
 
+def test_as_many_adapters_as_the_limit_are_taken_and_one_more_is_refused(read):
+    adapters = [{"name": f"a{index}", "model": "org/a"} for index in range(257)]
+    assert len(read(yaml.safe_dump(manifest(adapters=adapters[1:]))).models[0].adapter_names) == 256
+    assert "spec.adapters may list at most 256" in read(yaml.safe_dump(manifest(adapters=adapters))).errors[0]
+
+
+def test_an_adapters_unknown_field_gets_a_suggestion_from_among_its_own(read):
+    errors = read(yaml.safe_dump(manifest(adapters=[{"name": "a", "path": "org/a"}]))).errors
+    assert errors[-1].endswith("unknown field spec.adapters[0].path; did you mean spec.adapters[0].model?")
+
+
 @pytest.mark.parametrize(("spec", "field"), BAD, ids=str)
 def test_a_bad_manifest_is_refused_by_the_name_of_its_field(read, spec, field):
     found = read(yaml.safe_dump(manifest(**spec)))

@@ -32,15 +32,16 @@ def test_a_gpu_has_its_capacity_bookings_and_turns():
 def test_a_models_states_and_queues_come_from_reports_where_there_are_any():
     replicas = [{"pod": pod, "gpus": ["g"], "state": "Awake", "requests": 1} for pod in ("x", "y", "z")]
     conditions = [{"type": "Ready", "status": "False", "reason": "Loading"}]
-    model = ModelDeployment.model_validate(
-        manifest("m", "a", replicas=4) | {"status": {"replicas": replicas, "conditions": conditions}}
-    )
+    adapters = [{"name": name, "state": "Ready"} for name in ("p", "q")]
+    status = {"replicas": replicas, "conditions": conditions, "adapters": adapters}
+    model = ModelDeployment.model_validate(manifest("m", "a", replicas=4) | {"status": status})
     reports = {"a/z": Report(1, "", State.ASLEEP, demand=Demand(requests=6))}
     assert values(ModelMetrics(lambda: [model], reports.get)) == {
         ("model_condition", "a/m", "Ready", "Loading"): 0,
         ("model_desired_replicas", "a/m"): 4,
         ("model_replicas", "a/m", "Awake"): 2,
         ("model_replicas", "a/m", "Asleep"): 1,
+        ("model_adapters", "a/m", "Ready"): 2,
         ("model_open_requests", "a/m"): 8,
         ("model_waiting_requests", "a/m"): 6,
     }

@@ -27,7 +27,7 @@ class Fleet:
         self.follower, self.port = Follower(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._caches = {cache.kind.name: cache for cache in self.follower.caches}
-        self._replicas_url = replicas_url
+        self.replicas_url = replicas_url
         self._versions = itertools.count(1)
 
     def put(self, kind, body):
@@ -41,7 +41,7 @@ class Fleet:
     def apply(self, key, *, state="Awake", requests=0, gpu="gpu-0", reachable=True, **spec):
         namespace, name = key.split("/")
         replica = {"pod": f"{name}-0", "gpus": [gpu], "state": state, "requests": requests}
-        replica["url"] = f"{self._replicas_url}/{key}" if reachable else None
+        replica["url"] = f"{self.replicas_url}/{key}" if reachable else None
         status = {
             "replicas": [replica],
             "conditions": [{"type": "Ready", "status": "True", "reason": "Ready"}],

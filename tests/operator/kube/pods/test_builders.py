@@ -147,7 +147,9 @@ def test_a_pod_template_adds_to_the_pod_but_cannot_change_its_gpu_or_node():
     ("change", "replaces"),
     [
         ({"sharing": {"maxWait": "1m", "priority": 3}, "replicas": 4, "serviceName": "other"}, False),
+        ({"adapters": [{"name": "a", "model": "org/a"}]}, False),
         ({"dtype": "float16"}, True),
+        ({"quantization": "fp8"}, True),
         ({"servedNames": ["other"]}, True),
         ({"sharing": {"sleepLevel": 2}}, True),
         ({"podTemplate": {"spec": {"priorityClassName": "x"}}}, True),
@@ -155,6 +157,10 @@ def test_a_pod_template_adds_to_the_pod_but_cannot_change_its_gpu_or_node():
 )
 def test_only_a_change_that_the_engine_would_notice_replaces_its_pod(change, replaces):
     assert (engine_inputs(model(**change)) != engine_inputs(model())) == replaces
+
+
+def test_a_model_without_adapters_has_the_hash_that_the_release_gave_it():
+    assert engine_inputs(model()) == "ad9793fa1596"
 
 
 def test_a_pod_holds_only_the_digest_of_a_token_that_is_its_own():
