@@ -1,6 +1,5 @@
 """Gives a model's running replicas their adapters, over their control ports. It restarts none of them."""
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.policy.lifecycle.adapters import AdapterPlan, Host, plan_adapters, without_unusable
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
-from hotseat_operator.policy.placement.choice import with_room_for_adapters
+from hotseat_operator.policy.placement.choice import room_on, with_adapters
 
 
 @dataclass(frozen=True)
@@ -27,48 +26,43 @@ class AdapterSync:
     # See `Preparation.unusable_claims`.
     unusable: Mapping[str, Problem]
 
-    async def make_room(self, sizing: SizingStatus | None, placing: asyncio.Lock) -> dict[str, Problem]:
-        """Makes room in the replicas that were placed without adapters. Returns why some can have none."""
-        model, no_room = self.model, {}
+    async def enlarge_replicas(self, sizing: SizingStatus | None) -> None:
+        """Counts the adapters' memory in the bounds of the replicas that were placed without any."""
+        model = self.model
         if not without_unusable(model, self.unusable).spec.adapters or not (size := sizing and sizing.size):
-            return {}
+            return
         for replica in self.runtime.replicas(model):
             report = self.fleet.report(replica.name)
-            if replica.bounds.adapted or replica.inputs != engine_inputs(model):
+            if replica.bounds.adapted or self._is_outdated(replica) or not report or report.adapters is None:
                 continue
-            if report is None or report.footprint is None or report.adapters is None:
-                continue
-            async with placing:
-                pooled = self.pool.loads(without={replica.name}, closed_too=True)
-                if not (loads := [load for load in pooled if load.name in replica.gpus]):
-                    continue
-                bounds = with_room_for_adapters(model, size, replica.bounds, report.footprint, loads)
-                if isinstance(bounds, Problem):
-                    no_room[replica.name] = bounds
-                else:
-                    await self.runtime.enlarge(model, replica, bounds)
-        return no_room
+            if (gpu := self.pool.gpus.get(replica.gpus[0])) and (room := self._room(replica)) is not None:
+                bounds = with_adapters(model.spec, size, replica.bounds, gpu.status.device_kind, room)
+                await self.runtime.enlarge(model, replica, bounds)
 
-    def send(self, facts: list[ReplicaFacts], no_room: Mapping[str, Problem]) -> AdapterPlan:
+    def send(self, facts: list[ReplicaFacts]) -> AdapterPlan:
         """Tells each replica its adapters, and returns what the status is to say of them."""
         records = {record.display_name: record for record in self.runtime.replicas(self.model)}
-        inputs = engine_inputs(self.model)
-
-        def host(replica: ReplicaFacts, record: ReplicaRecord) -> Host:
-            return Host(
-                name=replica.name,
-                report=replica.report,
-                ready=replica.ready,
-                ordered=self.fleet.adapters(record.name),
-                outdated=record.inputs != inputs,
-                claims=record.claims,
-                has_room=record.bounds.adapted,
-                no_room=no_room.get(record.name),
-                max_model_len=record.bounds.max_model_len,
-            )
-
-        hosts = [host(replica, records[replica.name]) for replica in facts if replica.name in records]
+        hosts = [self._host(replica, records[replica.name]) for replica in facts]
         plan = plan_adapters(self.model, hosts, self.unusable)
         for name, order in plan.orders.items():
             self.fleet.set_adapters(records[name].name, order)
         return plan
+
+    def _host(self, replica: ReplicaFacts, record: ReplicaRecord) -> Host:
+        return Host(
+            name=replica.name,
+            report=replica.report,
+            ready=replica.ready,
+            ordered=self.fleet.adapters(record.name),
+            outdated=self._is_outdated(record),
+            claims=record.claims,
+            room=self._room(record) if self.model.spec.adapters else None,
+        )
+
+    def _is_outdated(self, replica: ReplicaRecord) -> bool:
+        return replica.inputs != engine_inputs(self.model)
+
+    def _room(self, replica: ReplicaRecord) -> int | None:
+        """A predecessor that the replica displaces takes none of it."""
+        siblings = self.runtime.replicas(self.model) if replica.bounds.displaces else [replica]
+        return room_on(replica.terms, self.pool.loads_of(replica.gpus, {each.name for each in siblings}))

@@ -98,6 +98,11 @@ class GpuPool:
             _less(load, without, taken[load.node], needs[load.node], returning[load.node]) for load in loads
         ]
 
+    def loads_of(self, names: Iterable[str], without: Collection[str]) -> list[GpuLoad]:
+        """Returns these GPUs `without` the named replicas. It does not work out what their node has left."""
+        loads = (self._look_at(name, 0.0).load for name in names if name in self.gpus)
+        return [_less(load, without, 0, set(), 0) for load in loads]
+
     def invalidate(self, names: Iterable[str]) -> None:
         """Forgets the load of GPUs whose replicas have changed."""
         for name in names:

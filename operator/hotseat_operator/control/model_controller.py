@@ -101,9 +101,9 @@ class ModelController:
         unplaced = await rollout.advance()
 
         adapters = AdapterSync(model, runtime, fleet, pool, unusable)
-        no_room = await adapters.make_room(sizer.latest, self._placing)
+        await adapters.enlarge_replicas(sizer.latest)
         facts = replicas.facts()
-        plan = adapters.send(facts, no_room)
+        plan = adapters.send(facts)
         unguarded = await runtime.guard(model, facts)
 
         outcome = _Outcome(
@@ -113,7 +113,7 @@ class ModelController:
         await self._publish(model, facts, outcome)
 
         stuck = unplaced or prepared.unexposed or unguarded or any(replica.trouble for replica in facts)
-        return _STUCK_SECONDS if stuck or unusable or no_room else _SETTLED_SECONDS
+        return _STUCK_SECONDS if stuck or unusable else _SETTLED_SECONDS
 
     async def refresh(self, key: str) -> None:
         """Publishes the replicas' present states, and decides nothing. A swap can afford that much."""

@@ -48,8 +48,7 @@ _LASTING = frozenset(
     CorruptWeights DoesNotFit InvalidArguments InvalidModel InvalidPodTemplate ModelGated ModelNotFound
     NoMatchingGPU NotInstalled ProtocolMismatch RevisionNotFound ScaledToZero ServiceNameTaken TooFewGPUs
     Uninstalled Unsupported UnsupportedArchitecture UnsupportedGPU UnsupportedQuantization VolumeOutOfReach
-    AdapterNotFound AdapterTooLarge EngineTooOld InvalidAdapter NoRoomForAdapters UnsupportedAdapter
-    VolumeNotFound
+    AdapterNotFound AdapterTooLarge EngineTooOld InvalidAdapter UnsupportedAdapter VolumeNotFound
     """.split()  # noqa: SIM905
 )
 

@@ -180,11 +180,11 @@ class Rig:
         self.triggers.put_model(new, "")
         await self.reconcile()
 
-    async def report(self, replica, *, loaded=True, demand=None, adapters=(), footprint=FOOTPRINT):
+    async def report(self, replica, *, loaded=True, demand=None, adapters=()):
         """The replica's link delivers a report."""
         state = State.ASLEEP if loaded else State.PENDING
         report = Report(
-            PROTOCOL, "i", state, {}, demand or Demand(), footprint, loaded=loaded, adapters=adapters
+            PROTOCOL, "i", state, {}, demand or Demand(), FOOTPRINT, loaded=loaded, adapters=adapters
         )
         self.fleet._hear(self.runtime.records[replica], report)
         await self.reconcile()

@@ -116,27 +116,29 @@ async def test_an_engine_of_a_release_without_adapters_says_so_and_serves_on(ser
     assert not serving.runtime.records["m-0"].bounds.adapted
 
 
-async def test_a_default_length_is_lowered_to_make_room_for_the_slots(rig):
-    long = structs.replace(FOOTPRINT, max_model_len=900)
-    sized = structs.replace(SIZED.size, cuda=long, cpu=long, adapter_slots=200)
-    rig.runtime.sizing = structs.replace(SIZED, size=sized)
-    for gpu in rig.gpus.gpus:
-        rig.gpus.set_status(gpu, capacity_bytes=1000)
-    await rig.apply()
-    await rig.report("m-0", footprint=long)
-    await rig.apply(adapters=[SQL])
-    assert rig.fleet.adapters("m-0") == Adapters((AS_ASKED,), max_model_len=639)
-    assert (rig.runtime.records["m-0"].bounds.floor, rig.places()) == (900, {"m-0": "a"})
-
-
+@pytest.mark.parametrize(
+    ("spec", "room", "may_shorten"),
+    [({}, 100, True), ({"gpu": {"maxMemory": 90}, "maxModelLen": 10}, 90, False)],
+)
 @pytest.mark.parametrize("running", [True, False])
-async def test_slots_that_do_not_fit_cost_the_model_only_its_adapters(rig, running):
+async def test_a_model_whose_usual_slots_do_not_fit_serves_and_is_told_its_room(
+    rig, spec, room, may_shorten, running
+):
     size(rig, slots=40)
-    await rig.apply(adapters=[] if running else [SQL])
+    await rig.apply(adapters=[] if running else [SQL], **spec)
     await rig.report("m-0")
+    await rig.apply(adapters=[SQL], **spec)
+    assert rig.fleet.adapters("m-0") == Adapters((AS_ASKED,), room, may_shorten)
+    assert (rig.reason("Ready"), rig.runtime.records["m-0"].bounds.floor) == ("Ready", room)
+
+
+async def test_a_neighbour_that_never_gives_way_takes_room_from_the_slots(rig):
+    await rig.cordon("b")
+    rig.gpus.set_status("a", capacity_bytes=200)
     await rig.apply(adapters=[SQL])
-    assert (states(rig), given(rig)) == ({"sql": ("Failed", "NoRoomForAdapters")}, [])
-    assert (rig.reason("Ready"), rig.places()) == ("Ready", {"m-0": "a"})
+    await rig.apply("steady", sharing={"alwaysAwake": True})
+    await rig.reconcile()
+    assert rig.fleet.adapters("m-0").room == 200 - FOOTPRINT.minimum
 
 
 async def test_a_new_replica_goes_where_its_slots_fit(rig):

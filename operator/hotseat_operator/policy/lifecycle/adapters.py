@@ -37,11 +37,8 @@ class Host:
     outdated: bool
     # The adapters' claims that it mounts.
     claims: frozenset[str]
-    # Whether its GPUs have room for the slots, and why they cannot have. Neither is set until that is known.
-    has_room: bool
-    no_room: Problem | None
-    # The length to which its requests are cut for that room.
-    max_model_len: int | None
+    # See `Adapters.room`.
+    room: int | None
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ def plan_adapters(
                 outcome = AdapterState.LOADING
             outcomes.append(outcome)
         statuses.append(_status(name, adapter, outcomes))
-    orders = {host.name: order for host in hosts if (order := _order(host, wanted)) is not None}
+    orders = {host.name: order for host in hosts if (order := _order(model, host, wanted)) is not None}
     return AdapterPlan(orders, statuses, unready)
 
 
@@ -121,9 +118,7 @@ def _wanted(model: ModelDeployment, reports: list[dict[str, AdapterReport]]) -> 
     return wanted
 
 
-def _order(host: Host, wanted: Mapping[str, _Wanted]) -> Adapters | None:
-    if not host.has_room:
-        return Adapters()
+def _order(model: ModelDeployment, host: Host, wanted: Mapping[str, _Wanted]) -> Adapters | None:
     if not host.outdated:
         adapters = [each.order for each in wanted.values() if each.order and each.is_within_reach_of(host)]
     elif host.ordered or host.report:
@@ -131,7 +126,7 @@ def _order(host: Host, wanted: Mapping[str, _Wanted]) -> Adapters | None:
         adapters = [each for each in had if each.name in wanted and wanted[each.name].order]
     else:
         return None
-    return Adapters(tuple(adapters), host.max_model_len)
+    return Adapters(tuple(adapters), host.room, may_shorten=model.spec.max_model_len is None)
 
 
 def _outcome(host: Host, adapter: _Wanted, report: AdapterReport | None) -> _Outcome:
@@ -142,8 +137,6 @@ def _outcome(host: Host, adapter: _Wanted, report: AdapterReport | None) -> _Out
     if host.outdated or not adapter.is_within_reach_of(host):
         kept = host.outdated and report and report.state == AdapterState.READY
         return AdapterState.READY if kept else None
-    if adapter.order and host.no_room:
-        return host.no_room
     if report is None or (adapter.order and not _is_about(report, adapter.order)):
         return AdapterState.LOADING
     return report.problem if report.state == AdapterState.FAILED else report.state

@@ -74,9 +74,8 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     # Its default pool for KV. That is part of `host_memory`, unless the user has set the Pod's request.
     pool: int = 0
     fixed_request: bool = False
-    # The other fields count adapters. If that room was made while it ran, its requests may have been cut.
+    # The other fields count its adapters' slots and host memory.
     adapted: bool = False
-    max_model_len: int | None = None
 
     @property
     def reclaimable(self) -> int:
@@ -199,34 +198,28 @@ def options(
     return [(load, _within_node(model.spec, load, option)) for load, option in fitting if load.name in housed]
 
 
-def with_room_for_adapters(
-    model: ModelDeployment, size: ModelSize, bounds: Bounds, footprint: Footprint, loads: list[GpuLoad]
-) -> Bounds | Problem:
-    """Returns the bounds with which a running replica can take adapters, or why it cannot.
+def room_on(terms: Terms, loads: list[GpuLoad]) -> int | None:
+    """Returns the largest grant that a running replica can get. `loads` are its GPUs without it."""
+    return min((_room(terms, load) for load in loads), default=None)
 
-    `footprint` is the one that it reports, and `loads` are its GPUs without it.
+
+def with_adapters(spec: Spec, size: ModelSize, bounds: Bounds, kind: DeviceKind, room: int) -> Bounds:
+    """Returns the bounds of a replica that was placed without adapters, once it has some.
+
+    Where `room` is short, its engine takes fewer slots or shorter requests, and so stays within that.
     """
-    spec, terms, kind = model.spec, Terms.of(model.spec), loads[0].kind
-    tightest = min(loads, key=lambda load: _room(terms, load))
-    grown, room = _fitted(model, terms, _with_slots(footprint, size), tightest), _room(terms, tightest)
-    if grown.floor > room:
-        message = (
-            f"with slots for adapters, the model needs {format_size(grown.floor)} on GPU {tightest.name}, "
-            f"and can have {format_size(room)}. Lower maxModelLen, --max-loras or --max-lora-rank."
-        )
-        return Problem("NoRoomForAdapters", message)
-    floor, length = max(grown.floor, bounds.floor), grown.footprint.max_model_len
+    slots = min(size.adapter_slots, room)
+    floor = max(min(bounds.floor + slots, room), bounds.floor)
     before, after = (
         rank_memory(kind, spec.sharing.sleep_level, weights=weights, arena=arena)
-        for weights, arena in ((footprint.weights, bounds.floor), (grown.footprint.weights, floor))
+        for weights, arena in ((0, bounds.floor), (slots, floor))
     )
     return msgspec.structs.replace(
         bounds,
         floor=floor,
-        usual=grown.usual,
+        usual=min(bounds.usual + slots, floor),
         host_memory=bounds.host_memory + spec.gpu.count * (after - before) + size.adapter_memory,
         adapted=True,
-        max_model_len=length if length < footprint.max_model_len else None,
     )
 
 
@@ -273,20 +266,17 @@ def _within_node(spec: Spec, load: GpuLoad, option: Placement) -> Placement:
 
 
 def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuLoad) -> Placement:
-    """Where slots do not fit, the replica goes without, so that only its adapters fail."""
+    """Where the usual slots do not fit, it is placed without, so that only its adapters can fail."""
     footprint = size.on(load.kind)
     # With --enable-lora, the size holds the slots from the start.
     if model.spec.adapters or (size.adapter_memory and not size.adapter_slots):
-        option = _fitted(model, terms, _with_slots(footprint, size), load)
+        larger = msgspec.structs.replace(footprint, weights=footprint.weights + size.adapter_slots)
+        option = _fitted(model, terms, larger, load)
         if option.floor <= _room(terms, load):
             return replace(
                 option, pool_yields=size.host_kv_yields, adapted=True, adapter_memory=size.adapter_memory
             )
     return replace(_fitted(model, terms, footprint, load), pool_yields=size.host_kv_yields)
-
-
-def _with_slots(footprint: Footprint, size: ModelSize) -> Footprint:
-    return msgspec.structs.replace(footprint, weights=footprint.weights + size.adapter_slots)
 
 
 def _fitted(model: ModelDeployment, terms: Terms, whole: Footprint, load: GpuLoad) -> Placement:
