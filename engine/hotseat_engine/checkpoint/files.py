@@ -15,8 +15,8 @@ from hotseat_engine.checkpoint.tensors import few
 from hotseat_engine.errors import Unservable
 
 _INDEX = "model.safetensors.index.json"
-# transformers makes a tokenizer of any one of these.
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Any one of these makes a tokenizer.
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
     "added_tokens.json",
@@ -94,7 +94,7 @@ def weight_files_of(source: Source) -> list[str]:
 
 
 def tokenizer_files_of(source: Source) -> list[str]:
-    """The files in which transformers looks for a tokenizer and a chat template."""
+    """The files that may hold a tokenizer or a chat template."""
     return sorted(file for file in source.files if any(fnmatchcase(file, name) for name in _TOKENIZER_FILES))
 
 

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
 from transformers.utils import chat_template_utils
 
@@ -45,12 +46,33 @@ def _of_named_class(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
+def templating(special: list[str], template: str | None) -> Any:
+    """A tokenizer of nothing but Mistral's special tokens, by their ids, which runs a chat template."""
+    words = tokenizers.models.WordLevel({name: token for token, name in enumerate(special)}, "<unk>")
+    make: Any = transformers.PreTrainedTokenizerFast
+    return make(
+        tokenizer_object=tokenizers.Tokenizer(words),
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template,
+    )
+
+
+def template_in(folder: Path) -> str | None:
+    """The chat template of a model whose tokenizer transformers does not load."""
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8")
+    return _template_of(folder / "tokenizer_config.json")
+
+
 def processor_template_in(folder: Path) -> str | None:
     """The chat template of a multimodal model's processor, which its tokenizer does not read."""
-    for file in (folder / "chat_template.json", folder / "processor_config.json"):
-        if file.is_file() and (template := json.loads(file.read_bytes()).get("chat_template")):
-            return str(template)
-    return None
+    return _template_of(folder / "chat_template.json") or _template_of(folder / "processor_config.json")
+
+
+def _template_of(file: Path) -> str | None:
+    template = json.loads(file.read_bytes()).get("chat_template") if file.is_file() else None
+    return template if isinstance(template, str) else None
 
 
 def sandbox_of(template: str) -> Any:

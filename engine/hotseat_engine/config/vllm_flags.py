@@ -71,7 +71,7 @@ _IGNORED = {
     "--pipeline-parallel-size -pp --data-parallel-size -dp": _Ignored("it is 1", "1", _ONE_WAY),
     "--distributed-executor-backend": _Ignored("ranks are the engine's children", "mp|uni", _ONE_WAY),
     "--load-format": _Ignored("weights are safetensors", "auto|safetensors", "use the safetensors release"),
-    "--tokenizer-mode": _Ignored("the model's tokenizer.json is used", "auto|hf", _OWN_TOKENIZER),
+    "--tokenizer-mode": _Ignored("the model's own tokenizer is used", "auto|hf|mistral", _OWN_TOKENIZER),
     "--task --runner": _Ignored(
         "models generate text", "auto|generate", "serve only models that generate text"
     ),
