@@ -5,6 +5,7 @@ parser of flags. The arbiter dials `CONTROL_PATH` on the engine's control port a
 that WebSocket. Fields may be added, with defaults; anything else needs a new `PROTOCOL`.
 """
 
+import bisect
 import enum
 import hashlib
 import itertools
@@ -38,6 +39,8 @@ FAST_CAPABILITY = 80
 REACH_TOKENS = 1024
 # A request's wish for KV covers this many tokens beyond those that it has.
 _LOOKAHEAD_TOKENS = 256
+# A prompt also wishes for this many tokens beyond its sliding windows, so that its chunks can be long.
+_CHUNK_TOKENS = 4096
 # The default pool for KV in host memory holds this many tokens, and this many requests' recurrent state.
 _POOL_TOKENS, _POOL_STATES = 65536, 32
 # It takes at most this share of the weights' size, or this many bytes if that is more.
@@ -89,6 +92,19 @@ class Problem(msgspec.Struct, frozen=True):
     transient: bool = False
 
 
+class Windows(msgspec.Struct, frozen=True):
+    """The blocks that a request holds for layers that keep only a sliding window."""
+
+    # Those layers fill this many block tables.
+    tables: int
+    # In each table, a token looks back over this many blocks before its own.
+    behind: int
+    # The most blocks that a request needs in each: those, and room for a short chunk of its prompt.
+    blocks: int
+    # True if the model has no other attention, so that a request's KV stops growing there.
+    only: bool = False
+
+
 class Footprint(msgspec.Struct, frozen=True):
     """How a replica fills a grant on one device, in bytes.
 
@@ -110,10 +126,17 @@ class Footprint(msgspec.Struct, frozen=True):
     resident: int = 0
     # The host memory for offloaded KV (`--kv-offloading-size`). It is not part of a grant.
     host_kv: int = 0
-    # The blocks that each running request holds for its recurrent state, besides its KV.
+    # The most blocks that a running request holds besides one for each `block_size` tokens: its recurrent
+    # state, and `window_blocks`. So a release that knows no `windows` books too much, and never too little.
     state_blocks: int = 0
     # The KV in the least grant that serves. Earlier releases leave it out, and need KV for a longest request.
     serving_tokens: int | None = None
+    windows: Windows | None = None
+
+    @property
+    def window_blocks(self) -> int:
+        """The part of `state_blocks` that stands for sliding windows."""
+        return self.windows.tables * self.windows.blocks if self.windows and not self.windows.only else 0
 
     @property
     def dozing(self) -> int:
@@ -126,12 +149,12 @@ class Footprint(msgspec.Struct, frozen=True):
         if self.serving_tokens is None:
             return self.minimum
         # On the CPU, the weights' last chunk may have room for that KV. Dozing must still end a turn.
-        return min(max(self.awake(self.serving_tokens), self.dozing + self.chunk), self.minimum)
+        return min(max(self.for_request(self.serving_tokens), self.dozing + self.chunk), self.minimum)
 
     @property
     def minimum(self) -> int:
         """The least grant in which any request can be served: KV for one longest request."""
-        return self.awake(self.max_model_len)
+        return self.for_request(self.max_model_len)
 
     @property
     def maximum(self) -> int:
@@ -146,12 +169,32 @@ class Footprint(msgspec.Struct, frozen=True):
 
     def floor(self, longest: int) -> int:
         """The least grant that serves a request of this many tokens."""
-        return min(max(self.awake(longest), self.serving), self.minimum)
+        return min(max(self.for_request(longest), self.serving), self.minimum)
 
     def awake(self, tokens: int) -> int:
-        """The grant that holds KV for this many tokens, and one request's recurrent state."""
-        arena = self.weights + (1 + self.state_blocks + self.blocks_for(tokens)) * self.block_bytes
-        return self.overhead + self.activations + self._whole_chunks(arena)
+        """The grant that holds this many tokens' worth of blocks, and one request's `state_blocks`."""
+        return self._with_blocks(self.state_blocks + self.blocks_for(tokens))
+
+    def for_request(self, length: int) -> int:
+        """The grant that holds one request of this length."""
+        return self._with_blocks(self.request_blocks(length))
+
+    def request_blocks(self, length: int) -> int:
+        return self.request_tokens(length + -length % self.block_size) // self.block_size
+
+    def request_tokens(self, length: int) -> int:
+        """What one request of this length holds, in tokens' worth of blocks, with no rounding."""
+        if (windows := self.windows) is None:
+            return self.state_blocks * self.block_size + length
+        state = (self.state_blocks - self.window_blocks) * self.block_size
+        windowed = windows.tables * min(length, windows.blocks * self.block_size)
+        return state + windowed + (0 if windows.only else length)
+
+    def longest_in(self, blocks: int) -> int:
+        """The length of the longest request that so many blocks hold, up to `max_model_len`."""
+        lengths = range(self.block_size, self.max_model_len + self.block_size, self.block_size)
+        fitting = bisect.bisect(lengths, blocks, key=self.request_blocks)
+        return min(fitting * self.block_size, self.max_model_len)
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
@@ -184,9 +227,12 @@ class Footprint(msgspec.Struct, frozen=True):
     def shortened(self, room: int) -> "Footprint":
         """This footprint with `max_model_len` lowered, if need be, to serve in `room`. It may reach 0."""
         arena = room - self.overhead - self.activations
-        blocks = (arena - arena % self.chunk - self.weights) // self.block_bytes - 1 - self.state_blocks
-        longest = min(self.max_model_len, max(blocks, 0) * self.block_size)
-        return msgspec.structs.replace(self, max_model_len=longest)
+        blocks = (arena - arena % self.chunk - self.weights) // self.block_bytes - 1
+        return msgspec.structs.replace(self, max_model_len=self.longest_in(blocks))
+
+    def _with_blocks(self, blocks: int) -> int:
+        arena = self.weights + (1 + blocks) * self.block_bytes
+        return self.overhead + self.activations + self._whole_chunks(arena)
 
     def _whole_chunks(self, size: int) -> int:
         return -(-size // self.chunk) * self.chunk
@@ -327,7 +373,7 @@ class Demand(msgspec.Struct, frozen=True):
     """The work that a replica has. Times are ages, so that no two clocks are ever compared."""
 
     requests: int = 0
-    # The KV cache that those requests could use now, in tokens.
+    # The KV cache that those requests could use now, in tokens' worth of blocks.
     tokens: int = 0
     # True if the replica wants a turn in order to load: at its start, and after a crash.
     load: bool = False
@@ -373,16 +419,18 @@ def demand_of(
     footprint: Footprint, requests: Collection[OpenRequest], *, load: bool, waited: float
 ) -> Demand:
     """Sums up a replica's open requests, which come oldest first."""
-    # Each request also holds a partly filled block, and the blocks of its recurrent state.
-    extra = (1 + footprint.state_blocks) * footprint.block_size
-    tokens = prefill = begun = 0
+    # Each request also holds a partly filled block.
+    held, extra = footprint.request_tokens, footprint.block_size
+    tokens = prefill = begun = prompt = 0
     for request in itertools.islice(requests, footprint.max_num_seqs):
         length = request.length
-        tokens += min(length + _LOOKAHEAD_TOKENS, request.limit) + extra
+        tokens += held(min(length + _LOOKAHEAD_TOKENS, request.limit) + extra)
         if length == request.prompt:
-            prefill += length
+            prefill, prompt = prefill + length, max(prompt, length)
         else:
-            begun += length + extra
+            begun += held(length + extra)
+    if windows := footprint.windows:
+        tokens += windows.tables * min(max(prompt - windows.blocks * footprint.block_size, 0), _CHUNK_TOKENS)
     return Demand(
         requests=len(requests),
         tokens=_rounded_up(tokens, bits=0),

@@ -62,6 +62,8 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
     max_positions: int
     # With LongRoPE, a sequence of more tokens than this is *long*, and all of its KV differs. Otherwise 0.
     rope_switch: int = 0
+    # If set, layers with a sliding window keep no more than that window, in block tables of their own.
+    trims_windows: bool = False
     layer_embeddings: LayerEmbeddings | None = None
     # A drafter shares this model's weight image and blocks.
     drafter: "ModelSpec | None" = None

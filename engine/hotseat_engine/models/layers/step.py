@@ -1,7 +1,7 @@
 """One step's inputs, and the values that its layers compute from them once and then share."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -29,6 +29,19 @@ class Inputs(Sequences):
     # Each sequence's number of draft tokens, and its state's blocks. Both are empty if there is no state.
     drafts: Tensor
     state_tables: Tensor
+    # If layers keep only their windows, these are `blocks` and `table_starts` for each of their tables. Each
+    # table's starts are padded to an even number, for Triton's alignment.
+    window_blocks: Tensor | None = None
+    window_starts: Tensor | None = None
+
+    def through(self, table: int) -> "Inputs":
+        """These inputs for the layers of one block table. Table 0 is that of full attention."""
+        if not table:
+            return self
+        assert self.window_blocks is not None and self.window_starts is not None
+        blocks = self.window_blocks.view(-1, len(self.tokens))
+        starts = self.window_starts.view(len(blocks), -1)[table - 1, : len(self.lengths)]
+        return replace(self, blocks=blocks[table - 1], table_starts=starts)
 
 
 @dataclass(frozen=True)

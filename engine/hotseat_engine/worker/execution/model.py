@@ -85,9 +85,9 @@ class LoadedModel:
         """Copies KV blocks, as if in order. A block is one run of bytes, so a GPU needs no scratch space."""
         size = self._block_bytes
         device = self.arena.memory[self.weights : self.weights + self.blocks * size]
-        ends = {"offload": (device, host_pool), "restore": (host_pool, device), "shift": (device, device)}
+        ends = {"offload": (device, host_pool), "restore": (host_pool, device)}
         for copy, count in block_runs(copies):
-            source, target = ends[copy.kind]
+            source, target = ends.get(copy.kind, (device, device))
             # No copy may span two of the pool's pinned ranges.
             first = (copy.target if copy.kind == "offload" else copy.source) * size
             for piece in pinned_pieces(first, first + count * size, size):
