@@ -6,6 +6,7 @@ Each mixer states its needs as a `CacheSpec`. `block_plan.py` makes one `BlockPl
 import math
 from dataclasses import dataclass
 
+from hotseat_engine.contract import Windows
 from hotseat_engine.models.tensors import ITEM_SIZE, Element, Shape
 
 
@@ -69,19 +70,25 @@ class StatePlan:
 
 @dataclass(frozen=True)
 class BlockPlan:
-    """What a block holds: either `positions` rows of every paged cache, or a part of one sequence's state.
+    """What a block holds: `positions` rows of the paged caches of one table, or a part of a state.
 
-    Both kinds of block come from one pool, so a state is preempted, moved and offloaded just as KV is.
+    Table 0 has the layers that keep every position. Those that keep only a window fill further tables. All
+    kinds of block have one size and come from one pool, so all are preempted, moved and offloaded alike.
     """
 
     positions: int
     # The bytes of one block.
     size: int
-    # Each layer's place. For a paged cache it is the byte in a block at which the first array begins, and the
-    # other arrays follow. For a state it is the layer's index among those that have one.
+    # Each layer's place. For a paged cache, see `locate`. For a state it is the layer's index among those
+    # that have one.
     places: tuple[int, ...]
     drafter_places: tuple[int, ...]
     state: StatePlan | None
+    windows: Windows | None = None
+
+    def locate(self, place: int) -> tuple[int, int]:
+        """A paged cache's table, and the byte in a block at which its arrays begin, one after another."""
+        return divmod(place, self.size)
 
     @property
     def state_blocks(self) -> int:

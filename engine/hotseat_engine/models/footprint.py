@@ -1,5 +1,7 @@
 """Estimates a model's footprint before it has run. The estimates err high, and the worker measures."""
 
+from msgspec.structs import replace
+
 from hotseat_engine.contract import DeviceKind, Footprint
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.formats.dense.spec import Dense
@@ -25,7 +27,7 @@ def estimate(
 ) -> Footprint:
     """The footprint of each rank."""
     weights, plan = layout(spec).size, block_plan(spec, BLOCK_SIZE)
-    return Footprint(
+    footprint = Footprint(
         overhead=_OVERHEAD[kind] + NCCL[kind] * (spec.shard.ranks > 1),
         activations=0 if kind == "cpu" else _activations(spec, max_model_len, max_num_seqs, max_batch_tokens),
         weights=weights,
@@ -34,9 +36,10 @@ def estimate(
         chunk=_chunk(weights),
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
-        state_blocks=plan.state_blocks,
         serving_tokens=_SERVING_TOKENS,
+        windows=plan.windows,
     )
+    return replace(footprint, state_blocks=plan.state_blocks + footprint.window_blocks)
 
 
 def sampled_together(vocab_size: int, kind: DeviceKind) -> int:

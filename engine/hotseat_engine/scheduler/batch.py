@@ -1,10 +1,19 @@
 """What passes between the scheduler and the runner in one step."""
 
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hotseat_engine.ipc.messages import Logprobs, SamplingParams
+
+
+class WindowTable(NamedTuple):
+    """The blocks that a sequence still has for its layers with a sliding window."""
+
+    # The index in the sequence of the first block's positions.
+    first: int
+    # For each block's positions from there on, one block for each of the model's window tables.
+    blocks: MutableSequence[int]
 
 
 # Treat it as frozen. A frozen dataclass takes four times as long to make, and a step makes one a sequence.
@@ -14,7 +23,7 @@ class ScheduledChunk:
 
     tokens: list[int]
     start: int
-    # The sequence's KV blocks, in order, covering at least `start + len(tokens)` positions.
+    # The sequence's blocks for full attention, in order, covering at least `start + len(tokens)` positions.
     blocks: Sequence[int]
     # This is None while more of the prompt is to come, so that no token is sampled.
     sampling: SamplingParams | None
@@ -26,6 +35,8 @@ class ScheduledChunk:
     state: Sequence[int] = ()
     # The slot of the sequence's LoRA adapter, or 0 for the base model.
     adapter: int = 0
+    # This is None unless the model keeps only the windows of some layers.
+    window: WindowTable | None = None
     # True if the sequence has outgrown the model's `rope_switch`.
     long: bool = False
 
@@ -54,6 +65,7 @@ class DraftInput:
     sampling: SamplingParams
     # How many drafts to make, which may be none.
     wanted: int
+    window: WindowTable | None = None
 
     @property
     def end(self) -> int:
@@ -68,8 +80,8 @@ class AdapterLoad(NamedTuple):
 
 
 class BlockCopy(NamedTuple):
-    """A copy of one KV block: to a slot in host memory, back from one, or to a lower block."""
+    """A copy of one KV block: to a slot in host memory, back from one, to a lower block, or to a second."""
 
-    kind: Literal["offload", "restore", "shift"]
+    kind: Literal["offload", "restore", "shift", "clone"]
     source: int
     target: int

@@ -28,6 +28,7 @@ class BlockPool:
         self._untouched = 1  # blocks from here on have never been handed out
         self._empty: list[int] = []  # a heap
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
+        self._spare: OrderedDict[int, None] = OrderedDict()  # the same, but evicted first and never saved
         self._users: Counter[int] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -71,11 +72,12 @@ class BlockPool:
         lent = {key: self._host.lend(key) for key in keys if key not in self._block_of}
         for block in (self._block_of[key] for key in keys if key not in lent):
             self._idle.pop(block, None)
+            self._spare.pop(block, None)
             self._users[block] += 1
         for key, slot in lent.items():
             block = self.take()
             self._copies.append(BlockCopy("restore", slot, block))
-            self.cache_block(block, key)
+            self.cache_blocks([block], [key])
             # The host keeps its copy, so that evicting the block again needs no copy.
             self._host.give_back(key, slot)
         return [self._block_of[key] for key in keys]
@@ -85,18 +87,47 @@ class BlockPool:
         if not self._empty and self._untouched < self.size:
             self._empty.append(self._untouched)
             self._untouched += 1
+        if not self._empty and self._spare:
+            self._forget(next(iter(self._spare)))
         if not self._empty:
             self._evict(1)
         block = heapq.heappop(self._empty)
         self._users[block] = 1
         return block
 
-    def cache_block(self, block: int, key: bytes) -> None:
-        """Puts a block in the prefix cache, unless another block already holds this key."""
-        known = self._block_of.setdefault(key, block)
-        self._key_of[known] = key
-        if known in self._idle:
-            self._idle.move_to_end(known)
+    def unshare(self, blocks: list[int]) -> list[int]:
+        """Exchanges cached blocks that only the caller uses for blocks that it may write to.
+
+        Those are copies. With no room for copies, the cache gives the blocks up, as if it evicted them.
+        """
+        if self.available >= len(blocks):
+            copies = self._clone(blocks)
+            self.release(blocks)
+            return copies
+        self._save(blocks, len(blocks))
+        for block in blocks:
+            self._forget(block)
+        return blocks
+
+    def cache_blocks(self, blocks: Sequence[int], keys: list[bytes]) -> None:
+        """Puts each block that has a key in the prefix cache, unless another block already holds that key."""
+        for block, key in zip(blocks, keys, strict=False):
+            known = self._block_of.setdefault(key, block)
+            self._key_of[known] = key
+            if known not in self._users:
+                self._spare.pop(known, None)
+                self._idle[known] = None
+                self._idle.move_to_end(known)
+
+    def cache_copies(self, blocks: Sequence[int], keys: list[bytes]) -> None:
+        """Caches what these blocks hold now, under new keys: on the device, or else on the host."""
+        if self.available >= len(blocks):
+            copies = self._clone(blocks)
+            self.cache_blocks(copies, keys)
+            self.release(copies)
+        elif self._host.slots >= len(blocks):
+            for block, key in zip(blocks, keys, strict=True):
+                self._offload(block, key)
 
     def discard(self, key: bytes) -> None:
         """Drops a key that nothing will ask for again, from the device and from the host."""
@@ -104,14 +135,16 @@ class BlockPool:
         if key in self._block_of:
             self._forget(self._block_of[key])
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], *, spare: bool = False) -> None:
+        """Lets go of blocks. `spare` ones stay cached only for as long as nothing else needs their room."""
+        cached = self._spare if spare else self._idle
         # The last block is to be evicted first, since a block is of no use without the one before it.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]
                 if block in self._key_of:
-                    self._idle[block] = None
+                    cached[block] = None
                 else:
                     heapq.heappush(self._empty, block)
 
@@ -120,6 +153,8 @@ class BlockPool:
         self.size = size
         if size >= self._untouched:
             return {}
+        for block in list(self._spare):
+            self._forget(block)
         self._evict(max(self.used + len(self._idle) - max(size - 1, 0), 0))
         gaps = sorted(block for block in self._empty if block < size)
         tail = [block for block in itertools.chain(self._users, self._idle) if block >= size]
@@ -151,12 +186,22 @@ class BlockPool:
         for block in blocks:
             self._host.refresh(self._key_of[block])
         for block in blocks:
-            if most and (slot := self._host.keep(self._key_of[block])) is not None:
-                self._copies.append(BlockCopy("offload", block, slot))
+            if most and self._offload(block, self._key_of[block]):
                 most -= 1
+
+    def _offload(self, block: int, key: bytes) -> bool:
+        """Has the host keep a block under this key. Returns whether that takes a copy."""
+        if (slot := self._host.keep(key)) is not None:
+            self._copies.append(BlockCopy("offload", block, slot))
+        return slot is not None
+
+    def _clone(self, blocks: Sequence[int]) -> list[int]:
+        copies = [self.take() for _ in blocks]
+        self._copies += [BlockCopy("clone", *ends) for ends in zip(blocks, copies, strict=True)]
+        return copies
 
     def _forget(self, block: int) -> None:
         del self._block_of[self._key_of.pop(block)]
-        if block in self._idle:
-            del self._idle[block]
+        if block not in self._users:
+            del (self._idle if block in self._idle else self._spare)[block]
             heapq.heappush(self._empty, block)

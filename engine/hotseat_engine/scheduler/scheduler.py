@@ -4,12 +4,14 @@ import math
 from collections import OrderedDict
 from dataclasses import replace
 
+from hotseat_engine.contract import Windows
 from hotseat_engine.ipc.messages import Generate, Stats, Token
 from hotseat_engine.scheduler.adapter_slots import AdapterSlots
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
-from hotseat_engine.scheduler.kv_cache import KVCacheManager, Prefix
-from hotseat_engine.scheduler.sequence import Batch, Sequence, block_table
+from hotseat_engine.scheduler.kv_cache import KVCacheManager
+from hotseat_engine.scheduler.prefix_cache import Prefix
+from hotseat_engine.scheduler.sequence import Batch, Sequence
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
@@ -31,6 +33,7 @@ class Scheduler:
         prefix_caching: bool = True,
         host_slots: int = 0,
         state_blocks: int = 0,
+        windows: Windows | None = None,
         draft_tokens: int = 0,
         adapter_slots: int = 0,
         attention_span: float = math.inf,
@@ -38,7 +41,10 @@ class Scheduler:
         """A token that has `attention_span` tokens before it takes twice the work of a prompt's first."""
         self.pool = BlockPool(host_slots)
         self.adapters = AdapterSlots(adapter_slots)
-        self._cache = KVCacheManager(self.pool, block_size, state_blocks, prefix_caching=prefix_caching)
+        self._cache = KVCacheManager(
+            self.pool, block_size, state_blocks, windows, prefix_caching=prefix_caching
+        )
+        self._has_windows = windows is not None
         self._max_num_seqs = max_num_seqs
         self._draft_tokens = draft_tokens
         self._attention_span = attention_span
@@ -63,49 +69,45 @@ class Scheduler:
         self._waiting[sequence] = None
 
     def remove(self, request_id: int) -> None:
-        sequence = self._sequences.pop(request_id, None)
-        if sequence is not None:
-            sequence.finished = True
-            if sequence.blocks:
-                self._running.remove(sequence)
-                self.adapters.release(sequence.adapter)
-            else:
-                del self._waiting[sequence]
+        if sequence := self._sequences.get(request_id):
+            self._end(sequence)
             self._cache.release(sequence)
 
     def resize(self, blocks: int) -> None:
         """Sets the number of blocks. A shrink preempts only the sequences that the rest cannot hold."""
+        self._slide_windows()
         while self.pool.used > max(blocks - 1, 0):
             self._preempt_newest()
         if places := self.pool.resize(blocks):
             for sequence in self._running:
-                sequence.blocks = block_table(places.get(block, block) for block in sequence.blocks)
-                sequence.state = block_table(places.get(block, block) for block in sequence.state)
+                sequence.move_blocks(places)
 
     def schedule(self, max_tokens: int, max_work: float = math.inf) -> Batch:
         """Chooses a step of at most `max_tokens`: the running sequences first, and then waiting ones.
 
         Its prompts' chunks take about `max_work` at most, as `prompt_work` counts it.
         """
+        self._make_room()
         batch: Batch = []
-        budget, work = max_tokens, max_work
+        running, budget, work, turn = self._running, max_tokens, max_work, 0
         # A sequence that is admitted before its time would miss the prefix that those ahead of it compute.
-        while budget and (len(batch) < len(self._running) or (work > 0 and self._admit())):
-            sequence = self._running[len(batch)]
-            if not self._extend(sequence):
-                break
+        while budget and (turn < len(running) or (work > 0 and self._admit())):
+            sequence, turn = running[turn], turn + 1
             if len(sequence.tokens) < sequence.request.isolate_until:
                 # A sequence that is suspected of killing workers runs alone, in turn with the others.
                 self._others_are_next = not (batch and self._others_are_next)
-                alone = sequence.chunk(self._affordable(sequence, max_tokens, max_work))
-                return [(sequence, alone)] if self._others_are_next else batch
+                if not self._others_are_next:
+                    return batch
+                return [(sequence, sequence.chunk(self._chunk_size(sequence, max_tokens, max_work)))]
             if len(sequence.tokens) == sequence.computed + 1:
                 chunk = self._with_drafts(sequence, budget, max_tokens)
             elif work > 0:
-                chunk = self._with_drafts(sequence, self._affordable(sequence, budget, work), max_tokens)
+                # Each of the later sequences may be decoding, and so is left a token.
+                size = self._chunk_size(sequence, max(budget - (len(running) - turn), 1), work)
+                chunk = self._with_drafts(sequence, size, max_tokens)
                 work -= self._work_of(chunk)
             else:
-                break
+                continue
             batch.append((sequence, chunk))
             budget -= len(chunk.tokens)
         return batch
@@ -120,6 +122,7 @@ class Scheduler:
         Returns the batch, and for each chunk the row of `before` whose token it is to be fed. The batch is
         empty unless that step would only decode the same sequences, and would neither admit nor preempt one.
         """
+        self._slide_windows()
         batch: Batch = []
         rows, running = [], 0
         for row, (sequence, chunk) in enumerate(before):
@@ -137,30 +140,37 @@ class Scheduler:
         admits = self._waiting and (len(batch) < running or self._next_admission())
         return ([], []) if admits or running < len(self._running) else (batch, rows)
 
-    def record(self, batch: Batch, sampled: list[int | None]) -> list[Token]:
-        """Advances each sequence past its chunk, but for the drafts, and appends its token if it sampled."""
+    def record(self, batch: Batch, sampled: list[int | None], launched: Batch | None = None) -> list[Token]:
+        """Advances each sequence past its chunk, but for the drafts, and appends its token if it sampled.
+
+        `launched` is the next step, if that is on the device already. Its sequences keep their blocks until
+        it has been recorded too, even if they end here.
+        """
         results = []
         tokens = iter(sampled)
         for sequence, chunk in batch:
             count = len(chunk.tokens) - chunk.drafts
             self._computed += count
             token = next(tokens) if chunk.sampling else None
+            sequence.computed += count
             if sequence.finished:
                 # This step ran ahead, and the step before it has ended the sequence.
+                self._cache.release(sequence)
                 continue
-            sequence.computed += count
             if sequence.computed > sequence.most_computed:
                 sequence.most_computed = sequence.computed
                 # A pause saves the oldest sequence first.
                 if not chunk.sampling and sequence is self._running[0]:
                     self._kept_chunk = self._cache.fits_on_host(sequence)
             if token is not None or not chunk.sampling:
-                self._cache.cache_full_blocks(sequence, chunk.start)
+                self._cache.cache_computed(sequence, chunk.start)
             if chunk.sampling:
                 finish = sequence.append(token)
                 results.append(Token(sequence.id, token, finish, sequence.cached_tokens or 0, sequence.began))
                 if finish:
-                    self.remove(sequence.id)
+                    self._end(sequence)
+                    if not any(sequence is other for other, _ in launched or ()):
+                        self._cache.release(sequence)
         return results
 
     def rewind(self, failed: Batch) -> None:
@@ -189,39 +199,55 @@ class Scheduler:
             return None
         # Nobody passes a sequence that waits for an adapter's slot, so busy adapters cannot starve it.
         sequence = next(iter(self._waiting))
-        return (
-            self._cache.admissible_prefix(sequence) if self.adapters.has_room_for(sequence.adapter) else None
-        )
+        if not self.adapters.has_room_for(sequence.adapter) or self._cache.awaits(sequence, self._running):
+            return None
+        return self._cache.admissible_prefix(sequence)
 
     def _admit(self) -> bool:
         if (prefix := self._next_admission()) is None:
             return False
         sequence, _ = self._waiting.popitem(last=False)
         self._cache.admit(sequence, prefix)
+        self._cache.reserve(sequence)
         sequence.slot = self.adapters.acquire(sequence.adapter)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._running.append(sequence)
         return True
 
-    def _extend(self, sequence: Sequence) -> bool:
-        """Gives a running sequence blocks for all its tokens. Returns False if it was itself preempted."""
-        while not self._cache.grow(sequence, len(sequence.tokens)):
-            self._preemptions += 1
-            if self._preempt_newest() is sequence:
-                return False
-        return True
+    def _end(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        del self._sequences[sequence.id]
+        if sequence in self._waiting:
+            del self._waiting[sequence]
+        else:
+            self._running.remove(sequence)
+            self.adapters.release(sequence.adapter)
+
+    def _slide_windows(self) -> None:
+        """This waits until the next step is chosen, since a drafter goes over the last one's tokens again."""
+        for sequence in self._running if self._has_windows else ():
+            self._cache.slide(sequence)
+
+    def _make_room(self) -> None:
+        """Gives the running sequences the blocks that they need, oldest first, and preempts the rest."""
+        self._slide_windows()
+        for sequence in self._running:
+            while not self._cache.reserve(sequence):
+                self._preemptions += 1
+                if self._preempt_newest() is sequence:
+                    break
 
     def _work_of(self, chunk: ScheduledChunk) -> float:
         return len(chunk.tokens) * (1 + chunk.start / self._attention_span)
 
-    def _affordable(self, sequence: Sequence, budget: int, work: float) -> int:
-        """Returns how many of the prompt's tokens this work pays for, within the budget.
+    def _chunk_size(self, sequence: Sequence, budget: int, work: float) -> int:
+        """Returns how many of the prompt's tokens this work pays for, within the budget and its blocks.
 
         A step has room for a few whatever the work, or prompts would stand still beside many decodes.
         """
         tokens = max(work / (1 + sequence.computed / self._attention_span), _LEAST_CHUNK, len(self._running))
-        return math.ceil(min(tokens, budget))
+        return self._cache.fit_chunk(sequence, math.ceil(min(tokens, budget)))
 
     def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> ScheduledChunk:
         """Returns the sequence's chunk, with as many of its drafts as spare blocks and budget allow."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hotseat_engine.ipc.messages import Finish, Generate, Logprobs, Token
-from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
+from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput, WindowTable
 from hotseat_engine.scheduler.ngram import NgramLookup
 
 
@@ -28,10 +28,14 @@ class Sequence:
     # How many of the tokens have their KV in `blocks`. A preempted sequence keeps the count that it had.
     computed: int = 0
     blocks: "array[int]" = field(default_factory=block_table)
+    # The blocks of its sliding windows, while it runs.
+    window: WindowTable | None = None
     # The blocks of its recurrent state, if the model has one.
     state: "array[int]" = field(default_factory=block_table)
     # The prefix-cache keys of its first full blocks.
     keys: list[bytes] = field(default_factory=list)
+    # The positions, in order, at which the prefix cache is to keep its windows and its state.
+    resume_points: list[int] = field(default_factory=list)
     # How many tokens the prefix cache had for it when it first ran.
     cached_tokens: int | None = None
     # The highest that `computed` has ever been.
@@ -39,6 +43,8 @@ class Sequence:
     # When its first step began, by the monotonic clock.
     began: float = 0.0
     finished: bool = False
+    # True if it has ended for lack of a token. Its state may then hold no numbers.
+    failed: bool = False
     # Guesses at the tokens that come next, for its next step to check.
     drafts: list[int] = field(default_factory=list)
     lookup: NgramLookup | None = None
@@ -53,17 +59,24 @@ class Sequence:
         unscored = len(self.tokens) == len(self.request.tokens) and self.request.scores_prompt
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.request.sampling if stop == len(self.tokens) else None
-        return ScheduledChunk(tokens, self.computed, self.blocks, sampling, targets, 0, self.state, self.slot)
+        return ScheduledChunk(
+            tokens, self.computed, self.blocks, sampling, targets, 0, self.state, self.slot, self.window
+        )
 
     def chunk_ahead(self) -> ScheduledChunk:
         """Returns a decode of the token that is still being sampled. The device puts it in place of the 0."""
-        return ScheduledChunk(
-            [0], len(self.tokens), self.blocks, self.request.sampling, (), 0, self.state, self.slot
-        )
+        start, sampling = len(self.tokens), self.request.sampling
+        return ScheduledChunk([0], start, self.blocks, sampling, (), 0, self.state, self.slot, self.window)
+
+    def move_blocks(self, places: dict[int, int]) -> None:
+        """Follows the blocks that a shrink has moved."""
+        for table in (self.blocks, self.state, self.window.blocks if self.window else block_table()):
+            table[:] = block_table(places.get(block, block) for block in table)
 
     def append(self, token: int | None) -> Finish | None:
         """Adds a sampled token. Returns why the sequence ends there, if it does."""
         if token is None:
+            self.failed = True
             return "error"
         self.tokens.append(token)
         self.drafts = []

@@ -115,7 +115,7 @@ def test_no_stray_state_reaches_a_kernel(fields, message, hybrid):
 def test_requests_go_on_alike_through_sleeps_shrinks_and_preemption(host_blocks, hybrid):
     setup = with_host_kv(setup_of(hybrid[0]), host_blocks)
     runner, footprint, (start,) = Runner(setup), setup.footprint, prompts(40)
-    # They share a prefix, which must not be taken from the cache without its state.
+    # They share a prefix, which is taken from the cache only as far as its state is there too.
     starts = [start, start[:35], start[:3]]
     expected = generate(runner, starts, 20)
     scheduler = Scheduler(
@@ -136,7 +136,7 @@ def test_requests_go_on_alike_through_sleeps_shrinks_and_preemption(host_blocks,
             for token in scheduler.record(batch, runner.run([chunk for _, chunk in batch])):
                 made[token.request_id].append(token.token)
     assert made == expected
-    once = sum(len(tokens) + 19 for tokens in starts)
+    once = sum(len(tokens) + 19 for tokens in starts) - 16
     assert (scheduler.take_stats().computed == once) == bool(host_blocks)
     assert scheduler.pool.used == 0
     assert runner.model.copied["restore" if host_blocks else "shift"]

@@ -12,7 +12,7 @@ def block_runs(copies: Iterable[BlockCopy]) -> Iterator[tuple[BlockCopy, int]]:
     for kind, group in itertools.groupby(copies, attrgetter("kind")):
         batch = list(group)
         sources, targets = {copy.source for copy in batch}, {copy.target for copy in batch}
-        if len(targets) < len(batch) or (kind == "shift" and not sources.isdisjoint(targets)):
+        if len(targets) < len(batch) or (kind in ("shift", "clone") and not sources.isdisjoint(targets)):
             # One of them overwrites what another reads or writes, so their order matters.
             yield from ((copy, 1) for copy in batch)
             continue

@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
+from hotseat_engine.contract import Windows
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
 from hotseat_engine.scheduler.batch import ScheduledChunk
@@ -45,13 +46,15 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
     A chunk that samples has a row for the token before its drafts, and one for each draft.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
+    windows = decoder.plan.windows
+    has_full = not (windows and windows.only)
     order = np.argsort([len(chunk.tokens) > 1 for chunk in chunks], kind="stable")
     tokens, tables, states = array("q"), array("q"), array("q")
     counts, lengths, table_starts = [], [], []
     for chunk in (ordered := [chunks[i] for i in order.tolist()]):
         count = len(chunk.tokens)
         length = chunk.start + count
-        if not 0 <= chunk.start < length <= len(chunk.blocks) * size:
+        if not 0 <= chunk.start < length or (has_full and length > len(chunk.blocks) * size):
             raise ValueError(f"positions {chunk.start} to {length} are not within {len(chunk.blocks)} blocks")
         if chunk.drafts and not 0 < chunk.drafts <= min(count - 1, decoder.spec.draft_tokens):
             raise ValueError(f"{chunk.drafts} drafts are more than the chunk or the model has room for")
@@ -73,7 +76,7 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
     arrays: dict[str, list[int] | np.ndarray] = {
         "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
         "positions": positions,
-        "blocks": block_ids[np.array(table_starts)[owners] + positions // size],
+        "blocks": block_ids[np.array(table_starts)[owners] + positions // size] if has_full else [],
         "adapters": np.array(slots)[owners],
         "long": np.array([chunk.long for chunk in ordered])[owners],
         "logit_rows": _logit_rows(chunks, firsts),
@@ -82,8 +85,16 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         "table_starts": table_starts,
         "drafts": [chunk.drafts for chunk in ordered] if states else [],
         "state_tables": _checked(states, blocks, "block") if states else [],
-        "tables": block_ids,
     }
+    if windows:
+        entries, offsets = _window_entries(ordered, windows, size)
+        # These tables come after that of full attention, one after another.
+        by_table = _checked(entries, blocks, "block").reshape(-1, windows.tables).T
+        bases = len(block_ids) + np.arange(windows.tables)[:, None] * by_table.shape[1]
+        arrays["window_blocks"] = by_table[:, np.array(offsets)[owners] + positions // size].ravel()
+        arrays["window_starts"] = (bases + (offsets + [0] * (len(offsets) % 2))).ravel()
+        block_ids = np.concatenate((block_ids, by_table.ravel()))
+    arrays["tables"] = block_ids
     # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
     starts = list(accumulate((len(each) + len(each) % 2 for each in arrays.values()), initial=0))
     data = np.zeros(starts.pop(), dtype=np.int64)
@@ -100,6 +111,17 @@ def capacity(tokens: int, table_entries: int) -> int:
     return 10 * (tokens + 2) + table_entries + 2
 
 
+def packed_size(decoder: Decoder, sequences: int, width: int, max_model_len: int) -> int:
+    """The most numbers that `pack` needs for a step in which each sequence has `width` tokens."""
+    plan, size = decoder.plan, decoder.block_size
+    fields, entries = 10, -(-max_model_len // size) + plan.state_blocks
+    if windows := plan.windows:
+        fields += 2 * windows.tables
+        entries += windows.tables * (windows.behind + width // size + 2)
+    # A field may have one more number than there are tokens, and one of padding.
+    return fields * (sequences * width + 2) + sequences * entries + 2
+
+
 def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
     sampled: list[int] = []
     scored: list[int] = []
@@ -110,6 +132,29 @@ def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
         if chunk.targets:
             scored += range(first, first + len(chunk.targets))
     return sampled + scored
+
+
+def _window_entries(
+    chunks: list[ScheduledChunk], windows: Windows, size: int
+) -> tuple["array[int]", list[int]]:
+    """The blocks that the chunks' tokens see through their windows, in the order of a `WindowTable`.
+
+    Also returns where in one table each chunk's entry for position 0 would be, which may be before its start.
+    """
+    entries, offsets, tables = array("q"), [], windows.tables
+    for chunk in chunks:
+        length = chunk.start + len(chunk.tokens)
+        first, stop = max(chunk.start // size - windows.behind, 0), -(-length // size)
+        offsets.append(len(entries) // tables - first)
+        window = chunk.window
+        if window and window.first <= first and stop <= window.first + len(window.blocks) // tables:
+            entries.extend(window.blocks[(first - window.first) * tables : (stop - window.first) * tables])
+        elif not window and chunk.blocks and chunk.blocks[0] == 0:
+            # Padding and probes lie in block 0.
+            entries.extend([0] * ((stop - first) * tables))
+        else:
+            raise ValueError(f"the windows of positions {chunk.start} to {length} lack blocks")
+    return entries, offsets
 
 
 def _state(chunk: ScheduledChunk, blocks: int) -> Sequence[int]:
@@ -124,7 +169,7 @@ def _state(chunk: ScheduledChunk, blocks: int) -> Sequence[int]:
 def _checked(values: "array[int]", limit: int, kind: str) -> np.ndarray:
     """Checks each index, since on a GPU one out of range would break the CUDA context for every request."""
     indices = np.frombuffer(values, np.int64)
-    if indices.min() < 0 or indices.max() >= limit:
+    if values and (indices.min() < 0 or indices.max() >= limit):
         stray = next(value for value in values if not 0 <= value < limit)
         raise ValueError(f"{kind} {stray} is out of range: there are {limit}")
     return indices

@@ -41,23 +41,24 @@ def _first_pass(
     """Returns the first pass's chunks and states. It updates the drafter's KV even if no draft is wanted."""
     chunks, states = {}, []
     for index, draft_input in enumerate(draft_inputs):
-        tokens, sampling = draft_input.tokens, draft_input.sampling if draft_input.wanted else None
+        tokens, wanted = draft_input.tokens, draft_input.wanted
         if role == "model":
-            chunks[index] = ScheduledChunk(
-                tokens if sampling else tokens[:-1], draft_input.start, draft_input.blocks, sampling
-            )
-        elif role == "mtp" or sampling:
+            chunks[index] = _chunk(draft_input, tokens if wanted else tokens[:-1], draft_input.start)
+        elif role == "mtp" or wanted:
             # Each state goes with the token that followed it. An assistant has no KV, so the last will do.
             skipped = 0 if role == "mtp" else len(tokens) - 2
-            chunks[index] = ScheduledChunk(
-                tokens[skipped + 1 :], draft_input.start + skipped, draft_input.blocks, sampling
-            )
+            chunks[index] = _chunk(draft_input, tokens[skipped + 1 :], draft_input.start + skipped)
             states.append(model.states(draft_input.chunk_index)[skipped : len(tokens) - 1])
     return chunks, torch.cat(states) if states else None
+
+
+def _chunk(draft_input: DraftInput, tokens: list[int], start: int) -> ScheduledChunk:
+    sampling = draft_input.sampling if draft_input.wanted else None
+    return ScheduledChunk(tokens, start, draft_input.blocks, sampling, window=draft_input.window)
 
 
 def _next(chunk: ScheduledChunk, token: int, role: str) -> ScheduledChunk:
     """Returns the chunk that decodes a draft token."""
     # An assistant attends to the target's KV, which its own drafts are not in, so its position stays.
     start = chunk.start if role == "assistant" else chunk.start + len(chunk.tokens)
-    return ScheduledChunk([token], start, chunk.blocks, chunk.sampling)
+    return ScheduledChunk([token], start, chunk.blocks, chunk.sampling, window=chunk.window)

@@ -79,6 +79,7 @@ class Speculator:
                 blocks=chunk.blocks,
                 sampling=sequence.request.sampling,
                 wanted=self._scheduler.room_for_drafts(sequence),
+                window=chunk.window,
             )
             for index, (sequence, chunk) in enumerate(batch)
             if len(sequence.tokens) > sequence.computed
