@@ -64,6 +64,7 @@ class Options:
     max_num_batched_tokens: int | None
     num_gpu_blocks_override: int | None
     enable_prefix_caching: bool
+    disable_hybrid_kv_cache_manager: bool
     kv_offloading_size: int | None
     enforce_eager: bool
     kernels: str
@@ -158,6 +159,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-num-batched-tokens", type=_tokens, help="tokens in a step (default: 4096, on the CPU 512)")
     flag("--num-gpu-blocks-override", type=_count, help="use at most this many KV blocks, of 16 tokens")
     flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    flag(
+        "--disable-hybrid-kv-cache-manager",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="keep all KV in layers with a sliding window",
+    )
     flag(
         "--speculative-config", type=_speculation, metavar="JSON", help="check several guessed tokens a step"
     )

@@ -1,5 +1,6 @@
 """A model's footprint under the engine's flags: for `size`, and for `serve` on the device at hand."""
 
+import dataclasses
 from functools import partial
 
 from msgspec.structs import replace
@@ -8,8 +9,7 @@ from hotseat_engine.checkpoint.inspect import Checkpoint, inspect
 from hotseat_engine.config.options import Options
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv, rank_memory
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.block_plan import block_plan
-from hotseat_engine.models.footprint import BLOCK_SIZE, estimate
+from hotseat_engine.models.footprint import estimate
 from hotseat_shared.host_memory import available_memory, physical_memory
 from hotseat_shared.sizes import format_size
 
@@ -19,6 +19,12 @@ _BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}
 
 def checkpoint_of(options: Options) -> Checkpoint:
     """Inspects the model that the flags name, divided among the ranks and with its drafter."""
+    checkpoint = _inspected(options)
+    spec = replace(checkpoint.spec, trims_windows=not options.disable_hybrid_kv_cache_manager)
+    return dataclasses.replace(checkpoint, spec=spec)
+
+
+def _inspected(options: Options) -> Checkpoint:
     read = partial(
         inspect,
         options.model,
@@ -113,15 +119,16 @@ def _with_pool(footprint: Footprint, size: int) -> Footprint:
 def _max_model_len(checkpoint: Checkpoint, options: Options) -> int:
     longest, bound = checkpoint.spec.max_positions, f"that model {checkpoint.source.name} was made for"
     if blocks := options.num_gpu_blocks_override:
-        state = block_plan(checkpoint.spec, BLOCK_SIZE).state_blocks
-        if blocks <= state:
+        whole = estimate(checkpoint.spec, "cpu", max_model_len=longest, max_num_seqs=1, max_batch_tokens=1)
+        if not (fitting := whole.longest_in(blocks)):
+            state, least = whole.request_blocks(0), whole.request_blocks(1)
+            need = f"recurrent state takes {state}" if state else f"first token takes {least}"
             raise Unservable(
                 "InvalidArguments",
-                f"--num-gpu-blocks-override is {blocks}, and one request's recurrent state takes {state}. "
-                "Raise it.",
+                f"--num-gpu-blocks-override is {blocks}, and one request's {need}. Raise it.",
             )
-        if (blocks - state) * BLOCK_SIZE < longest:
-            longest, bound = (blocks - state) * BLOCK_SIZE, "that --num-gpu-blocks-override holds"
+        if fitting < longest:
+            longest, bound = fitting, "that --num-gpu-blocks-override holds"
     if options.max_model_len is not None and options.max_model_len > longest:
         raise Unservable(
             "InvalidArguments",

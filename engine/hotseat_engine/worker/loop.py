@@ -86,7 +86,8 @@ class WorkerLoop:
             max_num_seqs=setup.footprint.max_num_seqs,
             prefix_caching=setup.prefix_caching,
             host_slots=runner.footprint.host_kv // setup.footprint.block_bytes,
-            state_blocks=setup.footprint.state_blocks,
+            state_blocks=runner.model.decoder.plan.state_blocks,
+            windows=setup.footprint.windows,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
             attention_span=_attention_span(setup),
             adapter_slots=setup.slots.count,
@@ -150,7 +151,7 @@ class WorkerLoop:
         speculator, tokens = self._speculator, []
         rounds = speculator.verify(step.batch, pending) if speculator else [(step.batch, pending.finish())]
         for batch, output in rounds:
-            tokens += self._record(batch, output)
+            tokens += self._record(batch, output, ahead.batch if ahead and ahead.launched else [])
         self._note_pace(step.batch, time.monotonic() - began)
         self._report(tokens, verdicts(step.batch) if speculator else [])
 
@@ -211,8 +212,8 @@ class WorkerLoop:
         slow_launch = self.runner.model.graphs is None or self._scheduler.pool.has_copies
         return not slow_launch and not pending.arrived()
 
-    def _record(self, batch: Batch, output: StepOutput) -> list[Token]:
-        tokens = self._scheduler.record(batch, output.tokens)
+    def _record(self, batch: Batch, output: StepOutput, launched: Batch) -> list[Token]:
+        tokens = self._scheduler.record(batch, output.tokens, launched)
         attach_scores(batch, output, tokens)
         self._processors.accept(tokens)
         return tokens

@@ -142,7 +142,7 @@ def disturbed(worker, orders, draw):
     return [made[order.request_id] for order in orders]
 
 
-@pytest.mark.parametrize(("model", "seeds"), [("plain", 12), ("recurrent", 4)])
+@pytest.mark.parametrize(("model", "seeds"), [("plain", 12), ("recurrent", 6)])
 def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model, seeds, request):
     setup, seen = request.getfixturevalue(model), Counter()
     with worker_with(setup) as calm, with_graphs(setup) as worker:

@@ -15,7 +15,7 @@ from hotseat_engine.memory.transfers import upload
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
 from hotseat_engine.scheduler.batch import ScheduledChunk
-from hotseat_engine.worker.execution.inputs import capacity, pack
+from hotseat_engine.worker.execution.inputs import pack, packed_size
 from hotseat_kernels.interface import Kernels
 
 # A step of more tokens keeps the GPU busy for longer than its launches take.
@@ -44,8 +44,9 @@ class PaddedStep:
         self._kernels = kernels
         self.sizes, self.width = graph_sizes(largest, width), width
         largest = self.sizes[-1]
-        tables = largest * (-(-max_model_len // decoder.block_size) + decoder.plan.state_blocks)
-        self._data = decoder.cache.new_zeros(capacity(largest * width, tables), dtype=torch.int64)
+        self._data = decoder.cache.new_zeros(
+            packed_size(decoder, largest, width, max_model_len), dtype=torch.int64
+        )
         self.output = decoder.cache.new_zeros(largest * width, decoder.spec.hidden_size)
 
     def load(self, chunks: list[ScheduledChunk], size: int, blocks: int, fed: Tensor | None = None) -> Inputs:

@@ -12,7 +12,7 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, LogitsParams, SamplingParams
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.scheduler.batch import ScheduledChunk, WindowTable
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
@@ -130,7 +130,7 @@ def graph_error(model: LoadedModel, size: int, max_model_len: int, width: int = 
     decoder = model.decoder
     if state := list(range(2, 2 + decoder.plan.state_blocks)):
         # There may be room for just one state.
-        chunks = [ScheduledChunk(_tokens(model, size + 2, width), 2, [1, 1], SamplingParams(), state=state)]
+        chunks = [replace(_chunk(model, _tokens(model, size + 2, width), 2 + width, 1), state=state)]
     else:
         own = range(1, min(model.blocks, 9, size + 1))
         # Without this bit of each byte the numbers are below 2, even to a layer that reads them as fp8.
@@ -142,11 +142,15 @@ def graph_error(model: LoadedModel, size: int, max_model_len: int, width: int = 
     slot = _random_adapter(model)
     chunks[::2] = [replace(chunk, adapter=slot) for chunk in chunks[::2]]
     padded = [padding(width)] * (size - len(chunks)) + [replace(chunk, drafts=width - 1) for chunk in chunks]
+    # A sequence's tables share its one block, so in a step one layer overwrites what another has read.
+    before = decoder.cache[: 1 + len(chunks)].clone() if decoder.plan.windows else None
 
     def step(*, eager: bool) -> Tensor:
+        if before is not None:
+            decoder.cache[: len(before)].copy_(before)
         if state:
             # The recurrent state is made again for each run, since a step advances it.
-            model.logits([ScheduledChunk(_tokens(model, size, 2), 0, [1], None, state=state)])
+            model.logits([replace(_chunk(model, _tokens(model, size, 2), 2, 1), sampling=None, state=state)])
         return model.logits(padded, eager=eager)[-len(chunks) * width :].clone()
 
     # The graph goes first, so that it cannot lean on what the eager step has written.
@@ -225,10 +229,10 @@ def _tokens(model: LoadedModel, first: int, count: int) -> list[int]:
 
 
 def _chunk(model: LoadedModel, tokens: list[int], length: int, block: int) -> ScheduledChunk:
-    """Returns the last chunk of a sequence of this length, with `block` in every place of its table."""
-    return ScheduledChunk(
-        tokens, length - len(tokens), [block] * -(-length // model.decoder.block_size), SamplingParams()
-    )
+    """Returns the last chunk of a sequence of this length, with `block` in every place of its tables."""
+    table, windows = [block] * -(-length // model.decoder.block_size), model.decoder.plan.windows
+    window = WindowTable(0, table * windows.tables) if windows else None
+    return ScheduledChunk(tokens, length - len(tokens), table, SamplingParams(), window=window)
 
 
 def _checked_kernels(setup: WorkerSetup, decoder: Decoder, progress: Callable[[], None]) -> Kernels:

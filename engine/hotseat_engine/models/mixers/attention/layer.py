@@ -28,17 +28,21 @@ class Pages:
     # The positions in a block, and the rows from the start of one block to the start of the next.
     block_size: int
     block_stride: int
+    # Which of a sequence's block tables has the layer's blocks.
+    table: int
 
     @classmethod
     def of(cls, cache: LayerCache, shape: Shape) -> "Pages":
         blocks, positions, row = cache.blocks, cache.plan.positions, math.prod(shape)
-        rest = blocks.flatten()[cache.place // blocks.itemsize :]
+        table, offset = cache.plan.locate(cache.place)
+        rest = blocks.flatten()[offset // blocks.itemsize :]
         keys = rest[: len(rest) // row * row].view(-1, *shape)
-        return cls(keys, keys[positions:], positions, blocks.shape[1] // row)
+        return cls(keys, keys[positions:], positions, blocks.shape[1] // row, table)
 
     def rows(self, step: Step) -> Tensor:
         """The row in which each of the step's tokens is stored."""
-        return step.inputs.blocks * self.block_stride + step.inputs.positions % self.block_size
+        inputs = step.inputs.through(self.table)
+        return inputs.blocks * self.block_stride + inputs.positions % self.block_size
 
 
 class AttentionLayer:
@@ -65,8 +69,10 @@ class AttentionLayer:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         spec, pages, kernels = self._spec, self._pages, step.kernels
         rotation = step.once(self._rotation_key, self._rotation)
-        rows = step.once(("rows", pages.block_stride), pages.rows) if spec.reads is None else None
-        attend = step.once(("attention", pages.block_stride, self._window), self._attention)
+        rows = (
+            step.once(("rows", pages.table, pages.block_stride), pages.rows) if spec.reads is None else None
+        )
+        attend = step.once(("attention", pages.table, pages.block_stride, self._window), self._attention)
         qkv = self._qkv(x, kernels)
         queries = kernels.rope_write(
             qkv, rotation, self._norms, pages.keys, pages.values, rows, self._kv_scales
@@ -118,7 +124,8 @@ class AttentionLayer:
         return 1 + growth.beta * (step.inputs.positions[:, None, None] // growth.period).float().log1p()
 
     def _attention(self, step: Step) -> Attend:
-        paging = step.inputs.paging(self._pages.block_size, self._pages.block_stride, self._window)
+        inputs = step.inputs.through(self._pages.table)
+        paging = inputs.paging(self._pages.block_size, self._pages.block_stride, self._window)
         return step.kernels.attention(paging)
 
 
