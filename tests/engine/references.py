@@ -193,6 +193,7 @@ TINY_MODELS = {
     "qwen3.5 moe": ("qwen3_5_moe", QWEN3_NEXT | QWEN3_5_ROPE | {"vision_config": QWEN_EYES}),
     "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
     "glm4 moe": ("glm4_moe", GLM_4),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
     "gemma 2": ("gemma2", GEMMA | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0}),
     "gemma 3": ("gemma3_text", GEMMA_3),
     "gemma 3 with eyes": (
@@ -223,9 +224,12 @@ TINY_MODELS = {
 
 
 def save_tiny(name, folder, *, seed=0, max_shard_size="1GB", **changes):
-    """Returns transformers' model."""
+    """Returns transformers' model. With `vision_config=None`, it is a multimodal model's text model alone."""
     kind, fields = TINY_MODELS[name]
     fields, auto = copy.deepcopy(SIZES | fields | changes), AutoModelForCausalLM
+    if fields.get("vision_config", {}) is None:
+        kind = f"{kind}_text"
+        del fields["vision_config"]
     if "vision_config" in fields:
         fields = {"vision_config": fields.pop("vision_config"), "text_config": fields}
         auto = AutoModelForImageTextToText

@@ -1,4 +1,7 @@
-"""Releases on the Hugging Face hub. Each has the totals that were published for it, which check its table."""
+"""Releases on the Hugging Face hub, with any totals that were published for them, which check the tables.
+
+A release with experts and no totals is cut to its first layers, since it has up to 170,000 tensors.
+"""
 
 import json
 import math
@@ -181,11 +184,11 @@ _QWEN_27B = _qwen3_5(_qwen3_5_text("qwen3_5", 5120, 17408, 64, 24, 4, 48, output
 _QWEN_SMALL = _qwen3_5_text("qwen3_5", 1024, 3584, 24, 8, 2, 16, tie_word_embeddings=True)
 _QWEN3_4B = _sizes("qwen3", 151936, 2560, 9728, 36, 32, 8, 40960, head_dim=128, tie_word_embeddings=True)
 _QWEN3_32B = _sizes("qwen3", 151936, 5120, 25600, 64, 64, 8, 40960, head_dim=128)
-_QWEN3_A3B = _sizes("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 40960, head_dim=128, norm_topk_prob=True)
+_QWEN3_A3B = _sizes("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, 40960, head_dim=128, norm_topk_prob=True)
 _QWEN3_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _GLM_AIR = _glm(4096, 10944, 46, 131072, first_k_dense_replace=1, use_qk_norm=False)
 _GLM_AIR |= {"n_routed_experts": 128, "moe_intermediate_size": 1408}
-_GLM_4_7 = _glm(5120, 12288, 92, 202752, first_k_dense_replace=3, use_qk_norm=True, routed_scaling_factor=2.5)
+_GLM_4_7 = _glm(5120, 12288, 5, 202752, first_k_dense_replace=3, use_qk_norm=True, routed_scaling_factor=2.5)
 _GLM_4_7 |= {"n_routed_experts": 160, "moe_intermediate_size": 1536}
 _MINISTRAL = _sizes(
     "ministral3", 131072, 3072, 9216, 26, 32, 8, 262144, head_dim=128, tie_word_embeddings=True
@@ -258,7 +261,7 @@ RELEASES = {
     ),
     "Qwen3.5-35B-A3B-GPTQ-Int4": _qwen(
         _with(
-            _QWEN_35B,
+            _qwen3_5(_qwen3_5_text("qwen3_5_moe", 2048, None, 4, 16, 2, 32, num_experts=256, **_MOE)),
             quant_method="gptq",
             bits=4,
             group_size=128,
@@ -354,12 +357,12 @@ RELEASES = {
     ),
     "GLM-4.5-Air-FP8": Release(
         _compressed(
-            _GLM_AIR,
+            _GLM_AIR | {"num_hidden_layers": 4},
             "float-quantized",
             [
                 "lm_head",
-                "model.layers.46.eh_proj",
-                *(f"model.layers.{index}.mlp.gate" for index in range(1, 47)),
+                "model.layers.4.eh_proj",
+                *(f"model.layers.{index}.mlp.gate" for index in range(1, 5)),
             ],
             _group(["Linear"], 8, "float", _TOKENS, **_CHANNELS),
         ),
@@ -367,17 +370,17 @@ RELEASES = {
         {},
         {_LINEARS: schemes.fp8_channels},
         float32="correction",
-        mtp="model.layers.46.",
+        mtp="model.layers.4.",
     ),
     "GLM-4.7-NVFP4": Release(
         _modelopt(
-            _GLM_4_7, ["lm_head", "model.layers.92*", *(f"model.layers.{i}.self_attn*" for i in range(92))]
+            _GLM_4_7, ["lm_head", "model.layers.5*", *(f"model.layers.{i}.self_attn*" for i in range(5))]
         ),
         tensors.glm4_moe,
         {},
-        {rf"layers\.(?!92\.).*{_MLPS}": schemes.modelopt_nvfp4},
+        {rf"layers\.(?!5\.).*{_MLPS}": schemes.modelopt_nvfp4},
         float32="correction",
-        mtp="model.layers.92.",
+        mtp="model.layers.5.",
         kv_scales=_MODELOPT_KV,
     ),
     "Mixtral-8x7B": Release(

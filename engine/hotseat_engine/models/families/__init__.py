@@ -63,6 +63,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe_text": qwen3_5.qwen3_5,
     "qwen3_5_moe": _text_side(qwen3_5.qwen3_5, "visual"),
     "glm4_moe": glm4_moe.glm4_moe,
+    "gpt_oss": gpt_oss.gpt_oss,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "gemma3": _text_side(gemma.gemma3, "vision_tower", "multi_modal_projector"),
