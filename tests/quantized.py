@@ -55,10 +55,10 @@ def compress(plain, folder, schemes, *, unpacked=None):
     def convert(module, weight):
         own = groups.get(next((pattern for pattern in schemes if re.match(pattern, module)), None))
         if own and weight.dim() == 3:
-            stack = [_compressed(matrix, own) for matrix in weight]
+            stack = [compressed_matrix(matrix, own) for matrix in weight]
             stored = {name: torch.stack([each[name] for each, _ in stack]) for name in stack[0][0]}
             return stored, torch.stack([back for _, back in stack])
-        return own and _compressed(weight, own)
+        return own and compressed_matrix(weight, own)
 
     formats = {each.format for each in groups.values()}
     config = QuantizationConfig(
@@ -102,7 +102,7 @@ def rewrite(plain, folder, convert, quantization_config, *, unpacked=None):
     return folder
 
 
-def _compressed(weight, scheme):
+def compressed_matrix(weight, scheme):
     """The tensors that the library stores for a matrix, and the matrix that it makes of them."""
     settings, (rows, columns) = scheme.weights, weight.shape
     height, width = {
@@ -122,7 +122,7 @@ def _compressed(weight, scheme):
     state |= {"weight_scale": scale.to(weight.dtype), "weight_zero_point": zero}
     if scheme.input_activations and scheme.input_activations.dynamic is not True:
         state["input_global_scale" if settings.strategy == "tensor_group" else "input_scale"] = torch.ones(1)
-    compressor = BaseCompressor.get_value_from_registry(scheme.format)
+    compressor = BaseCompressor.get_value_from_registry(infer_module_format(torch.nn.Linear, scheme).value)
     stored = compressor.compress(state, scheme)
     if settings.strategy != "tensor_group":
         return stored, compressor.decompress(stored, scheme)["weight"]

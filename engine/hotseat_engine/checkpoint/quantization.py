@@ -67,6 +67,8 @@ class Declared:
     blocks: tuple[tuple[int, int], ...] = ()
     # False if a `g_idx` holds nothing but the groups in their order.
     shuffled: bool = True
+    # True if every matrix of integers must have its zero points.
+    has_zeros: bool = False
     zeros_too_low: bool = False
     # False if all weights may be plain all the same, as when only the KV is quantized.
     has_weights: bool = True
@@ -142,7 +144,8 @@ def _compressed_tensors(settings: _Settings) -> Declared:
     sizes = (each.get("block_structure") or each.get("group_size") for each in weights)
     # Early releases wrote a block as "128x128".
     sizes = (json.loads(f"[{size.replace('x', ',')}]") if isinstance(size, str) else size for size in sizes)
-    return Declared("compressed-tensors", _blocks(*sizes), has_weights=bool(weights))
+    has_zeros = {each.get("symmetric", True) for each in weights if each.get("type") != "float"} == {False}
+    return Declared("compressed-tensors", _blocks(*sizes), has_zeros=has_zeros, has_weights=bool(weights))
 
 
 def _transformed(settings: _Settings) -> Iterator[str]:
@@ -167,7 +170,8 @@ def _awq(settings: _Settings) -> Declared:
         raise _Refused("awq in the layout of llm-awq rather than gemm")
     if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
         raise _Refused(f"{bits}-bit awq quantization")
-    return Declared("awq", _blocks(settings.get("group_size"), settings.get("q_group_size")))
+    blocks = _blocks(settings.get("group_size"), settings.get("q_group_size"))
+    return Declared("awq", blocks, has_zeros=bool(settings.get("zero_point", True)))
 
 
 def _gptq(settings: _Settings) -> Declared:
@@ -184,6 +188,7 @@ def _gptq(settings: _Settings) -> Declared:
         "gptq",
         _blocks(*(each.get("group_size") for each in (settings, *overrides))),
         shuffled=bool(settings.get("desc_act", True)) or any(each.get("desc_act") for each in overrides),
+        has_zeros=True,
         zeros_too_low=layout == "gptq",
     )
 

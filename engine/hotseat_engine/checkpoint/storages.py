@@ -141,7 +141,7 @@ def _storage(tensors: _Tensors, shape: Shape, transposed: bool, declared: Declar
     if not codes or codes.dtype in FLOATS:
         return None
     by_input = codes.suffix == ".qweight"
-    needed = {"scales"} | ({"zeros"} if by_input and declared.method == "gptq" else set())
+    needed = {"scales"} | ({"zeros"} if declared.has_zeros and codes.dtype in ("I32", "I8") else set())
     if scales and codes.dtype == "U8" and scales.dtype == "F8_E4M3":
         needed.add("global_scale")
     if missing := sorted(needed - roles.keys()):

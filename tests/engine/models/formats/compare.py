@@ -1,5 +1,7 @@
 """Holds a quantized checkpoint against the plain one that its format's own reader makes of it."""
 
+from pathlib import Path
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -7,6 +9,8 @@ from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_kernels.checks.trials import distance
 from tests.engine.tiny import GREEDY, on_ranks, prompts, setup_of
 
+# Small layers that gptqmodel packed. `writers.py` renews them.
+SAMPLES = Path(__file__).parent / "samples"
 (PROMPT,) = prompts(20)
 # Groups of 32 divide every matrix, but not every rank's part of one.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
