@@ -8,6 +8,8 @@ import pytest
 
 from e2e import product
 from e2e.product import NAMESPACE, say, wait_for_reason
+from hotseat_operator.kube.objects.pod_parts import memory_request
+from tests.adapters import write_tiny_adapter
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
 
@@ -23,11 +25,14 @@ def installation(cluster, tmp_path_factory):
     cluster.models.add("large", write_tiny_model(folder / "large", inner=65536))
     cluster.models.add("other-family", write_tiny_model(folder / "other-family", model_type="gpt2"))
     cluster.models.add(
-        "quantized", write_tiny_model(folder / "quantized", quantization_config={"quant_method": "awq"})
+        "quantized",
+        write_tiny_model(folder / "quantized", quantization_config={"quant_method": "bitsandbytes"}),
     )
     weights = write_tiny_model(folder / "cut-off") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1000])
     cluster.models.add("cut-off", weights.parent)
+    cluster.models.add("lora", write_tiny_adapter(folder / "lora", inner=16384, rank=1))
+    cluster.models.add("dora", write_tiny_adapter(folder / "dora", inner=16384, rank=1, use_dora=True))
     with product.installed(cluster, product.tiny_pool(cluster, "20Mi")), cluster.namespace() as namespace:
         cluster.give_models(namespace)
         deploy(cluster, namespace, "steady")
@@ -77,7 +82,7 @@ def test_bad_models_say_why_and_the_good_one_serves_on(cluster, home, gateway):
     bad = {
         "absent": ({"model": "pvc://models/absent"}, "ModelNotFound", "/models/absent does not exist"),
         "other-family": ({"model": "pvc://models/other-family"}, "UnsupportedArchitecture", "gpt2"),
-        "quantized": ({"model": "pvc://models/quantized"}, "UnsupportedQuantization", "awq"),
+        "quantized": ({"model": "pvc://models/quantized"}, "UnsupportedQuantization", "bitsandbytes"),
         "cut-off": ({"model": "pvc://models/cut-off"}, "CorruptWeights", "model.safetensors"),
         "large": ({"model": "pvc://models/large"}, "DoesNotFit", "the largest has 20Mi"),
         "no-claim": ({"model": "pvc://nowhere/x"}, "Unschedulable", "nowhere"),
@@ -141,6 +146,31 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
     wait_for_reason(cluster, home, "changing", "Ready", "ScaledToZero")
     cluster.kubectl("delete", "hsmd", "changing", "-n", home)
     wait_until_booked(cluster, home, "steady")
+
+
+def test_adapters_come_and_go_in_the_same_pod_and_a_bad_one_fails_alone(cluster, home, gateway):
+    before, text = product.only_engine(cluster, home, "steady"), say(gateway, "steady")
+    sources = {"lora": "pvc://models/lora", "dora": "pvc://models/dora", "no-claim": "pvc://nowhere/x"}
+    try:
+        deploy(
+            cluster, home, "steady", adapters=[{"name": name, "model": at} for name, at in sources.items()]
+        )
+        cluster.wait_for(lambda: "lora" in [card.id for card in gateway.models.list()], 20, "the gateway")
+        assert say(gateway, "lora") == say(product.client(cluster, home, "steady"), "lora") != text
+        assert say(gateway, "steady") == text
+        with pytest.raises(openai.InternalServerError, match="use_dora"):
+            say(gateway, "dora")
+        model = cluster.get("hsmd", "steady", home)
+        reasons = [adapter.get("reason") for adapter in model["status"]["adapters"]]
+        assert reasons == [None, "UnsupportedAdapter", "VolumeNotFound"]
+        assert product.condition(model, "Degraded")["reason"] == "AdapterFailed"
+    finally:
+        deploy(cluster, home, "steady")
+    cluster.wait_for(lambda: "lora" not in [card.id for card in gateway.models.list()], 20, "the gateway")
+    assert say(gateway, "steady") == text
+    (after,) = product.engines(cluster, home, "steady")
+    assert after["metadata"]["uid"] == before["metadata"]["uid"]
+    assert memory_request(after) > memory_request(before)
 
 
 @pytest.mark.parametrize("how", [[], ["--force", "--grace-period=0"]], ids=["gracefully", "by force"])
