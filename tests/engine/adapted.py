@@ -51,10 +51,14 @@ class Listing:
     changed: asyncio.Event
     refits: int = 0
 
-    async def set(self, longest=None, **folders):
+    async def set(self, room=None, may_shorten=False, **folders):
         """Orders these adapters, and returns each one's entry once none is loading."""
         self.registry.obey(
-            Adapters(tuple(Adapter(name, str(path)) for name, path in folders.items()), longest)
+            Adapters(
+                tuple(Adapter(name, str(path)) for name, path in folders.items()),
+                room=room,
+                may_shorten=may_shorten,
+            )
         )
         await self.until(lambda: not any(map(self.registry.is_loading, folders)))
         return [self.registry.listed[name] for name in folders]

@@ -37,7 +37,9 @@ def wanted_slots(
     return Slots(options.max_loras or min(max(listed, spare, 2), _SLOTS), size, rank)
 
 
-def fitted_slots(slots: Slots, plain: Footprint, options: Options, room: int) -> tuple[Slots, Footprint]:
+def fitted_slots(
+    slots: Slots, plain: Footprint, options: Options, room: int, *, may_shorten: bool
+) -> tuple[Slots, Footprint]:
     """Lowers what the user left to its default, until the model and its slots fit in `room` bytes.
 
     The longest request gives way first, down to half. Then there are fewer slots, and then it falls further.
@@ -45,7 +47,7 @@ def fitted_slots(slots: Slots, plain: Footprint, options: Options, room: int) ->
     counts = [slots.count] if options.max_loras else range(slots.count, 0, -1)
     for count in counts:
         footprint = _with_slots(plain, fewer := replace(slots, count=count))
-        fitting = footprint.shortened(room) if options.max_model_len is None else footprint
+        fitting = footprint.shortened(room) if may_shorten else footprint
         least = 0 if count == counts[-1] else plain.max_model_len // 2
         if fitting.minimum <= room and fitting.max_model_len > least:
             return fewer, fitting
@@ -53,7 +55,7 @@ def fitted_slots(slots: Slots, plain: Footprint, options: Options, room: int) ->
         TOO_LARGE,
         f"with {format_size(fewer.total)} of slots for adapters, the model needs "
         f"{format_size(footprint.minimum)} on its device, and has {format_size(room)}. "
-        "Lower --max-loras, --max-lora-rank or maxModelLen (--max-model-len).",
+        "Lower --max-loras, --max-lora-rank or maxModelLen (--max-model-len), or raise gpu.maxMemory.",
     )
 
 

@@ -11,14 +11,14 @@ adapter takes only the room of its own targets and ranks, and its bytes are the 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
+from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.tensors import ITEM_SIZE, Matrix, MatrixSlice, Weight
+from hotseat_engine.models.tensors import ITEM_SIZE, Matrix, MatrixSlice
 
 EMBEDDING, HEAD = "embedding", "head"
 TABLE_FIELDS = 5
@@ -96,27 +96,18 @@ class SlotLayout:
         return self.place(lambda segment: 0 if segment.layer in (EMBEDDING, HEAD) else rank)[1]
 
 
-@dataclass(frozen=True)
-class _Recorder:
-    """Takes the place of a model's format, and notes the matrices that the model asks it for."""
-
-    matrices: list[Matrix] = field(default_factory=list)
-
-    def weights(self, matrix: Matrix, *_: Any) -> Iterator[Weight]:
-        self.matrices.append(matrix)
-        return iter(())
-
-
 def _matrices(spec: ModelSpec) -> Iterator[Matrix]:
     """The linear layers that are not experts. The head counts even if it is tied to the embedding."""
-    recorder, tokens, hidden = _Recorder(), spec.vocab_size, spec.hidden_size
-    list(msgspec.structs.replace(spec, format=recorder, tied_embeddings=False).weights())
+    tokens, hidden = spec.vocab_size, spec.hidden_size
     # A checkpoint may store a tied table under the head's name alone, but an adapter tells the two apart.
     naming = spec.naming
     table = "embed_tokens.weight" if naming.embedding == naming.head else naming.embedding
     # An embedding is a product by one-hot inputs. Every rank adds its whole update, after the ranks' sum.
     yield Matrix(EMBEDDING, (hidden, tokens), [MatrixSlice(table, (hidden,), tokens)])
-    yield from (matrix for matrix in recorder.matrices if len(matrix.shape) == 2)
+    # In the dense format, each matrix is one weight.
+    for weight in msgspec.structs.replace(spec, format=Dense(), tied_embeddings=False).weights():
+        if weight.matrix and len(weight.matrix.shape) == 2:
+            yield weight.matrix
 
 
 def _segments(matrix: Matrix) -> Iterator[Segment]:

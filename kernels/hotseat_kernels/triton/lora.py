@@ -15,9 +15,11 @@ from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, Site
 from hotseat_kernels.reference.lora import token_tiles
 
 # A program's tokens, the part of the rank that it takes at a time, and its outputs or bytes of inputs.
-_ROWS, _RANKS, _COLUMNS, _DEPTH_BYTES = 16, 16, 128, 256
+_ROWS, _RANKS, _COLUMNS, _DEPTH_BYTES = 16, 16, 64, 256
 # A step of few tiles is split along its inputs, into at most this many parts and this many programs.
 _SPLITS, _PROGRAMS = 8, 256
+# Unless it is given a limit, ptxas aims at fewer registers than the expansion needs, and spills.
+_REGISTERS = 128
 
 
 @triton.jit(do_not_specialize=["entry", "splits"])
@@ -131,5 +133,6 @@ class Lora:
             x.contiguous(), *shared, site.inputs, one_hot, LORA_FIELDS, _ROWS, _RANKS, depth
         )
         _expand[tiles, segments, max(triton.cdiv(max(site.widths), _COLUMNS), 1)](
-            out, *shared, site.outputs, math.gcd(16, *site.widths), LORA_FIELDS, _ROWS, _RANKS, _COLUMNS
-        )
+            out, *shared, site.outputs, math.gcd(16, *site.widths), LORA_FIELDS, _ROWS, _RANKS, _COLUMNS,
+            maxnreg=_REGISTERS,
+        )  # fmt: skip

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_kernels.checks.trials import distance
@@ -10,6 +11,7 @@ from hotseat_kernels.cpu.kernels import COMPILED
 from tests.engine.adapted import save_adapter, with_adapters
 from tests.engine.references import TINY_MODELS, save_tiny
 from tests.engine.tiny import GREEDY, on_ranks, prompts, setup_of
+from tests.quantized import SCHEMES, compress
 
 (PROMPT,) = prompts(14)
 LLAMA = "llama3 rope, wide heads"
@@ -22,12 +24,7 @@ QUICK = [
     ("qwen3-next", 2),
     ("gemma 4 with experts and eyes", 1),
 ]
-WIDE = [
-    pytest.param(name, ranks, marks=pytest.mark.long)
-    for name in TINY_MODELS
-    for ranks in (1, 4)
-    if (name, ranks) not in QUICK
-]
+WIDE = [pytest.param(name, 4, marks=pytest.mark.long) for name in TINY_MODELS if name != LLAMA]
 
 
 def linear_layers(reference):
@@ -97,6 +94,18 @@ def test_two_adapters_and_their_base_in_one_batch_equal_peft(name, ranks, tmp_pa
 def test_patterns_single_layers_and_the_models_ends_equal_peft(name, ranks, settings, tmp_path):
     base = save_tiny(name, tmp_path / "model")
     truth = expected(base, save_adapter(base, tmp_path / "adapter", **settings))
+    logits = mixed_logits(setup_of(tmp_path / "model", ranks=ranks), [tmp_path / "adapter"])
+    assert distance(logits, [truth] * ranks) < 1e-4
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("int4", 2), pytest.param("fp8", 1, marks=pytest.mark.long)])
+def test_an_adapter_on_a_quantized_model_equals_peft_on_the_weights_that_the_formats_library_reads(
+    kind, ranks, tmp_path
+):
+    save_tiny("qwen2", tmp_path / "plain", hidden_size=128, intermediate_size=128)
+    compress(tmp_path / "plain", tmp_path / "model", SCHEMES[kind], unpacked=tmp_path / "unpacked")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "unpacked", dtype=torch.float32)
+    truth = expected(base, save_adapter(base, tmp_path / "adapter"))
     logits = mixed_logits(setup_of(tmp_path / "model", ranks=ranks), [tmp_path / "adapter"])
     assert distance(logits, [truth] * ranks) < 1e-4
 

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from msgspec.structs import replace
-
 from hotseat_engine.checkpoint.adapter import about, with_adapter
 from hotseat_engine.checkpoint.peft_config import INVALID
 from hotseat_engine.config.adapter_sizing import adapter_memory, fitted_slots, wanted_slots
@@ -77,10 +75,9 @@ class AdapterRegistry:
         self._on_change = on_change
         self._on_refit = on_refit
         self._reports: tuple[AdapterReport, ...] | None = None
-        # Each rank's setup as it is without adapters, and the operator's limit on the longest request.
+        # Each rank's setup as it is without adapters, and the latest order, which says what room there is.
         self._setups: list[WorkerSetup] = []
-        self._longest: int | None = None
-        self._footprint: Footprint | None = None
+        self._order = Adapters()
         self._layouts: asyncio.Future[list[SlotLayout]] | None = None
 
     @property
@@ -103,8 +100,7 @@ class AdapterRegistry:
 
     async def start(self, setups: list[WorkerSetup]) -> None:
         """Begins to load the list, now that the model is known. Its files must have been downloaded."""
-        self._setups, self._footprint = setups, setups[0].footprint
-        self._apply_limit()
+        self._setups = setups
         if self._options.enable_lora and not self._options.lora_modules:
             try:
                 self._make_room((await self._each_layout())[0], 0, 0)
@@ -125,9 +121,8 @@ class AdapterRegistry:
             removed.stored = None
             if removed.loading:
                 removed.loading.cancel()
-        self._longest = order.max_model_len or self._longest
+        self._order = order
         if self._setups:
-            self._apply_limit()
             self._load_new()
         self._changed()
 
@@ -187,27 +182,27 @@ class AdapterRegistry:
         slots, setup = self.slots, self._setups[0]
         needs = {"rank": max(rank, slots.rank), "size": max(size, slots.size), "listed": len(self.listed)}
         wanted = wanted_slots(layout, self._options, setup.image_size, **needs)
-        if wanted.count > slots.count or (wanted.size, wanted.rank) != (slots.size, slots.rank):
-            self._refit(
-                *fitted_slots(wanted, self._limited(setup.footprint), self._options, setup.largest_grant)
+        fits = (wanted.size, wanted.rank) == (slots.size, slots.rank)
+        if fits and wanted.count <= slots.count:
+            return
+        order = self._order
+        room = min(setup.largest_grant, order.room or setup.largest_grant)
+        may_shorten = order.may_shorten or self._options.max_model_len is None
+        try:
+            fitted, footprint = fitted_slots(
+                wanted, setup.footprint, self._options, room, may_shorten=may_shorten
             )
-
-    def _apply_limit(self) -> None:
-        assert self._footprint is not None
-        self._refit(self.slots, self._limited(self._footprint))
-
-    def _limited(self, footprint: Footprint) -> Footprint:
-        longest = footprint.max_model_len
-        return replace(footprint, max_model_len=min(longest, self._longest or longest))
-
-    def _refit(self, slots: Slots, footprint: Footprint) -> None:
-        if (slots, footprint) != (self.slots, self._footprint):
-            self.slots, self._footprint = slots, footprint
+        except Unservable:
+            if fits:
+                return
+            raise
+        if not fits or fitted.count > slots.count:
+            self.slots = fitted
             log.info(
                 "%d slots of %s for adapters up to rank %d, and requests of up to %d tokens",
-                *(slots.count, format_size(slots.size), slots.rank, footprint.max_model_len),
+                *(fitted.count, format_size(fitted.size), fitted.rank, footprint.max_model_len),
             )
-            self._on_refit(slots, footprint)
+            self._on_refit(fitted, footprint)
 
     def _changed(self) -> None:
         self._reports = None

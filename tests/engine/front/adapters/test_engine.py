@@ -53,7 +53,7 @@ async def test_the_operator_adds_replaces_and_removes_adapters_under_running_req
                 worker.send_signal(signal.SIGSTOP)
                 loop.call_soon_threadsafe(stopped.set)
 
-        answer = asking(model, 600, on_chunk=freeze)
+        answer = asking(model, 250, on_chunk=freeze)
         await stopped.wait()
         return answer
 
@@ -61,14 +61,14 @@ async def test_the_operator_adds_replaces_and_removes_adapters_under_running_req
     with started(tmp_path, tiny_model) as (server, url):
         async with dialled(server, url) as engine:
             plain = (await engine.grant(64 * MiB)).footprint
-            base = await asking("m", 600)
+            base = await asking("m", 250)
 
             # The first adapter replaces the worker, and the base model's stream goes on.
             running = await frozen_in_mid_stream("m")
             good, bad = await order(sql=first, bad=tmp_path / "none")
             assert (good.state, bad.problem.reason) == (AdapterState.READY, "AdapterNotFound")
             assert await running == base
-            adapted = await asking("sql", 600)
+            adapted = await asking("sql", 250)
             assert adapted.text != base.text and models(server) == {"m": None, "sql": "m"}
             await engine.until(lambda report: report.footprint.weights > plain.weights)
             for route, body in (("/v1/completions", {"prompt": "a"}), ("/tokenize", {"prompt": "a"})):

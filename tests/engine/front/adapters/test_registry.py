@@ -192,8 +192,19 @@ async def test_on_a_full_device_the_context_or_else_the_slots_give_way_and_else_
     async with listing(full, "--max-model-len=7000") as made:
         assert (await made.set(a=adapter))[0].problem.reason == "AdapterTooLarge"
         assert made.setup == full
-        assert (await made.set(1000, b=adapter))[0].stored
-        assert made.setup.footprint.max_model_len == 1000
+        assert (await made.set(may_shorten=True, b=adapter))[0].stored
+        assert made.setup.footprint.max_model_len < 7000
+
+
+async def test_slots_stay_within_the_room_that_the_operator_can_grant(setup, tmp_path):
+    room, adapter = setup.footprint.minimum, write_tiny_adapter(tmp_path / "large", rank=128)
+    async with listing(setup, "--max-model-len=256") as made:
+        await made.set(room=room, a=adapter)
+        fewer = made.setup.slots.count
+        assert 1 < fewer < 8 and made.setup.footprint.minimum <= room
+        # With less room still, another adapter shares the slots that there are.
+        assert (await made.set(room=1, a=adapter, b=adapter))[1].stored
+        assert (made.setup.slots.count, made.refits) == (fewer, 1)
 
 
 async def test_a_removed_adapters_memory_is_freed_once_no_request_has_it(setup, tmp_path):
