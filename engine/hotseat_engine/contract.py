@@ -348,8 +348,6 @@ class Adapters(msgspec.Struct, frozen=True, tag=True):
     room: int | None = None
     # True if placement chose its `--max-model-len`, which may then be lowered to make room for slots.
     may_shorten: bool = False
-    # If set, the longest request is lowered to this, since the GPU has no room for more beside the slots.
-    max_model_len: int | None = None
 
 
 # Everything that an arbiter sends to an engine.

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from hotseat_engine.models.footprint import BLOCK_SIZE
+from hotseat_kernels.checks.lora import random_batch
 from hotseat_kernels.checks.trials import Trial
-from hotseat_kernels.interface import Paging, Recurrence
+from hotseat_kernels.interface import Kernels, Paging, Recurrence, Site
+
+_ADAPTERS, _LORA_RANK = 8, 16
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Loads:
             yield self.attention(f"prefill attention, {model}", heads, 1, sizes.tokens)
         for step, sequences, new_tokens in (("decode", sizes.sequences, 1), ("prefill", 1, sizes.tokens)):
             yield self.experts(f"experts, {step}", sequences * new_tokens)
+            yield self._lora(f"lora, {step}", [1 + i % _ADAPTERS for i in range(sequences)] * new_tokens)
             yield self.delta_rule(f"delta_rule, {step}", sequences, new_tokens)
 
     def _add_norm(self) -> Load:
@@ -165,6 +169,21 @@ class Loads:
             2 * states.nbytes + qkv.nbytes + tokens * rows * qkv.itemsize,
             state=states,
         )
+
+    def _lora(self, name: str, slots: list[int]) -> Load:
+        """The adapters' updates of a gated MLP's first product, for tokens that use these slots."""
+        hidden, inner = self._sizes.hidden, self._sizes.inner
+        site, x = Site(0, hidden, 2 * inner, (inner, inner)), self._normal(len(slots), hidden)
+        batch = random_batch(site, slots, dict.fromkeys(slots, _LORA_RANK), x)
+
+        def run(kernels: Kernels) -> list[Tensor]:
+            out = x.new_zeros(len(x), site.outputs)
+            kernels.lora(batch)(out, x, site)
+            return [out]
+
+        numbers = 2 * _LORA_RANK * (hidden + inner)
+        moved = x.nbytes + (3 * len(x) * site.outputs + len(set(slots)) * numbers) * x.itemsize
+        return Load(name, run, moved, 2 * len(x) * numbers)
 
     def _shuffled(self, count: int) -> Tensor:
         return torch.randperm(count, device=self._device)

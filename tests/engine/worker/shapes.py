@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 from msgspec.structs import replace
 
+from hotseat_engine.models.adapters import NO_SLOTS
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layout import layout
 from hotseat_engine.selftest.random_model import llama_shaped
@@ -47,7 +48,9 @@ SPECS = {
 }
 
 
-def meta_model(spec):
+def meta_model(spec, slots=NO_SLOTS):
     memory = torch.empty(80 * 2**30, dtype=torch.uint8, device="meta")
     arena = SimpleNamespace(memory=memory, size=len(memory))
-    return LoadedModel(Decoder(spec, memory, 16), arena, None, layout(spec).size, lambda: None)
+    return LoadedModel(
+        Decoder(spec, memory, 16, slots=slots), arena, None, layout(spec).size + slots.total, lambda: None
+    )

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -89,7 +89,8 @@ def _compile_kernels(model: LoadedModel, cache: str | None) -> Problem | None:
         model.kernels = COMPILED
         # A rank that gave up in mid-step would leave the others in a collective.
         if model.decoder.spec.shard.ranks == 1:
-            model.logits([padding(1)])
+            # A slot that was never filled holds zeros, which is an adapter without targets.
+            model.logits([replace(padding(1), adapter=1 if model.decoder.adapters else 0)])
     except Exception as error:
         model.kernels = REFERENCE
         return fall_back(KERNELS_FAILED, "serving with plain torch, without compiled kernels", error)
