@@ -8,15 +8,21 @@ from typing import Any
 
 import tokenizers
 
-from hotseat_engine.checkpoint.pretrained import processor_template_in, sandbox_of, tokenizer_in
+from hotseat_engine.checkpoint.pretrained import (
+    processor_template_in,
+    sandbox_of,
+    template_in,
+    templating,
+    tokenizer_in,
+)
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.tekken.chat import TekkenChat
+from hotseat_engine.front.tekken.vocabulary import BYTE_NAMES, Tekken
 from hotseat_shared.refusal import Refusal
 
 _FEW_TOKENS = 1024
-# A byte-level vocabulary writes each printable byte as itself, and the others in order from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(0x100 + at): byte for at, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_TEKKEN = "tekken.json"
+_BYTES = {name: byte for byte, name in BYTE_NAMES.items()}
 
 
 class Tokenizer:
@@ -25,8 +31,15 @@ class Tokenizer:
     def __init__(self, folder: Path, template: str | None = None) -> None:
         """`template` replaces the model's own chat template."""
         try:
-            self._pretrained = tokenizer_in(folder)
-            self._backend: tokenizers.Tokenizer = self._pretrained.backend_tokenizer
+            # It is set if the tokens are those of tekken.json.
+            self._tekken = None
+            if (folder / _TEKKEN).is_file() and not (folder / "tokenizer.json").is_file():
+                self._tekken = Tekken(folder / _TEKKEN)
+                self._backend: tokenizers.Tokenizer = self._tekken.backend()
+                self._pretrained = templating(self._tekken.special, template_in(folder))
+            else:
+                self._pretrained = tokenizer_in(folder)
+                self._backend = self._pretrained.backend_tokenizer
             found = template or self._pretrained.chat_template or processor_template_in(folder)
         except Exception as error:
             raise Unservable(
@@ -41,6 +54,11 @@ class Tokenizer:
         self._pretrained.chat_template = {name: text.removeprefix("\ufeff") for name, text in named.items()}
         # The source of all of its chat templates.
         self.template_text = "\n".join(named.values())
+        # Mistral's own format serves where the model has no template, or one with no place for tools.
+        self._tekken_chat = None
+        if not template and not re.search(r"[{%][^{}]*\btools\b", self.template_text):
+            with contextlib.suppress(OSError, ValueError):
+                self._tekken_chat = TekkenChat(self._tekken or Tekken(folder / _TEKKEN), self.literal)
         added = self._backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, each in added.items() if each.special)
         self._added = {each.content: token for token, each in added.items()}
@@ -70,6 +88,10 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return name.replace("\u2581", " ").encode()
 
+    def literal(self, text: str) -> str:
+        """A client's text, made ready for `encode`. With tekken.json, it can never spell a special token."""
+        return self._tekken.literal(text) if self._tekken else text
+
     def encode(self, text: str, *, special: bool) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not stall other streams.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
@@ -93,9 +115,12 @@ class Tokenizer:
         self, messages: list[dict[str, Any]], variables: dict[str, Any], param: str = "messages"
     ) -> str:
         """Applies the chat template, which transformers runs in Jinja's sandbox. An error names `param`."""
-        if not self._pretrained.chat_template:
+        templates, own = self._pretrained.chat_template, self._tekken_chat
+        if not (templates or own):
             raise Refusal(400, "this model has no chat template; use /v1/completions", param=param)
         try:
+            if own and (variables.get("tools") or not templates):
+                return own.render(messages, variables)
             return str(self._pretrained.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:
             raise Refusal(400, f"the chat template refused the messages: {error}", param=param) from error

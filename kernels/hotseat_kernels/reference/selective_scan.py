@@ -40,11 +40,11 @@ class SelectiveScan:
             alike[len(inputs[sequence]), drafts].append(sequence)
         self._batches = []
         for (count, drafts), sequences in alike.items():
-            for members in torch.tensor(sequences).split(max(CHUNK // count, 1)):
+            for members in torch.split(torch.tensor(sequences), max(CHUNK // count, 1)):
                 own = torch.tensor([inputs[member] for member in members.tolist()], device=device)
                 kept, chosen = count - drafts, members.to(device)
                 new = step.starts[chosen].view(-1, 1, 1, 1) == 0
-                self._batches.append(_Batch(chosen, new, own[:, :kept].split(CHUNK, 1), own[:, kept:]))
+                self._batches.append(_Batch(chosen, new, torch.split(own[:, :kept], CHUNK, 1), own[:, kept:]))
 
     def __call__(self, qkv: Tensor, gates: Tensor, states: Tensor, first_row: int, key_heads: int) -> Tensor:
         step, heads, key_dim = self._recurrence, gates.shape[2], states.shape[1]
@@ -72,19 +72,24 @@ def _advance(state: Tensor, qkv: Tensor, gates: Tensor) -> Tensor:
     """
     (sequences, groups, _, key_dim), tokens, heads = state.shape, qkv.shape[1], gates.shape[3]
     # Each [sequences, groups, tokens, key_dim].
-    queries, keys = qkv[..., : 2 * groups * key_dim].unflatten(2, (2, groups, key_dim)).permute(2, 0, 3, 1, 4)
+    queries, keys = torch.unflatten(qkv[..., : 2 * groups * key_dim], 2, (2, groups, key_dim)).permute(
+        2, 0, 3, 1, 4
+    )
     # Each [sequences, groups, heads of a group, tokens, 1], and then the values in that order too.
     keep, rate = gates.view(sequences, tokens, 2, groups, -1, 1).permute(2, 0, 3, 4, 1, 5)
-    values = qkv[..., 2 * groups * key_dim :].unflatten(2, (groups, heads // groups, -1)).movedim(1, 3) * rate
+    values = (
+        torch.unflatten(qkv[..., 2 * groups * key_dim :], 2, (groups, heads // groups, -1)).movedim(1, 3)
+        * rate
+    )
 
     # The sums grow large, so their differences need float64.
     decays = keep.log().clamp_(min=_LEAST_LOG_DECAY).double().cumsum(3).contiguous()
     since_start = decays.float().clamp_(min=_LEAST_LOG_DECAY).exp_()
     between = (decays - decays.mT).float().clamp_(_LEAST_LOG_DECAY, 0).exp_()
     read = (between * (queries @ keys.mT).tril_().unsqueeze(2)) @ values
-    read.addcmul_((queries @ state.mT).unflatten(3, (heads // groups, -1)).transpose(2, 3), since_start)
+    read.addcmul_(torch.unflatten(queries @ state.mT, 3, (heads // groups, -1)).transpose(2, 3), since_start)
 
-    state.unflatten(2, (heads // groups, -1)).mul_(since_start[..., -1:, :])
+    torch.unflatten(state, 2, (heads // groups, -1)).mul_(since_start[..., -1:, :])
     written = (values * between[..., -1:, :].mT).mT.reshape(sequences * groups, -1, tokens)
     state.flatten(0, 1).baddbmm_(written, keys.flatten(0, 1))
     return read.movedim(3, 1).flatten(2, 3)

@@ -12,9 +12,13 @@ from hotseat_engine.front.outputs.parsers.formats import (
     CALL_FORMATS,
     DETECTED_REASONING,
     FOREIGN_CALLS,
+    HARMONY_REASONING_PARSER,
+    HARMONY_TOOL_PARSER,
     REASONING_FORMATS,
 )
+from hotseat_engine.front.outputs.parsers.harmony import CHANNEL, MESSAGE
 from hotseat_engine.front.outputs.parsers.interface import CallFormat
+from hotseat_engine.front.outputs.parsers.json_calls import FUNCTOOLS, PHI_4
 from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply
 from hotseat_engine.front.requests.request import ToolUse
@@ -22,6 +26,7 @@ from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.refusal import Refusal
 
 _HERMES = CALL_FORMATS["hermes"]
+_ARGUMENTS = conversation("u c")[1]["tool_calls"][0]["function"]["arguments"]
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,16 @@ class Calls:
     unparsable: str | None = None
 
 
+def speaks_harmony(tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> bool:
+    flagged = tool_parser == HARMONY_TOOL_PARSER or reasoning_parser == HARMONY_REASONING_PARSER
+    return flagged or all(marker in tokenizer.template_text for marker in (CHANNEL, MESSAGE))
+
+
 def calls_of(tokenizer: Tokenizer, accepts: Accepts, parser: str | None) -> Calls:
     """`parser` is the value of --tool-call-parser, which comes before what the template suggests."""
     offer = rendered(tokenizer, conversation("u"), [FUNCTION], accepts) if accepts.tools else ""
     sample = _sample_call(tokenizer, accepts) if accepts.calls else ""
-    own = _own_format(sample)
+    own = _phis_format(tokenizer, offer) or _own_format(sample)
     named = [] if own else _foreign_markers(sample + offer + tokenizer.template_text)
     tokens = [marker for marker in FOREIGN_CALLS if tokenizer.marker_id(marker) is not None]
     foreign = {marker: FOREIGN_CALLS[marker] for marker in (*named, *tokens)}
@@ -51,11 +61,21 @@ def calls_of(tokenizer: Tokenizer, accepts: Accepts, parser: str | None) -> Call
     return Calls(tuple(dict.fromkeys(formats)), foreign)
 
 
+def _phis_format(tokenizer: Tokenizer, offer: str) -> CallFormat | None:
+    """The templates for Phi-4-mini show no calls, or show them otherwise than they ask for them."""
+    if FUNCTOOLS.openers[0] in offer:
+        return FUNCTOOLS
+    return PHI_4 if any(each in tokenizer.template_text for each in ("<|/tool|>", PHI_4.closer)) else None
+
+
 def _own_format(sample: str) -> CallFormat | None:
     """The format that reads a call as the template writes it."""
     if _foreign_markers(sample):
         return None
-    return next((each for each in CALL_FORMATS.values() if _reads(each, sample)), None)
+    readers = [each for each in CALL_FORMATS.values() if _reads(each, sample)]
+    # GLM's two spellings are read alike, and only their writers differ.
+    writers = [each for each in readers if each.written([(FUNCTION.name, _ARGUMENTS)]) in sample]
+    return next(iter(writers + readers), None)
 
 
 def _foreign_markers(text: str) -> list[str]:
@@ -93,17 +113,20 @@ def _reads(format: CallFormat, sample: str) -> bool:
     except Refusal:
         return False
     arguments = "".join(event.text for event in events if isinstance(event, ToolArguments))
-    expected = conversation("u c")[1]["tool_calls"][0]["function"]["arguments"]
-    return "".join(arguments.split()) == json.dumps(expected, separators=(",", ":"))
+    return "".join(arguments.split()) == json.dumps(_ARGUMENTS, separators=(",", ":"))
 
 
 def _suggested(tokenizer: Tokenizer, offer: str) -> CallFormat:
     """For a template that shows no call: the format that it describes, or whose opener is a token."""
     if "<parameter=" in offer:
         return CALL_FORMATS["qwen3_coder"]
+    if "<arg_key>" in offer:
+        return CALL_FORMATS["glm45" if "</arg_key>\n" in offer else "glm47"]
     for format in CALL_FORMATS.values():
         if format.openers[0] in offer:
             return format
+    if tokenizer.marker_id(PHI_4.closer) is not None:
+        return PHI_4
     for format in map(CALL_FORMATS.__getitem__, ("granite", "llama3_json", "mistral", "gemma4")):
         if tokenizer.marker_id(format.openers[0]) is not None:
             return format
@@ -118,6 +141,12 @@ def reasoning_of(tokenizer: Tokenizer, parser: str | None) -> tuple[ReasoningFor
 
     found = [each for each in DETECTED_REASONING if known(each.closer) and all(map(known, each.answer or ()))]
     return tuple(dict.fromkeys([*found, *(REASONING_FORMATS[parser] if parser else ())]))
+
+
+def begins_with_line_break(tokenizer: Tokenizer, accepts: Accepts) -> bool:
+    """Whether the template puts a line break between the end of a prompt and the reply."""
+    prompt, chat = (rendered(tokenizer, conversation(each), [], accepts) for each in ("u", "u a"))
+    return bool(prompt) and not prompt.endswith("\n") and chat.startswith(prompt + "\n")
 
 
 def thinking_switch_of(tokenizer: Tokenizer, accepts: Accepts) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from pydantic_core import from_json
 
-from hotseat_engine.front.outputs.parsers.interface import CallFormat
+from hotseat_engine.front.outputs.parsers.interface import CallWriter
 from hotseat_engine.front.outputs.parsers.lark import as_json
 from hotseat_engine.front.requests.request import Function
 
@@ -33,8 +33,10 @@ class Accepts:
     system: bool = False
     system_before_results: bool = False
     late_system: bool = False
-    # The variable `tools`.
+    # The variable `tools`; a tool with no description there; and, for Phi, a system message's `tools`.
     tools: bool = False
+    undescribed_tools: bool = False
+    system_tools: bool = False
     # An assistant's `tool_calls`; their arguments as JSON text, not as an object; and several in a message.
     calls: bool = False
     arguments_as_text: bool = False
@@ -45,6 +47,8 @@ class Accepts:
     results: bool = False
     stray_results: bool = False
     interruptions: bool = False
+    # Whether earlier reasoning is shown only as a part of the content, as in Mistral's templates.
+    thinking_parts: bool = False
 
     def without_calls(self) -> Self:
         """The same, but calls and their results are written into the messages' text."""
@@ -64,17 +68,29 @@ class Accepts:
 
 
 def fitted(
-    messages: list[Message], tools: list[Function], accepts: Accepts, format: CallFormat
+    messages: list[Message], tools: list[Function], accepts: Accepts, format: CallWriter
 ) -> tuple[list[Message], dict[str, Any]]:
     """The messages and the variables for the template. `format` writes the calls that it would not show."""
     if tools and not accepts.tools:
-        messages = _with_notice(messages, tools, format)
+        messages = _with_notice(messages, tools, accepts, format)
     messages = list(_exchanges_fitted(messages, accepts, format))
     messages = _system_fitted(messages, accepts)
     messages = list(_turns_fitted(messages, accepts))
     if accepts.content_as_parts:
         messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    if accepts.thinking_parts:
+        messages = list(map(_with_thinking_part, messages))
+    if not accepts.undescribed_tools:
+        tools = [replace(each, description=each.description or "") for each in tools]
     return messages, {"tools": list(map(_as_tool, tools))} if tools and accepts.tools else {}
+
+
+def _with_thinking_part(message: Message) -> Message:
+    content, reasoning = message["content"], message.get("reasoning")
+    if message["role"] != "assistant" or not reasoning or not isinstance(reasoning, str):
+        return message
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
 
 
 def _as_tool(function: Function) -> dict[str, Any]:
@@ -84,11 +100,18 @@ def _as_tool(function: Function) -> dict[str, Any]:
     return {"type": "function", "function": stated}
 
 
-def _with_notice(messages: list[Message], tools: list[Function], format: CallFormat) -> list[Message]:
-    listing = "\n".join(as_json(_as_tool(tool)["function"]) for tool in tools)
+def _with_notice(
+    messages: list[Message], tools: list[Function], accepts: Accepts, format: CallWriter
+) -> list[Message]:
+    functions = [_as_tool(tool)["function"] for tool in tools]
     example = format.written([("NAME", {"PARAMETER": "VALUE"})])
-    text = f"You can call these functions:\n{listing}\n\nTo call one, answer like this:\n{example}"
-    notice = {"role": "system", "content": text}
+    if accepts.system_tools:
+        text = f"You can call functions. To call one, answer like this:\n{example}"
+        notice = {"role": "system", "content": text, "tools": as_json(functions)}
+    else:
+        listing = "\n".join(map(as_json, functions))
+        text = f"You can call these functions:\n{listing}\n\nTo call one, answer like this:\n{example}"
+        notice = {"role": "system", "content": text}
     return (
         [_joined([messages[0], notice]), *messages[1:]]
         if messages[0]["role"] == "system"
@@ -96,7 +119,7 @@ def _with_notice(messages: list[Message], tools: list[Function], format: CallFor
     )
 
 
-def _exchanges_fitted(messages: list[Message], accepts: Accepts, format: CallFormat) -> Iterator[Message]:
+def _exchanges_fitted(messages: list[Message], accepts: Accepts, format: CallWriter) -> Iterator[Message]:
     """An exchange is a message together with the results that follow it."""
     exchanges: list[tuple[Message | None, list[Message]]] = [(None, [])]
     for message in messages:
@@ -139,7 +162,7 @@ def _paired(
 
 
 def _calls_fitted(
-    head: Message, answered: list[_Answered], accepts: Accepts, format: CallFormat
+    head: Message, answered: list[_Answered], accepts: Accepts, format: CallWriter
 ) -> Iterator[Message]:
     head = {key: value for key, value in head.items() if key != "tool_calls"}
     together = accepts.parallel_calls or not accepts.calls

@@ -17,9 +17,10 @@ _PARAMETERS = {"place": {"type": "string", "description": "A place."}}
 FUNCTION = Function(
     "hotseat_probe", "A probe.", {"type": "object", "properties": _PARAMETERS, "required": ["place"]}
 )
-_ROLES = {"s": "system", "u": "user", "a": "assistant", "e": "assistant", "c": "assistant", "r": "tool"}
+_ROLES = {"s": "system", "u": "user", "r": "tool"} | dict.fromkeys("aect", "assistant")
 # Each trial is a conversation, with the traits that it tries. Of several sets, the first that passes holds.
-# In a conversation, `e` is an empty reply, `c` a reply with a call, `cc` one with two, and `r` a result.
+# In a conversation, `e` is an empty reply, `c` a reply with a call, `cc` one with two, `t` one with reasoning
+# and a call, and `r` a result.
 _TRIALS: list[tuple[str, list[tuple[str, ...]]]] = [
     ("a u u a a u", [("any_order",)]),
     ("u e u", [("empty_replies",)]),
@@ -40,13 +41,16 @@ _TRIALS: list[tuple[str, list[tuple[str, ...]]]] = [
     ("s u c r", [("system_before_results",)]),
     ("u c r u c u", [("interruptions",)]),
     ("u a r", [("stray_results",)]),
+    ("u t r", [(), ("thinking_parts",)]),
 ]
 # A template that fails every trial needs something that they lack, so it gets the messages as they are.
 _UNKNOWN = replace(
     Accepts(**{field.name: True for field in fields(Accepts)}),
     content_as_parts=False,
     tools=False,
+    system_tools=False,
     calls=False,
+    thinking_parts=False,
 )
 
 
@@ -58,8 +62,8 @@ def probe(tokenizer: Tokenizer, *, with_tools: bool) -> Accepts:
         messages = conversation(script)
         prompt = rendered(tokenizer, messages, tools, accepts)
         texts = set(re.findall(r"Probed\d+", str(messages)))
-        # A template that prints the arguments as Python does was written for text.
-        if re.search(r"'place': 'Probed\d+'", prompt):
+        # A template that prints arguments or parts as Python does was written for text.
+        if re.search(r"""'place': 'Probed\d+'|thinking['"]: .Probed""", prompt):
             return False
         return texts <= set(re.findall(r"Probed\d+", prompt)) and all(each.name in prompt for each in tools)
 
@@ -75,15 +79,23 @@ def probe(tokenizer: Tokenizer, *, with_tools: bool) -> Accepts:
     for script, options in _TRIALS:
         tried = (replace(accepts, **dict.fromkeys(traits, True)) for traits in options)
         accepts = next((each for each in tried if passes(script, each)), accepts)
-    return accepts
+    if accepts.tools:
+        offered, bare = replace(accepts, undescribed_tools=True), replace(FUNCTION, description=None)
+        return offered if rendered(tokenizer, conversation("u"), [bare], offered) else accepts
+    # The tools stay in the system message only if that keeps its role in every conversation.
+    offered = replace(accepts, system_tools=True)
+    kept = with_tools and accepts.system and accepts.system_before_results
+    return offered if kept and passes("u", offered) else accepts
 
 
 def conversation(script: str) -> list[Message]:
     """Each text is `Probed` and a number. The results have no ids, and so answer the calls in order."""
     messages = []
     for number, word in enumerate(script.split(), 1):
-        message: Message = {"role": _ROLES[word[0]], "content": "" if word[0] in "ec" else f"Probed{number}"}
-        if word[0] == "c":
+        message: Message = {"role": _ROLES[word[0]], "content": "" if word[0] in "ect" else f"Probed{number}"}
+        if word == "t":
+            message["reasoning"] = message["reasoning_content"] = f"Probed{number}"
+        if word[0] in "ct":
             message["tool_calls"] = [_call(f"{number}0{at}") for at in range(len(word))]
         messages.append(message)
     return messages
@@ -113,7 +125,7 @@ def shows_all(
     for number, message in enumerate(messages):
         content, mark = message["content"], f"Probed{number}"
         parts = isinstance(content, list)
-        if content[0]["text"] if parts else content:
+        if content[-1]["text"] if parts else content:
             marks.add(mark)
             content = [{"type": "text", "text": mark}] if parts else mark
         marked.append(message | {"content": content})

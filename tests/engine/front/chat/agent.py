@@ -38,7 +38,8 @@ TOOLS = [
 ]
 MARKERS = """<think> </think> <tool_call> </tool_call> <|tool_call|> <|python_tag|> [TOOL_CALLS] [CALL_ID]
 [ARGS] [THINK] [/THINK] <|tool_call> <tool_call|> <|"|> <|channel> <channel|>
-<|tool_response>""".split()  # noqa: SIM905
+<|tool_response> <arg_key> </arg_key> <arg_value> </arg_value>
+<|start|> <|channel|> <|message|> <|end|> <|constrain|> <|call|> <|return|>""".split()  # noqa: SIM905
 
 
 def template(name):
@@ -69,7 +70,32 @@ def _gemma(value):
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)
 
 
+def _glm(calls, gap):
+    def pair(key, value):
+        shown = value if isinstance(value, str) else _json(value)
+        return f"<arg_key>{key}</arg_key>{gap}<arg_value>{shown}</arg_value>{gap}"
+
+    return gap.join(
+        f"<tool_call>{name}{gap}{''.join(pair(*item) for item in each.items())}</tool_call>"
+        for name, each in calls
+    )
+
+
+NEXT_MESSAGE = "<|end|><|start|>assistant"
+
+
+def _harmony(calls, header):
+    """The end token stands for the <|call|> after the last."""
+    return NEXT_MESSAGE.join(f"{header.format(name)}<|message|>{_json(each)}" for name, each in calls)
+
+
 CALLS = {
+    "glm 4.5": lambda calls: _glm(calls, "\n"),
+    "glm 4.7": lambda calls: _glm(calls, ""),
+    "phi": lambda calls: f"<|tool_call|>[{', '.join(_objects(calls))}]<|/tool_call|>",
+    "functools": lambda calls: f"functools[{', '.join(_objects(calls))}]",
+    "harmony": lambda calls: _harmony(calls, "<|channel|>commentary to=functions.{} <|constrain|>json"),
+    "harmony, recipient first": lambda calls: _harmony(calls, " to=functions.{}<|channel|>commentary json"),
     "hermes": lambda calls: "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in _objects(calls)),
     "granite": lambda calls: f"<|tool_call|>[{', '.join(_objects(calls))}]",
     "llama": lambda calls: "; ".join(_objects(calls, "parameters")),
@@ -91,7 +117,18 @@ THOUGHTS = {
     "granite 3.3": "<think>{}</think><response>{}</response>",
     "gemma": "<|channel>thought\n{}\n<channel|>{}",
     "mistral": "[THINK]{}[/THINK]{}",
+    "glm 4.5": "\n<think>{}</think>\n{}",
+    "harmony": "<|channel|>analysis<|message|>{}" + NEXT_MESSAGE + "{}",
 }
+
+
+def reply_of(content, calls, calls_as):
+    """What the model writes after any thought."""
+    written = CALLS[calls_as](calls) if calls else ""
+    if content and calls_as.startswith("harmony"):
+        preamble = f"<|channel|>commentary<|message|>{content}{NEXT_MESSAGE}"
+        return preamble + written if calls else f"<|channel|>final<|message|>{content}"
+    return content + written
 
 
 def write_vocabulary_with(folder, markers):
@@ -142,9 +179,9 @@ class Answer:
 
 
 class Model:
-    def __init__(self, folder, template=None, tool_parser=None, reasoning_parser=None):
+    def __init__(self, folder, template=None, tool_parser=None, reasoning_parser=None, defaults=None):
         self.tokenizer = Tokenizer(folder, template)
-        self.format = ChatFormat.of(self.tokenizer, tool_parser, reasoning_parser)
+        self.format = ChatFormat.of(self.tokenizer, tool_parser, reasoning_parser, defaults)
 
     def ask(self, messages, **body):
         return Turn(self, {"messages": messages, "tools": TOOLS} | body)

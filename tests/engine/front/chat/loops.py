@@ -1,7 +1,7 @@
 """Random loops of an agent, and what must hold in each of their turns."""
 
 from hotseat_engine.front.outputs.events import Reasoning, Text, ToolArguments, ToolCall
-from tests.engine.front.chat.agent import CALLS, THOUGHTS
+from tests.engine.front.chat.agent import THOUGHTS, reply_of
 
 _TEXTS = [
     "Oslo",
@@ -53,7 +53,7 @@ def run_loop(model, calls_as, thoughts_as, random):
         assert [text for text in ["now", *shown] if text not in turn.prompt] == []
         calls = [_call(random) for _ in range(count)]
         content = "It is 3 < 5 [°C]." if not calls or (calls_as != "llama" and random.random() < 0.3) else ""
-        text, thought = content + (CALLS[calls_as](calls) if calls else ""), ""
+        text, thought = reply_of(content, calls, calls_as), ""
         opener = THOUGHTS[thoughts_as].partition("{}")[0] if thoughts_as else None
         opened = opener and turn.prompt.rstrip().endswith(opener.strip())
         if opened or (opener and random.random() < 0.7):

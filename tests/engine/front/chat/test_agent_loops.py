@@ -5,7 +5,12 @@ from random import Random
 import pytest
 
 from hotseat_engine.config.options import REASONING_PARSERS, TOOL_CALL_PARSERS
-from hotseat_engine.front.outputs.parsers.formats import CALL_FORMATS, REASONING_FORMATS
+from hotseat_engine.front.outputs.parsers.formats import (
+    CALL_FORMATS,
+    HARMONY_REASONING_PARSER,
+    HARMONY_TOOL_PARSER,
+    REASONING_FORMATS,
+)
 from tests.engine.front.chat.agent import MARKERS, TEMPLATES, Model, template, write_vocabulary_with
 from tests.engine.front.chat.loops import run_loop
 
@@ -13,6 +18,9 @@ from tests.engine.front.chat.loops import run_loop
 DETECTED = {
     "gemma3-style": ("hermes", None),
     "gemma4-style": ("gemma", "gemma"),
+    "glm-style": ("glm 4.5", "glm 4.5"),
+    "harmony-style": ("harmony", "harmony"),
+    "phi-style": ("phi", None),
     "granite33-style": ("granite", "granite 3.3"),
     "hermes-style": ("hermes", "think"),
     "llama-style": ("llama", None),
@@ -32,13 +40,21 @@ FLAGGED = [
     ("qwen3_coder", "qwen3", "xml", "think"),
     ("qwen3_xml", None, "xml", None),
     ("gemma4", "gemma4", "gemma", "gemma"),
+    ("glm45", "glm45", "glm 4.5", "think"),
+    ("glm47", "glm47", "glm 4.7", "think"),
+    ("phi4_mini_json", None, "functools", None),
+    ("openai", "openai_gptoss", "harmony, recipient first", "harmony"),
 ]
 
 
 def test_every_template_and_every_parser_has_a_loop():
     assert set(DETECTED) == {file.stem for file in TEMPLATES.iterdir()}
-    assert {row[0] for row in FLAGGED} == set(CALL_FORMATS) == set(TOOL_CALL_PARSERS)
-    assert {row[1] for row in FLAGGED} - {None} == set(REASONING_FORMATS) == set(REASONING_PARSERS)
+    assert {row[0] for row in FLAGGED} == {*CALL_FORMATS, HARMONY_TOOL_PARSER} == set(TOOL_CALL_PARSERS)
+    assert (
+        {row[1] for row in FLAGGED} - {None}
+        == {*REASONING_FORMATS, HARMONY_REASONING_PARSER}
+        == set(REASONING_PARSERS)
+    )
 
 
 @pytest.mark.parametrize("markers_are_tokens", [False, True])

@@ -14,7 +14,18 @@ from hotseat_shared.refusal import Refusal
 from tests.engine.front.chat.agent import CALLS, THOUGHTS, TOOLS, Model, template
 
 HI = [{"role": "user", "content": "hi"}]
-ENDINGS = ["</think>", "[/THINK]", "<channel|>", '<|"|>', "\n</parameter>\n", "</parameter>", '"', "]", "}"]
+ENDINGS = [
+    "</think>",
+    "[/THINK]",
+    "<channel|>",
+    '<|"|>',
+    "\n</parameter>\n",
+    "</parameter>",
+    "</arg_value>",
+    '"',
+    "]",
+    "}",
+]
 PARSERS = {
     "hermes": "hermes",
     "granite": "granite",
@@ -25,6 +36,9 @@ PARSERS = {
     "mistral with ids": "mistral",
     "xml": "qwen3_coder",
     "gemma": "gemma4",
+    "glm 4.5": "glm45",
+    "glm 4.7": "glm47",
+    "functools": "phi4_mini_json",
 }
 
 
@@ -69,12 +83,12 @@ def tool(name, parameters, **more):
 class Held:
     """A model in one format, and what its grammars allow."""
 
-    def __init__(self, folder, calls_as):
+    def __init__(self, folder, calls_as, parser=None):
         self.write = CALLS[calls_as]
-        self.model = Model(folder, template("no-system"), PARSERS[calls_as], "qwen3")
+        self.model = Model(folder, template("no-system"), parser or PARSERS[calls_as], "qwen3")
         tokenizer = self.model.tokenizer
         self.vocabulary = read_vocabulary(
-            write_vocabulary(Vocabulary(tokenizer.serialized(), 640, [tokenizer.end_token]))
+            write_vocabulary(Vocabulary(tokenizer.serialized(), 1024, [tokenizer.end_token]))
         )
 
     def ask(self, **body):
@@ -133,7 +147,7 @@ def test_only_a_strict_function_is_held_where_a_call_is_optional(held):
     assert not any(map(held.allows, [wrong, *smuggled]))
 
 
-@pytest.mark.parametrize("calls_as", ["hermes", "mistral", "xml", "gemma"])
+@pytest.mark.parametrize("calls_as", ["hermes", "mistral", "xml", "gemma", "glm 4.5"])
 @pytest.mark.parametrize("name", SHAPES)
 def test_whatever_a_grammar_allows_is_read_as_a_call_that_fits(marked, calls_as, name):
     held, random = Held(marked, calls_as), Random(0)

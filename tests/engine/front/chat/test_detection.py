@@ -56,10 +56,7 @@ def test_a_flag_that_names_another_format_still_lets_the_templates_own_be_read(p
 
 
 FOREIGN = [
-    (
-        "<tool_call>{{ f.name }}<arg_key>place</arg_key><arg_value>{{ f.arguments.place }}</arg_value>",
-        "glm45",
-    ),
+    ("<|tool_call_start|>{{ f | tojson }}", "lfm2"),
     (
         "<seed:tool_call><function={{ f.name }}><parameter=place>{{ f.arguments.place }}</parameter>",
         "seed_oss",
@@ -117,3 +114,43 @@ def test_a_call_that_stops_early_counts_as_made_unless_that_is_inside_a_string(p
         .answer(f"<function=weather>\n<parameter=city>\nOslo{end}")
     )
     assert (answer.decoded, answer.finish) == (("", "", OSLO), finish)
+
+
+@pytest.mark.parametrize(
+    ("body", "thinks"),
+    [
+        ({}, True),
+        ({"reasoning_effort": "none"}, False),
+        ({"chat_template_kwargs": {"thinking": False}}, False),
+    ],
+)
+@pytest.mark.parametrize("variable", ["thinking", "enable_thinking"])
+def test_the_servers_variables_hold_unless_a_request_sets_its_own(plain, variable, body, thinks):
+    model = Model(plain, template("granite33-style"), defaults={variable: True})
+    assert ("<response>" in model.ask(HI, **body).prompt) == thinks
+
+
+def test_the_line_break_with_which_glm_begins_is_not_content(plain):
+    turn = Model(plain, template("glm-style")).ask(HI, reasoning_effort="none")
+    assert turn.answer("\nYes.").parts == ("", "Yes.", [])
+
+
+def test_phi_is_given_its_tools_in_its_own_field_and_may_call_in_either_of_its_formats(plain):
+    turn = Model(plain, template("phi-style")).ask(HI)
+    assert '<|tool|>[{"name": "weather", ' in turn.prompt
+    assert [turn.answer(CALLS[each](OSLO)).decoded for each in ("phi", "functools")] == [("", "", OSLO)] * 2
+    assert turn.answer("Use functools.cache.").parts == ("", "Use functools.cache.", [])
+
+
+def test_a_template_that_shows_reasoning_only_as_a_part_gets_it_so(plain):
+    part = "{{ '[THINK]' + p.thinking + '[/THINK]' if p.thinking else p.text }}"
+    parts = "{% for p in m.content %}" + part + "{% endfor %}"
+    source = showing("").replace(
+        "{{ m.content }}", "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    )
+    model, thought = Model(plain, source), {"type": "thinking", "thinking": "Hm."}
+    for reply in (
+        {"content": "Yes.", "reasoning": "Hm."},
+        {"content": [thought, {"type": "text", "text": "Yes."}]},
+    ):
+        assert "[THINK]Hm.[/THINK]Yes." in model.ask([*HI, {"role": "assistant"} | reply, *HI]).prompt

@@ -122,9 +122,11 @@ def test_a_history_that_the_template_accepts_keeps_its_prompt(models):
 
 
 def test_a_template_that_fails_on_a_schema_gets_the_tools_as_text(plain):
-    listing = "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}"
+    listing = "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+    listing += "{{ t.function.parameters.type.upper() }}{% endfor %}"
     model = Model(plain, listing + template("no-system"))
-    assert model.ask([ASK], tools=TOOLS[1:]).prompt.startswith("nowThe time.<user>Asked")
+    # The first tool lacks only a description, which it is given.
+    assert model.ask([ASK], tools=TOOLS[:1]).prompt.startswith("weatherOBJECT<user>Asked")
     assert json.dumps(TOOLS[0]["function"]) in model.ask([ASK]).prompt
 
 

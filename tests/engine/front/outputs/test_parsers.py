@@ -161,6 +161,27 @@ def test_gemmas_arguments_become_json(arguments, expected):
     assert read("gemma4", [text]) == read("gemma4", list(text)) == ("", "", [call])
 
 
+@pytest.mark.parametrize(
+    ("pairs", "expected"),
+    [
+        (
+            "<arg_key>s</arg_key><arg_value> 12\n</arg_value><arg_key>n</arg_key><arg_value>12</arg_value>",
+            {"s": " 12\n", "n": 12},
+        ),
+        ("\n<arg_key>l</arg_key>\n<arg_value>[1, 2.5]</arg_value>\n", {"l": [1, 2.5]}),
+        (
+            "<arg_key>s</arg_key><arg_value>a</arg_value> b</tool_call>.</arg_value>",
+            {"s": "a</arg_value> b</tool_call>."},
+        ),
+        ("<arg_key>s</arg_key><arg_value>no end", {"s": "no end"}),
+        ("<arg_key>s</arg_key><arg_key>b</arg_key><arg_value>true</arg_value>", {"b": True}),
+    ],
+)
+def test_glms_values_are_typed_by_the_schema(pairs, expected):
+    text, call = f"<tool_call>f{pairs}</tool_call>", ("f", json.dumps(expected))
+    assert read("glm45", [text]) == read("glm47", list(text)) == ("", "", [call])
+
+
 SCRAPS = [
     *sorted({marker for each in (*CALL_FORMATS.values(), *DETECTED_REASONING) for marker in each.markers}),
     *(F, F[:30], "f", "thought", "<function=f>", "<parameter=s>", "<parameter=n>", "call:f{", "s:", "n:"),
@@ -172,6 +193,7 @@ STARTS = [
     "<tool_call><function=f><parameter=s>",
     "<|tool_call>call:f{",
     "[TOOL_CALLS]f",
+    "<tool_call>f<arg_key>s</arg_key><arg_value>",
     "<think></think><response>",
 ]
 
@@ -200,6 +222,7 @@ def test_the_parts_of_any_text_do_not_depend_on_how_it_is_cut(start, scraps, thi
         ("hermes", ['<tool_call>{"name": "f", "argu', 'ments": {"s": "a', 'b"}}']),
         ("mistral", ["[TOOL_CALLS]f[AR", 'GS]{"s": "a', 'b"}']),
         ("qwen3_xml", ["<tool_call>\n<function=f", ">\n<parameter=s>\na", "b\n</parameter>\n</function>"]),
+        ("glm47", ["<tool_call>f", "<arg_key>s</arg_key><arg_value>a", "b</arg_value></tool_call>"]),
         ("gemma4", ["<|tool_call>call:f", f"{{s:{Q}a", f"b{Q}}}"]),
     ],
 )

@@ -1,8 +1,9 @@
 """The formats under vLLM's names, and the signs by which a model's template or vocabulary shows its own."""
 
 from hotseat_engine.front.outputs.parsers.gemma4 import GEMMA_4
+from hotseat_engine.front.outputs.parsers.glm import GLM_4_5, GLM_4_7
 from hotseat_engine.front.outputs.parsers.interface import CallFormat
-from hotseat_engine.front.outputs.parsers.json_calls import GRANITE_3, HERMES, LLAMA_3
+from hotseat_engine.front.outputs.parsers.json_calls import FUNCTOOLS, GRANITE_3, HERMES, LLAMA_3, PHI_4
 from hotseat_engine.front.outputs.parsers.mistral import MISTRAL
 from hotseat_engine.front.outputs.parsers.qwen_xml import QWEN_XML
 from hotseat_engine.front.outputs.parsers.reasoning import (
@@ -14,7 +15,10 @@ from hotseat_engine.front.outputs.parsers.reasoning import (
     ReasoningFormat,
 )
 
-# The values of --tool-call-parser. If several formats can read a template's calls, the first is taken.
+# Harmony is the format of a whole reply, so either flag chooses it for both calls and reasoning.
+HARMONY_TOOL_PARSER, HARMONY_REASONING_PARSER = "openai", "openai_gptoss"
+
+# The other values of --tool-call-parser. If several formats can read a template's calls, the first is taken.
 CALL_FORMATS: dict[str, CallFormat] = {
     "hermes": HERMES,
     "granite4": HERMES,
@@ -24,14 +28,26 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "gemma4": GEMMA_4,
     "mistral": MISTRAL,
     "llama3_json": LLAMA_3,
+    "glm45": GLM_4_5,
+    "glm47": GLM_4_7,
+    "phi4_mini_json": FUNCTOOLS,
 }
-# Each pair has one opener, after which a model that knows both may write either.
-ALSO_READ: dict[CallFormat, CallFormat] = {HERMES: QWEN_XML, QWEN_XML: HERMES}
+# A model that is told of the first format may write the second, since they have one opener or it knows both.
+ALSO_READ: dict[CallFormat, CallFormat] = {
+    HERMES: QWEN_XML,
+    QWEN_XML: HERMES,
+    GLM_4_5: HERMES,
+    GLM_4_7: HERMES,
+    FUNCTOOLS: PHI_4,
+    PHI_4: FUNCTOOLS,
+}
 
-# The values of --reasoning-parser.
+# The other values of --reasoning-parser.
 REASONING_FORMATS: dict[str, tuple[ReasoningFormat, ...]] = {
     "deepseek_r1": (THINK,),
     "qwen3": (THINK,),
+    "glm45": (THINK,),
+    "glm47": (THINK,),
     "granite": (GRANITE_3_3, GRANITE_3_2),
     "gemma4": (GEMMA_4_THOUGHT,),
     "mistral": (MISTRAL_THINK,),
@@ -43,9 +59,7 @@ DETECTED_REASONING = (GRANITE_3_2, GRANITE_3_3, GEMMA_4_THOUGHT, MISTRAL_THINK, 
 FOREIGN_CALLS = {
     "<\uff5ctool\u2581calls\u2581begin\uff5c>": "deepseek_v3",
     "<\uff5cDSML\uff5c": "deepseek_v32",
-    "<arg_key>": "glm45",
     "<|tool_calls_section_begin|>": "kimi_k2",
-    "<|channel|>commentary": "openai (Harmony)",
     "<minimax:tool_call>": "minimax_m2",
     "<seed:tool_call>": "seed_oss",
     "<|START_ACTION|>": "cohere_command3",
@@ -58,5 +72,4 @@ FOREIGN_CALLS = {
     "<function_calls>": "olmo3",
     "<tool_calls>": "jamba",
     "<TOOLCALL>": "Nemotron's <TOOLCALL>",
-    "functools[": "phi4_mini_json",
 }

@@ -67,7 +67,12 @@ class CallSink(Protocol):
         """Says that the arguments are complete."""
 
 
-class CallFormat(Protocol):
+class CallWriter(Protocol):
+    def written(self, calls: Sequence[Call]) -> str:
+        """The calls as the model would have written them."""
+
+
+class CallFormat(CallWriter, Protocol):
     """One way of writing tool calls: how to read it, how to write it, and its grammar."""
 
     @property
@@ -88,9 +93,6 @@ class CallFormat(Protocol):
 
     def read(self, cursor: Cursor, sink: CallSink) -> Reading[str | None]:
         """Reads one call. If there is none here, it returns the text that it read to find that out."""
-
-    def written(self, calls: Sequence[Call]) -> str:
-        """The calls as the model would have written them."""
 
     def lark(self, writer: LarkWriter, functions: Mapping[str, Schema], *, single: bool) -> str:
         """The grammar of one call or several, from after the first opener."""

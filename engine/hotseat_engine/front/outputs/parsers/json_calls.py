@@ -1,4 +1,4 @@
-"""The formats in which a tool call is a JSON object with a name: Hermes's, Granite 3's and Llama 3's."""
+"""The formats in which a tool call is a JSON object with a name: those of Hermes, Granite, Llama and Phi."""
 
 import json
 import re
@@ -28,10 +28,11 @@ class JsonCalls:
     # The key under which the object has the arguments.
     key: str = "arguments"
     bare: bool = False
+    closer: str = "</tool_call>"
 
     @property
     def wrappers(self) -> tuple[str, ...]:
-        return (*self.openers, "</tool_call>")
+        return (*self.openers, self.closer)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -84,6 +85,8 @@ class JsonCalls:
 HERMES = JsonCalls(("<tool_call>",), "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
 GRANITE_3 = JsonCalls(("<|tool_call|>", "<tool_call>"), "<|tool_call|>[", ", ", "]")
 LLAMA_3 = JsonCalls(("<|python_tag|>",), "", "; ", "", key="parameters", bare=True)
+PHI_4 = JsonCalls(("<|tool_call|>",), "<|tool_call|>[", ", ", "]<|/tool_call|>", closer="<|/tool_call|>")
+FUNCTOOLS = JsonCalls(("functools[",), "functools[", ", ", "]")
 
 
 def stream_arguments(cursor: Cursor, sink: CallSink) -> Reading[None]:

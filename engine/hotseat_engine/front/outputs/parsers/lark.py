@@ -78,6 +78,15 @@ class LarkWriter:
         body = f"{text} {as_json(marker)}"
         return self._define("until_{}[lazy]", body, lambda: body).removesuffix("[lazy]")
 
+    def ended(self, text: str, end: str) -> str:
+        """A terminal from `text`, and then `end`. They are one terminal, unless `end` has a token in it.
+
+        Otherwise the lexer would take the start of `end` for more of the text.
+        """
+        if self._any_token.search(end):
+            return f"{text} {self.literal(end)}"
+        return self.terminal(f"{text} {as_json(end)}")
+
     def _define(self, head: str, key: str, body: Callable[[], str]) -> str:
         self._characters += len(key)
         if self._characters > _MOST_CHARACTERS:

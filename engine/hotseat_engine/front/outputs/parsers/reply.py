@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from hotseat_engine.front.outputs.events import Event, Reasoning, Text, ToolArguments, ToolCall
-from hotseat_engine.front.outputs.parsers.cursor import SPACE, Cursor, Reading
+from hotseat_engine.front.outputs.events import Reasoning, Text
+from hotseat_engine.front.outputs.parsers.choice_parser import ChoiceParser
+from hotseat_engine.front.outputs.parsers.cursor import SPACE, Reading
 from hotseat_engine.front.outputs.parsers.interface import CallFormat
-from hotseat_engine.front.outputs.parsers.json_calls import closing
 from hotseat_engine.front.outputs.parsers.lark import LarkWriter, MarkerId
 from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
-from hotseat_engine.front.outputs.parsers.schema import Schema
+from hotseat_engine.front.outputs.parsers.schema import Schema, held_by_grammar, schemas_of
 from hotseat_engine.front.requests.request import ToolUse
 from hotseat_shared.refusal import Refusal
 
@@ -36,6 +36,8 @@ class MarkedReply:
     # The reasoning that the prompt has opened, and whether the prompt has closed one so that there is none.
     opened: ReasoningFormat | None = None
     closed: bool = False
+    # Whether the model begins with a line break that is no part of its reply, as GLM-4.5 does.
+    line_break: bool = False
     calls: tuple[CallFormat, ...] = ()
     tool_use: ToolUse | None = None
     # Maps a marker that opens a call which cannot be parsed to the name of its format.
@@ -52,8 +54,7 @@ class MarkedReply:
 
     @cached_property
     def functions(self) -> dict[str, Schema]:
-        use = self.tool_use
-        return {each.name: Schema.of(each, required=use.required) for each in use.functions} if use else {}
+        return schemas_of(self.tool_use)
 
     def parser(self) -> "ReplyParser":
         return ReplyParser(self)
@@ -63,7 +64,8 @@ class MarkedReply:
         answers = self._calls_lark(writer, tool_use, text=not structured) if tool_use else []
         if structured:
             answers.append("@answer")
-        return writer.grammar(f"{self._reasoning_lark(writer)} ({' | '.join(answers)})")
+        opening = r'"\n"?' if self.line_break else ""
+        return writer.grammar(f"{opening} {self._reasoning_lark(writer)} ({' | '.join(answers)})")
 
     def _reasoning_lark(self, writer: LarkWriter) -> str:
         """Optional reasoning, or the rest of the reasoning that the prompt has opened."""
@@ -79,12 +81,8 @@ class MarkedReply:
         return f"{writer.any_of(openings)}?"
 
     def _calls_lark(self, writer: LarkWriter, tool_use: ToolUse, *, text: bool) -> list[str]:
-        format, anything = self.calls[0], {"type": "object"}
-        held = {
-            name: each if each.enforced else Schema(anything, anything)
-            for name, each in self.functions.items()
-        }
-        calls = format.lark(writer, held, single=tool_use.single)
+        format = self.calls[0]
+        calls = format.lark(writer, held_by_grammar(self.functions), single=tool_use.single)
         if tool_use.required or not text:
             return [calls if format.bare else f"{writer.literal(format.openers[0])} {calls}"]
         # Free text may not spell an opener, which would be parsed as a call that no grammar has held.
@@ -97,51 +95,18 @@ class MarkedReply:
         ]
 
 
-class ReplyParser:
-    """The `OutputParser` of one choice, and the `CallSink` of its calls. `_read` is the whole of a reply."""
+class ReplyParser(ChoiceParser):
+    """Reads any reasoning, and then the content and the calls."""
 
     def __init__(self, format: MarkedReply) -> None:
-        self.done = self.calls_complete = False
-        self.functions = format.functions
+        super().__init__(format.tool_use, format.functions)
         self._format = format
-        self._cursor = Cursor()
-        self._events: list[Event] = []
-        self._calls = 0
-        self._arguments: list[str] = []
         # Whether the text is still reasoning, which only a call will end.
         self._unclosed = False
-        self._reading = self._read()
-
-    def push(self, text: str, *, last: bool, stopped: bool = False) -> list[Event]:
-        self._cursor.text += text
-        self._cursor.ended, self._cursor.stopped = last, stopped
-        next(self._reading, None)
-        if stopped and self._calls and not self.calls_complete:
-            self._close_call()
-        events, self._events = self._events, []
-        return events
 
     def begin(self, name: str) -> None:
-        self._events.append(ToolCall(self._calls, name))
-        self._calls += 1
-        self._arguments = []
-        self.calls_complete = self._unclosed = False
-
-    def arguments(self, text: str) -> None:
-        if text:
-            self._arguments.append(text)
-            self._events.append(ToolArguments(self._calls - 1, text))
-
-    def end(self) -> None:
-        self.calls_complete = True
-        self.done = bool(self._format.tool_use and self._format.tool_use.single)
-
-    def _close_call(self) -> None:
-        """Makes JSON of the arguments. If they stop inside a string, the call still counts as cut off."""
-        if (rest := closing("".join(self._arguments))) is not None:
-            self.arguments(rest)
-            if '"' not in rest:
-                self.end()
+        super().begin(name)
+        self._unclosed = False
 
     def _text(self, text: str) -> None:
         if text:
@@ -152,6 +117,8 @@ class ReplyParser:
 
     def _read(self) -> Reading[None]:
         format, cursor = self._format, self._cursor
+        if format.line_break:
+            yield from cursor.take("\n")
         answer_ends = yield from self._read_opening()
         if format.calls and format.calls[0].bare:
             if (yield from self._after_space(*(f"[{name}(" for name in self.functions))):

@@ -6,14 +6,14 @@ and llguidance names the fault if a grammar needs that part.
 
 import ast
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 from pydantic_core import from_json
 
-from hotseat_engine.front.requests.request import Function
+from hotseat_engine.front.requests.request import Function, ToolUse
 
 _DEFINITIONS = ("$defs", "definitions")
 # These keywords constrain nothing.
@@ -209,6 +209,17 @@ class Schema:
                 ]
                 if "$ref" in node and (target := self.at(node).target):
                     pending.append(target.node)
+
+
+def schemas_of(use: ToolUse | None) -> dict[str, Schema]:
+    """The functions that may be called, with the schemas of their arguments."""
+    return {each.name: Schema.of(each, required=use.required) for each in use.functions} if use else {}
+
+
+def held_by_grammar(functions: Mapping[str, Schema]) -> dict[str, Schema]:
+    """The same functions, where one whose schema is not enforced takes any object."""
+    anything = {"type": "object"}
+    return {name: each if each.enforced else Schema(anything, anything) for name, each in functions.items()}
 
 
 def _listed(value: Any) -> list[Any]:

@@ -35,7 +35,7 @@ class MambaLayer:
         gates = torch.stack(((steps * self._log_decay.exp()).neg_().exp_(), steps), dim=1)
         scan = step.once("selective_scan", lambda step: step.kernels.selective_scan(state.recurrence(step)))
         read = scan(cbx, gates, state.rows, state.first_row, self._groups).float()
-        read.addcmul_(cbx[: len(x), -len(self._norm) :].unflatten(1, read.shape[1:]), self._skip)
+        read.addcmul_(torch.unflatten(cbx[: len(x), -len(self._norm) :], 1, read.shape[1:]), self._skip)
         gated = read.flatten(1).mul_(silu(entered[:, width:].float()))
         return self._out(self._normed(gated).to(x.dtype), step.kernels)
 
@@ -45,7 +45,7 @@ class MambaLayer:
     def _normed(self, x: Tensor) -> Tensor:
         """The RMS norm of each group. Ranks that share a group first add up their sums of squares."""
         spec, shard = self._spec, self._model.shard
-        grouped = x.unflatten(1, (self._groups, -1))
+        grouped = torch.unflatten(x, 1, (self._groups, -1))
         squares = grouped.square().sum(2)
         if shard.ranks > spec.groups:
             own = shard.span(spec.groups)
