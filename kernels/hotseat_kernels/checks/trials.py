@@ -26,7 +26,7 @@ from hotseat_kernels.interface import (
 # These allow for a few roundings. A wrong index or mask gives errors near 1.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _TOKENS = 5
-_PRODUCT_TOKENS = (1, 21, 70)
+_PRODUCT_TOKENS = (3, 21, 50, 70)
 _FULL_BLOCKS = 11
 
 # Runs one operation of a set of kernels, on the same inputs each time, and returns all that it wrote.
@@ -151,9 +151,11 @@ class Trials:
             kernels.attention(paging)(queries, keys, values, scale, shapes.cap, sinks, scales)
         ]
 
-    def quantized_linear(self, weight: Quantized, bias: Tensor | None = None) -> Trial:
-        """Takes a model's own weights. It has a number of tokens for each way to compute the product."""
-        inputs = [self._normal(tokens, weight.shape[1]) for tokens in _PRODUCT_TOKENS]
+    def quantized_linear(
+        self, weight: Quantized, bias: Tensor | None = None, counts: Sequence[int] = _PRODUCT_TOKENS
+    ) -> Trial:
+        """Takes a model's own weights. By default it has a count of tokens for each size of tile."""
+        inputs = [self._normal(tokens, weight.shape[1]) for tokens in counts]
         return lambda kernels: [kernels.quantized_linear(x, weight, bias) for x in inputs]
 
     def experts(
@@ -171,7 +173,12 @@ class Trials:
         chosen = torch.cat((torch.zeros(tokens, 1, dtype=torch.int64), torch.stack(others)), dim=1)
         chosen = chosen.where(chosen != count, -1).to(self._device)
         x, shares = self._normal(tokens, down.shape[1]), self._normal(tokens, top_k).sigmoid()
-        return lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, activation, biases)]
+        # Quantized experts have a kernel of their own for a few tokens.
+        sizes = [tokens] if isinstance(gate_up, Tensor) and isinstance(down, Tensor) else [tokens, _TOKENS]
+        return lambda kernels: [
+            kernels.experts(x[:size], gate_up, down, chosen[:size], shares[:size], activation, biases)
+            for size in sizes
+        ]
 
     def delta_rule(self, shapes: StateShapes) -> Trial:
         return self._recurrent(shapes, lambda kernels, step: kernels.delta_rule(step))

@@ -14,7 +14,13 @@ from llvmlite import ir
 
 INT, WORD, HALF_WORD, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
 BYTE, ADDRESS = ir.IntType(8), ir.PointerType()
-_STORED = {torch.int64: INT, torch.float32: FLOAT, torch.bfloat16: HALF_WORD, torch.float8_e4m3fn: BYTE}
+_STORED = {
+    torch.int64: INT,
+    torch.float32: FLOAT,
+    torch.bfloat16: HALF_WORD,
+    torch.float16: ir.HalfType(),
+    **dict.fromkeys((torch.float8_e4m3fn, torch.uint8, torch.int8), BYTE),
+}
 # Products and sums may fuse. NaN and infinity keep their meaning.
 _FUSING = ("contract",)
 _CHUNK = 64
@@ -59,6 +65,16 @@ class Value:
     def lanes(self, which: Sequence[int]) -> "Value":
         picks = ir.Constant(ir.VectorType(WORD, len(which)), list(which))
         return Value(self.code, self.code.builder.shuffle_vector(self.value, self.value, picks))
+
+    @staticmethod
+    def joined(vectors: Sequence["Value"]) -> "Value":
+        """Puts a power of two of equally long vectors side by side."""
+        if len(vectors) == 1:
+            return vectors[0]
+        low, high = Value.joined(vectors[: len(vectors) // 2]), Value.joined(vectors[len(vectors) // 2 :])
+        count = 2 * low.value.type.count
+        picks = ir.Constant(ir.VectorType(WORD, count), list(range(count)))
+        return Value(low.code, low.code.builder.shuffle_vector(low.value, high.value, picks))
 
     def at_most(self, bound: "Value | float") -> "Value":
         return self._unless(self.like(bound) < self, bound)
@@ -111,12 +127,14 @@ class Pointer:
 
     def __getitem__(self, index: Value | int) -> Value:
         """Loads one int64 or float32."""
-        return Value(self.code, (self + index)._read(_STORED[self.dtype]))
+        return Value(self.code, (self + index).read(_STORED[self.dtype]))
 
     def load(self, lanes: int) -> Value:
-        read = self._read(ir.VectorType(_STORED[self.dtype], lanes))
+        read = self.read(ir.VectorType(_STORED[self.dtype], lanes))
         if self.dtype == torch.float32:
             return Value(self.code, read)
+        if self.dtype == torch.float16:
+            return Value(self.code, self.code.builder.fpext(read, ir.VectorType(FLOAT, lanes)))
         if self.dtype == torch.float8_e4m3fn:
             return self._from_fp8(read)
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
@@ -125,13 +143,15 @@ class Pointer:
     def load_alternate(self, lanes: int, odd: bool) -> Value:
         """Loads every other one of `2 * lanes` bfloat16 numbers, which takes half the work of `load`."""
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
-        read = self._read(words)
+        read = self.read(words)
         mask, shift = ir.Constant(words, 0xFFFF0000), ir.Constant(words, 16)
         return self._floats(builder.and_(read, mask) if odd else builder.shl(read, shift))
 
     def store(self, number: Value) -> None:
-        """Only a vector can be stored as bfloat16 or fp8. It is rounded to the nearest, and a tie to even."""
+        """Only a vector can be stored in 16 or 8 bits. It is rounded to the nearest, and a tie to even."""
         builder, value = self.code.builder, number.value
+        if self.dtype == torch.float16:
+            value = builder.fptrunc(value, ir.VectorType(_STORED[self.dtype], value.type.count))
         if self.dtype == torch.float8_e4m3fn:
             value = self._to_fp8(number)
         if self.dtype == torch.bfloat16:
@@ -148,7 +168,7 @@ class Pointer:
         """A prefetch never faults, so any address will do."""
         self.code.call("llvm.prefetch.p0", ir.VoidType(), self.address, WORD(0), WORD(2), WORD(1))
 
-    def _read(self, kind: Any) -> Any:
+    def read(self, kind: Any) -> Any:
         return self.code.builder.load(self.address, typ=kind, align=self.dtype.itemsize)
 
     def _from_fp8(self, codes: Any) -> Value:

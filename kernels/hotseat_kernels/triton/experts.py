@@ -8,9 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, ExpertBiases
-from hotseat_kernels.triton import tiles
+from hotseat_kernels.interface import Activation, ExpertBiases, Matrix
+from hotseat_kernels.triton import quantized, tiles
 from hotseat_kernels.triton.gate import gate
+from hotseat_kernels.triton.routing import Routing, tile_of
+
+_WIDTH = 1024
 
 
 @triton.jit
@@ -22,7 +25,6 @@ def _grouped(
     order: tl.tensor,
     starts: tl.tensor,
     EXPERTS: tl.constexpr,
-    ALL: tl.constexpr,
     SHARING: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
@@ -30,19 +32,11 @@ def _grouped(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`out[choice] = weights[its expert] @ x[choice // SHARING]`. `starts` divides `order` by expert."""
+    """`out[choice] = weights[its expert] @ x[choice // SHARING]`."""
     # Programs that read the same choices run together, and so share them in the cache.
     program, across = tl.program_id(0) // tl.cdiv(OUTER, COLUMNS), tl.program_id(0) % tl.cdiv(OUTER, COLUMNS)
-    ids = tl.arange(0, ALL)
-    counts = tl.load(starts + ids + 1, ids < EXPERTS, 0) - tl.load(starts + ids, ids < EXPERTS, 0)
-    programs = tl.cdiv(counts.to(tl.int32), ROWS)
-    before = tl.cumsum(programs, 0) <= program
-    expert = tl.sum(before.to(tl.int32), 0)
+    expert, choices, taken = tile_of(program, order, starts, EXPERTS, ROWS)
     if expert < EXPERTS:
-        tile = program - tl.sum(tl.where(before, programs, 0), 0)
-        places = tl.load(starts + expert) + tile * ROWS + tl.arange(0, ROWS)
-        taken = places < tl.load(starts + expert + 1)
-        choices = tl.load(order + places, taken, 0)
         columns = across * COLUMNS + tl.arange(0, COLUMNS)
         depth = tl.arange(0, DEPTH)
         left = x + (choices // SHARING)[:, None] * INNER + depth[None, :]
@@ -58,31 +52,56 @@ def _grouped(
         tl.store(out + at, total, taken[:, None] & (columns < OUTER)[None, :])
 
 
+@triton.jit
+def _reorder(
+    x: tl.tensor,
+    out: tl.tensor,
+    chosen: tl.tensor,
+    orders: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SHARING: tl.constexpr,
+    INNER: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Copies each choice's input, in the order in which its expert's columns are stored."""
+    choice, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    expert = tl.load(chosen + choice)
+    real = (columns < INNER) & (expert >= 0) & (expert < EXPERTS)
+    sources = tl.load(orders + expert * INNER + columns, real, 0)
+    tl.store(out + choice * INNER + columns, tl.load(x + choice // SHARING * INNER + sources, real), real)
+
+
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
     chosen: Tensor,
     shares: Tensor,
     activation: Activation,
     biases: ExpertBiases | None = None,
 ) -> Tensor:
-    (tokens, top_k), count = chosen.shape, len(gate_up)
-    ranked, order = chosen.flatten().sort()
-    starts = torch.searchsorted(ranked, torch.arange(count + 1, device=x.device))
-    tile, depth = tiles.experts(x.dtype), 128 // x.itemsize
-    programs = len(order) // tile.rows + min(count, len(order))
+    (tokens, top_k), choices = chosen.shape, chosen.flatten()
+    routing = Routing.of(choices, gate_up.shape[0])
 
-    def product(left: Tensor, weights: Tensor, bias: Tensor | None, sharing: int) -> Tensor:
-        _, outer, inner = weights.shape
+    def product(left: Tensor, weights: Matrix, bias: Tensor | None) -> Tensor:
+        (count, outer, inner), sharing = weights.shape, len(choices) // len(left)
         # Zeros stay where the expert is another rank's.
-        out = x.new_zeros(len(order), outer)
-        _grouped[(programs * triton.cdiv(outer, tile.columns),)](
-            left, weights, bias, out, order, starts, count, triton.next_power_of_2(count), sharing, outer,
-            inner, tile.rows, tile.columns, depth, num_warps=tile.warps, num_stages=tile.stages,
-        )  # fmt: skip
+        out = x.new_zeros(len(choices), outer)
+        if isinstance(weights, Tensor):
+            tile = tiles.experts(x.dtype)
+            _grouped[(routing.programs(tile.rows) * triton.cdiv(outer, tile.columns),)](
+                left, weights, bias, out, *routing, count, sharing, outer, inner,
+                tile.rows, tile.columns, 128 // x.itemsize, num_warps=tile.warps, num_stages=tile.stages,
+            )  # fmt: skip
+            return out
+        if weights.order is not None:
+            source, left = left, x.new_empty(len(choices), inner)
+            grid = len(choices), triton.cdiv(inner, _WIDTH)
+            _reorder[grid](source, left, choices, weights.order, count, sharing, inner, _WIDTH)
+        tile = tiles.quantized_experts(tokens, x.dtype, weights.column_groups is not None)
+        quantized.launch(left, weights, bias, out, tile, routing)
         return out
 
     first, second = biases or (None, None)
-    results = product(gate(product(x, gate_up, first, top_k), activation), down, second, 1)
+    results = product(gate(product(x, gate_up, first), activation), down, second)
     return torch.bmm(shares.unsqueeze(1), results.view(tokens, top_k, -1)).squeeze(1)

@@ -12,10 +12,12 @@ from hotseat_kernels.triton.delta_rule import DeltaRule, SelectiveScan
 from hotseat_kernels.triton.experts import experts
 from hotseat_kernels.triton.gate import gate
 from hotseat_kernels.triton.lora import Lora
+from hotseat_kernels.triton.quantized import quantized_linear
 from hotseat_kernels.triton.rope_write import rope_write
 
 TRITON = replace(
     REFERENCE,
+    quantized_linear=quantized_linear,
     add_norm=add_norm,
     norm=norm,
     gate=gate,

@@ -42,6 +42,27 @@ def experts(dtype: torch.dtype) -> Tiles:
     return Tiles(16 if dtype == torch.float32 else 64, 64, 4, 3)
 
 
+def quantized(tokens: int, dtype: torch.dtype, gathers: bool) -> Tiles:
+    """The rows are tokens, and the columns are outputs. A product `gathers` the scale of each weight."""
+    if dtype == torch.float32:
+        return Tiles(16, 32, 4, 2)
+    if tokens <= 64 or gathers:
+        return Tiles(8 if tokens <= 8 else 32 if tokens <= 32 else 64, 64, 4, 3)
+    return Tiles(128, 128, 8 if _is_hopper() else 4, 3)
+
+
+def quantized_experts(tokens: int, dtype: torch.dtype, gathers: bool) -> Tiles:
+    """Each expert gets only some of the tokens, so its tiles are smaller."""
+    return quantized(8 if tokens <= 64 else 64, dtype, gathers)
+
+
+def quantized_depth(tile: Tiles, dtype: torch.dtype, gathers: bool) -> int:
+    """How many inputs a quantized product takes at a time."""
+    if gathers or dtype == torch.float32 or tile.rows * tile.columns > 2048 * tile.warps:
+        return 32
+    return 256 if tile.rows <= 8 else 128 if tile.rows <= 32 else 64
+
+
 def delta_rule() -> Tiles:
     """The rows are a head's values, and the column is one token. A single warp sums without shared memory."""
     return Tiles(8, 1, 1, 3)
