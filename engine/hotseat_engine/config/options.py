@@ -37,8 +37,21 @@ TOOL_CALL_PARSERS = (
     "qwen3_coder",
     "qwen3_xml",
     "gemma4",
+    "glm45",
+    "glm47",
+    "openai",
+    "phi4_mini_json",
 )
-REASONING_PARSERS = ("deepseek_r1", "qwen3", "granite", "gemma4", "mistral")
+REASONING_PARSERS = (
+    "deepseek_r1",
+    "qwen3",
+    "granite",
+    "gemma4",
+    "mistral",
+    "glm45",
+    "glm47",
+    "openai_gptoss",
+)
 _DTYPES = {"half": "float16", "float": "float32"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
@@ -55,6 +68,7 @@ class Options:
     hf_overrides: dict[str, Any]
     max_model_len: int | None
     chat_template: str | None
+    default_chat_template_kwargs: dict[str, Any]
     tool_call_parser: str | None
     enable_auto_tool_choice: bool
     reasoning_parser: str | None
@@ -118,6 +132,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     flag = parser.add_argument_group("answers").add_argument
     flag("--chat-template", help="a Jinja file, or its text (default: the model's own)")
+    flag(
+        "--default-chat-template-kwargs",
+        type=_template_variables,
+        default={},
+        metavar="JSON",
+        help="variables for the template, unless a request sets them",
+    )
     flag("--tool-call-parser", choices=TOOL_CALL_PARSERS, help="default: told from the model's template")
     flag("--enable-auto-tool-choice", action="store_true", help="always on")
     flag("--reasoning-parser", choices=REASONING_PARSERS, help="default: told likewise")
@@ -273,6 +294,18 @@ def _object(text: str) -> dict[str, Any]:
 def _sampling(text: str) -> dict[str, Any]:
     if unknown := (given := _object(text)).keys() - SAMPLING_KEYS:
         raise argparse.ArgumentTypeError(f"it has {min(unknown)}, and takes: {', '.join(SAMPLING_KEYS)}")
+    return given
+
+
+def _template_variables(text: str) -> dict[str, Any]:
+    if taken := (given := _object(text)).keys() & {
+        "chat_template",
+        "conversation",
+        "messages",
+        "tokenize",
+        "tools",
+    }:
+        raise argparse.ArgumentTypeError(f"it has {min(taken)}, which the engine sets itself; leave that out")
     return given
 
 

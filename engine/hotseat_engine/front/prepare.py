@@ -76,7 +76,10 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
 
     folder, weight_files = _download(checkpoint, progress)
     tokenizer, defaults = Tokenizer(folder, options.chat_template), defaults_of(checkpoint, options)
-    ends = checkpoint.end_tokens | (set() if tokenizer.end_token is None else {tokenizer.end_token})
+    chat_format = ChatFormat.of(
+        tokenizer, options.tool_call_parser, options.reasoning_parser, options.default_chat_template_kwargs
+    )
+    ends = checkpoint.end_tokens | chat_format.end_tokens
     size = checkpoint.spec.vocab_size
     vocabulary = Vocabulary(tokenizer.serialized(), size, sorted(token for token in ends if token < size))
     setup = WorkerSetup(
@@ -108,7 +111,6 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         )
         for rank, (device, image_fd) in enumerate(zip(devices, image_fds, strict=True))
     ]
-    chat_format = ChatFormat.of(tokenizer, options.tool_call_parser, options.reasoning_parser)
     # The operator pins a revision, but a plain folder has none. An engine alone is restarted on purpose.
     if options.control_port is not None and checkpoint.source.revision is None:
         problem = overwritten(options.state_dir, folder, checkpoint.files) or problem

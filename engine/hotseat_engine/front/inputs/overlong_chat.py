@@ -25,7 +25,8 @@ _RESULT: Message = {"role": "tool", "content": "."}
 
 
 def cannot_fit(chat: Chat, format: ChatFormat, max_tokens: int) -> bool:
-    if len(chat.messages) <= _FEW_MESSAGES or chat.template_kwargs.keys() - _KNOWN_VARIABLES:
+    variables = format.defaults | chat.template_kwargs
+    if len(chat.messages) <= _FEW_MESSAGES or variables.keys() - _KNOWN_VARIABLES:
         return False
     questions, calls = [], 0
     for first, second in pairwise(chat.messages):

@@ -38,7 +38,8 @@ def tokenize_prompts(
         text = render_chat(prepared, source, left)
         reply_format = prepared.chat_format.reply_format(text, request.tool_use)
         return TokenizedPrompts([tokens(text)], reply_format, continued=False)
-    prompts = [tokens(prompt) if isinstance(prompt, str) else prompt for prompt in source.prompts]
+    literal = prepared.tokenizer.literal
+    prompts = [tokens(literal(prompt)) if isinstance(prompt, str) else prompt for prompt in source.prompts]
     return TokenizedPrompts(prompts, PlainText(), continued=True)
 
 

@@ -52,6 +52,10 @@ class TextPart(Body):
     text: str
 
 
+def _is_thinking(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[TextPart] = ""
@@ -62,6 +66,25 @@ class Message(Body):
         if self.extra.get("function_call") or self.extra.get("audio"):
             raise ValueError("function_call and audio are not supported; use tool_calls, and text")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mistrals_thinking_parts(cls, fields: Any) -> Any:
+        """They are an assistant's reasoning. In Magistral's system prompt, they show how to write that."""
+        parts = fields.get("content") if isinstance(fields, dict) else None
+        if not isinstance(parts, list) or not any(map(_is_thinking, parts)):
+            return fields
+        if fields.get("role") == "assistant":
+            reasoning = "".join(part["thinking"] for part in parts if _is_thinking(part))
+            return fields | {
+                "content": [part for part in parts if not _is_thinking(part)],
+                "reasoning": reasoning,
+            }
+        texts = [
+            f"[THINK]{part['thinking']}[/THINK]" if _is_thinking(part) else TextPart.model_validate(part).text
+            for part in parts
+        ]
+        return fields | {"content": "".join(texts)}
 
     @field_validator("content", mode="before")
     @classmethod

@@ -80,7 +80,7 @@ def _detokenized(prepared: Prepared, body: DetokenizeRequest) -> Response:
 
 def _tokenized(prepared: Prepared, body: TokenizeText | TokenizeChat, left: threading.Event) -> Response:
     if isinstance(body, TokenizeText):
-        text, param = body.prompt, "prompt"
+        text, param = prepared.tokenizer.literal(body.prompt), "prompt"
     else:
         text, param = prompts.render_chat(prepared, chat_of(body), left), "messages"
     special = body.add_special_tokens
