@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from hotseat_kernels.interface import Paging
 from hotseat_kernels.triton import tiles
@@ -242,7 +243,7 @@ class Attention:
         paging, out = self._paging, torch.empty_like(queries)
         (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
         decodes, prefills = paging.decodes, len(paging.lengths) - paging.decodes
-        cache = launchable(keys), launchable(values), kv_scales
+        cache, fp8 = (launchable(keys), launchable(values), kv_scales), keys.dtype == torch.float8_e4m3fn
         group, width = heads // kv_heads, _tile(dim)
         shape = (
             cap * _LOG2_E.value,
@@ -261,8 +262,9 @@ class Attention:
             partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
             sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
             where = (paging.lengths, paging.table_starts, paging.tables)
-            # For sm_100, ptxas spills the float32 kernel unless it may use all registers.
-            registers = 255 if queries.dtype == torch.float32 else None
+            # For sm_100, ptxas spills float32 and wide heads in fp8, unless it may use all registers.
+            spills = queries.dtype == torch.float32 or (fp8 and width == 256 and cuda_capability_geq(10))
+            registers = 255 if spills else None
             _decode[(decodes, kv_heads, splits)](
                 queries, *cache, partials, sizes, *where, scale, *shape,
                 max(_tile(group), tile.rows), tile.columns,
@@ -272,6 +274,9 @@ class Attention:
         if prefills:
             # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
             tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
+            if fp8 and tile.rows * width > 2**14:
+                # The largest tile leaves registers to widen only this many keys.
+                tile = tile._replace(columns=16)
             _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
                 queries, *cache, sinks, out, paging.lengths, paging.query_starts, paging.table_starts,
                 paging.tables, decodes, scale, *shape, tile.rows, tile.columns,
