@@ -8,8 +8,7 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.models.cache import PagedCache
 from hotseat_engine.models.families.gemma import SANDWICH_NORMS, gemma
 from hotseat_engine.models.families.llama import ATTENTION, MLP, NAMING, attention, window
-from hotseat_engine.models.families.qwen import EXPERTS
-from hotseat_engine.models.feed_forward.spec import Experts, Mlp
+from hotseat_engine.models.feed_forward.spec import ExpertNames, Experts, Mlp
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.spec import Assistant, ModelSpec
 from hotseat_engine.models.stack.spec import Gemma4, Gemma4Names, LayerEmbeddings
@@ -27,8 +26,14 @@ _LAYER = Gemma4Names(
     embedding_out="per_layer_projection",
     after_embedding="post_per_layer_input_norm",
 )
-_EXPERTS = replace(
-    EXPERTS, router="router.proj", stacked_gate_up="experts.gate_up_proj", stacked_down="experts.down_proj"
+# Google's releases stack the experts, and quantized ones store them apart.
+_EXPERTS = ExpertNames(
+    router="router.proj",
+    gate="experts.{}.gate_proj",
+    up="experts.{}.up_proj",
+    down="experts.{}.down_proj",
+    stacked_gate_up="experts.gate_up_proj",
+    stacked_down="experts.down_proj",
 )
 
 
