@@ -66,6 +66,7 @@ class DraftInput:
     # How many drafts to make, which may be none.
     wanted: int
     window: WindowTable | None = None
+    long: bool = False
 
     @property
     def end(self) -> int:

@@ -157,7 +157,8 @@ class PrefixCache:
 
     def _root(self, sequence: Sequence) -> bytes:
         """Without a prefix cache a sequence's keys are its own, and serve only to resume it."""
-        return sequence.adapter.encode() if self._shared else b"%d:" % sequence.id
+        owner = sequence.adapter.encode() if self._shared else b"%d:" % sequence.id
+        return owner + b"long:" * sequence.long
 
     def _state_keys(self, end: bytes) -> Iterator[bytes]:
         return (b"%b state %d" % (end, index) for index in range(self._state_blocks))

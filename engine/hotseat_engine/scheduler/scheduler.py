@@ -1,6 +1,7 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
 import math
+import sys
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -37,6 +38,7 @@ class Scheduler:
         draft_tokens: int = 0,
         adapter_slots: int = 0,
         attention_span: float = math.inf,
+        rope_switch: int = 0,
     ) -> None:
         """A token that has `attention_span` tokens before it takes twice the work of a prompt's first."""
         self.pool = BlockPool(host_slots)
@@ -48,6 +50,9 @@ class Scheduler:
         self._max_num_seqs = max_num_seqs
         self._draft_tokens = draft_tokens
         self._attention_span = attention_span
+        # With LongRoPE, a sequence is short up to this many tokens. These have just outgrown that.
+        self._longest_short = rope_switch or sys.maxsize
+        self._outgrown: list[Sequence] = []
         self._sequences: dict[int, Sequence] = {}
         # This is a queue from which an abort can remove any sequence without a search.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -66,6 +71,7 @@ class Scheduler:
         sequence = self._sequences[request.request_id] = Sequence(
             request.request_id, request, list(request.tokens), adapter
         )
+        sequence.long = len(sequence.tokens) > self._longest_short
         self._waiting[sequence] = None
 
     def remove(self, request_id: int) -> None:
@@ -87,6 +93,7 @@ class Scheduler:
 
         Its prompts' chunks take about `max_work` at most, as `prompt_work` counts it.
         """
+        self._restart_outgrown()
         self._make_room()
         batch: Batch = []
         running, budget, work, turn = self._running, max_tokens, max_work, 0
@@ -130,7 +137,7 @@ class Scheduler:
                 continue
             running += 1
             request, length = sequence.request, len(sequence.tokens)
-            if chunk.sampling is None or length < request.isolate_until:
+            if chunk.sampling is None or length < request.isolate_until or length == self._longest_short:
                 return [], []
             if length + 1 < request.limit:
                 if not self._cache.grow(sequence, length + 1):
@@ -171,6 +178,8 @@ class Scheduler:
                     self._end(sequence)
                     if not any(sequence is other for other, _ in launched or ()):
                         self._cache.release(sequence)
+                elif len(sequence.tokens) > self._longest_short and not sequence.long:
+                    self._outgrown.append(sequence)
         return results
 
     def rewind(self, failed: Batch) -> None:
@@ -183,6 +192,8 @@ class Scheduler:
         if sequence.finished or len(sequence.tokens) > sequence.computed + 1:
             return 0
         longest = min(self._cache.capacity(sequence), sequence.request.limit - 1)
+        if not sequence.long:
+            longest = min(longest, self._longest_short)
         return max(min(self._draft_tokens, longest - len(sequence.tokens)), 0)
 
     def take_stats(self) -> Stats:
@@ -218,11 +229,24 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self._sequences[sequence.id]
+        self._dequeue(sequence)
+
+    def _dequeue(self, sequence: Sequence) -> None:
         if sequence in self._waiting:
             del self._waiting[sequence]
         else:
             self._running.remove(sequence)
             self.adapters.release(sequence.adapter)
+
+    def _restart_outgrown(self) -> None:
+        """Starts over the sequences that have become long, since LongRoPE then changes all their KV."""
+        while self._outgrown:
+            if not (sequence := self._outgrown.pop()).finished:
+                self._dequeue(sequence)
+                self._cache.release(sequence)
+                sequence.long, sequence.keys = True, []
+                sequence.computed = sequence.most_computed = 0
+                self._queue_first(sequence)
 
     def _slide_windows(self) -> None:
         """This waits until the next step is chosen, since a drafter goes over the last one's tokens again."""
@@ -266,6 +290,9 @@ class Scheduler:
         sequence = self._running.pop()
         self._cache.preempt(sequence)
         self.adapters.release(sequence.adapter)
+        self._queue_first(sequence)
+        return sequence
+
+    def _queue_first(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
-        return sequence

@@ -25,6 +25,8 @@ class Sequence:
     # The digest of its LoRA adapter's content, if it has one, and that adapter's slot while it runs.
     adapter: str = ""
     slot: int = 0
+    # True once it is computed with LongRoPE's long factors.
+    long: bool = False
     # How many of the tokens have their KV in `blocks`. A preempted sequence keeps the count that it had.
     computed: int = 0
     blocks: "array[int]" = field(default_factory=block_table)
@@ -60,13 +62,24 @@ class Sequence:
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.request.sampling if stop == len(self.tokens) else None
         return ScheduledChunk(
-            tokens, self.computed, self.blocks, sampling, targets, 0, self.state, self.slot, self.window
+            tokens,
+            self.computed,
+            self.blocks,
+            sampling,
+            targets,
+            0,
+            self.state,
+            self.slot,
+            self.window,
+            self.long,
         )
 
     def chunk_ahead(self) -> ScheduledChunk:
         """Returns a decode of the token that is still being sampled. The device puts it in place of the 0."""
         start, sampling = len(self.tokens), self.request.sampling
-        return ScheduledChunk([0], start, self.blocks, sampling, (), 0, self.state, self.slot, self.window)
+        return ScheduledChunk(
+            [0], start, self.blocks, sampling, (), 0, self.state, self.slot, self.window, self.long
+        )
 
     def move_blocks(self, places: dict[int, int]) -> None:
         """Follows the blocks that a shrink has moved."""

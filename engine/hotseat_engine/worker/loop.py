@@ -90,6 +90,7 @@ class WorkerLoop:
             windows=setup.footprint.windows,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
             attention_span=_attention_span(setup),
+            rope_switch=setup.spec.rope_switch,
             adapter_slots=setup.slots.count,
         )
         # Every adapter that a request has named, by its key.

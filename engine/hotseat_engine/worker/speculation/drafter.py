@@ -54,11 +54,13 @@ def _first_pass(
 
 def _chunk(draft_input: DraftInput, tokens: list[int], start: int) -> ScheduledChunk:
     sampling = draft_input.sampling if draft_input.wanted else None
-    return ScheduledChunk(tokens, start, draft_input.blocks, sampling, window=draft_input.window)
+    return ScheduledChunk(
+        tokens, start, draft_input.blocks, sampling, window=draft_input.window, long=draft_input.long
+    )
 
 
 def _next(chunk: ScheduledChunk, token: int, role: str) -> ScheduledChunk:
     """Returns the chunk that decodes a draft token."""
     # An assistant attends to the target's KV, which its own drafts are not in, so its position stays.
     start = chunk.start if role == "assistant" else chunk.start + len(chunk.tokens)
-    return ScheduledChunk([token], start, chunk.blocks, chunk.sampling, window=chunk.window)
+    return ScheduledChunk([token], start, chunk.blocks, chunk.sampling, window=chunk.window, long=chunk.long)

@@ -80,6 +80,7 @@ class Speculator:
                 sampling=sequence.request.sampling,
                 wanted=self._scheduler.room_for_drafts(sequence),
                 window=chunk.window,
+                long=chunk.long,
             )
             for index, (sequence, chunk) in enumerate(batch)
             if len(sequence.tokens) > sequence.computed
