@@ -1,0 +1,64 @@
+"""With LongRoPE every token is the one that transformers gives for the whole sequence before it."""
+
+import pytest
+import torch
+
+from hotseat_engine.ipc.messages import Resize
+from tests.engine.references import save_tiny
+from tests.engine.tiny import prompts
+from tests.engine.worker.inprocess import worker_of
+
+SWITCH = 40
+# They share a prefix. One stays short, two outgrow the switch, and two start beyond it.
+LENGTHS = (20, 33, SWITCH, SWITCH + 1, 70)
+NEW = 12
+
+
+@pytest.fixture(scope="module")
+def phi(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phi")
+    reference = save_tiny(
+        "phi-4-mini", folder, original_max_position_embeddings=SWITCH, tie_word_embeddings=False
+    )
+    starts, expected = [prompts(length)[0] for length in LENGTHS], []
+    for start in starts:
+        tokens = list(start)
+        with torch.inference_mode():
+            for _ in range(NEW):
+                tokens.append(int(reference(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+        expected.append(tokens[len(start) :])
+    return folder, starts, expected
+
+
+def answers(worker, starts, between_steps=lambda: None):
+    made = worker.answers([worker.order(start, NEW) for start in starts], between_steps)
+    return [[token.token for token in answer] for answer in made], [answer[0].cached for answer in made]
+
+
+def test_a_batch_and_the_prefix_cache_change_no_token(phi):
+    folder, starts, expected = phi
+    with worker_of(folder, "--max-num-batched-tokens=24") as worker:
+        assert answers(worker, starts)[0] == expected
+        assert answers(worker, starts) == (expected, [16, 32, 32, 32, 64])
+        # Alone, each step is scheduled ahead of the last one's token.
+        assert answers(worker, starts[1:2])[0] == expected[1:2]
+
+
+def test_a_pause_after_every_step_changes_no_token(phi):
+    folder, starts, expected = phi
+    with worker_of(folder) as worker:
+
+        def pause():
+            worker.send(Resize(worker.footprint.overhead))
+            worker.send(Resize(worker.setup.largest_grant))
+
+        assert answers(worker, starts, pause)[0] == expected
+
+
+def test_right_drafts_do_not_carry_a_sequence_across_the_switch(phi):
+    folder, starts, expected = phi
+    with worker_of(
+        folder, f'--speculative-config={{"model": "{folder}", "num_speculative_tokens": 4}}'
+    ) as worker:
+        assert answers(worker, starts)[0] == expected
+    assert {verdict.drafted - verdict.accepted for verdict in worker.verdicts} == {0}
