@@ -132,6 +132,10 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], self.codes.shape[-1] * self.per_byte)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 

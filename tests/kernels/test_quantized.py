@@ -100,13 +100,21 @@ def test_the_references_experts_add_biases_and_clamp_as_gpt_oss_does():
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.long)], ids=str
+    ("dtype", "names"),
+    [
+        (
+            torch.float16,
+            ["fp8", "int8 with zeros, in groups of 96", "GPTQ desc_act", "GPTQ desc_act, cut", "NVFP4"],
+        ),
+        pytest.param(torch.float16, ["fp8 blocks", "int8", "int4 by row", "MXFP4"], marks=pytest.mark.long),
+        pytest.param(torch.float32, list(EVERY), marks=pytest.mark.long),
+    ],
 )
 @in_cuda_process
-def test_tritons_product_matches_the_reference_in_the_interpreter_with_a_short_last_group(dtype):
+def test_tritons_product_matches_the_reference_in_the_interpreter_with_a_short_last_group(dtype, names):
     from hotseat_kernels.triton.kernels import TRITON
 
-    for name in EVERY:
+    for name in names:
         assert_matches(TRITON, product(name, (20, 272), dtype, [3]), dtype)
 
 
