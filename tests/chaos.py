@@ -1,5 +1,7 @@
 """Requests to three models on two devices, through a seeded run of faults. `make chaos` runs this.
 
+Between them the models are quantized, adapted, windowed and recurrent: see `_specs`.
+
 Every answer must equal the one from a calm run beforehand. The seed fixes which faults and requests there
 are, and not how they fall in time.
 """
@@ -21,13 +23,18 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tests.adapters import write_tiny_adapter
 from tests.asking import ask
+from tests.engine.references import save_tiny
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
 from tests.processes import anonymous_memory, gone, serving, wait_for, workers_of
+from tests.quantized import write_tiny_quantized
 from tests.sabotage import Sabotage
 
 MODELS = ["a", "b", "c"]
+# These have more adapters than slots. Whichever two models share a device, one of them is among these.
+ADAPTERS = {model: [f"{model}{index}" for index in range(4)] for model in ("a", "b")}
 CASES = list(itertools.product(MODELS, range(24)))
 CLIENTS = 12
 # Two models fit on a device while their requests are short. This prompt needs a grant that pauses the other.
@@ -126,19 +133,34 @@ class Chaos:
         return successor
 
 
+def _specs(folder):
+    """Writes the checkpoints. In each model a token has 1Ki of KV that lasts as long as its request."""
+    length, inner = {"max_position_embeddings": 4608}, 2048
+    window = {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
+    window |= {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
+    write_tiny_quantized(folder / "a", "int4", inner=inner, head_dim=128, **window, **length)
+    write_tiny_model(folder / "b", seed=1, inner=inner, head_dim=64, **length)
+    one_head = {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+    save_tiny("granite 4 hybrid", folder / "c", tie_word_embeddings=False, **one_head, **length)
+
+    specs = {name: {"model": str(folder / name), "args": ["--step-timeout=3"]} for name in MODELS}
+    specs["b"]["quantization"] = "fp8"
+    for model, names in ADAPTERS.items():
+        for seed, name in enumerate(names):
+            write_tiny_adapter(
+                folder / name, seed=seed, rank=1 + seed, inner=inner, targets=("up_proj", "down_proj")
+            )
+        specs[model]["adapters"] = [{"name": name, "model": str(folder / name)} for name in names]
+        specs[model]["args"].append("--max-loras=2")
+    return specs
+
+
 def run(folder, *, requests, faults, seed):
-    shape = {"head_dim": 128, "max_position_embeddings": 4608}
     manifests = [
-        manifest(
-            name,
-            model=str(write_tiny_model(folder / name, seed=index, inner=4096, **shape)),
-            sharing={"maxWait": "300ms"},
-            args=["--step-timeout=3"],
-        )
-        for index, name in enumerate(MODELS)
+        manifest(name, sharing={"maxWait": "300ms"}, **spec) for name, spec in _specs(folder).items()
     ]
     (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
-    arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:17Mi", "--device=cpu:17Mi"]
+    arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:9Mi", "--device=cpu:9Mi"]
     sabotage = Sabotage(folder)
     with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
         up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
@@ -158,7 +180,10 @@ def _storm(up, chaos, requests, faults, chance):
 
     def answer(model, seed, stream=True):
         prompt = f"{LONG_PROMPT} {seed}" if seed % 8 == 2 else None
-        return ask(api, seed, model=model, tokens=16 + 2 * seed, stream=stream, prompt=prompt)
+        names = [model, *ADAPTERS.get(model, [])]
+        return ask(
+            api, seed, model=names[seed % len(names)], tokens=16 + 2 * seed, stream=stream, prompt=prompt
+        )
 
     def measure():
         for name, process in watched.items():
@@ -180,6 +205,9 @@ def _storm(up, chaos, requests, faults, chance):
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         expected = dict(zip(CASES, pool.map(lambda case: answer(*case), CASES), strict=True))
+        for model, names in ADAPTERS.items():
+            distinct = set(pool.map(lambda name: ask(api, 0, model=name), [model, *names]))
+            assert len(distinct) == 1 + len(names), "an answer from the wrong adapter would pass for right"
         measure()
         homes = {model: chaos.replica(model)["gpus"] for model in MODELS}
         sharing = [model for model in MODELS if list(homes.values()).count(homes[model]) > 1]

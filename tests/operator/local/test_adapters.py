@@ -63,8 +63,13 @@ def test_a_quantized_model_serves_a_hundred_adapters_and_the_bad_ones_fail_alone
 @pytest.mark.long
 async def test_a_running_replica_takes_adapters_up_to_the_room_that_it_has(tmp_path):
     devices = await choose_devices(["cpu:64Mi"], 10, [])
-    base = {"model": str(write_tiny_model(tmp_path / "m")), "gpu": {"maxMemory": "8Mi"}}
-    ranks, port = {"first": 4, "second": 32, "huge": 4096}, free_port()
+    # Two slots for the largest adapter take 4Mi, which the device has and the model may not.
+    base = {
+        "model": str(write_tiny_model(tmp_path / "m")),
+        "gpu": {"maxMemory": "4Mi"},
+        "args": ["--max-loras=2"],
+    }
+    ranks, port = {"first": 4, "second": 32, "huge": 512}, free_port()
     for seed, (name, rank) in enumerate(ranks.items()):
         write_tiny_adapter(tmp_path / name, seed=seed, rank=rank)
 
