@@ -1,6 +1,7 @@
 """In every format, a grammar allows just the calls that fit their schemas, and the parser reads those."""
 
 import datetime
+import json
 from random import Random
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 from hotseat_engine.front.inputs.grammars import grammar_of
 from hotseat_engine.ipc.vocabulary import Vocabulary, compiled, read_vocabulary, write_vocabulary
 from hotseat_shared.refusal import Refusal
-from tests.engine.front.chat.agent import CALLS, THOUGHTS, TOOLS, Model, template
+from tests.engine.front.chat.agent import (
+    CALLS,
+    MARKERS,
+    THOUGHTS,
+    TOOLS,
+    Model,
+    template,
+    write_vocabulary_with,
+)
 
 HI = [{"role": "user", "content": "hi"}]
 ENDINGS = [
@@ -162,6 +171,21 @@ def test_whatever_a_grammar_allows_is_read_as_a_call_that_fits(marked, calls_as,
     for _, content, [(called, arguments)] in ended:
         assert (content, called) == ("", name)
         SHAPES[name].model_validate_json(arguments)
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_glm_may_begin_with_its_line_break_whether_or_not_its_tags_are_special_tokens(tmp_path, special):
+    file = write_vocabulary_with(tmp_path, MARKERS) / "tokenizer.json"
+    content = json.loads(file.read_text())
+    for token in content["added_tokens"][1:]:
+        token["special"] = special
+    file.write_text(json.dumps(content))
+    held = Held(tmp_path, "glm 4.5")
+    held.model = Model(tmp_path, template("glm-style"))
+    assert not held.ask(tool_choice="required")
+    text = THOUGHTS["glm 4.5"].format("Hm", held.write([GOOD]))
+    assert held.allows(text)
+    assert held.turn.answer(text).decoded == ("Hm", "", [GOOD])
 
 
 def test_gemma_may_write_properties_in_the_order_of_its_template(marked):

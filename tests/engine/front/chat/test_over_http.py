@@ -6,6 +6,7 @@ import contextlib
 import openai
 import pytest
 
+from hotseat_engine.front.requests.request import Chat
 from hotseat_engine.ipc.messages import Generate, Token
 from tests.engine.front.chat.agent import CALLS, TOOLS, template
 from tests.engine.front.http.scripted import doors, prepared_model
@@ -38,7 +39,14 @@ async def chats_with(folder, state_dir, source, reply):
 
 @pytest.mark.parametrize(
     ("name", "calls_as"),
-    [("mistral", "mistral"), ("gemma3", "hermes"), ("qwen-coder", "xml"), ("gemma4", "gemma")],
+    [
+        ("mistral", "mistral"),
+        ("gemma3", "hermes"),
+        ("qwen-coder", "xml"),
+        ("gemma4", "gemma"),
+        ("harmony", "harmony"),
+        ("glm", "glm 4.5"),
+    ],
 )
 async def test_the_clients_own_message_can_be_sent_back(tiny_model, tmp_path, name, calls_as):
     async with chats_with(tiny_model, tmp_path, template(f"{name}-style"), CALLS[calls_as](OSLO)) as chats:
@@ -58,3 +66,12 @@ async def test_a_call_that_cannot_be_parsed_is_an_error_whole_and_streamed(tiny_
             await chats.create(model="m", messages=HI, tools=TOOLS)
         with pytest.raises(openai.APIError, match="granite-20b-fc"):
             [chunk async for chunk in await chats.create(model="m", messages=HI, tools=TOOLS, stream=True)]
+
+
+def test_the_flags_variables_reach_the_template(tiny_model):
+    flags = [
+        "--chat-template={{ mood }}{{ messages[0].content }}",
+        '--default-chat-template-kwargs={"mood": "so "}',
+    ]
+    with prepared_model(tiny_model, *flags) as prepared:
+        assert prepared.chat_format.render(Chat("messages", HI)) == "so hi"

@@ -1,16 +1,20 @@
 """A model that ships tekken.json tokenizes and chats with no other file."""
 
 import codecs
+import threading
 from random import Random
 
 import pytest
 
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.errors import Unservable
+from hotseat_engine.front.inputs.prompts import tokenize_prompts
+from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts
 from hotseat_engine.front.tokenizer import Tokenizer
 from tests.engine.front.chat.agent import Model
 from tests.engine.front.chat.loops import run_loop
 from tests.engine.front.chat.test_call_grammars import GOOD, HI, WRONG, Held
+from tests.engine.front.http.scripted import prepared_model
 from tests.engine.front.tekken.files import SPECIAL_TOKENS, write_tekken
 from tests.models import write_tiny_model, write_tokenizer
 
@@ -46,8 +50,11 @@ def test_the_file_is_the_checkpoints_tokenizer_even_with_a_byte_order_mark(tmp_p
         file.unlink()
     (folder / "tekken.json").write_bytes(codecs.BOM_UTF8 + (folder / "tekken.json").read_bytes())
     assert "tekken.json" in inspect(str(folder), "main", "auto").files
-    tokenizer = Tokenizer(folder)
-    assert (tokenizer.encode("hi", special=True), tokenizer.end_token) == ([1, HI_TOKEN], 2)
+    with prepared_model(folder) as prepared:
+        request = GenerationRequest(None, RawPrompts("prompt", ["hi", "<s>"]))
+        spelled = [SPECIAL_TOKENS + byte for byte in b"<s>"]
+        assert tokenize_prompts(prepared, request, threading.Event()).tokens == [[1, HI_TOKEN], [1, *spelled]]
+        assert 2 in prepared.end_tokens
 
 
 @pytest.mark.parametrize("template", [None, "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"])
