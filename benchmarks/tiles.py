@@ -49,6 +49,10 @@ def sweeps(sizes):
         partial(loads.delta_rule, "Qwen3-Next", *step) for step in ((1, sizes.tokens), (sizes.sequences, 1))
     ]
     yield "delta_rule", choices((4, 8, 16), [1], (1, 2), (1, 3)), both
+    for scheme in ("fp8 blocks", "AWQ"):
+        for tokens, rows in ((1, [8]), (sizes.tokens, (64, 128))):
+            load = partial(loads.quantized, f"{scheme}, {tokens} tokens", tokens, scheme)
+            yield "quantized", choices(rows, (64, 128), (4, 8), (3, 4)), [load]
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from tests.standins.cuda_runtime import cuda_runtime
 from tests.standins.libcuda import Driver
 
 LEAST = report.Scale(
-    Sizes(3, 1, 16, 16, {"tiny": Heads(1, 1, 16, window=2)}, Heads(1, 1, 8), 2, 1, 16, 16),
+    Sizes(3, 1, 16, 16, {"tiny": Heads(1, 1, 16, window=2)}, Heads(1, 1, 8), 2, 1, 16, 16, ("AWQ",)),
     msgspec.structs.replace(llama_shaped("float16", **TINY | {"heads": 1}), max_positions=48),
     length=8,
     sequences=2,
@@ -32,6 +32,7 @@ def test_the_cpu_passes(capsys):
     table = capsys.readouterr().out
     for part in (
         "decode attention, Granite",
+        "NVFP4 product, prefill",
         "ok    sleep",
         "top-p decode of 16",
         "times the plain copy",
@@ -76,7 +77,13 @@ def on_the_stand_ins(scale, *devices):
 def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
     passed, table = on_the_stand_ins(LEAST, "cuda:0", "cuda:7")
     assert passed == [True, False], table
-    for row in ("prefill attention", "graph against eager", "a sleeper's residue"):
+    for row in (
+        "prefill attention",
+        "AWQ product, one token",
+        "AWQ experts",
+        "graph against eager",
+        "a sleeper's residue",
+    ):
         assert f"ok    {row}" in table
     assert all(part in table for part in ("1 of 2 layers", "the least grant that serves", "FAIL  start"))
 

@@ -5,6 +5,7 @@ import msgspec
 from hotseat_engine.config.speculation import Speculation
 from hotseat_engine.contract import Footprint
 from hotseat_engine.models.adapters import NO_SLOTS, Slots
+from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.spec import ModelSpec
 
 
@@ -59,8 +60,12 @@ class WorkerSetup(msgspec.Struct, frozen=True):
 
     @property
     def fast_kernels(self) -> bool:
-        """Whether the worker tries kernels other than the reference. The CPU has them only for bfloat16."""
-        return not self.reference_kernels and (self.device != "cpu" or self.spec.dtype == "bfloat16")
+        """Whether the worker tries kernels other than the reference.
+
+        The CPU has them only for bfloat16 and for quantized weights.
+        """
+        on_a_cpu = self.spec.dtype == "bfloat16" or not isinstance(self.spec.format, Dense)
+        return not self.reference_kernels and (self.device != "cpu" or on_a_cpu)
 
     @property
     def image_fds(self) -> list[int]:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hotseat_engine.models.footprint import BLOCK_SIZE
 from hotseat_kernels.checks.lora import random_batch
+from hotseat_kernels.checks.matrices import SCHEMES
 from hotseat_kernels.checks.trials import Trial
-from hotseat_kernels.interface import Kernels, Paging, Recurrence, Site
+from hotseat_kernels.interface import Kernels, Matrix, Paging, Recurrence, Site
 
 _ADAPTERS, _LORA_RANK = 8, 16
 
@@ -49,6 +50,8 @@ class Sizes:
     top_k: int = 10
     expert_hidden: int = 2048
     expert_inner: int = 512
+    # The kinds of quantized matrix, as `SCHEMES` names them. The experts take the last.
+    schemes: tuple[str, ...] = ("fp8", "fp8 blocks", "int8", "AWQ", "NVFP4", "MXFP4")
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,13 @@ class Loads:
         for step, sequences, new_tokens in (("decode", sizes.sequences, 1), ("prefill", 1, sizes.tokens)):
             yield self.experts(f"experts, {step}", sequences * new_tokens)
             yield self._lora(f"lora, {step}", [1 + i % _ADAPTERS for i in range(sequences)] * new_tokens)
+            yield self.experts(
+                f"{sizes.schemes[-1]} experts, {step}", sequences * new_tokens, sizes.schemes[-1]
+            )
             yield self.delta_rule(f"delta_rule, {step}", sequences, new_tokens)
+        for scheme in sizes.schemes:
+            yield self.quantized(f"{scheme} product, one token", 1, scheme)
+            yield self.quantized(f"{scheme} product, prefill", sizes.tokens, scheme)
 
     def _add_norm(self) -> Load:
         x, update = self._normal(2, self._sizes.tokens, self._sizes.hidden)
@@ -134,11 +143,31 @@ class Loads:
             4 * sequences * sum(seen) * heads.count * heads.size,
         )
 
-    def experts(self, name: str, tokens: int) -> Load:
+    def quantized(self, name: str, tokens: int, scheme: str) -> Load:
+        """The matrix is twice an MLP's first, so that even with 4 bits it outgrows a GPU's cache."""
+        outputs, inputs = 4 * self._sizes.inner, self._sizes.hidden
+        weight, x = SCHEMES[scheme].random((outputs, inputs), self._device), self._normal(tokens, inputs)
+        return Load(
+            name,
+            lambda kernels: [kernels.quantized_linear(x, weight)],
+            weight.nbytes + tokens * (inputs + outputs) * x.itemsize,
+            2 * tokens * inputs * outputs,
+        )
+
+    def experts(self, name: str, tokens: int, scheme: str | None = None) -> Load:
         sizes = self._sizes
         count, hidden, inner = sizes.experts, sizes.expert_hidden, sizes.expert_inner
-        gate_up = self._normal(count, 2 * inner, hidden).mul_(hidden**-0.5)
-        down, x = self._normal(count, hidden, inner).mul_(inner**-0.5), self._normal(tokens, hidden)
+
+        def stack(*shape: int) -> Matrix:
+            if scheme:
+                return SCHEMES[scheme].random(shape, self._device)
+            return self._normal(*shape).mul_(shape[-1] ** -0.5)
+
+        gate_up, down, x = (
+            stack(count, 2 * inner, hidden),
+            stack(count, hidden, inner),
+            self._normal(tokens, hidden),
+        )
         shares, chosen = self._normal(tokens, count).topk(sizes.top_k)
         return Load(
             name,

@@ -82,11 +82,11 @@ def _compile_kernels(model: LoadedModel, cache: str | None) -> Problem | None:
     try:
         # This is imported late, so that no other worker loads LLVM.
         from hotseat_kernels.cpu import compiler
-        from hotseat_kernels.cpu.kernels import COMPILED
+        from hotseat_kernels.cpu.kernels import COMPILED, UNPACKING
 
         if cache:
             compiler.cache = ObjectFolder(Path(cache))
-        model.kernels = COMPILED
+        model.kernels = COMPILED if model.decoder.spec.dtype == "bfloat16" else UNPACKING
         # A rank that gave up in mid-step would leave the others in a collective.
         if model.decoder.spec.shard.ranks == 1:
             # A slot that was never filled holds zeros, which is an adapter without targets.

@@ -1,12 +1,13 @@
 """A trial for each way in which a model launches a kernel. Running them compiles all that serving needs."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_kernels.checks.trials import Trial, Trials
+from hotseat_kernels.interface import Quantized
 
 
 def trials_of(decoder: Decoder, device: torch.device, max_model_len: int) -> Iterator[tuple[str, Trial]]:
@@ -16,7 +17,16 @@ def trials_of(decoder: Decoder, device: torch.device, max_model_len: int) -> Ite
     """
     seen = set()
     for name, make in decoder.checks(Trials(TORCH_DTYPES[decoder.spec.dtype], device), max_model_len):
-        key = name, *(each.shape if isinstance(each, torch.Tensor) else each for each in make.args)
+        key = name, _without_numbers(make.args)
         if key not in seen:
             seen.add(key)
             yield name, make()
+
+
+def _without_numbers(argument: Hashable) -> Hashable:
+    """Keeps all that can choose a kernel, so that layers which differ only in their weights are equal."""
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.dtype
+    if isinstance(argument, Quantized):
+        argument = tuple(vars(argument).values())
+    return tuple(map(_without_numbers, argument)) if isinstance(argument, tuple) else argument
