@@ -13,7 +13,7 @@ from hotseat_engine.contract import Windows
 from hotseat_engine.scheduler.block_pool import BlockPool, block_key
 from hotseat_engine.scheduler.sequence import Sequence
 
-# A prompt has resume points this many blocks before its end, or at its middle if that comes later.
+# A prompt has resume points at its middle, and after that this many blocks before its end.
 _DISTANCES = (8, 64, 512)
 # A resume point that would save fewer blocks than this is not worth having.
 _LEAST_GAP = 2
@@ -86,7 +86,8 @@ class PrefixCache:
         size, prompt, points = self._block_size, sequence.request.tokens, [sequence.computed]
         # A chat's next turn often lacks the last few tokens, with which the template opened the reply.
         last = (len(prompt) - 1 - size // 2) // size * size
-        likely = [len(prompt) - min(blocks * size, len(prompt) // 2) for blocks in _DISTANCES]
+        middle = len(prompt) // 2
+        likely = [middle, *(max(len(prompt) - blocks * size, middle) for blocks in _DISTANCES)]
         # An earlier prompt has parted from this one here.
         likely.append(self._known_blocks(sequence) * size)
         # The first message, which is the system prompt, ends with a token that would also end a reply.
@@ -109,7 +110,7 @@ class PrefixCache:
         while count:
             if not self._has_state(sequence, count * size):
                 count -= 1
-            elif (gap := self._last_gap(sequence, count)) is not None:
+            elif (gap := self._first_gap(sequence, count)) is not None:
                 count = gap
             else:
                 break
@@ -132,9 +133,9 @@ class PrefixCache:
         end = self._end_key(sequence, tokens)
         return all(map(self._pool.has, self._state_keys(end)))
 
-    def _last_gap(self, sequence: Sequence, count: int) -> int | None:
-        """Returns the last block that is missing from the window after `count` blocks, if any is."""
-        for index in reversed(range(max(count - self._behind, 0), count)):
+    def _first_gap(self, sequence: Sequence, count: int) -> int | None:
+        """Returns the first block that is missing from the window after `count` blocks, if any is."""
+        for index in range(max(count - self._behind, 0), count):
             if not all(map(self._pool.has, self.window_keys([self.key(sequence, index)]))):
                 return index
         return None

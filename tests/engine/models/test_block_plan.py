@@ -4,18 +4,22 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from hotseat_engine.config.sizing import checkpoint_of, model_size
 from hotseat_engine.contract import Footprint, demand_of
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.footprint import estimate
+from hotseat_engine.models.layout import stored_shapes
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.selftest.random_model import llama_shaped
+from tests.engine.hub_checkpoints.releases import Release
 from tests.engine.published import published
+from tests.engine.worker.inprocess import options_of
 
 GiB = 2**30
 
 
-def footprint(spec, trims=True):
-    spec = replace(spec, trims_windows=trims)
+def footprint(spec):
+    spec = replace(spec, trims_windows=True)
     return estimate(spec, "cuda", max_model_len=32768, max_num_seqs=128, max_batch_tokens=4096)
 
 
@@ -43,10 +47,21 @@ SPECS = {
 }
 
 
-def test_gemma_4_31b_needs_under_4gi_of_kv_for_32k_tokens():
-    spec = SPECS["gemma-4-31B"]()
-    assert kv(footprint(spec, trims=False)) > 27.5 * GiB
-    assert kv(footprint(spec)) < 4 * GiB
+def test_gemma_4_31b_is_sized_at_under_4gi_of_kv_for_32k_tokens(tmp_path):
+    config, spec = published("gemma-4-31B")
+    config.text_config.max_position_embeddings = 262144
+    shapes = {
+        name.replace("model.", "model.language_model.", 1): shape
+        for name, shape in stored_shapes(spec).items()
+    }
+    Release(config.to_dict(), lambda _: shapes, {}).save(tmp_path)
+
+    def sized(*flags):
+        options = options_of(tmp_path, "--max-model-len=32768", *flags)
+        return model_size(checkpoint_of(options), options).cuda
+
+    assert kv(sized("--disable-hybrid-kv-cache-manager")) > 27.5 * GiB
+    assert 3.25 * GiB < kv(sized()) < 4 * GiB
 
 
 def test_a_model_whose_layers_all_have_windows_needs_no_more_for_a_longer_request():

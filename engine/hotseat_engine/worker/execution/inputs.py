@@ -106,11 +106,6 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
     return Packed(data, fields, counts.count(1), max(counts), any(slots), firsts)
 
 
-def capacity(tokens: int, table_entries: int) -> int:
-    """The most that `pack` needs for a step: ten fields with their padding, and all tables."""
-    return 10 * (tokens + 2) + table_entries + 2
-
-
 def packed_size(decoder: Decoder, sequences: int, width: int, max_model_len: int) -> int:
     """The most numbers that `pack` needs for a step in which each sequence has `width` tokens."""
     plan, size = decoder.plan, decoder.block_size
