@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 
 from hotseat_engine.ipc.messages import Abort, SamplingParams
 from hotseat_engine.memory.host import trim_heap
@@ -35,6 +36,8 @@ SEQUENCES, BATCH_TOKENS = 128, 8192
 ROUNDS, STEPS = 12, 16
 # Room for the tokens that the first sequences make while the last are still in prefill.
 OUTPUT = 1024
+# Gemma 4 31B has this window, in this many block tables.
+WINDOW, WINDOW_TABLES = 1024, 10
 SAMPLINGS = {"greedy": {}, "temperature": {"temperature": 0.8}, "top-p": {"temperature": 0.8, "top_p": 0.95}}
 LEAST = {"vocab": 64, "hidden": 8, "inner": 8, "layers": 1, "heads": 1, "kv_heads": 1, "head_dim": 8}
 REAL = {"vocab": 49152, "hidden": 2048, "inner": 8192, "heads": 32, "kv_heads": 8, "head_dim": 64}
@@ -47,8 +50,10 @@ PARTS = {
 
 
 @contextlib.contextmanager
-def worker_on(device, shape, longest):
+def worker_on(device, shape, longest, window_tables=0):
     spec = llama_shaped("float32" if device == "cpu" else "bfloat16", **shape)
+    sliding = replace(spec.layers[0], mixer=replace(spec.layers[0].mixer, window=WINDOW))
+    spec = replace(spec, layers=spec.layers + (sliding,) * window_tables, trims_windows=True)
     limits = {"max_model_len": longest + OUTPUT, "max_num_seqs": SEQUENCES, "max_batch_tokens": BATCH_TOKENS}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -161,15 +166,16 @@ def without_the_model():
     logits = torch.zeros(SEQUENCES, LEAST["vocab"])
     cases = [(256, 0, name) for name in SAMPLINGS] + [(2560, 0, "greedy"), (25600, 0, "greedy")]
     cases += [(256, 1000, "greedy"), (256, 10000, "greedy")]
-    table("Prompt", "Queued", "Sampling", *map(str.title, PARTS), "A step, ms", "All prompts, ms", "Mi")
-    for case in cases:
+    heads = ("Prompt", "Queued", "Sampling", "Window tables", *map(str.title, PARTS))
+    table(*heads, "A step, ms", "All prompts, ms", "Mi")
+    for case, tables in [(case, 0) for case in cases] + [((2560, 0, "greedy"), WINDOW_TABLES)]:
         with (
             mock.patch.object(Decoder, "hidden", hidden),
             mock.patch.object(Head, "__call__", head),
-            worker_on("cpu", LEAST, case[0]) as worker,
+            worker_on("cpu", LEAST, case[0], tables) as worker,
             decoding(worker, *case) as intake,
         ):
-            row(*case, *part_times(worker), *intake)
+            row(*case, tables, *part_times(worker), *intake)
 
 
 def on_a_gpu(device, layers):

@@ -122,6 +122,9 @@ class Trials:
         places = 1 + self._shuffled(_FULL_BLOCKS + len(rests))
         tails = [[_FULL_BLOCKS + rests.index(length % size)] * bool(length % size) for length in lengths]
         tables = places[[block for own, tail in zip(full, tails, strict=True) for block in own + tail]]
+        # The engine frees the blocks before a window, so here they are block 0, which holds NaN.
+        for first, (count, length) in zip(table_starts, sequences if shapes.window else (), strict=False):
+            tables[first : first + max(length - count + 1 - shapes.window, 0) // size] = 0
         head_shape = (shapes.kv_heads, shapes.head_dim)
         all_rows = len(places) * shapes.block_stride + 2 * size
         cache = torch.full(

@@ -38,5 +38,7 @@ def _why_turns_are_long(holders: list[Report]) -> Cause:
 
 def _outgrows_host(report: Report) -> bool:
     """Whether a pause loses KV: of requests that have begun, or of a prompt that is being computed."""
-    demand, room = report.demand, report.footprint.host_tokens if report.footprint else 0
-    return demand.recompute > 0 or min(demand.prefill, demand.longest) > room
+    demand, footprint = report.demand, report.footprint
+    prompt = min(demand.prefill, demand.longest)
+    fits = not prompt or (footprint is not None and footprint.request_tokens(prompt) <= footprint.host_tokens)
+    return demand.recompute > 0 or not fits

@@ -64,8 +64,13 @@ class Batch:
         self.running: list[Job] = []
         self._max_num_seqs = footprint.max_num_seqs
         self._block_size = footprint.block_size
-        # What each request's recurrent state takes.
-        self.state_tokens = footprint.state_blocks * footprint.block_size
+        # What a request of a given length holds, and the part of that which is its recurrent state.
+        self._held = footprint.request_tokens
+        self._state = self._held(0)
+        # A state or a window is valid at one position only, so a part of such a request is of no use.
+        self._whole_only = bool(self._state or footprint.windows)
+        # The most that a further token adds.
+        self._growth = self._held(1) - self._state
         self._host = footprint.host_tokens
         # The KV that the grant allows, that running requests hold, and the prefix cache's that is not saved.
         self._room = self._used = self._cached = 0
@@ -82,7 +87,7 @@ class Batch:
         """Whether a pause would keep all that the oldest request has computed."""
         if self._dropped or not self.running:
             return False
-        return self.running[0].computed + self.state_tokens <= self._host
+        return self._held(self.running[0].computed) <= self._host
 
     def resize(self, room: int) -> int:
         """Fits the KV in `room` tokens. Returns how many are copied to host memory first."""
@@ -114,7 +119,7 @@ class Batch:
                 break
             running.append(waiting.popleft())
             self._used += size
-            copied += job.computed
+            copied += self._held(job.computed) - self._state
             lacking += job.length - job.computed - 1
             changed = True
         if not running:
@@ -125,7 +130,8 @@ class Batch:
         if changed:
             return Work(1, prefill, copied)
         first_end = min([job.final - job.length for job in running])
-        return Work(min(first_end, (self._room - self._used) // len(running) + 1, _LONGEST_RUN), 0, copied)
+        until_full = (self._room - self._used) // (len(running) * self._growth) + 1
+        return Work(min(first_end, until_full, _LONGEST_RUN), 0, copied)
 
     def record(self, steps: int, now: float) -> bool:
         """Advances the running requests. Returns whether any of them got a token."""
@@ -141,7 +147,7 @@ class Batch:
                 if job.length >= job.reach:
                     job.extend_reach()
             else:
-                self._cached += job.length - job.saved
+                self._cached += self._unsaved(job, job.length)
         if prefilling:
             prefilling.computed = prefilling.length - self._unfinished
             going_on.append(prefilling)
@@ -150,7 +156,11 @@ class Batch:
         return made
 
     def _size(self, job: Job) -> int:
-        return job.length + -job.length % self._block_size + self.state_tokens
+        return self._held(job.length + -job.length % self._block_size)
+
+    def _unsaved(self, job: Job, length: int) -> int:
+        """The KV of the job's first `length` tokens that host memory has no copy of."""
+        return max(self._held(length) - self._held(job.saved), 0)
 
     def _preempt(self) -> int:
         """Preempts the requests that lack room. Returns the tokens that are copied to host memory."""
@@ -163,12 +173,11 @@ class Batch:
         left, copied = self._host, 0
         for job in self.waiting:
             if job.computed:
-                whole = job.computed + self.state_tokens <= left
-                # A recurrent state is valid at one position only, so a part of such a request is of no use.
-                job.computed = job.computed if whole else 0 if self.state_tokens else left
-                copied += max(job.computed - job.saved, 0)
+                if self._held(job.computed) > left:
+                    job.computed = 0 if self._whole_only else left
+                copied += self._unsaved(job, job.computed)
                 job.saved = job.computed
-                left -= job.computed + self.state_tokens * whole
+                left -= self._held(job.computed) if job.computed else 0
         return copied
 
     def _evict(self) -> int:

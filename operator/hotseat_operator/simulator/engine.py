@@ -216,7 +216,7 @@ class Engine:
         if self.state != State.AWAKE:
             self._serving, self._longest = False, None
             return
-        self._longest = min(self._room(grant) - self.batch.state_tokens, self.footprint.max_model_len)
+        self._longest = self.footprint.longest_in(self.footprint.blocks(grant) - 1)
         if not self.batch:
             self._serve()
 

@@ -287,7 +287,7 @@ def _fitted(model: ModelDeployment, terms: Terms, whole: Footprint, load: GpuLoa
             whole.shortened(min(room, int(load.capacity * (1 - _NEIGHBOURS_SHARE)))),
             whole.shortened(room),
         )
-        shortest = whole.shortened(whole.awake(_SHORTEST))
+        shortest = whole.shortened(whole.for_request(_SHORTEST))
         footprint = next((each for each in choices if each.max_model_len >= _SHORTEST), shortest)
     least = terms.min_memory or 0
     floor, usual = max(footprint.minimum, least), max(footprint.floor(_USUAL_TOKENS), least)
@@ -329,7 +329,7 @@ def _does_not_fit(model: ModelDeployment, terms: Terms, load: GpuLoad, option: P
         limit, advice = f"{largest} {format_size(load.capacity)}", "use a larger GPU, or raise gpu.count"
     if option.floor > option.footprint.minimum:
         advice = f"lower gpu.minMemory, or {advice}"
-    elif model.spec.max_model_len and option.footprint.awake(_SHORTEST) <= room:
+    elif model.spec.max_model_len and option.footprint.for_request(_SHORTEST) <= room:
         advice = f"lower maxModelLen, or {advice}"
     where = "a GPU" if count == 1 else f"each of {count} GPUs"
     needs = f"model {model.metadata.name} needs {format_size(option.floor)} on {where}"
