@@ -185,7 +185,7 @@ def _fitted(
     block = _block(_grid(scales.shape, stack, transposed), outputs, inputs, declared)
     if not encoding or not block or scales.dtype not in SCALE_TYPES:
         return None
-    global_scale = roles.get("global_scale")
+    g_idx, global_scale = None if awq else roles.get("g_idx"), roles.get("global_scale")
     storage = Storage(
         shape=shape,
         encoding=encoding,
@@ -197,8 +197,8 @@ def _fitted(
         # Some writers give floats a zero point, which is then zero.
         zeros=roles.get("zeros") if encoding in ("int8", "int4") else None,
         zeros_too_low=declared.zeros_too_low,
-        g_idx=roles.get("g_idx"),
-        shuffled=declared.shuffled and "g_idx" in roles,
+        g_idx=g_idx,
+        shuffled=declared.shuffled and g_idx is not None,
         global_scale=global_scale,
         global_scale_divides=bool(global_scale and "global" in global_scale.suffix),
     )
@@ -209,9 +209,7 @@ def _fitted(
         plain = zeros.dtype == "I8" and _grid(zeros.shape, stack, transposed) == storage.grid
         if not plain and (zeros.dtype, zeros.shape, block[0]) != packed:
             return None
-    if storage.g_idx and (
-        storage.g_idx.shape != (*stack, inputs) or storage.g_idx.dtype not in ("I32", "I64")
-    ):
+    if g_idx and (g_idx.shape != (*stack, inputs) or g_idx.dtype not in ("I32", "I64")):
         return None
     if global_scale and _grid(global_scale.shape, stack, False) not in ((1, 1), (1 + len(stack), 1)):
         return None

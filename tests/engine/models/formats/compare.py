@@ -18,6 +18,7 @@ EXPERTS = SIZES | {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_p
 # The numbers of ranks, and whether each holds whole experts.
 DENSE_CUTS = ((1, False), (2, False), (4, False))
 EXPERT_CUTS = (*DENSE_CUTS, (2, True), (4, True))
+FEW_CUTS = ((4, False), (2, True))
 
 
 def logits(model):
@@ -30,11 +31,11 @@ def logits(model):
     return torch.cat([model.logits([chunk]) for chunk in chunks])
 
 
-def reference_logits(folder):
+def reference_logits(folder, **options):
     sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     with torch.no_grad():
-        model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
         return model(torch.tensor([PROMPT]), use_cache=False).logits[0, -2:]
 
 

@@ -1,10 +1,24 @@
 """Checkpoints that compressed-tensors wrote give the logits of the weights that it reads back."""
 
-import pytest
+import re
 
-from tests.engine.models.formats.compare import EXPERT_CUTS, assert_serves, encodings, reference_logits
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hotseat_engine.errors import Unservable
+from tests.engine.models.formats.compare import (
+    EXPERT_CUTS,
+    FEW_CUTS,
+    assert_serves,
+    encodings,
+    logits,
+    reference_logits,
+)
+from tests.engine.tiny import on_ranks, setup_of
 from tests.quantized import LAYERS, SCHEMES, compress, scheme
 
+LONG = pytest.mark.long
 FP8, INT4 = SCHEMES["fp8"], SCHEMES["int4"]
 PRESETS = {
     "fp8 by tensor": ("fp8", scheme("FP8")),
@@ -32,20 +46,25 @@ def compressed(plain, tmp_path):
     return write
 
 
+@pytest.mark.parametrize(
+    "cuts", [FEW_CUTS[:1], pytest.param(EXPERT_CUTS, marks=LONG)], ids=["4 ranks", "every cut"]
+)
 @pytest.mark.parametrize("preset", PRESETS)
-def test_dense_layers_and_experts_on_every_cut(preset, compressed):
+def test_dense_layers_and_experts(preset, cuts, compressed):
     encoding, each = PRESETS[preset]
     folder, expected = compressed("qwen3 moe", each)
-    assert_serves(folder, expected, EXPERT_CUTS)
+    assert_serves(folder, expected, cuts)
     found = encodings(folder, ranks=4)
     assert [found.pop(name) for name in ("head", "layers.1.router")] == [[None], [None]]
     assert all(pieces == [encoding] for pieces in found.values())
 
 
-@pytest.mark.parametrize("name", ["qwen3-next", "granite moe", "gemma 4 with experts and eyes"])
+@pytest.mark.parametrize(
+    "name", ["qwen3-next", "granite moe", pytest.param("gemma 4 with experts and eyes", marks=LONG)]
+)
 def test_other_families_with_grouped_rows_and_stacked_experts(name, compressed):
     folder, expected = compressed(name, PRESETS["w4a16 with zeros"][1])
-    assert_serves(folder, expected, ((1, False), (4, False), (2, True)))
+    assert_serves(folder, expected, FEW_CUTS)
     assert encodings(folder)["layers.1.experts.down"] == ["int4"]
 
 
@@ -64,7 +83,7 @@ def test_each_module_of_a_fused_layer_keeps_its_own_scheme_and_bias(compressed):
 )
 def test_experts_that_differ_stay_packed_if_one_packing_holds_them_all(other, encoding, compressed):
     folder, expected = compressed("qwen3 moe", {r".*experts\.1\.up_proj": other, LAYERS: INT4})
-    assert_serves(folder, expected, ((1, False), (4, False), (2, True)))
+    assert_serves(folder, expected, FEW_CUTS)
     found = encodings(folder)
     assert (found["layers.1.experts.gate_up"], found["layers.1.experts.down"]) == ([encoding], ["int4"])
 
@@ -73,3 +92,13 @@ def test_a_quantized_head_whose_rows_the_ranks_do_not_divide(compressed):
     folder, expected = compressed("mistral", {"lm_head": PRESETS["w4a16 with zeros"][1]})
     assert_serves(folder, expected)
     assert encodings(folder)["head"] == ["int4"]
+
+
+def test_an_experts_gate_and_up_with_different_orders_of_inputs_are_refused(plain, tmp_path):
+    for file in compress(plain("qwen3 moe"), tmp_path, INT4).glob("*.safetensors"):
+        tensors = {name: x.clone() for name, x in load_file(file).items()}
+        for name in [name for name in tensors if re.search(r"experts.*(gate|up)_proj.weight_scale", name)]:
+            tensors[name.replace("scale", "g_idx")] = (torch.arange(64).int() + ("up" in name)) % 2
+        save_file(tensors, file)
+    with pytest.raises(Unservable, match=r"experts.0.up_proj orders its inputs .* without desc_act"):
+        on_ranks(setup_of(tmp_path), logits)

@@ -8,13 +8,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import FineGrainedFP8Config
+from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from tests.engine.models.formats.compare import EXPERT_CUTS, assert_serves, encodings, reference_logits
+from tests.engine.models.formats.compare import (
+    EXPERT_CUTS,
+    FEW_CUTS,
+    assert_serves,
+    encodings,
+    reference_logits,
+)
 from tests.quantized import LAYERS, compress, compressed_matrix, rewrite, scheme
-
-FEW_CUTS = ((1, False), (4, False), (2, True))
 
 
 def write_fp8(plain, folder, block, scale="weight_scale_inv", activations=None, **settings):
@@ -36,7 +40,8 @@ def write_fp8(plain, folder, block, scale="weight_scale_inv", activations=None, 
 
 def test_blocks_give_the_logits_of_transformers_reading_the_same_files(plain, tmp_path):
     folder = write_fp8(plain("qwen3 moe"), tmp_path, (32, 32))
-    assert_serves(folder, reference_logits(folder), EXPERT_CUTS)
+    expected = reference_logits(folder, quantization_config=FineGrainedFP8Config(dequantize=True))
+    assert_serves(folder, expected, EXPERT_CUTS)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +89,9 @@ def test_mxfp4_experts_give_the_logits_of_transformers_reading_the_same_files(pl
 
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     folder = rewrite(plain("gpt-oss"), tmp_path, convert, settings)
-    assert_serves(folder, reference_logits(folder), EXPERT_CUTS)
+    # Unless it is told to unpack them, transformers may look for a kernel on the hub.
+    expected = reference_logits(folder, quantization_config=Mxfp4Config(dequantize=True))
+    assert_serves(folder, expected, EXPERT_CUTS)
     found = encodings(folder, ranks=4)
     assert (found["layers.0.qkv"], found["layers.0.experts.down"]) == ([None], ["fp4"])
 

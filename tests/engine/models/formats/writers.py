@@ -33,7 +33,10 @@ def gptqmodel_layer(weight, *, bits=4, group_size=32, sym=False, desc_act=False,
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
     rows, columns = weight.shape
-    config, size = QuantizeConfig(bits=bits, sym=sym), columns if group_size < 0 else group_size
+    config, size = (
+        QuantizeConfig(bits=bits, sym=sym, offload_to_disk=False),
+        columns if group_size < 0 else group_size,
+    )
     shuffled = torch.randperm(columns, generator=torch.Generator().manual_seed(seed))
     g_idx = (shuffled if desc_act else torch.arange(columns)).int() // size
     quantizer, scales, zeros = Quantizer(config), [], []

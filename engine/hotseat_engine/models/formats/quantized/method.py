@@ -20,7 +20,7 @@ from hotseat_kernels.interface import Activation, Kernels, Quantized
 from hotseat_kernels.reference.quantized import unpack
 
 # The most weights that are repacked at once.
-_RUN_ELEMENTS = 2**22
+_RUN_ELEMENTS = 2**20
 _Read = Callable[[str], Tensor]
 
 

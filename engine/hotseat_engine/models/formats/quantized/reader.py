@@ -81,31 +81,35 @@ class MatrixReader:
     def _codes(self, rows: Tensor) -> Tensor:
         storage, stored, columns = self._storage, self._stored_codes, self._columns
         if storage.awq:
-            codes = _unpacked_rows(stored[:, columns.start : columns.stop], rows, 4, awq=True)
-            return _paired(codes if self._packing.shuffle != "order" else codes[:, self._shuffle])
+            return _paired(_unpacked_rows(stored[:, columns.start : columns.stop], rows, 4, awq=True))
         # Whole elements of the stored tensor are read, and then cut to the columns.
         per_element = 8 * stored.element_size() // storage.bits
         first, skipped = divmod(columns.start, per_element)
         stored = stored if stored.dtype == torch.int32 else stored.view(torch.uint8)
-        codes = _bytes(_take(stored[:, first : -(-columns.stop // per_element)], rows))
+        codes = _copied(_take(stored[:, first : -(-columns.stop // per_element)], rows)).view(torch.uint8)
         order = self._shuffle if self._packing.shuffle == "order" else None
         if storage.bits == 4 and order is None and not skipped % 2:
             return codes[:, skipped // 2 : (skipped + len(columns)) // 2]
         if storage.bits == 4:
-            codes = torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
-        codes = codes[:, skipped : skipped + len(columns)] if order is None else codes.index_select(1, order)
+            pairs = codes.short()
+            codes = ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
+        codes = (
+            codes[:, skipped : skipped + len(columns)]
+            if order is None
+            else codes.gather(1, order.long().expand_as(codes))
+        )
         if storage.bits == 4:
             return _paired(codes)
         return codes ^ 128 if stored.dtype == torch.int32 else codes
 
     def _quantized_now(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Rounds plain rows to fp8. A scale follows from its whole row, however the ranks divide that."""
-        values = _take(self._stored_codes, rows).float()
+        values = _copied(_take(self._stored_codes, rows)).float()
         scales = values.abs().amax(1, keepdim=True).div_(_LARGEST_FP8).clamp_(min=2**-100)
         if not scales.isfinite().all():
             raise self._corrupt(self._storage.codes, "holds a number that is not finite")
         scales = scales.to(getattr(torch, self._packing.scale_type))
-        scaled = values[:, self._columns.start : self._columns.stop] / scales
+        scaled = values[:, self._columns.start : self._columns.stop].div_(scales.float())
         codes = scaled.clamp_(-_LARGEST_FP8, _LARGEST_FP8).to(torch.float8_e4m3fn)
         return codes.view(torch.uint8), scales.expand(-1, self._packing.groups)
 
@@ -179,13 +183,16 @@ def _take(matrix: Tensor, rows: Tensor) -> Tensor:
     return spaced if len(spaced) == len(rows) else matrix.index_select(0, rows)
 
 
-def _bytes(matrix: Tensor) -> Tensor:
-    """The bytes of each row."""
-    return matrix.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+def _copied(matrix: Tensor) -> Tensor:
+    """A contiguous copy. torch transposes tile by tile only if the source has no gaps, so it closes those."""
+    compact = matrix.T.contiguous().T if matrix.stride(0) < matrix.stride(1) else matrix
+    return compact.clone(memory_format=torch.contiguous_format)
 
 
 def _paired(nibbles: Tensor) -> Tensor:
-    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    """Puts each two neighbours into one byte. They are read as one int16, which is much faster."""
+    pairs = _copied(nibbles).view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
 
 
 def _unpacked_rows(words: Tensor, rows: Tensor, bits: int, *, awq: bool) -> Tensor:
@@ -194,6 +201,6 @@ def _unpacked_rows(words: Tensor, rows: Tensor, bits: int, *, awq: bool) -> Tens
     first, places = int(rows[0]) // per_word, rows % per_word
     shifts = (torch.tensor(_AWQ_NIBBLES)[places] if awq else places) * bits
     # The words are transposed once, so that each row is then read from consecutive ones.
-    used = words[first : int(rows[-1]) // per_word + 1].contiguous()
+    used = _copied(words[first : int(rows[-1]) // per_word + 1])
     shifted = used.index_select(0, rows // per_word - first).bitwise_right_shift_(shifts.int().unsqueeze(1))
     return shifted.to(torch.uint8).bitwise_and_(2**bits - 1)
