@@ -20,7 +20,20 @@ from tests.standins.cuda_runtime import cuda_runtime
 from tests.standins.libcuda import Driver
 
 LEAST = report.Scale(
-    Sizes(3, 1, 16, 16, {"tiny": Heads(1, 1, 16, window=2)}, Heads(1, 1, 8), 2, 1, 16, 16, ("AWQ",)),
+    Sizes(
+        3,
+        1,
+        16,
+        16,
+        {"tiny": Heads(1, 1, 16, window=2)},
+        Heads(1, 1, 8),
+        Heads(1, 1, 8),
+        2,
+        1,
+        16,
+        16,
+        ("AWQ",),
+    ),
     msgspec.structs.replace(llama_shaped("float16", **TINY | {"heads": 1}), max_positions=48),
     length=8,
     sequences=2,
@@ -33,6 +46,7 @@ def test_the_cpu_passes(capsys):
     for part in (
         "decode attention, Granite",
         "NVFP4 product, prefill",
+        "selective_scan, prefill",
         "ok    sleep",
         "top-p decode of 16",
         "times the plain copy",

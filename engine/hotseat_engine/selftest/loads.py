@@ -1,7 +1,8 @@
 """Work for each kernel at the shapes of real models, large enough to time, and the least that it costs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from hotseat_engine.models.footprint import BLOCK_SIZE
 from hotseat_kernels.checks.lora import random_batch
 from hotseat_kernels.checks.matrices import SCHEMES
 from hotseat_kernels.checks.trials import Trial
-from hotseat_kernels.interface import Kernels, Matrix, Paging, Recurrence, Site
+from hotseat_kernels.interface import DeltaRule, Kernels, Matrix, Paging, Recurrence, Site
 
 _ADAPTERS, _LORA_RANK = 8, 16
 
@@ -46,6 +47,8 @@ class Sizes:
     )
     # The heads of the delta rule, where `kv` counts the key heads.
     delta: Heads = Heads(32, 16, 128)
+    # Granite 4 H Small's Mamba-2 heads, where `kv` counts the groups. A state is twice as wide as a head.
+    mamba: Heads = Heads(128, 1, 64)
     experts: int = 512
     top_k: int = 10
     expert_hidden: int = 2048
@@ -88,6 +91,7 @@ class Loads:
                 f"{sizes.schemes[-1]} experts, {step}", sequences * new_tokens, sizes.schemes[-1]
             )
             yield self.delta_rule(f"delta_rule, {step}", sequences, new_tokens)
+            yield self.selective_scan(f"selective_scan, {step}", sequences, new_tokens)
         for scheme in sizes.schemes:
             yield self.quantized(f"{scheme} product, one token", 1, scheme)
             yield self.quantized(f"{scheme} product, prefill", sizes.tokens, scheme)
@@ -177,11 +181,29 @@ class Loads:
         )
 
     def delta_rule(self, name: str, sequences: int, new_tokens: int) -> Load:
-        heads, starts = self._sizes.delta, torch.arange(sequences + 1, device=self._device)
+        heads = self._sizes.delta
+        return self._recurrent(name, attrgetter("delta_rule"), heads, heads.size, sequences, new_tokens)
+
+    def selective_scan(self, name: str, sequences: int, new_tokens: int) -> Load:
+        heads = self._sizes.mamba
+        return self._recurrent(
+            name, attrgetter("selective_scan"), heads, 2 * heads.size, sequences, new_tokens
+        )
+
+    def _recurrent(
+        self,
+        name: str,
+        kernel: Callable[[Kernels], Callable[[Recurrence], DeltaRule]],
+        heads: Heads,
+        key_dim: int,
+        sequences: int,
+        new_tokens: int,
+    ) -> Load:
+        starts = torch.arange(sequences + 1, device=self._device)
         rows, tokens = heads.count * heads.size, sequences * new_tokens
-        qkv = self._normal(tokens, 2 * heads.kv * heads.size + rows)
+        qkv = self._normal(tokens, 2 * heads.kv * key_dim + rows)
         gates = self._normal(tokens, 2, heads.count).float().sigmoid()
-        states = self._normal(sequences * rows, heads.size).float()
+        states = self._normal(sequences * rows, key_dim).float()
         step = Recurrence(
             query_starts=starts * new_tokens,
             starts=starts.new_ones(sequences),
@@ -194,7 +216,7 @@ class Loads:
         )
         return Load(
             name,
-            lambda kernels: [kernels.delta_rule(step)(qkv, gates, states, 0, heads.kv)],
+            lambda kernels: [kernel(kernels)(step)(qkv, gates, states, 0, heads.kv)],
             2 * states.nbytes + qkv.nbytes + tokens * rows * qkv.itemsize,
             state=states,
         )

@@ -223,6 +223,24 @@ _GRANITE_TINY = _sizes("granitemoehybrid", 100352, 1536, 512, 40, 12, 4, 131072,
     "mamba_expand": 2,
 }
 
+
+def _granite(hidden, inner, heads, kv_heads, shared, mamba_heads, experts=0, top_k=0):
+    sizes = _sizes(
+        "granitemoehybrid", 100352, hidden, inner, 40, heads, kv_heads, 131072, tie_word_embeddings=True
+    )
+    mamba = {"mamba_n_heads": mamba_heads, "mamba_d_head": 2 * hidden // mamba_heads}
+    feed = {"shared_intermediate_size": shared, "num_local_experts": experts, "num_experts_per_tok": top_k}
+    return _GRANITE_TINY | sizes | mamba | feed
+
+
+_GRANITE_MICRO = _granite(2048, 8192, 32, 8, 8192, 64)
+_GRANITE_SMALL = _granite(4096, 768, 32, 8, 1536, 128, experts=72, top_k=10)
+_GRANITE_350M = _granite(768, 2048, 12, 4, 2048, 48) | {
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 32768,
+    "layer_types": ["attention" if at in (10, 13, 17, 27) else "mamba" for at in range(32)],
+}
+
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _PLAIN_QWEN = ["lm_head", "mtp.fc", "re:.*visual.*", "re:.*in_proj_[ab]$"]
 _MIXERS = r"\.([qkvo]|out)_proj|in_proj_(qkv|z)"
@@ -406,5 +424,8 @@ RELEASES = {
         {f"language_model.*({_LINEARS})": schemes.mistral_fp8},
     ),
     "Phi-4-mini": Release(_PHI_4_MINI, tensors.phi3, {"total_size": 7672043520}),
+    "granite-4.0-h-350m": Release(_GRANITE_350M, tensors.granite4, {"parameters": 340332224}),
+    "granite-4.0-h-micro": Release(_GRANITE_MICRO, tensors.granite4, {"parameters": 3191396096}),
+    "granite-4.0-h-small": Release(_GRANITE_SMALL, tensors.granite4, {"parameters": 32207337984}),
     "granite-4.0-h-tiny": Release(_GRANITE_TINY, tensors.granite4, {"total_size": 13878074496}),
 }

@@ -150,7 +150,7 @@ def granite4(config):
         input_linear=(count, 2 * c.intermediate_size, hidden),
         output_linear=(count, hidden, c.intermediate_size),
     )
-    feed = under("block_sparse_moe.", experts)
+    feed = under("block_sparse_moe.", experts) if count else {}
     feed |= under("shared_mlp.", weights(input_linear=(2 * shared, hidden), output_linear=(hidden, shared)))
     mixers = {"mamba": under("mamba.", mamba), "attention": attention(c)}
     return decoder(c, [norms(c) | mixers[kind] | feed for kind in c.layer_types])

@@ -21,10 +21,12 @@ from tests.engine.worker.inprocess import worker_of
 DRAFTS = 3
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
+@pytest.fixture(
+    scope="module", params=["qwen3-next", pytest.param("granite 4 hybrid", marks=pytest.mark.long)]
+)
+def hybrid(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    return folder, save_tiny("qwen3-next", folder)
+    return folder, save_tiny(request.param, folder)
 
 
 def places(model, sequence):

@@ -24,6 +24,7 @@ TIGHT = ["--max-num-batched-tokens=32", "--max-num-seqs=4", "--num-gpu-blocks-ov
 DRAFTERS = [
     ("granite", "ngram", None),
     ("granite", "draft_model", "blurred"),
+    ("granite 4 hybrid", "ngram", None),
     ("qwen3-next", "ngram", None),
     ("qwen3-next", "mtp", None),
     ("gemma 4", "mtp", "assistant"),
@@ -33,7 +34,7 @@ DRAFTERS = [
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name in ("granite", "qwen3-next", "gemma 4"):
+    for name in ("granite", "granite 4 hybrid", "qwen3-next", "gemma 4"):
         save_tiny(name, folder / name)
     add_mtp(folder / "qwen3-next")
     save_assistant(folder / "assistant")
