@@ -29,6 +29,7 @@ DETECTED = {
     "no-system": ("hermes", None),
     "processor-style": ("hermes", None),
     "qwen-coder-style": ("xml", None),
+    "qwen35-style": ("xml", "think"),
 }
 # The two flags, and what the model then writes.
 FLAGGED = [
