@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import io
+import json
 import math
 import statistics
 import tempfile
@@ -32,7 +33,7 @@ SCHEMES = {
     "fp8": scheme("FP8_DYNAMIC").model_copy(update={"input_activations": None}),
     "int4": scheme("W4A16", group_size=64),
 }
-TOKENS, ROUNDS, SCORED_TOKENS = 64, 5, 1024
+TOKENS, ROUNDS, SCORED_TOKENS = 64, 5, 512
 
 
 def checkpoints(folder):
@@ -90,7 +91,9 @@ def swap(models):
             assert server.http("/sleep", {"level": 1})[0] == 200
             before = server.metric("hotseat_copied_bytes_total", kind="weights")
             assert server.http("/wake_up", b"")[0] == 200
-            server.api.completions.create(model="m", prompt="Hello", max_tokens=1)
+            assert (
+                server.http("/v1/completions", {"model": "m", "prompt": "Hello", "max_tokens": 1})[0] == 200
+            )
             moved[name] = int(server.metric("hotseat_copied_bytes_total", kind="weights") - before)
         whole, layers = moved[name] / moved[PLAIN], (moved[name] - unquantized) / (moved[PLAIN] - unquantized)
         print(
@@ -105,12 +108,14 @@ def perplexity(models):
     for name, model in models.items():
         with servers({name: model}) as started:
             asked = {"model": "m", "prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
-            scores = started[name].api.completions.create(**asked).choices[0].logprobs.token_logprobs[1:]
+            (choice,) = json.loads(started[name].http("/v1/completions", asked)[1])["choices"]
+        # torch multiplies bfloat16 very slowly on most CPUs.
         with torch.no_grad():
-            reader, given = AutoModelForCausalLM.from_pretrained(model), torch.tensor([tokens])
+            given = torch.tensor([tokens])
+            reader = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
             loss = reader(given, labels=given).loss.item()
-        own = math.exp(-statistics.mean(scores))
-        print(f"{name:>8} {own:.3f}; transformers with compressed-tensors {math.exp(loss):.3f}")
+        own = math.exp(-statistics.mean(choice["logprobs"]["token_logprobs"][1:]))
+        print(f"{name:>8} {own:.3f}; transformers with compressed-tensors, in float32, {math.exp(loss):.3f}")
 
 
 def main():

@@ -12,20 +12,21 @@ from typing import Any, Literal
 from hotseat_engine.errors import Unservable
 
 Method = Literal["fp8", "compressed-tensors", "modelopt", "awq", "gptq", "mxfp4"]
-# vLLM's values of --quantization, each with the `quant_method` that it reads.
-METHODS: dict[str, Method] = {
-    "fp8": "fp8",
-    "compressed-tensors": "compressed-tensors",
-    "compressed_tensors": "compressed-tensors",
-    "modelopt": "modelopt",
-    "modelopt_fp4": "modelopt",
-    "modelopt_mxfp8": "modelopt",
-    "modelopt_mixed": "modelopt",
-    "awq": "awq",
-    "awq_marlin": "awq",
-    "gptq": "gptq",
-    "gptq_marlin": "gptq",
-    "mxfp4": "mxfp4",
+# vLLM's values of --quantization, each with the methods that it reads. Some are a `quant_method` too.
+METHODS: dict[str, tuple[Method, ...]] = {
+    "fp8": ("fp8",),
+    "compressed-tensors": ("compressed-tensors",),
+    "compressed_tensors": ("compressed-tensors",),
+    "modelopt": ("modelopt",),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mxfp8": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
+    "awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "gptq": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "moe_wna16": ("gptq", "awq"),
+    "mxfp4": ("mxfp4",),
 }
 INSTEAD = (
     "Use a release in fp8, int8, AWQ, GPTQ, NVFP4 or MXFP4, or the 16-bit one, "
@@ -91,9 +92,9 @@ def declared_by(
         if not settings:
             return None
         name = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "unnamed"))
-        if not (method := METHODS.get(name.lower())):
+        if len(methods := METHODS.get(name.lower(), ())) != 1:
             raise _Refused(f"{name:.40} quantization")
-        declared = _READERS[method](settings)
+        declared = _READERS[methods[0]](settings)
     except _Refused as refused:
         raise Unservable(
             "UnsupportedQuantization", f"model {model} uses {refused}, which is not supported. {INSTEAD}"
@@ -112,7 +113,7 @@ def _with_side_file(own: Any, files: frozenset[str], read: Callable[[str], _Sett
     for file, method in SIDE_FILES.items():
         if file in files and own.get("quant_method", method) == method:
             side = read(file)
-            return {"quant_method": method} | side.get("quantization", side) | own  # type: ignore[no-any-return]
+            return {"quant_method": method, **side.get("quantization", side), **own}
     return own
 
 

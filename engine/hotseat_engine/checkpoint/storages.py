@@ -71,7 +71,7 @@ def as_asked(
     if isinstance(spec.format, Quantization):
         assert declared
         all_fp8 = all(storage.encoding == "fp8" for storage in spec.format.storages)
-        if not asked or METHODS[asked] == declared.method or (asked == "fp8" and all_fp8):
+        if not asked or declared.method in METHODS[asked] or (asked == "fp8" and all_fp8):
             return spec
         raise Unservable(
             "InvalidArguments",
@@ -90,7 +90,7 @@ def as_asked(
         raise Unservable(
             "InvalidArguments",
             f"quantization (--quantization) is {asked}, and model {model} is not quantized. Only fp8 can be "
-            f"made as a model loads: use that, or name the model's {METHODS[asked]} release.",
+            f"made as a model loads: use that, or name the model's {METHODS[asked][0]} release.",
         )
     return spec
 
