@@ -9,11 +9,13 @@ import asyncio
 import contextlib
 import io
 import itertools
+import shutil
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hotseat_operator.bench.client import connected
@@ -27,10 +29,10 @@ NAMES = [f"adapter-{index}" for index in range(12)]
 _prompts = (f"{number}. Write a long story about a lighthouse keeper." for number in itertools.count(1000))
 
 
-async def rate(server, models):
+async def rate(server, models, tokens=TOKENS):
     """The tokens a second of one round, whose streams go to the models in turn."""
     async with connected(server.url, api_key=None, timeout=120) as client:
-        began, settings = time.perf_counter(), {"max_tokens": TOKENS, "chat": True, "ignore_eos": True}
+        began, settings = time.perf_counter(), {"max_tokens": tokens, "chat": True, "ignore_eos": True}
         turns = itertools.islice(itertools.cycle(models), STREAMS)
         answers = await asyncio.gather(*(client.stream(model, next(_prompts), **settings) for model in turns))
         return sum(answer.output_tokens for answer in answers) / (time.perf_counter() - began)
@@ -55,15 +57,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_135M)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plain", action="store_true", help="also time an engine that has no adapters")
     given = parser.parse_args()
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         base = AutoModelForCausalLM.from_pretrained(given.model)
-        for seed, name in enumerate(NAMES):
-            save_adapter(base, folder / name, seed=seed, r=given.rank, lora_alpha=1)
+        save_adapter(base, folder / NAMES[0], r=given.rank, lora_alpha=1)
+        for name in NAMES[1:]:
+            file = shutil.copytree(folder / NAMES[0], folder / name) / "adapter_model.safetensors"
+            save_file({key: x.roll(NAMES.index(name)) for key, x in load_file(file).items()}, file)
         modules = [f"{name}={folder / name}" for name in NAMES]
         server = stack.enter_context(
             engine_alone(folder, given.model, "--device=cpu:2Gi", "--lora-modules", *modules)
@@ -72,9 +76,10 @@ def main():
         if given.plain:
             plain = engine_alone(Path(tempfile.mkdtemp(dir=folder)), given.model, "--device=cpu:2Gi")
             loads["an engine without adapters"] = stack.enter_context(plain), ["m"]
-        # The first round of each warms up.
-        rates = [[asyncio.run(rate(*load)) for load in loads.values()] for _ in range(1 + given.rounds)][1:]
-        firsts = [first_token(server, name) for name in NAMES * 3 for _ in range(2)]
+        for load in loads.values():
+            asyncio.run(rate(*load, tokens=2))
+        rates = [[asyncio.run(rate(*load)) for load in loads.values()] for _ in range(given.rounds)]
+        firsts = [first_token(server, name) for name in NAMES * 2 for _ in range(2)]
         # An engine's log is printed as it ends, which is of use only after an error.
         with contextlib.redirect_stdout(io.StringIO()):
             stack.close()

@@ -104,6 +104,8 @@ class Replica:
                 timeouts=timeouts,
                 on_state=self._on_workers,
             )
+            # Requests may have come while the adapters loaded.
+            self._on_requests()
             with contextlib.closing(spawner):
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._supervisor.run())

@@ -16,6 +16,7 @@ from tests.adapters import write_tiny_adapter
 from tests.asking import ask
 from tests.engine.front.controlled import MiB, dialled, started
 from tests.processes import engine_alone
+from tests.standins.hub import mirror
 
 
 def models(server):
@@ -145,3 +146,19 @@ def test_a_hundred_adapters_share_two_slots_on_two_ranks_through_a_crash(tiny_mo
         assert texts[:50] == texts[50:] and len(set(texts)) > 45
         assert server.metric("hotseat_adapters", state="Ready") == 100 and len(server.crashes) == 1
         assert server.metric("vllm:lora_requests_info", max_lora="2")
+
+
+@pytest.mark.long
+def test_an_adapter_comes_from_the_hub_and_then_from_its_cache_while_the_hub_is_away(tiny_model, tmp_path):
+    flags = ["--device=cpu:64Mi", "--lora-modules", "sql=hf://org/sql", "gone=org/gone"]
+    with mirror({"org/sql": write_tiny_adapter(tmp_path / "sql")}) as (endpoint, _):
+        environment = {
+            "HF_ENDPOINT": endpoint,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": "0",
+        }
+        with engine_alone(tmp_path, tiny_model, *flags, **environment) as server:
+            first = ask(server.api, 3, model="sql")
+            assert first != ask(server.api, 3) and "was not found on the hub" in server.log.read_text()
+    with engine_alone(tmp_path, tiny_model, *flags, **environment) as server:
+        assert ask(server.api, 3, model="sql") == first

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI
@@ -12,10 +11,9 @@ from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD
 from hotseat_engine.front.apis.interface import GenerationApi
 from hotseat_engine.front.http.generation import generation_routes
 from hotseat_engine.front.inputs.sequences import fingerprint
-from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.outputs.events import Text
 from hotseat_engine.front.prepare import prepare
-from hotseat_engine.front.requests.journal import Journal
+from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts, Stopping
 from hotseat_engine.front.requests.validation import ModelRequest, resume_of
 from hotseat_engine.ipc.messages import Generate, Token
@@ -67,16 +65,19 @@ class AskEncoder:
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model):
-    options = options_of(tiny_model, "--device=cpu:64Mi", "--max-model-len=64")
-    prepared = prepare(options, [7], print)
-    yield options, prepared
+def model(tiny_model, tmp_path_factory):
+    state_dir = tmp_path_factory.mktemp("state")
+    replica = Replica(
+        options_of(tiny_model, "--device=cpu:64Mi", "--max-model-len=64", f"--state-dir={state_dir}")
+    )
+    prepared = replica.prepared = prepare(replica.options, [7], print)
+    yield replica, prepared
     os.close(prepared.setup.vocabulary_fd)
 
 
 async def ask(model, *, marks=False, drains_after=None, **body):
-    options, prepared = model
-    journal, sent = Journal(lambda: None), []
+    replica, prepared = model
+    journal, sent = replica.journal, []
     answer = prepared.tokenizer.encode(ANSWER, special=False)
 
     def run(request):
@@ -90,14 +91,10 @@ async def ask(model, *, marks=False, drains_after=None, **body):
         if isinstance(message, Generate):
             asyncio.get_running_loop().call_soon(run, message.request_id)
 
-    async def ready():
-        return prepared
-
     async def send(message):
         sent.append(message.get("body", b""))
 
     journal.connect(worker)
-    replica = SimpleNamespace(options=options, journal=journal, metrics=Metrics("m"), ready=ready)
     app = FastAPI()
     app.include_router(generation_routes(replica, [GenerationApi("ask", "/ask", Ask, parse_ask, AskEncoder)]))
     received = asyncio.Queue()

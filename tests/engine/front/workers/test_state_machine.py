@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from hotseat_engine.contract import OUT_OF_MEMORY, Crash, Footprint, Problem, State
-from hotseat_engine.front.workers.state import WorkerPhase, WorkerState
+from hotseat_engine.front.workers.state import Refit, WorkerPhase, WorkerState
 from hotseat_engine.front.workers.state_machine import (
     ChunkKept,
     ConnectJournal,
@@ -32,6 +32,7 @@ from hotseat_engine.front.workers.state_machine import (
 from hotseat_engine.ipc.heartbeat import Heartbeat, Phase
 from hotseat_engine.ipc.messages import WRONG_NUMBERS, ImageProgress, Loaded, Resize, Resized
 from hotseat_engine.ipc.worker_setup import WorkerSetup
+from hotseat_engine.models.adapters import Slots
 
 OVERHEAD, MINIMUM, LARGEST = 10, 71, 140
 FOOTPRINT = Footprint(OVERHEAD, 0, 50, 1, 1, 1, max_model_len=10, max_num_seqs=8)
@@ -101,6 +102,15 @@ def test_a_model_that_measures_more_than_the_device_has_is_killed(loading):
 def test_a_load_that_loses_its_grant_is_killed_but_holds_memory_until_reaped(loading):
     assert (loading(Granted(MINIMUM - 1)), loading.workers.held) == ([Kill()], MINIMUM)
     assert (loading(Exited()), loading.workers.held) == ([], 0)
+
+
+def test_larger_slots_count_only_once_the_workers_are_gone_and_then_wait_for_a_larger_grant(awake):
+    refit = Refit(Slots(2, 4, 1), replace(FOOTPRINT, weights=58))
+    assert (awake(refit), awake.workers.held, awake.workers.footprint) == ([Kill()], MINIMUM, FOOTPRINT)
+    assert (awake(Exited()), awake.workers.footprint, awake.workers.wants_load) == ([], refit.footprint, True)
+    assert awake(Granted(MINIMUM + 8)) == [Spawn()]
+    ((setup,),) = (load.setups for load in awake(Forked()))
+    assert (setup.slots, setup.image_size, setup.checksum, setup.measured) == (refit.slots, 50, 7, False)
 
 
 def test_a_message_from_a_killed_worker_does_not_revive_it(loading):
