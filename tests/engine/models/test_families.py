@@ -10,6 +10,7 @@ from transformers.modeling_layers import MtpLayer
 
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.errors import Unservable
+from hotseat_engine.ipc.messages import Resize
 from hotseat_engine.models.feed_forward.router import build_router
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_engine.scheduler.batch import ScheduledChunk
@@ -189,3 +190,23 @@ def test_a_setting_that_the_engine_cannot_follow_is_refused_by_name(name, change
 def test_a_glm_whose_prediction_layer_was_left_out_says_so(saved):
     with pytest.raises(Unservable, match="no layer for multi-token prediction"):
         inspect(str(saved("glm4 moe")[0]), "main", "auto", mtp=True)
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_worker_that_sleeps_gives_the_greedy_tokens_of_transformers(name, saved):
+    """Unlike the decoder alone, a worker frees the KV that has left a window, and shares prefixes."""
+    folder, reference = saved(name)
+    with worker_of(folder, "--max-num-batched-tokens=32", "--max-num-seqs=4") as worker:
+
+        def sleep_at_times():
+            if worker.steps % 5 == 0:
+                worker.send(Resize(worker.footprint.overhead))
+                worker.send(Resize(worker.footprint.maximum))
+
+        starts = [PROMPT[:length] for length in (100, 70, 3)]
+        answers = worker.answers([worker.order(start, 10) for start in starts], sleep_at_times)
+    for start, answer in zip(starts, answers, strict=True):
+        ours = [token.token for token in answer]
+        with torch.inference_mode():
+            logits = reference(torch.tensor([start + ours[:-1]]), use_cache=False).logits
+        assert ours == logits[0, -10:].argmax(dim=1).tolist()
