@@ -1,4 +1,4 @@
-"""Qwen3.5, Mixtral, GLM and gpt-oss against transformers, in the forms that `test_decoder.py` leaves out."""
+"""Families against transformers, in the forms of their checkpoints that `test_decoder.py` leaves out."""
 
 import functools
 import json
@@ -23,6 +23,7 @@ from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, on_ranks, setup_of
 from tests.engine.worker.inprocess import worker_of
 from tests.models import write_tokenizer
+from tests.quantized import LAYERS, compress, scheme
 from tests.standins.launches import CaptureRules
 
 WITH_EXPERTS = ["qwen3.5 moe", "mixtral", "glm4 moe", "gpt-oss"]
@@ -50,7 +51,7 @@ def edit_config(folder, edit):
     file.write_text(json.dumps(edit(json.loads(file.read_text()))))
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 4])
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_logits_equal_transformers_with_whole_experts_on_each_rank(name, ranks, saved):
     assert error(*saved(name), ranks=ranks, experts=True) < 1e-4
@@ -63,6 +64,29 @@ def test_experts_may_be_stored_apart_or_stacked(name, saved, tmp_path):
     write_tokenizer(tmp_path)
     assert {setup_of(each).spec.naming.experts for each in (folder, tmp_path)} == {"apart", "joined"}
     assert error(tmp_path, reference, ranks=2) < 1e-4
+
+
+def test_gemma_4s_experts_may_be_stored_apart_as_its_quantized_releases_do(tmp_path):
+    reference, file = save_tiny("gemma 4 with experts and eyes", tmp_path), tmp_path / "model.safetensors"
+    tensors = load_file(file)
+    for name in [name for name in tensors if name.endswith(".experts.down_proj")]:
+        block = name.removesuffix("down_proj")
+        gate, up = tensors.pop(f"{block}gate_up_proj").chunk(2, dim=1)
+        for part, stack in {"gate": gate, "up": up, "down": tensors.pop(name)}.items():
+            tensors |= {f"{block}{i}.{part}_proj.weight": matrix.clone() for i, matrix in enumerate(stack)}
+    save_file(tensors, file)
+    assert setup_of(tmp_path).spec.naming.experts == "apart"
+    assert error(tmp_path, reference, ranks=2) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "mixtral", "glm4 moe"])
+def test_an_int4_checkpoint_equals_transformers_on_the_weights_that_its_library_reads_back(name, tmp_path):
+    plain, packed, unpacked = (tmp_path / each for each in ("plain", "packed", "unpacked"))
+    family = type(save_tiny(name, plain, moe_intermediate_size=32, shared_expert_intermediate_size=32))
+    # As in Qwen3.5's releases, DeltaNet's two narrow projections stay as they are.
+    schemes = {r".*in_proj_[ab]$": None, LAYERS: scheme("W4A16_ASYM", group_size=16)}
+    compress(plain, packed, schemes, unpacked=unpacked)
+    assert error(packed, family.from_pretrained(unpacked), ranks=2) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5 moe"])
