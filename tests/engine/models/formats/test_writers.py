@@ -16,7 +16,8 @@ from tests.engine.models.formats.compare import (
     reference_logits,
 )
 
-pytestmark = pytest.mark.long
+# The first run also installs the libraries.
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 # They run on this environment's torch and transformers, so pip is not asked for their dependencies.
 PACKAGES = """
