@@ -86,7 +86,7 @@ def _advance(state: Tensor, qkv: Tensor, gates: Tensor) -> Tensor:
     decays = keep.log().clamp_(min=_LEAST_LOG_DECAY).double().cumsum(3).contiguous()
     since_start = decays.float().clamp_(min=_LEAST_LOG_DECAY).exp_()
     between = (decays - decays.mT).float().clamp_(_LEAST_LOG_DECAY, 0).exp_()
-    read = (between * (queries @ keys.mT).tril_().unsqueeze(2)) @ values
+    read: Tensor = (between * (queries @ keys.mT).tril_().unsqueeze(2)) @ values
     read.addcmul_(torch.unflatten(queries @ state.mT, 3, (heads // groups, -1)).transpose(2, 3), since_start)
 
     torch.unflatten(state, 2, (heads // groups, -1)).mul_(since_start[..., -1:, :])

@@ -26,7 +26,9 @@ def model_on(ranks):
     return meta_model(sharded(spec, ranks).for_rank(ranks - 1))
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(each, marks=[pytest.mark.long] * (each != 90)) for each in SHARED_MEMORY]
+)
 def test_the_scan_compiles_within_shared_memory_and_without_spills(capability, tmp_path):
     trials = trials_of(model_on(1).decoder, torch.device("cpu"), 8192)
     with compiled_for(capability) as kernels:
