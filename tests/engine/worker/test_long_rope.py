@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hotseat_engine.ipc.messages import Resize
-from tests.engine.references import save_tiny
+from tests.engine.references import PHI_4_MINI, save_tiny
 from tests.engine.tiny import prompts
 from tests.engine.worker.inprocess import worker_of
 
@@ -17,8 +17,14 @@ NEW = 12
 @pytest.fixture(scope="module")
 def phi(tmp_path_factory):
     folder = tmp_path_factory.mktemp("phi")
+    # The rotated numbers outweigh the others, so that wrong factors change the tokens.
+    scaling = PHI_4_MINI["rope_scaling"] | {"attention_factor": 3.0}
     reference = save_tiny(
-        "phi-4-mini", folder, original_max_position_embeddings=SWITCH, tie_word_embeddings=False
+        "phi-4-mini",
+        folder,
+        original_max_position_embeddings=SWITCH,
+        tie_word_embeddings=False,
+        rope_scaling=scaling,
     )
     starts, expected = [prompts(length)[0] for length in LENGTHS], []
     for start in starts:
