@@ -52,7 +52,9 @@ def test_validate_names_each_of_the_args_that_the_engine_would_refuse():
     ]
 
 
-@pytest.mark.parametrize("args", [["--model=other"], ["stray"], ["--max-num-seqs 4"], ["--block-size=32"]])
+@pytest.mark.parametrize(
+    "args", [["--model=other"], ["stray"], ["--max-num-seqs 4"], ["--block-size=32"], ["--lora-modules=m=/a"]]
+)
 def test_validate_refuses_what_the_engine_would(args):
     assert validate(*args).exit_code == 1
 

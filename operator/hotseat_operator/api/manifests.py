@@ -87,6 +87,8 @@ def _add_document(document: Any, origin: str, found: Manifests, judge_args: Judg
         faults, notes = judge_args(model.spec)
         found.errors += [f"{title}: spec.args: {fault}" for fault in faults]
         found.notes += [f"{title}: spec.args: {note}" for note in notes]
+    for name in sorted({*model.spec.adapters_in_args} & {model.metadata.name, *model.served_names}):
+        found.errors.append(f"{title}: spec.args: --lora-modules uses the model's own name {name}")
     if shape := template_fault(model.spec.pod_template):
         found.errors.append(f"{title}: {shape}")
     elif any(other.key == model.key for other in found.models):

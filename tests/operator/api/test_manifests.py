@@ -34,6 +34,11 @@ def test_a_good_manifest_is_taken_and_so_is_what_validate_prints_of_it(read, spe
     assert again.with_defaults() == model.with_defaults()
 
 
+def test_the_example_with_adapters_is_taken():
+    (model,) = read_manifests([ROOT / "examples" / "adapters.yaml"]).models
+    assert (model.spec.quantization, model.adapter_names) == ("fp8", ["sql", "support"])
+
+
 def test_as_many_adapters_as_the_limit_are_taken_and_one_more_is_refused(read):
     adapters = [{"name": f"a{index}", "model": "org/a"} for index in range(257)]
     assert len(read(yaml.safe_dump(manifest(adapters=adapters[1:]))).models[0].adapter_names) == 256

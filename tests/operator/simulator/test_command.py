@@ -195,3 +195,17 @@ def test_a_bad_flag_is_told_what_to_do(flags, status, words):
     result = simulate(*flags.split())
     assert result.exit_code == status
     assert words in result.stderr
+
+
+def test_adapters_add_their_slots_and_host_memory_to_a_model_and_their_requests_are_its_own(tmp_path):
+    llama = hollow_llama(tmp_path / "llama")
+    adapted = manifest("adapted", model=llama, adapters=[{"name": "sql", "model": "org/absent"}])
+    manifests = [manifest("plain", model=llama), adapted]
+    shown, result = simulate_briefly(tmp_path, ["plain", "sql"], "--gpus", 2, manifests=manifests)
+    models = shown["assumed"]["models"]
+    assert (list(models), result.stderr) == (["adapted", "plain"], "")
+    slots, host = (
+        models["adapted"][key] - models["plain"][key] for key in ("weightsBytes", "hostMemoryBytes")
+    )
+    # At rank 16, an adapter of all the linear layers has 80Mi.
+    assert (slots // 2**20, (host - slots) // 2**30) == (8 * 80, 3)
