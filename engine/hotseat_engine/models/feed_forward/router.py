@@ -41,7 +41,7 @@ class SigmoidRouter:
         routing = self._routing
         if routing.top_groups == routing.groups:
             return scores
-        grouped = scores.unflatten(1, (routing.groups, -1))
+        grouped = scores.view(-1, routing.groups, self._spec.count // routing.groups)
         totals = grouped.topk(2, sorted=False).values.sum(2)
         best = totals.topk(routing.top_groups, sorted=False).indices
         ruled_out = torch.ones_like(totals, dtype=torch.bool).scatter_(1, best, False)
