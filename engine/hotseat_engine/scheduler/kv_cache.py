@@ -55,7 +55,7 @@ class KVCacheManager:
     def awaits(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Whether a waiting sequence could go on from the snapshot that a running one is to take next."""
         for other in running if self._state_blocks else ():
-            if (point := self._next_snapshot(other)) and point < len(sequence.tokens):
+            if (point := self._next_snapshot(other)) and sequence.computed < point <= sequence.most_cached:
                 index = point // self._block_size - 1
                 if self._prefixes.key(sequence, index) == self._prefixes.key(other, index):
                     return True

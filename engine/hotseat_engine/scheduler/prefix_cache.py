@@ -101,7 +101,7 @@ class PrefixCache:
         """Yields the prefixes that the cache has for any sequence, from the longest to the empty one."""
         size, count = self._block_size, self._known_blocks(sequence)
         # A sequence that ends leaves its state where it is, which may be within a block.
-        within = range(min((count + 1) * size - 1, self._most_tokens(sequence)), count * size, -1)
+        within = range(min((count + 1) * size - 1, sequence.most_cached), count * size, -1)
         for tokens in within if self._state_blocks else ():
             if self._has_state(sequence, tokens):
                 prefix = self.at(sequence, tokens)
@@ -116,14 +116,9 @@ class PrefixCache:
                 break
         yield self.at(sequence, count * size)
 
-    def _most_tokens(self, sequence: Sequence) -> int:
-        """The last token is always computed, for its logits, and so is each that has yet to be scored."""
-        most = len(sequence.tokens) - 1
-        return min(most, sequence.most_computed) if sequence.request.scores_prompt else most
-
     def _known_blocks(self, sequence: Sequence) -> int:
         """Returns for how many of the sequence's first blocks full attention lacks no KV."""
-        most = self._most_tokens(sequence) // self._block_size
+        most = sequence.most_cached // self._block_size
         if not self._has_full:
             return most
         keys = (self.key(sequence, index) for index in range(most))

@@ -204,20 +204,26 @@ class Scheduler:
         self._preemptions, self._computed, self._kept_chunk = 0, 0, False
         return stats
 
-    def _next_admission(self) -> Prefix | None:
-        """Returns the cached prefix of the first waiting sequence, or None if it cannot start now."""
+    def _next_admission(self) -> tuple[Sequence, Prefix] | None:
+        """Returns the next waiting sequence and its cached prefix, or None if it cannot start now."""
         if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
             return None
-        # Nobody passes a sequence that waits for an adapter's slot, so busy adapters cannot starve it.
         sequence = next(iter(self._waiting))
-        if not self.adapters.has_room_for(sequence.adapter) or self._cache.awaits(sequence, self._running):
+        if not self.adapters.has_room_for(sequence.adapter):
+            # Only the base model, which pins no slot, may pass. So busy adapters cannot starve another.
+            sequence = next((each for each in self._waiting if not each.adapter), sequence)
+            if sequence.adapter:
+                return None
+        if self._cache.awaits(sequence, self._running):
             return None
-        return self._cache.admissible_prefix(sequence)
+        prefix = self._cache.admissible_prefix(sequence)
+        return None if prefix is None else (sequence, prefix)
 
     def _admit(self) -> bool:
-        if (prefix := self._next_admission()) is None:
+        if (admission := self._next_admission()) is None:
             return False
-        sequence, _ = self._waiting.popitem(last=False)
+        sequence, prefix = admission
+        del self._waiting[sequence]
         self._cache.admit(sequence, prefix)
         self._cache.reserve(sequence)
         sequence.slot = self.adapters.acquire(sequence.adapter)

@@ -53,6 +53,12 @@ class Sequence:
     # The scores of the prompt, from its second token on. They gather here until the first token takes them.
     prompt_scores: list[Logprobs] = field(default_factory=list)
 
+    @property
+    def most_cached(self) -> int:
+        """How many tokens may come from a cache: not the last, and none that has yet to be scored."""
+        most = len(self.tokens) - 1
+        return min(most, self.most_computed) if self.request.scores_prompt else most
+
     def chunk(self, budget: int) -> ScheduledChunk:
         """Returns the next tokens to compute, at most `budget` of them."""
         tokens = self.tokens[self.computed : self.computed + budget]

@@ -66,6 +66,15 @@ def test_an_adapter_that_is_always_busy_does_not_starve_another():
     assert other in slots.ended
 
 
+def test_the_base_model_passes_an_adapter_that_waits_for_a_slot_but_does_not_starve_it():
+    slots = Slots(1)
+    long, other = slots.add("long", 6), slots.add("other")
+    for _ in range(12):
+        slots.add("")
+        slots.step()
+    assert slots.ended.index(other + 1) < slots.ended.index(long) < slots.ended.index(other)
+
+
 @given(st.lists(st.sampled_from(["", "a", "b", "c", "step", "step", "sleep", "abort"]), max_size=40))
 def test_whatever_happens_each_chunk_finds_its_adapter_in_its_slot(script):
     slots, aborted = Slots(2), set()

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hotseat_engine.contract import Footprint, Windows
-from hotseat_engine.ipc.messages import Generate, SamplingParams
+from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams
 from hotseat_engine.scheduler.scheduler import Scheduler
 from tests.engine.scheduler.test_scheduler import BLOCK, following, undisturbed
 
@@ -281,6 +281,13 @@ def test_requests_that_come_together_wait_for_the_snapshot_that_they_share():
     requests = [machine.add(text(101), 1) for _ in range(3)]
     machine.finish()
     assert [machine.cached[request] for request in requests] == [0, 96, 96]
+
+
+def test_a_prompt_that_is_scored_waits_for_no_snapshot_since_it_can_use_none():
+    scheduler, scored = Machine("state", 200).scheduler, LogitsParams(101, score_prompt=True)
+    for request in range(3):
+        scheduler.add(Generate(request, text(101), 102, frozenset(), SamplingParams(), logits_params=scored))
+    assert [chunk.start for _, chunk in scheduler.schedule(400)] == [0, 0, 0]
 
 
 def test_a_prompt_that_stops_for_snapshots_holds_back_no_later_decode():
