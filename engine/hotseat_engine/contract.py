@@ -270,6 +270,8 @@ class ModelSize(msgspec.Struct, frozen=True):
     adapter_slots: int = 0
     # The most host memory that a replica's adapters take, over all ranks. Those beyond it wait on disk.
     adapter_memory: int = 0
+    # For people to read: each rank's KV and recurrent state for one request of `max_model_len` tokens.
+    kv_per_request: int | None = None
 
     def on(self, kind: DeviceKind) -> Footprint:
         return self.cpu if kind == "cpu" else self.cuda
@@ -419,14 +421,19 @@ def demand_of(
     """Sums up a replica's open requests, which come oldest first."""
     # Each request also holds a partly filled block.
     held, extra = footprint.request_tokens, footprint.block_size
-    tokens = prefill = begun = prompt = 0
+    tokens = prefill = recompute = prompt = 0
+    host = footprint.host_tokens
     for request in itertools.islice(requests, footprint.max_num_seqs):
         length = request.length
         tokens += held(min(length + _LOOKAHEAD_TOKENS, request.limit) + extra)
         if length == request.prompt:
             prefill, prompt = prefill + length, max(prompt, length)
         else:
-            begun += held(length + extra)
+            size = held(length + extra)
+            if size > host:
+                # A part of a window or of a state is of no use, so all of such a request is computed again.
+                recompute += length + extra if footprint.windows or footprint.state_blocks else size - host
+            host = max(host - size, 0)
     if windows := footprint.windows:
         tokens += windows.tables * min(max(prompt - windows.blocks * footprint.block_size, 0), _CHUNK_TOKENS)
     return Demand(
@@ -436,7 +443,7 @@ def demand_of(
         waited=waited,
         longest=max(map(attrgetter("reach"), requests), default=0),
         prefill=prefill,
-        recompute=_rounded_up(max(begun - footprint.host_tokens, 0), bits=3),
+        recompute=_rounded_up(recompute, bits=3),
     )
 
 

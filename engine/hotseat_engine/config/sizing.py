@@ -50,15 +50,17 @@ def _inspected(options: Options) -> Checkpoint:
 
 
 def model_size(checkpoint: Checkpoint, options: Options) -> ModelSize:
+    cuda = _footprint(checkpoint, options, "cuda")
     return ModelSize(
         architecture=checkpoint.architecture,
         dtype=checkpoint.spec.dtype,
         revision=checkpoint.source.revision,
         cpu=_footprint(checkpoint, options, "cpu"),
-        cuda=_footprint(checkpoint, options, "cuda"),
+        cuda=cuda,
         download_bytes=checkpoint.download_bytes,
         converted=checkpoint.converted,
         host_kv_yields=options.kv_offloading_size is None,
+        kv_per_request=cuda.request_blocks(cuda.max_model_len) * cuda.block_bytes,
     )
 
 

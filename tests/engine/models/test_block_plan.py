@@ -58,10 +58,11 @@ def test_gemma_4_31b_is_sized_at_under_4gi_of_kv_for_32k_tokens(tmp_path):
 
     def sized(*flags):
         options = options_of(tmp_path, "--max-model-len=32768", *flags)
-        return model_size(checkpoint_of(options), options).cuda
+        return model_size(checkpoint_of(options), options)
 
-    assert kv(sized("--disable-hybrid-kv-cache-manager")) > 27.5 * GiB
-    assert 3.25 * GiB < kv(sized()) < 4 * GiB
+    whole, trimmed = sized("--disable-hybrid-kv-cache-manager"), sized()
+    assert kv(whole.cuda) > whole.kv_per_request == 27.5 * GiB
+    assert 3.25 * GiB < trimmed.kv_per_request < kv(trimmed.cuda) < 4 * GiB
 
 
 def test_a_model_whose_layers_all_have_windows_needs_no_more_for_a_longer_request():
@@ -103,13 +104,21 @@ def test_a_release_that_knows_no_windows_never_books_less(name):
         assert sized.blocks(sized.floor(length)) > sized.request_blocks(length)
 
 
-def test_demand_counts_each_requests_windows_and_room_for_a_long_chunk():
-    class Request(msgspec.Struct):
-        prompt: int
-        length: int
-        limit: int = 32768
-        reach: int = 32768
+class Request(msgspec.Struct):
+    prompt: int
+    length: int
+    limit: int = 32768
+    reach: int = 32768
 
+
+@pytest.mark.parametrize(("kept", "lost"), [(0, 4), (0.9, 4), (2.5, 2), (4, 0)])
+def test_what_a_pause_loses_is_counted_in_tokens_and_in_whole_requests(kept, lost):
+    sized = footprint(SPECS["gemma-4-31B"]())
+    sized = replace(sized, host_kv=int(kept * sized.request_blocks(1024)) * sized.block_bytes)
+    assert demand_of(sized, [Request(1, 1008)] * 4, load=False, waited=0).recompute == lost * 1024
+
+
+def test_demand_counts_each_requests_windows_and_room_for_a_long_chunk():
     def blocks(*requests):
         return demand_of(sized, requests, load=False, waited=0).tokens // 16
 
