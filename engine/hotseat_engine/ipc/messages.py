@@ -106,6 +106,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     isolate_until: int = 0
     logits_params: LogitsParams | None = None
     adapter: StoredAdapter | None = None
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str = ""
 
     @property
     def scores_prompt(self) -> bool:

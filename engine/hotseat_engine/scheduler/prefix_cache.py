@@ -153,8 +153,9 @@ class PrefixCache:
 
     def _root(self, sequence: Sequence) -> bytes:
         """Without a prefix cache a sequence's keys are its own, and serve only to resume it."""
-        owner = sequence.adapter.encode() if self._shared else b"%d:" % sequence.id
-        return owner + b"long:" * sequence.long
+        owner = (sequence.adapter, sequence.request.cache_salt) if self._shared else sequence.id
+        # The quotes keep a salt from passing for an adapter, or for tokens.
+        return ascii((owner, sequence.long)).encode()
 
     def _state_keys(self, end: bytes) -> Iterator[bytes]:
         return (b"%b state %d" % (end, index) for index in range(self._state_blocks))

@@ -173,6 +173,14 @@ def test_a_repeated_prompt_comes_from_the_prefix_cache(engine):
     assert engine.metric("vllm:prefix_cache_hits_total") == hits + 64
 
 
+def test_only_requests_with_the_same_salt_share_a_prefix(engine):
+    def cached(salt):
+        answer = complete(engine, list(range(2000, 2020)), max_tokens=1, extra_body={"cache_salt": salt})
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(salt) for salt in ("ä", None, "b", "ä", "")] == [0, 0, 0, 16, 16]
+
+
 def test_a_client_that_leaves_frees_its_blocks(engine):
     made = engine.metric("vllm:request_success_total")
     with complete(engine, stream=True, **LONG) as stream:

@@ -40,7 +40,8 @@ def sequences_for(
 ) -> Sequences:
     check_settings(prepared, request, len(prompts))
     _check_prompts(prepared, request, prompts)
-    origin = _origin(request, fingerprint(prepared.identity + (adapter.digest if adapter else ""), prompts))
+    identity = prepared.identity + (adapter.digest if adapter else "") + request.cache_salt
+    origin = _origin(request, fingerprint(identity, prompts))
     stop_tokens = _stop_tokens(prepared, request.stopping, grammar)
     resumed = request.resume.choices if request.resume else {}
     choices: list[tuple[Generate, Progress]] = []
@@ -56,7 +57,14 @@ def sequences_for(
             if len(prompt) + len(progress.tokens) >= limit + progress.finished:
                 raise invalid(RESUME_FIELD, f"the stream cannot go on here, past {limit} tokens")
             sequence = Generate(
-                0, prompt, limit, stop_tokens, sampling, logits_params=logits_params, adapter=adapter
+                0,
+                prompt,
+                limit,
+                stop_tokens,
+                sampling,
+                logits_params=logits_params,
+                adapter=adapter,
+                cache_salt=request.cache_salt,
             )
             choices.append((sequence, progress))
     return Sequences(origin, choices)

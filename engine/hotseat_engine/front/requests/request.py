@@ -126,6 +126,8 @@ class GenerationRequest:
     output: OutputOptions = field(default_factory=OutputOptions)
     tool_use: ToolUse | None = None
     structured_output: StructuredOutput | None = None
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: str = ""
     stream: bool = False
     # Set by a gateway whose stream from an earlier replica broke off: the tokens that its client has had.
     resume: Resume | None = None

@@ -47,6 +47,13 @@ def test_a_field_that_would_change_the_answer_is_refused_by_name(name, value):
     assert (refused.value.status, refused.value.param) == (400, name)
 
 
+@pytest.mark.parametrize("salt", [7, "s" * 1025, "\ud800"], ids=["number", "long", "no text"])
+def test_a_salt_that_is_not_a_short_text_is_refused(salt):
+    with pytest.raises(Refusal) as refused:
+        chat(cache_salt=salt)
+    assert refused.value.status == 400
+
+
 def test_a_field_that_changes_nothing_passes_without_a_word(caplog):
     assert (
         chat(moderation=None, thinking_token_budget=-1, user="u", store=True, priority=1, top_a=0) == chat()

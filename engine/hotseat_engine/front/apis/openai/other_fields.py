@@ -33,7 +33,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **_each("prompt_logprobs truncate_prompt_tokens", ()),
     **_each(
         """
-        allowed_token_ids bad_words cache_salt chat_template ec_transfer_params guided_whitespace_pattern
+        allowed_token_ids bad_words chat_template ec_transfer_params guided_whitespace_pattern
         kv_transfer_params logits_processors logprob_token_ids mm_processor_kwargs prompt_embeds
         repetition_detection return_prompt_text return_token_ids return_tokens_as_token_ids structural_tag
         use_beam_search vllm_xargs watermarking

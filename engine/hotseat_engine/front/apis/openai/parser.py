@@ -116,6 +116,7 @@ def _request(
         ),
         tool_use=tool_use,
         structured_output=_structured_output(body),
+        cache_salt=body.cache_salt,
         stream=body.stream,
         resume=resume_of(body),
     )

@@ -61,6 +61,7 @@ class CommonFields(ModelRequest, Defaults):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     echo: bool = False
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
