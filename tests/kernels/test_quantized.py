@@ -141,6 +141,15 @@ def test_tritons_experts_match_the_reference_in_the_interpreter(name):
 
 
 @in_cuda_process
+def test_tritons_product_keeps_the_digits_of_scales_that_are_too_small_for_float16():
+    from hotseat_kernels.triton.kernels import TRITON
+
+    weight = SCHEMES["fp8 blocks"].random((16, 256), CPU)
+    weight = replace(weight, scales=weight.scales / 500)
+    assert_matches(TRITON, Trials(torch.float16, CPU).quantized_linear(weight, None, [3]), torch.float16)
+
+
+@in_cuda_process
 def test_tritons_kernel_unpacks_every_code_exactly_in_the_interpreter():
     from hotseat_kernels.triton.kernels import TRITON
 

@@ -66,7 +66,7 @@ def _quantized(
     TYPE: tl.constexpr = x.dtype.element_ty
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16
     PER_BYTE: tl.constexpr = 2 if ENCODING == "int4" or ENCODING == "fp4" else 1
-    UNIT: tl.constexpr = unpack.INT4_UNIT if ENCODING == "int4" else 1.0
+    UNIT: tl.constexpr = unpack.unit(ENCODING, HALF)
     WHOLE: tl.constexpr = INNER % DEPTH == 0
     program, across = tl.program_id(0) // tl.cdiv(outer, COLUMNS), tl.program_id(0) % tl.cdiv(outer, COLUMNS)
     if starts is None:
@@ -160,14 +160,8 @@ def launch(
     gathers, splits = weight.column_groups is not None, 1 if parts is None else len(parts)
     depth = tiles.quantized_depth(tile, x.dtype, gathers)
     run = depth if groups == 1 else 1 if gathers else math.gcd(weight.group, depth)
-    if routing:
-        programs, routed, sharing = (
-            routing.programs(tile.rows),
-            (routing.order, routing.starts),
-            len(routing.order) // len(x),
-        )
-    else:
-        programs, routed, sharing = triton.cdiv(len(x), tile.rows), (None, None), 1
+    programs = routing.programs(tile.rows) if routing else triton.cdiv(len(x), tile.rows)
+    routed, sharing = routing or (None, None), len(routing.order) // len(x) if routing else 1
     # Triton refuses even a pointer to fp8 before sm_89.
     codes, scales = weight.codes.view(torch.uint8), weight.scales.view(torch.uint8) if e4m3 else weight.scales
     _quantized[(programs * triton.cdiv(outer, tile.columns), splits)](

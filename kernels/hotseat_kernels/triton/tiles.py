@@ -1,6 +1,6 @@
 """The sizes that kernels are compiled with. `benchmarks/tiles.py` times the choices on a GPU.
 
-None spills a register or outgrows shared memory, from sm_80 to sm_120.
+None outgrows shared memory, from sm_80 to sm_120. docs/internals/kernels.md names the one that spills.
 """
 
 from typing import NamedTuple
