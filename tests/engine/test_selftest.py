@@ -45,7 +45,7 @@ def test_the_cpu_passes(capsys):
     table = capsys.readouterr().out
     for part in (
         "decode attention, Granite",
-        "NVFP4 product, prefill",
+        "int4 product, prefill",
         "selective_scan, prefill",
         "ok    sleep",
         "top-p decode of 16",

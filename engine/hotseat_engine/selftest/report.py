@@ -43,7 +43,16 @@ ON_GPU = Scale(
     sequences=128,
 )
 ON_CPU = Scale(
-    Sizes(tokens=64, sequences=4, hidden=576, inner=1536, experts=16, expert_hidden=576, expert_inner=128),
+    Sizes(
+        tokens=64,
+        sequences=4,
+        hidden=576,
+        inner=1536,
+        experts=16,
+        expert_hidden=576,
+        expert_inner=128,
+        schemes=("int4",),
+    ),
     replace(
         llama_shaped(
             "bfloat16", vocab=16384, hidden=576, inner=1536, layers=8, heads=9, kv_heads=3, head_dim=64
