@@ -174,6 +174,7 @@ def test_gemmas_arguments_become_json(arguments, expected):
             {"s": "a</arg_value> b</tool_call>."},
         ),
         ("<arg_key>s</arg_key><arg_value>no end", {"s": "no end"}),
+        ("<arg_key>s</arg_key>\nno start</arg_value>", {"s": "no start"}),
         ("<arg_key>s</arg_key><arg_key>b</arg_key><arg_value>true</arg_value>", {"b": True}),
     ],
 )

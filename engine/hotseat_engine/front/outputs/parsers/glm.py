@@ -39,7 +39,10 @@ class GlmCalls:
         separator = ""
         while (yield from cursor.take(_KEY)):
             name = (yield from cursor.until(_KEY_END, _VALUE, _CLOSER)).strip()
-            yield from cursor.until(_VALUE, _KEY, _CLOSER)
+            skipped = yield from cursor.until(_VALUE, _VALUE_END, _KEY, _CLOSER)
+            if (yield from cursor.peek(_VALUE_END)):
+                # The model has left out the tag that opens the value.
+                cursor.unread(_VALUE + skipped.removeprefix(_KEY_END).lstrip())
             if (yield from cursor.take(_VALUE)):
                 sink.arguments(f"{separator}{as_json(name)}: ")
                 schema, separator = sink.functions[function].member(name), ", "

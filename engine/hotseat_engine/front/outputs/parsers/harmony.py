@@ -31,8 +31,8 @@ _BODY_ENDS = (*_ENDS, START, CHANNEL)
 _HEADER_STARTS = (START, CHANNEL, _CONSTRAIN, MESSAGE, "to=")
 # A header's fields come in any order.
 _FIELD = re.compile(
-    r"\s*(?:<\|start\|>\s*[\w.]*|<\|constrain\|>\s*\w*|json\b"
-    r"|<\|channel\|>\s*(?P<channel>\w*)|to=(?P<recipient>[^\s<]*))"
+    r"\s*(?:<\|(?:start|constrain)\|>(?:\s*(?!to=)[\w.]+)?|json\b"
+    r"|<\|channel\|>(?:\s*(?!to=)(?P<channel>\w+))?|to=(?P<recipient>[^\s<{]*))"
 )
 
 
@@ -140,11 +140,13 @@ class HarmonyParser(ChoiceParser):
         if not (cursor.text or cursor.stopped):
             return None
         fields: dict[str, str] = {}
-        at = 0
-        while field := _FIELD.match(header, at):
+        at, marked = 0, (yield from cursor.take(MESSAGE))
+        # All that comes before the marker is header, so a stray word there hides no field after it.
+        find = _FIELD.search if marked else _FIELD.match
+        while field := find(header, at):
             fields |= {name: value for name, value in field.groupdict().items() if value}
             at = field.end()
-        if not (yield from cursor.take(MESSAGE)):
+        if not marked:
             # The model has left out the marker, so its text is what follows the fields.
             cursor.unread(header[at:].lstrip())
         return fields
