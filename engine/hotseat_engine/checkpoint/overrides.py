@@ -13,13 +13,15 @@ _BESIDE = ("rope_theta", "partial_rotary_factor")
 # These describe the model itself, and so outlast a change of scaling.
 _KEPT = (*_BESIDE, "mrope_section", "mrope_interleaved")
 _KIND = ("rope_type", "type")
+_OF_THE_WHOLE = {"model_type", "architectures"}
 
 
 def overridden(config: Fields, overrides: Fields) -> Fields:
     """Objects are merged key by key, and any other value replaces the config's."""
     if isinstance(text := config.get("text_config"), dict):
         # The text model would not see its own settings at the top of a multimodal config.
-        own = {*text, *_SPELLINGS, *_BESIDE} - {"model_type", "architectures"}
+        # A text_config may leave out any setting that has its default, so its keys do not tell its own.
+        own = {key for key in overrides if key in text or not key.endswith("_config")} - _OF_THE_WHOLE
         config = config | {
             "text_config": overridden(text, {key: overrides[key] for key in overrides if key in own})
         }

@@ -56,6 +56,12 @@ def test_a_multimodal_config_takes_them_in_its_text_config(spelling, nested):
     assert (text.rope_parameters, text.vocab_size, text.head_dim) == (rope | YARN, 6, 32)
 
 
+def test_a_setting_that_a_text_config_leaves_to_its_default_is_overridden_too():
+    stored = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", "hidden_size": 2560}}
+    config = config_of(overridden(stored, {"max_position_embeddings": 8192}))
+    assert config.text_config.max_position_embeddings == 8192
+
+
 @pytest.mark.parametrize("change", [YARN, {"full_attention": YARN}], ids=["flat", "by type"])
 @pytest.mark.parametrize(
     "stored",
