@@ -24,7 +24,7 @@ from hotseat_engine.models.layout import layout
 from hotseat_operator.bench.client import connected
 from hotseat_shared.sizes import format_size
 from tests.models import SMOL_360M
-from tests.processes import engine_alone
+from tests.processes import serving
 from tests.quantized import compress, scheme
 
 PLAIN = "bfloat16"
@@ -33,7 +33,7 @@ SCHEMES = {
     "fp8": scheme("FP8_DYNAMIC").model_copy(update={"input_activations": None}),
     "int4": scheme("W4A16", group_size=64),
 }
-TOKENS, ROUNDS, SCORED_TOKENS = 64, 5, 512
+TOKENS, ROUNDS, SCORED_TOKENS = 48, 3, 512
 
 
 def checkpoints(folder):
@@ -47,31 +47,40 @@ def checkpoints(folder):
 
 @contextlib.contextmanager
 def servers(models, *flags):
+    """An engine for each model. They start side by side."""
     with contextlib.ExitStack() as stack:
         started = {}
         for name, model in models.items():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            started[name] = stack.enter_context(engine_alone(folder, model, *flags))
+            command = ("hotseat-engine", "serve", model, "--served-model-name=m", *flags)
+            started[name] = stack.enter_context(serving(folder, *command))
+        for server in started.values():
+            server.wait_until(lambda server=server: server.http("/health")[0] == 200)
         yield started
         # Each prints its log as it ends, which is of use only after an error.
         with contextlib.redirect_stdout(io.StringIO()):
             stack.close()
 
 
-async def rate(server, number):
+async def rate(server, number, tokens=TOKENS):
     async with connected(server.url, api_key=None, timeout=120) as client:
         began, prompt = time.perf_counter(), f"{number}. Write a long story about a lighthouse keeper."
-        answer = await client.stream("m", prompt, max_tokens=TOKENS, chat=True)
-        return answer.output_tokens / (time.perf_counter() - began)
+        answer = await client.stream("m", prompt, max_tokens=tokens, chat=True, ignore_eos=True)
+        assert answer.output_tokens == tokens
+        return tokens / (time.perf_counter() - began)
 
 
 def speed(models):
     rates = {name: [] for name in models}
     with servers(models) as started:
-        # They take turns, so that a drift in the machine's speed meets them all. The first round warms up.
-        for number in range(1 + ROUNDS):
+        for server in started.values():
+            asyncio.run(rate(server, "Warm-up", 4))
+        # They take turns, so that a drift in the machine's speed meets them all.
+        for number in range(1, 1 + ROUNDS):
             for name, server in started.items():
-                rates[name] += [asyncio.run(rate(server, number))][:number]
+                rates[name].append(asyncio.run(rate(server, number)))
+            last = ", ".join(f"{name} {own[-1]:.1f}" for name, own in rates.items())
+            print(f"round {number}: {last}", flush=True)
     print(f"one stream of {TOKENS} tokens with its prompt; tokens a second as the median of {ROUNDS} rounds")
     for name, own in rates.items():
         median = statistics.median(own)

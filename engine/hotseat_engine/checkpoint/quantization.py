@@ -86,7 +86,7 @@ def declared_by(
     text = config.get("text_config")
     places = [config, text] if isinstance(text, dict) else [config]
     stated = (each.get(key) for each in places for key in ("quantization_config", "compression_config"))
-    own = next(filter(None, stated), {})
+    own: Any = next(filter(None, stated), {})
     try:
         settings = _with_side_file(own, files, read)
         if not settings:

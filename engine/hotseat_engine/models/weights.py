@@ -1,9 +1,10 @@
 """Reads a rank's part of a checkpoint as the bytes of its weight image, a few million numbers at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -60,7 +61,7 @@ class _WeightFiles:
     """Finds a checkpoint's tensors. It keeps only a few files mapped, since one matrix may span several."""
 
     def __init__(self, files: Sequence[str]) -> None:
-        self._open = lru_cache(_OPEN_FILES)(partial(safe_open, framework="pt"))
+        self._open: Callable[[str], Any] = lru_cache(_OPEN_FILES)(partial(safe_open, framework="pt"))
         # The file of each tensor, in the order of the files.
         self.file_of: dict[str, str] = {}
         for file in files:

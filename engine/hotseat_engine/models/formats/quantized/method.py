@@ -38,7 +38,8 @@ class QuantizedMethod:
 
     def linear(self, tensors: Tensors, name: str, bias: Tensor | None) -> Linear:
         weights = [_weight(piece, tensors) for piece in self.format.pieces(tensors.matrices[name])]
-        biases = [None] * len(weights) if bias is None else bias.split([each.shape[0] for each in weights])
+        sizes = [each.shape[0] for each in weights]
+        biases = [None] * len(weights) if bias is None else torch.split(bias, sizes)
         products: list[Linear] = [
             DenseLinear(weight, own) if isinstance(weight, Tensor) else QuantizedLinear(weight, own)
             for weight, own in zip(weights, biases, strict=True)

@@ -178,7 +178,7 @@ class MatrixReader:
 def _take(matrix: Tensor, rows: Tensor) -> Tensor:
     """These rows. Evenly spaced ones, which most are, need no copy."""
     first, last = int(rows[0]), int(rows[-1])
-    step = math.gcd(*rows.diff().unique().tolist()) or 1
+    step = math.gcd(*set(rows.diff().tolist())) or 1
     spaced = matrix[first : last + 1 : step]
     return spaced if len(spaced) == len(rows) else matrix.index_select(0, rows)
 

@@ -144,7 +144,7 @@ class Quantization(msgspec.Struct, frozen=True, tag=True, dict=True):
 
     def _packing(self, taken: MatrixSlice) -> Packing | None:
         storage = self.storage_of(taken)
-        return storage and packing_of(storage, range(taken.inputs)[taken.columns])
+        return packing_of(storage, range(taken.inputs)[taken.columns]) if storage else None
 
 
 @lru_cache(256)
