@@ -88,6 +88,8 @@ class Weight:
     parts: list[Part]
     # This is added to each number as it is loaded.
     plus: float = 0.0
+    # If set, a number that is not finite and above 0 is loaded as 1.
+    positive: bool = False
     constants: tuple[float, ...] = ()
     # Set for the tensors of a linear layer. The model's format fills those that have no parts.
     matrix: "Matrix | None" = None

@@ -98,6 +98,8 @@ def _cuts(placed: list[tuple[Weight, int]], stored: _WeightFiles) -> Iterator[tu
 
 def _as_bytes(run: Tensor, weight: Weight) -> Tensor:
     data = run.to(TORCH_DTYPES[weight.dtype]).contiguous().flatten()
+    if weight.positive:
+        data = data.where(data.isfinite() & (data > 0), 1.0)
     # A single number keeps the stride that it was cut with, and a view as bytes refuses that.
     return (data + weight.plus if weight.plus else data).as_strided((len(data),), (1,)).view(torch.uint8)
 
