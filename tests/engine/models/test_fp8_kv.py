@@ -87,6 +87,13 @@ def test_a_checkpoints_scales_are_applied(name, shape, stored_as, ranks, kernels
     assert torch.equal(our_logits(tmp_path, kv_dtype="auto"), plain)
 
 
+def test_a_scale_that_was_never_calibrated_is_1(tmp_path):
+    save_tiny("qwen3", tmp_path)
+    unscaled = our_logits(tmp_path)
+    add_scales(tmp_path, torch.tensor([[0.0, -1.0], [torch.nan, torch.inf]]))
+    assert torch.equal(our_logits(tmp_path), unscaled)
+
+
 def test_scales_of_another_shape_and_another_dtype_are_refused(tmp_path):
     save_tiny("qwen3", tmp_path)
     add_scales(tmp_path, torch.ones(2, 2, 5))

@@ -76,7 +76,9 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
             yield scope.norm("head_norms", dim, *norms)
         if scope.model.fp8_kv and self.reads is None and (scales := scope.kv_scales(names.k, names.v)):
             parts = [part for stored in scales for part in self._for_each_kv_head(stored, shard)]
-            yield scope.weight("kv_scales", (2, shard.count(self.kv_heads)), "float32", parts)
+            weight = scope.weight("kv_scales", (2, shard.count(self.kv_heads)), "float32", parts)
+            # A writer that has not calibrated a scale leaves 0 or -1 in its place.
+            yield replace(weight, positive=True)
         if self.sinks:
             own = scope.part(names.sinks, (self.heads,), heads)
             yield scope.weight("sinks", (shard.count(self.heads),), "float32", [own])
