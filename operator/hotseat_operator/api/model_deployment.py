@@ -347,8 +347,10 @@ class ModelDeployment(ApiModel):
 
     @property
     def adapter_names(self) -> list[str]:
+        """An engine refuses `args` that give an adapter the model's name or none, so those do not count."""
+        refused = {"", *self.served_names}
         names = (*(adapter.name for adapter in self.spec.adapters), *self.spec.adapters_in_args)
-        return list(dict.fromkeys(names))
+        return [name for name in dict.fromkeys(names) if name not in refused]
 
     @property
     def spellings(self) -> set[tuple[str, str]]:

@@ -31,6 +31,10 @@ def failed(adapter, commit=None):
     return AdapterReport(adapter, AdapterState.FAILED, commit, BROKEN)
 
 
+def unreadable(adapter):
+    return AdapterReport(adapter, AdapterState.FAILED, problem=Problem("AdapterUnreadable", "", True))
+
+
 def states(rig):
     return {each.name: (each.state, each.reason) for each in rig.status().adapters}
 
@@ -180,9 +184,11 @@ async def test_a_claim_that_cannot_be_mounted_is_left_out_of_every_replica(servi
 async def test_an_adapter_fails_while_the_replica_that_it_needs_cannot_start(serving):
     await serving.apply(adapters=[ON_CLAIM])
     assert states(serving) == {"law": ("Pending", None)}
-    serving.runtime.put(replace(serving.runtime.records["m-1"], trouble=Problem("Unschedulable", "no room")))
+    trouble = Problem("Unschedulable", "no room " * 500)
+    serving.runtime.put(replace(serving.runtime.records["m-1"], trouble=trouble))
     await serving.reconcile()
     assert (states(serving), serving.reason("Ready")) == ({"law": ("Failed", "Unschedulable")}, "Ready")
+    assert len(serving.status().adapters[0].message) <= 600, "hundreds of these must fit in one object"
 
 
 async def test_a_replica_of_other_weights_keeps_the_adapters_that_were_made_for_them(rig):
@@ -203,3 +209,32 @@ async def test_adapters_in_args_are_in_the_status_and_in_no_order(rig):
 async def test_quantization_has_the_model_sized_again_and_replaces_its_replica(serving):
     await serving.apply(quantization="fp8")
     assert (list(serving.places()), len(serving.runtime.sizings)) == (["m-0", "m-1"], 2)
+
+
+@pytest.mark.parametrize(
+    ("had", "now", "waits"),
+    [
+        (ready(FOLDER), loading(FOLDER), True),
+        (ready(FOLDER), unreadable(FOLDER), True),
+        (ready(FOLDER), failed(FOLDER), False),
+        (unreadable(FOLDER), unreadable(FOLDER), False),
+    ],
+)
+async def test_a_rollout_waits_for_an_adapter_that_it_would_lose_only_for_now(rig, had, now, waits):
+    await rig.apply(adapters=[CHAT])
+    await rig.report("m-0", adapters=(had,))
+    await rig.apply(adapters=[CHAT], dtype="float32")
+    await rig.report("m-1", adapters=(now,))
+    assert ("m-0" in rig.places(), rig.reason("Progressing")) == (waits, "Loading" if waits else "Complete")
+    await rig.report("m-1", adapters=(ready(FOLDER),))
+    assert (list(rig.places()), rig.reason("Progressing")) == (["m-1"], "Complete")
+
+
+async def test_a_replica_that_is_not_heard_is_still_offered_for_the_adapters_that_it_had(rig, monkeypatch):
+    await rig.apply(adapters=[SQL, CHAT])
+    await rig.report("m-0", adapters=(failed(AS_ASKED), ready(FOLDER)))
+    monkeypatch.setattr(rig.fleet, "report", lambda name: None)
+    await rig.reconcile()
+    assert unready(rig) == {"m-0": ["sql"]}
+    await rig.apply(adapters=[SQL, CHAT | {"revision": "v2"}])
+    assert unready(rig) == {"m-0": ["sql", "chat"]}

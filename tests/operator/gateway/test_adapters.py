@@ -156,3 +156,8 @@ async def test_a_stream_goes_on_under_the_adapters_name_past_a_replica_that_lack
 async def test_adapters_in_args_are_listed_too(fleet, args):
     apply(fleet, "red/base", args=args)
     assert await listed(fleet) == [("base", None), ("one", "base"), ("two", "base")]
+
+
+async def test_args_that_no_engine_accepts_do_not_cost_the_model_its_name(fleet):
+    apply(fleet, "red/base", args=["--lora-modules", "base=/a", "=/b"])
+    assert (await listed(fleet), await fleet.reaches("base", "red")) == ([("base", None)], "base0:base")

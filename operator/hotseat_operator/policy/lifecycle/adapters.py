@@ -13,13 +13,12 @@ from hotseat_engine.contract import AdapterReport, Adapters, AdapterState, Probl
 from hotseat_operator.api.engine_flags import adapter_claim, adapter_source
 from hotseat_operator.api.model_deployment import PENDING, AdapterStatus, ModelDeployment
 from hotseat_operator.policy.lifecycle.inputs import adapter_inputs
+from hotseat_operator.policy.lifecycle.status import LONGEST_ADAPTER_MESSAGE
 
 _TOO_OLD = Problem(
     "EngineTooOld",
     "the model's engine is of a release that has no adapters. Use this release's engine image.",
 )
-# The status is written at every swap, and hundreds of adapters may fail at once.
-_LONGEST_MESSAGE = 600
 # How far one replica is with one adapter, or why it has failed. None means that it is not at work on it.
 _Outcome = AdapterState | Problem | None
 
@@ -70,12 +69,14 @@ def plan_adapters(
     reports = [_reported(host) for host in hosts]
     wanted = _wanted(model, reports)
     statuses, unready = [], {host.name: list[str]() for host in hosts}
+    still_served = {host.name: _last_served(model, host.name) for host in hosts if host.report is None}
     for name, adapter in wanted.items():
         outcomes: list[_Outcome] = [unusable.get(adapter.claim)] if adapter.claim else []
         for host, reported in zip(hosts, reports, strict=True):
             outcome = _outcome(host, adapter, reported.get(name))
             if outcome != AdapterState.READY:
-                unready[host.name].append(name)
+                if (name, adapter.inputs) not in still_served.get(host.name, ()):
+                    unready[host.name].append(name)
             elif not host.ready:
                 outcome = AdapterState.LOADING
             outcomes.append(outcome)
@@ -101,6 +102,18 @@ def adapter_status(model: ModelDeployment, name: str) -> AdapterStatus | None:
 
 def _reported(host: Host) -> dict[str, AdapterReport]:
     return {each.adapter.name: each for each in (host.report and host.report.adapters) or ()}
+
+
+def _last_served(model: ModelDeployment, replica: str) -> set[tuple[str, str]]:
+    """The names and inputs of the adapters that the status has the replica serving.
+
+    A replica may serve on while the operator cannot hear it, as just after the operator's start.
+    """
+    last = next((each for each in model.status.replicas if each.pod == replica), None)
+    if last is None:
+        return set()
+    unready = set(last.unready_adapters)
+    return {(each.name, each.inputs) for each in model.status.adapters if each.name not in unready}
 
 
 def _wanted(model: ModelDeployment, reports: list[dict[str, AdapterReport]]) -> dict[str, _Wanted]:
@@ -160,5 +173,5 @@ def _status(name: str, adapter: _Wanted, outcomes: list[_Outcome]) -> AdapterSta
         state=next(under_way, AdapterState.FAILED if problem else PENDING),
         resolved_revision=adapter.commit,
         reason=problem.reason if problem else None,
-        message=problem.message[:_LONGEST_MESSAGE] if problem else None,
+        message=problem.message[:LONGEST_ADAPTER_MESSAGE] if problem else None,
     )

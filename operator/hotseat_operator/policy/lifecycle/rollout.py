@@ -5,7 +5,7 @@ An outdated replica serves on until a current one can take its place.
 
 from dataclasses import dataclass
 
-from hotseat_operator.policy.lifecycle.status import ReplicaFacts
+from hotseat_operator.policy.lifecycle.status import ReplicaFacts, awaited_adapters
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ def to_retire(replicas: list[ReplicaFacts], wanted: int, *, fits_elsewhere: bool
     current = [replica for replica in best_first if replica.current]
     outdated = [replica for replica in best_first if not replica.current]
     leaving = {replica.name: f"only {wanted} replicas are wanted" for replica in current[wanted:]}
-    still_needed = wanted - sum(replica.warm for replica in current)
+    settled = sum(new.ready and not awaited_adapters(new, replicas) for new in current)
+    still_needed = wanted - settled
     # Evicted replicas with nowhere to go stay. The Service then answers 503, and serves when the GPU is back.
     stranded = not fits_elsewhere and all(replica.evicted for replica in replicas)
     for position, old in enumerate(outdated):
         if stranded and position < wanted:
             continue
-        has_successor = fits_elsewhere or position < sum(not new.warm for new in current)
+        has_successor = fits_elsewhere or position < len(current) - settled
         if old.closed_gpu and not (old.ready and has_successor):
             leaving[old.name] = f"GPU {old.closed_gpu} is out of service"
         elif position >= still_needed or not (old.ready or old.interrupted):

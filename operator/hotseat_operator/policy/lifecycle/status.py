@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hotseat_engine.contract import AdapterState, Problem, Report, State
+from hotseat_engine.contract import AdapterReport, AdapterState, Problem, Report, State
 from hotseat_operator.api.conditions import Condition, stamped
 from hotseat_operator.api.model_deployment import (
     PENDING,
@@ -30,6 +30,8 @@ _PASSING = (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, MAKING_ROOM, _STARTING)
 UNDER_WAY = {*(each.reason for each in _PASSING), "Loading"}
 # The reason for which a model is degraded while any of its adapters has failed.
 ADAPTER_FAILURE = "AdapterFailed"
+# The status is written at every swap, and hundreds of adapters may fail at once.
+LONGEST_ADAPTER_MESSAGE = 600
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
 
@@ -66,10 +68,8 @@ class ReplicaFacts:
         return bool(self.url and self.report and self.report.loaded and self.report.state != State.FAILED)
 
     @property
-    def warm(self) -> bool:
-        """Whether it is ready and has loaded its adapters, so that no request would wait for one."""
-        adapters = (self.report and self.report.adapters) or ()
-        return self.ready and all(each.state != AdapterState.LOADING for each in adapters)
+    def adapters(self) -> tuple[AdapterReport, ...]:
+        return (self.report and self.report.adapters) or ()
 
     @property
     def state(self) -> State:
@@ -89,6 +89,21 @@ class ReplicaFacts:
             return report.problem
         waits = "waiting for its turn to load" if report.state == State.PENDING else "loading its weights"
         return Problem("Loading", report.progress or waits)
+
+
+def awaited_adapters(replica: ReplicaFacts, replicas: list[ReplicaFacts]) -> list[str]:
+    """Returns the adapters that it has to load before it can take an outdated replica's place.
+
+    A failure that may pass, such as the hub's, counts if an outdated replica serves that adapter.
+    """
+    kept = (each for old in replicas if old.ready and not old.current for each in old.adapters)
+    served = {each.adapter.name for each in kept if each.state == AdapterState.READY}
+    return [
+        each.adapter.name
+        for each in replica.adapters
+        if each.state == AdapterState.LOADING
+        or (each.problem and each.problem.transient and each.adapter.name in served)
+    ]
 
 
 def desired_replicas(model: ModelDeployment) -> int:
@@ -130,7 +145,7 @@ def summarize(
     if ready and stalled:
         adapters = [_stalled(each, stalled) if each.state == PENDING else each for each in adapters]
     elif ready and not cause:
-        cause = _adapters_loading(adapters)
+        cause = _adapters_loading(adapters, replicas)
     faults = [replica.report.problem for replica in ready if replica.report and replica.report.problem]
     faults += [replica.lateness for replica in ready if replica.lateness]
     lengths = [r.report.footprint.max_model_len for r in replicas if r.report and r.report.footprint]
@@ -170,14 +185,19 @@ def _degraded(cause: Problem | None) -> Condition:
 
 def _stalled(adapter: AdapterStatus, cause: Problem) -> AdapterStatus:
     """An adapter that waits for a new replica fails for as long as that cannot start."""
-    message = f"it needs a new replica, and {cause.message}"
+    message = f"it needs a new replica, and {cause.message}"[:LONGEST_ADAPTER_MESSAGE]
     return adapter.model_copy(
         update={"state": AdapterState.FAILED, "reason": cause.reason, "message": message}
     )
 
 
-def _adapters_loading(adapters: Sequence[AdapterStatus]) -> Problem | None:
-    names = [each.name for each in adapters if each.state in (PENDING, AdapterState.LOADING)]
+def _adapters_loading(adapters: Sequence[AdapterStatus], replicas: list[ReplicaFacts]) -> Problem | None:
+    awaited = {name for new in replicas if new.current for name in awaited_adapters(new, replicas)}
+    names = [
+        each.name
+        for each in adapters
+        if each.state in (PENDING, AdapterState.LOADING) or each.name in awaited
+    ]
     return Problem("Loading", f"loading {_some(names)}") if names else None
 
 
