@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.hub import Hub, cached
+from hotseat_engine.checkpoint.quantization import unsupported
 from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Headers, Source
 from hotseat_engine.checkpoint.tensors import few
 from hotseat_engine.errors import Unservable
@@ -35,6 +36,8 @@ T = TypeVar("T")
 def opened(model: str, revision: str, read: Callable[[Source], T]) -> T:
     """Calls `read` with the model's source, which is a folder or a repository on the hub."""
     with readable():
+        if model.endswith(".gguf") and Path(model.removeprefix("file://")).is_file():
+            raise unsupported(model, "GGUF")
         if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
             return read(Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision))
         repo = model.removeprefix("hf://")
@@ -59,9 +62,7 @@ def readable() -> Iterator[None]:
 
 def read_json(source: Source, file: str) -> dict[str, Any]:
     if file not in source.files:
-        gguf = any(name.endswith(".gguf") for name in source.files)
-        advice = "; GGUF is not supported, so use the model's safetensors release" if gguf else ""
-        raise Unservable("InvalidModel", f"model {source.name} has no {file}{advice}")
+        raise _lacking(source, file)
     try:
         content = json.loads(source.path(file).read_bytes(), object_hook=_with_floats)
     except ValueError as error:
@@ -69,6 +70,12 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise Unservable("InvalidModel", f"{file} of model {source.name} is not a JSON object")
     return content
+
+
+def _lacking(source: Source, what: str) -> Unservable:
+    if any(name.endswith(".gguf") for name in source.files):
+        return unsupported(source.name, "GGUF")
+    return Unservable("InvalidModel", f"model {source.name} has no {what}")
 
 
 def _with_floats(fields: dict[str, Any]) -> Any:
@@ -90,7 +97,7 @@ def weight_files_of(source: Source) -> list[str]:
     if files := sorted(file for file in source.files if file.endswith(".safetensors")):
         # Mistral publishes the same weights a second time, under its own names.
         return [file for file in files if not file.startswith("consolidated")] or files
-    raise Unservable("InvalidModel", f"model {source.name} has no safetensors weights, the only format read")
+    raise _lacking(source, "safetensors weights, the only format read")
 
 
 def tokenizer_files_of(source: Source) -> list[str]:

@@ -29,7 +29,7 @@ METHODS: dict[str, tuple[Method, ...]] = {
     "mxfp4": ("mxfp4",),
 }
 INSTEAD = (
-    "Use a release in fp8, int8, AWQ, GPTQ, NVFP4 or MXFP4, or the 16-bit one, "
+    "Use a release in fp8, int8, AWQ, GPTQ, NVFP4 or MXFP4, or the 16-bit safetensors one, "
     "which `quantization: fp8` (--quantization fp8) halves as it loads."
 )
 # The files in which some writers keep their settings, apart from config.json.
@@ -58,6 +58,7 @@ _MODELOPT_ALGORITHMS = {
     "W4A16_NVFP4",
     "MIXED_PRECISION",
 }
+_WHOLE_ROW = 2**31
 _Settings = dict[str, Any]
 
 
@@ -66,8 +67,12 @@ class Declared:
     method: Method
     # The rows and columns that share a scale, in some modules. Headers cannot show them if the last is short.
     blocks: tuple[tuple[int, int], ...] = ()
+    # True if no module has another size, so that scales in another shape are damaged.
+    only_blocks: bool = False
     # False if a `g_idx` holds nothing but the groups in their order.
     shuffled: bool = True
+    # True if every matrix with several groups must have its `g_idx`.
+    has_g_idx: bool = False
     # True if every matrix of integers must have its zero points.
     has_zeros: bool = False
     zeros_too_low: bool = False
@@ -77,6 +82,12 @@ class Declared:
 
 class _Refused(Exception):
     """Its message completes "the model uses"."""
+
+
+def unsupported(model: str, scheme: str) -> Unservable:
+    return Unservable(
+        "UnsupportedQuantization", f"model {model} uses {scheme}, which is not supported. {INSTEAD}"
+    )
 
 
 def declared_by(
@@ -91,20 +102,25 @@ def declared_by(
         settings = _with_side_file(own, files, read)
         if not settings:
             return None
-        name = str(settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else "unnamed"))
+        name = str(settings.get("quant_method") or _implied_method(settings))
         if len(methods := METHODS.get(name.lower(), ())) != 1:
             raise _Refused(f"{name:.40} quantization")
         declared = _READERS[methods[0]](settings)
     except _Refused as refused:
-        raise Unservable(
-            "UnsupportedQuantization", f"model {model} uses {refused}, which is not supported. {INSTEAD}"
-        ) from None
+        raise unsupported(model, str(refused)) from None
     except (AttributeError, TypeError, ValueError) as error:
         raise Unservable(
             "InvalidModel", f"the quantization config of model {model} is invalid: {error}"
         ) from error
     # A side file may have been left behind in the folder of a model that was unpacked.
     return declared if own else replace(declared, has_weights=False)
+
+
+def _implied_method(settings: _Settings) -> str:
+    """Early releases of these libraries wrote no `quant_method`."""
+    if "quant_algo" in settings:
+        return "modelopt"
+    return "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else "unnamed"
 
 
 def _with_side_file(own: Any, files: frozenset[str], read: Callable[[str], _Settings]) -> _Settings:
@@ -118,15 +134,17 @@ def _with_side_file(own: Any, files: frozenset[str], read: Callable[[str], _Sett
 
 
 def _blocks(*sizes: Any) -> tuple[tuple[int, int], ...]:
-    """Takes pairs of rows and columns, and sizes of groups. A size of -1 or None stands for a whole row."""
-    pairs = (size if isinstance(size, list) else (1, size) for size in sizes if size)
+    """Takes pairs of rows and columns, and sizes of groups. A group of -1 is a whole row."""
+    stated = (_WHOLE_ROW if size == -1 else size for size in sizes if size)
+    pairs = (size if isinstance(size, list) else (1, size) for size in stated)
     return tuple((int(rows), int(columns)) for rows, columns in pairs if min(rows, columns) > 0)
 
 
 def _fp8(settings: _Settings) -> Declared:
     if "e4m3" not in (kind := str(settings.get("fmt") or "e4m3")) or kind.endswith("uz"):
         raise _Refused(f"fp8 of the kind {kind:.40}")
-    return Declared("fp8", _blocks(settings.get("weight_block_size")))
+    blocks = _blocks(settings.get("weight_block_size"))
+    return Declared("fp8", blocks, only_blocks=bool(blocks))
 
 
 def _compressed_tensors(settings: _Settings) -> Declared:
@@ -142,11 +160,24 @@ def _compressed_tensors(settings: _Settings) -> Declared:
             raise _Refused(f"{bits}-bit compressed-tensors quantization")
         if each.get("type") == "float" and not each.get("symmetric", True):
             raise _Refused("compressed-tensors' floats with zero points")
-    sizes = (each.get("block_structure") or each.get("group_size") for each in weights)
-    # Early releases wrote a block as "128x128".
-    sizes = (json.loads(f"[{size.replace('x', ',')}]") if isinstance(size, str) else size for size in sizes)
+    sizes = list(map(_compressed_size, weights))
     has_zeros = {each.get("symmetric", True) for each in weights if each.get("type") != "float"} == {False}
-    return Declared("compressed-tensors", _blocks(*sizes), has_zeros=has_zeros, has_weights=bool(weights))
+    return Declared(
+        "compressed-tensors",
+        _blocks(*sizes),
+        only_blocks=bool(sizes) and all(sizes),
+        has_zeros=has_zeros,
+        has_weights=bool(weights),
+    )
+
+
+def _compressed_size(weights: _Settings) -> Any:
+    """The block or the group that shares a scale. None if a whole tensor does, or the config does not say."""
+    if (strategy := weights.get("strategy")) in ("tensor", "channel"):
+        return -1 if strategy == "channel" else None
+    size = weights.get("block_structure") or weights.get("group_size")
+    # Early releases wrote a block as "128x128".
+    return json.loads(f"[{size.replace('x', ',')}]") if isinstance(size, str) else size
 
 
 def _transformed(settings: _Settings) -> Iterator[str]:
@@ -172,7 +203,7 @@ def _awq(settings: _Settings) -> Declared:
     if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
         raise _Refused(f"{bits}-bit awq quantization")
     blocks = _blocks(settings.get("group_size"), settings.get("q_group_size"))
-    return Declared("awq", blocks, has_zeros=bool(settings.get("zero_point", True)))
+    return Declared("awq", blocks, only_blocks=bool(blocks), has_zeros=bool(settings.get("zero_point", True)))
 
 
 def _gptq(settings: _Settings) -> Declared:
@@ -180,14 +211,19 @@ def _gptq(settings: _Settings) -> Declared:
     layout = "marlin" if settings.get("is_marlin_format") else layout
     if layout not in ("gptq", "gptq_v2"):
         raise _Refused(f"gptq in the layout {layout:.40}")
+    if (words := str(settings.get("pack_dtype") or "int32")).removeprefix("torch.") != "int32":
+        raise _Refused(f"gptq packed in {words:.40} rather than int32")
     # `dynamic` overrides the settings for the modules that match its patterns.
     overrides = [each for each in (settings.get("dynamic") or {}).values() if each]
     for each in (settings, *overrides):
         if (bits := each.get("bits", 4)) not in (4, 8):
             raise _Refused(f"{bits}-bit gptq quantization")
+    by_module = [settings, *(settings | each for each in overrides)]
     return Declared(
         "gptq",
-        _blocks(*(each.get("group_size") for each in (settings, *overrides))),
+        _blocks(*(each.get("group_size") for each in by_module)),
+        only_blocks=bool(settings.get("group_size")),
+        has_g_idx=all(each.get("desc_act") and not each.get("static_groups") for each in by_module),
         shuffled=bool(settings.get("desc_act", True)) or any(each.get("desc_act") for each in overrides),
         has_zeros=True,
         zeros_too_low=layout == "gptq",
@@ -200,5 +236,5 @@ _READERS: dict[Method, Callable[[_Settings], Declared]] = {
     "modelopt": _modelopt,
     "awq": _awq,
     "gptq": _gptq,
-    "mxfp4": lambda settings: Declared("mxfp4"),
+    "mxfp4": lambda settings: Declared("mxfp4", _blocks(32), only_blocks=True),
 }

@@ -37,6 +37,7 @@ _ADDED_BIASES = r".*\.bias"
 # These are small or decide much, and so stay plain when a model is quantized as it loads.
 _KEPT_PLAIN = ("head", "router", "output_gate")
 _USUAL_BLOCK = (128, 128)
+_AGAIN = "Fetch or make the model again."
 _Tensors = tuple[tuple[str, StoredTensor], ...]
 
 
@@ -146,10 +147,12 @@ def _storage(tensors: _Tensors, shape: Shape, transposed: bool, declared: Declar
         needed.add("global_scale")
     if missing := sorted(needed - roles.keys()):
         what = missing[0].replace("_", " ")
-        raise Unservable("CorruptWeights", f"is stored as {codes.dtype}, and the checkpoint lacks its {what}")
+        raise Unservable("CorruptWeights", f"is stored as {codes.dtype}, and lacks its {what}. {_AGAIN}")
     # Packed experts need not lie as the model's plain ones would.
     for flipped in (True,) if by_input else (transposed, not transposed) if len(shape) == 3 else (False,):
         if storage := _fitted(roles, shape, flipped and codes.suffix != "_blocks", declared):
+            if declared.has_g_idx and storage.grid[1] > 1 and not storage.g_idx:
+                raise Unservable("CorruptWeights", f"lacks its g_idx, which desc_act needs. {_AGAIN}")
             return storage
     stored = ", ".join(
         f"{each.suffix[1:] or 'weight'} {each.dtype} {list(each.shape)}" for _, each in tensors
@@ -157,7 +160,7 @@ def _storage(tensors: _Tensors, shape: Shape, transposed: bool, declared: Declar
     raise Unservable(
         "UnsupportedQuantization",
         f"is stored as {stored}, which is no supported {declared.method} layout of a matrix of "
-        f"{list(shape)}. {INSTEAD}",
+        f"{list(shape)} under its quantization config. If the files are damaged, fetch them again. {INSTEAD}",
     )
 
 
@@ -182,7 +185,7 @@ def _fitted(
     if awq:
         layouts = {("I32", stored(-(-outputs // 8), inputs)): "int4"}
     encoding = layouts.get((codes.dtype, codes.shape))
-    block = _block(_grid(scales.shape, stack, transposed), outputs, inputs, declared)
+    block = _block(_grid(scales.shape, stack, transposed), shape, declared)
     if not encoding or not block or scales.dtype not in SCALE_TYPES:
         return None
     g_idx, global_scale = None if awq else roles.get("g_idx"), roles.get("global_scale")
@@ -232,14 +235,18 @@ def _grid(stored: Shape, stack: list[int], transposed: bool) -> Shape | None:
     return None
 
 
-def _block(grid: Shape | None, outputs: int, inputs: int, declared: Declared) -> tuple[int, int] | None:
+def _block(grid: Shape | None, shape: Shape, declared: Declared) -> tuple[int, int] | None:
     """The size of a block: a declared one if that gives this grid, or else the one that divides evenly."""
     if not grid or not all(grid):
         return None
+    *stack, outputs, inputs = shape
     even = (max(outputs // grid[0], 1), max(inputs // grid[1], 1))
     evenly = [even] if (even[0] * grid[0], even[1] * grid[1]) == (outputs, inputs) else []
+    # transformers stacks fp8 experts with the scales that gate and up had apart, whose blocks may be short.
+    strict = declared.only_blocks and not (stack and declared.method == "fp8")
+    others = () if strict else (*evenly, _USUAL_BLOCK)
     # Several declared sizes may give the grid, and one that divides evenly is then the likeliest.
-    for rows, columns in (*sorted(declared.blocks, key=lambda size: size != even), *evenly, _USUAL_BLOCK):
+    for rows, columns in (*sorted(declared.blocks, key=lambda size: size != even), *others):
         if (-(-outputs // rows), -(-inputs // columns)) == grid:
-            return rows, columns
+            return rows, min(columns, inputs)
     return None

@@ -40,6 +40,7 @@ def change_tensors(folder, changes):
     ("settings", "words"),
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"load_in_8bit": True}, "bitsandbytes"),
         ({"quant_method": "gguf"}, "gguf"),
         ({"bits": 4, "group_size": 64}, "unnamed"),
         ("fp8", "unnamed"),
@@ -48,6 +49,7 @@ def change_tensors(folder, changes):
         ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
         ({"quant_method": "gptq", "dynamic": {"+:.*mlp.*": {"bits": 2}}}, "2-bit gptq"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "layout marlin"),
+        ({"quant_method": "gptq", "bits": 8, "pack_dtype": "int8"}, "packed in int8"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_algo": "W4A16_AWQ"}, "ModelOpt's W4A16_AWQ"),
         (
@@ -83,6 +85,7 @@ def test_a_malformed_config_is_refused(settings, tmp_path):
         ({f"{Q}.weight_scale": None}, f"CorruptWeights: {Q} .*lacks its scales"),
         ({f"{Q}.weight_packed": None}, f"CorruptWeights.*lacks tensors: {Q}.weight"),
         ({f"{Q}.weight_scale": torch.ones(32, 3)}, rf"Unsupported.*{Q}.*weight_scale F32 \[32, 3\]"),
+        ({f"{Q}.weight_scale": torch.ones(16, 1)}, rf"Unsupported.*{Q}.*weight_scale F32 \[16, 1\]"),
         ({f"{Q}.weight_packed": torch.ones(32, 3).int()}, rf"Unsupported.*{Q}.*I32 \[32, 3\]"),
         ({f"{Q}.weight_zero_point": torch.ones(3, 1).int()}, f"Unsupported.*{Q}.*weight_zero_point"),
         ({f"{Q}.weight_packed": None, f"{Q}.weight": torch.ones(32, 32)}, "Unsupported.*not compressed"),
@@ -93,6 +96,14 @@ def test_a_malformed_config_is_refused(settings, tmp_path):
 def test_tensors_that_fit_no_layout_are_refused_by_name(changes, words, tmp_path):
     change_tensors(write_tiny_quantized(tmp_path), changes)
     assert re.match(words, refusal(tmp_path))
+
+
+def test_gguf_is_refused_as_a_file_and_as_a_folder_with_or_without_a_config(tmp_path):
+    file = (write_tiny_model(tmp_path) / "model.safetensors").rename(tmp_path / "model-q4_0.gguf")
+    found = [refusal(file), refusal(tmp_path)]
+    (tmp_path / "config.json").unlink()
+    for each in (*found, refusal(tmp_path)):
+        assert re.match("UnsupportedQuantization.*uses GGUF.*Use a release in fp8", each)
 
 
 def test_an_asymmetric_model_without_its_zero_points_is_refused(tmp_path):

@@ -60,11 +60,23 @@ def test_compressed_tensors_with_actorder_gives_the_weights_of_the_same_gptq_lay
     assert_serves(write(tmp_path, "gptq", settings, renamed), reference_logits(tmp_path / "unpacked"), CUTS)
 
 
+def test_g_idx_may_be_absent_only_without_desc_act(tmp_path):
+    def without(own):
+        return {name: x for name, x in own.items() if name != "g_idx"}
+
+    assert setup_of(
+        write(tmp_path / "in order", "gptq", GPTQ | {"desc_act": False}, without)
+    ).spec.format.storages
+    with pytest.raises(Unservable, match=r"q_proj .* lacks its g_idx"):
+        setup_of(write(tmp_path / "shuffled", "gptq", GPTQ, without))
+
+
 @pytest.mark.parametrize(
     ("settings", "g_idx", "words"),
     [
         (GPTQ | {"desc_act": False}, lambda g_idx: g_idx, "g_idx shuffles .* Set desc_act to true"),
         (GPTQ, lambda g_idx: g_idx + 7, "g_idx does not put 16 inputs in each group"),
+        (GPTQ | {"group_size": 32}, lambda g_idx: g_idx, "no supported gptq layout"),
     ],
 )
 def test_groups_that_contradict_the_config_are_refused(settings, g_idx, words, tmp_path):
