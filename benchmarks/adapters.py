@@ -53,6 +53,27 @@ def summary(values, factor=1):
     return f"{middle:.1f} ({low:.1f} to {high:.1f})"
 
 
+def compare_first_tokens(server):
+    # A worker's first step with an adapter is slower than any later one.
+    first_token(server, NAMES[-1])
+    firsts = [first_token(server, name) for name in NAMES * 2 for _ in range(2)]
+    resident, copied = ([seconds for seconds, kind in firsts if kind == each] for each in (False, True))
+    for name, times in (("is in a slot", resident), ("is in host memory only", copied)):
+        print(f"first token of an adapter that {name}: {summary(times, 1000)} ms, {len(times)} requests")
+    added = statistics.median(copied) - statistics.median(resident)
+    print(f"the copy adds {added * 1000:.1f} ms", flush=True)
+
+
+def compare_rates(loads, rounds):
+    for load in loads.values():
+        asyncio.run(rate(*load, tokens=2))
+    rates = [[asyncio.run(rate(*load)) for load in loads.values()] for _ in range(rounds)]
+    for name, own in zip(loads, zip(*rates, strict=True), strict=True):
+        print(f"{STREAMS} streams, {name}: {summary(own)} tokens a second")
+    shares = [adapted / base for base, adapted, *_ in rates]
+    print(f"the adapters have {summary(shares, 100)}% of the base model's rate", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL_135M)
@@ -76,23 +97,12 @@ def main():
         if given.plain:
             plain = engine_alone(Path(tempfile.mkdtemp(dir=folder)), given.model, "--device=cpu:2Gi")
             loads["an engine without adapters"] = stack.enter_context(plain), ["m"]
-        for load in loads.values():
-            asyncio.run(rate(*load, tokens=2))
-        rates = [[asyncio.run(rate(*load)) for load in loads.values()] for _ in range(given.rounds)]
-        firsts = [first_token(server, name) for name in NAMES * 2 for _ in range(2)]
+        print(f"{given.model}, rank {given.rank}; each figure is the median (lowest to highest)", flush=True)
+        compare_first_tokens(server)
+        compare_rates(loads, given.rounds)
         # An engine's log is printed as it ends, which is of use only after an error.
         with contextlib.redirect_stdout(io.StringIO()):
             stack.close()
-
-    print(f"{given.model}, rank {given.rank}; each figure is the median (lowest to highest)")
-    for name, own in zip(loads, zip(*rates, strict=True), strict=True):
-        print(f"{STREAMS} streams, {name}: {summary(own)} tokens a second")
-    print(
-        f"the adapters have {summary([each[1] / each[0] for each in rates], 100)}% of the base model's rate"
-    )
-    for name, copied in (("is in a slot", False), ("is in host memory only", True)):
-        times = [seconds for seconds, was_copied in firsts if was_copied == copied]
-        print(f"first token of an adapter that {name}: {summary(times, 1000)} ms, {len(times)} requests")
 
 
 if __name__ == "__main__":
