@@ -1,6 +1,7 @@
 """The LoRA kernels: the reference against the formula, and the fast ones against the reference."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -56,6 +57,18 @@ def test_the_cpus_kernel_matches_the_reference():
     from hotseat_kernels.cpu.kernels import COMPILED
 
     assert_match_reference(COMPILED, torch.bfloat16)
+
+
+def test_a_layer_of_one_output_passes_its_trial_whatever_cancels_and_fails_it_without_the_update():
+    from hotseat_kernels.cpu.kernels import COMPILED
+
+    torch.manual_seed(0)
+    trials = Trials(torch.bfloat16, torch.device("cpu"))
+    idle = replace(REFERENCE, lora=lambda batch: lambda out, x, site: None)
+    for _ in range(20):
+        trial = trials.lora(256, 1, (1,), False)
+        truth = trial(REFERENCE)
+        assert distance(trial(COMPILED), truth) < TOLERANCE[torch.bfloat16] < distance(trial(idle), truth)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

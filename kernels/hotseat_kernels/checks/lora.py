@@ -12,7 +12,7 @@ from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, Kernels, Site
 # Slot 2 is never filled. Slot 3 has more tokens than a tile, and slot 1's ranks fill no whole step of a loop.
 _SLOTS = [3, 0, 1, 3, 1, 0, 1, 4, 5, 5, *[3] * 17]
 _RANKS = {1: 19, 3: 4, 4: 1, 5: 16}
-_SPREAD = 0.02
+_SPREAD, _LEAST_VECTOR = 0.02, 8
 
 
 def fill_slot(slot: Tensor, sites: Iterable[Site], rank: int) -> None:
@@ -58,6 +58,7 @@ def lora_trial(
     def trial(kernels: Kernels) -> list[Tensor]:
         out = before.clone()
         kernels.lora(batch)(out, x, site)
-        return [out]
+        # A row of a few numbers, such as a shared expert's gate, may cancel to less than its rounding error.
+        return [out if outputs >= _LEAST_VECTOR else out.flatten()]
 
     return trial
