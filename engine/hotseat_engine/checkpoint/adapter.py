@@ -117,6 +117,7 @@ def _fitted(source: Source, config: LoraConfig, headers: Headers, layout: SlotLa
         if named and segment and named.re is _HALF:
             halves.setdefault(named["module"], {})[named["half"]] = name
         elif segment and segment.layer in (EMBEDDING, HEAD):
+            _require_same_tokens(name, headers[name].shape, spec.vocab_size)
             own_head = segment.layer == HEAD and not spec.tied_embeddings
             copies[name] = spec.naming.head if own_head else spec.naming.embedding
         else:
@@ -131,6 +132,15 @@ def _fitted(source: Source, config: LoraConfig, headers: Headers, layout: SlotLa
     if not updates:
         raise Unservable(INVALID, f"{WEIGHTS} has no LoRA tensors for the model's text layers")
     return AdapterCheckpoint(source, updates, copies)
+
+
+def _require_same_tokens(name: str, shape: tuple[int, ...], tokens: int) -> None:
+    if shape and shape[0] != tokens:
+        raise Unservable(
+            UNSUPPORTED,
+            f"tensor {name} has {shape[0]} tokens and the model has {tokens}. A resized embedding is not "
+            f"supported. {MERGE_ADVICE}",
+        )
 
 
 def _update(

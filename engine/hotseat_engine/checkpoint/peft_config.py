@@ -1,5 +1,6 @@
 """Reads a PEFT adapter's config, and refuses each feature that would make it more than plain LoRA."""
 
+import functools
 import math
 import re
 from typing import Annotated, Any, TypeVar
@@ -25,7 +26,9 @@ _FEATURES = {
 }
 # PEFT turns each variant of LoRA on with a setting of this form, so a newer one is caught too.
 _VARIANT = re.compile(r"use_.*|.*_config")
-_PLAIN = {"use_rslora", "eva_config", "loftq_config", "corda_config", "runtime_config", "megatron_config"}
+_PLAIN = {"use_rslora", "runtime_config", "megatron_config"}
+# These only set up an `init_lora_weights`, and stay in the config when PEFT converts it to plain LoRA.
+_PLAIN |= {"eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"}
 # The others, such as PiSSA, OLoRA and LoftQ, also change the model's own weights.
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -46,7 +49,7 @@ class LoraConfig(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         for pattern in (*self.rank_pattern, *self.alpha_pattern):
             try:
-                re.compile(_whole(pattern))
+                _whole(pattern)
             except re.error as error:
                 raise ValueError(f"{pattern!r:.80} is not a regular expression: {error}") from None
 
@@ -88,8 +91,10 @@ def _lacking(stated: dict[str, Any]) -> str | None:
 
 def _matched(patterns: dict[str, T], module: str, default: T) -> T:
     """As in PEFT, the first pattern that matches the end of the module's name counts."""
-    return next((value for pattern, value in patterns.items() if re.match(_whole(pattern), module)), default)
+    return next((value for pattern, value in patterns.items() if _whole(pattern).match(module)), default)
 
 
-def _whole(pattern: str) -> str:
-    return rf"(.*\.)?({pattern})$"
+# EVA writes a pattern for each module, and a large model has more of those than `re` keeps compiled.
+@functools.lru_cache(maxsize=4096)
+def _whole(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})$")

@@ -22,6 +22,8 @@ _USUAL_RANK = 16
 _SLOTS, _SPARE_SHARE, _SPARE_BYTES = 8, 0.1, 256 * 2**20
 # By default host memory holds this many adapters, within this share of the weights or this many bytes.
 _ON_HOST, _HOST_SHARE, _HOST_BYTES = 128, 0.25, 2**30
+# No adapter lowers the longest request below this, which is also the least that placement accepts.
+_SHORTEST = 256
 
 
 def wanted_slots(
@@ -45,11 +47,12 @@ def fitted_slots(
     The longest request gives way first, down to half. Then there are fewer slots, and then it falls further.
     """
     counts = [slots.count] if options.max_loras else range(slots.count, 0, -1)
+    shortest = min(_SHORTEST, plain.max_model_len)
     for count in counts:
         footprint = _with_slots(plain, fewer := replace(slots, count=count))
         fitting = footprint.shortened(room) if may_shorten else footprint
-        least = 0 if count == counts[-1] else plain.max_model_len // 2
-        if fitting.minimum <= room and fitting.max_model_len > least:
+        least = shortest if count == counts[-1] else max(plain.max_model_len // 2 + 1, shortest)
+        if fitting.minimum <= room and fitting.max_model_len >= least:
             return fewer, fitting
     raise Unservable(
         TOO_LARGE,

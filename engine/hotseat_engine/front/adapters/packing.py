@@ -37,13 +37,15 @@ class _TensorFile:
     """A safetensors file whose header has been checked. The library reads bfloat16 only with torch."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._version = path, _version_of(path)
         with path.open("rb") as file:
             self.headers = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._start = file.tell()
 
-    def matrix(self, name: str) -> np.ndarray:
-        shape = self.headers[name]["shape"]
+    def matrix(self, name: str, *shape: int) -> np.ndarray:
+        """`shape` is the one that the header had when it was checked."""
+        if self.headers.get(name, {}).get("shape") != list(shape):
+            raise self._changed()
         return self.numbers(name, 0, math.prod(shape)).reshape(shape)
 
     def numbers(self, name: str, first: int, count: int) -> np.ndarray:
@@ -52,9 +54,18 @@ class _TensorFile:
         stored = np.dtype(_STORED[header["dtype"]])
         offset = self._start + header["data_offsets"][0] + first * stored.itemsize
         read = np.fromfile(self._path, stored, count, offset=offset)
-        if len(read) < count:
-            raise Unservable(INVALID, f"{self._path} was cut short while it was read", transient=True)
+        # A trainer may save into the same folder again, and two checkpoints must not be mixed.
+        if len(read) < count or _version_of(self._path) != self._version:
+            raise self._changed()
         return (read.astype(np.uint32) << 16).view(np.float32) if stored == np.uint16 else read.astype("f4")
+
+    def _changed(self) -> Unservable:
+        return Unservable(INVALID, f"{self._path} changed while it was read", transient=True)
+
+
+def _version_of(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def pack(adapter: AdapterCheckpoint, layouts: list[SlotLayout], model_files: list[str]) -> Packed:
@@ -71,8 +82,10 @@ def pack(adapter: AdapterCheckpoint, layouts: list[SlotLayout], model_files: lis
     for entry, first_ranks in enumerate(layouts[0].segments):
         if not (update := adapter.updates.get(first_ranks.module)):
             continue
+        outputs, inputs = first_ranks.whole
+        a, b = file.matrix(update.a, update.rank, inputs), file.matrix(update.b, outputs, update.rank)
         with np.errstate(all="ignore"):
-            a, b = file.matrix(update.a), file.matrix(update.b) * np.float32(update.scale)
+            b *= np.float32(update.scale)
         for part in (first_ranks.module.encode(), a.data, b.data):
             digest.update(part)
         a, b = _converted(update.a, a, dtype), _converted(update.b, b, dtype)
@@ -114,6 +127,6 @@ def _check_copy(file: _TensorFile, copy: str, original: str, model_files: list[s
             return
     raise Unservable(
         UNSUPPORTED,
-        f"tensor {copy} differs from the model's {original}, as after adding or training tokens, "
+        f"tensor {copy} differs from the model's {original}, as after training its tokens, "
         f"which is not supported. {MERGE_ADVICE}",
     )

@@ -16,7 +16,7 @@ from hotseat_engine.config.adapter_sizing import with_adapters
 from hotseat_engine.config.command_line import UsageError, parse
 from hotseat_engine.config.sizing import checkpoint_of, model_size
 from hotseat_engine.contract import Adapter, Adapters, AdapterState
-from hotseat_engine.front.adapters import registry
+from hotseat_engine.front.adapters import packing, registry
 from hotseat_shared.backoff import Backoff
 from tests.adapters import write_tiny_adapter
 from tests.engine.adapted import listing
@@ -34,6 +34,11 @@ def setup(tiny_model):
 
 def with_tensor(name, shape=(4, 32), value=0.0):
     return {"change": lambda tensors: tensors.update({name: np.full(shape, value, np.float32)})}
+
+
+def with_resized_head(tensors):
+    for name, shape in (("base_layer", (260, 32)), ("lora_A", (4, 32)), ("lora_B", (260, 4))):
+        tensors[f"base_model.model.lm_head.{name}.weight"] = np.zeros(shape, np.float32)
 
 
 async def problem_of(setup, bad, *flags):
@@ -88,11 +93,8 @@ async def test_a_feature_that_is_lacking_is_refused_by_its_name(setting, setup, 
         (with_tensor(f"{Q}.lora_magnitude_vector"), "UnsupportedAdapter", "lora_magnitude_vector"),
         (with_tensor("model.layers.0.mlp.experts.3.up_proj.lora_A.weight"), "UnsupportedAdapter", "experts"),
         (with_tensor("base_model.model.lm_head.weight", (257, 32)), "UnsupportedAdapter", "differs from"),
-        (
-            with_tensor("model.embed_tokens.weight", (260, 32)),
-            "UnsupportedAdapter",
-            "adding or training tokens",
-        ),
+        (with_tensor("model.embed_tokens.weight", (260, 32)), "UnsupportedAdapter", "resized embedding"),
+        ({"change": with_resized_head}, "UnsupportedAdapter", "has 260 tokens and the model has 257"),
         ({"rank": 9}, "AdapterTooLarge", "rank is 9, and --max-lora-rank is 8"),
     ],
 )
@@ -137,6 +139,23 @@ async def test_a_failed_adapter_loads_once_its_folder_has_appeared(setup, tmp_pa
         assert late.problem is None
 
 
+@pytest.mark.parametrize(("moment", "rank"), [("_TensorFile", 8), ("_converted", 4)])
+async def test_an_adapter_that_is_saved_again_while_it_is_read_is_never_a_mix_of_the_two(
+    moment, rank, setup, tmp_path, monkeypatch
+):
+    def save_again(*arguments):
+        monkeypatch.setattr(packing, moment, real)
+        for file in write_tiny_adapter(tmp_path / "next", seed=2, rank=rank).iterdir():
+            file.rename(tmp_path / "a" / file.name)
+        return real(*arguments)
+
+    real = getattr(packing, moment)
+    monkeypatch.setattr(packing, moment, save_again)
+    async with listing(setup) as made:
+        (entry,) = await made.set(a=write_tiny_adapter(tmp_path / "a"))
+        assert entry.problem.transient and "changed while it was read" in entry.problem.message
+
+
 async def test_the_digest_follows_what_an_adapter_computes_and_not_its_files_or_the_ranks(
     setup, tiny_model, tmp_path
 ):
@@ -144,6 +163,8 @@ async def test_the_digest_follows_what_an_adapter_computes_and_not_its_files_or_
     config = json.loads((saved_again / "adapter_config.json").read_text()) | {
         "lora_dropout": 0.1,
         "bias": None,
+        "lora_ga_config": {"direction": "ArB2r"},
+        "a_later_setting": 3,
     }
     (saved_again / "adapter_config.json").write_text(
         json.dumps(config, indent=1), "utf-8-sig", newline="\r\n"
@@ -205,6 +226,17 @@ async def test_slots_stay_within_the_room_that_the_operator_can_grant(setup, tmp
         # With less room still, another adapter shares the slots that there are.
         assert (await made.set(room=1, a=adapter, b=adapter))[1].stored
         assert (made.setup.slots.count, made.refits) == (fewer, 1)
+
+
+async def test_no_adapter_cuts_the_models_context_to_a_few_tokens(setup, tmp_path):
+    setup = replace(setup, footprint=replace(setup.footprint, chunk=4096))
+    async with listing(setup, "--max-loras=1") as made:
+        await made.set(a=write_tiny_adapter(tmp_path / "large", rank=128))
+    room = replace(made.setup.footprint, max_model_len=16).minimum
+    assert 0 < made.setup.footprint.shortened(room).max_model_len < 256
+    async with listing(setup) as made:
+        (entry,) = await made.set(room=room, a=tmp_path / "large")
+        assert (entry.problem.reason, made.setup) == ("AdapterTooLarge", setup)
 
 
 async def test_a_removed_adapters_memory_is_freed_once_no_request_has_it(setup, tmp_path):
