@@ -87,10 +87,9 @@ class Recurrence:
 # The cosines and sines of a step's rotary angles, each float32 [tokens, pairs]. The pairs are the two halves
 # of a head's first `2 * pairs` numbers.
 Rotation = tuple[Tensor, Tensor]
-# GELU is the approximation by tanh. The clamped SwiGLU is gpt-oss's: with the gate at most `SWIGLU_LIMIT`,
-# and the other half within that limit of zero, it is `gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1)`.
-Activation = Literal["silu", "gelu", "clamped_swiglu"]
-SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+# GELU is the approximation by tanh. A pair is the alpha and the limit of gpt-oss's clamped SwiGLU: with both
+# halves at most the limit, and `up` at least its negative, that is `gate * sigmoid(alpha * gate) * (up + 1)`.
+Activation = Literal["silu", "gelu"] | tuple[float, float]
 # The biases of the experts' two products: [experts, 2 * inner] and [experts, hidden].
 ExpertBiases = tuple[Tensor, Tensor]
 # fp8 is e4m3, and fp4 is e2m1. An int8 is signed, and an int4 is not.

@@ -70,7 +70,7 @@ def experts(name, dtype, device=CPU):
     torch.manual_seed(0)
     gate_up, down = (EVERY[name].random(shape, device) for shape in ((2, 64, 48), (2, 48, 32)))
     biases = tuple(torch.randn(2, size, dtype=dtype, device=device) for size in (64, 48))
-    return Trials(dtype, device).experts(gate_up, down, 2, "clamped_swiglu", biases)
+    return Trials(dtype, device).experts(gate_up, down, 2, (1.702, 7.0), biases)
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -95,7 +95,7 @@ def test_the_references_experts_add_biases_and_clamp_as_gpt_oss_does():
         gate, up = gate.clamp(max=7), up.clamp(-7, 7)
         inner = (up + 1) * gate * (1.702 * gate).sigmoid()
         exact[token] += shares[token, place] * (down[expert] @ inner + biases[1][expert])
-    result = REFERENCE.experts(x, gate_up, down, chosen, shares, "clamped_swiglu", biases)
+    result = REFERENCE.experts(x, gate_up, down, chosen, shares, (1.702, 7.0), biases)
     assert distance([result], [exact]) < 1e-5
 
 

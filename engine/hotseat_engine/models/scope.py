@@ -51,7 +51,8 @@ class CommonSpec(msgspec.Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     naming: Naming
     format: Format = Dense()
-    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"
+    # A pair is the alpha and the limit of a clamped SwiGLU.
+    activation: Literal["silu", "gelu"] | tuple[float, float] = "silu"
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_divisor: float = 1.0

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hotseat_kernels.cpu.language import Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
-from hotseat_kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from hotseat_kernels.interface import Activation
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -28,7 +28,8 @@ def _gate(
             if activation == "gelu":
                 # (1 + tanh(y)) / 2 is sigmoid(2 * y).
                 opening = (x * x * x * 0.044715 + x) * math.sqrt(8 / math.pi)
-            elif activation == "clamped_swiglu":
-                x, up = x.at_most(SWIGLU_LIMIT), up.at_least(-SWIGLU_LIMIT).at_most(SWIGLU_LIMIT) + 1.0
-                opening = x * SWIGLU_ALPHA
+            elif not isinstance(activation, str):
+                alpha, limit = activation
+                x, up = x.at_most(limit), up.at_least(-limit).at_most(limit) + 1.0
+                opening = x * alpha
             (out + token * inner + at).store(x * opening.sigmoid() * up)

@@ -3,12 +3,13 @@
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from hotseat_kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from hotseat_kernels.interface import Activation
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     gates, ups = gate_up.chunk(2, dim=1)
-    if activation == "clamped_swiglu":
-        opened = silu(gates.clamp(max=SWIGLU_LIMIT).mul_(SWIGLU_ALPHA), inplace=True).div_(SWIGLU_ALPHA)
-        return opened.mul_(ups.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT).add_(1))
+    if not isinstance(activation, str):
+        alpha, limit = activation
+        opened = silu(gates.clamp(max=limit).mul_(alpha), inplace=True).div_(alpha)
+        return opened.mul_(ups.clamp(-limit, limit).add_(1))
     return (silu(gates) if activation == "silu" else gelu(gates, approximate="tanh")).mul_(ups)

@@ -4,15 +4,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
+from hotseat_kernels.interface import Activation
 
 _WIDTH = 1024
-_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
 def _gate(
-    gate_up: tl.tensor, out: tl.tensor, INNER: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    INNER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
@@ -25,14 +30,15 @@ def _gate(
         # (1 + tanh(y)) / 2 is the sigmoid of 2y, and the constant is 2 * sqrt(2 / pi).
         opening = 1.5957691216057308 * (x + 0.044715 * x * x * x)
     elif ACTIVATION == "clamped_swiglu":
-        x = tl.minimum(x, _LIMIT, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1
-        opening = _ALPHA * x
+        x = tl.minimum(x, LIMIT, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
+        opening = ALPHA * x
     tl.store(out + token * INNER + columns, x * tl.sigmoid(opening) * up, real)
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     tokens, inner = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, inner)
-    _gate[(tokens, triton.cdiv(inner, _WIDTH))](gate_up, out, inner, _WIDTH, activation)
+    constants = (activation, 0.0, 0.0) if isinstance(activation, str) else ("clamped_swiglu", *activation)
+    _gate[(tokens, triton.cdiv(inner, _WIDTH))](gate_up, out, inner, _WIDTH, *constants)
     return out

@@ -66,6 +66,10 @@ def test_experts_may_be_stored_apart_or_stacked(name, saved, tmp_path):
     assert error(tmp_path, reference, ranks=2) < 1e-4
 
 
+def test_gpt_oss_follows_the_swiglu_of_its_config(tmp_path):
+    assert error(tmp_path, save_tiny("gpt-oss", tmp_path, swiglu_alpha=1.2, swiglu_limit=0.5)) < 1e-4
+
+
 def test_gemma_4s_experts_may_be_stored_apart_as_its_quantized_releases_do(tmp_path):
     reference, file = save_tiny("gemma 4 with experts and eyes", tmp_path), tmp_path / "model.safetensors"
     tensors = load_file(file)
@@ -198,7 +202,7 @@ def test_a_worker_gives_the_same_tokens_with_mtp_as_without(name, method, tmp_pa
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("gpt-oss", {"swiglu_limit": 10.0}, "swiglu_limit is 10.0; only 7.0"),
+        ("gpt-oss", {"swiglu_limit": 0.0}, "swiglu_limit 0.0, and both must be positive"),
         ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type is sigmoid"),
         ("glm4 moe", {"n_group": 5}, "cannot choose 2 of 5 groups of 12 experts"),
         ("glm4 moe", {"num_experts_per_tok": 7}, "2 of 4 groups hold fewer than 7 experts"),

@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families.llama import NAMING, NORMS, attention, model, window
 from hotseat_engine.models.families.qwen import EXPERTS
 from hotseat_engine.models.feed_forward.spec import Experts
@@ -12,14 +11,11 @@ from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.stack.spec import PreNorm
 from hotseat_engine.models.tensors import DType
 
-# The kernels' clamped SwiGLU is compiled with these numbers.
-_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-
 
 def gpt_oss(config: Any, dtype: DType) -> ModelSpec:
-    for field, supported in _SWIGLU.items():
-        if (given := getattr(config, field, supported)) != supported:
-            raise Unservable("UnsupportedArchitecture", f"{field} is {given}; only {supported} is supported")
+    alpha, limit = float(getattr(config, "swiglu_alpha", 1.702)), float(getattr(config, "swiglu_limit", 7.0))
+    if min(alpha, limit) <= 0:
+        raise ValueError(f"swiglu_alpha is {alpha} and swiglu_limit {limit}, and both must be positive")
     experts = Experts(
         names=replace(EXPERTS, router="mlp.router"),
         count=config.num_local_experts,
@@ -33,4 +29,4 @@ def gpt_oss(config: Any, dtype: DType) -> ModelSpec:
         for index in range(config.num_hidden_layers)
     ]
     spec = model(config, dtype, layers, replace(NAMING, experts="transposed"))
-    return replace(spec, activation="clamped_swiglu")
+    return replace(spec, activation=(alpha, limit))

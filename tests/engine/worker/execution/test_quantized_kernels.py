@@ -53,7 +53,7 @@ def launch_each_tile(name, dtype=torch.bfloat16):
     trials.quantized_linear(scheme.random((25600, 4096), META))(TRITON)
     stacks = [scheme.random((32, rows, 2880), META) for rows in (5760, 2880)]
     biases = tuple(torch.empty(32, rows, dtype=dtype, device=META) for rows in (5760, 2880))
-    trials.experts(*stacks, 4, "clamped_swiglu", biases)(TRITON)
+    trials.experts(*stacks, 4, (1.702, 7.0), biases)(TRITON)
 
 
 def assert_fit(kernels, capability, folder):
