@@ -1,6 +1,8 @@
 """The CPU's product with quantized matrices, against exact products."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from tests.kernels.test_quantized import (
     experts,
     written_out,
 )
+from tests.processes import ROOT
 
 QUICK = {
     ("fp8 blocks", torch.bfloat16),
@@ -103,3 +106,16 @@ def test_int4_keeps_small_inputs_beside_an_outlier_and_passes_nan_on():
 @pytest.mark.long
 def test_experts_match_the_reference(no_fallback):
     assert_matches(COMPILED, experts("MXFP4", torch.bfloat16), torch.bfloat16)
+
+
+@pytest.mark.long
+def test_the_widest_rows_fit_the_helpers_stacks_where_the_stack_has_no_limit():
+    """glibc then gives a thread 2Mi. These rows are as wide as the MLP of Llama 70B."""
+    program = """
+import torch
+from tests.kernels.test_cpu_quantized import assert_exact
+torch.set_num_threads(3)
+assert_exact("int4", (240, 28672), torch.float32, [16] * 3)
+"""
+    command = ["sh", "-c", 'ulimit -s "$(ulimit -H -s)" && exec "$@"', "sh", sys.executable, "-c", program]
+    subprocess.run(command, cwd=ROOT, check=True)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.interface import Paging
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.standins.cuda_process import in_cuda_process
@@ -41,9 +40,15 @@ def assert_exact(kernels, dtype, device="cpu"):
         assert torch.equal(read, every.to(dtype)[row])
 
 
-@pytest.mark.parametrize("kernels", [REFERENCE, COMPILED], ids=["reference", "compiled"])
-def test_numbers_round_to_the_nearest_and_saturate(kernels):
-    assert_exact(kernels, torch.float32)
+def test_numbers_round_to_the_nearest_and_saturate():
+    assert_exact(REFERENCE, torch.float32)
+
+
+def test_compiled_numbers_round_to_the_nearest_and_saturate():
+    # The GPU kit collects this file, and has no llvmlite.
+    from hotseat_kernels.cpu.kernels import COMPILED
+
+    assert_exact(COMPILED, torch.float32)
 
 
 @in_cuda_process

@@ -17,6 +17,8 @@ _FUNCTION, _ARGUMENT, _HELPERS, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
 # How often a thread polls before it sleeps. A helper yields its core between polls, and polls for long enough
 # to span the gap between two steps.
 _HELPER_TRIES, _CALLER_TRIES = 2_000, 30_000
+# Kernels keep a few Mi of scratch on the stack, and under `ulimit -s unlimited` a thread gets only 2Mi.
+_STACK_BYTES = 16 * 2**20
 
 
 class ThreadPool:
@@ -37,10 +39,18 @@ class ThreadPool:
         shared = self._shared
         with self._lock:
             while self._started < threads - 1:
-                threading.Thread(target=lambda: self._help.call(shared), name="kernels", daemon=True).start()
-                self._started += 1
+                self._start_helper()
             shared[_FUNCTION], shared[_ARGUMENT], shared[_HELPERS] = function.address, argument, threads - 1
             self._lead.call(shared)
+
+    def _start_helper(self) -> None:
+        helper = threading.Thread(target=self._help.call, args=(self._shared,), name="kernels", daemon=True)
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            helper.start()
+        finally:
+            threading.stack_size(usual)
+        self._started += 1
 
 
 def _lead(code: Code) -> None:
