@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # pip would compile every file, on one core. These are most of them, and no start of a server waits for them.
 UNUSED := /(tests?|testing/_internal|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|lexers)/
+UNUSED := $(UNUSED)|/(joblib|narwhals|scipy|sentence_transformers|sklearn)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
 .PHONY: install run test test-long pytest lint chaos bench gpu-kit e2e chart generate lock

@@ -12,6 +12,7 @@ from typing import Any
 
 from hotseat_engine.checkpoint.quantization import INSTEAD, METHODS
 from hotseat_engine.config.adapter_flags import lora_module
+from hotseat_engine.config.media_flags import add_media_flags
 from hotseat_engine.config.speculation import Speculation, speculation_from
 from hotseat_engine.contract import MOST_ADAPTERS, Adapter
 from hotseat_shared.cors import parse_origin
@@ -53,6 +54,8 @@ REASONING_PARSERS = (
     "openai_gptoss",
 )
 _DTYPES = {"half": "float16", "float": "float32"}
+# The values of `--task`, which is what vLLM called `--runner` before.
+_RUNNERS = dict.fromkeys(("embed", "embedding", "score"), "pooling")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
@@ -62,6 +65,7 @@ class Options:
 
     model: str
     revision: str
+    runner: str
     dtype: str
     quantization: str | None
     kv_cache_dtype: str
@@ -74,6 +78,9 @@ class Options:
     reasoning_parser: str | None
     generation_config: str
     override_generation_config: dict[str, Any]
+    # The most images in a request. With 0, the model is served as text only, without its vision tower.
+    max_images: int
+    allowed_media_domains: list[str]
     max_num_seqs: int
     max_num_batched_tokens: int | None
     num_gpu_blocks_override: int | None
@@ -123,6 +130,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("model", metavar="MODEL", nargs="?", help="a hub name (org/name or hf://org/name) or a folder")
     flag("--model", dest="named_model", metavar="MODEL", help="another way to give it")
     flag("--revision", default="main", help="a branch, tag or commit")
+    flag(
+        "--runner",
+        "--task",
+        default="auto",
+        type=lambda text: _RUNNERS.get(text, text),
+        choices=["auto", "generate", "pooling"],
+        help="pooling embeds or reranks (default: as the checkpoint says)",
+    )
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     flag("--dtype", default="auto", type=lambda text: _DTYPES.get(text, text), choices=dtypes)
     flag("--quantization", "-q", type=_quantization, help="fp8 quantizes 16-bit weights as they load")
@@ -150,6 +165,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="defaults for sampling",
     )
+
+    add_media_flags(parser)
 
     flag = parser.add_argument_group("LoRA adapters").add_argument
     flag(

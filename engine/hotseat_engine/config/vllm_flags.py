@@ -27,7 +27,9 @@ _INSTEAD = {
     "--calculate-kv-scales": "leave it out; KV in fp8 takes the checkpoint's scales, or else none",
     "--tokenizer|--skip-tokenizer-init": _OWN_TOKENIZER,
     "--compilation-config|-cc|-O|--(max-)?cuda-?graph": "leave it out; --enforce-eager turns CUDA graphs off",
-    "--limit-mm-|--mm-|--allowed-local-media": "leave it out; only text models run",
+    "--allowed-local-media": "leave it out, and send files as data: URLs; local paths are never read",
+    "--mm-|--media-io-": "leave it out; images are prepared as the model's preprocessor_config.json says",
+    "--convert": "leave it out; the task comes from the checkpoint, or from --runner pooling",
     "--allowed-(methods|headers)|--allow-credentials": "leave it out; --allowed-origins is enough for CORS",
     "--ssl-|--root-path|--allow(ed)?-|--middleware|--uds": "put a reverse proxy in front of the engine",
     "--data-parallel-|--distributed-|--nnodes": _ONE_WAY,
@@ -72,8 +74,8 @@ _IGNORED = {
     "--distributed-executor-backend": _Ignored("ranks are the engine's children", "mp|uni", _ONE_WAY),
     "--load-format": _Ignored("weights are safetensors", "auto|safetensors", "use the safetensors release"),
     "--tokenizer-mode": _Ignored("the model's own tokenizer is used", "auto|hf|mistral", _OWN_TOKENIZER),
-    "--task --runner": _Ignored(
-        "models generate text", "auto|generate", "serve only models that generate text"
+    "--limit-mm-per-prompt.video --limit-mm-per-prompt.audio": _Ignored(
+        "video and sound are refused", r"\d+"
     ),
     "--scheduling-policy": _Ignored("requests go in order", "fcfs", "leave it out; requests go in order"),
     "--cpu-offload-gb": _Ignored("it is 0", r"0+(\.0*)?", _INSTEAD["--cpu-offload"]),
