@@ -1,4 +1,4 @@
-"""The operations that a decoder is built from, and how a step's sequences lie in the KV cache.
+"""The operations that a model is built from, and how a step's sequences lie in the KV cache.
 
 One layer's keys, and its values, are each a contiguous `[rows, kv_heads, head_dim]` tensor. Position `p`
 of a sequence is in row `block * block_stride + p % block_size`, where `block` is entry `p // block_size`
@@ -30,9 +30,13 @@ class Sequences:
     decodes: int
     longest_query: int
 
-    def paging(self, block_size: int, block_stride: int, window: int) -> "Paging":
+    def paging(
+        self, block_size: int, block_stride: int, window: int, last_seen: Tensor | None = None
+    ) -> "Paging":
         own = {field.name: getattr(self, field.name) for field in fields(Sequences)}
-        return Paging(**own, block_size=block_size, block_stride=block_stride, window=window)
+        return Paging(
+            **own, block_size=block_size, block_stride=block_stride, window=window, last_seen=last_seen
+        )
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,34 @@ class Paging(Sequences):
     block_stride: int
     # A token sees this many positions, its own included. 0 means all of them.
     window: int = 0
+    # [tokens]: the last position that each token sees, in place of its own. For a token of an image that is
+    # attended in both directions, it is the image's last position, which must be among the step's. It never
+    # falls along a sequence. The window still counts back from the token's own position.
+    last_seen: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Whole sequences that lie end to end, without padding and without a cache. None of them is empty."""
+
+    # int64 [sequences + 1]: where each one's tokens begin, and then the number of tokens.
+    starts: Tensor
+    longest: int
+    # True if a token sees none of those that follow it.
+    causal: bool = False
+    # A token sees only those that are less than this far from it, on either side. 0 means all of them.
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class PackedHeads:
+    """The heads of a layer that attends over packed sequences. A `cap` bounds scores through tanh."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    cap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -87,9 +119,11 @@ class Recurrence:
 # The cosines and sines of a step's rotary angles, each float32 [tokens, pairs]. The pairs are the two halves
 # of a head's first `2 * pairs` numbers.
 Rotation = tuple[Tensor, Tensor]
-# GELU is the approximation by tanh. A pair is the alpha and the limit of gpt-oss's clamped SwiGLU: with both
-# halves at most the limit, and `up` at least its negative, that is `gate * sigmoid(alpha * gate) * (up + 1)`.
-Activation = Literal["silu", "gelu"] | tuple[float, float]
+# "gelu" is the approximation by tanh, and "exact_gelu" is the one by erf, which transformers calls "gelu".
+Nonlinearity = Literal["silu", "gelu", "exact_gelu", "relu"]
+# A pair is the alpha and the limit of gpt-oss's clamped SwiGLU: with both halves at most the limit, and `up`
+# at least its negative, that is `gate * sigmoid(alpha * gate) * (up + 1)`.
+Activation = Nonlinearity | tuple[float, float]
 # The biases of the experts' two products: [experts, 2 * inner] and [experts, hidden].
 ExpertBiases = tuple[Tensor, Tensor]
 # fp8 is e4m3, and fp4 is e2m1. An int8 is signed, and an int4 is not.
@@ -206,6 +240,13 @@ class AddNorm(Protocol):
         """Returns `residual + scale * update` and its RMS norm, each [tokens, hidden]."""
 
 
+class AddLayerNorm(Protocol):
+    def __call__(
+        self, residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `residual + update` and its LayerNorm, each [tokens, hidden]."""
+
+
 class RopeWrite(Protocol):
     def __call__(
         self,
@@ -237,6 +278,21 @@ class Attend(Protocol):
         """Causal attention over the cache, in the shape of `queries`. A `cap` bounds scores through tanh.
 
         `sinks` is float32 [heads]: one more score in each head's softmax, whose value is zero.
+        """
+
+
+class AttendPacked(Protocol):
+    def __call__(
+        self,
+        qkv: Tensor,
+        heads: PackedHeads,
+        rotation: Rotation | None = None,
+        norms: HeadNorms | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Norms and rotates the heads as `RopeWrite` does, and attends within each sequence.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and the result is [tokens, heads * head_dim].
         """
 
 
@@ -286,12 +342,18 @@ class Kernels:
     add_norm: AddNorm
     # The RMS norm along the last axis, given its weight and epsilon. Any norm's weight may be float32.
     norm: Callable[[Tensor, Tensor, float], Tensor]
+    add_layer_norm: AddLayerNorm
+    # LayerNorm along the last axis, given its weight, its bias in the same type, and epsilon.
+    layer_norm: Callable[[Tensor, Tensor, Tensor | None, float], Tensor]
+    # Applies the function to each number of [tokens, inner]. It may overwrite its input, and return that.
+    activate: Callable[[Tensor, Nonlinearity], Tensor]
     # Maps [tokens, 2 * inner] to [tokens, inner]: the activation of the first half, times the second.
     gate: Callable[[Tensor, Activation], Tensor]
     rope_write: RopeWrite
     experts: Experts
     # These are called once in a step, and the layers share the function that they return.
     attention: Callable[[Paging], Attend]
+    packed_attention: Callable[[Packing], AttendPacked]
     delta_rule: Callable[[Recurrence], DeltaRule]
     # Mamba-2's recurrence, over the delta rule's operands: C and B are the queries and keys, and the time
     # step is the learning rate. It adds whole values to the state, and neither norms nor scales C and B.

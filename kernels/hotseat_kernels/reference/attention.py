@@ -35,6 +35,8 @@ class _Prefill:
     tokens: slice
     # [length]
     rows: Tensor
+    # For each token, how many positions after its own it sees. It is None if all are causal.
+    ahead: list[int] | None
 
 
 class Attention:
@@ -67,6 +69,7 @@ class Attention:
                     paging.table_starts[i],
                     torch.arange(lengths[i] - seen[i], lengths[i], device=device),
                 ),
+                _ahead(paging, slice(starts[i], starts[i + 1]), lengths[i]),
             )
             for i in range(paging.decodes, len(lengths))
         ]
@@ -101,20 +104,30 @@ class Attention:
             k = _gather(keys, batch.rows, out.dtype).view(shape).transpose(1, 2)
             v = _gather(values, batch.rows, out.dtype).view(shape).transpose(1, 2)
             q = grouped.index_select(0, batch.sequences)
-            attended = _attend(q, k, v, batch.visible, scale, cap, sinks)
+            attended = masked_attention(q, k, v, batch.visible, scale, cap, sinks)
             out.index_copy_(0, batch.sequences, attended)
             # Free these before the next gather, since the footprint was measured with one long sequence.
             del k, v
         for prefill in self._prefills:
             k, v = _gather(keys, prefill.rows, out.dtype), _gather(values, prefill.rows, out.dtype)
-            self._prefill(grouped[prefill.tokens], k, v, scale, cap, sinks, out[prefill.tokens])
+            self._prefill(
+                grouped[prefill.tokens], k, v, prefill.ahead, scale, cap, sinks, out[prefill.tokens]
+            )
             del k, v
         if kv_scales is not None:
             out.mul_(kv_scales[1, :, None, None])
         return out.flatten(1, 2)
 
     def _prefill(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float, sinks: Tensor | None, out: Tensor
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        ahead: list[int] | None,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None,
+        out: Tensor,
     ) -> None:
         count, past = q.shape[0], k.shape[0] - q.shape[0]
         # All as [group, kv_heads, positions, head_dim]. Were keys repeated along the second axis, SDPA on
@@ -127,14 +140,31 @@ class Attention:
             seen = past + stop
             oldest = max(past + first + 1 - self._window, 0) if self._window else 0
             mask = self._causal[first - stop :, oldest - seen :]
-            out[:, :, first:stop] = _attend(
+            if ahead and any(own := ahead[first:stop]):
+                seen += own[-1]
+                positions = torch.arange(past + first, past + stop, device=q.device)[:, None]
+                distances = torch.arange(oldest, seen, device=q.device) - positions
+                mask = distances <= positions.new_tensor(own)[:, None]
+                if self._window:
+                    mask &= distances > -self._window
+            out[:, :, first:stop] = masked_attention(
                 q[:, :, first:stop], k[:, :, oldest:seen], v[:, :, oldest:seen], mask, scale, cap, sinks
             )
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float, sinks: Tensor | None
+def _ahead(paging: Paging, tokens: slice, length: int) -> list[int] | None:
+    if paging.last_seen is None:
+        return None
+    last_seen = paging.last_seen[tokens].tolist()
+    return [last - own for own, last in enumerate(last_seen, length - len(last_seen))]
+
+
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, cap: float, sinks: Tensor | None
 ) -> Tensor:
+    """The last two axes of each tensor are positions and numbers. A cap and sinks need a mask."""
+    if visible is None:
+        return scaled_dot_product_attention(q, k, v, scale=scale)
     if cap:
         out = _scores(q, k, visible, scale, cap).softmax(-1).to(v.dtype) @ v
     else:

@@ -1,9 +1,15 @@
-"""The gated activation, in plain torch."""
+"""The activations, plain and gated, in plain torch."""
 
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, relu, silu
 
-from hotseat_kernels.interface import Activation
+from hotseat_kernels.interface import Activation, Nonlinearity
+
+
+def activate(x: Tensor, function: Nonlinearity) -> Tensor:
+    if function in ("gelu", "exact_gelu"):
+        return gelu(x, approximate="tanh" if function == "gelu" else "none")
+    return silu(x) if function == "silu" else relu(x)
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
@@ -12,4 +18,4 @@ def gate(gate_up: Tensor, activation: Activation) -> Tensor:
         alpha, limit = activation
         opened = silu(gates.clamp(max=limit).mul_(alpha), inplace=True).div_(alpha)
         return opened.mul_(ups.clamp(-limit, limit).add_(1))
-    return (silu(gates) if activation == "silu" else gelu(gates, approximate="tanh")).mul_(ups)
+    return activate(gates, activation).mul_(ups)

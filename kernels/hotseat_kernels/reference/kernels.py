@@ -5,9 +5,11 @@ from hotseat_kernels.reference.add_norm import add_norm, norm
 from hotseat_kernels.reference.attention import Attention
 from hotseat_kernels.reference.delta_rule import DeltaRule
 from hotseat_kernels.reference.experts import experts
-from hotseat_kernels.reference.gate import gate
+from hotseat_kernels.reference.gate import activate, gate
+from hotseat_kernels.reference.layer_norm import add_layer_norm, layer_norm
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.lora import Lora
+from hotseat_kernels.reference.packed_attention import PackedAttention
 from hotseat_kernels.reference.quantized import quantized_linear
 from hotseat_kernels.reference.rope_write import rope_write
 from hotseat_kernels.reference.selective_scan import SelectiveScan
@@ -17,10 +19,14 @@ REFERENCE = Kernels(
     quantized_linear=quantized_linear,
     add_norm=add_norm,
     norm=norm,
+    add_layer_norm=add_layer_norm,
+    layer_norm=layer_norm,
+    activate=activate,
     gate=gate,
     rope_write=rope_write,
     experts=experts,
     attention=Attention,
+    packed_attention=PackedAttention,
     delta_rule=DeltaRule,
     selective_scan=SelectiveScan,
     lora=Lora,
