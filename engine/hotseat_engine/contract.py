@@ -47,8 +47,12 @@ _POOL_TOKENS, _POOL_STATES = 65536, 32
 _POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
 # The most adapters that one model may have.
 MOST_ADAPTERS = 256
+# Where neither KV nor activations are counted, a turn books this much, so that it still differs from dozing.
+_PAGE = 4096
 
 DeviceKind = Literal["cpu", "cuda"]
+# What a model is for. A model that embeds or reranks is a *pooling* model: it holds no KV.
+Task = Literal["generate", "embed", "rerank"]
 
 
 def token_digest(token: str) -> str:
@@ -111,7 +115,7 @@ class Footprint(msgspec.Struct, frozen=True):
     A grant pays for the overhead, then the weights, then activations and KV blocks. Weights and blocks
     form the arena, which grows and shrinks in whole chunks. Block 0 is for padding and holds no request.
     From the least to the most, the grants that matter are `overhead`, `dozing`, `serving`, `minimum` and
-    `maximum`.
+    `maximum`. A pooling model has no KV, and its `block_bytes` is 0. Its last three grants are the same.
     """
 
     overhead: int
@@ -132,6 +136,10 @@ class Footprint(msgspec.Struct, frozen=True):
     # The KV in the least grant that serves. Earlier releases leave it out, and need KV for a longest request.
     serving_tokens: int | None = None
     windows: Windows | None = None
+
+    @property
+    def has_kv(self) -> bool:
+        return self.block_bytes > 0
 
     @property
     def window_blocks(self) -> int:
@@ -165,7 +173,15 @@ class Footprint(msgspec.Struct, frozen=True):
     @property
     def host_tokens(self) -> int:
         """The tokens whose KV fits in host memory."""
-        return self.host_kv // self.block_bytes * self.block_size
+        return self.host_blocks * self.block_size
+
+    @property
+    def host_blocks(self) -> int:
+        return self.host_kv // self.block_bytes if self.has_kv else 0
+
+    def with_host_kv(self, size: int) -> "Footprint":
+        """This footprint with a pool of as many whole blocks as fit in `size` bytes."""
+        return msgspec.structs.replace(self, host_kv=size - size % self.block_bytes if self.has_kv else 0)
 
     def floor(self, longest: int) -> int:
         """The least grant that serves a request of this many tokens."""
@@ -192,6 +208,8 @@ class Footprint(msgspec.Struct, frozen=True):
 
     def longest_in(self, blocks: int) -> int:
         """The length of the longest request that so many blocks hold, up to `max_model_len`."""
+        if not self.has_kv:
+            return self.max_model_len
         lengths = range(self.block_size, self.max_model_len + self.block_size, self.block_size)
         fitting = bisect.bisect(lengths, blocks, key=self.request_blocks)
         return min(fitting * self.block_size, self.max_model_len)
@@ -209,30 +227,40 @@ class Footprint(msgspec.Struct, frozen=True):
     def arena(self, grant: int) -> int:
         """The arena bytes that a grant maps."""
         if grant >= self.serving:
-            room = min(grant, self.maximum) - self.overhead - self.activations
+            room = min(grant, self.maximum) - self.overhead - self._for_steps
         else:
             room = max(min(grant, self.dozing) - self.overhead, 0)
         return room - room % self.chunk
 
     def blocks(self, grant: int) -> int:
         """The KV blocks that a grant maps, block 0 included. A grant that does not serve maps none."""
-        return (self.arena(grant) - self.weights) // self.block_bytes if grant >= self.serving else 0
+        if grant < self.serving or not self.has_kv:
+            return 0
+        return (self.arena(grant) - self.weights) // self.block_bytes
 
     def used(self, grant: int) -> int:
         """The part of a grant that the replica really fills."""
         if grant < self.overhead:
             return 0
-        return self.overhead + self.arena(grant) + (self.activations if grant >= self.serving else 0)
+        return self.overhead + self.arena(grant) + (self._for_steps if grant >= self.serving else 0)
 
     def shortened(self, room: int) -> "Footprint":
         """This footprint with `max_model_len` lowered, if need be, to serve in `room`. It may reach 0."""
+        if not self.has_kv:
+            # Its activations were sized for its length, and nothing here says how they would shrink.
+            return self if room >= self.minimum else msgspec.structs.replace(self, max_model_len=0)
         arena = room - self.overhead - self.activations
         blocks = (arena - arena % self.chunk - self.weights) // self.block_bytes - 1
         return msgspec.structs.replace(self, max_model_len=self.longest_in(blocks))
 
+    @property
+    def _for_steps(self) -> int:
+        """What a grant that serves pays for besides the overhead and the arena."""
+        return self.activations if self.has_kv else max(self.activations, _PAGE)
+
     def _with_blocks(self, blocks: int) -> int:
         arena = self.weights + (1 + blocks) * self.block_bytes
-        return self.overhead + self.activations + self._whole_chunks(arena)
+        return self.overhead + self._for_steps + self._whole_chunks(arena)
 
     def _whole_chunks(self, size: int) -> int:
         return -(-size // self.chunk) * self.chunk
@@ -272,6 +300,8 @@ class ModelSize(msgspec.Struct, frozen=True):
     adapter_memory: int = 0
     # For people to read: each rank's KV and recurrent state for one request of `max_model_len` tokens.
     kv_per_request: int | None = None
+    # Earlier releases leave it out, and only generate.
+    task: Task = "generate"
 
     def on(self, kind: DeviceKind) -> Footprint:
         return self.cpu if kind == "cpu" else self.cuda
@@ -382,7 +412,8 @@ class Demand(msgspec.Struct, frozen=True):
     # The KV without which its longest request cannot go on, in tokens. See `reach`.
     longest: int = 0
     # The tokens that a turn would begin by computing: the prompts of requests that have no token yet, and
-    # the KV of the others, as far as host memory cannot keep it through a pause.
+    # the KV of the others, as far as host memory cannot keep it through a pause. For a pooling model,
+    # `prefill` is all its queued tokens, and it asks for no KV.
     prefill: int = 0
     recompute: int = 0
 
@@ -395,7 +426,12 @@ class OpenRequest(Protocol):
     """What `demand_of` reads of a request. All are counts of tokens."""
 
     @property
-    def prompt(self) -> int: ...
+    def prompt(self) -> int:
+        """Its prompt. For a pooling model, the texts that have no result yet."""
+
+    @property
+    def reach(self) -> int:
+        """The present value of the function `reach`. It is read of every request, however long the queue."""
 
     @property
     def length(self) -> int:
@@ -404,10 +440,6 @@ class OpenRequest(Protocol):
     @property
     def limit(self) -> int:
         """The length at which it ends, unless it stops before."""
-
-    @property
-    def reach(self) -> int:
-        """The present value of the function `reach`. It is read of every request, however long the queue."""
 
 
 def reach(prompt: int, made: int, limit: int) -> int:
@@ -419,6 +451,9 @@ def demand_of(
     footprint: Footprint, requests: Collection[OpenRequest], *, load: bool, waited: float
 ) -> Demand:
     """Sums up a replica's open requests, which come oldest first."""
+    if not footprint.has_kv:
+        queued = sum(map(attrgetter("prompt"), requests))
+        return Demand(len(requests), load=load, waited=waited, prefill=_rounded_up(queued, bits=3))
     # Each request also holds a partly filled block.
     held, extra = footprint.request_tokens, footprint.block_size
     tokens = prefill = recompute = prompt = 0
@@ -448,7 +483,7 @@ def demand_of(
 
 
 def _rounded_up(tokens: int, bits: int) -> int:
-    """Keeps this many leading bits of a count that grows with every token, so that it is seldom reported."""
+    """Keeps this many leading bits of a count that changes with every step, so that it is seldom reported."""
     unit = 1 << max((tokens - 1).bit_length() - bits, 0)
     return -(-tokens // unit) * unit
 
@@ -498,7 +533,8 @@ class Report(msgspec.Struct, frozen=True):
     # Why the replica is `Failed`. In any other state, why it serves worse than it should.
     problem: Problem | None = None
     # True once the replica has made progress in this turn that a pause would keep: a token, or a part of a
-    # prompt whose KV host memory has room for. Also true once it has loaded or woken with no requests.
+    # prompt whose KV host memory has room for, or a text's result or a layer of it. Also true once it has
+    # loaded or woken with no requests.
     serving: bool = False
     # The time from the last wake's grant until `serving`. It includes recomputing paused requests.
     wake_seconds: float = 0.0

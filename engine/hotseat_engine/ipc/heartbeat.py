@@ -44,6 +44,8 @@ class Heartbeat(msgspec.Struct, frozen=True, array_like=True):
     longest: int = 0
     # The phase of the load, or None once the worker has loaded.
     phase: Phase | None = Phase.STARTING
+    # For a pooling model: for each of the step's requests, the index at which its texts in the step end.
+    text_ends: list[int] = []
 
     @property
     def where(self) -> str:
@@ -64,10 +66,17 @@ class HeartbeatWriter:
         self._last = Heartbeat()
 
     def beat(
-        self, activity: Activity, requests: list[int] | None = None, prefill_tokens: int = 0, longest: int = 0
+        self,
+        activity: Activity,
+        requests: list[int] | None = None,
+        prefill_tokens: int = 0,
+        longest: int = 0,
+        text_ends: list[int] | None = None,
     ) -> None:
         count = 1 if self._last.phase else self._last.count + 1
-        self._write(Heartbeat(count, activity, requests or [], prefill_tokens, longest, None))
+        self._write(
+            Heartbeat(count, activity, requests or [], prefill_tokens, longest, None, text_ends or [])
+        )
 
     def enter(self, phase: Phase) -> None:
         self._write(Heartbeat(self._last.count + 1, phase=phase))

@@ -119,6 +119,30 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
         )
 
 
+class Texts(msgspec.Struct, frozen=True):
+    """Tokenized texts, end to end in arrays, so that a large job costs no Python for each text."""
+
+    # Each token's id, as int32.
+    tokens: bytes
+    # Each text's count of tokens, which is at least 1, as int32.
+    lengths: bytes
+    # Each token's type, as uint8, which tells the two texts of a pair apart. It is empty if all are 0.
+    types: bytes = b""
+    # This many tokens at the start of each text are a prompt, and stay out of the pool.
+    unpooled: int = 0
+
+
+class Pool(msgspec.Struct, frozen=True, tag=True):
+    """Asks a pooling model's worker for a row of numbers for each text, in order."""
+
+    request_id: int
+    texts: Texts
+    # The texts before this one had their rows from an earlier worker.
+    first: int = 0
+    # A request that is suspected of killing workers runs one text at a time, up to this one.
+    isolate_until: int = 0
+
+
 class Abort(msgspec.Struct, frozen=True, tag=True):
     request_id: int
 
@@ -191,6 +215,17 @@ class Token(msgspec.Struct, array_like=True):
     error: str | None = None
 
 
+class Pooled(msgspec.Struct, frozen=True, array_like=True):
+    """The results of a request's next texts."""
+
+    request_id: int
+    count: int
+    # A row of float32 for each text: its embedding, or its scores.
+    rows: bytes
+    # When the request's first step began, by the machine's monotonic clock.
+    began: float
+
+
 class Stats(msgspec.Struct, frozen=True, array_like=True):
     """The scheduler's gauges, and its counts since the last message."""
 
@@ -200,6 +235,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     # How many tokens went through the model.
     computed: int = 0
     # True if a prompt got further than ever before, and host memory has room to keep that through a pause.
+    # For a pooling model, true if a long text got through more of the layers.
     kept_chunk: bool = False
 
 
@@ -218,6 +254,8 @@ class Stepped(msgspec.Struct, frozen=True, tag=True):
     # The bytes copied since the last such message: `weights`, and KV by the kind of its move.
     copied: dict[str, int]
     verdicts: list[DraftCounts]
+    # A pooling model's steps give these in place of tokens.
+    pooled: list[Pooled] = []
 
 
 class Failing(msgspec.Struct, frozen=True, tag=True):
@@ -226,5 +264,5 @@ class Failing(msgspec.Struct, frozen=True, tag=True):
     problem: Problem
 
 
-ToWorker = WriteImage | Load | Generate | Abort | Resize | LimitSteps | SetSleepLevel
+ToWorker = WriteImage | Load | Generate | Pool | Abort | Resize | LimitSteps | SetSleepLevel
 ToFront = ImageProgress | Loaded | Resized | Pace | SleepLevelSet | Stepped | Failing

@@ -1,33 +1,37 @@
-"""Every open request, with each token made for it so far. A new worker carries on from here."""
+"""Every open request, with each token or result made for it so far. A new worker carries on from here."""
 
 import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 
 from hotseat_engine.contract import REACH_TOKENS, Problem, reach
 from hotseat_engine.front.requests.poison import CrashRecord
-from hotseat_engine.ipc.messages import Abort, Generate, Token, ToWorker
+from hotseat_engine.ipc.messages import Abort, Generate, Pool, Pooled, Texts, Token, ToWorker
 from hotseat_shared.refusal import Refusal
 
+Result = TypeVar("Result", Token, Pooled)
 
-class Unread:
-    """The queue of tokens and refusals that a client has yet to read. The choices of a request share one."""
+
+class Unread(Generic[Result]):
+    """The queue of results and refusals that a client has yet to read. The choices of a request share one."""
 
     def __init__(self) -> None:
-        self._items: deque[Token | Refusal] = deque()
+        self._items: deque[Result | Refusal] = deque()
         self._arrival: asyncio.Future[None] | None = None
 
-    def put(self, item: Token | Refusal) -> None:
+    def put(self, item: Result | Refusal) -> None:
         self._items.append(item)
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
-    def take(self) -> Token | Refusal | None:
+    def take(self) -> Result | Refusal | None:
         return self._items.popleft() if self._items else None
 
     async def wait(self) -> None:
@@ -43,7 +47,7 @@ class Entry:
     # The message that asks for it from the start of its answer, and the tokens generated for it so far.
     request: Generate
     made: list[int]
-    unread: Unread
+    unread: Unread[Token]
     arrived: float = field(default_factory=time.monotonic)
     crashes: CrashRecord = field(default_factory=CrashRecord)
     # The KV that a turn must hold for it, in tokens. It is stored, since each report reads every entry's.
@@ -74,18 +78,48 @@ class Entry:
         )
 
 
-class Journal:
-    """Owns every open request and its tokens, so that a request outlives any worker.
+class PoolEntry:
+    """One open request to a pooling model, however many texts it has. They get their results in order."""
 
-    A request's `EventStream` opens and closes its entries. The supervisor connects each new worker and
-    records its tokens. `changed` is called whenever an entry comes, goes or needs more KV.
+    # It needs no KV.
+    reach = 0
+
+    def __init__(self, request: Pool, unread: Unread[Pooled]) -> None:
+        self.request = request
+        self.unread = unread
+        self.arrived = time.monotonic()
+        self.crashes = CrashRecord()
+        # How many texts have their results.
+        self.done = 0
+        self._lengths = np.frombuffer(request.texts.lengths, np.int32)
+        # The tokens of the other texts. They are all prompt, since nothing is generated.
+        self.prompt = self.length = self.limit = int(self._lengths.sum())
+
+    def advance(self, count: int) -> None:
+        self.prompt -= int(self._lengths[self.done : self.done + count].sum())
+        self.length = self.limit = self.prompt
+        self.done += count
+
+    def continuation(self) -> Pool:
+        """The message that asks a worker to go on from the last result."""
+        return replace(self.request, first=self.done, isolate_until=self.crashes.isolate_until)
+
+
+AnyEntry = Entry | PoolEntry
+
+
+class Journal:
+    """Owns every open request and its progress, so that a request outlives any worker.
+
+    A request's `EventStream` or `RowStream` opens and closes its entries. The supervisor connects each new
+    worker and records its results. `changed` is called whenever an entry comes, goes or needs more KV.
     """
 
     def __init__(self, changed: Callable[[], None]) -> None:
         # The entries by their number, oldest first.
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, AnyEntry] = {}
         self._changed = changed
-        # The number of tokens generated for all requests.
+        # The number of tokens generated, or of texts pooled, for all requests.
         self._made = 0
         self._ids = itertools.count()
         self._send: Callable[[ToWorker], None] | None = None
@@ -98,7 +132,7 @@ class Journal:
         for entry in sorted(self.entries.values(), key=lambda entry: entry.crashes.deaths):
             self._to_worker(entry.continuation())
 
-    def open(self, sequence: Generate, made: list[int], unread: Unread) -> Entry:
+    def open(self, sequence: Generate, made: list[int], unread: Unread[Token]) -> Entry:
         """Numbers a request and sends it to the worker. `made` is what another replica generated for it."""
         entry = Entry(replace(sequence, request_id=next(self._ids)), list(made), unread)
         self.entries[entry.request.request_id] = entry
@@ -107,20 +141,33 @@ class Journal:
         self._changed()
         return entry
 
+    def open_texts(self, texts: Texts, unread: Unread[Pooled]) -> PoolEntry:
+        """Numbers a request to a pooling model, and sends it to the worker."""
+        entry = PoolEntry(Pool(next(self._ids), texts), unread)
+        self.entries[entry.request.request_id] = entry
+        self._to_worker(entry.continuation())
+        self._changed()
+        return entry
+
+    @property
+    def choices(self) -> list[Entry]:
+        """The entries that generate."""
+        return [entry for entry in self.entries.values() if isinstance(entry, Entry)]
+
     def shorten(self, longest: int) -> None:
         """Ends every request at this length at the latest, since the next workers have KV for no more."""
         self._longest = longest
-        for entry in list(self.entries.values()):
+        for entry in self.choices:
             self._fit(entry)
         self._changed()
 
-    def close(self, entry: Entry) -> None:
+    def close(self, entry: AnyEntry) -> None:
         """Aborts a request, unless it has ended already."""
         if entry.request.request_id in self.entries:
             self._drop(entry)
             self._changed()
 
-    def refuse(self, entries: list[Entry], refusal: Refusal) -> None:
+    def refuse(self, entries: Sequence[AnyEntry], refusal: Refusal) -> None:
         """Aborts these requests, and tells their clients why."""
         for entry in entries:
             entry.unread.put(refusal)
@@ -128,16 +175,24 @@ class Journal:
         if entries:
             self._changed()
 
-    def blame(self, requests: list[int], fault: Problem) -> bool:
+    def blame(self, requests: list[int], fault: Problem, text_ends: Sequence[int] = ()) -> bool:
         """Notes that a worker died in a step of these requests, and refuses one that is proven to be poison.
 
         Returns True if one of them may explain the death, which then does not count against the replica.
+        `text_ends` is as in the heartbeat.
         """
         entries = [self.entries[request] for request in requests if request in self.entries]
+        ends = dict(zip(requests, text_ends, strict=False))
         for entry in entries:
-            entry.crashes = entry.crashes.after(fault, entry.length, self._made - len(entry.made))
+            if isinstance(entry, Entry):
+                entry.crashes = entry.crashes.after(fault, entry.length, self._made - len(entry.made))
+            else:
+                # Its own other texts show that the device works, as other requests do.
+                end = ends[entry.request.request_id]
+                entry.crashes = entry.crashes.after(fault, entry.done, self._made, end)
         if len(requests) == len(entries) == 1 and entries[0].crashes.proven:
-            message = f"this request ends the worker every time that it runs: {fault.message}"
+            culprit = f"input {text_ends[0] - 1}" if text_ends else "this request"
+            message = f"{culprit} ends the worker every time that it runs: {fault.message}"
             self.refuse(entries, Refusal(500, message, code="poison", lasting=True))
         return any(entry.crashes.explains for entry in entries)
 
@@ -145,7 +200,7 @@ class Journal:
         """Keeps the tokens of one step, and queues each for its client."""
         changed = False
         for token in tokens:
-            if entry := self.entries.get(token.request_id):
+            if isinstance(entry := self.entries.get(token.request_id), Entry):
                 if token.token is not None:
                     entry.made.append(token.token)
                     self._made += 1
@@ -157,6 +212,19 @@ class Journal:
                     del self.entries[token.request_id]
                     changed = True
         if changed:
+            self._changed()
+
+    def record_pooled(self, results: list[Pooled]) -> None:
+        """Counts the texts of one step as done, and queues their rows for their clients."""
+        before = len(self.entries)
+        for result in results:
+            if isinstance(entry := self.entries.get(result.request_id), PoolEntry):
+                entry.advance(result.count)
+                self._made += result.count
+                entry.unread.put(result)
+                if not entry.prompt:
+                    del self.entries[result.request_id]
+        if len(self.entries) < before:
             self._changed()
 
     def _fit(self, entry: Entry) -> bool:
@@ -171,7 +239,7 @@ class Journal:
         entry.extend_reach()
         return True
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: AnyEntry) -> None:
         del self.entries[entry.request.request_id]
         self._to_worker(Abort(entry.request.request_id))
 

@@ -69,7 +69,7 @@ class Forked:
 
 @dataclass(frozen=True)
 class TokenMade:
-    """A step has made a token. This is sent only while the state `awaits_token`."""
+    """A step has made a token, or a text's result. This is sent only while the state `awaits_token`."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class Supervisor:
     It owns the worker processes and the current `WorkerState`, and decides nothing: read `state_machine.py`
     for the decisions. Events come from two sides. The replica calls the `set_` methods and `limit_steps`,
     which never call back. The workers and the timers cause all other events, and each of those ends with a
-    call of `on_state`. A step's tokens go straight to the journal.
+    call of `on_state`. A step's results go straight to the journal.
     """
 
     def __init__(
@@ -206,10 +206,11 @@ class Supervisor:
 
     def _on_step(self, step: Stepped) -> None:
         self._journal.record(step.tokens)
+        self._journal.record_pooled(step.pooled)
         self._metrics.stepped(step.stats)
         self._metrics.copied(step.copied)
         self._metrics.verified(step.verdicts)
-        if step.tokens and self.workers.awaits_token:
+        if (step.tokens or step.pooled) and self.workers.awaits_token:
             self._handle(TokenMade())
         elif step.stats.kept_chunk and not self.workers.serving:
             self._handle(ChunkKept())
@@ -268,7 +269,7 @@ class Supervisor:
         crash = Crash(secrets.token_hex(6), fault.reason, f"{who}, {heartbeat.where}: {fault.message}")
         log.error("%s: %s", crash.reason, crash.message)
         self._metrics.died(fault.reason)
-        request_suspected = self._journal.blame(heartbeat.requests, fault)
+        request_suspected = self._journal.blame(heartbeat.requests, fault, heartbeat.text_ends)
         return Crashed(fault, heartbeat, crash, request_suspected)
 
     def _reply_to_sleep_level(self, problem: Problem | None) -> None:
