@@ -93,6 +93,23 @@ class StoredAdapter(msgspec.Struct, frozen=True, weakref=True):
         return f"{self.digest} {self.fd} {self.offset}"
 
 
+class PromptImage(msgspec.Struct, frozen=True):
+    """One input of the vision tower: a picture, or one tile of a picture that its processor has cut up."""
+
+    # A hash of `grid` and `pixels`.
+    digest: bytes
+    # Its features take the places of the `length` placeholder tokens from position `start` on.
+    start: int
+    length: int
+    # The rows and columns of its patches, and their pixels as the model's tower reads them.
+    grid: tuple[int, int]
+    pixels: bytes
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """Asks the worker to continue `tokens`: the prompt, and after a restart also the output so far."""
 
@@ -108,6 +125,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     adapter: StoredAdapter | None = None
     # Only requests with the same salt share cached prefixes.
     cache_salt: str = ""
+    # The prompt's images, in order.
+    images: tuple[PromptImage, ...] = ()
 
     @property
     def scores_prompt(self) -> bool:
