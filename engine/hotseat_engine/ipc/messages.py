@@ -93,21 +93,30 @@ class StoredAdapter(msgspec.Struct, frozen=True, weakref=True):
         return f"{self.digest} {self.fd} {self.offset}"
 
 
-class PromptImage(msgspec.Struct, frozen=True):
-    """One input of the vision tower: a picture, or one tile of a picture that its processor has cut up."""
+class Pixels(msgspec.Struct, frozen=True):
+    """A resized picture, as uint8 [height, width, 3], and how to normalize it on the scale from 0 to 1."""
 
-    # A hash of `grid` and `pixels`.
+    data: bytes
+    height: int
+    width: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Tile(msgspec.Struct, frozen=True):
+    """One input of the vision tower: an image, or one of the parts into which its processor has cut it."""
+
+    # A hash of all that is in `pixels`.
     digest: bytes
-    # Its features take the places of the `length` placeholder tokens from position `start` on.
+    # Its features take the places of a run of placeholders from position `start` on, one row after another.
     start: int
-    length: int
-    # The rows and columns of its patches, and their pixels as the model's tower reads them.
-    grid: tuple[int, int]
-    pixels: bytes
+    rows: int
+    columns: int
+    pixels: Pixels
 
     @property
     def stop(self) -> int:
-        return self.start + self.length
+        return self.start + self.rows * self.columns
 
 
 class Generate(msgspec.Struct, frozen=True, tag=True):
@@ -125,8 +134,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     adapter: StoredAdapter | None = None
     # Only requests with the same salt share cached prefixes.
     cache_salt: str = ""
-    # The prompt's images, in order.
-    images: tuple[PromptImage, ...] = ()
+    # The tiles of the prompt's images, in order.
+    tiles: tuple[Tile, ...] = ()
 
     @property
     def scores_prompt(self) -> bool:
