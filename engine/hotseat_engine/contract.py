@@ -23,6 +23,11 @@ CONTROL_PATH = "/control"
 # The arbiter dials with a bearer token that is for one replica only, since addresses are reused. The engine
 # is given only the `token_digest`, in this variable, so that its Pod's spec does not reveal the token.
 DIGEST_VARIABLE = "HOTSEAT_CONTROL_DIGEST"
+# If this variable is set, an engine leaves its vision tower out, and gives the value as the cause. It is not
+# a flag, since an engine of an earlier release would refuse that.
+TEXT_ONLY_VARIABLE = "HOTSEAT_TEXT_ONLY"
+# The reason of a replica that serves a vision model without its tower, though no flag asks for that.
+TEXT_ONLY = "TextOnly"
 # Both sides ping this often, and hang up on a peer that misses the answer.
 HEARTBEAT_SECONDS = 10.0
 # The reason of a crash that is a sign of a sick GPU.
@@ -45,6 +50,8 @@ _CHUNK_TOKENS = 4096
 _POOL_TOKENS, _POOL_STATES = 65536, 32
 # It takes at most this share of the weights' size, or this many bytes if that is more.
 _POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
+# A model that keeps this many tokens of its length may give up the rest for its vision tower.
+_AMPLE_TOKENS = 32768
 # The most adapters that one model may have.
 MOST_ADAPTERS = 256
 # Where neither KV nor activations are counted, a turn books this much, so that it still differs from dozing.
@@ -302,9 +309,22 @@ class ModelSize(msgspec.Struct, frozen=True):
     kv_per_request: int | None = None
     # Earlier releases leave it out, and only generate.
     task: Task = "generate"
+    # The host memory in which its front prepares and keeps images. It is 0 if the model takes none. Earlier
+    # releases leave it out, and count no vision tower.
+    image_memory: int | None = None
+    # Its size without the vision tower, if that may be left out where there is no room for it.
+    text_only: "ModelSize | None" = None
 
     def on(self, kind: DeviceKind) -> Footprint:
         return self.cpu if kind == "cpu" else self.cuda
+
+
+def tower_costs_length(with_tower: Footprint, text_only: Footprint, served: int = 0) -> bool:
+    """Whether a vision tower takes too much of a model's length. Both footprints are fitted to one device.
+
+    `served` is the length that the model has had without its tower, on which its clients may count.
+    """
+    return with_tower.max_model_len < min(text_only.max_model_len, max(served, _AMPLE_TOKENS))
 
 
 class Sizing(msgspec.Struct, frozen=True, omit_defaults=True):
