@@ -177,6 +177,16 @@ class Metrics:
         if timing.tokens > 1:
             self._per_token.observe((timing.latest - timing.first) / (timing.tokens - 1))
 
+    def pooled(self, timing: Timing) -> None:
+        """Counts a finished request to a pooling model. All its time in steps is prefill."""
+        self._finished.labels(self._model, "stop").inc()
+        self._latency.observe(timing.latest - timing.arrived)
+        self._queue.observe(timing.began - timing.arrived)
+        self._prefill.observe(timing.latest - timing.began)
+        self._inference.observe(timing.latest - timing.began)
+        self._prompt_tokens.inc(timing.prompt_tokens)
+        self._prompt_lengths.observe(timing.prompt_tokens)
+
     def adapted(
         self, reports: Sequence[AdapterReport], slots: int, running: list[str], waiting: list[str]
     ) -> None:
@@ -198,7 +208,7 @@ class Metrics:
     ) -> bytes:
         """Brings the gauges up to date, and returns all metrics in Prometheus's text format."""
         self._cache.clear()
-        if footprint:
+        if footprint and footprint.has_kv:
             self._cache.labels(footprint.block_size, max(footprint.blocks(held) - 1, 0)).set(1)
         for possible in State:
             self._state.labels(self._model, possible).set(possible == state)

@@ -91,7 +91,7 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         if (adapters := replica.adapters).slots.count or adapters.listed:
-            entries = replica.journal.entries.values()
+            entries = replica.journal.choices
             running = adapters.names_of(entry.request.adapter for entry in entries if entry.made)
             waiting = adapters.names_of(entry.request.adapter for entry in entries if not entry.made)
             replica.metrics.adapted(adapters.reports, adapters.slots.count, running, waiting)

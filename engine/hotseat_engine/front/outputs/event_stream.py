@@ -41,7 +41,7 @@ class EventStream:
         self._metrics = metrics
         self._choices = choices
         self._grammar_param = grammar_param
-        self._unread = Unread()
+        self._unread: Unread[Token] = Unread()
         # The unfinished choices, by their number in the journal.
         self._open: dict[int, tuple[Entry, ChoiceDecoder, Timing]] = {}
         # The identities of the prompts whose cached tokens have been counted.

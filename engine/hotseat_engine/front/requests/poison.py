@@ -31,8 +31,11 @@ class CrashRecord:
     # Whether the request may explain the last death, so that it is no sign yet of a failing replica.
     explains: bool = False
 
-    def after(self, fault: Problem, length: int, others_made: int) -> "CrashRecord":
-        """The record after a worker has died in a step that held the request at this length."""
+    def after(self, fault: Problem, length: int, others_made: int, step_end: int = 0) -> "CrashRecord":
+        """The record after a worker has died in a step that held the request at this length.
+
+        A pooling request's length is its count of results. Any of its texts up to `step_end` may be at fault.
+        """
         before = self if length < self.cleared_at else CrashRecord(others_made=others_made)
         outside = fault.reason in (KILLED, STOPPED)
         deaths = before.deaths + 1
@@ -40,7 +43,7 @@ class CrashRecord:
         guilty_at = _SUSPECT_AT + (_GUILTY_OF_KILLS_AT if outside else _GUILTY_AT)
         return CrashRecord(
             deaths=deaths,
-            cleared_at=length + (1 if outside else _CLEARING_TOKENS),
+            cleared_at=step_end or length + (1 if outside else _CLEARING_TOKENS),
             others_made=before.others_made,
             proven=plausible and deaths >= guilty_at and fault.reason != STOPPED,
             # A suspect's first death in isolation counts against the replica, so many suspects fail it.

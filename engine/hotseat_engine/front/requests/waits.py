@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from hotseat_engine.contract import Footprint
-from hotseat_engine.front.requests.journal import Entry
+from hotseat_engine.front.requests.journal import AnyEntry
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Waits:
     def has_turn(self) -> bool:
         return self.no_turn_since is None
 
-    def after(self, footprint: Footprint, filled: int, entries: Collection[Entry], now: float) -> "Waits":
+    def after(self, footprint: Footprint, filled: int, entries: Collection[AnyEntry], now: float) -> "Waits":
         """Takes in a change of the requests, or of the grant that the workers fill."""
         no_turn_since = now if self.has_turn else self.no_turn_since
         if filled < footprint.serving:
@@ -39,11 +39,11 @@ class Waits:
         fits = room == footprint.max_model_len or max(map(attrgetter("reach"), entries), default=0) <= room
         return Waits(None, None if fits else no_turn_since, room)
 
-    def for_turn(self, entry: Entry, now: float) -> float:
+    def for_turn(self, entry: AnyEntry, now: float) -> float:
         """The seconds for which the replica has had this request and no turn."""
         return _since(self.no_turn_since, entry, now)
 
-    def longer_than(self, seconds: float, entries: Collection[Entry], now: float) -> list[Entry]:
+    def longer_than(self, seconds: float, entries: Collection[AnyEntry], now: float) -> list[AnyEntry]:
         """The requests that have been unable to run for this long. `entries` come oldest first."""
         old = itertools.takewhile(lambda entry: self.for_turn(entry, now) > seconds, entries)
         return [
@@ -53,5 +53,5 @@ class Waits:
         ]
 
 
-def _since(time: float | None, entry: Entry, now: float) -> float:
+def _since(time: float | None, entry: AnyEntry, now: float) -> float:
     return 0.0 if time is None else now - max(entry.arrived, time)
