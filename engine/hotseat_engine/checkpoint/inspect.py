@@ -25,6 +25,7 @@ from hotseat_engine.checkpoint.quantization import SIDE_FILES, Declared, declare
 from hotseat_engine.checkpoint.source import Source
 from hotseat_engine.checkpoint.storages import as_asked, with_format
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
+from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
 from hotseat_engine.models.sharding import sharded
@@ -52,6 +53,8 @@ class Checkpoint:
     drafter: "Checkpoint | None" = None
     # What its plain weights are quantized to as they load. It makes another model of the same files.
     quantized_at_load: str | None = None
+    # Set for a model that embeds or reranks.
+    text: TextSettings | None = None
 
     @property
     def download_bytes(self) -> int:
