@@ -4,7 +4,7 @@ from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from hotseat_engine.ipc.messages import Logprobs, SamplingParams
+from hotseat_engine.ipc.messages import Logprobs, Pixels, SamplingParams
 
 
 class WindowTable(NamedTuple):
@@ -14,6 +14,35 @@ class WindowTable(NamedTuple):
     first: int
     # For each block's positions from there on, one block for each of the model's window tables.
     blocks: MutableSequence[int]
+
+
+class TileSpan(NamedTuple):
+    """The positions that a tile of an image takes in a sequence."""
+
+    # The name of its features.
+    key: bytes
+    start: int
+    rows: int
+    columns: int
+    # With M-RoPE, this is the RoPE position of its first token.
+    rope_start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def rope_shift(self) -> int:
+        """With M-RoPE, this is added to the positions of the text after it. A tile counts as its longer side."""
+        return self.rope_start + max(self.rows, self.columns) - self.stop
+
+
+class TowerLayer(NamedTuple):
+    """One layer of the vision tower over one tile. Only the first has the pixels."""
+
+    key: bytes
+    index: int
+    pixels: Pixels | None
 
 
 # Treat it as frozen. A frozen dataclass takes four times as long to make, and a step makes one a sequence.
@@ -39,6 +68,9 @@ class ScheduledChunk:
     window: WindowTable | None = None
     # True if the sequence has outgrown the model's `rope_switch`.
     long: bool = False
+    # The tiles that have a token in the chunk, and the `rope_shift` of the last that has ended before it.
+    spans: Sequence[TileSpan] = ()
+    rope_shift: int = 0
 
 
 class StepOutput(NamedTuple):

@@ -75,7 +75,7 @@ class PrefixCache:
         keys, size = sequence.keys, self._block_size
         while len(keys) <= index:
             parent, start = keys[-1] if keys else self._root(sequence), len(keys) * size
-            keys.append(block_key(parent, sequence.tokens[start : start + size]))
+            keys.append(_extended(parent, sequence, start, start + size))
         return keys[index]
 
     def window_keys(self, keys: list[bytes]) -> list[bytes]:
@@ -149,7 +149,7 @@ class PrefixCache:
         """Returns a key for exactly the sequence's first `tokens`."""
         count, rest = divmod(tokens, self._block_size)
         parent = self.key(sequence, count - 1) if count else self._root(sequence)
-        return block_key(parent, sequence.tokens[tokens - rest : tokens]) if rest else parent
+        return _extended(parent, sequence, tokens - rest, tokens) if rest else parent
 
     def _root(self, sequence: Sequence) -> bytes:
         """Without a prefix cache a sequence's keys are its own, and serve only to resume it."""
@@ -159,6 +159,13 @@ class PrefixCache:
 
     def _state_keys(self, end: bytes) -> Iterator[bytes]:
         return (b"%b state %d" % (end, index) for index in range(self._state_blocks))
+
+
+def _extended(parent: bytes, sequence: Sequence, start: int, stop: int) -> bytes:
+    """Returns the key after these positions. Placeholders are all alike, so it takes in their tiles too."""
+    for span in sequence.spans_in(start, stop) if sequence.spans else ():
+        parent = block_key(parent + span.key, [span.start])
+    return block_key(parent, sequence.tokens[start:stop])
 
 
 def _pause_key(sequence: Sequence) -> bytes:

@@ -10,13 +10,15 @@ from hotseat_engine.ipc.messages import Generate, Stats, Token
 from hotseat_engine.scheduler.adapter_slots import AdapterSlots
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
+from hotseat_engine.scheduler.encoder_cache import EncoderCache, TileJob, TowerTerms
 from hotseat_engine.scheduler.kv_cache import KVCacheManager
 from hotseat_engine.scheduler.prefix_cache import Prefix
-from hotseat_engine.scheduler.sequence import Batch, Sequence
+from hotseat_engine.scheduler.sequence import Batch, Sequence, spans_of
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
 _LEAST_CHUNK = 8
+_NO_TOWER = TowerTerms(layers=0, whole_tiles=False, spare_tokens=0)
 
 
 class Scheduler:
@@ -39,10 +41,13 @@ class Scheduler:
         adapter_slots: int = 0,
         attention_span: float = math.inf,
         rope_switch: int = 0,
+        tower: TowerTerms = _NO_TOWER,
     ) -> None:
         """A token that has `attention_span` tokens before it takes twice the work of a prompt's first."""
         self.pool = BlockPool(host_slots)
         self.adapters = AdapterSlots(adapter_slots)
+        self.features = EncoderCache(tower)
+        self._whole_tiles = tower.whole_tiles
         self._cache = KVCacheManager(
             self.pool, block_size, state_blocks, windows, prefix_caching=prefix_caching
         )
@@ -69,7 +74,7 @@ class Scheduler:
     def add(self, request: Generate, adapter: str = "") -> None:
         """Queues a request. `adapter` is the digest of its LoRA adapter's content, if it has one."""
         sequence = self._sequences[request.request_id] = Sequence(
-            request.request_id, request, list(request.tokens), adapter
+            request.request_id, request, list(request.tokens), adapter, spans=spans_of(request)
         )
         sequence.long = len(sequence.tokens) > self._longest_short
         self._waiting[sequence] = None
@@ -81,6 +86,7 @@ class Scheduler:
 
     def resize(self, blocks: int) -> None:
         """Sets the number of blocks. A shrink preempts only the sequences that the rest cannot hold."""
+        self.features.clear_jobs()
         self._slide_windows()
         while self.pool.used > max(blocks - 1, 0):
             self._preempt_newest()
@@ -91,12 +97,15 @@ class Scheduler:
     def schedule(self, max_tokens: int, max_work: float = math.inf) -> Batch:
         """Chooses a step of at most `max_tokens`: the running sequences first, and then waiting ones.
 
-        Its prompts' chunks take about `max_work` at most, as `prompt_work` counts it.
+        Its prompts' chunks take about `max_work` at most, as `prompt_work` counts it. A chunk that lacks the
+        features of an image keeps its share of the step, but is left out until the tower has made them.
         """
+        self.features.clear_jobs()
         self._restart_outgrown()
         self._make_room()
         batch: Batch = []
         running, budget, work, turn = self._running, max_tokens, max_work, 0
+        has_prompts = False
         # A sequence that is admitted before its time would miss the prefix that those ahead of it compute.
         while budget and (turn < len(running) or (work > 0 and self._admit())):
             sequence, turn = running[turn], turn + 1
@@ -105,17 +114,26 @@ class Scheduler:
                 self._others_are_next = not (batch and self._others_are_next)
                 if not self._others_are_next:
                     return batch
-                return [(sequence, sequence.chunk(self._chunk_size(sequence, max_tokens, max_work)))]
+                return self._alone(sequence, self._chunk_size(sequence, max_tokens, max_work)) or batch
             if len(sequence.tokens) == sequence.computed + 1:
                 chunk = self._with_drafts(sequence, budget, max_tokens)
             elif work > 0:
                 # Each of the later sequences may be decoding, and so is left a token.
-                size = self._chunk_size(sequence, max(budget - (len(running) - turn), 1), work)
-                chunk = self._with_drafts(sequence, size, max_tokens)
-                work -= self._work_of(chunk)
+                share = max(budget - (len(running) - turn), 1)
+                size = self._chunk_size(sequence, share, work, may_overrun=not has_prompts)
+                # Only a tile that cannot be split is larger than its share, and it gets a step of its own.
+                if size > share and (alone := self._alone(sequence, size)):
+                    return alone
+                if not 0 < size <= share:
+                    work = 0
+                    continue
+                chunk, has_prompts = self._with_drafts(sequence, size, max_tokens), True
+                stopped_at_tile = self._whole_tiles and sequence.spans and not chunk.sampling
+                work = 0 if stopped_at_tile else work - self._work_of(chunk)
             else:
                 continue
-            batch.append((sequence, chunk))
+            if not chunk.spans or self.features.require(sequence, chunk.spans):
+                batch.append((sequence, chunk))
             budget -= len(chunk.tokens)
         return batch
 
@@ -164,6 +182,8 @@ class Scheduler:
                 # This step ran ahead, and the step before it has ended the sequence.
                 self._cache.release(sequence)
                 continue
+            if sequence.pinned:
+                self.features.release(sequence)
             if sequence.computed > sequence.most_computed:
                 sequence.most_computed = sequence.computed
                 # A pause saves the oldest sequence first.
@@ -181,6 +201,16 @@ class Scheduler:
                 elif len(sequence.tokens) > self._longest_short and not sequence.long:
                     self._outgrown.append(sequence)
         return results
+
+    def record_layer(self, job: TileJob) -> None:
+        """Advances a tile past a layer of the tower.
+
+        A pause keeps that work. But it pays for a turn only if the KV before the tile is kept too, or else
+        turn after turn could end at the same tile.
+        """
+        self.features.record(job.layer)
+        if job.sequence is self._running[0] and job.tile.stop > job.sequence.most_computed:
+            self._kept_chunk = self._cache.fits_on_host(job.sequence)
 
     def rewind(self, failed: Batch) -> None:
         """Readies a batch whose step has failed to be scheduled again."""
@@ -236,6 +266,8 @@ class Scheduler:
         sequence.finished = True
         del self._sequences[sequence.id]
         self._dequeue(sequence)
+        if sequence.pinned:
+            self.features.release(sequence)
 
     def _dequeue(self, sequence: Sequence) -> None:
         if sequence in self._waiting:
@@ -271,13 +303,24 @@ class Scheduler:
     def _work_of(self, chunk: ScheduledChunk) -> float:
         return len(chunk.tokens) * (1 + chunk.start / self._attention_span)
 
-    def _chunk_size(self, sequence: Sequence, budget: int, work: float) -> int:
+    def _alone(self, sequence: Sequence, size: int) -> Batch:
+        """Returns a step of this sequence alone, which is empty if its chunk has to wait for the tower."""
+        chunk = sequence.chunk(size)
+        return [(sequence, chunk)] if self.features.require(sequence, chunk.spans) else []
+
+    def _chunk_size(self, sequence: Sequence, budget: int, work: float, *, may_overrun: bool = True) -> int:
         """Returns how many of the prompt's tokens this work pays for, within the budget and its blocks.
 
         A step has room for a few whatever the work, or prompts would stand still beside many decodes.
+        A chunk ends before a tile that it would split and must not. If it begins in that tile, it is the whole
+        rest of it whatever the limits, or is empty without `may_overrun`.
         """
         tokens = max(work / (1 + sequence.computed / self._attention_span), _LEAST_CHUNK, len(self._running))
-        return self._cache.fit_chunk(sequence, math.ceil(min(tokens, budget)))
+        start = sequence.computed
+        stop = start + self._cache.fit_chunk(sequence, math.ceil(min(tokens, budget)))
+        for span in sequence.spans_in(stop, stop) if self._whole_tiles else ():
+            stop = span.stop if span.start <= start and may_overrun else max(span.start, start)
+        return stop - start
 
     def _with_drafts(self, sequence: Sequence, budget: int, max_tokens: int) -> ScheduledChunk:
         """Returns the sequence's chunk, with as many of its drafts as spare blocks and budget allow."""

@@ -1,17 +1,28 @@
 """A request as the scheduler holds it: its tokens, how many are computed, and where their KV is."""
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from hotseat_engine.ipc.messages import Finish, Generate, Logprobs, Token
-from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput, WindowTable
+from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput, TileSpan, WindowTable
 from hotseat_engine.scheduler.ngram import NgramLookup
 
 
 def block_table(blocks: Iterable[int] = ()) -> "array[int]":
     """Makes a block table. It is an array, because every step copies all of its sequences' tables."""
     return array("q", blocks)
+
+
+def spans_of(request: Generate) -> list[TileSpan]:
+    """Places a request's tiles. Only requests with the same salt share their features."""
+    spans: list[TileSpan] = []
+    for tile in request.tiles:
+        key, shift = tile.digest + ascii(request.cache_salt).encode(), spans[-1].rope_shift if spans else 0
+        spans.append(TileSpan(key, tile.start, tile.rows, tile.columns, tile.start + shift))
+    return spans
 
 
 @dataclass(eq=False, slots=True)
@@ -52,12 +63,19 @@ class Sequence:
     lookup: NgramLookup | None = None
     # The scores of the prompt, from its second token on. They gather here until the first token takes them.
     prompt_scores: list[Logprobs] = field(default_factory=list)
+    # Where its tiles lie, and those among them whose features it keeps in the encoder cache.
+    spans: list[TileSpan] = field(default_factory=list)
+    pinned: list[TileSpan] = field(default_factory=list)
 
     @property
     def most_cached(self) -> int:
         """How many tokens may come from a cache: not the last, and none that has yet to be scored."""
         most = len(self.tokens) - 1
         return min(most, self.most_computed) if self.request.scores_prompt else most
+
+    def spans_in(self, start: int, stop: int) -> list[TileSpan]:
+        """Returns the tiles that begin before `stop` and end after `start`."""
+        return self.spans[self._ended(start) : bisect_left(self.spans, stop, key=attrgetter("start"))]
 
     def chunk(self, budget: int) -> ScheduledChunk:
         """Returns the next tokens to compute, at most `budget` of them."""
@@ -67,7 +85,7 @@ class Sequence:
         unscored = len(self.tokens) == len(self.request.tokens) and self.request.scores_prompt
         targets = self.tokens[self.computed + 1 : stop + 1] if unscored else ()
         sampling = self.request.sampling if stop == len(self.tokens) else None
-        return ScheduledChunk(
+        chunk = ScheduledChunk(
             tokens,
             self.computed,
             self.blocks,
@@ -79,13 +97,15 @@ class Sequence:
             self.window,
             self.long,
         )
+        return self._with_spans(chunk) if self.spans else chunk
 
     def chunk_ahead(self) -> ScheduledChunk:
         """Returns a decode of the token that is still being sampled. The device puts it in place of the 0."""
         start, sampling = len(self.tokens), self.request.sampling
-        return ScheduledChunk(
+        chunk = ScheduledChunk(
             [0], start, self.blocks, sampling, (), 0, self.state, self.slot, self.window, self.long
         )
+        return self._with_spans(chunk) if self.spans else chunk
 
     def move_blocks(self, places: dict[int, int]) -> None:
         """Follows the blocks that a shrink has moved."""
@@ -107,6 +127,16 @@ class Sequence:
         """Whether the newest token equals the draft that `chunk` had there, and so is already computed."""
         drafted = chunk.tokens[self.computed - chunk.start :][:1]
         return not self.finished and drafted == self.tokens[-1:]
+
+    def _with_spans(self, chunk: ScheduledChunk) -> ScheduledChunk:
+        ended = self._ended(chunk.start)
+        chunk.spans = self.spans_in(chunk.start, chunk.start + len(chunk.tokens))
+        chunk.rope_shift = self.spans[ended - 1].rope_shift if ended else 0
+        return chunk
+
+    def _ended(self, position: int) -> int:
+        """Returns how many tiles lie wholly before this position."""
+        return bisect_right(self.spans, position, key=attrgetter("stop"))
 
 
 Batch = list[tuple[Sequence, ScheduledChunk]]

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 # The budget doubles again after each run of this many good steps.
 _CALM_STEPS = 100
-# How often a step of one token may run out of memory in a row, a beat apart, before the worker gives up.
+# How often a step that cannot be smaller may run out of memory in a row, a beat apart, before the worker gives up.
 _LEAST_STEP_TRIES = 20
 
 
@@ -30,8 +30,10 @@ class TokenBudget:
             self.tokens = min(2 * self.tokens, self._most)
 
     def note_out_of_memory(self, tokens: int) -> None:
-        self.tokens, self._good_steps = max(tokens // 2, 1), 0
+        # A step exceeds the budget only for a tile that cannot be split.
+        least = tokens == 1 or tokens > self.tokens
+        self.tokens, self._good_steps = max(min(tokens // 2, self.tokens), 1), 0
         log.warning("a step of %d tokens ran out of memory; going on with %d", tokens, self.tokens)
-        if tokens == 1:
+        if least:
             self._failed_tries += 1
             time.sleep(BEAT_SECONDS)
