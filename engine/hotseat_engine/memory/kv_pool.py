@@ -40,6 +40,8 @@ class KvPool:
 
     def pin(self, progress: Callable[[], None]) -> tuple[Tensor, Problem | None]:
         """Returns as much of the pool as could be pinned, and why that is not all of it, if it is not."""
+        if not len(self._memory):
+            return self._memory, None
         for run in self._touched:
             run.result()
             progress()

@@ -33,7 +33,7 @@ class TileSpan(NamedTuple):
 
     @property
     def rope_shift(self) -> int:
-        """With M-RoPE, this is added to the positions of the text after it. A tile counts as its longer side."""
+        """What M-RoPE adds to the positions of the text after it. A tile counts as its longer side."""
         return self.rope_start + max(self.rows, self.columns) - self.stop
 
 

@@ -100,7 +100,7 @@ class EncoderCache:
         self._wanted.clear()
 
     def take_dropped(self) -> list[bytes]:
-        """Hands over the keys whose tensors are to be freed. The caller does so before the tower next runs."""
+        """Hands over the keys whose tensors the caller is to free before the tower next runs."""
         dropped, self._dropped = self._dropped, []
         return dropped
 

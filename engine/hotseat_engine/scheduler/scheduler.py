@@ -312,8 +312,8 @@ class Scheduler:
         """Returns how many of the prompt's tokens this work pays for, within the budget and its blocks.
 
         A step has room for a few whatever the work, or prompts would stand still beside many decodes.
-        A chunk ends before a tile that it would split and must not. If it begins in that tile, it is the whole
-        rest of it whatever the limits, or is empty without `may_overrun`.
+        A chunk ends before a tile that it would split and must not. If it begins in that tile, it is the
+        whole rest of it whatever the limits, or is empty without `may_overrun`.
         """
         tokens = max(work / (1 + sequence.computed / self._attention_span), _LEAST_CHUNK, len(self._running))
         start = sequence.computed

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 # The budget doubles again after each run of this many good steps.
 _CALM_STEPS = 100
-# How often a step that cannot be smaller may run out of memory in a row, a beat apart, before the worker gives up.
+# How often the smallest step may run out of memory in a row, a beat apart, before the worker gives up.
 _LEAST_STEP_TRIES = 20
 
 
@@ -29,11 +29,10 @@ class TokenBudget:
         if self._good_steps % _CALM_STEPS == 0:
             self.tokens = min(2 * self.tokens, self._most)
 
-    def note_out_of_memory(self, tokens: int) -> None:
-        # A step exceeds the budget only for a tile that cannot be split.
-        least = tokens == 1 or tokens > self.tokens
-        self.tokens, self._good_steps = max(min(tokens // 2, self.tokens), 1), 0
+    def note_out_of_memory(self, tokens: int, least: int = 1) -> None:
+        """`least` is the size of the smallest step that could have been taken instead."""
+        self.tokens, self._good_steps = min(max(tokens // 2, least), self._most), 0
         log.warning("a step of %d tokens ran out of memory; going on with %d", tokens, self.tokens)
-        if least:
+        if tokens == least:
             self._failed_tries += 1
             time.sleep(BEAT_SECONDS)

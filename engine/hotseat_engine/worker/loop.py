@@ -10,7 +10,6 @@ import zmq
 from llguidance import LLTokenizer
 from torch import Tensor
 
-from hotseat_engine.contract import OUT_OF_MEMORY, Problem
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import (
     Abort,
@@ -41,7 +40,6 @@ from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import PendingStep
 from hotseat_engine.worker.speculation.speculator import Speculator, verdicts
-from hotseat_shared.sizes import format_size
 
 _COMPILE_POLL_MILLISECONDS = 2
 # An idle worker waits this long before it saves its cache, and looks for messages after this many bytes.
@@ -80,7 +78,6 @@ class WorkerLoop:
         self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
         self._setup = setup
         self._heartbeat = heartbeat
-        self._grant = runner.footprint.serving
         self._scheduler = Scheduler(
             block_size=setup.footprint.block_size,
             max_num_seqs=setup.footprint.max_num_seqs,
@@ -106,8 +103,6 @@ class WorkerLoop:
         self._alone = setup.ranks == 1
         # The step that the last one has scheduled ahead. Messages wait for as long as there is one.
         self._ahead: ScheduledStep | None = None
-        # The model's totals of copied bytes, as of the last report.
-        self._reported_copies: dict[str, int] = {}
         _run_first_steps(runner, heartbeat)
         self._send(Loaded(runner.footprint, runner.problem, runner.checksum))
 
@@ -225,9 +220,7 @@ class WorkerLoop:
             self._send(pace)
 
     def _report(self, tokens: list[Token], draft_verdicts: list[DraftCounts]) -> None:
-        before, totals = self._reported_copies, dict(self.runner.model.copied)
-        copied = {kind: size - before.get(kind, 0) for kind, size in totals.items() - before.items()}
-        self._reported_copies = totals
+        copied = self.runner.model.take_copies()
         self._send(Stepped(tokens, self._scheduler.take_stats(), copied, draft_verdicts))
 
     def _save_cache(self) -> None:
@@ -283,21 +276,11 @@ class WorkerLoop:
         # The scheduler lets go of blocks before they are unmapped, and learns of them after they are mapped.
         self._scheduler.resize(min(self._blocks_in(grant), self._scheduler.pool.size))
         self._copy_blocks()
-        problem, least = None, max(self.runner.footprint.serving, self._grant)
-        # If another process holds part of the grant, waking with less KV is better than not waking.
-        smaller = (least + (grant - least) // 2, least) if grant > least else ()
-        for target in (grant, *smaller):
-            try:
-                self.runner.resize(target)
-                self._grant = target
-                break
-            except OutOfMemory as error:
-                message = f"could not fill a grant of {format_size(grant)}: {error}"
-                problem = Problem(OUT_OF_MEMORY, message, transient=True)
-        self._scheduler.resize(self._blocks_in(self._grant))
-        if self._grant < self.runner.footprint.dozing:
+        resized = self.runner.fill(grant)
+        self._scheduler.resize(self._blocks_in(resized.grant))
+        if resized.grant < self.runner.footprint.dozing:
             self._scheduler.adapters.clear()
-        return Resized(self._grant, problem, self.runner.copy_rate)
+        return resized
 
     def _copy_blocks(self) -> None:
         """Makes the copies of KV blocks that the scheduler's latest decisions count on."""

@@ -1,145 +1,43 @@
-"""The worker's tensor side: loads a model, fits it to each grant, and runs steps."""
+"""The tensor side of a worker that generates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
-from hotseat_engine.contract import OUT_OF_MEMORY, Footprint, Problem
-from hotseat_engine.errors import Unservable
-from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import WRONG_NUMBERS, Logprobs, Resize, SetSleepLevel, StoredAdapter
+from hotseat_engine.ipc.messages import Logprobs, StoredAdapter
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_engine.memory.arena import Arena, OutOfMemory
-from hotseat_engine.memory.image_file import ImageFiles, Parts
-from hotseat_engine.models.collectives import ALONE as NO_OTHERS
+from hotseat_engine.memory.arena import Arena
+from hotseat_engine.memory.image import Image
+from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.models.weights import image_parts
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
-from hotseat_engine.worker.devices.cpu import CpuDevice, limit_threads
-from hotseat_engine.worker.devices.interface import WorkerDevice
-from hotseat_engine.worker.distributed.broadcast import Broadcaster, CopyBlocks, Draft, Forward, LoadAdapter
-from hotseat_engine.worker.distributed.peers import ALONE, Peers
+from hotseat_engine.worker.base_runner import BaseRunner
+from hotseat_engine.worker.distributed.broadcast import CopyBlocks, Draft, Forward, LoadAdapter
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import PendingStep, sample_step, score_prompts
 from hotseat_engine.worker.speculation.drafter import draft
-from hotseat_shared.sizes import format_size
 
 
-class Runner:
-    """Owns one rank's device, its loaded model, and the host memory that weights and KV wait in.
+class Runner(BaseRunner[LoadedModel]):
+    """Runs the steps of a model that generates, and moves its KV and its adapters.
 
-    It starts awake, inside `setup.footprint.serving`. Use it from one thread, which owns the CUDA context.
-    With several ranks, each makes the same calls in the same order and gets the same answers, so rank 0's
-    runner has a `broadcaster` that passes its calls on.
-
-    A step enters at `launch`, and a pause or a wake at `resize`. Both go on in `execution/model.py`.
+    A step enters at `launch`, and goes on in `execution/model.py`. Loading, a pause and a wake are in
+    `base_runner.py`.
     """
 
-    def __init__(
+    def _model_in(
         self,
+        arena: Arena,
+        image: Image,
         setup: WorkerSetup,
-        peers: Peers = ALONE,
-        parts: Parts | None = None,
-        heartbeat: HeartbeatWriter | None = None,
-        broadcaster: Broadcaster | None = None,
-    ) -> None:
-        """Loads the model and warms it up.
-
-        A front has had the weight image written beforehand. Without one, it is made here, from `parts` or
-        else from the checkpoint.
-        """
-        limit_threads(ranks=peers.count)
-        self._peers = peers
-        self._broadcaster = broadcaster
+        collectives: Collectives,
+        progress: Callable[[], None],
+    ) -> LoadedModel:
         estimate = setup.footprint
-        heartbeat = heartbeat or HeartbeatWriter()
-        self._files = ImageFiles(setup)
-        if not self._files.whole:
-            self._files.make(parts or image_parts(setup.spec, setup.weight_files, setup.drafter_files))
-        self._device = open_device(setup, heartbeat)
-        collectives = NO_OTHERS
-        if peers.count > 1:
-            heartbeat.enter(Phase.CONNECTING)
-            collectives = self._device.connect(setup)
-        heartbeat.enter(Phase.PINNING)
-        self._image_store = self._device.store_weights(self._files)
-        image = self._image_store.at(self._image_store.level)
-        self._host_pool, small_pool = self._device.host_pool()
-        heartbeat.enter(Phase.COPYING)
-        # Measuring may leave more of a grant to the arena than the estimate does.
-        largest = replace(estimate, overhead=0, activations=0).arena(
-            max(setup.largest_grant, estimate.minimum)
-        )
-        arena = Arena(self._device.reserve(largest, estimate.chunk))
         decoder = Decoder(setup.spec, arena.memory, estimate.block_size, collectives, setup.slots)
-        self.model = LoadedModel(
-            decoder, arena, image, estimate.weights, self._device.synchronize, heartbeat.tick
-        )
-        try:
-            self.model.resize(estimate.arena(estimate.serving))
-            warm_up = self._device.warm_up(setup, self.model)
-        except OutOfMemory as error:
-            self.close()
-            raise Unservable(
-                OUT_OF_MEMORY,
-                f"{setup.device} lacks the {format_size(estimate.serving)} that the model needs ({error}). "
-                "Check what else uses it, or lower maxModelLen or --max-num-seqs.",
-                transient=True,
-            ) from error
-        heartbeat.enter(Phase.MEASURING)
-        own = replace(warm_up.footprint, host_kv=len(self._host_pool))
-        self.footprint = _for_all_ranks(peers.gather(own, Footprint))
-        self.problem = peers.first(warm_up.problem or small_pool, Problem)
-        self._fingerprint = warm_up.fingerprint
-        self.checksum = sum(peers.gather(self.model.checksum(), int)) % 2**63
-        if setup.checksum not in (None, self.checksum):
-            self.close()
-            raise Unservable(WRONG_NUMBERS, "the weights are not those of the worker before", transient=True)
-        self._device.trim()
-        self._grant = self.footprint.serving
-        self._refilled = False
-        self.copy_rate = 0.0
-
-    def resize(self, grant: int) -> None:
-        """Maps what `grant` pays for. Raises `OutOfMemory`, with nothing changed, if any rank lacks it."""
-        if self._broadcaster:
-            self._broadcaster.send(Resize(grant))
-        model, before = self.model, self.model.arena.size
-        self._refilled |= before < model.weights
-        self._map(min(self.footprint.arena(grant), len(model.arena.memory)))
-        # Verifying the weights takes a step, for which a grant that does not serve has no room.
-        if self._refilled and grant >= self.footprint.serving:
-            try:
-                self._device.verify(model, self._fingerprint)
-            except OutOfMemory as error:
-                if self._peers.count > 1:
-                    # The other ranks are left waiting in that step's collectives.
-                    raise Unservable(OUT_OF_MEMORY, str(error), transient=True) from error
-                model.resize(before)
-                self._device.trim()
-                raise
-            self._refilled = False
-        # Any grant that serves covers the activations, so only a sleep has to give them back.
-        if grant < self.footprint.serving <= self._grant:
-            self._device.trim()
-        self._grant = grant
-        # This also waits for every rank, so that no shrink is confirmed early.
-        self.copy_rate = min(self._peers.gather(model.copy_rate.value, float))
-
-    def set_sleep_level(self, level: int) -> Problem | None:
-        """Moves the weight image to where this sleep level keeps it. Returns why it could not, or None."""
-        if self._broadcaster:
-            self._broadcaster.send(SetSleepLevel(level))
-        problem = None
-        if level != self._image_store.level:
-            try:
-                self.model.image = self._image_store.at(level)
-            except Unservable as error:
-                problem = error.problem
-        return self._peers.first(problem, Problem)
+        return LoadedModel(decoder, arena, image, estimate.weights, self._device.synchronize, progress)
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Copies KV blocks within the device, or between it and host memory."""
@@ -201,46 +99,3 @@ class Runner:
         if self._broadcaster:
             self._broadcaster.send(Draft(draft_inputs))
         return draft(self.model, draft_inputs)
-
-    def close(self) -> None:
-        """Frees the model, for a process that goes on without it."""
-        self.model.graphs = None
-        self.model.arena.close()
-        self._device.close()
-        self._files.close()
-
-    def _map(self, size: int) -> None:
-        """Resizes the arena on every rank, or raises `OutOfMemory` and leaves it as it was on all of them."""
-        before, lack = self.model.arena.size, None
-        try:
-            self.model.resize(size)
-        except OutOfMemory as error:
-            lack = f"{error}, on rank {self._peers.rank}" if self._peers.count > 1 else str(error)
-        if lack := self._peers.first(lack, str):
-            self.model.resize(before)
-            # This waits for all ranks, so that none still holds the memory when rank 0 reports the failure.
-            self._peers.gather(None, None)
-            raise OutOfMemory(lack)
-
-
-def _for_all_ranks(footprints: list[Footprint]) -> Footprint:
-    """All ranks fill a grant in the same way, so each books the most that any of them has measured.
-
-    They also offload the same blocks, so each uses only as much of its pool as the smallest has.
-    """
-    return replace(
-        footprints[0],
-        overhead=max(footprint.overhead for footprint in footprints),
-        activations=max(footprint.activations for footprint in footprints),
-        resident=max(footprint.resident for footprint in footprints),
-        host_kv=min(footprint.host_kv for footprint in footprints),
-    )
-
-
-def open_device(setup: WorkerSetup, heartbeat: HeartbeatWriter) -> WorkerDevice:
-    if setup.device == "cpu":
-        return CpuDevice(setup, heartbeat)
-    # This is imported late, so that a worker on the CPU loads neither Triton nor the CUDA bindings.
-    from hotseat_engine.worker.devices.gpu import GpuDevice
-
-    return GpuDevice(setup, heartbeat)

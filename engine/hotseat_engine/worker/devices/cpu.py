@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,9 +20,8 @@ from hotseat_engine.memory.image_file import ImageFile, ImageFiles
 from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
 from hotseat_engine.worker.devices.object_cache import ObjectFolder
 from hotseat_engine.worker.distributed.collectives import Gloo
+from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
-from hotseat_engine.worker.execution.graphs import padding
-from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_kernels.reference.kernels import REFERENCE
 
 
@@ -58,13 +57,13 @@ class CpuDevice:
     def host_pool(self) -> tuple[Tensor, Problem | None]:
         return host_memory(self._setup.footprint.host_kv), None
 
-    def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
+    def warm_up(self, setup: WorkerSetup, model: DeviceModel) -> WarmUp:
         if not setup.fast_kernels:
             return WarmUp(setup.footprint, None)
         self._heartbeat.enter(Phase.KERNELS)
         return WarmUp(setup.footprint, _compile_kernels(model, setup.kernel_cache))
 
-    def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
+    def verify(self, model: DeviceModel, expected: Fingerprint | None) -> None:
         """Does nothing. A plain copy needs no proof, and a step would take longer than the wake."""
 
     def synchronize(self) -> None:
@@ -77,7 +76,7 @@ class CpuDevice:
         """Does nothing, since its memory is released with the last tensor that views it."""
 
 
-def _compile_kernels(model: LoadedModel, cache: str | None) -> Problem | None:
+def _compile_kernels(model: DeviceModel, cache: str | None) -> Problem | None:
     """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
     try:
         # This is imported late, so that no other worker loads LLVM.
@@ -86,11 +85,10 @@ def _compile_kernels(model: LoadedModel, cache: str | None) -> Problem | None:
 
         if cache:
             compiler.cache = ObjectFolder(Path(cache))
-        model.kernels = COMPILED if model.decoder.spec.dtype == "bfloat16" else UNPACKING
+        model.kernels = COMPILED if model.network.spec.dtype == "bfloat16" else UNPACKING
         # A rank that gave up in mid-step would leave the others in a collective.
-        if model.decoder.spec.shard.ranks == 1:
-            # A slot that was never filled holds zeros, which is an adapter without targets.
-            model.logits([replace(padding(1), adapter=1 if model.decoder.adapters else 0)])
+        if model.network.spec.shard.ranks == 1:
+            model.use_kernels()
     except Exception as error:
         model.kernels = REFERENCE
         return fall_back(KERNELS_FAILED, "serving with plain torch, without compiled kernels", error)

@@ -14,7 +14,7 @@ from hotseat_engine.config.gpu_names import gpu_index
 from hotseat_engine.contract import GPU_NOT_FOUND, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import KERNELS_FAILED, WRONG_NUMBERS, SamplingParams
+from hotseat_engine.ipc.messages import KERNELS_FAILED, WRONG_NUMBERS
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking, DriverError, enter_context
@@ -22,12 +22,11 @@ from hotseat_engine.memory.image_file import ImageFiles
 from hotseat_engine.memory.kv_pool import KvPool
 from hotseat_engine.memory.weight_store import WeightStore
 from hotseat_engine.models.footprint import CUDA_CONTEXT, NCCL, MiB
-from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
 from hotseat_engine.worker.devices.meter import held_bytes
 from hotseat_engine.worker.devices.toolchain import built_capabilities
 from hotseat_engine.worker.distributed.collectives import Nccl
-from hotseat_engine.worker.execution.model import LoadedModel
+from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.warmup import enable_fast_paths, rehearse
 from hotseat_shared.sizes import format_size
 
@@ -81,7 +80,7 @@ class GpuDevice:
         return self._kv_pool.pin(self._heartbeat.tick)
 
     @torch.inference_mode()
-    def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
+    def warm_up(self, setup: WorkerSetup, model: DeviceModel) -> WarmUp:
         # `outside` is what the process holds apart from torch's allocator.
         estimate, outside = setup.footprint, CUDA_CONTEXT + NCCL["cuda"] * (setup.ranks > 1)
         self._limit((estimate.resident or max(estimate.overhead - outside, 0)) + estimate.activations)
@@ -122,7 +121,7 @@ class GpuDevice:
         measured = replace(estimate, overhead=overhead, activations=activations, resident=resident)
         return WarmUp(measured, problem, fingerprint)
 
-    def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
+    def verify(self, model: DeviceModel, expected: Fingerprint | None) -> None:
         try:
             found = _fingerprint(model)
         except torch.OutOfMemoryError as error:
@@ -144,7 +143,7 @@ class GpuDevice:
         self.trim()
         self._cleanup.close()
 
-    def _enable_fast_paths(self, setup: WorkerSetup, model: LoadedModel) -> Problem | None:
+    def _enable_fast_paths(self, setup: WorkerSetup, model: DeviceModel) -> Problem | None:
         """Triton never mends a cache that is damaged, full or another user's, and its errors do not tell.
 
         Kernels that fail therefore get one more try in an empty cache. All ranks fail, and so try, together.
@@ -176,10 +175,10 @@ def _compile_anew_in(folder: str) -> None:
 
 
 @torch.inference_mode()
-def _fingerprint(model: LoadedModel) -> Fingerprint:
-    """Sums all the weights and runs one decode step, through a CUDA graph if there is one."""
-    logits = model.logits([ScheduledChunk([model.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
-    return model.checksum(), logits.cpu().view(torch.uint8).numpy().tobytes()
+def _fingerprint(model: DeviceModel) -> Fingerprint:
+    """Sums all the weights, and runs one small step."""
+    numbers = model.probe()
+    return model.checksum(), numbers.cpu().view(torch.uint8).numpy().tobytes()
 
 
 def find_gpu(name: str) -> int:

@@ -11,9 +11,9 @@ from hotseat_engine.memory.arena import Backing
 from hotseat_engine.memory.image import Image
 from hotseat_engine.memory.image_file import ImageFiles
 from hotseat_engine.models.collectives import Collectives
-from hotseat_engine.worker.execution.model import LoadedModel
+from hotseat_engine.worker.execution.device_model import DeviceModel
 
-# A checksum of the weights, and the bits of the logits of one decode step.
+# A checksum of the weights, and the bits of one small step's result.
 Fingerprint = tuple[int, bytes]
 
 
@@ -53,10 +53,10 @@ class WorkerDevice(Protocol):
     def reserve(self, size: int, chunk: int) -> Backing:
         """Reserves the arena's addresses, to which memory is later mapped `chunk` bytes at a time."""
 
-    def warm_up(self, setup: WorkerSetup, model: LoadedModel) -> WarmUp:
+    def warm_up(self, setup: WorkerSetup, model: DeviceModel) -> WarmUp:
         """Readies a loaded model to serve, on the fastest path that works, and measures its footprint."""
 
-    def verify(self, model: LoadedModel, expected: Fingerprint | None) -> None:
+    def verify(self, model: DeviceModel, expected: Fingerprint | None) -> None:
         """Raises unless a woken model gives the numbers that it gave when it was warmed up."""
 
     def synchronize(self) -> None:

@@ -9,13 +9,13 @@ import logging
 
 import pynvml
 
-from hotseat_engine.worker.execution.model import LoadedModel
+from hotseat_engine.worker.execution.device_model import DeviceModel
 
 log = logging.getLogger(__name__)
 _SIGNAL = 64 * 2**20
 
 
-def held_bytes(uuid: str, model: LoadedModel, chunk: int) -> int | None:
+def held_bytes(uuid: str, model: DeviceModel, chunk: int) -> int | None:
     """Returns all the bytes that this process holds, its arena included, or None if NVML does not show it."""
     size = model.arena.size
     signal = min(max(_SIGNAL // chunk, 1) * chunk, size)

@@ -4,19 +4,19 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.weights import TORCH_DTYPES
+from hotseat_engine.worker.execution.device_model import Network
 from hotseat_kernels.checks.trials import Trial, Trials
 from hotseat_kernels.interface import Quantized
 
 
-def trials_of(decoder: Decoder, device: torch.device, max_model_len: int) -> Iterator[tuple[str, Trial]]:
+def trials_of(network: Network, device: torch.device, max_model_len: int) -> Iterator[tuple[str, Trial]]:
     """Yields each distinct trial that the model's layers ask for, with its name.
 
     A trial's inputs are made only when it is reached, since all of them together could outgrow the grant.
     """
     seen = set()
-    for name, make in decoder.checks(Trials(TORCH_DTYPES[decoder.spec.dtype], device), max_model_len):
+    for name, make in network.checks(Trials(TORCH_DTYPES[network.spec.dtype], device), max_model_len):
         key = name, _without_numbers(make.args)
         if key not in seen:
             seen.add(key)

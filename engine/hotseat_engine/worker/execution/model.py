@@ -1,29 +1,22 @@
-"""A model on a device: its arena, the image that refills it, and the way from chunks to logits."""
+"""A model that generates, on a device: its KV blocks, and the way from chunks to logits."""
 
 import mmap
-from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from hotseat_engine.ipc.messages import StoredAdapter
-from hotseat_engine.memory.arena import Arena, OutOfMemory
+from hotseat_engine.ipc.messages import SamplingParams, StoredAdapter
+from hotseat_engine.memory.arena import Arena
 from hotseat_engine.memory.host import pinned_pieces
 from hotseat_engine.memory.image import Image
-from hotseat_engine.memory.transfers import Stopwatch, upload
+from hotseat_engine.memory.transfers import upload
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.worker.execution.block_runs import block_runs
-from hotseat_engine.worker.execution.copy_rate import CopyRate
+from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.inputs import pack
-from hotseat_kernels.reference.kernels import REFERENCE
-
-# A wake copies this many of the arena's chunks to a GPU at a time, which makes about 25 transfers.
-_RUN_CHUNKS = 4
-# On the CPU, a refill reports its progress after this many bytes. No chunk of an arena is larger.
-_HOST_RUN = 2**28
 
 
 class Graphs(Protocol):
@@ -31,12 +24,11 @@ class Graphs(Protocol):
         """Returns the final hidden states of a step, or None if no graph fits it."""
 
 
-class LoadedModel:
-    """A decoder, with the arena that holds its weights and KV, and the image that refills those weights.
+class LoadedModel(DeviceModel):
+    """A decoder, whose KV blocks lie behind its weights in the arena.
 
-    It starts on the reference kernels and without graphs. A device's warm-up sets those that pass its checks.
-    From `logits`, a step goes on to `inputs.py` and `models/decoder.py`. From `resize`, a wake goes on to
-    `memory/arena.py` and `memory/image.py`.
+    It starts without graphs. A device's warm-up sets those that pass its checks. From `logits`, a step goes
+    on to `inputs.py` and `models/decoder.py`.
     """
 
     def __init__(
@@ -48,18 +40,9 @@ class LoadedModel:
         synchronize: Callable[[], None],
         progress: Callable[[], None] = lambda: None,
     ) -> None:
+        super().__init__(decoder, arena, image, weights, synchronize, progress)
         self.decoder = decoder
-        self.arena = arena
-        # The bytes before the first block: the weight image, and then the adapters' slots.
-        self.weights = weights
-        self.kernels = REFERENCE
         self.graphs: Graphs | None = None
-        self.image = image
-        self.copy_rate = CopyRate(decoder.image_size)
-        # The bytes copied since the load: `weights`, `adapters`, and KV by the kind of copy.
-        self.copied: Counter[str] = Counter()
-        self._synchronize = synchronize
-        self._progress = progress
         self._block_bytes = decoder.plan.size
         # If the drafter needs them: the last step's hidden states, its chunks, and the first row of each.
         self._states: tuple[Tensor, list[ScheduledChunk], list[int]] | None = None
@@ -70,16 +53,22 @@ class LoadedModel:
         return max(self.arena.size - self.weights, 0) // self._block_bytes
 
     def resize(self, size: int) -> None:
-        """Maps or unmaps the arena to `size`, and refills missing weights. `OutOfMemory` changes nothing."""
-        kept, self._states = self.arena.size, None
-        try:
-            if kept < min(size, self.decoder.image_size):
-                self._refill(size)
-            else:
-                self.arena.resize(size)
-        except OutOfMemory:
-            self.arena.resize(kept)
-            raise
+        self._states = None
+        super().resize(size)
+
+    def close(self) -> None:
+        self.graphs = None
+        super().close()
+
+    def probe(self) -> Tensor:
+        """Runs one decode step, through a CUDA graph if there is one."""
+        return self.logits([ScheduledChunk([self.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
+
+    def use_kernels(self) -> None:
+        # A slot that was never filled holds zeros, which is an adapter without targets.
+        self.logits(
+            [ScheduledChunk([0], 0, [0], SamplingParams(), adapter=1 if self.decoder.adapters else 0)]
+        )
 
     def copy_blocks(self, copies: list[BlockCopy], host_pool: Tensor) -> None:
         """Copies KV blocks, as if in order. A block is one run of bytes, so a GPU needs no scratch space."""
@@ -106,9 +95,6 @@ class LoadedModel:
         target = self.decoder.adapters.weights[slot - 1].view(torch.uint8)[: adapter.size]
         target.copy_(torch.frombuffer(mapping, dtype=torch.uint8)[: len(target)])
         self.copied["adapters"] += len(target)
-
-    def checksum(self) -> int:
-        return int(self.arena.memory[: self.decoder.image_size].view(torch.int64).sum())
 
     @torch.inference_mode()
     def logits(
@@ -167,21 +153,3 @@ class LoadedModel:
             states = torch.cat([rows for _, rows in sorted(own, key=lambda pair: pair[0])])
         inputs = packed.inputs(upload(packed.data, self.arena.memory.device))
         return self.decoder.drafter(inputs, states, self.kernels)
-
-    def _refill(self, size: int) -> None:
-        """Grows the arena, and copies the missing weights. On a GPU, mapping overlaps the copies before."""
-        stopwatch, start = Stopwatch(self.arena.memory), self.arena.size
-        stop = min(size, self.decoder.image_size)
-        stride = _RUN_CHUNKS * self.arena.chunk if self.image.asynchronous else _HOST_RUN
-        weights_end = min(stop + -stop % self.arena.chunk, size)
-        try:
-            for offset in range(start, stop, stride):
-                self.arena.resize(min(offset + stride, weights_end))
-                self.image.copy(self.arena.memory, offset, min(offset + stride, stop))
-                self._progress()
-            stopwatch.stop()
-            self.arena.resize(size)
-        finally:
-            self._synchronize()
-        self.copy_rate.note(stop - start, stopwatch.seconds)
-        self.copied["weights"] += stop - start

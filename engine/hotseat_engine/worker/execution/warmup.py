@@ -11,8 +11,9 @@ from hotseat_engine.contract import Problem
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, LogitsParams, SamplingParams
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_engine.models.decoder import Decoder
+from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.scheduler.batch import ScheduledChunk, WindowTable
+from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
@@ -29,7 +30,7 @@ class Mismatch(Exception):
     """A fast path gave other numbers than the plain one."""
 
 
-def enable_fast_paths(setup: WorkerSetup, model: LoadedModel, heartbeat: HeartbeatWriter) -> Problem | None:
+def enable_fast_paths(setup: WorkerSetup, model: DeviceModel, heartbeat: HeartbeatWriter) -> Problem | None:
     """Gives the model the kernels, and then the graphs, that prove right. Returns why it lacks either.
 
     If a fast path fails, as on a GPU that Triton cannot compile for, the plain path may still serve. An error
@@ -37,12 +38,13 @@ def enable_fast_paths(setup: WorkerSetup, model: LoadedModel, heartbeat: Heartbe
     """
     heartbeat.enter(Phase.KERNELS)
     try:
-        with _on_every_rank(model.decoder):
-            kernels = _checked_kernels(setup, model.decoder, heartbeat.tick)
+        with _on_every_rank(model):
+            kernels = _checked_kernels(setup, model, heartbeat.tick)
     except Exception as error:
         return _without_kernels(model, error)
     model.kernels = kernels
-    if setup.enforce_eager:
+    # Only a decode step is short enough to gain from a graph.
+    if setup.enforce_eager or not isinstance(model, LoadedModel):
         return None
     # If a graph's buffer were cut from a trial's cached segment, a sleeping model would keep all of that.
     torch.cuda.empty_cache()
@@ -57,7 +59,7 @@ def enable_fast_paths(setup: WorkerSetup, model: LoadedModel, heartbeat: Heartbe
 
     heartbeat.enter(Phase.GRAPHS)
     try:
-        with _on_every_rank(model.decoder):
+        with _on_every_rank(model):
             model.graphs = DecodeGraphs(steps, stream, heartbeat.tick)
     except Exception as error:
         return _without_graphs(model, error)
@@ -65,7 +67,7 @@ def enable_fast_paths(setup: WorkerSetup, model: LoadedModel, heartbeat: Heartbe
         for step in steps:
             for size in step.sizes:
                 off = graph_error(model, size, setup.footprint.max_model_len, step.width)
-                _require(f"the graph for {size} of width {step.width}", off, model.decoder)
+                _require(f"the graph for {size} of width {step.width}", off, model)
                 heartbeat.tick()
     except Exception as error:
         # All ranks get the same logits, and so the same verdicts. Any other error may be this rank's alone.
@@ -75,7 +77,7 @@ def enable_fast_paths(setup: WorkerSetup, model: LoadedModel, heartbeat: Heartbe
     return None
 
 
-def _without_kernels(model: LoadedModel, error: Exception) -> Problem:
+def _without_kernels(model: DeviceModel, error: Exception) -> Problem:
     # If the error has poisoned the context, this raises it again.
     torch.cuda.synchronize()
     model.kernels = REFERENCE
@@ -106,11 +108,12 @@ def _padded_steps(setup: WorkerSetup, model: LoadedModel) -> list[PaddedStep]:
 
 
 @contextmanager
-def _on_every_rank(decoder: Decoder) -> Iterator[None]:
+def _on_every_rank(model: DeviceModel) -> Iterator[None]:
     """Raises on all ranks if its body did on any, since their steps must take the same path."""
 
     def failures(own: int) -> float:
-        return decoder.collectives.all_reduce(decoder.cache.new_full((1,), own)).item()
+        count = model.arena.memory.new_full((1,), own, dtype=TORCH_DTYPES[model.network.spec.dtype])
+        return model.network.collectives.all_reduce(count).item()
 
     try:
         yield
@@ -235,15 +238,15 @@ def _chunk(model: LoadedModel, tokens: list[int], length: int, block: int) -> Sc
     return ScheduledChunk(tokens, length - len(tokens), table, SamplingParams(), window=window)
 
 
-def _checked_kernels(setup: WorkerSetup, decoder: Decoder, progress: Callable[[], None]) -> Kernels:
+def _checked_kernels(setup: WorkerSetup, model: DeviceModel, progress: Callable[[], None]) -> Kernels:
     from hotseat_kernels.triton.kernels import TRITON
 
-    for name, trial in trials_of(decoder, decoder.cache.device, setup.footprint.max_model_len):
-        _require(name, distance(trial(TRITON), trial(REFERENCE)), decoder)
+    for name, trial in trials_of(model.network, model.arena.memory.device, setup.footprint.max_model_len):
+        _require(name, distance(trial(TRITON), trial(REFERENCE)), model)
         progress()
     return TRITON
 
 
-def _require(name: str, error: float, decoder: Decoder) -> None:
-    if error > TOLERANCE[decoder.cache.dtype]:
+def _require(name: str, error: float, model: DeviceModel) -> None:
+    if error > TOLERANCE[TORCH_DTYPES[model.network.spec.dtype]]:
         raise Mismatch(f"{name} is off by {error:.2g}")

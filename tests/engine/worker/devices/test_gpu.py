@@ -220,7 +220,7 @@ def test_a_wake_maps_while_it_copies_and_one_that_fails_half_way_is_undone(tmp_p
     with (
         cuda_runtime() as runtime,
         with_kernels(),
-        mock.patch("hotseat_engine.worker.execution.model._RUN_CHUNKS", 1),
+        mock.patch("hotseat_engine.worker.execution.device_model._RUN_CHUNKS", 1),
     ):
         runner, driver, busy = Runner(gpu_setup(tmp_path, enforce_eager=True)), runtime.driver, []
         before, footprint, map_chunk = generate(runner, prompts(3), 2), runner.footprint, CudaBacking.map
@@ -411,7 +411,7 @@ def test_a_load_beats_for_each_piece_trial_graph_and_layer_and_no_copy_spans_two
     with (
         cuda_runtime() as runtime,
         mock.patch("hotseat_engine.memory.host._PIECE", 3 * 4096),
-        mock.patch("hotseat_engine.worker.execution.model._RUN_CHUNKS", 1),
+        mock.patch("hotseat_engine.worker.execution.device_model._RUN_CHUNKS", 1),
         mock.patch(
             "hotseat_engine.ipc.heartbeat.write_heartbeat",
             lambda _, heartbeat: beats.update([heartbeat.phase]),
