@@ -23,8 +23,8 @@ def sharded(spec: ModelSpec, ranks: int, *, experts: bool = False) -> ModelSpec:
 
 def _undivided(spec: ModelSpec, ranks: int, experts: bool, owner: str = "the model's") -> Iterator[str]:
     """Names each count that `ranks` does not divide."""
-    for layer in dict.fromkeys(spec.layers):
-        counts = layer.divided(Shard(0, ranks, experts))
+    layers = [layer.divided(Shard(0, ranks, experts)) for layer in dict.fromkeys(spec.layers)]
+    for counts in [spec.encoder.divided()] if spec.encoder else layers:
         yield from (f"{owner} {count} {things}" for things, count in counts.items() if count % ranks)
     if spec.drafter:
         yield from _undivided(spec.drafter, ranks, experts, "the drafter's")

@@ -8,6 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from hotseat_engine.models.cache import PagedCache, StateCache
+from hotseat_engine.models.encoders.spec import Encoder
+from hotseat_engine.models.heads.spec import Pooler
 from hotseat_engine.models.scope import CommonSpec, Scope
 from hotseat_engine.models.stack.spec import Layer, LayerEmbeddings
 from hotseat_engine.models.tensors import MatrixSlice, Shard, Weight
@@ -69,6 +71,14 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
     drafter: "ModelSpec | None" = None
     # Set in a drafter that continues from its target's final hidden states.
     link: Mtp | Assistant | None = None
+    # Set in a model that embeds or reranks. It takes the place of the head, and the model then keeps no KV.
+    pooler: Pooler | None = None
+    # Set in a model like BERT, which always has a pooler and has no `layers`.
+    encoder: Encoder | None = None
+
+    @property
+    def task(self) -> Literal["generate", "embed", "rerank"]:
+        return self.pooler.task if self.pooler else "generate"
 
     @property
     def role(self) -> Role:
@@ -91,10 +101,18 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
     def constants(self) -> dict[tuple[float, ...], str]:
         """The mixers' tables of constants, each with its name. The image holds equal tables only once."""
         tables = dict.fromkeys(table for layer in self.layers for table in layer.mixer.constants)
+        tables |= dict.fromkeys(self.encoder.constants if self.encoder else ())
         return {table: f"constants.{index}" for index, table in enumerate(tables)}
 
     def weights(self) -> Iterator[Weight]:
         """This rank's tensors in the order of the image, without the drafter's."""
+        yield from self.encoder.weights(self) if self.encoder else self._decoder_weights()
+        if self.pooler:
+            yield from self.pooler.weights()
+        for table, name in self.constants.items():
+            yield Weight(name, (len(table),), "float32", [], constants=table)
+
+    def _decoder_weights(self) -> Iterator[Weight]:
         ends = Scope(self, "", self.naming.prefix)
         yield ends.norm("norm", self.hidden_size, self.naming.norm)
         if self.role != "mtp":
@@ -105,8 +123,6 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
             yield from self.layer_embeddings.weights(ends, len(self.layers))
         for index, layer in enumerate(self.layers):
             yield from layer.weights(Scope(self, f"layers.{index}.", self.naming.layer_prefix(index)))
-        for table, name in self.constants.items():
-            yield Weight(name, (len(table),), "float32", [], constants=table)
 
     def with_shard(self, shard: Shard) -> "ModelSpec":
         return replace(self, shard=shard, drafter=self.drafter and self.drafter.with_shard(shard))
@@ -117,6 +133,6 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
     def _embedding_and_head(self) -> Iterator[Weight]:
         root, tokens, hidden = Scope(self, "", ""), self.vocab_size, self.hidden_size
         yield root.embedding("embedding", self.naming.embedding, hidden)
-        if not self.tied_embeddings:
+        if not (self.tied_embeddings or self.pooler):
             own = MatrixSlice(self.naming.head, (tokens,), hidden, (self.shard.vocabulary(tokens),))
             yield from root.matrix("head", (self.shard.count(tokens), hidden), [own])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,22 +59,26 @@ def _read(
 
 
 class _WeightFiles:
-    """Finds a checkpoint's tensors. It keeps only a few files mapped, since one matrix may span several."""
+    """Finds a checkpoint's tensors. It keeps only a few files mapped, since one matrix may span several.
+
+    A file in a subfolder belongs to a stage of a pooling head, and its tensors' names begin with that folder.
+    """
 
     def __init__(self, files: Sequence[str]) -> None:
         self._open: Callable[[str], Any] = lru_cache(_OPEN_FILES)(partial(safe_open, framework="pt"))
         # The file of each tensor, in the order of the files.
         self.file_of: dict[str, str] = {}
         for file in files:
+            folder = Path(file).relative_to(Path(files[0]).parent).parent
             with _readable(file):
-                self.file_of |= dict.fromkeys(self._open(file).keys(), file)
+                self.file_of |= {str(folder / name): file for name in self._open(file).keys()}  # noqa: SIM118
 
     def tensor(self, name: str) -> Tensor:
         """A view of the mapped file."""
         if name not in self.file_of:
             raise Unservable("CorruptWeights", f"the weight files lack the tensor {name}")
         with _readable(self.file_of[name]):
-            tensor: Tensor = self._open(self.file_of[name]).get_tensor(name)
+            tensor: Tensor = self._open(self.file_of[name]).get_tensor(name.rpartition("/")[2])
         return tensor
 
 

@@ -10,7 +10,7 @@ from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.interface import FusedExperts, Linear, Product, Tensors, method_of
 from hotseat_engine.models.layers.adapted import AdaptedLinear, SlotViews
-from hotseat_engine.models.layers.norm import Norm
+from hotseat_engine.models.layers.norm import LayerNorm, Norm
 from hotseat_engine.models.scope import CommonSpec
 
 
@@ -52,6 +52,11 @@ class Builder:
 
     def norm(self, name: str) -> Norm:
         return Norm(self.tensor(name), self.model.norm_eps)
+
+    def layer_norm(self, name: str) -> LayerNorm:
+        return LayerNorm(
+            self.tensor(name), self.tensors.get(self._named(f"{name}.bias")), self.model.norm_eps
+        )
 
     def linear(self, name: str) -> Linear:
         bias = self.tensors.get(self._named(f"{name}.bias"))
