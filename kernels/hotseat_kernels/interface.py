@@ -289,10 +289,13 @@ class AttendPacked(Protocol):
         rotation: Rotation | None = None,
         norms: HeadNorms | None = None,
         sinks: Tensor | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         """Norms and rotates the heads as `RopeWrite` does, and attends within each sequence.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and the result is [tokens, heads * head_dim].
+        `biases` is float32 [heads, 2 * reach + 1]. Query `i` adds the entry `reach + j - i`, or the nearest
+        one that there is, to its score for key `j`, after any cap.
         """
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, StateShapes, Trials, distance
+from hotseat_kernels.interface import PackedHeads
 from hotseat_kernels.reference.kernels import REFERENCE
 
 DECODES, PREFILLS = [(1, 1), (1, 150), (1, 32)], [(70, 90), (3, 3)]
@@ -16,6 +17,34 @@ def dense(hidden, inner, shapes, activation="silu"):
         trials.rope_write(shapes),
         trials.attention(shapes, DECODES),
         trials.attention(shapes, PREFILLS),
+    ]
+
+
+def packed(heads, kv_heads, head_dim, cap=0.0, **more):
+    shape = PackedHeads(heads, kv_heads, head_dim, 1.0, cap)
+    # The interpreter's time goes with the number of tiles, and those of float32 are small.
+    return lambda trials, dtype, device: [
+        trials.packed_attention(
+            shape, lengths=(1, 37, 3) if dtype == torch.float32 else (1, 150, 64, 3), **more
+        )
+    ]
+
+
+def encoder(trials, dtype, device):
+    return [
+        trials.add_layer_norm(100, dtype, True),
+        trials.layer_norm(384, torch.float32, False),
+        trials.gate(72, "exact_gelu"),
+        trials.activate(1030, "exact_gelu"),
+        trials.activate(8, "relu"),
+    ]
+
+
+def spans(trials, dtype, device):
+    steps = {0: [(1, 20), (20, 60), (3, 3)], 9: [(20, 20) if dtype == torch.float32 else (140, 160)]}
+    return [
+        trials.attention(HeadShapes(1, 1, 16, 16, 32, window=window, spans=True), sequences)
+        for window, sequences in steps.items()
     ]
 
 
@@ -52,6 +81,13 @@ SHAPES = {
     "queries alone": lambda trials, *_: [
         trials.rope_write(HeadShapes(2, 1, 16, 16, 32, pairs=8, norms=torch.float32, writes=False))
     ],
+    "spans of images": spans,
+    "LayerNorm and plain activations": encoder,
+    "packed, heads of 72": packed(2, 2, 72),
+    "packed, a window, rope and biases": packed(2, 2, 32, window=9, pairs=16, reach=5),
+    "packed, causal groups, a cap and sinks": packed(
+        2, 1, 16, 1.5, causal=True, norms=torch.float32, sinks=True
+    ),
     "experts": experts,
     "delta rule and selective scan": delta_rule,
 }

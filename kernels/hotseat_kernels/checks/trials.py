@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
@@ -18,6 +18,9 @@ from hotseat_kernels.interface import (
     HeadNorms,
     Kernels,
     Matrix,
+    Nonlinearity,
+    PackedHeads,
+    Packing,
     Paging,
     Quantized,
     Recurrence,
@@ -28,6 +31,8 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _TOKENS = 5
 _PRODUCT_TOKENS = (3, 21, 50, 70)
 _FULL_BLOCKS = 11
+# The longest takes attention's loop round more often than its pipeline has stages.
+_PACKED_LENGTHS = (1, 270, 3, 64, 37)
 
 # Runs one operation of a set of kernels, on the same inputs each time, and returns all that it wrote.
 Trial = Callable[[Kernels], Sequence[Tensor]]
@@ -56,6 +61,8 @@ class HeadShapes:
     # Whether the cache is in fp8, and whether it has scales then.
     fp8: bool = False
     scaled: bool = False
+    # Whether a prefill has spans whose tokens all see each other, as images have in Gemma.
+    spans: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,22 @@ class Trials:
     def norm(self, hidden: int, weight_type: torch.dtype) -> Trial:
         x, weight = self._normal(_TOKENS, hidden), self._normal(hidden).to(weight_type)
         return lambda kernels: [kernels.norm(x, weight, 1e-2)]
+
+    def add_layer_norm(self, hidden: int, weight_type: torch.dtype, biased: bool) -> Trial:
+        residual, update = self._normal(_TOKENS, hidden) + 1, self._normal(_TOKENS, hidden)
+        weight, bias = self._normal(hidden).to(weight_type), self._normal(hidden).to(weight_type)
+        return lambda kernels: kernels.add_layer_norm(
+            residual, update, weight, bias if biased else None, 1e-2
+        )
+
+    def layer_norm(self, hidden: int, weight_type: torch.dtype, biased: bool) -> Trial:
+        x = self._normal(_TOKENS, hidden) + 1
+        weight, bias = self._normal(hidden).to(weight_type), self._normal(hidden).to(weight_type)
+        return lambda kernels: [kernels.layer_norm(x, weight, bias if biased else None, 1e-2)]
+
+    def activate(self, inner: int, function: Nonlinearity) -> Trial:
+        x = self._normal(_TOKENS, inner) * 2
+        return lambda kernels: [kernels.activate(x.clone(), function)]
 
     def gate(self, inner: int, activation: Activation) -> Trial:
         # The numbers are large enough for some to be clamped.
@@ -145,6 +168,7 @@ class Trials:
             block_size=size,
             block_stride=shapes.block_stride,
             window=shapes.window,
+            last_seen=self._integers(_last_seen(sequences)) if shapes.spans else None,
         )
         queries, scale = self._normal(sum(counts), shapes.heads, shapes.head_dim), shapes.head_dim**-0.5
         # The sinks are high enough to take a good share from a few hundred keys.
@@ -152,6 +176,32 @@ class Trials:
         scales = self._normal(2, shapes.kv_heads).float().sigmoid() if shapes.scaled else None
         return lambda kernels: [
             kernels.attention(paging)(queries, keys, values, scale, shapes.cap, sinks, scales)
+        ]
+
+    def packed_attention(
+        self,
+        heads: PackedHeads,
+        causal: bool = False,
+        window: int = 0,
+        pairs: int = 0,
+        norms: torch.dtype | None = None,
+        sinks: bool = False,
+        norm_values: bool = False,
+        reach: int = 0,
+        lengths: Sequence[int] = _PACKED_LENGTHS,
+    ) -> Trial:
+        """With a `reach` there are biases by distance. The arguments before it are as in `HeadShapes`."""
+        packing = Packing(self._integers([0, *accumulate(lengths)]), max(lengths), causal, window)
+        qkv = self._normal(sum(lengths), (heads.heads + 2 * heads.kv_heads) * heads.head_dim)
+        angles = self._normal(len(qkv), pairs).float() * math.tau
+        rotation = (angles.cos(), angles.sin()) if pairs else None
+        # Whatever the layer's scale, the scores are of a size at which rounding the heads changes little.
+        heads = replace(heads, scale=heads.head_dim**-0.5)
+        head_norms = HeadNorms(self._normal(2, heads.head_dim).to(norms), 0.5, norm_values) if norms else None
+        logits = self._normal(heads.heads).float() + 4 if sinks else None
+        biases = self._normal(heads.heads, 2 * reach + 1).float() if reach else None
+        return lambda kernels: [
+            kernels.packed_attention(packing)(qkv, heads, rotation, head_norms, logits, biases)
         ]
 
     def quantized_linear(
@@ -237,6 +287,15 @@ class Trials:
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random).to(self._device, self._dtype)
+
+
+def _last_seen(sequences: Sequence[tuple[int, int]]) -> list[int]:
+    """Of each 50 positions, the last 45 are a span. Some cross tiles, and some began before the step."""
+    return [
+        position if position % 50 < 5 else min(position // 50 * 50 + 50, length) - 1
+        for count, length in sequences
+        for position in range(length - count, length)
+    ]
 
 
 def distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

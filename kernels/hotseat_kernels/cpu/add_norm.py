@@ -1,10 +1,13 @@
-"""RMSNorm, alone or with the residual add. A task is a row."""
+"""RMSNorm and LayerNorm, alone or with the residual add."""
 
 import torch
 from torch import Tensor
 
 from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
+
+# RMSNorm's task is a row. LayerNorm's rows are many and short, so its task is this many of them.
+_RUN = 16
 
 
 def add_norm(
@@ -18,6 +21,20 @@ def add_norm(
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, size = torch.empty_like(x), x.shape[-1]
     _add_norm(x.numel(), x, None, weight, x, out, x.numel() // size, size=size, scale=0.0, eps=eps)
+    return out
+
+
+def add_layer_norm(
+    residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total, out, (rows, size) = torch.empty_like(residual), torch.empty_like(residual), residual.shape
+    _layer_norm(rows * size, residual, update, weight, bias, total, out, rows, size=size, eps=eps)
+    return total, out
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    out, size = torch.empty_like(x), x.shape[-1]
+    _layer_norm(x.numel(), x, None, weight, bias, x, out, x.numel() // size, size=size, eps=eps)
     return out
 
 
@@ -47,3 +64,35 @@ def _add_norm(
         factor = (squares.now / size + eps).rsqrt()
         for at, lanes in code.chunks(size):
             (out + first + at).store((total + first + at).load(lanes) * factor * (weight + at).load(lanes))
+
+
+@Kernel
+def _layer_norm(
+    code: Code,
+    residual: Pointer,
+    update: Pointer | None,
+    weight: Pointer,
+    bias: Pointer | None,
+    total: Pointer,
+    out: Pointer,
+    rows: Value,
+    *,
+    size: int,
+    eps: float,
+) -> None:
+    for run in code.tasks((rows + (_RUN - 1)) // _RUN):
+        for row in code.range(run * _RUN, (run * _RUN + _RUN).at_most(rows)):
+            first, summed, squares = row * size, Variable(code.full(0.0)), Variable(code.full(0.0))
+            own = total + first
+            for at, lanes in code.chunks(size):
+                if update is not None:
+                    (own + at).store((update + first + at).load(lanes) + (residual + first + at).load(lanes))
+                summed.now += (own + at).load(lanes).sum()
+            mean = summed.now / size
+            for at, lanes in code.chunks(size):
+                x = (own + at).load(lanes) - mean
+                squares.now += (x * x).sum()
+            factor = (squares.now / size + eps).rsqrt()
+            for at, lanes in code.chunks(size):
+                x = ((own + at).load(lanes) - mean) * factor * (weight + at).load(lanes)
+                (out + first + at).store(x if bias is None else x + (bias + at).load(lanes))

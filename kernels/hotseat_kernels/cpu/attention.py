@@ -27,6 +27,10 @@ def attention(paging: Paging) -> Attend:
         owners = torch.repeat_interleave(paging.query_starts.diff())
         ends = (ends - paging.query_starts[1:])[owners] + torch.arange(1, len(owners) + 1)
         table_starts = table_starts[owners]
+    # A window counts back from there, even if the token sees on to the end of its image.
+    starts = (ends - paging.window).clamp_(min=0) if paging.window else None
+    if paging.last_seen is not None:
+        ends = paging.last_seen + 1
     positions = int(ends.sum())
 
     def attend(
@@ -46,6 +50,7 @@ def attention(paging: Paging) -> Attend:
             values,
             sinks,
             kv_scales,
+            starts,
             ends,
             table_starts,
             paging.tables,
@@ -56,7 +61,6 @@ def attention(paging: Paging) -> Attend:
             group=heads // kv_heads,
             dim=dim,
             block_size=paging.block_size,
-            window=paging.window,
             scale=scale,
             cap=cap,
         )
@@ -73,6 +77,7 @@ def _attend(
     values: Pointer,
     sinks: Pointer | None,
     kv_scales: Pointer | None,
+    starts: Pointer | None,
     ends: Pointer,
     table_starts: Pointer,
     tables: Pointer,
@@ -84,7 +89,6 @@ def _attend(
     group: int,
     dim: int,
     block_size: int,
-    window: int,
     scale: float,
     cap: float,
 ) -> None:
@@ -96,7 +100,7 @@ def _attend(
     for task in code.tasks(tokens * kv_heads):
         token, kv_head = task // kv_heads, task % kv_heads
         end, table, own = ends[token], tables + table_starts[token], task * (group * dim)
-        start = (end - window).at_least(0) if window else code.integer(0)
+        start = code.integer(0) if starts is None else starts[token]
         for head in code.range(0, group):
             query = (queries + own + head * dim).load(dim) * scale
             (wide + head * dim).store(query if kv_scales is None else query * kv_scales[kv_head])

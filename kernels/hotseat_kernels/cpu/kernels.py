@@ -1,4 +1,4 @@
-"""The kernels that a CPU serves bfloat16 with. They take contiguous tensors.
+"""The kernels that a CPU serves with. They take contiguous tensors.
 
 An operation that is not named here runs as its reference.
 """
@@ -6,11 +6,13 @@ An operation that is not named here runs as its reference.
 from dataclasses import replace
 from functools import partial
 
-from hotseat_kernels.cpu.add_norm import add_norm, norm
+from hotseat_kernels.cpu import float_linear
+from hotseat_kernels.cpu.add_norm import add_layer_norm, add_norm, layer_norm, norm
 from hotseat_kernels.cpu.attention import attention
-from hotseat_kernels.cpu.gate import gate
+from hotseat_kernels.cpu.gate import activate, gate
 from hotseat_kernels.cpu.linear import linear
 from hotseat_kernels.cpu.lora import lora
+from hotseat_kernels.cpu.packed_attention import PackedAttention
 from hotseat_kernels.cpu.quantized import quantized_linear
 from hotseat_kernels.cpu.rope_write import rope_write
 from hotseat_kernels.reference.experts import experts
@@ -22,14 +24,28 @@ COMPILED = replace(
     quantized_linear=quantized_linear,
     add_norm=add_norm,
     norm=norm,
+    add_layer_norm=add_layer_norm,
+    layer_norm=layer_norm,
+    activate=activate,
     gate=gate,
     rope_write=rope_write,
     # The reference's loop over experts, with the compiled kernels inside it.
     experts=partial(experts, linear=linear, quantized_linear=quantized_linear, gate=gate),
     attention=attention,
+    packed_attention=PackedAttention,
     lora=lora,
 )
-# For float32 and float16, torch is fast enough at everything but unpacking.
+# In float16, torch does everything but the unpacking.
 UNPACKING = replace(
     REFERENCE, quantized_linear=quantized_linear, experts=partial(experts, quantized_linear=quantized_linear)
 )
+# In float32, torch is fast enough for a decode, but not for the many short texts of an encoder.
+FLOAT32 = replace(
+    UNPACKING,
+    linear=float_linear.linear,
+    add_layer_norm=add_layer_norm,
+    layer_norm=layer_norm,
+    activate=activate,
+    packed_attention=PackedAttention,
+)
+BY_DTYPE = {"bfloat16": COMPILED, "float16": UNPACKING, "float32": FLOAT32}

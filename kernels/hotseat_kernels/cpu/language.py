@@ -62,6 +62,9 @@ class Value:
         first = self.code.builder.insert_element(ir.Constant(kind, 0.0), other.value, WORD(0))
         return Value(self.code, first).lanes([0] * kind.count)
 
+    def as_float(self) -> "Value":
+        return Value(self.code, self.code.builder.sitofp(self.value, FLOAT))
+
     def lanes(self, which: Sequence[int]) -> "Value":
         picks = ir.Constant(ir.VectorType(WORD, len(which)), list(which))
         return Value(self.code, self.code.builder.shuffle_vector(self.value, self.value, picks))
@@ -76,11 +79,19 @@ class Value:
         picks = ir.Constant(ir.VectorType(WORD, count), list(range(count)))
         return Value(low.code, low.code.builder.shuffle_vector(low.value, high.value, picks))
 
+    def unless(self, condition: "Value", other: "Value | float") -> "Value":
+        chosen = self.code.builder.select(condition.value, self.like(other).value, self.value)
+        return Value(self.code, chosen)
+
     def at_most(self, bound: "Value | float") -> "Value":
-        return self._unless(self.like(bound) < self, bound)
+        return self.unless(self.like(bound) < self, bound)
 
     def at_least(self, bound: "Value | float") -> "Value":
-        return self._unless(self < bound, bound)
+        return self.unless(self < bound, bound)
+
+    def abs(self) -> "Value":
+        name = f"llvm.fabs.v{self.value.type.count}f32"
+        return Value(self.code, self.code.call(name, self.value.type, self.value))
 
     def sum(self) -> "Value":
         name = f"llvm.vector.reduce.fadd.v{self.value.type.count}f32"
@@ -108,10 +119,6 @@ class Value:
 
     def sigmoid(self) -> "Value":
         return self.like(1.0) / ((self * -1.0).exp() + 1.0)
-
-    def _unless(self, condition: "Value", other: "Value | float") -> "Value":
-        chosen = self.code.builder.select(condition.value, self.like(other).value, self.value)
-        return Value(self.code, chosen)
 
 
 @dataclass(frozen=True)
@@ -235,6 +242,9 @@ class Code:
 
     def full(self, number: float, lanes: int = 0) -> Value:
         return Value(self, ir.Constant(ir.VectorType(FLOAT, lanes) if lanes else FLOAT, number))
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, ir.Constant(ir.VectorType(FLOAT, lanes), list(range(lanes))))
 
     def scratch(self, size: Value | int) -> Pointer:
         """Allocates floats on this thread's stack. Call it outside any loop."""

@@ -162,7 +162,10 @@ def _ahead(paging: Paging, tokens: slice, length: int) -> list[int] | None:
 def masked_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, cap: float, sinks: Tensor | None
 ) -> Tensor:
-    """The last two axes of each tensor are positions and numbers. A cap and sinks need a mask."""
+    """The last two axes of `q`, `k` and `v` are positions and numbers.
+
+    As in SDPA, a mask that is not boolean is added to the scores. A cap and sinks need a mask.
+    """
     if visible is None:
         return scaled_dot_product_attention(q, k, v, scale=scale)
     if cap:
@@ -180,7 +183,7 @@ def masked_attention(
 def _scores(q: Tensor, k: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
     scores = q.float() @ k.float().mT
     scores = scores.mul_(scale / cap).tanh_().mul_(cap) if cap else scores.mul_(scale)
-    return scores.masked_fill_(~visible, -torch.inf)
+    return scores.masked_fill_(~visible, -torch.inf) if visible.dtype == torch.bool else scores.add_(visible)
 
 
 def _gather(cache: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:

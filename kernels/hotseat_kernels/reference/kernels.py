@@ -1,12 +1,11 @@
 """The reference kernels. They run on any device, and every other kernel is checked against them."""
 
 from hotseat_kernels.interface import Kernels
-from hotseat_kernels.reference.add_norm import add_norm, norm
+from hotseat_kernels.reference.add_norm import add_layer_norm, add_norm, layer_norm, norm
 from hotseat_kernels.reference.attention import Attention
 from hotseat_kernels.reference.delta_rule import DeltaRule
 from hotseat_kernels.reference.experts import experts
 from hotseat_kernels.reference.gate import activate, gate
-from hotseat_kernels.reference.layer_norm import add_layer_norm, layer_norm
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.lora import Lora
 from hotseat_kernels.reference.packed_attention import PackedAttention

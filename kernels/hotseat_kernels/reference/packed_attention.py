@@ -43,6 +43,7 @@ class PackedAttention:
         rotation: Rotation | None = None,
         norms: HeadNorms | None = None,
         sinks: Tensor | None = None,
+        biases: Tensor | None = None,
     ) -> Tensor:
         queries, keys, values = split_heads(qkv, heads, rotation, norms, rope_write)
         out = qkv.new_empty(queries.shape)
@@ -50,13 +51,17 @@ class PackedAttention:
         q, attended = (x.unflatten(1, (heads.kv_heads, -1)).permute(2, 1, 0, 3) for x in (queries, out))
         k, v = (x.transpose(0, 1).expand(len(q), -1, -1, -1) for x in (keys, values))
         sinks = None if sinks is None else sinks.view(heads.kv_heads, -1).T[:, :, None]
-        for own, seen, visible in self._tiles(explicit=bool(heads.cap) or sinks is not None):
+        explicit = bool(heads.cap) or sinks is not None or biases is not None
+        for own, seen, visible in self._tiles(explicit=explicit):
+            if biases is not None and visible is not None:
+                added = _spread(biases, own, seen).unflatten(0, (heads.kv_heads, -1)).transpose(0, 1)
+                visible = added.where(visible, -torch.inf).to(qkv.dtype)
             attended[:, :, own] = masked_attention(
                 q[:, :, own], k[:, :, seen], v[:, :, seen], visible, heads.scale, heads.cap, sinks
             )
         return out.flatten(1)
 
-    def _tiles(self, explicit: bool) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    def _tiles(self, *, explicit: bool) -> Iterator[tuple[slice, slice, Tensor | None]]:
         """Yields runs of queries, each with the keys that it sees and its mask, if it needs one."""
         causal, window, device = self._packing.causal, self._packing.window, self._packing.starts.device
         for sequence in self._sequences:
@@ -72,3 +77,10 @@ class PackedAttention:
                 visible = torch.ones(stop - first, end - oldest, dtype=torch.bool, device=device)
                 visible.tril_(first - oldest + after).triu_(first - oldest - before)
                 yield slice(first, stop), slice(oldest, end), visible
+
+
+def _spread(biases: Tensor, own: slice, seen: slice) -> Tensor:
+    """Returns each query's bias for each key, as [heads, queries, keys]."""
+    queries, keys = (torch.arange(run.start, run.stop, device=biases.device) for run in (own, seen))
+    reach = biases.shape[1] // 2
+    return biases[:, (keys - queries[:, None]).clamp_(-reach, reach) + reach]

@@ -1,10 +1,8 @@
 """Paged attention with grouped heads: one kernel for prefills, and a split-KV pair for decodes.
 
-Both walk a sequence's keys with a running softmax, in base 2. Whatever changes from step to step is read
-from a tensor or marked `do_not_specialize`, so a model compiles each kernel once.
+Both run the loop of `softmax.py`. Whatever changes from step to step is read from a tensor or marked
+`do_not_specialize`, so a model compiles each kernel once. The prefill has one more variant for images' spans.
 """
-
-import math
 
 import torch
 import triton
@@ -14,76 +12,13 @@ from triton.language.target_info import cuda_capability_geq
 
 from hotseat_kernels.interface import Paging
 from hotseat_kernels.triton import tiles
-from hotseat_kernels.triton.kv_numbers import launchable, load_kv
+from hotseat_kernels.triton.kv_numbers import launchable
+from hotseat_kernels.triton.softmax import LOG2_E, nothing_yet, scan
 
 # Decodes are split along their keys until there are about this many programs, a few for each SM.
 _PROGRAMS = 512
 # Even a large batch is split, or its longest sequence would be left running on its own.
 _LEAST_SPLITS, _MOST_SPLITS = 4, 32
-# The least size of each side of a `tl.dot`.
-_LEAST_TILE = 16
-_LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-@triton.jit
-def _nothing_yet(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    # The top score starts finite, since a row's window may begin after the first tile, and inf - inf is NaN.
-    top = tl.full([q.shape[0]], -1e30, tl.float32)
-    return tl.zeros(q.shape, tl.float32), top, tl.zeros([q.shape[0]], tl.float32)
-
-
-@triton.jit
-def _scan(
-    so_far: tl.tuple,
-    q: tl.tensor,
-    last: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    scale: tl.tensor,
-    CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    ROW: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Attends each row of `q` to the positions from `start` to its `last`, which lies before `stop`.
-
-    `so_far` and the result are the weighted sum of values, the top score, and the sum of weights relative to
-    that score. Unless `MASKED`, the positions are whole tiles, and every row sees them all.
-    """
-    dims = tl.arange(0, q.shape[1])[None, :]
-    weighted, top, mass = so_far
-    for first in range(start, stop, KEYS):
-        positions = first + tl.arange(0, KEYS)
-        written = positions < stop if MASKED else tl.full([KEYS], True, tl.int1)
-        blocks = tl.load(table + positions // BLOCK_SIZE, written, 0)
-        at = (blocks * BLOCK_STRIDE + positions % BLOCK_SIZE)[:, None] * ROW + dims
-        # Unwritten rows are never loaded: a weight of zero would not cancel their NaN.
-        real = written[:, None] & (dims < DIM)
-        k = load_kv(keys + at, real, q.dtype)
-        # Without "ieee", float32 would be rounded to TF32. It changes nothing for 16-bit types.
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if CAP > 0:
-            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
-        if MASKED:
-            visible = positions[None, :] <= last
-            if WINDOW:
-                visible &= positions[None, :] > last - WINDOW
-            scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
-        decay = tl.exp2(top - new_top)
-        v = load_kv(values + at, real, q.dtype)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        mass = mass * decay + tl.sum(weights, 1)
-        top = new_top
-    return weighted, top, mass
 
 
 @triton.jit(do_not_specialize=["decodes"])
@@ -98,6 +33,7 @@ def _prefill(
     query_starts: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
+    last_seen: tl.tensor,
     decodes: tl.int32,
     scale: tl.float32,
     CAP: tl.constexpr,
@@ -124,24 +60,31 @@ def _prefill(
         real = (own < count) & (dims < DIM)
         q, past = tl.load(queries + at, real, 0.0), length - count + first
         keys, values = keys + head // GROUP * DIM, values + head // GROUP * DIM
-        last, table = tl.minimum(length - count + own, length - 1), tables + tl.load(table_starts + sequence)
+        position, table = (
+            tl.minimum(length - count + own, length - 1),
+            tables + tl.load(table_starts + sequence),
+        )
+        last, stop = position, tl.minimum(past + QUERIES, length)
+        if last_seen is not None:
+            last = tl.load(last_seen + first_token + tl.minimum(own, count - 1)).to(tl.int32)
+            stop = tl.load(last_seen + first_token + tl.minimum(first + QUERIES, count) - 1).to(tl.int32) + 1
         # Masks are needed from here on. Without a window, all the queries see all that lies before.
         # With one, nothing before it may be read, since those blocks have been freed.
         edge = tl.maximum(past + 1 - WINDOW, 0) if WINDOW else past // KEYS * KEYS
-        so_far = _nothing_yet(q)
+        so_far = nothing_yet(q)
         if kv_scales is not None:
             scale *= tl.load(kv_scales + head // GROUP)
         if not WINDOW:
-            so_far = _scan(
-                so_far, q, last, keys, values, table, 0, edge, scale,
+            so_far = scan(
+                so_far, q, position, last, keys, values, table, 0, edge, scale,
                 CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, False,
             )  # fmt: skip
-        weighted, top, mass = _scan(
-            so_far, q, last, keys, values, table, edge, tl.minimum(past + QUERIES, length), scale,
+        weighted, top, mass = scan(
+            so_far, q, position, last, keys, values, table, edge, stop, scale,
             CAP, WINDOW, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
         )  # fmt: skip
         if sinks is not None:
-            mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
+            mass += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
         if kv_scales is not None:
             mass /= tl.load(kv_scales + KV_HEADS + head // GROUP)
         tl.store(out + at, weighted / mass[:, None], real)
@@ -184,8 +127,8 @@ def _decode(
     q = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
     if kv_scales is not None:
         scale *= tl.load(kv_scales + kv_head)
-    weighted, top, mass = _scan(
-        _nothing_yet(q), q, stop - 1, keys + kv_head * DIM, values + kv_head * DIM,
+    weighted, top, mass = scan(
+        nothing_yet(q), q, stop - 1, stop - 1, keys + kv_head * DIM, values + kv_head * DIM,
         tables + tl.load(table_starts + sequence), oldest + split * span, stop, scale,
         CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
     )  # fmt: skip
@@ -219,7 +162,7 @@ def _merge(
     weights = tl.exp2(size - top)
     mass = tl.sum(weights, 0)
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + head % HEADS) * _LOG2_E - top)
+        mass += tl.exp2(tl.load(sinks + head % HEADS) * LOG2_E - top)
     partial = tl.load(
         partials + parts[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0.0
     )
@@ -244,9 +187,9 @@ class Attention:
         (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
         decodes, prefills = paging.decodes, len(paging.lengths) - paging.decodes
         cache, fp8 = (launchable(keys), launchable(values), kv_scales), keys.dtype == torch.float8_e4m3fn
-        group, width = heads // kv_heads, _tile(dim)
+        group, width = heads // kv_heads, tiles.padded(dim)
         shape = (
-            cap * _LOG2_E.value,
+            cap * LOG2_E.value,
             paging.window,
             kv_heads,
             group,
@@ -255,7 +198,7 @@ class Attention:
             paging.block_size,
             paging.block_stride,
         )
-        scale *= _LOG2_E.value
+        scale *= LOG2_E.value
         if decodes:
             tile = tiles.decode(width, queries.dtype)
             splits = min(max(triton.cdiv(_PROGRAMS, decodes * kv_heads), _LEAST_SPLITS), _MOST_SPLITS)
@@ -267,7 +210,7 @@ class Attention:
             registers = 255 if spills else None
             _decode[(decodes, kv_heads, splits)](
                 queries, *cache, partials, sizes, *where, scale, *shape,
-                max(_tile(group), tile.rows), tile.columns,
+                max(tiles.padded(group), tile.rows), tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
             _merge[(decodes * heads,)](partials, sizes, sinks, out, splits, heads, dim, width, _MOST_SPLITS)
@@ -279,11 +222,7 @@ class Attention:
                 tile = tile._replace(columns=16)
             _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
                 queries, *cache, sinks, out, paging.lengths, paging.query_starts, paging.table_starts,
-                paging.tables, decodes, scale, *shape, tile.rows, tile.columns,
+                paging.tables, paging.last_seen, decodes, scale, *shape, tile.rows, tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
         return out
-
-
-def _tile(size: int) -> int:
-    return max(int(triton.next_power_of_2(size)), _LEAST_TILE)

@@ -1,12 +1,33 @@
-"""The gated activation. A program takes one token and a run of its columns."""
+"""The activations, plain and gated. A program takes one token and a run of its columns."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation
+from hotseat_kernels.interface import Activation, Nonlinearity
 
 _WIDTH = 1024
+
+
+@triton.jit
+def _activated(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        x *= tl.sigmoid(x)
+    elif FUNCTION == "gelu":
+        # (1 + tanh(y)) / 2 is the sigmoid of 2y, and the constant is 2 * sqrt(2 / pi).
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif FUNCTION == "exact_gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        x = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    return x
+
+
+@triton.jit
+def _activate(x: tl.tensor, INNER: tl.constexpr, WIDTH: tl.constexpr, FUNCTION: tl.constexpr) -> None:
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    at, real = x + tl.program_id(0).to(tl.int64) * INNER + columns, columns < INNER
+    tl.store(at, _activated(tl.load(at, real, 0.0).to(tl.float32), FUNCTION), real)
 
 
 @triton.jit
@@ -25,15 +46,19 @@ def _gate(
     gates = gate_up + token * 2 * INNER + columns
     x = tl.load(gates, real, 0.0).to(tl.float32)
     up = tl.load(gates + INNER, real, 0.0).to(tl.float32)
-    opening = x
-    if ACTIVATION == "gelu":
-        # (1 + tanh(y)) / 2 is the sigmoid of 2y, and the constant is 2 * sqrt(2 / pi).
-        opening = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    elif ACTIVATION == "clamped_swiglu":
+    if ACTIVATION == "clamped_swiglu":
         x = tl.minimum(x, LIMIT, tl.PropagateNan.ALL)
         up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
-        opening = ALPHA * x
-    tl.store(out + token * INNER + columns, x * tl.sigmoid(opening) * up, real)
+        x *= tl.sigmoid(ALPHA * x)
+    else:
+        x = _activated(x, ACTIVATION)
+    tl.store(out + token * INNER + columns, x * up, real)
+
+
+def activate(x: Tensor, function: Nonlinearity) -> Tensor:
+    tokens, inner = x.shape
+    _activate[(tokens, triton.cdiv(inner, _WIDTH))](x, inner, _WIDTH, function)
+    return x
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:

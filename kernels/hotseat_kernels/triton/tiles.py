@@ -18,6 +18,11 @@ class Tiles(NamedTuple):
     stages: int
 
 
+def padded(size: int) -> int:
+    """The size of a tile's side that holds this many. Each side of a `tl.dot` is at least 16."""
+    return max(int(triton.next_power_of_2(size)), 16)
+
+
 def prefill(width: int, dtype: torch.dtype) -> Tiles:
     """The rows are queries and the columns are keys, for heads of this width."""
     if dtype == torch.float32:
@@ -28,6 +33,11 @@ def prefill(width: int, dtype: torch.dtype) -> Tiles:
     if _is_hopper():
         return Tiles(128, 64 if width <= 128 else 32, 8, 3)
     return Tiles(64, 32, 4 if width <= 128 else 8, 3)
+
+
+def packed(width: int, dtype: torch.dtype) -> Tiles:
+    """As for a prefill, but with fewer queries for narrow heads: their models mostly get short texts."""
+    return Tiles(64, 64, 4, 3) if width <= 64 and dtype != torch.float32 else prefill(width, dtype)
 
 
 def decode(width: int, dtype: torch.dtype) -> Tiles:

@@ -1,0 +1,73 @@
+"""The float32 product of many tokens. Weights are packed as they are needed, so a wake has nothing to do."""
+
+import torch
+from torch import Tensor
+
+from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
+from hotseat_kernels.cpu.launch import Kernel
+from hotseat_kernels.cpu.panels import LANES, ROWS, SQUARE, multiply, pack
+from hotseat_kernels.reference import linear as reference_linear
+
+# The tile is shaped for AVX2. With other vectors, torch's own product serves.
+CPU_IS_AVX2: bool = torch.backends.cpu.get_cpu_capability() == "AVX2"
+# Fewer tokens do not repay the packing, and a small matrix does not repay the compiling.
+_LEAST_TOKENS, _LEAST_WEIGHTS = 24, 2**16
+# A block of panels has at most this many numbers, so that it stays in the L2 cache.
+_BLOCK_NUMBERS = 3 * 2**14
+_TASK_TOKENS = 8 * ROWS
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    (count, width), outputs = x.shape, len(weight)
+    panels = _BLOCK_NUMBERS // (width * LANES)
+    fits = panels and not width % SQUARE and not outputs % LANES and x.dtype == weight.dtype == torch.float32
+    if not (CPU_IS_AVX2 and fits and count >= _LEAST_TOKENS and weight.numel() >= _LEAST_WEIGHTS):
+        return reference_linear.linear(x, weight, bias)
+    out = x.new_empty(count, outputs)
+    _linear(
+        count * width * outputs,
+        x.contiguous(),
+        weight,
+        bias,
+        out,
+        count,
+        outputs,
+        panels * LANES,
+        width=width,
+    )
+    return out
+
+
+@Kernel
+def _linear(
+    code: Code,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer | None,
+    out: Pointer,
+    count: Value,
+    outputs: Value,
+    block: Value,
+    *,
+    width: int,
+) -> None:
+    """A task is a run of tokens with a block of outputs. A thread packs a block when it first meets it."""
+    panels, packed = code.scratch(block * width), Variable(code.integer(-1))
+    runs = (count + (_TASK_TOKENS - 1)) // _TASK_TOKENS
+    for task in code.tasks((outputs + block - 1) // block * runs):
+        first, run = task // runs * block, task % runs * _TASK_TOKENS
+        columns = (outputs - first).at_most(block)
+        with code.when(packed.now < first):
+            for column in code.range(0, columns, LANES):
+                own = weight + (first + column) * width
+                pack(code, [own + row * width for row in range(LANES)], panels + column * width, width)
+            packed.now = first
+        for at in code.range(run, (run + _TASK_TOKENS).at_most(count), ROWS):
+            # The last tile may overlap the one before.
+            token = at.at_most(count - ROWS)
+            rows = [x + token * width + row * width for row in range(ROWS)]
+            for column in code.range(0, columns, LANES):
+                start = code.full(0.0, LANES) if bias is None else (bias + first + column).load(LANES)
+                sums = multiply(code, [start] * ROWS, rows, panels + column * width, width, unroll=4)
+                for row, total in enumerate(sums):
+                    (out + (token + row) * outputs + first + column).store(total)
