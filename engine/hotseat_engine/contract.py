@@ -51,7 +51,7 @@ _POOL_TOKENS, _POOL_STATES = 65536, 32
 # It takes at most this share of the weights' size, or this many bytes if that is more.
 _POOL_SHARE, _POOL_BYTES = 0.25, 2 * 2**30
 # A model that keeps this many tokens of its length may give up the rest for its vision tower.
-_AMPLE_TOKENS = 32768
+_AMPLE_TOKENS = 8192
 # The most adapters that one model may have.
 MOST_ADAPTERS = 256
 # Where neither KV nor activations are counted, a turn books this much, so that it still differs from dozing.
