@@ -81,11 +81,11 @@ def _compile_kernels(model: DeviceModel, cache: str | None) -> Problem | None:
     try:
         # This is imported late, so that no other worker loads LLVM.
         from hotseat_kernels.cpu import compiler
-        from hotseat_kernels.cpu.kernels import COMPILED, UNPACKING
+        from hotseat_kernels.cpu.kernels import BY_DTYPE
 
         if cache:
             compiler.cache = ObjectFolder(Path(cache))
-        model.kernels = COMPILED if model.network.spec.dtype == "bfloat16" else UNPACKING
+        model.kernels = BY_DTYPE[model.network.spec.dtype]
         # A rank that gave up in mid-step would leave the others in a collective.
         if model.network.spec.shard.ranks == 1:
             model.use_kernels()
