@@ -250,8 +250,9 @@ function adapterNotes(adapters) {
 
 function modelRow(model) {
   const mood = moodOf(model), running = model.requests - model.waiting;
+  const traits = [model.task !== "generate" && model.task, model.images && "images", model.quantization].filter(Boolean);
   return make("tr", [
-    make("td", [named(model), model.quantization && make("span.faint", ` ${model.quantization}`), adapterNotes(model.adapters)]),
+    make("td", [named(model), traits.length > 0 && make("span.faint", ` ${traits.join(", ")}`), adapterNotes(model.adapters)]),
     make("td", [make(`span.pill.${mood}`, model.reason), mood !== "good" && make("p.faint", model.message)]),
     make("td", model.replicas.map((each) => make("div", [each.state, make("span.faint", ` on ${each.gpus.join(", ")}`)]))),
     make("td.number", model.replicas.map((each) => make("div", size(each.grantBytes)))),
@@ -272,6 +273,40 @@ function drawChoices(models) {
   // If the chosen one has gone, none is chosen: a message must not go to another by itself.
   if (chosen || $("model").dataset.filled) $("model").value = chosen;
   if (models.length) $("model").dataset.filled = "yes";
+  drawForm();
+}
+
+// An adapter has its model's task.
+function chosenModel() {
+  const found = facts.models.find((model) => [model, ...model.adapters].some(({ key }) => key === $("model").value));
+  return { task: found?.task in TASKS ? found.task : "generate", images: found?.images };
+}
+
+function drawForm() {
+  const { task, images } = chosenModel();
+  Object.assign($("prompt"), TASKS[task].prompt);
+  $("documents").hidden = $("documents").disabled = task !== "rerank";
+  $("template").hidden = task !== "generate";
+  $("image").hidden = !images || $("raw").checked;
+  // A picture must not go to another model unseen.
+  if ($("image").hidden) $("image").value = "";
+}
+$("model").onchange = $("raw").onchange = drawForm;
+
+const linesOf = (id) => $(id).value.split("\n").filter((line) => line.trim());
+
+function post(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return ask(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
+function imagePart(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ type: "image_url", image_url: { url: reader.result } });
+    reader.onerror = () => reject(new Error(`cannot read ${file.name}`));
+    reader.readAsDataURL(file);
+  });
 }
 
 async function* events(answer) {
@@ -287,16 +322,14 @@ async function* events(answer) {
   throw new Error("the answer was cut off");
 }
 
-async function converse(signal, tell) {
-  const raw = $("raw").checked, content = $("prompt").value, began = performance.now();
-  const body = { model: $("model").value, max_tokens: MOST_TOKENS, temperature: 0, stream: true };
-  body.stream_options = { include_usage: true };
-  Object.assign(body, raw ? { prompt: content } : { messages: [{ role: "user", content }] });
-  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
-  const since = () => `${((performance.now() - began) / 1000).toFixed(2)} s`;
+async function converse({ model, signal, tell, since }) {
+  const raw = $("raw").checked, prompt = $("prompt").value;
+  const images = await Promise.all([...$("image").files].map(imagePart));
+  const content = images.length ? [...images, { type: "text", text: prompt }] : prompt;
+  const body = { model, max_tokens: MOST_TOKENS, temperature: 0, stream: true, stream_options: { include_usage: true } };
+  Object.assign(body, raw ? { prompt } : { messages: [{ role: "user", content }] });
   let first = null;
-  tell("Waiting for its turn…");
-  for await (const { error, choices, usage } of events(await ask(raw ? "v1/completions" : "v1/chat/completions", options))) {
+  for await (const { error, choices, usage } of events(await post(raw ? "v1/completions" : "v1/chat/completions", body, signal))) {
     if (error) throw new Error(error.message);
     const { text, delta } = choices[0] ?? {}, more = text ?? delta?.content ?? delta?.reasoning;
     if (more) {
@@ -307,19 +340,48 @@ async function converse(signal, tell) {
   }
 }
 
+const result = (figure, text, note) => make("div.result", [make("b", figure.toFixed(3)), make("span", text), note && make("span.faint", note)]);
+
+// Each text is shown with its cosine to the first, and the start of its vector.
+async function embed({ model, signal, tell, since }) {
+  const input = linesOf("prompt");
+  const { data, usage } = await (await post("v1/embeddings", { model, input }, signal)).json();
+  const dot = (one, other) => one.reduce((total, each, at) => total + each * other[at], 0);
+  const cosine = (one, other) => dot(one, other) / Math.sqrt(dot(one, one) * dot(other, other));
+  const start = (vector) => `${vector.slice(0, 3).map((each) => each.toFixed(3)).join(", ")}, …`;
+  fill($("answer"), data.map(({ index, embedding }) => result(cosine(data[0].embedding, embedding), input[index], start(embedding))));
+  tell(`Cosines to the first text · ${data[0].embedding.length} dimensions · ${usage.total_tokens} tokens in ${since()}`);
+}
+
+async function rerank({ model, signal, tell, since }) {
+  const query = $("prompt").value, documents = linesOf("documents");
+  const { results, usage } = await (await post("v1/rerank", { model, query, documents }, signal)).json();
+  fill($("answer"), results.map(({ index, relevance_score }) => result(relevance_score, documents[index])));
+  tell(`The best first · ${usage.total_tokens} tokens in ${since()}`);
+}
+
+const TASKS = {
+  generate: { run: converse, prompt: { ariaLabel: "Message", placeholder: "Ask it something" } },
+  embed: { run: embed, prompt: { ariaLabel: "Texts", placeholder: "Texts to compare, one a line" } },
+  rerank: { run: rerank, prompt: { ariaLabel: "Query", placeholder: "A query" } },
+};
+
 $("try").onsubmit = async (event) => {
   event.preventDefault();
   if ($("send").hidden) return;
-  const stopping = new AbortController();
+  const stopping = new AbortController(), began = performance.now();
+  const since = () => `${((performance.now() - began) / 1000).toFixed(2)} s`;
   const tell = (textContent, className = "faint") => Object.assign($("timing"), { textContent, className });
   $("stop").onclick = () => stopping.abort();
   $("answer").replaceChildren();
   [$("send").hidden, $("stop").hidden] = [true, false];
-  await converse(stopping.signal, tell).catch((error) => (stopping.signal.aborted ? tell("Stopped") : tell(error.message, "faint bad")));
+  tell("Waiting for its turn…");
+  const trial = { model: $("model").value, signal: stopping.signal, tell, since };
+  await TASKS[chosenModel().task].run(trial).catch((error) => (stopping.signal.aborted ? tell("Stopped") : tell(error.message, "faint bad")));
   [$("send").hidden, $("stop").hidden] = [false, true];
 };
 
-$("prompt").onkeydown = (event) => {
+$("prompt").onkeydown = $("documents").onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("try").requestSubmit();
 };
 
