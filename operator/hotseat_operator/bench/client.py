@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 Messages = list[dict[str, Any]]
+_QUERY = "What is this about?"
 
 
 class Failure(Exception):
@@ -57,6 +58,7 @@ class _Choice(msgspec.Struct):
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int | None = None
+    total_tokens: int | None = None
     completion_tokens: int | None = None
 
 
@@ -70,6 +72,11 @@ class _Card(msgspec.Struct):
     id: str
     # If a server sends this field, it is the same for all names of one model.
     root: str | None = None
+    task: str | None = None
+
+
+class _Pooled(msgspec.Struct):
+    usage: _Usage = msgspec.field(default_factory=_Usage)
 
 
 class _Listing(msgspec.Struct):
@@ -82,14 +89,25 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession, base: str) -> None:
         self._session = session
         self._base = base
+        self._tasks: dict[str, str | None] = {}
 
     async def models(self) -> list[str]:
-        """Lists the server's models, with only the first name of a model that has several."""
+        """Lists the server's models, with only the first name of a model that has several.
+
+        Those that generate text come first. From then on, the others are asked to embed or to rerank.
+        """
         names: dict[str, str] = {}
         async with self._request("GET", "/models") as answer:
             for card in msgspec.json.decode(await answer.read(), type=_Listing).data or []:
                 names.setdefault(card.root or card.id, card.id)
-        return list(names.values())
+                self._tasks |= {card.root or card.id: card.task, card.id: card.task}
+        return sorted(names.values(), key=self._pools)
+
+    async def named(self, names: list[str]) -> list[str]:
+        """Learns what these models are for. A server that does not say is taken to generate text."""
+        with contextlib.suppress(Failure):
+            await self.models()
+        return names
 
     async def stream(
         self,
@@ -102,6 +120,8 @@ class Client:
         sampling: Sampling = GREEDY,
     ) -> Streamed:
         """Sends a request, and reads its answer to the end."""
+        if self._pools(model):
+            return await self._pool(model, prompt)
         body: dict[str, Any] = {"model": model, "max_tokens": max_tokens, "stream": True}
         body["temperature"] = sampling.temperature
         body |= {} if sampling.top_p is None else {"top_p": sampling.top_p}
@@ -112,6 +132,23 @@ class Client:
         began = time.perf_counter()
         async with self._request("POST", "/chat/completions" if chat else "/completions", body) as answer:
             return await _read(answer, began)
+
+    def _pools(self, model: str) -> bool:
+        return self._tasks.get(model) in ("embed", "rerank")
+
+    async def _pool(self, model: str, text: str | Messages) -> Streamed:
+        """Has a text embedded, or ranked as a query's one document. The whole answer counts as one chunk."""
+        if not isinstance(text, str):
+            raise Failure("it takes a prompt, and no messages")
+        fields: dict[str, Any]
+        path, fields = "/embeddings", {"input": text, "encoding_format": "base64"}
+        if self._tasks[model] == "rerank":
+            path, fields = "/rerank", {"query": _QUERY, "documents": [text]}
+        began = time.perf_counter()
+        async with self._request("POST", path, {"model": model} | fields) as answer:
+            usage = msgspec.json.decode(await answer.read(), type=_Pooled).usage
+        ended = time.perf_counter() - began
+        return Streamed([ended], ended, usage.prompt_tokens or usage.total_tokens, 0)
 
     @contextlib.asynccontextmanager
     async def _request(
@@ -173,7 +210,7 @@ async def _read(answer: aiohttp.ClientResponse, began: float) -> Streamed:
         usage = chunk.usage or usage
     if ended is None:
         raise Failure(f"the stream from {answer.url} ended before its answer did")
-    return Streamed(arrivals, ended, usage.prompt_tokens, usage.completion_tokens)
+    return Streamed(arrivals, ended, usage.prompt_tokens, usage.completion_tokens or None)
 
 
 def _complaint(body: bytes) -> str:

@@ -112,7 +112,9 @@ async def put_under_load(
 
 
 def summed(load: Load, answers: list[Streamed], errors: Counter[str], seconds: float) -> Served:
-    output_counts = [answer.output_tokens or len(answer.arrivals) for answer in answers]
+    output_counts = [
+        len(each.arrivals) if each.output_tokens is None else each.output_tokens for each in answers
+    ]
     prompt_counts = [answer.prompt_tokens for answer in answers if answer.prompt_tokens is not None]
     read = sum(prompt_counts) if len(prompt_counts) == len(answers) else None
     per_token = [
@@ -134,7 +136,7 @@ def summed(load: Load, answers: list[Streamed], errors: Counter[str], seconds: f
         seconds=seconds,
         prompt_tokens=read,
         output_tokens=sum(output_counts),
-        counted_by_server=all(answer.output_tokens for answer in answers),
+        counted_by_server=all(answer.output_tokens is not None for answer in answers),
         requests_per_second=len(answers) / seconds,
         output_tokens_per_second=sum(output_counts) / seconds,
         total_tokens_per_second=None if read is None else (read + sum(output_counts)) / seconds,

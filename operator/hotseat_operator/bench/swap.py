@@ -37,7 +37,7 @@ class Switches(msgspec.Struct, frozen=True, rename="camel"):
 
 async def chosen_models(client: Client, named: list[str]) -> list[str]:
     """Returns the named models, or else the first two that the server lists."""
-    models = list(dict.fromkeys(named)) if named else (await client.models())[:2]
+    models = await client.named(list(dict.fromkeys(named))) if named else (await client.models())[:2]
     if len(models) < 2:
         source = "--model names" if named else "the server lists"
         raise Failure(f"a switch needs two models, and {source} {f'only {models[0]}' if models else 'none'}")

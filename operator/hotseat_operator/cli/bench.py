@@ -95,7 +95,7 @@ def serve(
         if 0 < len(lines) < count:
             note(f"the {len(lines)} prompts repeat, which a prefix cache makes faster")
         async with connected(url, api_key=api_key, timeout=timeout) as client:
-            if not (models := model or (await client.models())[:1]):
+            if not (models := await client.named(model) if model else (await client.models())[:1]):
                 raise Failure("the server lists no model; name one with --model")
             at_once = concurrency or (None if rate else _CONCURRENCY)
             load = Load(

@@ -185,3 +185,49 @@ class Batch:
         evicted = max(self._used + self._cached - self._room, 0)
         self._cached -= evicted
         return evicted
+
+
+class PoolingBatch:
+    """A `Batch` for a model that embeds or reranks. It holds no KV, so a pause loses nothing.
+
+    A request's prompt is all its texts, and each step is shared evenly among the requests.
+    """
+
+    keeps_progress = True
+
+    def __init__(self, footprint: Footprint) -> None:
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self._max_num_seqs = footprint.max_num_seqs
+        # The tokens that the scheduled step computes of each running request.
+        self._shares: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    def resize(self, room: int) -> int:
+        return 0
+
+    def save_cache(self) -> int:
+        return 0
+
+    def drop(self) -> None:
+        """The front has every result so far."""
+
+    def schedule(self, budget: int) -> Work:
+        running = self.running
+        while self.waiting and len(running) < min(self._max_num_seqs, budget):
+            running.append(self.waiting.popleft())
+        # The shortest go first, and leave what they do not need to the others.
+        running.sort(key=lambda job: job.prompt - job.computed)
+        self._shares = []
+        for done, job in enumerate(running):
+            self._shares.append(min(job.prompt - job.computed, max(budget // (len(running) - done), 1)))
+            budget -= self._shares[-1]
+        return Work(1, sum(self._shares), 0)
+
+    def record(self, steps: int, now: float) -> bool:
+        for job, share in zip(self.running, self._shares, strict=True):
+            job.computed, job.wait, job.served = job.computed + share, max(job.wait, now - job.served), now
+        self.running = [job for job in self.running if job.computed < job.prompt]
+        return True

@@ -19,7 +19,7 @@ from hotseat_engine.contract import (
     State,
     demand_of,
 )
-from hotseat_operator.simulator.batch import Batch, Job
+from hotseat_operator.simulator.batch import Batch, Job, PoolingBatch
 from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs
 from hotseat_operator.simulator.models import Model
@@ -66,7 +66,7 @@ class Engine:
         self.name = name
         self.model = model
         self.footprint = footprint
-        self.batch = Batch(footprint)
+        self.batch = Batch(footprint) if footprint.has_kv else PoolingBatch(footprint)
         self.loaded = grant is not None
         self.state = State.PENDING
         # Its last report.
@@ -127,7 +127,8 @@ class Engine:
         """Reports to the arbiters. What a swap depends on goes at once, and a change of counts may wait."""
         now, batch, footprint = self._clock.now, self.batch, self.footprint
         jobs, held = [*batch.running, *batch.waiting], max(self._filled, self._filling)
-        if self._longest is not None and max(map(_REACH, jobs), default=0) <= self._longest:
+        longest = max(map(_REACH, jobs), default=0) if footprint.has_kv else 0
+        if self._longest is not None and longest <= self._longest:
             self._no_turn_since = None
         elif self._no_turn_since is None:
             self._no_turn_since = now

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.contract import Footprint, ModelSize, default_host_kv
 from hotseat_operator.api.fields import API_VERSION
-from hotseat_operator.api.model_deployment import ModelDeployment, Selector
+from hotseat_operator.api.model_deployment import ModelDeployment, Selector, Spec
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.simulator.trace import Request, Unusable
 
@@ -142,32 +142,38 @@ def describe(
 
 def _model(name: str, manifest: Manifest, settings: Settings, longest: int, gpu_memory: int) -> Model:
     spec, size = manifest.deployment.spec, manifest.size
-    footprint = _adjusted(size.cuda if size else _default_with(settings.weights), settings)
     length = settings.max_model_len or spec.max_model_len
-    if not length and not size and (longest > footprint.max_model_len or footprint.minimum > gpu_memory):
-        # Nothing says how long this model's requests may be, so it has to take those of the trace.
-        length = max(longest, footprint.serving_tokens or 0)
-    footprint = replace(footprint, max_model_len=length or footprint.max_model_len)
-
-    given = settings.kv_offloading_size
-    yields = given is None and (size is None or size.host_kv_yields)
-    if yields or given is not None:
-        pool = default_host_kv(footprint, spec.gpu.count) if given is None else given // spec.gpu.count
-        footprint = replace(footprint, host_kv=pool - pool % footprint.block_bytes)
+    if size is None:
+        footprint = _adjusted(_default_with(settings.weights), settings)
+        if not length and (longest > footprint.max_model_len or footprint.minimum > gpu_memory):
+            # Nothing says how long this model's requests may be, so it has to take those of the trace.
+            length = max(longest, footprint.serving_tokens or 0)
+        size = ModelSize("simulated", "auto", None, footprint, footprint, host_kv_yields=True)
 
     sharing = _with(spec.sharing, max_wait=f"{settings.max_wait:f}s") if settings.max_wait else spec.sharing
     # The simulated GPUs are all alike, and have no labels to select them by.
     spec = _with(spec, max_model_len=length, sharing=sharing, gpu=_with(spec.gpu, selector=Selector()))
-    known = size or ModelSize("simulated", "auto", None, footprint, footprint)
     return Model(
         name,
         _with(manifest.deployment, spec=spec),
-        replace(known, cuda=footprint, host_kv_yields=yields),
+        _with_settings(size, spec, settings),
         Terms.of(spec),
-        "manifest" if size else "flags" if settings.weights else "default",
+        "manifest" if manifest.size else "flags" if settings.weights else "default",
         settings.decode_step or DECODE_STEP,
         settings.prefill_rate or PREFILL_RATE,
     )
+
+
+def _with_settings(size: ModelSize, spec: Spec, settings: Settings) -> ModelSize:
+    footprint = _adjusted(size.cuda, settings)
+    footprint = replace(footprint, max_model_len=spec.max_model_len or footprint.max_model_len)
+    given = settings.kv_offloading_size
+    yields = given is None and size.host_kv_yields
+    if yields or given is not None:
+        pool = default_host_kv(footprint, spec.gpu.count) if given is None else given // spec.gpu.count
+        footprint = footprint.with_host_kv(pool)
+    text_only = size.text_only and _with_settings(size.text_only, spec, settings)
+    return replace(size, cuda=footprint, host_kv_yields=yields, text_only=text_only)
 
 
 def _default_with(weights: int | None) -> Footprint:
@@ -190,9 +196,12 @@ def _adjusted(footprint: Footprint, settings: Settings) -> Footprint:
         "overhead": settings.context,
         "activations": settings.activations,
         "max_num_seqs": settings.max_num_seqs,
-        "block_bytes": settings.kv_per_token and per_token * footprint.block_size,
-        "serving_tokens": settings.min_kv and max(settings.min_kv // per_token - footprint.block_size, 1),
     }
+    if footprint.has_kv:
+        changes["block_bytes"] = settings.kv_per_token and per_token * footprint.block_size
+        changes["serving_tokens"] = settings.min_kv and max(
+            settings.min_kv // per_token - footprint.block_size, 1
+        )
     return replace(footprint, **{name: value for name, value in changes.items() if value is not None})
 
 

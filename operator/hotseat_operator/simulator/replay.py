@@ -206,7 +206,8 @@ class _Replay:
         final = prompt + request.output
         # Like the gateway, this takes the most awake replica, and among equals the least busy.
         engine = min(self._routes[name], key=lambda each: (speed(each.state), len(each.batch)), default=None)
-        if engine is None or final > engine.footprint.max_model_len:
+        # A pooling model's request may hold many texts, so its tokens say nothing of their lengths.
+        if engine is None or (engine.footprint.has_kv and final > engine.footprint.max_model_len):
             self._run.refused[name] += 1
         else:
             job = Job(name, time, prompt, final, engine.footprint.max_model_len, length=prompt, served=time)
