@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from hotseat_engine.contract import ModelSize
+from hotseat_engine.contract import TEXT_ONLY_VARIABLE, ModelSize
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.model_deployment import Adapter, ModelDeployment, Spec
 
@@ -66,6 +66,14 @@ def serve_flags(
         *pool,
         *spec.args,
     ]
+
+
+def serve_variables(size: ModelSize, text_only: str) -> dict[str, str]:
+    """`text_only` is why the replica was placed without its vision tower, if it was."""
+    if size.image_memory is None:
+        # The engine's image may have been replaced under its name since, and must take no memory uncounted.
+        text_only = "an earlier release sized it. For images, add --limit-mm-per-prompt to spec.args"
+    return {TEXT_ONLY_VARIABLE: text_only} if text_only else {}
 
 
 def _source(owner: Spec | Adapter, mount: str) -> str:

@@ -269,6 +269,8 @@ class SizingStatus(Observed):
     failures: int = 0
     retry_at: int | None = None
     """When a failed sizing is tried again, in seconds since 1970."""
+    text_length: int | None = None
+    """Its longest request under a release that served only text. A vision tower never lowers that."""
 
     @property
     def size(self) -> ModelSize | None:
@@ -279,6 +281,10 @@ class Status(Observed):
     observed_generation: int | None = None
     url: str | None = None
     resolved_revision: str | None = None
+    task: str | None = None
+    """generate, embed or rerank, as its checkpoint says."""
+    images: bool | None = None
+    """Whether every replica takes images."""
     max_model_len: int | None = None
     """The longest request that every replica takes."""
     state: str | None = None
@@ -289,6 +295,13 @@ class Status(Observed):
     adapters: list[AdapterStatus] = []
     selector: str | None = None
     sizing: SizingStatus | None = None
+
+    @property
+    def text_length(self) -> int | None:
+        """See `SizingStatus.text_length`. Until it is sized again, the replicas of that release tell it."""
+        if self.sizing and (size := self.sizing.size) and size.image_memory is None:
+            return self.max_model_len
+        return self.sizing.text_length if self.sizing else None
 
 
 _OTHER_METADATA = {

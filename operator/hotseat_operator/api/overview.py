@@ -72,6 +72,8 @@ class ModelOverview(Observed):
     ready: bool
     reason: str
     message: str
+    task: str | None = None
+    images: bool = False
     max_model_len: int | None = None
     quantization: str | None = None
     replicas: list[ReplicaStatus]
@@ -87,6 +89,8 @@ class ModelOverview(Observed):
             ready=bool(ready and ready.holds),
             reason=news.reason if news else "Unreconciled",
             message=news.message if news else "the operator has not seen it yet",
+            task=model.status.task,
+            images=bool(model.status.images),
             max_model_len=model.status.max_model_len,
             quantization=model.spec.quantization,
             replicas=model.status.replicas,

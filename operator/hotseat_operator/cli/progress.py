@@ -17,6 +17,15 @@ from hotseat_shared.sizes import format_size
 
 # Outside a terminal there is no spinner, and a download gets a line this often.
 _LINE_SECONDS = 3.0
+# A request to try, for each task.
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
+    ),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "rerank": ("/v1/rerank", {"query": "What is a GPU?", "documents": ["A fruit.", "A graphics processor."]}),
+}
 
 
 class Progress:
@@ -76,16 +85,15 @@ class Progress:
         if names := [title(model) for model in models if model.ready]:
             self._invited = True
             reach = self._key.namespaces if self._key else None
-            reached = (title(model) for model in models if model.ready and model.namespace in (reach or ()))
-            body = {
-                "model": next(reached, names[0]),
-                "messages": [{"role": "user", "content": "Hello!"}],
-                "max_tokens": 64,
-            }
+            ready = [model for model in models if model.ready]
+            reached = [model for model in ready if model.namespace in (reach or ())] or ready
             self._say(f"\nReady: {', '.join(names)}. Try:\n", "green")
             header = "-H 'Content-Type: application/json'"
             header += f' -H "Authorization: Bearer {self._key.expression}"' if self._key else ""
-            self._say(f"  curl {self._url}/v1/chat/completions {header} -d {shlex.quote(json.dumps(body))}\n")
+            for task, (path, fields) in _EXAMPLES.items():
+                if model := next((each for each in reached if (each.task or "generate") == task), None):
+                    body = json.dumps({"model": title(model)} | fields)
+                    self._say(f"  curl {self._url}{path} {header} -d {shlex.quote(body)}\n")
             self._say(f"Or open {self._url}/ in a browser.\n")
 
     def _say(self, line: str, style: str | None = None) -> None:

@@ -30,14 +30,14 @@ def overview_tables(overview: Overview) -> RenderableType:
             gpu.holder or "-",
             ", ".join(waiting[gpu.name]) or "-",
         )
-    models = new_table("MODEL", "READY", "STATE", "GPU", "GRANT", "REQUESTS")
+    models = new_table("MODEL", "READY", "STATE", "GPU", "GRANT", "REQUESTS", "TASK")
     for model in overview.models:
         replicas = [
             (replica.state, ",".join(replica.gpus), format_size(replica.grant_bytes), str(replica.requests))
             for replica in model.replicas
         ]
         for cells in replicas or [("-",) * 4]:
-            add_row(models, title(model), _yes(model.ready), *cells)
+            add_row(models, title(model), _yes(model.ready), *cells, _task(model))
     notes = [Text(f"{gpu.name}: {gpu.message}. {gpu.remedy or ''}") for gpu in overview.gpus if gpu.message]
     notes += [
         Text(f"{title(model)}: {model.message}")
@@ -89,6 +89,10 @@ def new_table(*headers: str) -> Table:
 
 def add_row(table: Table, *cells: object) -> None:
     table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in cells))
+
+
+def _task(model: ModelOverview) -> str:
+    return f"{model.task}, images" if model.images else model.task or "-"
 
 
 def _yes(value: bool) -> str:

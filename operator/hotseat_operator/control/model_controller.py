@@ -19,6 +19,7 @@ from hotseat_operator.control.rollout import Rollout
 from hotseat_operator.control.runtime import Runtime
 from hotseat_operator.control.sizer import Sizer
 from hotseat_operator.policy.lifecycle.adapters import AdapterPlan, without_unusable
+from hotseat_operator.policy.lifecycle.inputs import without_stale_sizing
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, summarize
 
 # A model that is stuck may be waiting for something that no trigger sees, such as a quota or a claim.
@@ -36,6 +37,7 @@ class _Outcome:
     unguarded: Problem | None
     sizing: SizingStatus | None
     revision: str | None
+    task: str | None
     # A change of any adapter brings a reconcile, so a swap need not work these out again.
     adapters: AdapterPlan
     unusable_claims: Mapping[str, Problem]
@@ -81,7 +83,7 @@ class ModelController:
             return None
         prepared = await runtime.prepare(model)
         unusable = prepared.unusable_claims
-        runnable = without_unusable(model, unusable)
+        runnable = without_stale_sizing(without_unusable(model, unusable))
 
         replicas = Replicas(runnable, runtime, fleet, pool, self._mover, self._reclaimer)
         placer = Placer(runnable, pool, self._mover, self._reclaimer, prepared.restrict, self._shunned[key])
@@ -107,7 +109,7 @@ class ModelController:
         unguarded = await runtime.guard(model, facts)
 
         outcome = _Outcome(
-            unplaced, prepared.unexposed, unguarded, sizer.latest, sizer.revision, plan, unusable
+            unplaced, prepared.unexposed, unguarded, sizer.latest, sizer.revision, sizer.task, plan, unusable
         )
         self._outcomes[key] = outcome
         await self._publish(model, facts, outcome)
@@ -132,6 +134,7 @@ class ModelController:
             unplaced=outcome.unplaced,
             unexposed=outcome.unexposed,
             lessened=lessened,
+            task=outcome.task,
             adapters=outcome.adapters.statuses,
             unready_adapters=outcome.adapters.unready,
         )

@@ -75,6 +75,7 @@ class Replicas:
             crowds=record.bounds.displaces and report is not None and report.demand.load,
             closed_gpu=None if in_service else worst.metadata.name if worst else record.gpus[0],
             evicted=bool(worst and eviction(worst)),
+            images=record.bounds.images,
         )
 
     def _trouble(self, record: ReplicaRecord) -> Problem | None:

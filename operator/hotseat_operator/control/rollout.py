@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hotseat_engine.contract import ModelSize, Problem
@@ -23,6 +23,7 @@ from hotseat_shared.sizes import format_size
 
 # It does not say which, since that may belong to another tenant.
 _RECLAIMED = "another replica needs the host memory of its pool for KV"
+_NO_MEMORY_FOR_IMAGES = "it is not given the host memory for its vision tower and its images"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,12 @@ class Rollout:
         for replica in self.runtime.replicas(self.model):
             if isinstance(replica.trouble, Shortage):
                 await self._relieve(replica, replica.trouble)
-        problem = await self._fill()
+        problem = await self._fill_or_make_room(text_only=False)
+        size = self.sizer.latest.size if isinstance(problem, Shortage) and self.sizer.latest else None
+        return await self._fill_or_make_room(text_only=True) if size and size.text_only else problem
+
+    async def _fill_or_make_room(self, *, text_only: bool) -> Problem | None:
+        problem = await self._fill(text_only=text_only)
         if isinstance(problem, Shortage):
             return await self._make_room(problem)
         self._keep_pool_if(problem)
@@ -95,7 +101,7 @@ class Rollout:
             reclaimed = reclaim and reclaim.replica == records[name].name
             await self.runtime.stop(self.model, records[name], _RECLAIMED if reclaimed else why)
 
-    async def _fill(self) -> Problem | None:
+    async def _fill(self, *, text_only: bool) -> Problem | None:
         while start := to_start(self.replicas.facts(), desired_replicas(self.model)):
             old = start.upgrades
             if old and not self.runtime.may_upgrade(self.model, self.replicas.records()[old.name]):
@@ -103,34 +109,49 @@ class Rollout:
             if isinstance(size := await self.sizer.find(), Problem):
                 return size
             async with self.placing:
-                placement = await self._start(size, near=old.gpus if old else ())
+                placement = await self._start(size, near=old.gpus if old else (), text_only=text_only)
             if isinstance(placement, Problem):
                 return placement
             await self._announce(size, placement)
         return None
 
-    async def _start(self, size: ModelSize, near: Collection[str]) -> Placement | Problem:
+    async def _start(self, size: ModelSize, near: Collection[str], *, text_only: bool) -> Placement | Problem:
+        """With `text_only`, host memory is short, and the replica goes without its vision tower."""
         model, outdated, reclaim = self.model, self.replicas.outdated(), self.reclaimer.of(self.model)
         if self.reclaimer.holds_back(model):
             return MAKING_ROOM
+        size = (text_only and size.text_only) or size
         place = partial(
             self.placer.place, size, outdated, near=reclaim.gpus if reclaim else near, insist=bool(reclaim)
         )
         # A replica that never gives way goes where there is room beside its predecessor, if it can.
         beside = place(beside=True) if model.spec.sharing.always_awake else None
-        placement = beside if isinstance(beside, Placement) else place()
-        if isinstance(placement, Problem):
+        if isinstance(placement := place(), Problem):
             return placement
+        displaces = beside is not None
+        if isinstance(beside, Placement) and (placement.text_only or not beside.text_only):
+            placement, displaces = beside, False
+        if text_only:
+            placement = replace(placement, text_only=_NO_MEMORY_FOR_IMAGES)
+        elif size.text_only and await self._outgrows_its_limits(placement, outdated):
+            return await self._start(size, near, text_only=True)
         if placement.default_pool(model.spec):
             ceilings = self.reclaimer.ceilings(model)
             for ceiling in ceilings or await self.runtime.pool_ceilings(model, placement, outdated):
                 placement = placement.under(ceiling, model.spec)
-        start = partial(self.runtime.start, model, size, displaces=isinstance(beside, Problem))
+        start = partial(self.runtime.start, model, size, displaces=displaces)
         problem = await start(placement)
         if isinstance(problem, Shortage) and placement.default_pool(model.spec):
             placement = placement.under(Ceiling(0, f"a refusal ({problem.message})"), model.spec)
             problem = await start(placement)
         return problem or placement
+
+    async def _outgrows_its_limits(self, placement: Placement, outdated: Collection[str]) -> bool:
+        """Whether images need more host memory than was set aside for the model when it served only text."""
+        if not (placement.image_memory and self.model.status.text_length):
+            return False
+        ceilings = await self.runtime.pool_ceilings(self.model, placement, outdated)
+        return any(ceiling.spare < 0 for ceiling in ceilings)
 
     async def _announce(self, size: ModelSize, placement: Placement) -> None:
         model = self.model

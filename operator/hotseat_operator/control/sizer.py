@@ -17,13 +17,13 @@ class Sizer:
     """One model's sizing, for one reconcile. It starts from the status, and yields the next one's part."""
 
     def __init__(self, model: ModelDeployment, runtime: Runtime, placer: Placer) -> None:
+        """The model must be `without_stale_sizing`."""
         self._model = model
         self._runtime = runtime
         self._placer = placer
         self._inputs = sizing_inputs(model)
-        known = model.status.sizing
         # An upgrade has the model sized again, but must not move it to its branch's latest commit.
-        self._earlier = known if known and known.inputs == self._inputs else None
+        self._earlier = model.status.sizing
         self._pinned = model.status.resolved_revision if self._earlier else None
         self._current = self._earlier if self._earlier and self._earlier.release == runtime.release else None
 
@@ -35,6 +35,11 @@ class Sizer:
     @property
     def revision(self) -> str | None:
         return size.revision if (size := self._size) else self._pinned
+
+    @property
+    def task(self) -> str | None:
+        size = self.latest.size if self.latest else None
+        return size.task if size else None
 
     async def find(self) -> ModelSize | Problem:
         """Returns the size, or why there is none yet. A failure stays in view while it is tried again."""
@@ -72,4 +77,5 @@ class Sizer:
             result=msgspec.to_builtins(result.sizing),
             failures=failures,
             retry_at=int(time.time()) + retry_delay(problem, failures) if problem else None,
+            text_length=self._model.status.text_length,
         )

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, Problem, token_digest
-from hotseat_operator.api.engine_flags import serve_flags
+from hotseat_operator.api.engine_flags import serve_flags, serve_variables
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import Status
 from hotseat_operator.arbiter.platform import ReplicaRecord
@@ -68,6 +68,7 @@ class ReplicaProcess:
         self._size = size
         self._footprint = placement.footprint
         self._environment = {DIGEST_VARIABLE: token_digest(self.record.token)}
+        self._environment |= serve_variables(size, placement.text_only)
         if gpus[0].device_kind == "cuda":
             self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
         self._changed = changed

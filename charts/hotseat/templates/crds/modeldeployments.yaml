@@ -43,6 +43,10 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Task
+      type: string
+      jsonPath: .status.task
+      priority: 1
     - name: URL
       type: string
       jsonPath: .status.url
@@ -329,6 +333,12 @@ spec:
                 type: string
               resolvedRevision:
                 type: string
+              task:
+                type: string
+                description: generate, embed or rerank, as its checkpoint says.
+              images:
+                type: boolean
+                description: Whether every replica takes images.
               maxModelLen:
                 type: integer
                 description: The longest request that every replica takes.
@@ -448,6 +458,9 @@ spec:
                   retryAt:
                     type: integer
                     description: When a failed sizing is tried again, in seconds since 1970.
+                  textLength:
+                    type: integer
+                    description: Its longest request under a release that served only text. A vision tower never lowers that.
                 required:
                 - inputs
                 - pod

@@ -43,6 +43,7 @@ def _model_deployments() -> Schema:
         _column("State", ".status.state"),
         _column("GPU", ".status.replicas[0].gpus[0]"),
         _column("Reason", _condition("Ready", "reason")),
+        _column("Task", ".status.task", priority=1),
         _column("URL", ".status.url", priority=1),
         _column("Message", _condition("Ready", "message"), priority=1),
     ]

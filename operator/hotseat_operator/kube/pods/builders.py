@@ -14,6 +14,7 @@ from hotseat_operator.api.engine_flags import (
     adapter_claims,
     claim_of,
     serve_flags,
+    serve_variables,
     size_flags,
 )
 from hotseat_operator.api.fields import seconds
@@ -138,10 +139,11 @@ def engine_pod(
         | {"periodSeconds": 5, "failureThreshold": 6, "terminationGracePeriodSeconds": 1},
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
     }
+    variables = {DIGEST_VARIABLE: token_digest(token)} | serve_variables(size, placement.text_only)
     container = {
         "name": CONTAINER,
         "args": args,
-        "env": [{"name": DIGEST_VARIABLE, "value": token_digest(token)}],
+        "env": [{"name": variable, "value": value} for variable, value in variables.items()],
         "ports": [
             {"name": "http", "containerPort": HTTP_PORT},
             {"name": "control", "containerPort": CONTROL_PORT},

@@ -14,6 +14,13 @@ def sizing_inputs(model: ModelDeployment) -> str:
     return digest(size_flags(spec), spec.model, token, spec.pod_template)
 
 
+def without_stale_sizing(model: ModelDeployment) -> ModelDeployment:
+    """Drops a sizing of an earlier spec from the status."""
+    if model.status.sizing is None or model.status.sizing.inputs == sizing_inputs(model):
+        return model
+    return model.model_copy(update={"status": model.status.model_copy(update={"sizing": None})})
+
+
 def engine_inputs(model: ModelDeployment) -> str:
     """Replicas are replaced when this changes. Their terms for turns and their adapters are no part of it."""
     spec = model.spec

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hotseat_engine.contract import AdapterReport, AdapterState, Problem, Report, State
+from hotseat_engine.contract import TEXT_ONLY, AdapterReport, AdapterState, Problem, Report, State
 from hotseat_operator.api.conditions import Condition, stamped
 from hotseat_operator.api.model_deployment import (
     PENDING,
@@ -62,6 +62,8 @@ class ReplicaFacts:
     closed_gpu: str | None = None
     # That GPU is faulty, so the replica has no worker, and refuses requests with the reason.
     evicted: bool = False
+    # It was placed with a vision tower.
+    images: bool = False
 
     @property
     def ready(self) -> bool:
@@ -123,6 +125,7 @@ def summarize(
     unplaced: Problem | None,
     unexposed: Problem | None = None,
     lessened: Problem | None = None,
+    task: str | None = None,
     adapters: Sequence[AdapterStatus] = (),
     unready_adapters: Mapping[str, list[str]] | None = None,
 ) -> Status:
@@ -130,6 +133,7 @@ def summarize(
 
     `unplaced` is why a replica could not be started, `unexposed` is why the model has no Service, and
     `lessened` is why it runs with less than it should have. `unready_adapters` goes by replica.
+    Without a `task`, as while a new spec is sized, the last one stands.
     """
     wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
@@ -148,6 +152,9 @@ def summarize(
         cause = _adapters_loading(adapters, replicas)
     faults = [replica.report.problem for replica in ready if replica.report and replica.report.problem]
     faults += [replica.lateness for replica in ready if replica.lateness]
+    faults += filter(None, [stalled, _adapters_failed(adapters), lessened])
+    # A missing vision tower lasts, and must not hide what is new.
+    fault = min(faults, key=lambda each: each.reason == TEXT_ONLY, default=None)
     lengths = [r.report.footprint.max_model_len for r in replicas if r.report and r.report.footprint]
 
     if ready and not unexposed:
@@ -160,10 +167,12 @@ def summarize(
         _because("Progressing", not stalled, cause)
         if cause
         else Condition.of("Progressing", False, "Complete"),
-        _degraded(next(iter(faults), stalled or _adapters_failed(adapters) or lessened) if ready else None),
+        _degraded(fault if ready else None),
     ]
     return Status(
         observed_generation=model.metadata.generation,
+        task=task or model.status.task,
+        images=all(replica.images for replica in replicas) if replicas else None,
         max_model_len=min(lengths, default=None),
         state=min((replica.state for replica in replicas), key=speed, default=None),
         conditions=stamped(conditions, model.status.conditions, model.metadata.generation),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem, rank_memory
+from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem, rank_memory, tower_costs_length
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
 from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
@@ -37,6 +37,9 @@ class Placement:
     # True if the footprint holds slots for adapters, and the host memory that those may then take.
     adapted: bool = False
     adapter_memory: int = 0
+    # The host memory for its images, and why it goes without the vision tower that it could have.
+    image_memory: int = 0
+    text_only: str = ""
 
     @property
     def gpu(self) -> str:
@@ -51,8 +54,7 @@ class Placement:
         """Returns this placement with a default pool no larger than the ceiling allows."""
         if self.default_pool(spec) <= ceiling.pool:
             return self
-        each = ceiling.pool // spec.gpu.count
-        footprint = msgspec.structs.replace(self.footprint, host_kv=each - each % self.footprint.block_bytes)
+        footprint = self.footprint.with_host_kv(ceiling.pool // spec.gpu.count)
         return replace(self, footprint=footprint, pool_lowered_by=ceiling.cause)
 
 
@@ -76,6 +78,8 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     fixed_request: bool = False
     # The other fields count its adapters' slots and host memory.
     adapted: bool = False
+    # They count a vision tower, and host memory for images.
+    images: bool = False
 
     @property
     def reclaimable(self) -> int:
@@ -100,6 +104,7 @@ class Bounds(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
             placement.usual,
             placement.default_pool(spec),
             adapted=placement.adapted,
+            images=placement.image_memory > 0,
         )
 
 
@@ -133,8 +138,8 @@ def _alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
 def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Placement | Problem:
     """Chooses the GPUs for a new replica, or says why it fits nowhere.
 
-    It prefers a GPU that holds its adapters, then the whole length, then one far from the other replicas, and
-    then the least busy.
+    It prefers a GPU that holds its adapters, then its vision tower, then the whole length, then one far from
+    the other replicas, and then the least busy.
     """
     found = options(model, size, loads)
     if isinstance(found, Problem):
@@ -144,7 +149,7 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
     usage = Usage(busy=sum(others) / (len(others) + count))
     offers = {load.name: option for load, option in found}
 
-    def cost(load: GpuLoad) -> tuple[tuple[bool, int], tuple[int, int], float, str]:
+    def cost(load: GpuLoad) -> tuple[tuple[bool, bool, int], tuple[int, int], float, str]:
         option = offers[load.name]
         newcomer = Resident(
             model.key,
@@ -157,7 +162,7 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
             option.usual,
         )
         crowding = load.crowding(load.burden(newcomer))
-        lacks = not option.adapted, -option.footprint.max_model_len
+        lacks = not option.adapted, bool(option.text_only), -option.footprint.max_model_len
         return lacks, siblings(model.key, load, loads), crowding, load.name
 
     # A set of GPUs is as good as its worst, and all ranks take the length that the worst can hold.
@@ -230,13 +235,13 @@ def siblings(model: str, load: GpuLoad, loads: list[GpuLoad]) -> tuple[int, int]
 
 
 def host_memory(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
-    """Estimates a replica's host memory: its processes, its offloaded KV and its adapters.
+    """Estimates a replica's host memory: its processes, its offloaded KV, its adapters and its images.
 
     On a CPU device the arena counts too, and on a GPU the libraries of CUDA and the pinned weight image.
     """
     footprint = placement.footprint
     own = rank_memory(kind, spec.sharing.sleep_level, weights=footprint.weights, arena=placement.floor)
-    return spec.gpu.count * (own + footprint.host_kv) + placement.adapter_memory
+    return spec.gpu.count * (own + footprint.host_kv) + placement.adapter_memory + placement.image_memory
 
 
 def host_needs(spec: Spec, placement: Placement, kind: DeviceKind) -> int:
@@ -266,6 +271,29 @@ def _within_node(spec: Spec, load: GpuLoad, option: Placement) -> Placement:
 
 
 def _placement(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuLoad) -> Placement:
+    """A vision tower is left out where the model would not fit with it, or would lose too much to it."""
+    whole = replace(_adapted(model, terms, size, load), image_memory=size.image_memory or 0)
+    if size.text_only is None:
+        return whole
+    text, length = _adapted(model, terms, size.text_only, load), whole.footprint.max_model_len
+    if whole.floor > _room(terms, load) or whole.adapted < text.adapted:
+        cause = f"its GPU has no room for its vision tower. For images, {_more_room(model, terms, load)}"
+    elif tower_costs_length(whole.footprint, text.footprint, model.status.text_length or 0):
+        cause = (
+            f"its vision tower would lower its longest request from {text.footprint.max_model_len} to "
+            f"{length} tokens. For images, set maxModelLen to {length}"
+        )
+    else:
+        return whole
+    return replace(text, text_only=cause)
+
+
+def _more_room(model: ModelDeployment, terms: Terms, load: GpuLoad) -> str:
+    advice = "raise gpu.maxMemory" if _room(terms, load) == terms.max_memory else "use a GPU with more room"
+    return f"lower maxModelLen, or {advice}" if model.spec.max_model_len else advice
+
+
+def _adapted(model: ModelDeployment, terms: Terms, size: ModelSize, load: GpuLoad) -> Placement:
     """Where the usual slots do not fit, it is placed without, so that only its adapters can fail."""
     footprint = size.on(load.kind)
     # With --enable-lora, the size holds the slots from the start.

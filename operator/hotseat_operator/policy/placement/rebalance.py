@@ -82,13 +82,15 @@ def _moves(
     here = options(model, size, [replace(left, free_host_memory=None)])
     length = 0 if isinstance(here, Problem) else here[0][1].footprint.max_model_len
     adapted = not isinstance(here, Problem) and here[0][1].adapted
+    images = not isinstance(here, Problem) and here[0][1].image_memory > 0
     return [
         (after[load.name], Move(mover.model, mover.name, source.name, option))
         for load, option in found
-        # A move does not gather a model's replicas, shorten its requests or cost it its adapters.
+        # A move does not gather a model's replicas, shorten its requests or cost it adapters or images.
         if siblings(mover.model, load, rest) <= siblings(mover.model, left, rest)
         and option.footprint.max_model_len >= length
         and option.adapted >= adapted
+        and not (images and option.text_only)
     ]
 
 

@@ -107,9 +107,11 @@ class TurnInput:
 
     @property
     def prefill_seconds(self) -> float:
-        """How long a turn would take until each of its requests has had a token."""
+        """How long a turn would take until each of its requests has had a token, or a first result."""
         tokens = self.demand.prefill + self.demand.recompute
-        return tokens / self.prefill_rate if self.prefill_rate else 0.0
+        seconds = tokens / self.prefill_rate if self.prefill_rate else 0.0
+        # A pooling model shares each step among its requests, so the length of its queue delays none.
+        return seconds if self.footprint.has_kv else min(seconds, self.step_seconds)
 
     @property
     def kv_copy_seconds(self) -> float:
