@@ -72,6 +72,8 @@ def adapter_memory(layout: SlotLayout, options: Options, weights: int) -> int:
 
 def with_adapters(size: ModelSize, spec: ModelSpec, options: Options) -> ModelSize:
     """Adds what adapters take to a model's size. A bad adapter takes nothing, since it will fail alone."""
+    if spec.pooler:
+        return size
     layout, weights = SlotLayout.of(spec), size.cpu.weights
 
     def need(adapter: Adapter) -> tuple[int, int] | None:
