@@ -1,4 +1,4 @@
-"""The flags for images, in each of vLLM's spellings."""
+"""The flags for images, in each of vLLM's spellings, and the limits that no flag sets."""
 
 import argparse
 import contextlib
@@ -7,6 +7,15 @@ import json
 import re
 
 DEFAULT_MAX_IMAGES = 999
+# The largest file, which still fits a request's body as base64, and the largest picture: 8192 by 8192.
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGE_PIXELS = 2**26
+# The most bytes in the tiles of all open requests, and in those of the latest pictures.
+OPEN_TILE_BYTES = 512 * 2**20
+CACHED_TILE_BYTES = 128 * 2**20
+# The host memory that images add to a replica: the open tiles in the front and in the worker, the cache, and
+# the largest picture while it is decoded.
+IMAGE_HOST_BYTES = 2 * OPEN_TILE_BYTES + CACHED_TILE_BYTES + 14 * MAX_IMAGE_PIXELS
 _MODALITIES = ("image", "video", "audio")
 
 
