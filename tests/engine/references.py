@@ -233,7 +233,7 @@ def save_tiny(name, folder, *, seed=0, max_shard_size="1GB", **changes):
     if "vision_config" in fields:
         fields = {"vision_config": fields.pop("vision_config"), "text_config": fields}
         auto = AutoModelForImageTextToText
-    return _save(auto, AutoConfig.for_model(kind, **fields), folder, seed, max_shard_size)
+    return save_random(auto, AutoConfig.for_model(kind, **fields), folder, seed, max_shard_size)
 
 
 def add_mtp(folder):
@@ -242,7 +242,7 @@ def add_mtp(folder):
     Returns those outside its layer, and a model of one layer with the rest.
     """
     config = AutoConfig.from_pretrained(folder, num_hidden_layers=1, layer_types=["full_attention"])
-    layer, hidden = _save(AutoModelForCausalLM, config, folder / "mtp", 1), config.hidden_size
+    layer, hidden = save_random(AutoModelForCausalLM, config, folder / "mtp", 1), config.hidden_size
     stored = load_file(folder / "mtp" / "model.safetensors")
     outside = {f"pre_fc_norm_{name}": torch.randn(hidden) / 2 for name in ("embedding", "hidden")}
     outside["fc"] = torch.randn(hidden, 2 * hidden) / 5
@@ -262,7 +262,7 @@ def save_assistant(folder, hidden=24, family="gemma4", **changes):
         "text_config": text | {"model_type": f"{family}_text"},
         "backbone_hidden_size": SIZES["hidden_size"],
     }
-    return _save(
+    return save_random(
         AutoModelForCausalLM, AutoConfig.for_model(f"{family}_assistant", **fields | changes), folder, 1
     )
 
@@ -293,7 +293,7 @@ def save_speculating(name, folder):
     return {"method": "mtp", "model": str(own.parent)}
 
 
-def _save(auto, config, folder, seed, max_shard_size="1GB"):
+def save_random(auto, config, folder, seed, max_shard_size="1GB"):
     torch.manual_seed(seed)
     # Only eager attention caps its scores.
     reference = auto.from_config(config, attn_implementation="eager").eval()
@@ -306,6 +306,9 @@ def _save(auto, config, folder, seed, max_shard_size="1GB"):
             tensor.normal_(0, 5)
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.5, 1.5)
+        elif name.endswith(("put_min", "put_max")):
+            # Some of the activations in Gemma 4's tower pass these bounds.
+            tensor.uniform_(0.7, 1.5).mul_(-1 if name.endswith("min") else 1)
         elif tensor.is_floating_point():
             tensor.normal_(*((0.0, 0.2) if tensor.dim() > 1 else (0.5, 0.5)))
     reference.save_pretrained(folder, max_shard_size=max_shard_size)

@@ -44,7 +44,9 @@ def _plan(spec: ModelSpec, positions: int, *, trims: bool) -> BlockPlan:
     if windowed:
         widest = max(cache.window for owner, cache in zip(owners, caches, strict=True) if owner in windowed)
         tables, behind = max(places.values()) // size, math.ceil((widest - 1) / positions)
-        windows = Windows(tables, behind, behind + math.ceil(_LEAST_CHUNK / positions), only=not full)
+        # A tile that must not be split may begin anywhere in a block.
+        chunk = max(_LEAST_CHUNK, spec.tower.max_tokens + positions if spec.tower and spec.whole_tiles else 0)
+        windows = Windows(tables, behind, behind + math.ceil(chunk / positions), only=not full)
 
     states = {layer: cache for layer, cache in enumerate(caches) if isinstance(cache, StateCache)}
     places |= {layer: index for index, layer in enumerate(states)}

@@ -20,6 +20,7 @@ from hotseat_engine.models.layout import layout
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.stack.stack import Stack
 from hotseat_engine.models.tensors import Weight
+from hotseat_engine.models.towers.tower import Tower, build_tower
 from hotseat_engine.models.weights import TORCH_DTYPES, views
 from hotseat_kernels.checks.trials import Check, Trials
 from hotseat_kernels.interface import Kernels, Site
@@ -27,7 +28,7 @@ from hotseat_kernels.reference.kernels import REFERENCE
 
 
 class Decoder:
-    """A model's embedding, stack and head, and its drafter if it has one.
+    """A model's embedding, stack and head, and its drafter and its vision tower if it has them.
 
     It owns no memory. Its weights, its adapters' slots and its blocks are views of `memory`, which need not
     be mapped, so the decoder outlives a sleep. A forward pass is `hidden` and then `logits`. Read
@@ -67,10 +68,20 @@ class Decoder:
             stack = self._stack_of(spec.drafter, builder, plan.drafter_places)
             self.drafter = DRAFTERS[spec.drafter.role](stack, builder, self._embed, self._head)
             self._products += builder.products
+        self.tower: Tower | None = None
+        if spec.tower:
+            own = spec.tower.within(spec)
+            builder = Builder(
+                own, views(image.tower, memory), {}, collectives if own.shard.ranks > 1 else ALONE
+            )
+            self.tower = build_tower(spec.tower, builder)
+            self._products += builder.products
 
     def hidden(self, inputs: Inputs, kernels: Kernels) -> Tensor:
         """Writes the step's KV and states, and returns each token's final hidden state, [tokens, hidden]."""
         with self._adapted(inputs.adapters if inputs.adapted else None, kernels):
+            if inputs.image_features is not None:
+                return self._with_images(inputs, inputs.image_features, kernels)
             return self._stack(self._embed(inputs.tokens), Step(inputs, kernels))
 
     def logits(self, hidden: Tensor, kernels: Kernels = REFERENCE, adapters: Sequence[int] = ()) -> Tensor:
@@ -80,13 +91,24 @@ class Decoder:
             return self._head(hidden, kernels)
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
-        """A check for each way in which the model or its drafter launches a kernel, with repeats."""
+        """A check for each way in which any part of the model launches a kernel, with repeats."""
         yield from self._embed.checks(trials)
         yield from self._stack.checks(trials, max_model_len)
         if self.drafter:
             yield from self.drafter.checks(trials, max_model_len)
+        if self.tower:
+            yield from self.tower.checks(trials)
         for product in self._products:
             yield from product.checks(trials)
+
+    def _with_images(self, inputs: Inputs, features: Tensor, kernels: Kernels) -> Tensor:
+        tower, rows = self.spec.tower, inputs.image_rows
+        assert tower and rows is not None
+        if tower.blank_token is not None:
+            inputs = replace(inputs, tokens=inputs.tokens.index_fill(0, rows, tower.blank_token))
+        embeddings, *deepstack = torch.split(features, self.spec.hidden_size, dim=1)
+        embedded = self._embed(inputs.tokens).index_copy_(0, rows, embeddings)
+        return self._stack(embedded, Step(inputs, kernels), deepstack)
 
     def _adapted(self, slots: Tensor | None, kernels: Kernels) -> AbstractContextManager[None]:
         return self.adapters.applied(slots, kernels) if self.adapters and slots is not None else nullcontext()
@@ -94,7 +116,7 @@ class Decoder:
     def _builder(self, spec: ModelSpec, placed: list[tuple[Weight, int]], memory: Tensor) -> Builder:
         tensors = views(placed, memory)
         constants = {table: tensors[name] for table, name in spec.constants.items()}
-        return Builder(spec, tensors, constants, self.collectives)
+        return Builder(spec, tensors, constants, self.collectives, takes_images=bool(spec.tower))
 
     def _stack_of(self, spec: ModelSpec, builder: Builder, places: tuple[int, ...]) -> Stack:
         caches = [

@@ -20,10 +20,20 @@ class Rope(msgspec.Struct, frozen=True):
     # LongRoPE rotates all positions of a sequence by `long_frequencies`, once it has over `switch` tokens.
     switch: int = 0
     long_frequencies: tuple[float, ...] = ()
+    # With M-RoPE a token has a time, a row and a column, and the pairs take turns to follow each. These are
+    # how many follow the row, and the column. All others follow the time.
+    sections: tuple[int, int] | None = None
 
 
 def rope_from(parameters: dict[str, Any], head_dim: int, max_positions: int = 0) -> Rope:
     """`max_positions` is the config's, which implies the factor of a scaling that states none."""
+    rope = _scaled(parameters, head_dim, max_positions)
+    if sections := parameters.get("mrope_section"):
+        return msgspec.structs.replace(rope, sections=(int(sections[1]), int(sections[2])))
+    return rope
+
+
+def _scaled(parameters: dict[str, Any], head_dim: int, max_positions: int) -> Rope:
     kind = parameters.get("rope_type", "default")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0)) // 2 * 2
     # The proportional kind pairs up the whole head, and does not rotate its slowest pairs.

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from hotseat_engine.models.cache import PagedCache, StateCache
 from hotseat_engine.models.encoders.spec import Encoder
 from hotseat_engine.models.heads.spec import Pooler
+from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.scope import CommonSpec, Scope
 from hotseat_engine.models.stack.spec import Layer, LayerEmbeddings
 from hotseat_engine.models.tensors import MatrixSlice, Shard, Weight
+from hotseat_engine.models.towers.spec import AnyTower
 
 Role = Literal["model", "mtp", "assistant"]
 
@@ -75,6 +77,8 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
     pooler: Pooler | None = None
     # Set in a model like BERT, which always has a pooler and has no `layers`.
     encoder: Encoder | None = None
+    # Set in a model that takes images. The tower's weights follow the model's and the drafter's in the image.
+    tower: AnyTower | None = None
 
     @property
     def task(self) -> Literal["generate", "embed", "rerank"]:
@@ -98,6 +102,16 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
         return any(isinstance(cache, StateCache) for cache in self.caches)
 
     @property
+    def has_mrope(self) -> bool:
+        """True if images move its RoPE positions away from its cache's, so steps need `rope_positions`."""
+        return bool(self.tower) and any(each.rope and each.rope.sections for each in self._attentions)
+
+    @property
+    def whole_tiles(self) -> bool:
+        """True if the tokens of a tile see each other, so no chunk may end within one."""
+        return bool(self.tower) and any(each.whole_tiles for each in self._attentions)
+
+    @property
     def constants(self) -> dict[tuple[float, ...], str]:
         """The mixers' tables of constants, each with its name. The image holds equal tables only once."""
         tables = dict.fromkeys(table for layer in self.layers for table in layer.mixer.constants)
@@ -105,7 +119,7 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
         return {table: f"constants.{index}" for index, table in enumerate(tables)}
 
     def weights(self) -> Iterator[Weight]:
-        """This rank's tensors in the order of the image, without the drafter's."""
+        """This rank's tensors in the order of the image, without the drafter's and the tower's."""
         yield from self.encoder.weights(self) if self.encoder else self._decoder_weights()
         if self.pooler:
             yield from self.pooler.weights()
@@ -129,6 +143,10 @@ class ModelSpec(CommonSpec, frozen=True, kw_only=True):
 
     def for_rank(self, rank: int) -> "ModelSpec":
         return self.with_shard(replace(self.shard, rank=rank))
+
+    @property
+    def _attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     def _embedding_and_head(self) -> Iterator[Weight]:
         root, tokens, hidden = Scope(self, "", ""), self.vocab_size, self.hidden_size

@@ -33,6 +33,8 @@ def image_parts(
     yield from _read(image.weights, files, method_of(spec.format))
     if spec.drafter:
         yield from _read(image.drafter, drafter_files or files, method_of(spec.drafter.format))
+    if spec.tower:
+        yield from _read(image.tower, files, method_of(spec.tower.format))
 
 
 def views(placed: list[tuple[Weight, int]], memory: Tensor) -> Tensors:

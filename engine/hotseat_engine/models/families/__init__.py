@@ -15,6 +15,7 @@ from hotseat_engine.models.families import (
     glm4_moe,
     gpt_oss,
     granite,
+    idefics3,
     llama,
     mistral,
     mixtral,
@@ -22,19 +23,21 @@ from hotseat_engine.models.families import (
     qwen,
     qwen3_5,
     qwen3_next,
+    towers,
 )
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import DType
+from hotseat_engine.models.towers.spec import AnyTower
 
 Family = Callable[[Any, DType], ModelSpec]
 
 
-def _text_side(family: Family, *towers: str) -> Family:
-    """The family for the text model of a multimodal checkpoint. Its `towers` are neither read nor counted."""
+def _text_side(family: Family, *others: str) -> Family:
+    """The family for the text model of a multimodal checkpoint. It does not read the `others` modules."""
 
     def text_side(config: Any, dtype: DType) -> ModelSpec:
         spec = family(config.text_config, dtype)
-        unread = (*spec.naming.unread, rf"(model\.)?({'|'.join(towers)})\..*")
+        unread = (*spec.naming.unread, rf"(model\.)?({'|'.join(others)})\..*")
         tied = bool(config.tie_word_embeddings)
         return replace(spec, tied_embeddings=tied, naming=replace(spec.naming, unread=unread))
 
@@ -47,6 +50,8 @@ FAMILIES: dict[str, Family] = {
     "ministral": mistral.mistral,
     "ministral3": mistral.mistral,
     "mistral3": _text_side(mistral.mistral, "vision_tower", "multi_modal_projector"),
+    "idefics3": _text_side(idefics3.idefics3, "vision_model", "connector"),
+    "smolvlm": _text_side(idefics3.idefics3, "vision_model", "connector"),
     "phi3": phi.phi3,
     "mixtral": mixtral.mixtral,
     "granite": granite.granite,
@@ -71,6 +76,18 @@ FAMILIES: dict[str, Family] = {
     "gemma4": _text_side(gemma4.gemma4, "vision_tower", "audio_tower", "embed_vision", "embed_audio"),
     "gemma4_unified_text": gemma4.gemma4,
     "gemma4_unified": _text_side(gemma4.gemma4, "vision_embedder", "embed_vision", "embed_audio"),
+}
+# The vision towers of the multimodal families that take images.
+TOWERS: dict[str, Callable[[Any], list[AnyTower]]] = {
+    "idefics3": towers.idefics3,
+    "smolvlm": towers.idefics3,
+    "qwen3_vl": towers.qwen,
+    "qwen3_vl_moe": towers.qwen,
+    "qwen3_5": towers.qwen,
+    "qwen3_5_moe": towers.qwen,
+    "gemma3": towers.gemma3,
+    "gemma4": towers.gemma4,
+    "gemma4_unified": towers.gemma4_unified,
 }
 # Drafters in the model's own checkpoint.
 MTP: dict[str, Family] = {

@@ -24,7 +24,7 @@ def gemma2(config: Any, dtype: DType) -> ModelSpec:
 
 
 def gemma3(config: Any, dtype: DType) -> ModelSpec:
-    return _model(config, dtype, config.rope_parameters, qk_norm=True)
+    return _model(config, dtype, config.rope_parameters, qk_norm=True, whole_tiles=True)
 
 
 def gemma(config: Any, dtype: DType, layers: Sequence[Layer], **fields: Any) -> ModelSpec:

@@ -105,4 +105,5 @@ def _attention(config: Any, index: int, reads: int | None) -> Attention:
         v_norm=True,
         names=replace(ATTENTION, v=ATTENTION.k) if keys_are_values else ATTENTION,
         reads=reads,
+        whole_tiles=config.use_bidirectional_attention == "vision" and kind == "sliding_attention",
     )

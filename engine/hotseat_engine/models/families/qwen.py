@@ -16,6 +16,10 @@ EXPERTS = ExpertNames(
     stacked_gate_up="mlp.experts.gate_up_proj",
     stacked_down="mlp.experts.down_proj",
 )
+# The sections of M-RoPE in a config that states none.
+_SECTIONS = dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), (24, 20, 20)) | dict.fromkeys(
+    ("qwen3_5_text", "qwen3_5_moe_text"), (11, 11, 10)
+)
 
 
 def qwen2(config: Any, dtype: DType) -> ModelSpec:
@@ -41,9 +45,14 @@ def experts(config: Any, layer: int) -> Experts | None:
     )
 
 
+def rope_parameters(config: Any) -> dict[str, Any]:
+    return {"mrope_section": _SECTIONS.get(config.model_type), **config.rope_parameters}
+
+
 def _model(config: Any, dtype: DType, **changes: Any) -> ModelSpec:
     layers = []
     for index in range(config.num_hidden_layers):
-        mixer, sparse = attention(config, window=window(config, index), **changes), experts(config, index)
+        mixer = attention(config, rope_parameters(config), window=window(config, index), **changes)
+        sparse = experts(config, index)
         layers.append(PreNorm(NORMS, mixer, None if sparse else Mlp(MLP, config.intermediate_size), sparse))
     return model(config, dtype, layers)

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.models.families.llama import MLP, NAMING, NORMS, attention, model
-from hotseat_engine.models.families.qwen import experts
+from hotseat_engine.models.families.qwen import experts, rope_parameters
 from hotseat_engine.models.feed_forward.spec import Experts, Mlp, MlpNames
 from hotseat_engine.models.mixers.delta_net.spec import DeltaNet, DeltaNetNames
 from hotseat_engine.models.spec import ModelSpec, Mtp
@@ -57,7 +57,7 @@ def mtp_model(config: Any, dtype: DType, sparse: Experts | None) -> ModelSpec:
 
 
 def _layer(config: Any, delta_net: DeltaNet | None, sparse: Experts | None) -> PreNorm:
-    mixer = delta_net or attention(config, qk_norm=True, gated=True)
+    mixer = delta_net or attention(config, rope_parameters(config), qk_norm=True, gated=True)
     if sparse is None:
         return PreNorm(NORMS, mixer, Mlp(MLP, config.intermediate_size))
     return PreNorm(NORMS, mixer, Mlp(_SHARED_EXPERT, config.shared_expert_intermediate_size), sparse)

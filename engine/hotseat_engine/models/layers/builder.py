@@ -43,6 +43,8 @@ class Builder:
     # The layer whose names this builder finds. None stands for the tensors outside the layers.
     layer: int | None = None
     products: list[Product] = field(default_factory=list)
+    # True if the model has a vision tower, so its steps may hold images.
+    takes_images: bool = False
 
     def for_layer(self, layer: int | None) -> "Builder":
         return replace(self, layer=layer)

@@ -13,7 +13,7 @@ Shared = TypeVar("Shared")
 
 @dataclass(frozen=True)
 class Inputs(Sequences):
-    """The step's sequences, and their tokens. All tensors are int64."""
+    """The step's sequences, and their tokens. All tensors but `image_features` are int64."""
 
     # Each [tokens]: the token, its position in its sequence, and the block that holds that position.
     tokens: Tensor
@@ -33,6 +33,14 @@ class Inputs(Sequences):
     # table's starts are padded to an even number, for Triton's alignment.
     window_blocks: Tensor | None = None
     window_starts: Tensor | None = None
+    # [3 * tokens]: for M-RoPE, the tokens' times, then their rows and then their columns. RoPE follows
+    # `positions` without them.
+    rope_positions: Tensor | None = None
+    # The indices of the tokens that stand for images, and the tower's features for each, [indices, width].
+    image_rows: Tensor | None = None
+    image_features: Tensor | None = None
+    # [tokens]: the last position that each token sees, in layers that attend to whole tiles.
+    last_seen: Tensor | None = None
 
     def through(self, table: int) -> "Inputs":
         """These inputs for the layers of one block table. Table 0 is that of full attention."""

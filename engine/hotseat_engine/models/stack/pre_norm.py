@@ -42,6 +42,10 @@ class ResidualStream:
         self.value = self.value.add(self._update, alpha=self._scale)
         return self.value
 
+    def add_to_rows(self, rows: Tensor, update: Tensor) -> None:
+        """Adds to some tokens at once, and leaves the update that is held."""
+        self.value[rows] += update
+
     def multiply(self, factor: Tensor) -> None:
         """Scales the stream, and the update that is held."""
         self.value, self._update = self.value * factor, self._update * factor

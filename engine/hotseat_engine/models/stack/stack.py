@@ -23,11 +23,17 @@ class Stack:
         ]
         self._norm, self._residual_scale = builder.norm("norm"), builder.model.residual_scale
 
-    def __call__(self, embedded: Tensor, step: Step) -> Tensor:
-        """Writes the step's KV and states, and returns each token's final hidden state."""
+    def __call__(self, embedded: Tensor, step: Step, deepstack: Sequence[Tensor] = ()) -> Tensor:
+        """Writes the step's KV and states, and returns each token's final hidden state.
+
+        `deepstack` has what each of the first layers adds to the tokens of images.
+        """
         x = ResidualStream(embedded, self._residual_scale, step.kernels)
-        for layer in self._layers:
+        for index, layer in enumerate(self._layers):
             layer(x, step)
+            if index < len(deepstack):
+                assert step.inputs.image_rows is not None
+                x.add_to_rows(step.inputs.image_rows, deepstack[index])
         return x.normed(self._norm)
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:

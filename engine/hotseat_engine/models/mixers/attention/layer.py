@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -64,6 +64,7 @@ class AttentionLayer:
             )
         self._qkv, self._out = builder.linear("qkv"), builder.linear("out")
         self._gates = builder.linear("head_gates") if spec.gated else None
+        self._sees_tiles = spec.whole_tiles and builder.takes_images
         self._sinks = builder.tensor("sinks") if spec.sinks else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -72,7 +73,8 @@ class AttentionLayer:
         rows = (
             step.once(("rows", pages.table, pages.block_stride), pages.rows) if spec.reads is None else None
         )
-        attend = step.once(("attention", pages.table, pages.block_stride, self._window), self._attention)
+        geometry = (pages.table, pages.block_stride, self._window, spec.whole_tiles)
+        attend = step.once(("attention", *geometry), self._attention)
         qkv = self._qkv(x, kernels)
         queries = kernels.rope_write(
             qkv, rotation, self._norms, pages.keys, pages.values, rows, self._kv_scales
@@ -107,6 +109,8 @@ class AttentionLayer:
         yield "rope_write", partial(trials.rope_write, shapes)
         for name, sequences in _checked_steps(self._window, max_model_len):
             yield name, partial(trials.attention, shapes, sequences)
+            if self._sees_tiles and sequences[0][0] > 1:
+                yield f"{name} over images", partial(trials.attention, replace(shapes, spans=True), sequences)
 
     def _rotation(self, step: Step) -> Rotation | None:
         if (rope := self._spec.rope) is None:
@@ -114,7 +118,12 @@ class AttentionLayer:
         frequencies = self._frequencies[0]
         if rope.switch:
             frequencies = self._frequencies[1].where(step.inputs.long[:, None] > 0, frequencies)
-        angles = step.inputs.positions[:, None] * frequencies
+        if rope.sections and step.inputs.rope_positions is not None:
+            angles, *others = step.inputs.rope_positions.view(3, -1, 1) * frequencies
+            for axis, (own, count) in enumerate(zip(others, rope.sections, strict=True), start=1):
+                angles[:, axis : 3 * count : 3] = own[:, axis : 3 * count : 3]
+        else:
+            angles = step.inputs.positions[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if rope.magnitude == 1 else (cos.mul_(rope.magnitude), sin.mul_(rope.magnitude))
 
@@ -125,7 +134,8 @@ class AttentionLayer:
 
     def _attention(self, step: Step) -> Attend:
         inputs = step.inputs.through(self._pages.table)
-        paging = inputs.paging(self._pages.block_size, self._pages.block_stride, self._window)
+        last_seen = inputs.last_seen if self._spec.whole_tiles else None
+        paging = inputs.paging(self._pages.block_size, self._pages.block_stride, self._window, last_seen)
         return step.kernels.attention(paging)
 
 

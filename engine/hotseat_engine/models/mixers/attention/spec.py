@@ -57,6 +57,8 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     gated: bool = False
     # Each head has a learned score that joins its softmax and has no value, so it may attend to nothing.
     sinks: bool = False
+    # If set, the tokens of an image's tile also see those that follow them in it.
+    whole_tiles: bool = False
     # If set, the layer writes no KV and reads that of this layer. An assistant names a layer of its target.
     reads: int | None = None
 
