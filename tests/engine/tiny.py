@@ -35,9 +35,8 @@ def setup_of(folder, dtype="float32", device="cpu", limits=None, **options):
     return setup_for(checkpoint.spec, files, device, **limits)
 
 
-def on_ranks(setup, work, drafter_files=()):
-    """What `work` returns for each rank's model. Ranks are threads here, and their blocks begin as NaN."""
-    ranks, footprint = setup.spec.shard.ranks, setup.footprint
+def in_threads(ranks, work):
+    """What `work` returns for each rank, given the rank and its collectives."""
     barrier, posted = threading.Barrier(ranks), [None] * ranks
 
     def run(rank):
@@ -49,20 +48,9 @@ def on_ranks(setup, work, drafter_files=()):
             barrier.wait()
             return gathered
 
-        spec, memory = (
-            setup.spec.for_rank(rank),
-            torch.zeros(footprint.arena(footprint.maximum), dtype=torch.uint8),
-        )
-        collectives = SimpleNamespace(all_gather=all_gather, all_reduce=lambda x: all_gather(x).sum(0))
         try:
-            memory[footprint.weights :] = 255
-            for offset, part in image_parts(spec, setup.weight_files, drafter_files):
-                memory[offset : offset + len(part)] = part
-            decoder = Decoder(spec, memory, footprint.block_size, collectives, setup.slots)
             return work(
-                LoadedModel(
-                    decoder, SimpleNamespace(memory=memory, size=len(memory)), None, footprint.weights, None
-                )
+                rank, SimpleNamespace(all_gather=all_gather, all_reduce=lambda x: all_gather(x).sum(0))
             )
         except threading.BrokenBarrierError:
             return None
@@ -72,6 +60,23 @@ def on_ranks(setup, work, drafter_files=()):
 
     with ThreadPoolExecutor(ranks) as pool:
         return list(pool.map(run, range(ranks)))
+
+
+def on_ranks(setup, work, drafter_files=()):
+    """What `work` returns for each rank's model. Ranks are threads here, and their blocks begin as NaN."""
+    footprint = setup.footprint
+
+    def run(rank, collectives):
+        spec = setup.spec.for_rank(rank)
+        memory = torch.zeros(footprint.arena(footprint.maximum), dtype=torch.uint8)
+        memory[footprint.weights :] = 255
+        for offset, part in image_parts(spec, setup.weight_files, drafter_files):
+            memory[offset : offset + len(part)] = part
+        decoder = Decoder(spec, memory, footprint.block_size, collectives, setup.slots)
+        arena = SimpleNamespace(memory=memory, size=len(memory))
+        return work(LoadedModel(decoder, arena, None, footprint.weights, None))
+
+    return in_threads(setup.spec.shard.ranks, run)
 
 
 def prompts(*lengths):

@@ -3,6 +3,7 @@
 Start at `inspect.py`, which turns a model's name into a checked `ModelSpec`. `files.py` opens a `Source`
 (`source.py`), which is a `folder.py` or a `hub.py`. `tensors.py` checks the headers against the spec.
 `quantization.py` reads what a config says of quantized weights, and `storages.py` what the headers show.
+`pooling.py` tells a model's task, from its config and from sentence-transformers' files (`modules.py`).
 `pretrained.py` is the one use of transformers, and `partial_files.py` cleans up after downloads.
 `adapter.py` and `peft_config.py` do for a LoRA adapter what `inspect.py` does for a model.
 """

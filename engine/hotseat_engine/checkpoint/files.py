@@ -17,7 +17,7 @@ from hotseat_engine.errors import Unservable
 
 _INDEX = "model.safetensors.index.json"
 # Any one of these makes a tokenizer.
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
     "added_tokens.json",
@@ -94,7 +94,7 @@ def weight_files_of(source: Source) -> list[str]:
         if missing := [file for file in files if file not in source.files]:
             raise Unservable("CorruptWeights", f"model {source.name} lacks weight files: {few(missing)}")
         return files
-    if files := sorted(file for file in source.files if file.endswith(".safetensors")):
+    if files := sorted(file for file in source.files if file.endswith(".safetensors") and "/" not in file):
         # Mistral publishes the same weights a second time, under its own names.
         return [file for file in files if not file.startswith("consolidated")] or files
     raise _lacking(source, "safetensors weights, the only format read")
@@ -114,8 +114,11 @@ def require_tokenizer(source: Source) -> None:
 
 
 def read_headers(source: Source, files: list[str]) -> Headers:
+    """The stages of a pooling head all use the same names, so a tensor in a subfolder has that before it."""
     # A large model has a hundred files, and each costs round trips to the hub.
     with ThreadPoolExecutor(8) as pool:
         return {
-            name: header for headers in pool.map(source.tensors, files) for name, header in headers.items()
+            "".join(file.rpartition("/")[:2]) + name: header
+            for file, headers in zip(files, pool.map(source.tensors, files), strict=True)
+            for name, header in headers.items()
         }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, TensorHeader
+from hotseat_engine.checkpoint.source import SUBFOLDERS, TensorHeader
 from hotseat_engine.errors import Unservable
 
 
@@ -32,7 +32,7 @@ class Folder:
                     "RevisionNotFound", f"{self.name} has no revision {revision}; it has {known}"
                 )
         self._root = path
-        files = [*path.iterdir(), *path.glob(f"{TEMPLATES_FOLDER}/*")]
+        files = [*path.iterdir(), *(file for folder in SUBFOLDERS for file in path.glob(f"{folder}/*"))]
         self.files = frozenset(str(file.relative_to(path)) for file in files if file.is_file())
 
     def path(self, file: str) -> Path:

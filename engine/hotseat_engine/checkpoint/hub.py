@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from hotseat_engine.checkpoint import partial_files
 from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Source, TensorHeader
+from hotseat_engine.checkpoint.source import SUBFOLDERS, Source, TensorHeader
 from hotseat_engine.errors import Unservable
 from hotseat_shared.stored import write_whole
 
@@ -27,6 +28,11 @@ def cached(repo: str, revision: str) -> Source | None:
     find = partial(try_to_load_from_cache, repo, revision=revision)
     config = next((path for path in map(find, _CONFIGS) if isinstance(path, str)), None)
     return Folder(Path(config).parents[2], revision) if config else None
+
+
+def _is_read(path: str) -> bool:
+    *folders, _ = path.split("/")
+    return not folders or (len(folders) == 1 and any(fnmatchcase(folders[0], name) for name in SUBFOLDERS))
 
 
 class Hub:
@@ -43,7 +49,7 @@ class Hub:
             info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         self.revision = info.sha
         paths = (file.rfilename for file in info.siblings or [])
-        self.files = frozenset(path for path in paths if path.rpartition("/")[0] in ("", TEMPLATES_FOLDER))
+        self.files = frozenset(filter(_is_read, paths))
         # The weight files' sizes come from their headers, since a mirror of the hub may list none.
         self._sizes: Counter[str] = Counter()
 
@@ -78,7 +84,7 @@ class Hub:
             with self._explained():
                 path = hf_hub_download(self.name, file, revision=self.revision, tqdm_class=Reporter)
             done += size
-        folder = Path(path).parent
+        folder = Path(path).parents[file.count("/")]
         # A download by commit records no branch. Record it here, so that the cache can resolve it offline.
         if self._asked != self.revision:
             with suppress(OSError):

@@ -20,6 +20,7 @@ from hotseat_engine.checkpoint.files import (
 )
 from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.overrides import overridden
+from hotseat_engine.checkpoint.pooling import Pooling, pooling_of
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.quantization import SIDE_FILES, Declared, declared_by
 from hotseat_engine.checkpoint.source import Source
@@ -27,7 +28,8 @@ from hotseat_engine.checkpoint.storages import as_asked, with_format
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
 from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP
+from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP, Family
+from hotseat_engine.models.families.bert import ENCODERS
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import FLOATS, DType
@@ -55,6 +57,8 @@ class Checkpoint:
     quantized_at_load: str | None = None
     # Set for a model that embeds or reranks.
     text: TextSettings | None = None
+    # The files of sentence-transformers that describe it.
+    module_files: tuple[str, ...] = ()
 
     @property
     def download_bytes(self) -> int:
@@ -66,7 +70,7 @@ class Checkpoint:
     def files(self) -> list[str]:
         """Every file that serving needs."""
         configs = sorted({"config.json", _GENERATION, *SIDE_FILES} & self.source.files)
-        return [*configs, *tokenizer_files_of(self.source), *self.weight_files]
+        return [*configs, *self.module_files, *tokenizer_files_of(self.source), *self.weight_files]
 
     def download(self, progress: Callable[[int, int], None]) -> Path:
         """Fetches the files, checks the local headers, and returns the folder."""
@@ -82,6 +86,7 @@ def inspect(
     revision: str,
     dtype: str,
     *,
+    runner: str = "auto",
     quantization: str | None = None,
     ranks: int = 1,
     experts: bool = False,
@@ -96,11 +101,19 @@ def inspect(
 
     Its drafter is the model that `drafter` names or else, with `mtp`, the model's own prediction layer.
     """
-    checkpoint = opened(
-        model,
-        revision,
-        lambda source: _inspect(source, dtype, quantization, mtp and not drafter, overrides or {}),
-    )
+
+    def read(source: Source) -> Checkpoint:
+        config = overridden(_config(source), overrides or {})
+        pooling = pooling_of(source, config, runner)
+        if pooling and (draft_tokens or mtp or drafter):
+            raise Unservable(
+                "InvalidArguments",
+                f"model {source.name} embeds or reranks, and so has no tokens to draft. Leave "
+                "--speculative-config out.",
+            )
+        return _inspect(source, config, pooling, dtype, quantization, mtp and not drafter)
+
+    checkpoint = opened(model, revision, read)
     spec = replace(checkpoint.spec, draft_tokens=draft_tokens)
     if drafter:
         found = opened(drafter, drafter_revision, lambda source: _inspect_drafter(source, spec))
@@ -110,6 +123,8 @@ def inspect(
 
 
 def _with_kv_dtype(spec: ModelSpec, kv_dtype: str) -> ModelSpec:
+    if spec.pooler:
+        return spec
     if kv_dtype not in ("auto", "fp8", spec.dtype):
         raise Unservable(
             "InvalidArguments",
@@ -121,19 +136,27 @@ def _with_kv_dtype(spec: ModelSpec, kv_dtype: str) -> ModelSpec:
 
 
 def _inspect(
-    source: Source, dtype: str, quantization: str | None, mtp: bool, overrides: dict[str, Any]
+    source: Source,
+    config: dict[str, Any],
+    pooling: Pooling | None,
+    dtype: str,
+    quantization: str | None,
+    mtp: bool,
 ) -> Checkpoint:
-    config = overridden(_config(source), overrides)
     kind, text = str(config.get("model_type")), config.get("text_config")
     texts = [config, text] if isinstance(text, dict) else [config]
     if dtype == "auto":
         stated = (each.get(key) for each in texts for key in ("dtype", "torch_dtype"))
         dtype = next((str(each) for each in stated if each in get_args(DType)), dtype)
-    spec = _spec(source, config, FAMILIES, cast(DType, "float32" if dtype == "auto" else dtype))
+    families = FAMILIES | ENCODERS
+    if pooling:
+        families = {name: partial(_for_pooling, family) for name, family in families.items()}
+    spec = _spec(source, config, families, cast(DType, "float32" if dtype == "auto" else dtype))
     declared = _declared(source, config)
-    weight_files = weight_files_of(source)
+    weight_files = [*weight_files_of(source), *(pooling.modules.weight_files if pooling else ())]
     headers = read_headers(source, weight_files)
-    spec = with_format(source.name, as_stored(spec, headers), headers, declared)
+    spec = pooling.fitted(spec, headers) if pooling else as_stored(spec, headers)
+    spec = with_format(source.name, spec, headers, declared)
     if dtype == "auto" and (embedding := headers.get(spec.naming.embedding)):
         spec = replace(spec, dtype=FLOATS.get(embedding.dtype, spec.dtype))
     stored = check_tensors(source.name, headers, spec)
@@ -155,7 +178,19 @@ def _inspect(
     ends = _end_tokens(source, [settings, *texts])
     at_load = quantization if spec.format != as_read else None
     converted = stored != {spec.dtype} or at_load is not None
-    return Checkpoint(source, kind, spec, weight_files, settings, ends, converted, quantized_at_load=at_load)
+    checkpoint = Checkpoint(
+        source, kind, spec, weight_files, settings, ends, converted, quantized_at_load=at_load
+    )
+    if pooling:
+        return changed(checkpoint, text=pooling.text_settings(spec), module_files=pooling.modules.files)
+    return checkpoint
+
+
+def _for_pooling(family: Family, config: Any, dtype: DType) -> ModelSpec:
+    """Gemma's family refuses attention in both directions, which for a pooling model `Pooler` states."""
+    if getattr(config, "use_bidirectional_attention", None) is True:
+        config.use_bidirectional_attention = False
+    return family(config, dtype)
 
 
 def _inspect_drafter(source: Source, target: ModelSpec) -> Checkpoint:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-# The one subfolder that is read. It has a model's named chat templates, such as one for tool use.
+# This subfolder has a model's named chat templates, such as one for tool use.
 TEMPLATES_FOLDER = "additional_chat_templates"
+# The subfolders that are read. sentence-transformers numbers those of its stages, as in `1_Pooling`.
+SUBFOLDERS = (TEMPLATES_FOLDER, "[0-9]*_*")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Source(Protocol):
     name: str
     # The commit, where there is one.
     revision: str | None
-    # The names of its top-level files, and the paths of those in `TEMPLATES_FOLDER`.
+    # The names of its top-level files, and the paths of those in `SUBFOLDERS`.
     files: frozenset[str]
 
     def path(self, file: str) -> Path:

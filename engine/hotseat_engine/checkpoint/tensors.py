@@ -97,7 +97,8 @@ def _check_names(model: str, missing: list[str], extra: list[str]) -> None:
         raise Unservable(
             "InvalidModel",
             f"model {model} has tensors whose names lack `{part}`, such as {stored} for {meant}. "
-            "Save it from the class that generates text, such as AutoModelForCausalLM.",
+            "Save it from the class that generates text, such as AutoModelForCausalLM. To embed with it, "
+            "pass --runner pooling.",
         )
     if missing:
         raise Unservable("CorruptWeights", f"model {model} lacks tensors: {few(missing)}")

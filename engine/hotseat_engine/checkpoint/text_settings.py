@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class TextSettings:
+    # The most tokens in an input, unless --max-model-len says otherwise.
+    max_length: int
     # Named texts to put before an input, such as `query: `, and the one for a request that names none.
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
@@ -18,5 +20,7 @@ class TextSettings:
     # The template for that, if it is not the tokenizer's own, and the variables that it is given.
     template: str | None = None
     template_variables: dict[str, object] = field(default_factory=dict)
+    # True if the template takes a message's content as a list of parts, and not as a string.
+    structured: bool = False
     # The length that embeddings are cut to when a request asks for none.
     dimensions: int | None = None

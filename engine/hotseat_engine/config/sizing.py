@@ -6,6 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint, inspect
+from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
+from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.config.options import Options
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv, rank_memory
 from hotseat_engine.errors import Unservable
@@ -20,8 +22,23 @@ _BATCH_TOKENS: dict[DeviceKind, int] = {"cpu": 512, "cuda": 4096}
 def checkpoint_of(options: Options) -> Checkpoint:
     """Inspects the model that the flags name, divided among the ranks and with its drafter."""
     checkpoint = _inspected(options)
+    if checkpoint.text:
+        return _pooling(checkpoint, checkpoint.text, options)
     spec = replace(checkpoint.spec, trims_windows=not options.disable_hybrid_kv_cache_manager)
     return dataclasses.replace(checkpoint, spec=spec)
+
+
+def _pooling(checkpoint: Checkpoint, text: TextSettings, options: Options) -> Checkpoint:
+    if options.enable_lora or options.lora_modules:
+        raise Unservable(
+            "InvalidArguments",
+            f"model {checkpoint.source.name} embeds or reranks, and adapters (--enable-lora, --lora-modules) "
+            f"are only for models that generate. {MERGE_ADVICE}",
+        )
+    # As in vLLM, --chat-template gives a reranker the text of its pairs.
+    if options.chat_template and checkpoint.spec.task == "rerank":
+        text = dataclasses.replace(text, templated=True, template=options.chat_template)
+    return dataclasses.replace(checkpoint, text=text)
 
 
 def _inspected(options: Options) -> Checkpoint:
@@ -30,6 +47,7 @@ def _inspected(options: Options) -> Checkpoint:
         options.model,
         options.revision,
         options.dtype,
+        runner=options.runner,
         ranks=options.tensor_parallel_size,
         experts=options.enable_expert_parallel,
         quantization=options.quantization,
@@ -61,6 +79,7 @@ def model_size(checkpoint: Checkpoint, options: Options) -> ModelSize:
         converted=checkpoint.converted,
         host_kv_yields=options.kv_offloading_size is None,
         kv_per_request=cuda.request_blocks(cuda.max_model_len) * cuda.block_bytes,
+        task=checkpoint.spec.task,
     )
 
 
@@ -87,7 +106,7 @@ def fitted(footprint: Footprint, options: Options, room: int, kind: DeviceKind) 
     own = rank_memory(kind, options.sleep_level, weights=fitting.weights, arena=arena)
     # Half of what is left stays free, since other programs count on it, and so may an engine that starts now.
     left = max(available_memory() // options.tensor_parallel_size - own, 0) // 2
-    return _with_pool(fitting, min(fitting.host_kv, left))
+    return fitting.with_host_kv(min(fitting.host_kv, left))
 
 
 def _check_host_memory(offloaded: int) -> None:
@@ -111,16 +130,12 @@ def _footprint(checkpoint: Checkpoint, options: Options, kind: DeviceKind) -> Fo
     )
     given, ranks = options.kv_offloading_size, checkpoint.spec.shard.ranks
     pool = default_host_kv(footprint, ranks) if given is None else given // ranks
-    return _with_pool(replace(footprint, overhead=options.resident_overhead or footprint.overhead), pool)
-
-
-def _with_pool(footprint: Footprint, size: int) -> Footprint:
-    return replace(footprint, host_kv=size - size % footprint.block_bytes)
+    return replace(footprint, overhead=options.resident_overhead or footprint.overhead).with_host_kv(pool)
 
 
 def _max_model_len(checkpoint: Checkpoint, options: Options) -> int:
     longest, bound = checkpoint.spec.max_positions, f"that model {checkpoint.source.name} was made for"
-    if blocks := options.num_gpu_blocks_override:
+    if (blocks := options.num_gpu_blocks_override) and not checkpoint.text:
         whole = estimate(checkpoint.spec, "cpu", max_model_len=longest, max_num_seqs=1, max_batch_tokens=1)
         if not (fitting := whole.longest_in(blocks)):
             state, least = whole.request_blocks(0), whole.request_blocks(1)
@@ -137,4 +152,4 @@ def _max_model_len(checkpoint: Checkpoint, options: Options) -> int:
             f"maxModelLen (--max-model-len) is {options.max_model_len}, "
             f"more than the {longest} tokens {bound}",
         )
-    return options.max_model_len or longest
+    return options.max_model_len or (checkpoint.text.max_length if checkpoint.text else longest)

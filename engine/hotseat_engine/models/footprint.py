@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from hotseat_engine.contract import DeviceKind, Footprint
 from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.formats.dense.spec import Dense
+from hotseat_engine.models.heads.spec import FEED_TOKENS
 from hotseat_engine.models.layout import layout
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import ITEM_SIZE
@@ -26,18 +27,23 @@ def estimate(
     spec: ModelSpec, kind: DeviceKind, *, max_model_len: int, max_num_seqs: int, max_batch_tokens: int
 ) -> Footprint:
     """The footprint of each rank."""
-    weights, plan = layout(spec).size, block_plan(spec, BLOCK_SIZE)
+    weights = layout(spec).size
+    activations = _pooling_activations if spec.pooler else _activations
     footprint = Footprint(
         overhead=_OVERHEAD[kind] + NCCL[kind] * (spec.shard.ranks > 1),
-        activations=0 if kind == "cpu" else _activations(spec, max_model_len, max_num_seqs, max_batch_tokens),
+        activations=0 if kind == "cpu" else activations(spec, max_model_len, max_num_seqs, max_batch_tokens),
         weights=weights,
-        block_bytes=plan.size,
+        block_bytes=0,
         block_size=BLOCK_SIZE,
         chunk=_chunk(weights),
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
-        serving_tokens=_SERVING_TOKENS,
-        windows=plan.windows,
+    )
+    if spec.pooler:
+        return footprint
+    plan = block_plan(spec, BLOCK_SIZE)
+    footprint = replace(
+        footprint, block_bytes=plan.size, serving_tokens=_SERVING_TOKENS, windows=plan.windows
     )
     return replace(footprint, state_blocks=plan.state_blocks + footprint.window_blocks)
 
@@ -75,3 +81,24 @@ def _activations(spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_bat
     copies = 3 if spec.shard.ranks > 1 else 1
     sampling = spec.vocab_size * (copies * rows * item + sorted_rows * 96)
     return max_batch_tokens * per_token * item + scratch + sampling + 128 * MiB
+
+
+def _pooling_activations(
+    spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_batch_tokens: int
+) -> int:
+    """A text is never split, so a step may be as long as the longest text."""
+    assert spec.pooler
+    tokens, item, hidden = max(max_batch_tokens, max_model_len), ITEM_SIZE[spec.dtype], spec.hidden_size
+    # The widest of a layer's tensors are those of its attention, or those of its feed-forward.
+    branch = tokens * spec.encoder.numbers_per_token(spec) if spec.encoder else 0
+    scratch = 0
+    for layer in set(spec.layers):
+        feed_forward = sum(each.numbers_per_token(spec) for each in (layer.mlp, layer.experts) if each)
+        branch = max(branch, tokens * 8 * layer.mixer.width(spec), min(tokens, FEED_TOKENS) * feed_forward)
+        scratch = max(scratch, layer.mixer.reference_scratch(spec, max_model_len, 1))
+    if not isinstance(spec.format, Dense):
+        scratch += 16 * MiB + branch * item // 2
+    # A layer holds the state that it was given and the one that it makes. The head makes copies in float32.
+    stream = tokens * hidden * (6 * item + 8)
+    widest = max(len(spec.pooler.modes) * hidden, spec.pooler.width(hidden))
+    return stream + branch * item + scratch + 16 * max_num_seqs * widest + 128 * MiB

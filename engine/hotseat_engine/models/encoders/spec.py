@@ -9,6 +9,9 @@ from hotseat_engine.models.rope import Rope
 from hotseat_engine.models.scope import CommonSpec, Scope
 from hotseat_engine.models.tensors import ALL, Weight
 
+# These are the kernels' names, in which "gelu" is the approximation by tanh.
+Activation = Literal["exact_gelu", "gelu", "relu", "silu"]
+
 
 class EncoderNames(msgspec.Struct, frozen=True, kw_only=True):
     """The checkpoint's modules."""
@@ -17,6 +20,7 @@ class EncoderNames(msgspec.Struct, frozen=True, kw_only=True):
     embedding_norm: str
     positions: str = ""
     token_types: str = ""
+    distance_biases: str = ""
     # These lie within a layer. `qkv` is three modules, or one that holds all three.
     qkv: tuple[str, ...]
     out: str
@@ -24,14 +28,16 @@ class EncoderNames(msgspec.Struct, frozen=True, kw_only=True):
     up: str
     down: str
     mlp_norm: str
+    # The oldest checkpoints call a norm's tensors gamma and beta.
+    norm_tensors: tuple[str, str] = ("weight", "bias")
 
 
 class EncoderLayer(msgspec.Struct, frozen=True):
     """What differs from one layer to the next."""
 
     rope: Rope | None = None
-    # A token sees this many positions on either side. 0 means all of them.
-    reach: int = 0
+    # A token sees only those that are less than this far from it, on either side. 0 means all of them.
+    window: int = 0
 
 
 class Encoder(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,7 +45,7 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
     layers: tuple[EncoderLayer, ...]
     heads: int
     inner: int
-    activation: Literal["exact_gelu", "gelu", "relu", "silu"]
+    activation: Activation
     # BERT has a norm after each branch's sum. ModernBERT has one before each branch, and one at the end.
     pre_norm: bool = False
     # True if the activation of one half of `up` multiplies the other half.
@@ -52,6 +58,10 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
     token_types: int = 0
     # RoBERTa gives this token a position of its own, and counts the others' from the next one.
     padding: int | None = None
+    # MPNet adds a learned bias to each head's scores, from a table with so many rows. The tuple has the row
+    # for each distance from query to key, with 0 in its middle. Its ends serve all greater distances too.
+    buckets: int = 0
+    distance_buckets: tuple[int, ...] = ()
 
     @property
     def constants(self) -> tuple[tuple[float, ...], ...]:
@@ -65,6 +75,8 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
             yield ends.tensor("positions", f"{names.positions}.weight", self.positions, hidden)
         if self.token_types:
             yield ends.tensor("token_types", f"{names.token_types}.weight", self.token_types, hidden)
+        if self.buckets:
+            yield self._distance_biases(ends)
         yield from self._norm(ends, "embedding_norm", names.embedding_norm)
         for index in range(len(self.layers)):
             yield from self._layer(Scope(model, f"layers.{index}.", naming.layer_prefix(index)), index)
@@ -76,8 +88,19 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
         return {"attention heads": self.heads, "MLP columns": self.inner}
 
     def numbers_per_token(self, model: CommonSpec) -> int:
-        """An upper bound on the activations that a layer holds at once for each token."""
-        return 12 * model.hidden_size + 4 * model.shard.count(self.inner)
+        """An upper bound on the activations that one of a layer's branches holds at once for each token."""
+        return model.shard.count(max(8 * model.hidden_size, (2 + self.gated) * self.inner))
+
+    def _distance_biases(self, scope: Scope) -> Weight:
+        """The table as attention takes it, with a row for each of this rank's heads."""
+        source, stored = f"{self.names.distance_biases}.weight", (self.buckets, self.heads)
+        heads = range(self.heads)[scope.model.shard.span(self.heads)]
+        parts = [
+            scope.part(source, stored, slice(bucket, bucket + 1), slice(head, head + 1))
+            for head in heads
+            for bucket in self.distance_buckets
+        ]
+        return scope.weight("distance_biases", (len(heads), len(self.distance_buckets)), "float32", parts)
 
     def _layer(self, scope: Scope, index: int) -> Iterator[Weight]:
         names, shard, hidden = self.names, scope.model.shard, scope.model.hidden_size
@@ -94,6 +117,7 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
         yield from self._norm(scope, "mlp_norm", names.mlp_norm)
 
     def _norm(self, scope: Scope, name: str, module: str) -> Iterator[Weight]:
-        yield scope.tensor(name, f"{module}.weight", scope.model.hidden_size)
+        weight, bias = self.names.norm_tensors
+        yield scope.tensor(name, f"{module}.{weight}", scope.model.hidden_size)
         if self.norm_bias:
-            yield scope.tensor(f"{name}.bias", f"{module}.bias", scope.model.hidden_size)
+            yield scope.tensor(f"{name}.bias", f"{module}.{bias}", scope.model.hidden_size)

@@ -10,6 +10,8 @@ import msgspec
 
 from hotseat_engine.models.tensors import Part, Shape, Weight
 
+# A decoder's feed-forward takes this many tokens at a time, so that a long text needs little memory for it.
+FEED_TOKENS = 8192
 # These are sentence-transformers' names.
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Function = Literal["identity", "tanh", "sigmoid", "relu", "exact_gelu", "gelu", "silu"]
@@ -48,14 +50,14 @@ class TokenLogits(msgspec.Struct, frozen=True, tag=True):
 
 class LayerNorm(msgspec.Struct, frozen=True, tag=True):
     module: str
-    size: int
+    inputs: int
     eps: float
     bias: bool = True
 
     def weights(self, name: str) -> Iterator[Weight]:
-        yield _whole(name, f"{self.module}.weight", (self.size,))
+        yield _whole(name, f"{self.module}.weight", (self.inputs,))
         if self.bias:
-            yield _whole(f"{name}.bias", f"{self.module}.bias", (self.size,))
+            yield _whole(f"{name}.bias", f"{self.module}.bias", (self.inputs,))
 
 
 class Normalize(msgspec.Struct, frozen=True, tag=True):
@@ -73,8 +75,10 @@ class Pooler(msgspec.Struct, frozen=True, kw_only=True):
     # The results of several modes are joined end to end.
     modes: tuple[Mode, ...]
     stages: tuple[Stage, ...] = ()
-    # This comes last, and turns a reranker's logit into its score.
-    activation: Function = "identity"
+    # This turns a reranker's logit into its score. The front applies it, since a request may turn it off.
+    activation: Literal["identity", "sigmoid", "tanh"] = "identity"
+    # True if a decoder's tokens also attend to those that follow them, as an encoder's always do.
+    bidirectional: bool = False
 
     @property
     def normalizes(self) -> bool:
