@@ -27,6 +27,7 @@ from hotseat_engine.checkpoint.source import Source
 from hotseat_engine.checkpoint.storages import as_asked, with_format
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
 from hotseat_engine.checkpoint.text_settings import TextSettings
+from hotseat_engine.checkpoint.tower import PROCESSOR_FILES, with_tower
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP, Family
 from hotseat_engine.models.families.bert import ENCODERS
@@ -59,6 +60,8 @@ class Checkpoint:
     text: TextSettings | None = None
     # The files of sentence-transformers that describe it.
     module_files: tuple[str, ...] = ()
+    # Why a multimodal model has no `spec.tower`, as a clause about it.
+    no_images: str = ""
 
     @property
     def download_bytes(self) -> int:
@@ -69,7 +72,8 @@ class Checkpoint:
     @property
     def files(self) -> list[str]:
         """Every file that serving needs."""
-        configs = sorted({"config.json", _GENERATION, *SIDE_FILES} & self.source.files)
+        processor = PROCESSOR_FILES if self.spec.tower else ()
+        configs = sorted({"config.json", _GENERATION, *SIDE_FILES, *processor} & self.source.files)
         return [*configs, *self.module_files, *tokenizer_files_of(self.source), *self.weight_files]
 
     def download(self, progress: Callable[[int, int], None]) -> Path:
@@ -183,7 +187,8 @@ def _inspect(
     )
     if pooling:
         return changed(checkpoint, text=pooling.text_settings(spec), module_files=pooling.modules.files)
-    return checkpoint
+    spec, no_images = with_tower(source, config, spec, headers, declared)
+    return changed(checkpoint, spec=spec, no_images=no_images)
 
 
 def _for_pooling(family: Family, config: Any, dtype: DType) -> ModelSpec:

@@ -28,12 +28,12 @@ def config_of(fields: dict[str, Any]) -> Any:
 def tokenizer_in(folder: Path) -> Any:
     """The tokenizer as its tokenizer.json defines it, or else as transformers converts its older files."""
     if not (folder / "tokenizer.json").is_file():
-        return _of_named_class(folder)
+        return of_named_class(folder)
     # The class that a model names would rebuild the pipeline by its own rules, and so give other tokens.
     tokenizer: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     if tokenizer.eos_token is None:
         # An older model leaves the naming of its special tokens to that class.
-        for role, token in _of_named_class(folder).special_tokens_map.items():
+        for role, token in of_named_class(folder).special_tokens_map.items():
             if (
                 getattr(tokenizer, role) is None
                 and tokenizer.backend_tokenizer.token_to_id(token) is not None
@@ -42,7 +42,7 @@ def tokenizer_in(folder: Path) -> Any:
     return tokenizer
 
 
-def _of_named_class(folder: Path) -> Any:
+def of_named_class(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 

@@ -1,7 +1,7 @@
 """Tells from a checkpoint's headers how each of a model's matrices is stored, and so gives its format."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from hotseat_engine.checkpoint.quantization import INSTEAD, METHODS, Declared
 from hotseat_engine.checkpoint.source import Headers
 from hotseat_engine.errors import Unservable
+from hotseat_engine.models.formats import Format
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.quantized.spec import SCALE_TYPES, Quantization
 from hotseat_engine.models.formats.quantized.storage import Encoding, Storage, StoredTensor, stem_of
 from hotseat_engine.models.layout import matrices
 from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.models.tensors import FLOATS, MatrixSlice, Shape, Shard
+from hotseat_engine.models.tensors import FLOATS, MatrixSlice, Shape, Shard, Weight
 
 # The writers' names for a matrix's tensors. Each follows its module's name after a dot. Where plain experts
 # are stacked in a tensor that is no module's `weight`, it may follow that tensor's name after an underscore.
@@ -52,17 +53,22 @@ def with_format(model: str, spec: ModelSpec, found: Headers, declared: Declared 
     """Returns the spec with the format that the headers show, which is dense if no matrix is quantized."""
     if not declared:
         return spec
+    format = format_of(model, spec.with_shard(Shard()).weights(), found, declared)
+    unread = (*spec.naming.unread, _UNREAD, *([_ADDED_BIASES] if declared.method in ("gptq", "awq") else []))
+    return replace(spec, format=format, naming=replace(spec.naming, unread=unread))
+
+
+def format_of(model: str, weights: Iterable[Weight], found: Headers, declared: Declared) -> Format:
+    """The format in which the checkpoint holds these weights of a whole model, or of its vision tower."""
     storages: dict[tuple[str, Shape], Storage | None] = {}
-    for _, taken in _slices(spec):
+    for _, taken in _slices(weights):
         if (key := (taken.source, taken.whole_shape)) not in storages:
             try:
                 storages[key] = _storage(_tensors(found, taken), key[1], taken.transposed, declared)
             except Unservable as error:
                 message = f"{stem_of(taken)} of model {model} {error}"
                 raise Unservable(error.problem.reason, message) from None
-    unread = (*spec.naming.unread, _UNREAD, *([_ADDED_BIASES] if declared.method in ("gptq", "awq") else []))
-    format = Quantization.of(storages) if any(storages.values()) else Dense()
-    return replace(spec, format=format, naming=replace(spec.naming, unread=unread))
+    return Quantization.of(storages) if any(storages.values()) else Dense()
 
 
 def as_asked(
@@ -99,7 +105,7 @@ def as_asked(
 def _fp8_at_load(spec: ModelSpec, found: Headers) -> Quantization:
     """Takes a plain spec that has been checked against the headers."""
     storages: dict[tuple[str, Shape], Storage | None] = {}
-    for name, taken in _slices(spec):
+    for name, taken in _slices(spec.with_shard(Shard()).weights()):
         header, shape = found[taken.source], taken.whole_shape
         codes = StoredTensor(taken.source.removeprefix(stem_of(taken)), header.shape, header.dtype)
         storage = Storage(
@@ -114,10 +120,9 @@ def _fp8_at_load(spec: ModelSpec, found: Headers) -> Quantization:
     return Quantization.of(storages)
 
 
-def _slices(spec: ModelSpec) -> Iterator[tuple[str, MatrixSlice]]:
-    """What the whole model takes from the checkpoint, each with the name of its matrix in the image."""
-    whole = matrices(spec.with_shard(Shard()).weights())
-    return ((matrix.name, taken) for matrix in whole.values() for taken in matrix.slices)
+def _slices(weights: Iterable[Weight]) -> Iterator[tuple[str, MatrixSlice]]:
+    """What the weights take from the checkpoint, each with the name of its matrix in the image."""
+    return ((matrix.name, taken) for matrix in matrices(weights).values() for taken in matrix.slices)
 
 
 def _tensors(found: Headers, taken: MatrixSlice) -> _Tensors:

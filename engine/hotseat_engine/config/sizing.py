@@ -24,7 +24,8 @@ def checkpoint_of(options: Options) -> Checkpoint:
     checkpoint = _inspected(options)
     if checkpoint.text:
         return _pooling(checkpoint, checkpoint.text, options)
-    spec = replace(checkpoint.spec, trims_windows=not options.disable_hybrid_kv_cache_manager)
+    tower = checkpoint.spec.tower if options.max_images else None
+    spec = replace(checkpoint.spec, tower=tower, trims_windows=not options.disable_hybrid_kv_cache_manager)
     return dataclasses.replace(checkpoint, spec=spec)
 
 

@@ -62,6 +62,19 @@ def _chunk(weights: int) -> int:
 
 
 def _activations(spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_batch_tokens: int) -> int:
+    if not spec.tower:
+        return _decoder_activations(spec, max_model_len, max_num_seqs, max_batch_tokens)
+    tokens = max(max_batch_tokens, spec.tower.max_tokens * spec.whole_tiles)
+    # A step's features are uploaded a tile at a time, and then joined.
+    features = 2 * tokens * spec.tower.width * ITEM_SIZE[spec.dtype]
+    decoder = _decoder_activations(spec, max_model_len, max_num_seqs, tokens) + features
+    # The tower runs in steps of its own.
+    return max(decoder, spec.tower.activations(spec) + 128 * MiB)
+
+
+def _decoder_activations(
+    spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_batch_tokens: int
+) -> int:
     item = ITEM_SIZE[spec.dtype]
     models = [spec, spec.drafter] if spec.drafter else [spec]
     layers = [(model, layer) for model in models for layer in set(model.layers)]
