@@ -577,6 +577,11 @@ class Report(msgspec.Struct, frozen=True):
 MARKS_HEADER = "Hotseat-Marks"
 MARK = b":mark "
 RESUME_FIELD = "hotseat_resume"
+# A response with this header is JSON in lines, and the header's value names the model's weights. The gateway
+# passes on whole lines. If it sends the same body with that header and the count of those lines, any replica
+# with those weights sends the rest. The last line has no line break: it closes the JSON, or is an error.
+WEIGHTS_HEADER, LINES_HEADER = "Hotseat-Weights", "Hotseat-Lines"
+LAST_LINE = b"]}"
 # The codes of errors that are about one replica, so that another replica may still answer.
 DRAINING, ADAPTER_FAILED = "draining", "adapter_failed"
 TRY_ELSEWHERE = frozenset({DRAINING, ADAPTER_FAILED, "model_failed", "queue_full", "model_changed"})
