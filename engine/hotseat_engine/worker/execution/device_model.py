@@ -38,7 +38,7 @@ class DeviceModel(ABC):
 
     It starts on the reference kernels, and a device's warm-up sets those that pass its checks. From `resize`,
     a wake goes on to `memory/arena.py` and `memory/image.py`. The steps are in its two subclasses: `model.py`
-    generates, and `pooling_model.py` pools.
+    generates, and `pooling.py` pools.
     """
 
     def __init__(
