@@ -20,6 +20,9 @@ class TowerTerms(NamedTuple):
     spare_tokens: int
 
 
+NO_TOWER = TowerTerms(layers=0, whole_tiles=False, spare_tokens=0)
+
+
 class TileJob(NamedTuple):
     """The next layer of the tower, and the sequence that waits for it."""
 
@@ -88,8 +91,10 @@ class EncoderCache:
                 return TileJob(sequence, tile, TowerLayer(span.key, done, None if done else tile.pixels))
         return None
 
-    def record(self, layer: TowerLayer) -> None:
+    def record(self, layer: TowerLayer) -> bool:
+        """Returns whether the tile now has its features."""
         self._entries[layer.key].layers = layer.index + 1
+        return layer.index + 1 == self._terms.layers
 
     def rewind(self, failed: TowerLayer) -> None:
         """Starts a tile over, since a layer that has failed may have overwritten its input."""

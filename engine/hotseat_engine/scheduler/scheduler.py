@@ -10,7 +10,7 @@ from hotseat_engine.ipc.messages import Generate, Stats, Token
 from hotseat_engine.scheduler.adapter_slots import AdapterSlots
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
-from hotseat_engine.scheduler.encoder_cache import EncoderCache, TileJob, TowerTerms
+from hotseat_engine.scheduler.encoder_cache import NO_TOWER, EncoderCache, TileJob, TowerTerms
 from hotseat_engine.scheduler.kv_cache import KVCacheManager
 from hotseat_engine.scheduler.prefix_cache import Prefix
 from hotseat_engine.scheduler.sequence import Batch, Sequence, spans_of
@@ -18,7 +18,6 @@ from hotseat_engine.scheduler.sequence import Batch, Sequence, spans_of
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
 _LEAST_CHUNK = 8
-_NO_TOWER = TowerTerms(layers=0, whole_tiles=False, spare_tokens=0)
 
 
 class Scheduler:
@@ -41,7 +40,7 @@ class Scheduler:
         adapter_slots: int = 0,
         attention_span: float = math.inf,
         rope_switch: int = 0,
-        tower: TowerTerms = _NO_TOWER,
+        tower: TowerTerms = NO_TOWER,
     ) -> None:
         """A token that has `attention_span` tokens before it takes twice the work of a prompt's first."""
         self.pool = BlockPool(host_slots)
@@ -202,15 +201,15 @@ class Scheduler:
                     self._outgrown.append(sequence)
         return results
 
-    def record_layer(self, job: TileJob) -> None:
-        """Advances a tile past a layer of the tower.
+    def record_layer(self, job: TileJob) -> bool:
+        """Advances a tile past a layer of the tower, and returns whether that was the last.
 
         A pause keeps that work. But it pays for a turn only if the KV before the tile is kept too, or else
         turn after turn could end at the same tile.
         """
-        self.features.record(job.layer)
         if job.sequence is self._running[0] and job.tile.stop > job.sequence.most_computed:
             self._kept_chunk = self._cache.fits_on_host(job.sequence)
+        return self.features.record(job.layer)
 
     def rewind(self, failed: Batch) -> None:
         """Readies a batch whose step has failed to be scheduled again."""

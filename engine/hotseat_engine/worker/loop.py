@@ -40,6 +40,7 @@ from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import PendingStep
 from hotseat_engine.worker.speculation.speculator import Speculator, verdicts
+from hotseat_engine.worker.tower_steps import TowerSteps, tower_terms
 
 _COMPILE_POLL_MILLISECONDS = 2
 # An idle worker waits this long before it saves its cache, and looks for messages after this many bytes.
@@ -89,7 +90,9 @@ class WorkerLoop:
             attention_span=_attention_span(setup),
             rope_switch=setup.spec.rope_switch,
             adapter_slots=setup.slots.count,
+            tower=tower_terms(setup.spec, prefix_caching=setup.prefix_caching),
         )
+        self._tower = TowerSteps(runner, self._scheduler, heartbeat) if setup.spec.tower else None
         # Every adapter that a request has named, by its key.
         self._adapters: dict[str, StoredAdapter] = {}
         self._budget = TokenBudget(setup.max_batch_tokens)
@@ -117,17 +120,20 @@ class WorkerLoop:
         """Takes one step to its end: schedule, run, record. Returns False if there was nothing to run.
 
         To keep the device busy, a step schedules the next one *ahead*, before its own tokens have reached
-        the host. That step decodes the same sequences, and is *fed* those tokens on the device.
+        the host. That step decodes the same sequences, and is *fed* those tokens on the device. If a
+        chunk had to wait for an image, the next step is the vision tower's.
         """
         # Schedule, unless the last step has done so.
         step, self._ahead = self._ahead, None
         if step is None:
             self._handle_messages()
+            if self._tower and self._step_tower(self._tower):
+                return True
             step = ScheduledStep(self._scheduler.schedule(self._budget.tokens, self._pacer.max_work))
         self._copy_blocks()
         self._load_adapters()
         if not step.batch:
-            return False
+            return self._scheduler.features.next_job() is not None
 
         # Run. A launch only queues work on a GPU.
         began = time.monotonic()
@@ -135,7 +141,9 @@ class WorkerLoop:
         pending = step.launched or self._launch(step)
         if isinstance(pending, OutOfMemory):
             self._scheduler.rewind(step.batch)
-            self._budget.note_out_of_memory(sum(len(chunk.tokens) for _, chunk in step.batch))
+            size = sum(len(chunk.tokens) for _, chunk in step.batch)
+            # A step exceeds the budget only for a tile that cannot be split.
+            self._budget.note_out_of_memory(size, least=size if size > self._budget.tokens else 1)
             return True
 
         # Run ahead: queue the next step behind this one.
@@ -148,7 +156,7 @@ class WorkerLoop:
         rounds = speculator.verify(step.batch, pending) if speculator else [(step.batch, pending.finish())]
         for batch, output in rounds:
             tokens += self._record(batch, output, ahead.batch if ahead and ahead.launched else [])
-        self._note_pace(step.batch, time.monotonic() - began)
+        self._pacer.note_step(self._scheduler.prompt_work(step.batch), time.monotonic() - began)
         self._report(tokens, verdicts(step.batch) if speculator else [])
 
         # Prepare the next step. If a sequence has ended, schedule anew, so that its place is filled at once.
@@ -159,6 +167,13 @@ class WorkerLoop:
             del pending
             speculator.propose(step.batch)
         return True
+
+    def _step_tower(self, tower: TowerSteps) -> bool:
+        began = time.monotonic()
+        if stepped := tower.step(self._pacer.limit):
+            self._pacer.note_tower_step(time.monotonic() - began)
+            self._report([], [])
+        return stepped
 
     def _mark_begun(self, step: ScheduledStep, now: float) -> None:
         """Puts the step in the heartbeat, from which the front learns what ran if this worker dies.
@@ -214,12 +229,9 @@ class WorkerLoop:
         self._processors.accept(tokens)
         return tokens
 
-    def _note_pace(self, batch: Batch, seconds: float) -> None:
-        self._pacer.note_step(self._scheduler.prompt_work(batch), seconds)
+    def _report(self, tokens: list[Token], draft_verdicts: list[DraftCounts]) -> None:
         if pace := self._pacer.take_news():
             self._send(pace)
-
-    def _report(self, tokens: list[Token], draft_verdicts: list[DraftCounts]) -> None:
         copied = self.runner.model.take_copies()
         self._send(Stepped(tokens, self._scheduler.take_stats(), copied, draft_verdicts))
 

@@ -26,6 +26,8 @@ class Pacer:
         # For steps with prompts: their work, their time, and the part of it that the prompts took. These
         # are fading sums, so that a large chunk says more about the rate than a small one.
         self._work = self._seconds = self._prompt_seconds = 0.0
+        # What the vision tower has taken since the last step with a prompt.
+        self._tower_seconds = 0.0
         self._told = Pace()
 
     @property
@@ -43,12 +45,18 @@ class Pacer:
         self._step_seconds = max(seconds, _STEP_FADE * self._step_seconds)
         if prompt_work:
             self._work = _FADE * self._work + prompt_work
-            self._seconds = _FADE * self._seconds + seconds
+            self._seconds = _FADE * self._seconds + seconds + self._tower_seconds
+            self._tower_seconds = 0.0
             for_prompts = max(seconds - self._decode_seconds, seconds / 2)
             self._prompt_seconds = _FADE * self._prompt_seconds + for_prompts
         else:
             # One slow step, as of a process that was frozen, must not make all later steps long.
             self._decode_seconds = min(seconds, _NEWS * self._decode_seconds or seconds)
+
+    def note_tower_step(self, seconds: float) -> None:
+        """The tower's time lowers the reported rate of prompts, but does not make their chunks shorter."""
+        self._step_seconds = max(seconds, _STEP_FADE * self._step_seconds)
+        self._tower_seconds += seconds
 
     def take_news(self) -> Pace | None:
         """Returns the pace, if it differs much from the one that was last returned."""

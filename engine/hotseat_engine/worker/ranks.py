@@ -14,9 +14,12 @@ from hotseat_engine.worker.distributed.broadcast import (
     Broadcaster,
     CopyBlocks,
     Draft,
+    DropFeatures,
     Forward,
     LoadAdapter,
+    ParkTile,
     Receiver,
+    RunTower,
 )
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.image_writer import write_image
@@ -59,6 +62,12 @@ def _follow(receiver: Receiver, runner: Runner, heartbeat: HeartbeatWriter) -> N
                 runner.forward(chunks)
             case Draft(draft_inputs):
                 runner.draft(draft_inputs)
+            case RunTower(layer):
+                runner.run_tower(layer)
+            case ParkTile():
+                runner.park_tile()
+            case DropFeatures(keys):
+                runner.drop_features(keys)
             case CopyBlocks(copies):
                 runner.copy_blocks(copies)
             case LoadAdapter(adapter, slot):

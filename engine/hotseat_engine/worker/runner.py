@@ -11,9 +11,10 @@ from hotseat_engine.memory.arena import Arena
 from hotseat_engine.memory.image import Image
 from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.decoder import Decoder
-from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
+from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk, TowerLayer
 from hotseat_engine.worker.base_runner import BaseRunner
-from hotseat_engine.worker.distributed.broadcast import CopyBlocks, Draft, Forward, LoadAdapter
+from hotseat_engine.worker.distributed.broadcast import CopyBlocks, Draft, DropFeatures, Forward, LoadAdapter, ParkTile, RunTower
+from hotseat_engine.worker.execution.features import TileFeatures
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import PendingStep, sample_step, score_prompts
@@ -21,7 +22,7 @@ from hotseat_engine.worker.speculation.drafter import draft
 
 
 class Runner(BaseRunner[LoadedModel]):
-    """Runs the steps of a model that generates, and moves its KV and its adapters.
+    """Runs the steps of a model that generates, and moves its KV, its adapters and its image features.
 
     A step enters at `launch`, and goes on in `execution/model.py`. Loading, a pause and a wake are in
     `base_runner.py`.
@@ -50,6 +51,23 @@ class Runner(BaseRunner[LoadedModel]):
         if self._broadcaster:
             self._broadcaster.send(LoadAdapter(adapter, slot))
         self.model.load_adapter(adapter, slot)
+
+    def run_tower(self, layer: TowerLayer) -> None:
+        """Runs one layer of the vision tower to its end. The tile stays on the device until `park_tile`."""
+        if self._broadcaster:
+            self._broadcaster.send(RunTower(layer))
+        self._features.run(layer, self.model.kernels)
+        self._device.synchronize()
+
+    def park_tile(self) -> None:
+        if self._broadcaster:
+            self._broadcaster.send(ParkTile())
+        self._features.park()
+
+    def drop_features(self, keys: list[bytes]) -> None:
+        if self._broadcaster:
+            self._broadcaster.send(DropFeatures(keys))
+        self._features.drop(keys)
 
     def launch(
         self,
@@ -99,3 +117,8 @@ class Runner(BaseRunner[LoadedModel]):
         if self._broadcaster:
             self._broadcaster.send(Draft(draft_inputs))
         return draft(self.model, draft_inputs)
+
+    @property
+    def _features(self) -> TileFeatures:
+        assert self.model.features is not None
+        return self.model.features

@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from hotseat_engine.ipc.messages import Resize, SetSleepLevel, StoredAdapter
-from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk
+from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk, TowerLayer
 
 
 class Forward(msgspec.Struct, frozen=True, tag=True):
@@ -16,6 +16,18 @@ class Forward(msgspec.Struct, frozen=True, tag=True):
 
 class Draft(msgspec.Struct, frozen=True, tag=True):
     draft_inputs: list[DraftInput]
+
+
+class RunTower(msgspec.Struct, frozen=True, tag=True):
+    layer: TowerLayer
+
+
+class ParkTile(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class DropFeatures(msgspec.Struct, frozen=True, tag=True):
+    keys: list[bytes]
 
 
 class CopyBlocks(msgspec.Struct, frozen=True, tag=True):
@@ -27,7 +39,7 @@ class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
     slot: int
 
 
-Call = Forward | Draft | CopyBlocks | LoadAdapter | Resize | SetSleepLevel
+Call = Forward | Draft | RunTower | ParkTile | DropFeatures | CopyBlocks | LoadAdapter | Resize | SetSleepLevel
 
 
 class Broadcaster:

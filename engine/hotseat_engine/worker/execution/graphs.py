@@ -108,7 +108,7 @@ class DecodeGraphs:
         width = len(chunks[0].tokens)
         step = self.steps.get(width)
         alike = all(len(p.tokens) == 1 + p.drafts == width and p.sampling is not None for p in chunks)
-        if step is None or not alike or len(chunks) > step.sizes[-1]:
+        if step is None or not alike or len(chunks) > step.sizes[-1] or any(chunk.spans for chunk in chunks):
             return None
         size = step.sizes[bisect.bisect_left(step.sizes, len(chunks))]
         step.load(chunks, size, blocks, fed)

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,15 @@ from torch import Tensor
 from hotseat_engine.contract import Windows
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
+from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.scheduler.batch import ScheduledChunk
+
+
+class FeatureRows(NamedTuple):
+    """The rows that a step takes from the features of one tile."""
+
+    key: bytes
+    rows: slice
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,8 @@ class Packed:
     adapted: bool
     # Where each chunk's tokens begin among the step's.
     firsts: list[int]
+    # The features for the tokens at `image_rows`, in their order.
+    features: list[FeatureRows]
 
     def inputs(self, data: Tensor, fed: Tensor | None = None) -> Inputs:
         """Returns views of `data`, the copy on the device. Steps with the same counts get the same views.
@@ -94,6 +105,10 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         arrays["window_blocks"] = by_table[:, np.array(offsets)[owners] + positions // size].ravel()
         arrays["window_starts"] = (bases + (offsets + [0] * (len(offsets) % 2))).ravel()
         block_ids = np.concatenate((block_ids, by_table.ravel()))
+    features: list[FeatureRows] = []
+    if decoder.spec.tower and not drafter:
+        features, image_fields = _image_fields(ordered, positions, owners, decoder.spec)
+        arrays |= image_fields
     arrays["tables"] = block_ids
     # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
     starts = list(accumulate((len(each) + len(each) % 2 for each in arrays.values()), initial=0))
@@ -103,13 +118,13 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         fields[name] = slice(start, start + len(values))
         data[fields[name]] = values
     fields["tables"] = slice(starts[-1], None)
-    return Packed(data, fields, counts.count(1), max(counts), any(slots), firsts)
+    return Packed(data, fields, counts.count(1), max(counts), any(slots), firsts, features)
 
 
 def packed_size(decoder: Decoder, sequences: int, width: int, max_model_len: int) -> int:
     """The most numbers that `pack` needs for a step in which each sequence has `width` tokens."""
     plan, size = decoder.plan, decoder.block_size
-    fields, entries = 10, -(-max_model_len // size) + plan.state_blocks
+    fields, entries = 10 + 3 * decoder.spec.has_mrope, -(-max_model_len // size) + plan.state_blocks
     if windows := plan.windows:
         fields += 2 * windows.tables
         entries += windows.tables * (windows.behind + width // size + 2)
@@ -127,6 +142,40 @@ def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
         if chunk.targets:
             scored += range(first, first + len(chunk.targets))
     return sampled + scored
+
+
+def _image_fields(
+    chunks: list[ScheduledChunk], positions: np.ndarray, owners: np.ndarray, spec: ModelSpec
+) -> tuple[list[FeatureRows], dict[str, np.ndarray]]:
+    """The features that the chunks take, and the fields of `Inputs` that images add or change.
+
+    A step without tiles has only M-RoPE's positions, so its fields lie where a CUDA graph expects them.
+    """
+    fields, features, rows, first = {}, [], [], 0
+    if spec.has_mrope:
+        shifts = np.array([chunk.rope_shift for chunk in chunks])
+        fields["rope_positions"] = np.tile(positions + shifts[owners], 3)
+    for chunk in chunks:
+        stop, to_row = chunk.start + len(chunk.tokens), first - chunk.start
+        for span in chunk.spans:
+            begin, end = max(span.start, chunk.start), min(span.stop, stop)
+            own = slice(begin + to_row, end + to_row)
+            features.append(FeatureRows(span.key, slice(begin - span.start, end - span.start)))
+            rows.append(np.arange(own.start, own.stop))
+            if spec.whole_tiles:
+                if end < span.stop:
+                    raise ValueError(f"a chunk ends at {stop}, within a tile that cannot be split")
+                fields.setdefault("last_seen", positions.copy())[own] = span.stop - 1
+            if spec.has_mrope:
+                # The axes are time, row and column. The text after the tile has one position on all three.
+                axes, after = fields["rope_positions"].reshape(3, -1), slice(own.stop, stop + to_row)
+                axes[:, own] = span.rope_start
+                axes[1:, own] += np.divmod(positions[own] - span.start, span.columns)
+                axes[:, after] = positions[after] + span.rope_shift
+        first += len(chunk.tokens)
+    if rows:
+        fields["image_rows"] = np.concatenate(rows)
+    return features, fields
 
 
 def _window_entries(

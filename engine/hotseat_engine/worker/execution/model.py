@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -16,6 +17,7 @@ from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.worker.execution.block_runs import block_runs
 from hotseat_engine.worker.execution.device_model import DeviceModel
+from hotseat_engine.worker.execution.features import TileFeatures
 from hotseat_engine.worker.execution.inputs import pack
 
 
@@ -43,6 +45,7 @@ class LoadedModel(DeviceModel):
         super().__init__(decoder, arena, image, weights, synchronize, progress)
         self.decoder = decoder
         self.graphs: Graphs | None = None
+        self.features = TileFeatures(decoder.tower, arena.memory.device) if decoder.tower else None
         self._block_bytes = decoder.plan.size
         # If the drafter needs them: the last step's hidden states, its chunks, and the first row of each.
         self._states: tuple[Tensor, list[ScheduledChunk], list[int]] | None = None
@@ -116,6 +119,8 @@ class LoadedModel(DeviceModel):
         if hidden is None:
             packed = pack(chunks, self.decoder, self.blocks)
             inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
+            if self.features and packed.features:
+                inputs = replace(inputs, image_features=self.features.on_device(packed.features))
             every, firsts = self.decoder.hidden(inputs, self.kernels), packed.firsts
             hidden = every.index_select(0, inputs.logit_rows)
         else:
