@@ -13,7 +13,15 @@ from hotseat_engine.models.collectives import Collectives
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk, TowerLayer
 from hotseat_engine.worker.base_runner import BaseRunner
-from hotseat_engine.worker.distributed.broadcast import CopyBlocks, Draft, DropFeatures, Forward, LoadAdapter, ParkTile, RunTower
+from hotseat_engine.worker.distributed.broadcast import (
+    CopyBlocks,
+    Draft,
+    DropFeatures,
+    Forward,
+    LoadAdapter,
+    ParkTile,
+    RunTower,
+)
 from hotseat_engine.worker.execution.features import TileFeatures
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor

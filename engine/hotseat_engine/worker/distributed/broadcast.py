@@ -39,7 +39,9 @@ class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
     slot: int
 
 
-Call = Forward | Draft | RunTower | ParkTile | DropFeatures | CopyBlocks | LoadAdapter | Resize | SetSleepLevel
+Call = (
+    Forward | Draft | RunTower | ParkTile | DropFeatures | CopyBlocks | LoadAdapter | Resize | SetSleepLevel
+)
 
 
 class Broadcaster:
