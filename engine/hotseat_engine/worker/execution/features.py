@@ -14,6 +14,12 @@ from hotseat_engine.worker.execution.inputs import FeatureRows
 from hotseat_kernels.interface import Kernels
 
 
+def stripes(size: tuple[int, int]) -> Pixels:
+    """Returns a tile of this height and width for probes and rehearsals. It is always the same."""
+    values = np.resize(np.arange(251, dtype=np.uint8), (*size, 3))
+    return Pixels(values.tobytes(), *size, mean=(0.5,) * 3, std=(0.5,) * 3)
+
+
 @dataclass
 class _Begun:
     """A tile that is on its way through the tower."""
@@ -62,6 +68,14 @@ class TileFeatures:
     def on_device(self, wanted: list[FeatureRows]) -> Tensor:
         """Returns these rows of features, one after another."""
         return torch.cat([self._features[key][rows] for key, rows in wanted]).to(self._device)
+
+    @torch.inference_mode()
+    def probe(self, kernels: Kernels) -> Tensor:
+        """Returns the features of the smallest tile after only one layer, which launches each of the kernels."""
+        tower = self._tower
+        tile = self._begin(stripes(tower.spec.smallest), kernels)
+        state = tower.layer(0, tile.state, tile.size, kernels) if tower.depth else tile.state
+        return tower.finish(state, tile.size, kernels)
 
     def _begin(self, pixels: Pixels, kernels: Kernels) -> _Begun:
         size = pixels.height, pixels.width

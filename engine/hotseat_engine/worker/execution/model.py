@@ -64,14 +64,17 @@ class LoadedModel(DeviceModel):
         super().close()
 
     def probe(self) -> Tensor:
-        """Runs one decode step, through a CUDA graph if there is one."""
-        return self.logits([ScheduledChunk([self.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
+        """Runs one decode step, through a CUDA graph if there is one, and a little of any vision tower."""
+        logits = self.logits([ScheduledChunk([self.decoder.spec.vocab_size // 2], 0, [0], SamplingParams())])
+        return torch.cat((logits, self.features.probe(self.kernels)), dim=1) if self.features else logits
 
     def use_kernels(self) -> None:
         # A slot that was never filled holds zeros, which is an adapter without targets.
         self.logits(
             [ScheduledChunk([0], 0, [0], SamplingParams(), adapter=1 if self.decoder.adapters else 0)]
         )
+        if self.features:
+            self.features.probe(self.kernels)
 
     def copy_blocks(self, copies: list[BlockCopy], host_pool: Tensor) -> None:
         """Copies KV blocks, as if in order. A block is one run of bytes, so a GPU needs no scratch space."""
