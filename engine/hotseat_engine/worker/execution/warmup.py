@@ -12,9 +12,10 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import GRAPHS_FAILED, KERNELS_FAILED, Generate, LogitsParams, SamplingParams
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.models.weights import TORCH_DTYPES
-from hotseat_engine.scheduler.batch import ScheduledChunk, WindowTable
+from hotseat_engine.scheduler.batch import ScheduledChunk, TileSpan, TowerLayer, WindowTable
 from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
+from hotseat_engine.worker.execution.features import stripes
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_engine.worker.execution.model import LoadedModel
@@ -186,9 +187,9 @@ def rehearse(setup: WorkerSetup, model: LoadedModel, progress: Callable[[], None
     request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
     processor = LogitsProcessor(request, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
     slot = _random_adapter(model)
-    with _layer_by_layer(model, progress):
+    with _largest_tile(model, progress) as tile, _layer_by_layer(model, progress):
         for plain in _largest_steps(setup, model):
-            chunks = [replace(chunk, adapter=slot) for chunk in plain]
+            chunks = [replace(chunk, adapter=slot, spans=_filled(chunk, tile)) for chunk in plain]
             # Recurrent states and KV overwrite each other in block 0, so the logits may not be numbers.
             logits = model.logits(chunks).nan_to_num_(0, 0, 0)
             decode = ScheduledChunk([0], 0, [0], request.sampling)
@@ -217,6 +218,35 @@ def _largest_steps(setup: WorkerSetup, model: LoadedModel) -> Iterator[list[Sche
     share, extra = divmod(budget, sequences)
     counts = [min(share + (index < extra), longest) for index in range(sequences)]
     yield [replace(ending(count, count), drafts=min(count - 1, setup.spec.draft_tokens)) for count in counts]
+    if (tower := setup.spec.tower) and setup.spec.whole_tiles and tower.max_tokens > budget:
+        yield [ending(min(tower.max_tokens, longest), longest)]
+
+
+@contextmanager
+def _largest_tile(model: LoadedModel, progress: Callable[[], None]) -> Iterator[TileSpan | None]:
+    """Runs the vision tower, if there is one, and gives a span that has the features."""
+    if not (model.features and (tower := model.decoder.tower)):
+        yield None
+        return
+    key, size = b"rehearsal", tower.spec.largest
+    for index in range(max(tower.depth, 1)):
+        model.features.run(TowerLayer(key, index, None if index else stripes(size)), model.kernels)
+        torch.cuda.synchronize()
+        progress()
+    # The tower and the decoder take turns with the same memory, so the peak is not their sum.
+    torch.cuda.empty_cache()
+    try:
+        yield TileSpan(key, 0, *tower.spec.grid(*size), rope_start=0)
+    finally:
+        model.features.drop([key])
+
+
+def _filled(chunk: ScheduledChunk, tile: TileSpan | None) -> list[TileSpan]:
+    """Returns copies of the tile that cover a prompt's chunk, of which the last ends with it."""
+    if tile is None or len(chunk.tokens) == 1 + chunk.drafts:
+        return []
+    stops = range(chunk.start + len(chunk.tokens), chunk.start, -tile.stop)
+    return [tile._replace(start=stop - tile.stop) for stop in reversed(stops)]
 
 
 def _random_adapter(model: LoadedModel) -> int:
