@@ -99,6 +99,9 @@ class DraftInput:
     wanted: int
     window: WindowTable | None = None
     long: bool = False
+    # These are the step's chunk's, and give the drafter the target's RoPE positions.
+    spans: Sequence[TileSpan] = ()
+    rope_shift: int = 0
 
     @property
     def end(self) -> int:

@@ -12,8 +12,7 @@ from torch import Tensor
 from hotseat_engine.contract import Windows
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
-from hotseat_engine.models.spec import ModelSpec
-from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.scheduler.batch import ScheduledChunk, TileSpan
 
 
 class FeatureRows(NamedTuple):
@@ -21,6 +20,16 @@ class FeatureRows(NamedTuple):
 
     key: bytes
     rows: slice
+
+
+class _TileRun(NamedTuple):
+    """The part of a tile that lies in a chunk."""
+
+    span: TileSpan
+    # Which of the tile's tokens those are, where they are among the step's, and the rest of the chunk.
+    own: slice
+    rows: slice
+    rest: slice
 
 
 @dataclass(frozen=True)
@@ -105,10 +114,16 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         arrays["window_blocks"] = by_table[:, np.array(offsets)[owners] + positions // size].ravel()
         arrays["window_starts"] = (bases + (offsets + [0] * (len(offsets) % 2))).ravel()
         block_ids = np.concatenate((block_ids, by_table.ravel()))
-    features: list[FeatureRows] = []
-    if decoder.spec.tower and not drafter:
-        features, image_fields = _image_fields(ordered, positions, owners, decoder.spec)
-        arrays |= image_fields
+    runs = _tile_runs(chunks, firsts) if decoder.spec.tower else []
+    if decoder.spec.has_mrope:
+        shifts = np.array([chunk.rope_shift for chunk in ordered])[owners]
+        arrays["rope_positions"] = _rope_positions(runs, positions, shifts)
+    # A drafter sees the placeholders, and not the images. A step with these fields replays no graph.
+    features = [] if drafter else [FeatureRows(run.span.key, run.own) for run in runs]
+    if features:
+        arrays["image_rows"] = np.concatenate([np.r_[run.rows] for run in runs])
+        if decoder.spec.whole_tiles:
+            arrays["last_seen"] = _last_seen(runs, positions)
     arrays["tables"] = block_ids
     # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
     starts = list(accumulate((len(each) + len(each) % 2 for each in arrays.values()), initial=0))
@@ -144,38 +159,34 @@ def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:
     return sampled + scored
 
 
-def _image_fields(
-    chunks: list[ScheduledChunk], positions: np.ndarray, owners: np.ndarray, spec: ModelSpec
-) -> tuple[list[FeatureRows], dict[str, np.ndarray]]:
-    """The features that the chunks take, and the fields of `Inputs` that images add or change.
-
-    A step without tiles has only M-RoPE's positions, so its fields lie where a CUDA graph expects them.
-    """
-    fields, features, rows, first = {}, [], [], 0
-    if spec.has_mrope:
-        shifts = np.array([chunk.rope_shift for chunk in chunks])
-        fields["rope_positions"] = np.tile(positions + shifts[owners], 3)
-    for chunk in chunks:
-        stop, to_row = chunk.start + len(chunk.tokens), first - chunk.start
+def _tile_runs(chunks: list[ScheduledChunk], firsts: list[int]) -> list[_TileRun]:
+    runs = []
+    for chunk, first in zip(chunks, firsts, strict=True):
         for span in chunk.spans:
-            begin, end = max(span.start, chunk.start), min(span.stop, stop)
-            own = slice(begin + to_row, end + to_row)
-            features.append(FeatureRows(span.key, slice(begin - span.start, end - span.start)))
-            rows.append(np.arange(own.start, own.stop))
-            if spec.whole_tiles:
-                if end < span.stop:
-                    raise ValueError(f"a chunk ends at {stop}, within a tile that cannot be split")
-                fields.setdefault("last_seen", positions.copy())[own] = span.stop - 1
-            if spec.has_mrope:
-                # The axes are time, row and column. The text after the tile has one position on all three.
-                axes, after = fields["rope_positions"].reshape(3, -1), slice(own.stop, stop + to_row)
-                axes[:, own] = span.rope_start
-                axes[1:, own] += np.divmod(positions[own] - span.start, span.columns)
-                axes[:, after] = positions[after] + span.rope_shift
-        first += len(chunk.tokens)
-    if rows:
-        fields["image_rows"] = np.concatenate(rows)
-    return features, fields
+            begin, end = max(span.start, chunk.start), min(span.stop, chunk.start + len(chunk.tokens))
+            rows = slice(first + begin - chunk.start, first + end - chunk.start)
+            own = slice(begin - span.start, end - span.start)
+            runs.append(_TileRun(span, own, rows, slice(rows.stop, first + len(chunk.tokens))))
+    return runs
+
+
+def _rope_positions(runs: list[_TileRun], positions: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """M-RoPE's times, rows and columns. A token of text has the same position on all three axes."""
+    axes = np.tile(positions + shifts, (3, 1))
+    for span, own, rows, rest in runs:
+        axes[:, rows] = span.rope_start
+        axes[1:, rows] += np.divmod(np.r_[own], span.columns)
+        axes[:, rest] = positions[rest] + span.rope_shift
+    return axes.ravel()
+
+
+def _last_seen(runs: list[_TileRun], positions: np.ndarray) -> np.ndarray:
+    last_seen = positions.copy()
+    for run in runs:
+        last_seen[run.rows] = run.span.stop - 1
+        if positions[run.rows.stop - 1] < run.span.stop - 1:
+            raise ValueError(f"a chunk ends within the tile at {run.span.start}, which cannot be split")
+    return last_seen
 
 
 def _window_entries(

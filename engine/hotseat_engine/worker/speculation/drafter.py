@@ -54,13 +54,25 @@ def _first_pass(
 
 def _chunk(draft_input: DraftInput, tokens: list[int], start: int) -> ScheduledChunk:
     sampling = draft_input.sampling if draft_input.wanted else None
-    return ScheduledChunk(
+    chunk = ScheduledChunk(
         tokens, start, draft_input.blocks, sampling, window=draft_input.window, long=draft_input.long
     )
+    return _after_tiles(chunk, draft_input)
 
 
 def _next(chunk: ScheduledChunk, token: int, role: str) -> ScheduledChunk:
     """Returns the chunk that decodes a draft token."""
     # An assistant attends to the target's KV, which its own drafts are not in, so its position stays.
     start = chunk.start if role == "assistant" else chunk.start + len(chunk.tokens)
-    return ScheduledChunk([token], start, chunk.blocks, chunk.sampling, window=chunk.window, long=chunk.long)
+    decode = ScheduledChunk(
+        [token], start, chunk.blocks, chunk.sampling, window=chunk.window, long=chunk.long
+    )
+    return _after_tiles(decode, chunk)
+
+
+def _after_tiles(chunk: ScheduledChunk, earlier: ScheduledChunk | DraftInput) -> ScheduledChunk:
+    """Gives a chunk its place among the tiles, from a run of the same sequence that starts no later."""
+    passed = [span for span in earlier.spans if span.stop <= chunk.start]
+    chunk.spans = earlier.spans[len(passed) :]
+    chunk.rope_shift = passed[-1].rope_shift if passed else earlier.rope_shift
+    return chunk

@@ -81,6 +81,8 @@ class Speculator:
                 wanted=self._scheduler.room_for_drafts(sequence),
                 window=chunk.window,
                 long=chunk.long,
+                spans=chunk.spans,
+                rope_shift=chunk.rope_shift,
             )
             for index, (sequence, chunk) in enumerate(batch)
             if len(sequence.tokens) > sequence.computed
