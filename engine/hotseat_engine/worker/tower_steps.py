@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _LONGEST_SECONDS = 0.25
 # Each rank keeps this many bytes of features that no request needs.
 _SPARE_BYTES = 64 * 2**20
-# How often the tower may run out of memory without finishing a tile, a beat apart, before the worker gives up.
+# How often the tower may run out of memory before it finishes a tile. Then the worker gives up.
 _TRIES = 20
 
 
@@ -30,8 +30,8 @@ def tower_terms(spec: ModelSpec, *, prefix_caching: bool) -> TowerTerms:
 class TowerSteps:
     """Makes the features that the last schedule has lacked. It owns only a count of its failures.
 
-    One large tile takes longer than a pause may wait, so a step is as many *layers* as there is time for. Each
-    layer is a call of its own to all ranks and ends on the device, so the clock decides, and no estimate.
+    One large tile takes longer than a pause may wait, so a step is as many *layers* as there is time for.
+    Each is a call of its own to all ranks, and is waited for, so the clock decides and no estimate.
     """
 
     def __init__(self, runner: Runner, scheduler: Scheduler, heartbeat: HeartbeatWriter) -> None:
@@ -41,7 +41,7 @@ class TowerSteps:
         self._failures = 0
 
     def step(self, limit: float | None) -> bool:
-        """Runs at least one layer, and more within `limit` seconds. Returns False if no tile is waited for."""
+        """Runs at least one layer, and more within `limit` seconds. Returns False if it has no work."""
         features = self._scheduler.features
         if dropped := features.take_dropped():
             self._runner.drop_features(dropped)

@@ -71,7 +71,7 @@ class TileFeatures:
 
     @torch.inference_mode()
     def probe(self, kernels: Kernels) -> Tensor:
-        """Returns the features of the smallest tile after only one layer, which launches each of the kernels."""
+        """Returns the smallest tile's features after only one layer, which launches each kind of kernel."""
         tower = self._tower
         tile = self._begin(stripes(tower.spec.smallest), kernels)
         state = tower.layer(0, tile.state, tile.size, kernels) if tower.depth else tile.state
