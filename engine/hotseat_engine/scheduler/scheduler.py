@@ -85,7 +85,6 @@ class Scheduler:
 
     def resize(self, blocks: int) -> None:
         """Sets the number of blocks. A shrink preempts only the sequences that the rest cannot hold."""
-        self.features.clear_jobs()
         self._slide_windows()
         while self.pool.used > max(blocks - 1, 0):
             self._preempt_newest()
@@ -337,6 +336,7 @@ class Scheduler:
     def _preempt_newest(self) -> Sequence:
         sequence = self._running.pop()
         self._cache.preempt(sequence)
+        self.features.clear_jobs()
         self.adapters.release(sequence.adapter)
         self._queue_first(sequence)
         return sequence

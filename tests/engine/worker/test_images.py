@@ -10,14 +10,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from hotseat_engine.config.speculation import Speculation
 from hotseat_engine.ipc.heartbeat import read_heartbeat
 from hotseat_engine.ipc.messages import Abort, LimitSteps, LogitsParams, Pixels, Resize, Tile
 from hotseat_engine.worker import tower_steps
 from hotseat_engine.worker.execution.features import TileFeatures
 from hotseat_engine.worker.execution.model import LoadedModel
 from tests.engine.models.test_towers import Case
-from tests.engine.references import add_mtp
 from tests.engine.tiny import setup_of, with_host_kv
 from tests.engine.vision_models import IMAGE_TOKEN, VISION_MODELS, reference_tokens, save_vision
 from tests.engine.worker.inprocess import worker_with
@@ -86,10 +84,14 @@ def test_chunks_beside_a_chat_and_graphs_give_the_numbers_of_transformers(chats,
         model = worker.loop.runner.model
         model.graphs = Uncaptured(model, max_model_len=256)
         (alone,) = worker.answers([worker.order([1, 2, 3], 12)])
-        beside, answer = worker.answers([worker.order([1, 2, 3], 12), chat.order(worker, logits_params=scored)])
+        beside, answer = worker.answers(
+            [worker.order([1, 2, 3], 12), chat.order(worker, logits_params=scored)]
+        )
         assert (tokens_of(beside), tokens_of(answer)) == (tokens_of(alone), chat.answer)
         expected = chat.expected().log_softmax(1)[range(len(chat.tokens) - 1), chat.tokens[1:]]
-        assert [score.logprob for score in answer[0].prompt_scores] == pytest.approx(expected.tolist(), abs=1e-3)
+        assert [score.logprob for score in answer[0].prompt_scores] == pytest.approx(
+            expected.tolist(), abs=1e-3
+        )
 
         # Without a logits processor, its steps also run ahead.
         (again,) = worker.answers([chat.order(worker)])
@@ -105,7 +107,7 @@ def test_a_sleep_after_every_step_loses_no_layer_of_the_tower(chats, name):
 
         def sleep():
             kept.append((len(layers), worker.stats and worker.stats.kept_chunk))
-            # A resize has the next step scheduled anew, so the tower's turn is two steps away.
+            # A wake has the next step scheduled anew, so the tower's turn is two steps away.
             if len(kept) % 2 == 0:
                 worker.send(Resize(worker.footprint.overhead))
                 worker.send(Resize(worker.setup.largest_grant))

@@ -49,8 +49,8 @@ def recurrent(tmp_path_factory):
 class Uncaptured(DecodeGraphs):
     """Each size computes from the inputs that a capture would have fixed."""
 
-    def __init__(self, model):
-        step = PaddedStep(model.decoder, model.kernels, 4, 64)
+    def __init__(self, model, max_model_len=64):
+        step = PaddedStep(model.decoder, model.kernels, 4, max_model_len)
         self.steps = {1: step}
         self._graphs = {
             (1, size): SimpleNamespace(replay=partial(step.compute, step.load([], size, blocks=1)))
