@@ -35,7 +35,7 @@ from hotseat_engine.scheduler.scheduler import Scheduler
 from hotseat_engine.scheduler.sequence import Batch, attach_scores
 from hotseat_engine.worker.budget import TokenBudget
 from hotseat_engine.worker.devices.faults import is_out_of_memory
-from hotseat_engine.worker.pacing import Pacer
+from hotseat_engine.worker.pacing import Pacer, attention_span
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessors
 from hotseat_engine.worker.sampling.pipeline import PendingStep
@@ -87,7 +87,7 @@ class WorkerLoop:
             state_blocks=runner.model.decoder.plan.state_blocks,
             windows=setup.footprint.windows,
             draft_tokens=setup.speculation.num_speculative_tokens if setup.speculation else 0,
-            attention_span=_attention_span(setup),
+            attention_span=attention_span(setup),
             rope_switch=setup.spec.rope_switch,
             adapter_slots=setup.slots.count,
             tower=tower_terms(setup.spec, prefix_caching=setup.prefix_caching),
@@ -312,14 +312,6 @@ class WorkerLoop:
 
     def _send(self, message: ToFront) -> None:
         self._socket.send(msgspec.msgpack.encode(message))
-
-
-def _attention_span(setup: WorkerSetup) -> float:
-    """The context at which a token's attention takes about as much arithmetic as its matrix products.
-
-    A layer of width `w` multiplies by some `12 w²` weights, and attention by `2 w` for each earlier token.
-    """
-    return 6 * setup.spec.hidden_size
 
 
 def _run_first_steps(runner: Runner, heartbeat: HeartbeatWriter) -> None:

@@ -3,6 +3,7 @@
 import math
 
 from hotseat_engine.ipc.messages import Pace
+from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 # Until a prompt has been timed, a limited step takes on this much work.
 _FIRST_WORK = 64.0
@@ -17,7 +18,7 @@ class Pacer:
     """Owns the limit on a step's time, and what recent steps took.
 
     The loop asks for `max_work` before each step, and calls `note_step` after it. Work is counted as
-    `Scheduler.prompt_work` counts it.
+    `Scheduler.prompt_work` counts it. For a pooling model, all work is a prompt's.
     """
 
     def __init__(self) -> None:
@@ -66,6 +67,14 @@ class Pacer:
             return None
         self._told = Pace(rate, seconds)
         return self._told
+
+
+def attention_span(setup: WorkerSetup) -> float:
+    """The context at which a token's attention takes about as much arithmetic as its matrix products.
+
+    A layer of width `w` multiplies by some `12 w²` weights, and attention by `2 w` for each token seen.
+    """
+    return 6 * setup.spec.hidden_size
 
 
 def _near(value: float, other: float, within: float = 0.0) -> bool:

@@ -12,18 +12,22 @@ from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel, WriteImage
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.worker.distributed.broadcast import (
     Broadcaster,
+    Call,
     CopyBlocks,
     Draft,
     DropFeatures,
     Forward,
     LoadAdapter,
     ParkTile,
+    PoolTexts,
     Receiver,
     RunTower,
 )
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.image_writer import write_image
 from hotseat_engine.worker.loop import WorkerLoop
+from hotseat_engine.worker.pooling_loop import PoolingLoop
+from hotseat_engine.worker.pooling_runner import PoolingRunner
 from hotseat_engine.worker.runner import Runner
 from hotseat_shared.lineage import name_process
 
@@ -44,37 +48,49 @@ def run_rank(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
 def _serve(load: Load, socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:
     setup, heartbeat = load.setup, HeartbeatWriter(load.heartbeat_fd)
     peers = Peers.meet(setup.rank, setup.ranks, load.rendezvous_fd)
+    load_model = PoolingRunner if setup.spec.pooler else Runner
     if peers.rank > 0:
-        _follow(
-            Receiver(load.broadcast_address, peers.rank), Runner(setup, peers, heartbeat=heartbeat), heartbeat
-        )
+        receiver = Receiver(load.broadcast_address, peers.rank)
+        _follow(receiver, load_model(setup, peers, heartbeat=heartbeat), heartbeat)
     broadcaster = Broadcaster(load.broadcast_address, peers.count) if peers.count > 1 else None
-    runner = Runner(setup, peers, heartbeat=heartbeat, broadcaster=broadcaster)
-    WorkerLoop(socket, setup, runner, heartbeat, vocabulary).run()
+    runner = load_model(setup, peers, heartbeat=heartbeat, broadcaster=broadcaster)
+    if isinstance(runner, PoolingRunner):
+        PoolingLoop(socket, setup, runner, heartbeat).run()
+    else:
+        WorkerLoop(socket, setup, runner, heartbeat, vocabulary).run()
 
 
-def _follow(receiver: Receiver, runner: Runner, heartbeat: HeartbeatWriter) -> NoReturn:
+def _follow(receiver: Receiver, runner: Runner | PoolingRunner, heartbeat: HeartbeatWriter) -> NoReturn:
     """Repeats each call of rank 0's runner. It sends no beats: if this rank hangs, so does rank 0."""
     heartbeat.enter(Phase.FIRST_STEPS)
     while True:
         match receiver.receive():
-            case Forward(chunks):
-                runner.forward(chunks)
-            case Draft(draft_inputs):
-                runner.draft(draft_inputs)
-            case RunTower(layer):
-                runner.run_tower(layer)
-            case ParkTile():
-                runner.park_tile()
-            case DropFeatures(keys):
-                runner.drop_features(keys)
-            case CopyBlocks(copies):
-                runner.copy_blocks(copies)
-            case LoadAdapter(adapter, slot):
-                runner.load_adapter(adapter, slot)
             case Resize(grant):
                 # Rank 0 gets the same error, and chooses what to try next.
                 with contextlib.suppress(OutOfMemory):
                     runner.resize(grant)
             case SetSleepLevel(level):
                 runner.set_sleep_level(level)
+            case PoolTexts(batch, start, stop) if isinstance(runner, PoolingRunner):
+                runner.run(batch, range(start, stop))
+            case call if isinstance(runner, Runner):
+                _repeat(call, runner)
+
+
+def _repeat(call: Call, runner: Runner) -> None:
+    """Makes one of the calls that only a model which generates has."""
+    match call:
+        case Forward(chunks):
+            runner.forward(chunks)
+        case Draft(draft_inputs):
+            runner.draft(draft_inputs)
+        case RunTower(layer):
+            runner.run_tower(layer)
+        case ParkTile():
+            runner.park_tile()
+        case DropFeatures(keys):
+            runner.drop_features(keys)
+        case CopyBlocks(copies):
+            runner.copy_blocks(copies)
+        case LoadAdapter(adapter, slot):
+            runner.load_adapter(adapter, slot)

@@ -8,6 +8,7 @@ import zmq
 
 from hotseat_engine.ipc.messages import Resize, SetSleepLevel, StoredAdapter
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk, TowerLayer
+from hotseat_engine.scheduler.text_queue import TextBatch
 
 
 class Forward(msgspec.Struct, frozen=True, tag=True):
@@ -39,8 +40,24 @@ class LoadAdapter(msgspec.Struct, frozen=True, tag=True):
     slot: int
 
 
+class PoolTexts(msgspec.Struct, frozen=True, tag=True):
+    batch: TextBatch
+    # The range of the layers to run.
+    start: int
+    stop: int
+
+
 Call = (
-    Forward | Draft | RunTower | ParkTile | DropFeatures | CopyBlocks | LoadAdapter | Resize | SetSleepLevel
+    PoolTexts
+    | Forward
+    | Draft
+    | RunTower
+    | ParkTile
+    | DropFeatures
+    | CopyBlocks
+    | LoadAdapter
+    | Resize
+    | SetSleepLevel
 )
 
 

@@ -19,6 +19,7 @@ from hotseat_engine.worker.execution.features import stripes
 from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_engine.worker.execution.model import LoadedModel
+from hotseat_engine.worker.execution.pooling import LoadedPoolingModel
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import sample_rows
 from hotseat_kernels.checks.lora import fill_slot
@@ -180,8 +181,16 @@ def _layer_by_layer(model: LoadedModel, progress: Callable[[], None]) -> Iterato
         model.kernels = kernels
 
 
-def rehearse(setup: WorkerSetup, model: LoadedModel, progress: Callable[[], None]) -> None:
-    """Runs the steps that need the most memory, and each of the sampler's paths."""
+def rehearse(setup: WorkerSetup, model: DeviceModel, progress: Callable[[], None]) -> None:
+    """Runs the steps that need the most memory."""
+    if isinstance(model, LoadedModel):
+        _rehearse_generation(setup, model, progress)
+    elif isinstance(model, LoadedPoolingModel):
+        model.rehearse(setup, progress)
+
+
+def _rehearse_generation(setup: WorkerSetup, model: LoadedModel, progress: Callable[[], None]) -> None:
+    """Its steps also take each of the sampler's paths."""
     model.decoder.cache[0].zero_()
     # The distribution is nearly flat, so that top-p must sort the whole vocabulary.
     request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
