@@ -66,17 +66,29 @@ class ModelRoute:
     errors: ErrorFormat
     # Whether `"stream": true` asks for a stream, which carries failover marks and can be resumed.
     streams: bool = False
+    # The task of the models that serve it. None means any.
+    task: str | None = None
 
 
 _OPENAI = OpenAiErrors()
 MODEL_ROUTES = {
-    "/v1/chat/completions": ModelRoute(_OPENAI, streams=True),
-    "/v1/completions": ModelRoute(_OPENAI, streams=True),
+    "/v1/chat/completions": ModelRoute(_OPENAI, streams=True, task="generate"),
+    "/v1/completions": ModelRoute(_OPENAI, streams=True, task="generate"),
+    "/v1/embeddings": ModelRoute(_OPENAI, task="embed"),
+    "/v1/rerank": ModelRoute(_OPENAI, task="rerank"),
+    "/v2/rerank": ModelRoute(_OPENAI, task="rerank"),
+    "/rerank": ModelRoute(_OPENAI, task="rerank"),
+    "/v1/score": ModelRoute(_OPENAI, task="rerank"),
+    "/score": ModelRoute(_OPENAI, task="rerank"),
     "/tokenize": ModelRoute(_OPENAI),
     "/detokenize": ModelRoute(_OPENAI),
 }
-
-
+# What a model of each task is, and where to call it.
+_USES = {
+    "generate": "generates text; use /v1/chat/completions or /v1/completions",
+    "embed": "makes embeddings; use /v1/embeddings",
+    "rerank": "is a reranker; use /v1/rerank or /v1/score",
+}
 _ONE_MODEL = re.compile(r"/+v1/+models/(/*[^/].*)", re.DOTALL)
 
 
@@ -88,6 +100,13 @@ def clean_path(path: str) -> str:
     if one_model := _ONE_MODEL.fullmatch(path):
         return f"/v1/models/{one_model[1]}"
     return "/" + "/".join(filter(None, path.split("/")))
+
+
+def check_task(path: str, model: str, task: str | None) -> None:
+    """Refuses a route that is for another kind of model. A task that is not known yet passes."""
+    if task in _USES and MODEL_ROUTES[path].task not in (None, task):
+        message = f"model {model} does not serve {path}. It {_USES[task]}"
+        raise Refusal(400, message, param="model", code="wrong_task")
 
 
 def error_format(path: str) -> ErrorFormat:

@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
+from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
 from hotseat_engine.contract import FAST_CAPABILITY, Problem
@@ -48,6 +49,8 @@ class Prepared:
     devices: list[Device]
     # Why the model will be served worse on these devices than the options asked for, or has changed.
     problem: Problem | None
+    # How a model that embeds or reranks takes its texts.
+    text: TextSettings | None
 
     @property
     def setup(self) -> WorkerSetup:
@@ -75,7 +78,8 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     log.info("%s in %s on %s (%s)", options.model, checkpoint.spec.dtype, names, format_size(largest))
 
     folder, weight_files = _download(checkpoint, progress)
-    tokenizer, defaults = Tokenizer(folder, options.chat_template), defaults_of(checkpoint, options)
+    text, defaults = checkpoint.text, defaults_of(checkpoint, options)
+    tokenizer = Tokenizer(folder, text.template if text else options.chat_template, text)
     chat_format = ChatFormat.of(
         tokenizer, options.tool_call_parser, options.reasoning_parser, options.default_chat_template_kwargs
     )
@@ -114,15 +118,17 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     # The operator pins a revision, but a plain folder has none. An engine alone is restarted on purpose.
     if options.control_port is not None and checkpoint.source.revision is None:
         problem = overwritten(options.state_dir, folder, checkpoint.files) or problem
+    identifying = [*setup.weight_files, *(str(folder / file) for file in checkpoint.module_files)]
     return Prepared(
         setups,
         tokenizer,
         chat_format,
         defaults,
         ends,
-        _identity(setup.weight_files, options, checkpoint.quantized_at_load),
+        _identity(identifying, options, checkpoint.quantized_at_load),
         devices,
         problem,
+        text,
     )
 
 
@@ -160,7 +166,7 @@ def _download(checkpoint: Checkpoint, progress: Callable[[str], None]) -> tuple[
     return folder, [str(folder / file) for file in checkpoint.weight_files]
 
 
-def _identity(weight_files: list[str], options: Options, quantized_at_load: str | None) -> str:
+def _identity(files: list[str], options: Options, quantized_at_load: str | None) -> str:
     """Hashes samples of the files, because a folder's name says nothing about what it holds now."""
     digest = hashlib.blake2b()
     # These flags change answers too. Without them, the digest is that of earlier releases.
@@ -170,7 +176,7 @@ def _identity(weight_files: list[str], options: Options, quantized_at_load: str 
         digest.update(b"fp8 KV")
     if quantized_at_load:
         digest.update(f"{quantized_at_load} weights".encode())
-    for path in map(Path, weight_files):
+    for path in map(Path, files):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for offset in range(0, size, size // 32 + 1):

@@ -3,18 +3,22 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from hotseat_engine.checkpoint.pretrained import (
+    of_named_class,
     processor_template_in,
     sandbox_of,
     template_in,
     templating,
     tokenizer_in,
 )
+from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.tekken.chat import TekkenChat
 from hotseat_engine.front.tekken.vocabulary import BYTE_NAMES, Tekken
@@ -25,11 +29,27 @@ _TEKKEN = "tekken.json"
 _BYTES = {name: byte for byte, name in BYTE_NAMES.items()}
 
 
+@dataclass(frozen=True)
+class Frame:
+    """The special tokens that a tokenizer puts around one text, or around a pair."""
+
+    # The runs before, between and after the texts.
+    tokens: list[list[int]]
+    # The token types of those runs, and of one token of each text. All are empty if the model takes none.
+    run_types: list[bytes]
+    text_types: list[bytes]
+
+    def types(self, first: int, second: int) -> bytes:
+        """The token types of a framed pair of these lengths."""
+        before, between, after = self.run_types
+        return before + self.text_types[0] * first + between + self.text_types[1] * second + after
+
+
 class Tokenizer:
     """Wraps the Hugging Face tokenizer. It never changes, so all requests and threads share it."""
 
-    def __init__(self, folder: Path, template: str | None = None) -> None:
-        """`template` replaces the model's own chat template."""
+    def __init__(self, folder: Path, template: str | None = None, text: TextSettings | None = None) -> None:
+        """`template` replaces the model's own chat template. `text` is given for a pooling model."""
         try:
             # It is set if the tokens are those of tekken.json.
             self._tekken = None
@@ -38,7 +58,8 @@ class Tokenizer:
                 self._backend: tokenizers.Tokenizer = self._tekken.backend()
                 self._pretrained = templating(self._tekken.special, template_in(folder))
             else:
-                self._pretrained = tokenizer_in(folder)
+                # A pooling model gets the tokenizer that sentence-transformers would load.
+                self._pretrained = of_named_class(folder) if text else tokenizer_in(folder)
                 self._backend = self._pretrained.backend_tokenizer
             found = template or self._pretrained.chat_template or processor_template_in(folder)
         except Exception as error:
@@ -47,6 +68,9 @@ class Tokenizer:
             ) from error
         self._backend.no_truncation()
         self._backend.no_padding()
+        if text and text.lowercase:
+            steps = [tokenizers.normalizers.Lowercase(), self._backend.normalizer]
+            self._backend.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.end_token: int | None = self._pretrained.eos_token_id
         # transformers picks among named templates: `tool_use` for a request with tools, or else `default`.
@@ -96,6 +120,28 @@ class Tokenizer:
         # The batch call releases the GIL, so a long prompt does not stall other streams.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return ids
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Tokenizes texts in parallel, and adds no special tokens."""
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def frames(self) -> dict[int, Frame]:
+        """The frames of one text and of two."""
+        return {count: self._frame(count) for count in (1, 2)}
+
+    def _frame(self, count: int) -> Frame:
+        probe = self._backend.encode(*["a"] * count)
+        width = int("token_type_ids" in self._pretrained.model_input_names)
+        runs: list[list[int]] = [[] for _ in range(count + 1)]
+        run_types, text_types, run = [b""] * (count + 1), [b""] * count, 0
+        for token, kind, text in zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True):
+            if text is None:
+                runs[run].append(token)
+                run_types[run] += bytes([kind] * width)
+            else:
+                text_types[text], run = bytes([kind] * width), text + 1
+        return Frame(runs, run_types, text_types)
 
     def decode(self, tokens: list[int]) -> str:
         # Only the batch call releases the GIL, which pays for a whole prompt and not for a few tokens.

@@ -2,8 +2,8 @@
 
 `server.py` puts it together. A request passes `cors.py`, `record.py`, `errors.py` and `keys.py`. Then
 `relay.py` reads its model's name with `body.py`, finds that model in `directory.py`, and passes the request
-to a replica, over `connections.py`. `stream.py` copies a stream back. All that the gateway knows of an API is
-its entry in `hotseat_shared/routes.py`.
+to a replica, over `connections.py`. `stream.py` copies a stream back, and `lines.py` a long list of
+embeddings. All that the gateway knows of an API is its entry in `hotseat_shared/routes.py`.
 
 `views.py`, `timeline.py` and `page/` are the read-only routes. `shutdown.py` drains a gateway Pod.
 """

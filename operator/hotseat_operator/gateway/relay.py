@@ -16,12 +16,14 @@ from hotseat_engine.contract import (
     MARKS_HEADER,
     RESUME_FIELD,
     TRY_ELSEWHERE,
+    WEIGHTS_HEADER,
     AdapterState,
 )
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import REACH
+from hotseat_operator.gateway.lines import Lines
 from hotseat_operator.gateway.record import RECORD, Recorder
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
@@ -32,7 +34,7 @@ from hotseat_shared.events import KEEP_ALIVE_SECONDS
 from hotseat_shared.limits import Limits
 from hotseat_shared.logs import REQUEST_ID_HEADER
 from hotseat_shared.refusal import SHOULD_RETRY_HEADER, Refusal
-from hotseat_shared.routes import MODEL_ROUTES, ModelRoute
+from hotseat_shared.routes import MODEL_ROUTES, ModelRoute, check_task
 from hotseat_shared.sockets import Sockets
 
 MAX_OPEN_REQUESTS = 16384
@@ -61,10 +63,17 @@ class _Exchange:
     route: ModelRoute
     body: Body
     stream: Stream | None
+    # It is used only if a replica answers in lines.
+    lines: Lines
     # The time since which it has been without a replica.
     since: float = field(default_factory=time.monotonic)
     losses: int = 0
     had_replica: bool = False
+
+    @property
+    def progress(self) -> int:
+        """The tokens or the lines that the client has had."""
+        return self.stream.tokens if self.stream else self.lines.count
 
     def note_departure(self) -> None:
         self.had_replica, self.since = True, time.monotonic()
@@ -125,9 +134,11 @@ class Relay:
             body = Body.parse(await self._bodies.read(parts, encoding, count))
             route = MODEL_ROUTES[request.path]
             stream = Stream(request) if route.streams and body.stream else None
-            exchange = _Exchange(request, route, body, stream)
+            exchange = _Exchange(request, route, body, stream, Lines(request))
             if exchange.stream is None:
-                return await self._answer(exchange)
+                with exchange.lines.broken_by_errors():
+                    return await self._answer(exchange)
+                return exchange.lines.response
             await self._answer_streamed(exchange, exchange.stream)
             return exchange.stream.response
 
@@ -151,6 +162,7 @@ class Relay:
         self._recorder.addressed(exchange.request, addressee.key)
         while True:
             model, urls, refusals = addressee.model, self._replicas(addressee), []
+            check_task(exchange.request.path, exchange.body.model or model.metadata.name, model.status.task)
             for url in urls:
                 try:
                     if answer := await self._attempt(exchange, addressee, url):
@@ -188,7 +200,7 @@ class Relay:
         self, exchange: _Exchange, addressee: Addressee, url: str
     ) -> web.StreamResponse | None:
         """Returns None if the replica could not be reached, or was lost."""
-        tokens = exchange.stream.tokens if exchange.stream else 0
+        before = exchange.progress
         self._open[url] += 1
         try:
             return await self._pass_on(exchange, addressee, url)
@@ -197,7 +209,7 @@ class Relay:
                 raise Refusal(429, "the gateway can open no more files; raise its `ulimit -n`") from None
             return None
         except aiohttp.ClientError as error:
-            progressed = exchange.stream is not None and exchange.stream.tokens > tokens
+            progressed = exchange.progress > before
             # An engine that is still downloading is silent too, so silence is a loss only after tokens.
             if progressed or not isinstance(error, aiohttp.SocketTimeoutError):
                 self._recorder.failovers.labels(addressee.key).inc()
@@ -220,6 +232,7 @@ class Relay:
             "Content-Length": str(length),
             MARKS_HEADER: "1",
             REQUEST_ID_HEADER: request[RECORD].id,
+            **exchange.lines.resume,
         }
         if self._engine_key:
             headers["Authorization"] = f"Bearer {self._engine_key}"
@@ -238,6 +251,11 @@ class Relay:
                 raise Refusal(403, f"model {model.metadata.name} {cause}")
             if answer.status != 200:
                 raise await _refusal_in(answer, exchange.route)
+            if WEIGHTS_HEADER in answer.headers and (answer.content_length is None or exchange.lines.count):
+                if error := await exchange.lines.copy(answer):
+                    exchange.note_departure()
+                    raise exchange.route.errors.read_body(503, error)
+                return exchange.lines.response
             if stream is None:
                 return web.Response(body=await answer.read(), content_type="application/json")
             if error := await stream.copy(answer):

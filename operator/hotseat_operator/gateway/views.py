@@ -19,8 +19,8 @@ def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) ->
     def card(name: str, found: Addressee, reach: Container[str]) -> dict[str, object]:
         fixed = {"object": "model", "created": started, "owned_by": "hotseat"}
         parent = {"parent": directory.names_of(Addressee(found.model), reach)[0]} if found.adapter else {}
-        length = found.model.status.max_model_len
-        return {"id": name, "root": found.key, **parent, **fixed, "max_model_len": length}
+        served = {"max_model_len": found.model.status.max_model_len, "task": found.model.status.task}
+        return {"id": name, "root": found.key, **parent, **fixed, **served}
 
     async def models(request: web.Request) -> web.Response:
         cards = [card(*each, request[REACH]) for each in directory.listing(request[REACH])]

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from hotseat_engine.checkpoint.adapter import about, with_adapter
-from hotseat_engine.checkpoint.peft_config import INVALID
+from hotseat_engine.checkpoint.peft_config import INVALID, UNSUPPORTED
+from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.config.adapter_sizing import adapter_memory, fitted_slots, wanted_slots
 from hotseat_engine.config.options import Options
 from hotseat_engine.contract import Adapter, AdapterReport, Adapters, AdapterState, Footprint, Problem
@@ -159,6 +160,9 @@ class AdapterRegistry:
         adapter, options, setup = listed.adapter, self._options, self._setups[0]
         if adapter.name in options.names:
             raise Unservable(INVALID, f"adapter {adapter.name}: the model has that name. Give it another.")
+        if setup.spec.pooler:
+            cause = "the model embeds or reranks, and only one that generates takes adapters"
+            raise Unservable(UNSUPPORTED, f"adapter {adapter.name}: {cause}. {MERGE_ADVICE}")
         layouts = await self._each_layout()
         use = partial(pack, layouts=layouts, model_files=setup.weight_files)
         packed = await asyncio.wrap_future(

@@ -2,5 +2,6 @@
 
 `server.py` runs the process and `app.py` lists the routes. A request passes `conventions.py`,
 `request_ids.py` and `admission.py`. Then `generation.py` has its whole life in one function, and
-`responses.py` sends the result, through `failover.py` if it is a stream.
+`responses.py` sends the result, through `failover.py` if it is a stream. `pooling.py` is the life of a
+request to embed or rerank, and `line_response.py` sends a long list of embeddings.
 """

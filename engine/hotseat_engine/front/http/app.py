@@ -21,6 +21,7 @@ from hotseat_engine.front.apis.vllm.tokenize import TOKENIZE_BODIES, tokenize_ro
 from hotseat_engine.front.http.admission import Admission
 from hotseat_engine.front.http.conventions import Conventions
 from hotseat_engine.front.http.generation import generation_routes
+from hotseat_engine.front.http.pooling import POOLING_BODIES, pooling_routes
 from hotseat_engine.front.http.request_ids import RequestIds
 from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.replica import Replica
@@ -37,7 +38,8 @@ GENERATION_APIS: list[GenerationApi[Any]] = [
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        return with_bodies(super().openapi(), [*(api.body for api in GENERATION_APIS), *TOKENIZE_BODIES])
+        bodies = [*(api.body for api in GENERATION_APIS), *POOLING_BODIES, *TOKENIZE_BODIES]
+        return with_bodies(super().openapi(), bodies)
 
 
 def application(replica: Replica, sockets: Sockets) -> FastAPI:
@@ -59,6 +61,7 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
     app.add_middleware(Conventions, sockets)
     app.include_router(model_routes(replica))
     app.include_router(generation_routes(replica, GENERATION_APIS))
+    app.include_router(pooling_routes(replica))
     app.include_router(tokenize_routes(replica))
     if options.enable_sleep_mode and not replica.managed:
         app.include_router(sleep_routes(replica))

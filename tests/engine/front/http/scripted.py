@@ -5,12 +5,15 @@ import contextlib
 import os
 import signal
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import aiohttp
+import numpy as np
 
 from hotseat_engine.front.http.server import Server
 from hotseat_engine.front.prepare import prepare
 from hotseat_engine.front.replica import Replica
-from hotseat_engine.ipc.messages import Generate, Token
+from hotseat_engine.ipc.messages import Generate, Pool, Pooled, Token
 from hotseat_operator.api.model_deployment import ReplicaStatus
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.keys import Key
@@ -27,6 +30,51 @@ class Doors:
     replica: Replica
     engine: int
     gateway: int
+    server: Server
+    directory: Directory
+    # What a pooling model's worker has been asked, and how many texts of a request it answers.
+    pools: list[Pool] = field(default_factory=list)
+    most_rows: int | None = None
+
+    def publish(self, *ports, task=None):
+        """Tells the gateway of the replicas on these ports, the first of which it will prefer."""
+        replicas = [
+            ReplicaStatus(pod=f"m-{port}", gpus=[], state=state, url=f"http://127.0.0.1:{port}")
+            for port, state in zip(ports, ("Awake", "Asleep"), strict=False)
+        ]
+        served = model(servedNames=NAMES)
+        status = served.status.model_copy(update={"replicas": replicas, "task": task})
+        self.directory.put(served.model_copy(update={"status": status}))
+
+    def answer(self, message):
+        soon, journal = asyncio.get_running_loop().call_soon, self.replica.journal
+        if isinstance(message, Generate):
+            soon(journal.record, [Token(message.request_id, 64, "length", 0)])
+        elif isinstance(message, Pool):
+            self.pools.append(message)
+            spec, lengths = self.replica.prepared.setup.spec, np.frombuffer(message.texts.lengths, np.int32)
+            rows = rows_for(lengths[: self.most_rows], spec.pooler.width(spec.hidden_size))
+            for step in np.split(rows, range(1000, len(rows), 1000)):
+                soon(journal.record_pooled, [Pooled(message.request_id, len(step), step.tobytes(), 0)])
+
+    async def post(self, path, port=None, **body):
+        """The status and the JSON, from the gateway unless a port is given."""
+        url = f"http://127.0.0.1:{port or self.gateway}{path}"
+        async with aiohttp.request("POST", url, json=body) as answer:
+            return answer.status, await answer.json()
+
+    async def refusal(self, path, **body):
+        """The error of a 400, which is the same from the engine and from the gateway."""
+        answers = [await self.post(path, port, **body) for port in (self.engine, self.gateway)]
+        assert answers[0] == answers[1]
+        assert answers[0][0] == 400, answers[0]
+        return answers[0][1]["error"]
+
+
+def rows_for(lengths, width):
+    """The scripted result for texts of these lengths. A score's logit is the length less 10."""
+    rows = np.add.outer(lengths, np.arange(width) - 10).astype(np.float32)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True) if width > 1 else rows
 
 
 @contextlib.contextmanager
@@ -43,26 +91,14 @@ async def doors(prepared, state_dir, *flags):
     replica = Replica(options)
     replica.prepared = prepared
 
-    def worker(message):
-        if isinstance(message, Generate):
-            answer = [Token(message.request_id, 64, "length", 0)]
-            asyncio.get_running_loop().call_soon(replica.journal.record, answer)
-
-    replica.journal.connect(worker)
-    listener, directory, served = (
-        socket.create_server(("127.0.0.1", 0)),
-        Directory(),
-        model(servedNames=NAMES),
-    )
-    both = Doors(replica, listener.getsockname()[1], free_port())
-    replicas = [ReplicaStatus(pod="m-0", gpus=[], state="Awake", url=f"http://127.0.0.1:{both.engine}")]
-    directory.put(
-        served.model_copy(update={"status": served.status.model_copy(update={"replicas": replicas})})
-    )
+    listener = socket.create_server(("127.0.0.1", 0))
+    server, directory = Server(replica, listener), Directory()
+    both = Doors(replica, listener.getsockname()[1], free_port(), server, directory)
+    replica.journal.connect(both.answer)
+    both.publish(both.engine)
     settings = {"origins": options.allowed_origins}
     for key in options.api_key or []:
         settings |= {"keys": lambda key=key: [Key.parse(key.encode())], "engine_key": key}
-    server = Server(replica, listener)
     serving = asyncio.create_task(server.serve(sockets=[]))
     try:
         async with gateway(directory, "127.0.0.1", both.gateway, **settings):

@@ -14,10 +14,11 @@ def model_routes(replica: Replica) -> APIRouter:
 
     def card(name: str) -> dict[str, Any]:
         longest = replica.prepared.setup.footprint.max_model_len if replica.prepared else None
+        task = replica.prepared.setup.spec.task if replica.prepared else None
         kind = {"object": "model", "created": started, "owned_by": "hotseat"}
         listed = None if name in names else replica.adapters.listed[name]
         origin = {"root": listed.adapter.source, "parent": names[0]} if listed else {"root": names[0]}
-        return {"id": name, **origin, **kind, "max_model_len": longest}
+        return {"id": name, **origin, **kind, "max_model_len": longest, "task": task}
 
     @router.get("/v1/models")
     async def models() -> Response:
