@@ -52,13 +52,10 @@ def _serve(options: Options) -> None:
 def _size(output: Path | None, options: Options) -> None:
     try:
         with _needing_the_extra(), _importing_without_torch():
-            from hotseat_engine.config.adapter_sizing import with_adapters
-            from hotseat_engine.config.sizing import checkpoint_of, model_size
+            from hotseat_engine.config.sizing import checkpoint_of
+            from hotseat_engine.config.text_only import whole_size
 
-        checkpoint = checkpoint_of(options)
-        sizing = Sizing(
-            PROTOCOL, size=with_adapters(model_size(checkpoint, options), checkpoint.spec, options)
-        )
+        sizing = Sizing(PROTOCOL, size=whole_size(checkpoint_of(options), options))
     except Unservable as error:
         sizing = Sizing(PROTOCOL, problem=error.problem)
     encoded = msgspec.json.encode(sizing)

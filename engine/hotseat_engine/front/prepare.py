@@ -18,6 +18,7 @@ from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
+from hotseat_engine.config.text_only import tower_if_room
 from hotseat_engine.contract import FAST_CAPABILITY, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.chat.format import ChatFormat
@@ -70,6 +71,8 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     checkpoint = checkpoint_of(options)
     old_gpu = next((each for each in devices if each.capability and each.capability < FAST_CAPABILITY), None)
     checkpoint, problem = _for_old_gpu(old_gpu, checkpoint, options) if old_gpu else (checkpoint, None)
+    checkpoint, text_only = tower_if_room(checkpoint, options, largest, kind)
+    problem = problem or text_only
     wanted = model_size(checkpoint, options).on(kind)
     footprint = fitted(wanted, options, largest, kind)
     if footprint.max_model_len < wanted.max_model_len:
