@@ -3,7 +3,7 @@
 A fault says `when`: in the spawner's "import", in the "probe" for GPUs, at a worker's "start", in its "read"
 of the weights, in its "first steps", in a "step", or in the "growth" of its arena. standins/cuda_worker.py
 adds the places of a GPU's load. A step may be narrowed to one with a request of this `seed`, a chunk at this
-`position`, or at least these `tokens` or `drafts`.
+`position`, or at least these `tokens` or `drafts`; and a pooling model's to one `holding` this token.
 
 It happens so many `times`, or always, and is a `sleep`, an `error`, a `segfault`, a `signal`, a wrong
 `token`, `nan` logits, a lack of `room`, a CUDA error that will `poison` the context, or a `crawl` through so

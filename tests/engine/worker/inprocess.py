@@ -15,6 +15,8 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter
 from hotseat_engine.ipc.messages import Generate, Resize, SamplingParams, Stepped, ToFront
 from hotseat_engine.ipc.vocabulary import read_vocabulary
 from hotseat_engine.worker.loop import WorkerLoop
+from hotseat_engine.worker.pooling_loop import PoolingLoop
+from hotseat_engine.worker.pooling_runner import PoolingRunner
 from hotseat_engine.worker.runner import Runner
 from hotseat_shared.memory_file import memory_file
 
@@ -24,7 +26,7 @@ class Worker:
         self.setup, self.loop, self._link, self.heartbeat_fd = setup, loop, link, heartbeat_fd
         self.footprint = setup.footprint
         self.verdicts, self.steps, self.stats = [], 0, None
-        self.copied = Counter()
+        self.copied, self.pooled = Counter(), []
         self._requests = itertools.count()
 
     def send(self, order):
@@ -49,6 +51,7 @@ class Worker:
             if isinstance(message := msgspec.msgpack.decode(self._link.recv(), type=ToFront), Stepped):
                 self.verdicts += message.verdicts
                 tokens += message.tokens
+                self.pooled += message.pooled
                 self.copied.update(message.copied)
                 self.stats = message.stats
         return tokens
@@ -75,8 +78,12 @@ def worker_with(setup, vocabulary=None):
         ours.bind(address := f"inproc://{uuid.uuid4()}")
         theirs.connect(address)
         writer = HeartbeatWriter(heartbeat)
-        runner = stack.enter_context(contextlib.closing(Runner(setup, heartbeat=writer)))
-        worker = Worker(setup, WorkerLoop(theirs, setup, runner, writer, vocabulary), ours, heartbeat)
+        if setup.spec.pooler:
+            loop = PoolingLoop(theirs, setup, PoolingRunner(setup, heartbeat=writer), writer)
+        else:
+            loop = WorkerLoop(theirs, setup, Runner(setup, heartbeat=writer), writer, vocabulary)
+        stack.callback(loop.runner.close)
+        worker = Worker(setup, loop, ours, heartbeat)
         worker.send(Resize(setup.largest_grant))
         yield worker
 

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from array import array
 from pathlib import Path
 
 _ADVICE = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
@@ -21,7 +22,7 @@ _GIVEN = {
 }
 
 
-def _take(when, chunks=()):
+def _take(when, chunks=(), texts=None):
     """The planned fault that is due now, if any."""
     file = Path(os.environ["SABOTAGE"])
     for fault in json.loads(file.read_text()):
@@ -35,7 +36,9 @@ def _take(when, chunks=()):
             and ("seed" not in fault or fault["seed"] in seeds)
             and ("position" not in fault or any(chunk.start == fault["position"] for chunk in chunks))
             and max((chunk.drafts for chunk in chunks), default=0) >= fault.get("drafts", 0)
-            and sum(len(chunk.tokens) for chunk in chunks) >= fault.get("tokens", 0)
+            and ("holding" not in fault or (texts and fault["holding"] in array("i", texts.tokens)))
+            and sum(texts.lengths if texts else (len(chunk.tokens) for chunk in chunks))
+            >= fault.get("tokens", 0)
             and done.stat().st_size < fault.get("times", float("inf"))
         ):
             # In a Pod the plan is on a read-only volume.
@@ -77,10 +80,14 @@ def _wrap():
     from hotseat_engine.memory.arena import OutOfMemory
     from hotseat_engine.models import weights
     from hotseat_engine.worker import ranks
+    from hotseat_engine.worker.base_runner import BaseRunner
+    from hotseat_engine.worker.execution.device_model import DeviceModel
     from hotseat_engine.worker.execution.model import LoadedModel
+    from hotseat_engine.worker.execution.pooling import LoadedPoolingModel
     from hotseat_engine.worker.runner import Runner
 
-    start, logits, resize = Runner.__init__, LoadedModel.logits, LoadedModel.resize
+    start, logits, resize = BaseRunner.__init__, LoadedModel.logits, DeviceModel.resize
+    pool = LoadedPoolingModel.rows
 
     write_image = ranks.write_image
 
@@ -108,12 +115,19 @@ def _wrap():
             )
         return rows
 
+    def sabotaged_pool(self, batch, layers):
+        fault = _take("step", texts=batch)
+        _strike(fault)
+        rows = pool(self, batch, layers)
+        return rows * float("nan") if "nan" in fault and rows is not None else rows
+
     def sabotaged_resize(self, size):
         if size > self.arena.size and size > _take("growth").get("room", size):
             raise OutOfMemory("something else holds the device")
         resize(self, size)
 
-    Runner.__init__, LoadedModel.logits, LoadedModel.resize = (
+    LoadedPoolingModel.rows = sabotaged_pool
+    BaseRunner.__init__, LoadedModel.logits, DeviceModel.resize = (
         sabotaged_start,
         sabotaged_logits,
         sabotaged_resize,
