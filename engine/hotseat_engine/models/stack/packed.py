@@ -80,6 +80,8 @@ class _Attention:
         self._heads = PackedHeads(
             count(spec.heads), count(spec.kv_heads), spec.head_dim, spec.scale, spec.cap
         )
+        # In both directions, transformers counts the window without the token itself.
+        self._window = spec.window + 1 if spec.window and not causal else spec.window
         self._qkv, self._out = builder.linear("qkv"), builder.linear("out")
         self._sinks = builder.tensor("sinks") if spec.sinks else None
         self._norms = None
@@ -90,7 +92,7 @@ class _Attention:
     def __call__(self, x: Tensor, inputs: PackedInputs, kernels: Kernels) -> Tensor:
         rope = self._spec.rope
         rotation = inputs.rotation(self._constants[rope.frequencies], rope.magnitude) if rope else None
-        attend = inputs.attention(kernels, causal=self._causal, window=self._spec.window)
+        attend = inputs.attention(kernels, causal=self._causal, window=self._window)
         return self._out(
             attend(self._qkv(x, kernels), self._heads, rotation, self._norms, self._sinks), kernels
         )
@@ -98,5 +100,5 @@ class _Attention:
     def check(self, trials: Trials) -> Check:
         spec, norms = self._spec, self._norms.weights.dtype if self._norms else None
         pairs = len(spec.rope.frequencies) if spec.rope else 0
-        settings = (self._heads, self._causal, spec.window, pairs, norms, spec.sinks, spec.v_norm)
+        settings = (self._heads, self._causal, self._window, pairs, norms, spec.sinks, spec.v_norm)
         return "packed attention", partial(trials.packed_attention, *settings)
