@@ -31,8 +31,8 @@ _ON_THE_MACHINE |= {
     "tokenizers",
     "tqdm",
 }
-# No part talks to a cluster, and without llvmlite a CPU uses the reference kernels.
-_UNUSED = {"kopf", "kubernetes", "llvmlite"}
+# No part talks to a cluster or sends an image's file, and without llvmlite a CPU uses the reference kernels.
+_UNUSED = {"kopf", "kubernetes", "llvmlite", "pillow"}
 _TEST_TOOLS = ["hypothesis", "openai", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 _FOLDERS = ("gpu_kit", "benchmarks", "tests")
 
