@@ -43,6 +43,9 @@ def sweeps(sizes):
         yield "prefill", choices(rows, keys, (4, 8), (2, 3)), [partial(attention, 1, sizes.tokens)]
         both = [partial(attention, count, 1) for count in (sizes.sequences, 1)]
         yield "decode", choices([16], keys, (2, 4) if small else (4, 8), (2, 3)), both
+    for model, (heads, sequences) in sizes.packed.items():
+        load = partial(loads.packed_attention, model, heads, sequences)
+        yield "packed", choices((64, 128), (32, 64, 128), (4, 8), (3,)), [load]
     both = [partial(loads.experts, "Qwen3-Next", count) for count in (sizes.tokens, sizes.sequences)]
     yield "experts", choices((32, 64, 128), (64, 128), (4, 8), (3,)), both
     both = [

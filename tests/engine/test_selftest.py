@@ -33,6 +33,7 @@ LEAST = report.Scale(
         16,
         16,
         ("AWQ",),
+        {"tiny": (Heads(1, 1, 16, window=2), 2)},
     ),
     msgspec.structs.replace(llama_shaped("float16", **TINY | {"heads": 1}), max_positions=48),
     length=8,
@@ -95,6 +96,8 @@ def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
         "prefill attention",
         "AWQ product, one token",
         "AWQ experts",
+        "packed attention",
+        "add_layer_norm",
         "graph against eager",
         "a sleeper's residue",
     ):

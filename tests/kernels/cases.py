@@ -22,12 +22,7 @@ def dense(hidden, inner, shapes, activation="silu"):
 
 def packed(heads, kv_heads, head_dim, cap=0.0, **more):
     shape = PackedHeads(heads, kv_heads, head_dim, 1.0, cap)
-    # The interpreter's time goes with the number of tiles, and those of float32 are small.
-    return lambda trials, dtype, device: [
-        trials.packed_attention(
-            shape, lengths=(1, 37, 3) if dtype == torch.float32 else (1, 150, 64, 3), **more
-        )
-    ]
+    return lambda trials, *_: [trials.packed_attention(shape, **more)]
 
 
 def encoder(trials, dtype, device):
@@ -83,7 +78,7 @@ SHAPES = {
     ],
     "spans of images": spans,
     "LayerNorm and plain activations": encoder,
-    "packed, heads of 72": packed(2, 2, 72),
+    "packed, heads of 72": packed(1, 1, 72),
     "packed, a window, rope and biases": packed(2, 2, 32, window=9, pairs=16, reach=5),
     "packed, causal groups, a cap and sinks": packed(
         2, 1, 16, 1.5, causal=True, norms=torch.float32, sinks=True

@@ -11,7 +11,9 @@ import torch
 
 from hotseat_engine.memory.host import HostBacking
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
-from hotseat_kernels.cpu.kernels import COMPILED
+from hotseat_kernels.cpu import float_linear
+from hotseat_kernels.cpu.kernels import COMPILED, FLOAT32
+from hotseat_kernels.interface import PackedHeads, Packing
 from hotseat_kernels.reference import linear as reference_linear
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.kernels.cases import SHAPES, STEPS
@@ -71,6 +73,40 @@ def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors
         torch.testing.assert_close(COMPILED.linear(x, weight, bias), exact.bfloat16(), atol=1e-3, rtol=2**-7)
 
 
+@pytest.mark.parametrize(("width", "rows", "biased"), [(384, 176, True), (3072, 32, False), (260, 256, True)])
+def test_a_float32_product_is_right_and_reads_nothing_beyond_its_tensors(width, rows, biased, monkeypatch):
+    monkeypatch.setattr(float_linear, "CPU_IS_AVX2", True)
+    weight = before_a_fault(normal(rows, width).float())
+    bias = before_a_fault(normal(rows).float()) if biased else None
+    for count in (5, 48, 49, 101):
+        x = before_a_fault(normal(count, width).float())
+        exact = x.double() @ weight.double().T + (bias if biased else 0)
+        assert distance([FLOAT32.linear(x, weight, bias)], [exact]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "causal", "window", "reach"),
+    [(32, False, 0, 20), (80, False, 65, 0), (8, True, 100, 0), (12, False, 0, 0)],
+)
+def test_packed_attention_is_right_around_the_end_of_each_panel_block_and_run(
+    head_dim, causal, window, reach
+):
+    lengths = (1, 5, 6, 7, 15, 16, 17, 95, 96, 97, 128, 129, 300)
+    trial = Trials(torch.float32, CPU).packed_attention(
+        PackedHeads(2, 1, head_dim, 1.0), causal, window, reach=reach, lengths=lengths
+    )
+    assert distance(trial(FLOAT32), trial(REFERENCE)) < 1e-5
+
+
+def test_a_packed_sequence_gets_the_same_numbers_beside_nan_and_nothing_is_read_beyond_the_last():
+    heads, own = PackedHeads(2, 2, 32, 0.2), normal(19, 192).float()
+    qkv = before_a_fault(torch.cat((own, torch.full((5, 192), math.nan), own)))
+    together = FLOAT32.packed_attention(Packing(torch.tensor([0, 19, 24, 43]), 19))(qkv, heads)
+    alone = FLOAT32.packed_attention(Packing(torch.tensor([0, 19]), 19))(own, heads)
+    assert torch.equal(together[:19], alone) and torch.equal(together[24:], alone)
+    assert together[19:24].isnan().all()
+
+
 def test_results_are_rounded_as_torch_rounds_them():
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).view(-1, 8)
     total, _ = COMPILED.add_norm(x, x.roll(3), 0.5, normal(8), 1e-2)
@@ -78,7 +114,7 @@ def test_results_are_rounded_as_torch_rounds_them():
     torch.testing.assert_close(total, expected, atol=1e-38, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "exact_gelu", "relu"])
 def test_an_activation_is_right_far_from_zero_and_passes_nan_on(activation):
     gates = torch.cat((torch.linspace(-100, 100, 1001), torch.tensor([-1e9, 1e9, math.nan]))).view(-1, 4)
     gate_up = torch.cat((gates, torch.ones_like(gates)), dim=1)

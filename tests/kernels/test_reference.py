@@ -3,12 +3,14 @@
 import math
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotseat_kernels.checks.trials import HeadShapes, Trials, distance
+from hotseat_kernels.interface import PackedHeads
 from hotseat_kernels.reference.attention import BATCH_ROWS
 from hotseat_kernels.reference.kernels import REFERENCE
 
@@ -24,7 +26,8 @@ def written_out(paging):
             k, v = (x[rows].repeat_interleave(3, dim=1) for x in (keys, values))
             own = queries[paging.query_starts[i] : paging.query_starts[i + 1]]
             for seen, q in enumerate(own, start=length - len(own) + 1):
-                visible = slice(max(seen - paging.window, 0) if paging.window else 0, seen)
+                end = seen if paging.last_seen is None else paging.last_seen[len(out)] + 1
+                visible = slice(max(seen - paging.window, 0) if paging.window else 0, end)
                 scores = (k[visible] * q).sum(2, keepdim=True) * scale
                 powers = (cap * (scores / cap).tanh() if cap else scores).exp()
                 weights = powers / (powers.sum(0) + (0 if sinks is None else sinks.exp()[:, None]))
@@ -54,6 +57,42 @@ def test_reference_attends_as_the_formula_says_with_nan_in_every_unwritten_row(s
         replace(SHAPES, window=window, cap=cap, sinks=sinks), decodes + prefills
     )
     assert distance(trial(REFERENCE), trial(replace(REFERENCE, attention=written_out))) < 1e-5
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_a_token_of_a_span_sees_to_its_end_and_its_window_counts_from_itself(window):
+    trial = Trials(torch.float32, torch.device("cpu")).attention(
+        replace(SHAPES, window=window, spans=True), [(1, 30), (140, 160), (7, 7)]
+    )
+    assert distance(trial(REFERENCE), trial(replace(REFERENCE, attention=written_out))) < 1e-5
+
+
+def packed_written_out(packing):
+    def attend(qkv, heads, rotation, norms, sinks, biases):
+        out = []
+        for start, stop in pairwise(packing.starts.tolist()):
+            q, k, v = qkv[start:stop].double().view(-1, 10, 8).split((6, 2, 2), dim=1)
+            scores = torch.einsum("ihd,jhd->hij", q, k.repeat_interleave(3, dim=1)) * heads.scale
+            scores = heads.cap * (scores / heads.cap).tanh() if heads.cap else scores
+            ahead = torch.arange(len(q)) - torch.arange(len(q))[:, None]
+            scores += 0 if biases is None else biases[:, ahead.clamp(-4, 4) + 4]
+            powers = scores.exp() * (ahead.abs() < (packing.window or math.inf))
+            powers *= (ahead <= 0) | (not packing.causal)
+            weights = powers / (powers.sum(2, True) + (0 if sinks is None else sinks.exp()[:, None, None]))
+            out.append(torch.einsum("hij,jhd->ihd", weights, v.repeat_interleave(3, dim=1)).flatten(1))
+        return torch.cat(out)
+
+    return attend
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [0, 1, 37, 150])
+@pytest.mark.parametrize(("cap", "sinks", "reach"), [(0, False, 0), (0, False, 4), (1.5, True, 4)])
+def test_reference_attends_within_packed_sequences_as_the_formula_says(causal, window, cap, sinks, reach):
+    trial = Trials(torch.float32, torch.device("cpu")).packed_attention(
+        PackedHeads(6, 2, 8, 1.0, cap), causal, window, sinks=sinks, reach=reach, lengths=(1, 160, 37, 38)
+    )
+    assert distance(trial(REFERENCE), trial(replace(REFERENCE, packed_attention=packed_written_out))) < 1e-5
 
 
 def test_reference_gathers_a_bounded_part_of_many_long_sequences_at_a_time():

@@ -11,7 +11,16 @@ from hotseat_engine.models.footprint import BLOCK_SIZE
 from hotseat_kernels.checks.lora import random_batch
 from hotseat_kernels.checks.matrices import SCHEMES
 from hotseat_kernels.checks.trials import Trial
-from hotseat_kernels.interface import DeltaRule, Kernels, Matrix, Paging, Recurrence, Site
+from hotseat_kernels.interface import (
+    DeltaRule,
+    Kernels,
+    Matrix,
+    PackedHeads,
+    Packing,
+    Paging,
+    Recurrence,
+    Site,
+)
 
 _ADAPTERS, _LORA_RANK = 8, 16
 
@@ -55,6 +64,14 @@ class Sizes:
     expert_inner: int = 512
     # The kinds of quantized matrix, as `SCHEMES` names them. The experts take the last.
     schemes: tuple[str, ...] = ("fp8", "fp8 blocks", "int8", "AWQ", "NVFP4", "MXFP4")
+    # Heads that attend in both directions, each with the number of sequences that share the `tokens`.
+    packed: dict[str, tuple[Heads, int]] = field(
+        default_factory=lambda: {
+            "MiniLM": (Heads(12, 12, 32), 32),
+            "ModernBERT": (Heads(12, 12, 64, window=65), 4),
+            "Qwen3-VL's tower": (Heads(16, 16, 72), 1),
+        }
+    )
 
 
 @dataclass(frozen=True)
@@ -77,13 +94,17 @@ class Loads:
     def __iter__(self) -> Iterator[Load]:
         sizes = self._sizes
         yield self._add_norm()
+        yield self._add_layer_norm()
         yield self._gate()
+        yield self._activate()
         heads = next(iter(sizes.heads.values()))
         yield self._rope_write("rope_write", heads, self._dtype)
         yield self._rope_write("rope_write, fp8 KV", heads, torch.float8_e4m3fn)
         for model, heads in sizes.heads.items():
             yield self.attention(f"decode attention, {model}", heads, sizes.sequences, 1)
             yield self.attention(f"prefill attention, {model}", heads, 1, sizes.tokens)
+        for model, (heads, sequences) in sizes.packed.items():
+            yield self.packed_attention(f"packed attention, {model}", heads, sequences)
         for step, sequences, new_tokens in (("decode", sizes.sequences, 1), ("prefill", 1, sizes.tokens)):
             yield self.experts(f"experts, {step}", sequences * new_tokens)
             yield self._lora(f"lora, {step}", [1 + i % _ADAPTERS for i in range(sequences)] * new_tokens)
@@ -100,6 +121,19 @@ class Loads:
         x, update = self._normal(2, self._sizes.tokens, self._sizes.hidden)
         scales = self._normal(self._sizes.hidden)
         return Load("add_norm", lambda kernels: kernels.add_norm(x, update, 1.0, scales, 1e-5), 4 * x.nbytes)
+
+    def _add_layer_norm(self) -> Load:
+        x, update = self._normal(2, self._sizes.tokens, self._sizes.hidden)
+        scales, bias = self._normal(2, self._sizes.hidden)
+        return Load(
+            "add_layer_norm",
+            lambda kernels: kernels.add_layer_norm(x, update, scales, bias, 1e-5),
+            4 * x.nbytes,
+        )
+
+    def _activate(self) -> Load:
+        x = self._normal(self._sizes.tokens, self._sizes.inner)
+        return Load("activate", lambda kernels: [kernels.activate(x, "exact_gelu")], 2 * x.nbytes, state=x)
 
     def _gate(self) -> Load:
         gate_up = self._normal(self._sizes.tokens, 2 * self._sizes.inner)
@@ -145,6 +179,21 @@ class Loads:
             ],
             2 * queries.nbytes + 2 * rows * cache[0].nbytes,
             4 * sequences * sum(seen) * heads.count * heads.size,
+        )
+
+    def packed_attention(self, name: str, heads: Heads, sequences: int) -> Load:
+        length = -(-self._sizes.tokens // sequences)
+        packing = Packing(
+            torch.arange(sequences + 1, device=self._device) * length, length, False, heads.window
+        )
+        shape = PackedHeads(heads.count, heads.kv, heads.size, heads.size**-0.5)
+        qkv = self._normal(sequences * length, (heads.count + 2 * heads.kv) * heads.size)
+        queries, seen = len(qkv) * heads.count * heads.size, min(2 * (heads.window or length) - 1, length)
+        return Load(
+            name,
+            lambda kernels: [kernels.packed_attention(packing)(qkv, shape)],
+            qkv.nbytes + queries * qkv.itemsize,
+            4 * queries * seen,
         )
 
     def quantized(self, name: str, tokens: int, scheme: str) -> Load:

@@ -31,8 +31,8 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _TOKENS = 5
 _PRODUCT_TOKENS = (3, 21, 50, 70)
 _FULL_BLOCKS = 11
-# The longest takes attention's loop round more often than its pipeline has stages.
-_PACKED_LENGTHS = (1, 270, 3, 64, 37)
+# The longest takes attention's loop round more often than its pipeline has stages. float32 has small tiles.
+_PACKED_LENGTHS, _FLOAT32_LENGTHS = (1, 270, 3, 64), (1, 53, 3, 16)
 
 # Runs one operation of a set of kernels, on the same inputs each time, and returns all that it wrote.
 Trial = Callable[[Kernels], Sequence[Tensor]]
@@ -188,9 +188,10 @@ class Trials:
         sinks: bool = False,
         norm_values: bool = False,
         reach: int = 0,
-        lengths: Sequence[int] = _PACKED_LENGTHS,
+        lengths: Sequence[int] = (),
     ) -> Trial:
         """With a `reach` there are biases by distance. The arguments before it are as in `HeadShapes`."""
+        lengths = lengths or (_FLOAT32_LENGTHS if self._dtype == torch.float32 else _PACKED_LENGTHS)
         packing = Packing(self._integers([0, *accumulate(lengths)]), max(lengths), causal, window)
         qkv = self._normal(sum(lengths), (heads.heads + 2 * heads.kv_heads) * heads.head_dim)
         angles = self._normal(len(qkv), pairs).float() * math.tau

@@ -68,6 +68,9 @@ def _linear(
             rows = [x + token * width + row * width for row in range(ROWS)]
             for column in code.range(0, columns, LANES):
                 start = code.full(0.0, LANES) if bias is None else (bias + first + column).load(LANES)
+                targets = [out + (token + row) * outputs + first + column for row in range(ROWS)]
+                for target in targets:
+                    target.prefetch()
                 sums = multiply(code, [start] * ROWS, rows, panels + column * width, width, unroll=4)
-                for row, total in enumerate(sums):
-                    (out + (token + row) * outputs + first + column).store(total)
+                for target, total in zip(targets, sums, strict=True):
+                    target.store(total)

@@ -37,7 +37,9 @@ def prefill(width: int, dtype: torch.dtype) -> Tiles:
 
 def packed(width: int, dtype: torch.dtype) -> Tiles:
     """As for a prefill, but with fewer queries for narrow heads: their models mostly get short texts."""
-    return Tiles(64, 64, 4, 3) if width <= 64 and dtype != torch.float32 else prefill(width, dtype)
+    if width > 64 or dtype == torch.float32:
+        return prefill(width, dtype)
+    return Tiles(64, 64 if width <= 32 or _is_hopper() else 32, 4, 3)
 
 
 def decode(width: int, dtype: torch.dtype) -> Tiles:
