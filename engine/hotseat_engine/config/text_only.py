@@ -4,6 +4,7 @@ Earlier releases served most of these models as text only. One that had no room 
 """
 
 import dataclasses
+import logging
 import os
 
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ from hotseat_engine.contract import (
     tower_costs_length,
 )
 from hotseat_shared.sizes import format_size
+
+log = logging.getLogger(__name__)
 
 # No release has served these without images, and they are of little use so.
 _ONLY_FOR_IMAGES = ("idefics3", "smolvlm")
@@ -47,6 +50,7 @@ def tower_if_room(
     if not cause:
         return checkpoint, None
     message = f"serving text only, since {cause}. To accept that, pass --language-model-only."
+    log.warning("%s", message)
     return _without_tower(checkpoint, cause), Problem(TEXT_ONLY, message)
 
 

@@ -229,5 +229,7 @@ class PoolingBatch:
     def record(self, steps: int, now: float) -> bool:
         for job, share in zip(self.running, self._shares, strict=True):
             job.computed, job.wait, job.served = job.computed + share, max(job.wait, now - job.served), now
-        self.running = [job for job in self.running if job.computed < job.prompt]
+            if job.computed == job.prompt:
+                job.length = job.final
+        self.running = [job for job in self.running if job.length < job.final]
         return True

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.traces import SHAPES, generate
-from hotseat_engine.contract import State
+from hotseat_engine.contract import Footprint, ModelSize, State
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.simulator.cluster import Unplaced
 from hotseat_operator.simulator.costs import Costs, GiB
@@ -238,3 +238,19 @@ def test_a_production_trace_keeps_most_requests_within_max_wait():
     """This guards what has been reached."""
     many = by_default(read_trace(MANY_MODELS.read_bytes()))
     assert outcome(many, replay(many, 4)).within_max_wait > 0.993
+
+
+def test_a_bulk_embedding_job_keeps_no_chat_or_query_waiting_and_loses_nothing_to_pauses():
+    no_kv = Footprint(GiB, GiB, GiB, 0, 16, 2**21, max_model_len=512, max_num_seqs=128)
+    size = ModelSize("bert", "float32", None, no_kv, no_kv, host_kv_yields=True, task="embed")
+    # It is 100,000 texts of 100 tokens.
+    bulk = Request(0, "embedder", 10_000_000, 1)
+    others = [*stream("chat", 20, 300, start=1), *stream("embedder", 30, 300, start=2)]
+    requests = [bulk, *sorted(others, key=lambda each: each.time)]
+    manifests = {"embedder": Manifest(ModelDeployment.model_validate(manifest("embedder")), size)}
+    models = describe(requests, ONE_SEAT.gpu_memory, ROUND, None, manifests)
+    run = replay(Scenario(requests, models, ONE_SEAT), 1)
+    job, *rest = run.jobs
+    assert (run.refused, run.pauses >= 10, longest(run) <= 5) == ({}, True, True)
+    assert max(each.served - each.arrived for each in rest if each.model == "embedder") <= 5
+    assert bulk.prompt / 30_000 < job.served < 1.25 * bulk.prompt / 30_000
