@@ -1,5 +1,6 @@
 """The loop of a worker whose model pools. Like `loop.py`, it takes steps between the front's messages."""
 
+import math
 import time
 from typing import Any
 
@@ -87,7 +88,9 @@ class PoolingLoop:
             job.began = job.began or now
         # From the heartbeat the front learns what ran, if this worker dies.
         requests = [job.request.request_id for job in step.ends]
-        self._heartbeat.beat("stepping", requests, step.tokens, max(batch.lengths), list(step.ends.values()))
+        # The watchdog allows time by the tokens, and a text that is cut passes only some of the layers.
+        tokens = math.ceil(step.tokens * len(step.layers) / len(self.runner.model.layers))
+        self._heartbeat.beat("stepping", requests, tokens, max(batch.lengths), list(step.ends.values()))
         try:
             rows = self.runner.run(batch, step.layers)
         except Exception as error:

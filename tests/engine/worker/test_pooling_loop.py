@@ -86,7 +86,7 @@ def test_a_part_of_a_long_text_counts_as_progress_and_the_heartbeat_names_that_t
     worker.tokens()
     heartbeat = read_heartbeat(worker.heartbeat_fd)
     assert (worker.stats.kept_chunk, worker.pooled) == (True, [])
-    assert (heartbeat.requests, heartbeat.text_ends) == ([7], [11])
+    assert (heartbeat.requests, heartbeat.text_ends, heartbeat.prefill_tokens) == ([7], [11], 128 // LAYERS)
 
 
 def test_an_abort_in_the_middle_of_a_text_leaves_the_next_request_whole(worker, expected):
