@@ -23,6 +23,7 @@ from hotseat_engine.contract import FAST_CAPABILITY, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.chat.format import ChatFormat
 from hotseat_engine.front.device import Device, find_devices, room
+from hotseat_engine.front.media.processors import ImageProcessor, image_processor_of
 from hotseat_engine.front.model_files import overwritten
 from hotseat_engine.front.requests.defaults import Defaults, defaults_of
 from hotseat_engine.front.state_dir import kernel_cache
@@ -52,6 +53,8 @@ class Prepared:
     problem: Problem | None
     # How a model that embeds or reranks takes its texts.
     text: TextSettings | None
+    # What prepares the model's images, or why it takes none.
+    image_processor: ImageProcessor | str
 
     @property
     def setup(self) -> WorkerSetup:
@@ -86,6 +89,9 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
     chat_format = ChatFormat.of(
         tokenizer, options.tool_call_parser, options.reasoning_parser, options.default_chat_template_kwargs
     )
+    image_processor = image_processor_of(checkpoint, folder, tokenizer)
+    if isinstance(image_processor, ImageProcessor):
+        chat_format = chat_format.with_images(image_processor.marker)
     ends = checkpoint.end_tokens | chat_format.end_tokens
     size = checkpoint.spec.vocab_size
     vocabulary = Vocabulary(tokenizer.serialized(), size, sorted(token for token in ends if token < size))
@@ -132,6 +138,7 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
         devices,
         problem,
         text,
+        image_processor,
     )
 
 

@@ -97,6 +97,11 @@ class Tokenizer:
         """The marker's id, if it was added to the vocabulary as a token of its own."""
         return self._added.get(marker)
 
+    def named_token(self, role: str) -> str | None:
+        """The special token to which tokenizer_config.json gives this role, such as `boi_token`."""
+        token = getattr(self._pretrained, role, None)
+        return str(token) if token else None
+
     def name_of(self, token: int) -> str:
         """The token's name in the vocabulary. It is empty for an id that is only padding."""
         return self._backend.id_to_token(token) or ""

@@ -14,12 +14,13 @@ from hotseat_engine.front.chat.detection import (
 )
 from hotseat_engine.front.chat.harmony import in_harmony
 from hotseat_engine.front.chat.history import Accepts, Message, fitted
+from hotseat_engine.front.chat.images import ImageTemplate
 from hotseat_engine.front.chat.probe import probe, shows_all
 from hotseat_engine.front.outputs.parsers.harmony import STOPS, HarmonyCalls, HarmonyReply
 from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
 from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply, unparsable
-from hotseat_engine.front.requests.request import Chat, ToolUse
+from hotseat_engine.front.requests.request import Chat, ImageMarker, ToolUse
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.refusal import Refusal
@@ -40,6 +41,8 @@ class ChatFormat:
     line_break: bool
     # The template's variables, unless a request sets them.
     defaults: dict[str, Any]
+    # None for a model that takes no images.
+    images: ImageTemplate | None = None
 
     @classmethod
     def of(
@@ -63,6 +66,9 @@ class ChatFormat:
             begins_with_line_break(tokenizer, without_tools),
             defaults or {},
         )
+
+    def with_images(self, marker: ImageMarker) -> Self:
+        return replace(self, images=ImageTemplate.of(self.tokenizer, marker, self.with_tools))
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -110,13 +116,14 @@ class ChatFormat:
 
     def _render(self, chat: Chat, accepts: Accepts) -> str:
         messages, variables = self._fitted(chat, accepts)
+        template = self.images if self.images and chat.images else self.tokenizer
         # A template that fails a probe's order of roles may still show this one.
         if (lenient := accepts.in_any_order()) != accepts:
             unmoved, _ = self._fitted(chat, lenient)
             if unmoved != messages and shows_all(self.tokenizer, unmoved, chat.tools, variables):
                 with suppress(Refusal):
-                    return self.tokenizer.render(unmoved, variables, chat.param)
-        return self.tokenizer.render(messages, variables, chat.param)
+                    return template.render(unmoved, variables, chat.param)
+        return template.render(messages, variables, chat.param)
 
     def _fitted(self, chat: Chat, accepts: Accepts) -> tuple[list[Message], dict[str, Any]]:
         messages, variables = fitted(

@@ -24,6 +24,7 @@ from hotseat_engine.front.http.generation import generation_routes
 from hotseat_engine.front.http.pooling import POOLING_BODIES, pooling_routes
 from hotseat_engine.front.http.request_ids import RequestIds
 from hotseat_engine.front.http.responses import error_response
+from hotseat_engine.front.media.loader import ImageLoader
 from hotseat_engine.front.replica import Replica
 from hotseat_shared import cors
 from hotseat_shared.limits import Limits
@@ -60,9 +61,10 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
         )
     app.add_middleware(Conventions, sockets)
     app.include_router(model_routes(replica))
-    app.include_router(generation_routes(replica, GENERATION_APIS))
+    image_loader = ImageLoader(options)
+    app.include_router(generation_routes(replica, image_loader, GENERATION_APIS))
+    app.include_router(tokenize_routes(replica, image_loader))
     app.include_router(pooling_routes(replica))
-    app.include_router(tokenize_routes(replica))
     if options.enable_sleep_mode and not replica.managed:
         app.include_router(sleep_routes(replica))
 

@@ -1,11 +1,14 @@
 """The life of a request that generates text, which is the same for every API."""
 
 import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
 
 from hotseat_engine.contract import MARKS_HEADER
 from hotseat_engine.front.apis.interface import GenerationApi, ResponseInfo
@@ -15,6 +18,8 @@ from hotseat_engine.front.http.responses import StreamedResponse, WholeResponse
 from hotseat_engine.front.inputs.grammars import GrammarChecker, grammar_of
 from hotseat_engine.front.inputs.prompts import TokenizedPrompts, tokenize, tokenize_prompts
 from hotseat_engine.front.inputs.sequences import Sequences, check_settings, max_tokens_after, sequences_for
+from hotseat_engine.front.media.loader import ImageLoader
+from hotseat_engine.front.media.processors import Picture
 from hotseat_engine.front.outputs.choice_decoder import ChoiceDecoder
 from hotseat_engine.front.outputs.event_stream import Choice, EventStream
 from hotseat_engine.front.outputs.events import Usage
@@ -27,15 +32,22 @@ from hotseat_engine.front.requests.intake import (
     parsed,
     while_connected,
 )
-from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts
+from hotseat_engine.front.requests.request import Chat, GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import B
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.routes import error_format
+from hotseat_shared.routes import check_task, error_format
 
 
 async def generate(
-    replica: Replica, intake: Intake, checker: GrammarChecker, api: GenerationApi[B], http: Request
+    replica: Replica,
+    intake: Intake,
+    checker: GrammarChecker,
+    loader: ImageLoader,
+    api: GenerationApi[B],
+    http: Request,
+    held: ExitStack,
 ) -> Response:
+    """`held` is closed when the request has ended."""
     content = await http.body()
     size = len(content)
     async with while_connected(http.receive) as left:
@@ -45,7 +57,19 @@ async def generate(
             request = await in_thread_unless_small(size, api.parser, body)
             model = await replica.served_name(request.model)
             prepared = await replica.ready()
-            prompts = await _tokenized(prepared, request, size, left)
+            check_task(api.path, model, prepared.setup.spec.task)
+            images = request.prompt.images if isinstance(request.prompt, Chat) else []
+            if not images:
+                prompts = await _tokenized(prepared, request, size, left)
+        if images:
+            # They are fetched and decoded outside the slot, so that other bodies do not wait for that.
+            longest = prepared.setup.footprint.max_model_len
+            pictures = await loader.load(
+                prepared.image_processor, images, held, choices=request.n, max_tokens=longest
+            )
+            size -= sum(len(image.url) for image in images)
+            async with intake.slot(size):
+                prompts = await _tokenized(prepared, request, size, left, pictures)
 
         # 2. Make the grammar, and a sequence for each choice. An adapter may have to load first.
         adapter = await replica.adapter(model)
@@ -54,7 +78,7 @@ async def generate(
         grammar = await in_thread_unless_small(size, grammar_of, *forms, tokenizer.marker_id)
         checked = await checker.check(grammar, prepared.setup.vocabulary_fd) if grammar else None
         sequences = await in_thread_unless_small(
-            size, sequences_for, prepared, request, prompts.tokens, checked, adapter
+            size, sequences_for, prepared, request, prompts.tokens, checked, adapter, prompts.tiles
         )
 
         # 3. Set up the way back: tokens become events, and the API's encoder writes those.
@@ -78,13 +102,28 @@ async def generate(
     return StreamedResponse(events, marked) if request.stream else WholeResponse(events, encoder)
 
 
-def generation_routes(replica: Replica, apis: list[GenerationApi[Any]]) -> APIRouter:
+class _Holding(Response):
+    """Sends a response, and then lets go of what its request has held."""
+
+    def __init__(self, response: Response, held: ExitStack) -> None:
+        super().__init__()
+        self._response = response
+        self._held = held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._held:
+            await self._response(scope, receive, send)
+
+
+def generation_routes(replica: Replica, loader: ImageLoader, apis: list[GenerationApi[Any]]) -> APIRouter:
     router, intake, checker = APIRouter(), Intake(replica.ready), GrammarChecker()
 
     def add(api: GenerationApi[Any]) -> None:
         @router.post(api.path, name=api.name, openapi_extra=takes(api.body))
         async def route(http: Request) -> Response:
-            return await generate(replica, intake, checker, api, http)
+            with ExitStack() as held:
+                response = await generate(replica, intake, checker, loader, api, http, held)
+                return _Holding(response, held.pop_all())
 
     for api in apis:
         add(api)
@@ -92,7 +131,11 @@ def generation_routes(replica: Replica, apis: list[GenerationApi[Any]]) -> APIRo
 
 
 async def _tokenized(
-    prepared: Prepared, request: GenerationRequest, size: int, left: threading.Event
+    prepared: Prepared,
+    request: GenerationRequest,
+    size: int,
+    left: threading.Event,
+    pictures: Sequence[Picture] = (),
 ) -> TokenizedPrompts:
     """Makes the tokens, and refuses a request that does not fit as soon as that is known."""
     source = request.prompt
@@ -106,7 +149,7 @@ async def _tokenized(
                 listed[index] = await in_thread(len(prompt), encode, prompt)
             max_tokens_after(prepared, request, len(listed[index]))
         request = replace(request, prompt=replace(source, prompts=listed))
-    prompts = await in_thread(size, tokenize_prompts, prepared, request, left)
+    prompts = await in_thread(size, tokenize_prompts, prepared, request, left, pictures)
     max_tokens_after(prepared, request, max(map(len, prompts.tokens)))
     return prompts
 

@@ -1,15 +1,20 @@
 """Turns a chat or a text into tokens. These functions block, so they run in a thread."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from hotseat_engine.front.inputs.image_tokens import tokens_with_tiles
 from hotseat_engine.front.inputs.overlong import far_over
 from hotseat_engine.front.inputs.overlong_chat import cannot_fit
 from hotseat_engine.front.inputs.render_limit import render_limit
+from hotseat_engine.front.media.processors import Picture
 from hotseat_engine.front.outputs.parsers.interface import PlainText, ReplyFormat
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import Chat, GenerationRequest
 from hotseat_engine.front.requests.validation import invalid
+from hotseat_engine.ipc.messages import Tile
 
 
 @dataclass(frozen=True)
@@ -18,17 +23,15 @@ class TokenizedPrompts:
     reply_format: ReplyFormat
     # Whether a choice continues its prompt's text. A chat's reply is a new text.
     continued: bool
+    # The tiles of a chat's images, in the order of their places in its one prompt.
+    tiles: tuple[Tile, ...] = ()
 
 
 def tokenize_prompts(
-    prepared: Prepared, request: GenerationRequest, left: threading.Event
+    prepared: Prepared, request: GenerationRequest, left: threading.Event, pictures: Sequence[Picture] = ()
 ) -> TokenizedPrompts:
-    """`left` is set when the client has left."""
+    """`left` is set when the client has left. There is a picture for each of a chat's images."""
     source = request.prompt
-
-    def tokens(text: str) -> list[int]:
-        return tokenize(prepared, text, source.param, special=source.add_special_tokens)
-
     if isinstance(source, Chat):
         longest = prepared.setup.footprint.max_model_len
         if cannot_fit(source, prepared.chat_format, longest):
@@ -37,15 +40,29 @@ def tokenize_prompts(
             raise invalid(source.param, message, "context_length_exceeded")
         text = render_chat(prepared, source, left)
         reply_format = prepared.chat_format.reply_format(text, request.tool_use)
-        return TokenizedPrompts([tokens(text)], reply_format, continued=False)
+        tokens, tiles = tokenize_chat(prepared, source, text, pictures)
+        return TokenizedPrompts([tokens], reply_format, continued=False, tiles=tiles)
     literal = prepared.tokenizer.literal
-    prompts = [tokens(literal(prompt)) if isinstance(prompt, str) else prompt for prompt in source.prompts]
+    encode = partial(tokenize, prepared, param=source.param, special=source.add_special_tokens)
+    prompts = [encode(literal(prompt)) if isinstance(prompt, str) else prompt for prompt in source.prompts]
     return TokenizedPrompts(prompts, PlainText(), continued=True)
 
 
 def render_chat(prepared: Prepared, chat: Chat, left: threading.Event) -> str:
     with render_limit(prepared.tokenizer, left, chat.param):
         return prepared.chat_format.render(chat)
+
+
+def tokenize_chat(
+    prepared: Prepared, chat: Chat, text: str, pictures: Sequence[Picture], always_up_to: int = 0
+) -> tuple[list[int], tuple[Tile, ...]]:
+    """`text` is what `render_chat` has made of the chat."""
+    encode = partial(
+        tokenize, prepared, param=chat.param, special=chat.add_special_tokens, always_up_to=always_up_to
+    )
+    if isinstance(prepared.image_processor, str):
+        return encode(text), ()
+    return tokens_with_tiles(text, pictures, prepared.image_processor, prepared.tokenizer, encode)
 
 
 def tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int = 0) -> list[int]:

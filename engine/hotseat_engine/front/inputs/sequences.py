@@ -13,9 +13,9 @@ from typing import TypeVar
 from hotseat_engine.contract import RESUME_FIELD, Origin, Progress
 from hotseat_engine.front.inputs.prompts import check_token_ids
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.requests.request import MAX_CHOICES, GenerationRequest, Sampling, Stopping
+from hotseat_engine.front.requests.request import MAX_CHOICES, Chat, GenerationRequest, Sampling, Stopping
 from hotseat_engine.front.requests.validation import invalid
-from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, StoredAdapter
+from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, StoredAdapter, Tile
 from hotseat_shared.refusal import Refusal
 
 # The most tokens, with their alternatives, that one response may echo.
@@ -37,11 +37,12 @@ def sequences_for(
     prompts: list[list[int]],
     grammar: str | None,
     adapter: StoredAdapter | None = None,
+    tiles: tuple[Tile, ...] = (),
 ) -> Sequences:
     check_settings(prepared, request, len(prompts))
     _check_prompts(prepared, request, prompts)
     identity = prepared.identity + (adapter.digest if adapter else "") + request.cache_salt
-    origin = _origin(request, fingerprint(identity, prompts))
+    origin = _origin(request, fingerprint(identity, prompts, tiles))
     stop_tokens = _stop_tokens(prepared, request.stopping, grammar)
     resumed = request.resume.choices if request.resume else {}
     choices: list[tuple[Generate, Progress]] = []
@@ -65,16 +66,19 @@ def sequences_for(
                 logits_params=logits_params,
                 adapter=adapter,
                 cache_salt=request.cache_salt,
+                tiles=tiles,
             )
             choices.append((sequence, progress))
     return Sequences(origin, choices)
 
 
-def fingerprint(weights_identity: str, prompts: list[list[int]]) -> str:
-    """Names the weights and the prompts. It must not change, since streams resume across releases."""
+def fingerprint(weights_identity: str, prompts: list[list[int]], tiles: tuple[Tile, ...] = ()) -> str:
+    """Names the weights, prompts and images. It must not change, since streams resume across releases."""
     digest = hashlib.blake2b(weights_identity.encode(), digest_size=8)
     for prompt in prompts:
         digest.update(array("I", [len(prompt), *prompt]))
+    for tile in tiles:
+        digest.update(tile.digest)
     return digest.hexdigest()
 
 
@@ -98,7 +102,9 @@ def _origin(request: GenerationRequest, own_fingerprint: str) -> Origin:
     """A resumed stream keeps the id, time and seed that its first replica chose."""
     if request.resume:
         if request.resume.origin.fingerprint != own_fingerprint:
-            raise Refusal(409, "the model changed while this stream was under way", code="model_changed")
+            images = isinstance(request.prompt, Chat) and request.prompt.images
+            changed = "the model or an image" if images else "the model"
+            raise Refusal(409, f"{changed} changed while this stream was under way", code="model_changed")
         return request.resume.origin
     seed = _or_default(request.sampling.seed, secrets.randbits(63))
     return Origin(secrets.token_hex(16), int(time.time()), seed % 2**63, own_fingerprint)

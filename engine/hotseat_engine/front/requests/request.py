@@ -4,6 +4,8 @@ An API's parser makes one. Its values are valid by themselves, but have not been
 Fields named `param` hold the API's own name for something, so that an error names what the client sent.
 """
 
+import re
+import secrets
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +13,31 @@ from hotseat_engine.contract import Resume
 
 # The most choices that one request may have, over all of its prompts.
 MAX_CHOICES = 1024
+
+# No client can spell these, and none reaches a model. In the text of a message that has images, a mark stands
+# for each image, with its number, and a break between two parts of text.
+_NONCE = secrets.token_hex(8)
+IMAGE_MARK = re.compile(rf"{_NONCE}\[(\d+)\]")
+PART_BREAK = f"{_NONCE}|"
+
+
+def image_mark(number: int) -> str:
+    return f"{_NONCE}[{number}]"
+
+
+@dataclass(frozen=True)
+class ImageUrl:
+    param: str
+    url: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ImageMarker:
+    """How a model's chat template shows an image."""
+
+    # The token that the image's own tokens replace, and all that the template writes for an image.
+    placeholder: str
+    written: str
 
 
 @dataclass(frozen=True)
@@ -40,13 +67,15 @@ class Chat:
     """A conversation, which the model's chat template turns into one prompt."""
 
     param: str
-    # In the form that Hugging Face chat templates take.
+    # In the form that Hugging Face chat templates take. Each one's content is a text.
     messages: list[dict[str, Any]]
     # The functions that the prompt describes. `ToolUse` may allow only some of them.
     tools: list[Function] = field(default_factory=list)
     documents: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_special_tokens: bool = False
+    # The images, by the numbers in their marks.
+    images: list[ImageUrl] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD
 from hotseat_engine.front.apis.interface import GenerationApi
 from hotseat_engine.front.http.generation import generation_routes
 from hotseat_engine.front.inputs.sequences import fingerprint
+from hotseat_engine.front.media.loader import ImageLoader
 from hotseat_engine.front.outputs.events import Text
 from hotseat_engine.front.prepare import prepare
 from hotseat_engine.front.replica import Replica
@@ -96,7 +97,8 @@ async def ask(model, *, marks=False, drains_after=None, **body):
 
     journal.connect(worker)
     app = FastAPI()
-    app.include_router(generation_routes(replica, [GenerationApi("ask", "/ask", Ask, parse_ask, AskEncoder)]))
+    api = GenerationApi("ask", "/ask", Ask, parse_ask, AskEncoder)
+    app.include_router(generation_routes(replica, ImageLoader(replica.options), [api]))
     received = asyncio.Queue()
     received.put_nowait({"type": "http.request", "body": json.dumps({"question": "q"} | body).encode()})
     headers = [(MARKS_HEADER.lower().encode(), b"1")] if marks else []

@@ -1,9 +1,12 @@
 """The messages and tools in the body of a chat request."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
+from hotseat_engine.front.media.urls import ONLY_IMAGES
+from hotseat_engine.front.requests.request import PART_BREAK, ImageUrl, image_mark
 from hotseat_engine.front.requests.validation import Body, Many
 
 
@@ -52,13 +55,49 @@ class TextPart(Body):
     text: str
 
 
+class Located(Body):
+    url: str
+
+
+class ImagePart(Body):
+    """As in vLLM, `detail` is ignored: the model's own processor decides the size."""
+
+    type: Literal["image_url"]
+    image_url: Located
+
+
+def _kind_of(part: object) -> str:
+    return "ImagePart" if isinstance(part, dict) and part.get("type") == "image_url" else "TextPart"
+
+
+_Part = Annotated[
+    Annotated[TextPart, Tag("TextPart")] | Annotated[ImagePart, Tag("ImagePart")], Discriminator(_kind_of)
+]
+
+
+def _in_standard_form(part: Any) -> Any:
+    """Clients also send the shorter forms that vLLM takes."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, dict) or (kind := part.get("type")) == "text":
+        return part
+    if kind == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    if kind in ("image_url", "input_image") or (kind is None and "image_url" in part):
+        image = part.get("image_url")
+        return {"type": "image_url", "image_url": {"url": image} if isinstance(image, str) else image}
+    if re.search("video|audio", str(kind or list(part))):
+        raise ValueError(ONLY_IMAGES)
+    raise ValueError(f"a part's type must be text or image_url, and not {kind!s:.40}")
+
+
 def _is_thinking(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
 
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[TextPart] = ""
+    content: str | Many[_Part] = ""
     tool_calls: Many[ToolCall] = []
 
     @model_validator(mode="after")
@@ -88,26 +127,28 @@ class Message(Body):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _only_text(cls, content: object) -> object:
-        if not isinstance(content, list):
-            return content
-        parts: list[Any] = [
-            {"type": "text", "text": part} if isinstance(part, str) else part for part in content
-        ]
-        for part in (part for part in parts if isinstance(part, dict)):
-            if part.get("type") == "refusal":
-                part.update(type="text", text=part.get("refusal"))
-            elif part.get("type") != "text":
-                raise ValueError(
-                    f"this model takes only parts of type text, and not {part.get('type')!s:.40}"
-                )
-        return parts
+    def _standard_parts(cls, content: object) -> object:
+        return list(map(_in_standard_form, content)) if isinstance(content, list) else content
 
     @property
     def text(self) -> str:
-        return (
-            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        )
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+
+    def marked_text(self, param: str, images: list[ImageUrl]) -> str:
+        """The text with a mark for each image, which it adds to `images`. `param` names this message."""
+        if isinstance(self.content, str) or not any(isinstance(part, ImagePart) for part in self.content):
+            return self.text
+        text, after_text = [], False
+        for index, part in enumerate(self.content):
+            if isinstance(part, ImagePart):
+                text.append(image_mark(len(images)))
+                images.append(ImageUrl(f"{param}.content.{index}.image_url", part.image_url.url))
+            else:
+                text.append(PART_BREAK * after_text + part.text)
+            after_text = isinstance(part, TextPart)
+        return "".join(text)
 
 
 class Conversation(Body):

@@ -17,6 +17,7 @@ from hotseat_engine.front.requests.request import (
     Chat,
     Function,
     GenerationRequest,
+    ImageUrl,
     OutputOptions,
     RawPrompts,
     Sampling,
@@ -70,13 +71,15 @@ def chat_of(body: Conversation, *, with_tools: bool = True) -> Chat:
     kwargs |= thinking_variables(body.extra)
     if effort := body.reasoning_effort:
         kwargs |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    images: list[ImageUrl] = []
     return Chat(
         param="messages",
-        messages=list(map(_message, body.messages)),
+        messages=[_message(each, f"messages.{index}", images) for index, each in enumerate(body.messages)],
         tools=list(map(_function, body.tools)) if with_tools else [],
         documents=body.documents,
         template_kwargs=kwargs | body.chat_template_kwargs,
         add_special_tokens=body.add_special_tokens,
+        images=images,
     )
 
 
@@ -122,9 +125,9 @@ def _request(
     )
 
 
-def _message(message: Message) -> dict[str, Any]:
+def _message(message: Message, param: str, images: list[ImageUrl]) -> dict[str, Any]:
     role = "system" if message.role == "developer" else message.role
-    fields = message.extra | {"role": role, "content": message.text}
+    fields = message.extra | {"role": role, "content": message.marked_text(param, images)}
     # Templates look for earlier reasoning under either name.
     if reasoning := fields.get("reasoning") or fields.get("reasoning_content"):
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
