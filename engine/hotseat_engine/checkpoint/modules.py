@@ -60,7 +60,7 @@ class TransformerSettings(msgspec.Struct, frozen=True):
     """sentence_bert_config.json"""
 
     max_seq_length: _Count | None = None
-    do_lower_case: bool = False
+    do_lower_case: bool | None = None
     # An entry `message` means that inputs go through the chat template. Older files have no entries.
     modality_config: dict[str, dict[str, Any]] | None = None
     processing_kwargs: dict[str, dict[str, Any]] = {}
@@ -77,6 +77,7 @@ class _Dense(msgspec.Struct):
     bias: bool = True
     activation_function: str = "Tanh"
     use_residual: bool = False
+    module_input_name: str = "sentence_embedding"
 
 
 class _LayerNorm(msgspec.Struct):
@@ -176,6 +177,8 @@ def _modes(pooling: _Pooling, fields: dict[str, Any]) -> tuple[Mode, ...]:
 def _projection(source: Source, folder: str, dense: _Dense) -> Projection:
     if dense.use_residual:
         raise _unsupported(source, f"use_residual in {folder}/config.json")
+    if dense.module_input_name != "sentence_embedding":
+        raise _unsupported(source, f"a stage in {folder} that reads {dense.module_input_name:.100}")
     activation = function_of(source, dense.activation_function)
     return Projection(f"{folder}/linear", dense.in_features, dense.out_features, dense.bias, activation)
 

@@ -24,7 +24,7 @@ from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.stack.spec import Gemma4
 
 # As first published, this model's files are those of a chat model. Only its name tells the two apart.
-_QWEN3_RERANKER = re.compile("qwen3[-_]reranker", re.IGNORECASE)
+_QWEN3_RERANKER = re.compile("qwen3[-_]reranker[^/]*(/snapshots/[^/]+)?$", re.IGNORECASE)
 # The text that it was trained on. Any other wording gives other scores.
 _QWEN3_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _QWEN3_TEMPLATE = (
@@ -35,6 +35,7 @@ _QWEN3_TEMPLATE = (
     "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
 _PAIR_ROLES = (re.compile(r"""["']query["']"""), re.compile(r"""["']document["']"""))
+_OTHER_TASKS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 # The heads of a decoder that a pooling model leaves unread, unless it scores with them.
 _DECODER_HEADS = r"(language_model\.)?lm_head\..*|score\..*"
 
@@ -54,9 +55,8 @@ class Pooling:
     @property
     def classifies(self) -> bool:
         """True if it scores with the head of a sequence classifier."""
-        return not (self.logit_score or self.modules.modes) and _is_a(
-            self.config, "ForSequenceClassification"
-        )
+        staged = self.logit_score or self.modules.modes
+        return not staged and _is_a(self.config, "ForSequenceClassification")
 
     @property
     def reranks(self) -> bool:
@@ -64,31 +64,18 @@ class Pooling:
 
     @property
     def bidirectional(self) -> bool:
-        """True for a decoder that was trained on to attend in both directions, such as EmbeddingGemma."""
+        """True for a decoder that was trained to attend in both directions, such as EmbeddingGemma."""
         return self.config.get("use_bidirectional_attention") is True or self.config.get("is_causal") is False
 
     def fitted(self, spec: ModelSpec, found: Headers) -> ModelSpec:
         """Returns a family's spec with this checkpoint's names and its head."""
         self._check_layers(spec)
-        # A model that was saved without its head has no prefix.
-        embedding = spec.naming.embedding.removeprefix(spec.naming.prefix)
-        stored = min(
-            (name for name in found if name.endswith(embedding)), key=len, default=spec.naming.embedding
-        )
-        naming = replace(spec.naming, prefix=stored.removesuffix(embedding), embedding=stored)
-        if encoder := spec.encoder:
-            if f"{naming.prefix}{encoder.names.embedding_norm}.gamma" in found:
-                encoder = replace(encoder, names=replace(encoder.names, norm_tensors=("gamma", "beta")))
-            spec = replace(spec, naming=naming, encoder=encoder)
-        else:
-            spec = as_stored(
-                replace(spec, naming=replace(naming, unread=(*naming.unread, _DECODER_HEADS))), found
-            )
+        spec = _named_as_stored(spec, found)
         pooler = replace(self._pooler(spec, found), bidirectional=self.bidirectional)
         self._check_widths(pooler, spec.hidden_size)
-        return replace(
-            spec, pooler=replace(pooler, activation=self._activation()) if self.reranks else pooler
-        )
+        if self.reranks:
+            pooler = replace(pooler, activation=self._activation())
+        return replace(spec, pooler=pooler)
 
     def text_settings(self, spec: ModelSpec) -> TextSettings:
         model, transformer = self.modules.model, self.modules.transformer
@@ -102,7 +89,7 @@ class Pooling:
             prompts=prompts,
             default_prompt=prompts.get(model.default_prompt_name or "", ""),
             include_prompt=self.modules.include_prompt,
-            lowercase=transformer.do_lower_case,
+            lowercase=bool(transformer.do_lower_case),
             templated=templated,
             template=self.template,
             template_variables=transformer.processing_kwargs.get("chat_template", {}),
@@ -154,10 +141,8 @@ class Pooling:
     def _check_layers(self, spec: ModelSpec) -> None:
         for layer in spec.layers:
             mixer = layer.mixer
-            plain = isinstance(mixer, Attention) and not (
-                mixer.gated or mixer.query_growth or spec.rope_switch
-            )
-            if not plain or isinstance(layer, Gemma4):
+            plain = isinstance(mixer, Attention) and not (mixer.gated or mixer.query_growth)
+            if not plain or spec.rope_switch or isinstance(layer, Gemma4):
                 raise Unservable(
                     "UnsupportedArchitecture",
                     f"model {self.source.name} cannot embed or rerank: that takes a decoder of plain "
@@ -206,10 +191,7 @@ def pooling_of(source: Source, config: dict[str, Any], runner: str) -> Pooling |
         return Pooling(source, config, modules, _logit_score(source, words))
     if _is_a(config, "ForSequenceClassification"):
         return Pooling(source, config, modules)
-    if (
-        _is_a(config, "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
-        and runner == "auto"
-    ):
+    if runner == "auto" and _is_a(config, *_OTHER_TASKS):
         raise Unservable(
             "UnsupportedArchitecture",
             f"model {source.name} is a {config['architectures'][0]}, and the engine generates, embeds and "
@@ -220,6 +202,19 @@ def pooling_of(source: Source, config: dict[str, Any], runner: str) -> Pooling |
         return Pooling(source, config, modules, _logit_score(source, ["no", "yes"]), template)
     pools = runner == "pooling" or str(kind) in ENCODERS or MODULES in source.files
     return Pooling(source, config, modules) if pools else None
+
+
+def _named_as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
+    """A model that was saved without its head has no prefix, so the embedding's name has to show it."""
+    ending = spec.naming.embedding.removeprefix(spec.naming.prefix)
+    stored = min((name for name in found if name.endswith(ending)), key=len, default=spec.naming.embedding)
+    naming = replace(spec.naming, prefix=stored.removesuffix(ending), embedding=stored)
+    if not (encoder := spec.encoder):
+        naming = replace(naming, unread=(*naming.unread, _DECODER_HEADS))
+        return as_stored(replace(spec, naming=naming), found)
+    if f"{naming.prefix}{encoder.names.embedding_norm}.gamma" in found:
+        encoder = replace(encoder, names=replace(encoder.names, norm_tensors=("gamma", "beta")))
+    return replace(spec, naming=naming, encoder=encoder)
 
 
 def _is_a(config: dict[str, Any], *endings: str) -> bool:

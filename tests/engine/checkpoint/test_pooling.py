@@ -185,7 +185,7 @@ def test_the_first_qwen3_reranker_is_known_by_its_name_and_gets_its_template(tmp
 
 
 def test_vllms_overrides_make_a_reranker_which_uses_its_template_only_if_that_takes_pairs(tmp_path):
-    folder = write_qwen3(tmp_path / "model")
+    folder = write_qwen3(tmp_path / "qwen3-rerankers" / "chat")
     overrides = {
         "architectures": ["Qwen3ForSequenceClassification"],
         "classifier_from_token": ["no", "yes"],
@@ -264,6 +264,7 @@ print(json.dumps([local.spec == remote.spec, local.spec.pooler.width(32), local.
 """
 
 
+@pytest.mark.long
 def test_the_stages_files_are_fetched_from_the_hub(tmp_path):
     write_json(with_dense(tmp_path / "model") / "sentence_bert_config.json", {"max_seq_length": 99})
     with hub(tmp_path / "model") as (endpoint, _):
