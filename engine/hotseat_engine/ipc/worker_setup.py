@@ -64,8 +64,11 @@ class WorkerSetup(msgspec.Struct, frozen=True):
 
         The CPU has them only for bfloat16 and for quantized weights.
         """
-        on_a_cpu = self.spec.dtype == "bfloat16" or not isinstance(self.spec.format, Dense)
-        return not self.reference_kernels and (self.device != "cpu" or on_a_cpu)
+        if self.reference_kernels:
+            return False
+        return (
+            self.device != "cpu" or self.spec.dtype == "bfloat16" or not isinstance(self.spec.format, Dense)
+        )
 
     @property
     def image_fds(self) -> list[int]:
