@@ -96,9 +96,10 @@ async def test_a_name_that_a_namespace_gives_up_is_held_for_it(fleet, monkeypatc
     apply(fleet, "blue/other", "sql")
     asking = asyncio.create_task(fleet.reaches("sql", "all"))
     assert not (await asyncio.wait([asking], timeout=0.1))[0]
-    apply(fleet, "blue/other")
     apply(fleet, "red/base", "sql")
-    assert await asking == "base0:sql"
+    # The name is now ambiguous, and the request has never gone to the other namespace.
+    assert await asking == 404
+    assert await fleet.reaches("sql", "red") == "base0:sql"
 
 
 @pytest.mark.parametrize("meanwhile", [{"state": "Loading", "unready": [["sql"]]}, {"seen": "earlier"}])

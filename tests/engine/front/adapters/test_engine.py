@@ -76,7 +76,7 @@ async def test_the_operator_adds_replaces_and_removes_adapters_under_running_req
                 assert server.http(route, body | {"model": "sql"})[0] == 200
                 status, text = server.http(route, body | {"model": "bad"})
                 assert (status, "adapter_failed" in text, "does not exist" in text) == (503, True, True)
-            body = {"model": "sql", "prompt": "a", "stream": True, "max_tokens": 2}
+            body = {"model": "sql", "prompt": "a", "stream": True, "max_tokens": 16, "temperature": 0}
             events = server.http("/v1/completions", body, **{MARKS_HEADER: "1"})[1]
             marks = [
                 json.loads(line[len(MARK) :])
