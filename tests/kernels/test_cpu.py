@@ -12,7 +12,7 @@ import torch
 from hotseat_engine.memory.host import HostBacking
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
 from hotseat_kernels.cpu import float_linear
-from hotseat_kernels.cpu.kernels import COMPILED, FLOAT32
+from hotseat_kernels.cpu.kernels import BY_DTYPE, COMPILED, FLOATS
 from hotseat_kernels.interface import PackedHeads, Packing
 from hotseat_kernels.reference import linear as reference_linear
 from hotseat_kernels.reference.kernels import REFERENCE
@@ -73,15 +73,15 @@ def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors
         torch.testing.assert_close(COMPILED.linear(x, weight, bias), exact.bfloat16(), atol=1e-3, rtol=2**-7)
 
 
-@pytest.mark.parametrize(("width", "rows", "biased"), [(384, 176, True), (3072, 32, False), (260, 256, True)])
+@pytest.mark.parametrize(("width", "rows", "biased"), [(384, 176, True), (3072, 80, False), (260, 256, True)])
 def test_a_float32_product_is_right_and_reads_nothing_beyond_its_tensors(width, rows, biased, monkeypatch):
     monkeypatch.setattr(float_linear, "CPU_IS_AVX2", True)
     weight = before_a_fault(normal(rows, width).float())
     bias = before_a_fault(normal(rows).float()) if biased else None
-    for count in (5, 48, 49, 101):
+    for count in (5, 6, 49, 101):
         x = before_a_fault(normal(count, width).float())
         exact = x.double() @ weight.double().T + (bias if biased else 0)
-        assert distance([FLOAT32.linear(x, weight, bias)], [exact]) < 1e-5
+        assert distance([FLOATS.linear(x, weight, bias)], [exact]) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -95,14 +95,26 @@ def test_packed_attention_is_right_around_the_end_of_each_panel_block_and_run(
     trial = Trials(torch.float32, CPU).packed_attention(
         PackedHeads(2, 1, head_dim, 1.0), causal, window, reach=reach, lengths=lengths
     )
-    assert distance(trial(FLOAT32), trial(REFERENCE)) < 1e-5
+    assert distance(trial(FLOATS), trial(REFERENCE)) < 1e-5
+
+
+def test_the_kernels_for_float16_match_their_references():
+    trials, kernels = Trials(torch.float16, CPU), BY_DTYPE["float16"]
+    x, weight, bias = normal(13, 256).half(), normal(256, 256).half(), normal(256).half()
+    for trial in (
+        lambda each: [each.linear(x, weight, bias)],
+        trials.add_layer_norm(100, torch.float16, True),
+        trials.activate(72, "exact_gelu"),
+        trials.packed_attention(PackedHeads(2, 2, 16, 1.0), pairs=8),
+    ):
+        assert distance(trial(kernels), trial(REFERENCE)) < TOLERANCE[torch.float16]
 
 
 def test_a_packed_sequence_gets_the_same_numbers_beside_nan_and_nothing_is_read_beyond_the_last():
     heads, own = PackedHeads(2, 2, 32, 0.2), normal(19, 192).float()
     qkv = before_a_fault(torch.cat((own, torch.full((5, 192), math.nan), own)))
-    together = FLOAT32.packed_attention(Packing(torch.tensor([0, 19, 24, 43]), 19))(qkv, heads)
-    alone = FLOAT32.packed_attention(Packing(torch.tensor([0, 19]), 19))(own, heads)
+    together = FLOATS.packed_attention(Packing(torch.tensor([0, 19, 24, 43]), 19))(qkv, heads)
+    alone = FLOATS.packed_attention(Packing(torch.tensor([0, 19]), 19))(own, heads)
     assert torch.equal(together[:19], alone) and torch.equal(together[24:], alone)
     assert together[19:24].isnan().all()
 

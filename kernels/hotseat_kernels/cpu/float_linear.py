@@ -1,4 +1,7 @@
-"""The float32 product of many tokens. Weights are packed as they are needed, so a wake has nothing to do."""
+"""The matrix product of float32 or float16 weights, for more than a few tokens.
+
+Weights are packed as they are needed, so a wake has nothing more to do.
+"""
 
 import torch
 from torch import Tensor
@@ -10,29 +13,30 @@ from hotseat_kernels.reference import linear as reference_linear
 
 # The tile is shaped for AVX2. With other vectors, torch's own product serves.
 CPU_IS_AVX2: bool = torch.backends.cpu.get_cpu_capability() == "AVX2"
-# Fewer tokens do not repay the packing, and a small matrix does not repay the compiling.
-_LEAST_TOKENS, _LEAST_WEIGHTS = 24, 2**16
+# A smaller matrix does not repay the compiling.
+_LEAST_WEIGHTS = 2**16
 # A block of panels has at most this many numbers, so that it stays in the L2 cache.
 _BLOCK_NUMBERS = 3 * 2**14
-_TASK_TOKENS = 8 * ROWS
+_RUN = 8 * ROWS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     (count, width), outputs = x.shape, len(weight)
     panels = _BLOCK_NUMBERS // (width * LANES)
-    fits = panels and not width % SQUARE and not outputs % LANES and x.dtype == weight.dtype == torch.float32
-    if not (CPU_IS_AVX2 and fits and count >= _LEAST_TOKENS and weight.numel() >= _LEAST_WEIGHTS):
+    fits = panels and not width % SQUARE and not outputs % LANES
+    if not (CPU_IS_AVX2 and fits and count >= ROWS and weight.numel() >= _LEAST_WEIGHTS):
         return reference_linear.linear(x, weight, bias)
-    out = x.new_empty(count, outputs)
+    out, block, threads = x.new_empty(count, outputs), panels * LANES, torch.get_num_threads()
     _linear(
         count * width * outputs,
-        x.contiguous(),
+        x.float().contiguous(),
         weight,
         bias,
         out,
         count,
         outputs,
-        panels * LANES,
+        block,
+        threads,
         width=width,
     )
     return out
@@ -48,21 +52,34 @@ def _linear(
     count: Value,
     outputs: Value,
     block: Value,
+    threads: Value,
     *,
     width: int,
 ) -> None:
-    """A task is a run of tokens with a block of outputs. A thread packs a block when it first meets it."""
+    """A task is a block of outputs, which its thread packs.
+
+    The threads share the last few blocks, a run of tokens at a time, so that they all end together.
+    """
     panels, packed = code.scratch(block * width), Variable(code.integer(-1))
-    runs = (count + (_TASK_TOKENS - 1)) // _TASK_TOKENS
-    for task in code.tasks((outputs + block - 1) // block * runs):
-        first, run = task // runs * block, task % runs * _TASK_TOKENS
+    blocks, runs = (outputs + block - 1) // block, (count + (_RUN - 1)) // _RUN
+    whole = (blocks - threads).at_least(0)
+    for task in code.tasks(whole + (blocks - whole) * runs):
+        shared = (task - whole).at_least(0)
+        first, run = (task.at_most(whole) + shared // runs) * block, shared % runs * _RUN
+        stop = (run + _RUN).at_most(count).unless(task < whole, count)
         columns = (outputs - first).at_most(block)
         with code.when(packed.now < first):
             for column in code.range(0, columns, LANES):
                 own = weight + (first + column) * width
-                pack(code, [own + row * width for row in range(LANES)], panels + column * width, width)
+                pack(
+                    code,
+                    [own + row * width for row in range(LANES)],
+                    panels + column * width,
+                    width,
+                    own + LANES * width,
+                )
             packed.now = first
-        for at in code.range(run, (run + _TASK_TOKENS).at_most(count), ROWS):
+        for at in code.range(run, stop, ROWS):
             # The last tile may overlap the one before.
             token = at.at_most(count - ROWS)
             rows = [x + token * width + row * width for row in range(ROWS)]

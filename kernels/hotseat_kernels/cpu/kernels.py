@@ -35,12 +35,12 @@ COMPILED = replace(
     packed_attention=PackedAttention,
     lora=lora,
 )
-# In float16, torch does everything but the unpacking.
+# torch does everything but the unpacking.
 UNPACKING = replace(
     REFERENCE, quantized_linear=quantized_linear, experts=partial(experts, quantized_linear=quantized_linear)
 )
-# In float32, torch is fast enough for a decode, but not for the many short texts of an encoder.
-FLOAT32 = replace(
+# In float32 and float16, torch is fast enough for a decode, but not for the many short texts of an encoder.
+FLOATS = replace(
     UNPACKING,
     linear=float_linear.linear,
     add_layer_norm=add_layer_norm,
@@ -48,4 +48,9 @@ FLOAT32 = replace(
     activate=activate,
     packed_attention=PackedAttention,
 )
-BY_DTYPE = {"bfloat16": COMPILED, "float16": UNPACKING, "float32": FLOAT32}
+# An older x86 has no instruction that widens float16.
+BY_DTYPE = {
+    "bfloat16": COMPILED,
+    "float16": FLOATS if float_linear.CPU_IS_AVX2 else UNPACKING,
+    "float32": FLOATS,
+}

@@ -14,9 +14,14 @@ ROWS, LANES = 6, 16
 SQUARE = 8
 
 
-def pack(code: Code, rows: Sequence[Pointer], panel: Pointer, depth: Value | int) -> None:
-    """Makes a panel of `LANES` rows. `SQUARE` must divide the depth."""
+def pack(
+    code: Code, rows: Sequence[Pointer], panel: Pointer, depth: int, ahead: Pointer | None = None
+) -> None:
+    """Makes a panel of `LANES` rows, and prefetches as many numbers `ahead`. `SQUARE` must divide the depth."""
     for k in code.range(0, depth, SQUARE):
+        if ahead is not None:
+            for line in range(SQUARE):
+                (ahead + k * LANES + line * LANES).prefetch()
         for half in range(0, LANES, SQUARE):
             columns = _transposed([(row + k).load(SQUARE) for row in rows[half : half + SQUARE]])
             for i, column in enumerate(columns):
