@@ -135,6 +135,7 @@ def _wrap():
     ranks.write_image = sabotaged_write_image
     _before("read", weights, "_runs")
     _before("first steps", Runner, "run")
+    _before("tower", Runner, "run_tower")
 
 
 if "hotseat_engine.worker.devices.probe" in sys.orig_argv:
