@@ -8,8 +8,6 @@ client, whose work counts. The two take turns, and each round's vectors must agr
 import argparse
 import contextlib
 import functools
-import io
-import json
 import multiprocessing
 import random
 import re
@@ -21,7 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.processes import ROOT, serving
+from benchmarks.servers import hotseat_with
+from tests.processes import ROOT
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 PEER = "sentence-transformers"
@@ -49,19 +48,15 @@ def through_library(texts):
     return model.encode(texts), time.perf_counter() - began
 
 
-def through_http(client, name, texts, size, at_once):
+def through_http(client, texts, size, at_once):
     def embed(first):
-        answer = client.embeddings.create(model=name, input=texts[first : first + size])
+        answer = client.embeddings.create(model="embed", input=texts[first : first + size])
         return [each.embedding for each in answer.data]
 
     began = time.perf_counter()
     with ThreadPoolExecutor(at_once) as clients:
         vectors = [vector for part in clients.map(embed, range(0, len(texts), size)) for vector in part]
     return vectors, time.perf_counter() - began
-
-
-def _ready_model(up):
-    return next((each["name"] for each in json.loads(up.http("/status")[1])["models"] if each["ready"]), None)
 
 
 def main():
@@ -74,20 +69,17 @@ def main():
     with contextlib.ExitStack() as stack:
         peer = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        up = stack.enter_context(serving(folder, "hotseat", "up", MODEL))
-        name, client = up.wait_until(lambda: _ready_model(up)), stack.enter_context(up.api)
+        up = stack.enter_context(hotseat_with(folder, {"embed": {"model": MODEL}}, "cpu:1Gi"))
+        client = stack.enter_context(up.api)
         # The first round warms both up, and is not counted.
         for seed in range(given.rounds + 1):
             texts = texts_of(seed, given.texts if seed else 64)
             expected, seconds = peer.submit(through_library, texts).result()
             rates[PEER].append(len(texts) / seconds)
             for load, shape in LOADS.items():
-                vectors, seconds = through_http(client, name, texts, *shape)
+                vectors, seconds = through_http(client, texts, *shape)
                 np.testing.assert_allclose(vectors, expected, atol=1e-5)
                 rates[load].append(len(texts) / seconds)
-        # It prints its log as it ends, which is of use only after an error.
-        with contextlib.redirect_stdout(io.StringIO()):
-            stack.close()
 
     print(f"texts a second as the median (lowest to highest) of {given.rounds} rounds of {given.texts} texts")
     for load, (_, *own) in rates.items():

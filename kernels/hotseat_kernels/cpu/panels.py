@@ -17,7 +17,7 @@ SQUARE = 8
 def pack(
     code: Code, rows: Sequence[Pointer], panel: Pointer, depth: int, ahead: Pointer | None = None
 ) -> None:
-    """Makes a panel of `LANES` rows, and prefetches as many numbers `ahead`. `SQUARE` must divide the depth."""
+    """Makes a panel of `LANES` rows, whose depth `SQUARE` must divide. It prefetches as much `ahead`."""
     for k in code.range(0, depth, SQUARE):
         if ahead is not None:
             for line in range(SQUARE):
