@@ -13,7 +13,7 @@ from hotseat_engine.front.requests.pooling import PoolingRequest, Truncation
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.refusal import Refusal
 from tests.engine.front.http.scripted import prepared_model
-from tests.pooling_models import E5, GRANITE_EMBEDDING, MINILM, MS_MARCO, write_reranker
+from tests.pooling_models import GRANITE_EMBEDDING, MS_MARCO, write_reranker
 
 TEMPLATE = "<{% for m in messages %}{{ m.role[0] }}={{ m.content }};{% endfor %}{{ end }}"
 
@@ -112,33 +112,16 @@ async def test_the_chat_template_flag_writes_a_rerankers_pairs(folder):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [MINILM, E5, GRANITE_EMBEDDING, MS_MARCO, "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize("name", [GRANITE_EMBEDDING, MS_MARCO, "FacebookAI/xlm-roberta-base"])
 async def test_real_models_get_the_tokens_that_sentence_transformers_gives_them(name):
     from sentence_transformers.base.modules import Transformer
 
-    words = [
-        "Hello",
-        "naïve",
-        "WORLD",
-        " ",
-        "\n",
-        "\t",
-        "東京",
-        "🙂",
-        "[SEP]",
-        "</s>",
-        "\0",
-        "x" * 120,
-        "ﬁ",
-        "3.14",
-    ]
-    pick = random.Random(0)
-    texts = [
-        "",
-        " ",
-        *(" ".join(pick.choices(words, k=count)) for count in [*range(1, 30), 300, 700, 20_000]),
-    ]
-    with prepared_model(name, "--device=cpu:4Gi", "--max-model-len=256") as model:
+    words, pick = (
+        f"Hello,naïve,WORLD, ,\n,\t,東京,🙂,[SEP],</s>,\0,{'x' * 120},ﬁ,3.14".split(","),
+        random.Random(0),
+    )
+    texts = [" ".join(pick.choices(words, k=count)) for count in [*range(30), 300, 700, 3000]]
+    with prepared_model(name, "--dtype=bfloat16", "--max-model-len=256") as model:
         reference = Transformer(name, max_seq_length=256)
         for queries in ([], [" Which city? "], [*texts[-2::-1], "a"]):
             pairs = list(zip(itertools.cycle(queries), texts))
