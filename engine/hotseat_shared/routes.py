@@ -104,7 +104,8 @@ def clean_path(path: str) -> str:
 
 def check_task(path: str, model: str, task: str | None) -> None:
     """Refuses a route that is for another kind of model. A task that is not known yet passes."""
-    if task in _USES and MODEL_ROUTES[path].task not in (None, task):
+    route = MODEL_ROUTES.get(path)
+    if route and task in _USES and route.task not in (None, task):
         message = f"model {model} does not serve {path}. It {_USES[task]}"
         raise Refusal(400, message, param="model", code="wrong_task")
 
