@@ -252,5 +252,6 @@ def test_a_bulk_embedding_job_keeps_no_chat_or_query_waiting_and_loses_nothing_t
     run = replay(Scenario(requests, models, ONE_SEAT), 1)
     job, *rest = run.jobs
     assert (run.refused, run.pauses >= 10, longest(run) <= 5) == ({}, True, True)
+    assert longest(run, "chat") < 4, "a holder without KV leaves a waiter a margin"
     assert max(each.served - each.arrived for each in rest if each.model == "embedder") <= 5
     assert bulk.prompt / 30_000 < job.served < 1.25 * bulk.prompt / 30_000

@@ -293,8 +293,12 @@ def _choose_pauses(
     pauses, stops = [], []
     next_yield_at, obstacle = math.inf, Reason.HOLDER_WAKING
     for holder in holders:
-        if claim.due >= next_yield_at and not is_batch(holder.terms.max_wait, claim.max_wait):
-            # Only batch work yields before the waiter is due, so this holder cannot change the result.
+        if (
+            claim.due >= next_yield_at
+            and holder.footprint.has_kv
+            and not is_batch(holder.terms.max_wait, claim.max_wait)
+        ):
+            # This holder does not yield before the waiter is due, so it cannot change the result.
             continue
         time, reason = yield_time(holder, claim)
         if time > now:

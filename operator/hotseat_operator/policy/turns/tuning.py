@@ -48,6 +48,9 @@ class Tuning:
     payback: float = 2.0
     # This payback applies while several replicas wait, because long turns would make them all late.
     hurried_payback: float = 0.5
+    # A holder without KV pauses cheaply, so it uses only this share of a waiter's maxWait. The rest is a
+    # margin, since a bulk job also keeps the host busy with its texts and its results.
+    pooling_share: float = 0.5
     # A holder keeps its turn this long after its last request, because a client's next often follows at once.
     linger_seconds: float = 0.1
     # It keeps its turn this long if the waiters are batch work, which can afford to sit out longer gaps.

@@ -46,13 +46,16 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
         return math.inf, Reason.HOLDER_WAKING
 
     paid_back = holder.serving_since + _shortest_turn(holder, claim)
+    due = claim.due
+    if not holder.footprint.has_kv:
+        due = min(due, claim.since + TUNING.pooling_share * claim.max_wait)
     if is_batch(holder.terms.max_wait, claim.max_wait):
         # Batch work yields as soon as its turn is paid for or the waiter is due. Other work waits for both.
-        time, reason = min(paid_back, claim.due), Reason.HOLDER_PAYING_BACK
-    elif paid_back > claim.due:
+        time, reason = min(paid_back, due), Reason.HOLDER_PAYING_BACK
+    elif paid_back > due:
         time, reason = paid_back, Reason.HOLDER_PAYING_BACK
     else:
-        time, reason = claim.due, Reason.NOT_DUE
+        time, reason = due, Reason.NOT_DUE
 
     outranked = outranked_at(holder, claim)
     return (outranked, Reason.HOLDER_OUTRANKS) if outranked > time else (time, reason)
