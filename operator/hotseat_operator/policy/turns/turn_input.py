@@ -53,7 +53,8 @@ class TurnInput:
     resting: int = field(init=False)
     # The part of its grant that it has a use for.
     kept: int = field(init=False)
-    # What a second of waiting costs it: its requests, divided by its maxWait.
+    # What a second of waiting costs it: its requests, divided by its maxWait. A bulk job counts as one
+    # request, whose maxWait is the time that its texts will take.
     urgency: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -74,7 +75,10 @@ class TurnInput:
         assign(self, "wanted", wanted)
         assign(self, "ceiling", ceiling)
         assign(self, "kept", used(footprint, min(self.grant, ceiling)) if holds else 0)
-        assign(self, "urgency", (demand.requests or 1) / terms.max_wait)
+        # A pooling model's queue that outlasts its maxWait is a bulk job, in however many requests it came.
+        queued = demand.prefill / self.prefill_rate if self.prefill_rate and not footprint.has_kv else 0.0
+        urgency = 1 / queued if queued > terms.max_wait else (demand.requests or 1) / terms.max_wait
+        assign(self, "urgency", urgency)
 
     @property
     def deadline(self) -> float:
