@@ -40,7 +40,7 @@ chaos: install
 	$(BIN)/python -m tests.chaos
 
 bench: install
-	for name in restart_pause wake turns idle host_work gateway_delay large_requests growth decision shapes adapters quantized; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in restart_pause wake turns idle host_work gateway_delay large_requests growth decision shapes adapters quantized embeddings rag; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # PROCESSOR=x86_64 or aarch64 builds it for another kind of machine than this one.
 gpu-kit: install

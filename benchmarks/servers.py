@@ -50,7 +50,7 @@ def hotseat_with(folder, specs, device="cpu:400Mi"):
     """`specs` has the fields of each model, by its name."""
     file = folder / "models.yaml"
     file.write_text(
-        yaml.safe_dump_all(manifest(name, model=SMOL_135M, **spec) for name, spec in specs.items())
+        yaml.safe_dump_all(manifest(name, **{"model": SMOL_135M} | spec) for name, spec in specs.items())
     )
     with contextlib.ExitStack() as stack:
         up = stack.enter_context(serving(folder, "hotseat", "up", "-f", file, f"--device={device}"))
