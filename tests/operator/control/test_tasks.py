@@ -118,6 +118,16 @@ async def test_the_status_has_the_task(rig, size, shown):
     assert (rig.status().task, rig.status().images) == shown
 
 
+async def test_the_task_changes_only_when_a_replica_of_the_new_spec_serves(rig):
+    await start(rig, RELEASED)
+    await rig.report("m-0")
+    rig.runtime.sizing = Sizing(PROTOCOL, size=EMBEDDER)
+    await rig.apply(model="org/embedder")
+    assert rig.status().task == "generate"
+    await rig.report("m-1")
+    assert rig.status().task == "embed"
+
+
 async def test_an_upgrade_brings_images_where_there_is_room(rig):
     await start(rig, RELEASED)
     assert ((await upgrade(rig)).images, rig.status().images) == (True, False)

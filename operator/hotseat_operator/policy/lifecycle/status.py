@@ -133,7 +133,8 @@ def summarize(
 
     `unplaced` is why a replica could not be started, `unexposed` is why the model has no Service, and
     `lessened` is why it runs with less than it should have. `unready_adapters` goes by replica.
-    Without a `task`, as while a new spec is sized, the last one stands.
+    `task` is that of the present spec. The last one stands until it is known, and while only outdated replicas
+    serve, since the gateway goes by it.
     """
     wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
@@ -157,6 +158,9 @@ def summarize(
     fault = min(faults, key=lambda each: each.reason == TEXT_ONLY, default=None)
     lengths = [r.report.footprint.max_model_len for r in replicas if r.report and r.report.footprint]
 
+    if task is None or (ready and not any(replica.current for replica in ready)):
+        task = model.status.task or task
+
     if ready and not unexposed:
         is_ready = Condition.of("Ready", True, "Ready", f"{len(ready)} of {wanted} replicas can serve")
     else:
@@ -171,7 +175,7 @@ def summarize(
     ]
     return Status(
         observed_generation=model.metadata.generation,
-        task=task or model.status.task,
+        task=task,
         images=all(replica.images for replica in replicas) if replicas else None,
         max_model_len=min(lengths, default=None),
         state=min((replica.state for replica in replicas), key=speed, default=None),
