@@ -3,20 +3,22 @@
 import msgspec.inspect as inspect
 
 
-def spelled(path, kind):
+def spelled(path, kind, within=()):
     """Class names appear only as tags, so a class may be renamed as long as its tag is kept."""
     match kind:
+        case inspect.StructType() if kind.cls in within:
+            yield f"{path}: the same as its parent"
         case inspect.StructType():
             path += f"<{kind.tag_field}={kind.tag}>" if kind.tag else ""
             for field in kind.fields:
-                yield from spelled(f"{path}.{field.encode_name}", field.type)
+                yield from spelled(f"{path}.{field.encode_name}", field.type, (*within, kind.cls))
         case inspect.UnionType():
             for option in kind.types:
-                yield from spelled(path, option)
+                yield from spelled(path, option, within)
         case inspect.DictType():
-            yield from spelled(f"{path}.*", kind.value_type)
+            yield from spelled(f"{path}.*", kind.value_type, within)
         case inspect.CollectionType():
-            yield from spelled(f"{path}[]", kind.item_type)
+            yield from spelled(f"{path}[]", kind.item_type, within)
         case inspect.EnumType():
             yield from (f"{path} = {member.value}" for member in kind.cls)
         case _:
