@@ -100,7 +100,9 @@ class PoolingLoop:
             self._queue.rewind(step)
             self._budget.note_out_of_memory(step.tokens, least=batch.lengths[0])
             return None
-        self._budget.note_success()
+        # A cut text starts again after a failure, so its first layers prove nothing.
+        if rows:
+            self._budget.note_success()
         return rows
 
     def _handle_messages(self) -> None:

@@ -134,10 +134,11 @@ def test_a_step_that_runs_out_of_memory_is_tried_again_smaller_even_in_the_middl
     assert next(calls) == 3 + LAYERS
 
 
-def test_a_text_that_never_fits_ends_the_worker(worker):
-    worker.send(Pool(0, pack_texts(MIXED[1:])))
+@pytest.mark.parametrize("first", [1, 10], ids=["a short text", "a cut text"])
+def test_a_text_whose_result_never_fits_ends_the_worker(worker, first):
+    worker.send(Pool(0, pack_texts(MIXED), first))
     with (
-        watching_layers(worker, NO_MEMORY),
+        mock.patch.object(worker.loop.runner.model.network, "head", side_effect=NO_MEMORY),
         mock.patch("hotseat_engine.worker.budget.BEAT_SECONDS", 0),
         pytest.raises(torch.OutOfMemoryError),
     ):
