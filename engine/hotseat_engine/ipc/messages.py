@@ -16,6 +16,8 @@ PROGRAM_FAULT = "ProgramFault"
 WORKER_FAILED = "WorkerFailed"
 # The reasons for serving on the reference kernels, and for serving without CUDA graphs.
 KERNELS_FAILED, GRAPHS_FAILED = "KernelsFailed", "GraphsFailed"
+# The size of a token's id in `Texts`.
+TOKEN_BYTES = 4
 
 
 class WriteImage(msgspec.Struct, frozen=True, tag=True):
@@ -158,6 +160,8 @@ class Texts(msgspec.Struct, frozen=True):
     types: bytes = b""
     # This many tokens at the start of each text are a prompt, and stay out of the pool.
     unpooled: int = 0
+    # The first text's index among the client's inputs, by which an error names a text.
+    index: int = 0
 
 
 class Pool(msgspec.Struct, frozen=True, tag=True):

@@ -8,9 +8,7 @@ from operator import attrgetter
 import msgspec
 import numpy as np
 
-from hotseat_engine.ipc.messages import Pool, Pooled
-
-_TOKEN_BYTES = np.dtype(np.int32).itemsize
+from hotseat_engine.ipc.messages import TOKEN_BYTES, Pool, Pooled
 
 
 class TextBatch(msgspec.Struct, frozen=True):
@@ -72,7 +70,7 @@ class TextStep:
         tokens, types, lengths, unpooled = [], [], [], []
         for job, end in self.ends.items():
             texts, start, stop = job.request.texts, job.tokens_before[job.next], job.tokens_before[end]
-            tokens.append(texts.tokens[start * _TOKEN_BYTES : stop * _TOKEN_BYTES])
+            tokens.append(texts.tokens[start * TOKEN_BYTES : stop * TOKEN_BYTES])
             types.append(texts.types[start:stop] or bytes(int(stop - start)))
             lengths += job.lengths[job.next : end].tolist()
             unpooled += [texts.unpooled] * (end - job.next)

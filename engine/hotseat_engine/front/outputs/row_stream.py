@@ -1,17 +1,21 @@
-"""One request to a pooling model under way: its entry in the journal, and the rows that come for it."""
+"""One request to a pooling model under way: its entries in the journal, and the rows that come for it."""
 
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from itertools import chain
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotseat_engine.front.metrics import Metrics, Timing
-from hotseat_engine.front.requests.journal import Journal, Unread
-from hotseat_engine.ipc.messages import Pooled, Texts
+from hotseat_engine.front.requests.journal import Journal, PoolEntry, Unread
+from hotseat_engine.ipc.messages import TOKEN_BYTES, Pooled, Texts
 from hotseat_shared.refusal import Refusal
+
+# The results of one part of a request have at most this many numbers, which take 64Mi.
+_PART_NUMBERS = 2**24
 
 
 def pack_texts(
@@ -27,42 +31,72 @@ def pack_texts(
 
 
 class RowStream:
-    """Owns one request's entry in the journal, until the end of a `with`, which aborts what is left of it.
+    """Owns one request's entries in the journal, until the end of a `with`, which aborts what is left of it.
 
     Iterating gives the results in the order of the texts, a step's at a time, as [texts, width]. It may raise
     a `Refusal`. Pauses and worker crashes do not show here, because the journal carries on.
+
+    Results may be far larger than their texts. So a very large request enters the journal in parts, as its
+    results are read, and a client that reads slowly holds neither much memory nor the device.
     """
 
-    def __init__(self, journal: Journal, metrics: Metrics, texts: Texts, max_entries: int) -> None:
+    def __init__(
+        self, journal: Journal, metrics: Metrics, texts: Texts, max_entries: int, width: int = 1
+    ) -> None:
         """There must be a text, and each must have from 1 to `max_model_len` tokens of the model's."""
         if len(journal.entries) >= max_entries:
             raise Refusal(429, f"the queue is full, with {max_entries} open requests", code="queue_full")
+        self.prompt_tokens = len(texts.tokens) // TOKEN_BYTES
         self._journal = journal
         self._metrics = metrics
-        self._entry = journal.open_texts(texts, Unread())
-        self.prompt_tokens = self._entry.prompt
+        self._timing = Timing(time.monotonic(), self.prompt_tokens)
+        self._parts = _parts(texts, max(_PART_NUMBERS // width, 1))
+        self._open: deque[PoolEntry] = deque()
+        self._open_parts()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._journal.close(self._entry)
+        for entry in self._open:
+            self._journal.close(entry)
 
     async def __aiter__(self) -> AsyncIterator[NDArray[np.float32]]:
-        entry, taken, began = self._entry, 0, 0.0
-        while entry.prompt or taken < entry.done:
-            result = await self._next()
-            rows = np.frombuffer(result.rows, np.float32).reshape(result.count, -1)
-            if not (finite := np.isfinite(rows).all(axis=1)).all():
-                raise Refusal(500, f"the model's result for input {taken + finite.argmin()} is not a number")
-            taken, began = taken + result.count, began or result.began
-            yield rows
-        self._metrics.pooled(Timing(entry.arrived, self.prompt_tokens, began, latest=time.monotonic()))
+        while self._open:
+            entry, taken = self._open[0], 0
+            while entry.prompt or taken < entry.done:
+                result = await _next_result(entry)
+                rows = np.frombuffer(result.rows, np.float32).reshape(result.count, -1)
+                if not (finite := np.isfinite(rows).all(axis=1)).all():
+                    index = entry.request.texts.index + taken + finite.argmin()
+                    raise Refusal(500, f"the model's result for input {index} is not a number")
+                taken += result.count
+                self._timing.began = self._timing.began or result.began
+                yield rows
+            self._open.popleft()
+            self._open_parts()
+        self._timing.latest = time.monotonic()
+        self._metrics.pooled(self._timing)
 
-    async def _next(self) -> Pooled:
-        unread = self._entry.unread
-        while (result := unread.take()) is None:
-            await unread.wait()
-        if isinstance(result, Refusal):
-            raise result
-        return result
+    def _open_parts(self) -> None:
+        """Keeps a second part open, so that the worker has work while the end of the first is read."""
+        for part in islice(self._parts, 2 - len(self._open)):
+            self._open.append(self._journal.open_texts(part, Unread()))
+
+
+def _parts(texts: Texts, most: int) -> Iterator[Texts]:
+    lengths, start = np.frombuffer(texts.lengths, np.int32), 0
+    for first in range(0, len(lengths), most):
+        own = lengths[first : first + most]
+        stop = start + int(own.sum())
+        tokens = texts.tokens[start * TOKEN_BYTES : stop * TOKEN_BYTES]
+        yield Texts(tokens, own.tobytes(), texts.types[start:stop], texts.unpooled, texts.index + first)
+        start = stop
+
+
+async def _next_result(entry: PoolEntry) -> Pooled:
+    while (result := entry.unread.take()) is None:
+        await entry.unread.wait()
+    if isinstance(result, Refusal):
+        raise result
+    return result

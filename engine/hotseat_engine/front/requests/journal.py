@@ -79,7 +79,7 @@ class Entry:
 
 
 class PoolEntry:
-    """One open request to a pooling model, however many texts it has. They get their results in order."""
+    """A request to a pooling model, or a part of a very large one. Its texts get their results in order."""
 
     # It needs no KV.
     reach = 0
@@ -191,7 +191,9 @@ class Journal:
                 end = ends[entry.request.request_id]
                 entry.crashes = entry.crashes.after(fault, entry.done, self._made, end)
         if len(requests) == len(entries) == 1 and entries[0].crashes.proven:
-            culprit = f"input {text_ends[0] - 1}" if text_ends else "this request"
+            request, culprit = entries[0].request, "this request"
+            if isinstance(request, Pool):
+                culprit = f"input {request.texts.index + text_ends[0] - 1}"
             message = f"{culprit} ends the worker every time that it runs: {fault.message}"
             self.refuse(entries, Refusal(500, message, code="poison", lasting=True))
         return any(entry.crashes.explains for entry in entries)
