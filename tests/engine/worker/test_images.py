@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import time
 from unittest import mock
 
@@ -14,11 +15,15 @@ from hotseat_engine.ipc.heartbeat import read_heartbeat
 from hotseat_engine.ipc.messages import Abort, LimitSteps, LogitsParams, Pixels, Resize, Tile
 from hotseat_engine.worker import tower_steps
 from hotseat_engine.worker.execution.features import TileFeatures
+from hotseat_engine.worker.execution.inputs import pack
 from hotseat_engine.worker.execution.model import LoadedModel
+from tests.engine.adapted import save_adapter, with_adapters
+from tests.engine.models import test_families
 from tests.engine.models.test_towers import Case
+from tests.engine.references import save_assistant
 from tests.engine.tiny import setup_of, with_host_kv
 from tests.engine.vision_models import IMAGE_TOKEN, VISION_MODELS, reference_tokens, save_vision
-from tests.engine.worker.inprocess import worker_with
+from tests.engine.worker.inprocess import worker_of, worker_with
 from tests.engine.worker.test_loop import Uncaptured
 
 COUNT = 6
@@ -40,9 +45,8 @@ class Chat(Case):
             self.sent.append(Tile(digest, start, *tower.grid(*tile.shape[:2]), pixels))
         self.layers = len(self.sent) * max(tower.blocks.count, 1)
 
-    def setup(self, budget=16, device="cpu", **options):
-        setup = setup_of(self.folder, device=device, limits={"max_batch_tokens": budget}, **options)
-        return with_host_kv(setup, 200)
+    def setup(self, budget=16):
+        return with_host_kv(setup_of(self.folder, limits={"max_batch_tokens": budget}), 200)
 
     def order(self, worker, count=COUNT, **options):
         return replace(worker.order(self.tokens, count, **options), tiles=tuple(self.sent))
@@ -180,3 +184,50 @@ def test_a_lack_of_memory_is_tried_again_and_ends_the_worker_only_if_it_lasts(ch
         ):
             with worker_with(chat.setup()) as worker, lasting, pytest.raises(torch.OutOfMemoryError):
                 worker.answers([chat.order(worker)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "method"), [("qwen3.5", "mtp"), ("gemma 4", "mtp"), ("qwen3-vl", "ngram")])
+def test_speculation_changes_no_token_and_a_drafter_has_the_targets_rope_positions(name, method, tmp_path):
+    config, rotated = {"method": method, "num_speculative_tokens": 2, "prompt_lookup_min": 1}, {}
+    if name == "qwen3.5":
+        with mock.patch.object(test_families, "save_tiny", save_vision):
+            reference, _ = test_families.save_with_mtp(name, tmp_path)
+    else:
+        reference = save_vision(name, tmp_path)
+    if name == "gemma 4":
+        config["model"] = str(tmp_path / "assistant")
+        save_assistant(tmp_path / "assistant", vocab_size=reference.config.text_config.vocab_size)
+
+    def noting(*arguments, **options):
+        packed = pack(*arguments, **options)
+        if where := packed.fields.get("rope_positions"):
+            positions, axes = packed.data[packed.fields["positions"]], packed.data[where].reshape(3, -1).T
+            for position, own in zip(positions.tolist(), axes.tolist(), strict=True):
+                assert rotated.setdefault(position, own) == own
+        return packed
+
+    chat = Chat(tmp_path, reference)
+    flags = [f"--speculative-config={json.dumps(config)}", "--max-num-batched-tokens=16", "--max-num-seqs=2"]
+    with (
+        worker_of(tmp_path, *flags) as worker,
+        mock.patch("hotseat_engine.worker.execution.model.pack", noting),
+    ):
+        assert tokens_of(*worker.answers([chat.order(worker, 24)])) == reference_tokens(
+            reference, chat.inputs, 24
+        )
+        assert worker.verdicts and bool(rotated) == name.startswith("qwen")
+
+
+@pytest.mark.long
+def test_an_adapter_gives_pefts_tokens_and_shares_the_features_but_not_the_kv(chats, tmp_path):
+    chat = chats("qwen3-vl")
+    adapted = save_adapter(chat.reference, tmp_path, target_modules=["q_proj", "v_proj", "down_proj"])
+    with (
+        with_adapters(chat.setup(), [tmp_path]) as (setup, (stored,)),
+        worker_with(setup) as worker,
+        tower_layers() as layers,
+    ):
+        base, own = worker.answers([chat.order(worker), replace(chat.order(worker), adapter=stored)])
+    assert tokens_of(base) == chat.answer != tokens_of(own) == reference_tokens(adapted, chat.inputs, COUNT)
+    assert (own[0].cached, len(layers)) == (0, chat.layers)
