@@ -20,7 +20,7 @@ from hotseat_engine.worker.execution.model import LoadedModel
 from tests.engine.adapted import save_adapter, with_adapters
 from tests.engine.models import test_families
 from tests.engine.models.test_towers import Case
-from tests.engine.references import save_assistant
+from tests.engine.references import SIZES, save_assistant
 from tests.engine.tiny import setup_of, with_host_kv
 from tests.engine.vision_models import IMAGE_TOKEN, VISION_MODELS, reference_tokens, save_vision
 from tests.engine.worker.inprocess import worker_of, worker_with
@@ -196,8 +196,9 @@ def test_speculation_changes_no_token_and_a_drafter_has_the_targets_rope_positio
     else:
         reference = save_vision(name, tmp_path)
     if name == "gemma 4":
+        with mock.patch.dict(SIZES, vocab_size=reference.config.text_config.vocab_size):
+            save_assistant(tmp_path / "assistant")
         config["model"] = str(tmp_path / "assistant")
-        save_assistant(tmp_path / "assistant", vocab_size=reference.config.text_config.vocab_size)
 
     def noting(*arguments, **options):
         packed = pack(*arguments, **options)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.messages import WRONG_NUMBERS, LimitSteps, LogitsParams, Resize, Tile
+from hotseat_engine.worker.execution import warmup
 from hotseat_engine.worker.execution.features import stripes
 from tests.engine.tiny import setup_of
 from tests.engine.worker.inprocess import worker_with
@@ -72,7 +73,8 @@ def assert_serves_on_the_stand_in(setup):
     from tests.standins.cuda_runtime import cuda_runtime
 
     expected = served(setup, "cpu")
-    with cuda_runtime() as runtime:
+    # The kernels' own tests run their trials, which would take the interpreter minutes here.
+    with cuda_runtime() as runtime, mock.patch.object(warmup, "trials_of", lambda *_: ()):
         assert served(setup, "cuda:0") == pytest.approx(expected, abs=1e-3)
         assert runtime.replays
 
