@@ -31,7 +31,7 @@ def saved(name, folder):
     from tests.engine.vision_models import save_vision
 
     save_vision(name, folder, **HEADS | MODELS[name])
-    return setup_of(folder, limits=LIMITS)
+    return setup_of(folder, device="cuda:0", limits=LIMITS)
 
 
 def served(setup, device):
