@@ -4,4 +4,5 @@ Read `batch.py` for what a step takes and gives, `sequence.py` for a request's s
 Below that, `kv_cache.py` gives each sequence its blocks, and `prefix_cache.py` finds those that are cached.
 They come from `block_pool.py`, which spills into `offload.py`. `adapter_slots.py` gives a sequence a slot for
 its LoRA adapter, `encoder_cache.py` the features of its images, and `ngram.py` drafts from its own text.
+A model that embeds or reranks needs none of these: `text_queue.py` is its whole scheduler.
 """
