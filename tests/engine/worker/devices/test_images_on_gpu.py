@@ -1,4 +1,4 @@
-"""Images on the GPU's path: the warm-up, the Triton kernels, the graphs, and a wake in the middle of a tile."""
+"""Images on the GPU's path: the warm-up, the Triton kernels, the graphs, and a wake within a tile."""
 
 from unittest import mock
 
