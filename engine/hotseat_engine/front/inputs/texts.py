@@ -5,6 +5,7 @@ here, and then put in the frame of special tokens that the tokenizer would have 
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import cast
 
 from hotseat_engine.front.outputs.row_stream import pack_texts
@@ -41,8 +42,8 @@ def _batches(request: PoolingRequest, first: int) -> Iterator[tuple[range, int]]
     """Runs of inputs, each with its size."""
     queries, size = request.queries, 0
     for index in range(first, len(request.inputs)):
-        size += _INPUT_CHARACTERS + len(request.inputs[index]) + len(request.prompt or "")
-        size += len(queries[index % len(queries)]) if queries else 0
+        query = queries[index % len(queries)] if queries else ""
+        size += _INPUT_CHARACTERS + len(request.inputs[index]) + len(query) + len(request.prompt or "")
         if size >= _BATCH_CHARACTERS or index + 1 == len(request.inputs):
             yield range(first, index + 1), size
             first, size = index + 1, 0
@@ -72,14 +73,13 @@ class _InputTokenizer:
         self._prompt = self._chosen_prompt()
 
     def tokenize(self, batch: range) -> Texts:
-        inputs, queries = self._request.inputs[batch.start : batch.stop], self._request.queries
+        inputs = self._request.inputs[batch.start : batch.stop]
         if not isinstance(inputs[0], str):
             return self._of_ids(batch, cast(list[list[int]], inputs))
         texts = cast(list[str], inputs)
-        queries = queries[batch.start : batch.stop] if len(queries) > 1 else queries
         if self._settings.templated:
-            return self._of_template(batch, queries, texts)
-        return self._of_pairs(batch, queries, texts) if queries else self._of_texts(batch, texts)
+            return self._of_template(batch, texts)
+        return self._of_pairs(batch, texts) if self._request.queries else self._of_texts(batch, texts)
 
     def _chosen_prompt(self) -> str:
         prompts, name, given = self._settings.prompts, self._request.prompt_name, self._request.prompt
@@ -90,7 +90,7 @@ class _InputTokenizer:
             raise invalid("prompt_name", f"this model has no prompt named {name:.80}; it has: {known}")
         return prompts[name]
 
-    # The four kinds of input.
+    # Each kind of input.
 
     def _of_ids(self, batch: range, inputs: Sequence[list[int]]) -> Texts:
         """Token ids are run as they are, with no special tokens or prompt added."""
@@ -110,22 +110,33 @@ class _InputTokenizer:
         bare = self._encode([self._prompt + text for text in texts], self._truncation.left)
         return self._packed(batch, [before + self._cut(ids, room) + after for ids in bare], unpooled=unpooled)
 
-    def _of_pairs(self, batch: range, queries: Sequence[str], documents: Sequence[str]) -> Texts:
+    def _of_pairs(self, batch: range, documents: Sequence[str]) -> Texts:
         frame, truncation = self._tokenizer.frames[2], self._truncation
         before, between, after = frame.tokens
         room = self._room(sum(map(len, frame.tokens)))
-        firsts = self._starts([self._prompt + query for query in queries], truncation.query_tokens)
+        firsts = self._queries(batch) if self._request.queries[1:2] else self._only_query * len(batch)
         seconds = self._starts(documents, truncation.document_tokens)
         rows, types = [], []
-        for first, second in zip(firsts * (len(seconds) // len(firsts)), seconds, strict=True):
+        for first, second in zip(firsts, seconds, strict=True):
             kept = _longest_first(len(first), len(second), room)
             query, document = self._cut(first, kept[0]), self._cut(second, kept[1])
             rows.append(before + query + between + document + after)
             types.append(frame.types(len(query), len(document)))
         return self._packed(batch, rows, types)
 
-    def _of_template(self, batch: range, queries: Sequence[str], texts: Sequence[str]) -> Texts:
+    def _queries(self, batch: range) -> list[list[int]]:
+        queries = [self._prompt + self._request.queries[index] for index in batch]
+        return self._starts(queries, self._truncation.query_tokens)
+
+    @cached_property
+    def _only_query(self) -> list[list[int]]:
+        """A query that all the documents share is tokenized once."""
+        return self._queries(range(1))
+
+    def _of_template(self, batch: range, texts: Sequence[str]) -> Texts:
         """A decoder answers at its template's last token, so truncation keeps the template's own end."""
+        queries = self._request.queries
+        queries = queries[batch.start : batch.stop] if len(queries) > 1 else queries
         queries = self._shortened(queries, self._truncation.query_tokens)
         texts = self._shortened(texts, self._truncation.document_tokens)
         contents = [queries * (len(texts) // len(queries)), texts] if queries else [texts]
@@ -143,9 +154,13 @@ class _InputTokenizer:
         pairs = enumerate(zip(one[::step], other[::step], strict=False))
         return next((count for count, (first, second) in pairs if first != second), 0)
 
+    @cached_property
+    def _instruction(self) -> str:
+        return self._clipped(self._prompt, left=False)
+
     def _render(self, *contents: str) -> str:
         roles = ("query", "document") if contents[1:] else ("user",)
-        system = [("system", self._prompt)] if self._prompt else []
+        system = [("system", self._instruction)] if self._prompt else []
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if self._settings.structured else text}
             for role, text in (*system, *zip(roles, contents, strict=True))

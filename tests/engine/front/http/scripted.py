@@ -47,15 +47,20 @@ class Doors:
         self.directory.put(served.model_copy(update={"status": status}))
 
     def answer(self, message):
-        soon, journal = asyncio.get_running_loop().call_soon, self.replica.journal
         if isinstance(message, Generate):
-            soon(journal.record, [Token(message.request_id, 64, "length", 0)])
+            answer = [Token(message.request_id, 64, "length", 0)]
+            asyncio.get_running_loop().call_soon(self.replica.journal.record, answer)
         elif isinstance(message, Pool):
             self.pools.append(message)
-            spec, lengths = self.replica.prepared.setup.spec, np.frombuffer(message.texts.lengths, np.int32)
-            rows = rows_for(lengths[: self.most_rows], spec.pooler.width(spec.hidden_size))
-            for step in np.split(rows, range(1000, len(rows), 1000)):
-                soon(journal.record_pooled, [Pooled(message.request_id, len(step), step.tobytes(), 0)])
+            self._step(message.request_id, np.frombuffer(message.texts.lengths, np.int32)[: self.most_rows])
+
+    def _step(self, request, lengths):
+        """Answers 1,000 texts in each turn of the event loop."""
+        if len(lengths):
+            spec, soon = self.replica.prepared.setup.spec, asyncio.get_running_loop().call_soon
+            rows = rows_for(lengths[:1000], spec.pooler.width(spec.hidden_size))
+            soon(self.replica.journal.record_pooled, [Pooled(request, len(rows), rows.tobytes(), 0)])
+            soon(self._step, request, lengths[1000:])
 
     async def post(self, path, port=None, **body):
         """The status and the JSON, from the gateway unless a port is given."""

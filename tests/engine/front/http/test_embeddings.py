@@ -10,6 +10,7 @@ import numpy as np
 import openai
 import pytest
 
+from hotseat_engine.contract import Adapter, Adapters
 from hotseat_engine.front.http import pooling
 from hotseat_engine.ipc.messages import Pooled
 from tests.engine.front.http.scripted import doors, prepared_model, rows_for
@@ -128,6 +129,15 @@ async def test_a_wrong_route_names_the_right_one(both, tiny_model, tmp_path):
             assert "use /v1/chat/completions" in (await other.refusal(PATH, input="a"))["message"]
 
 
+async def test_an_adapter_that_the_operator_lists_fails_and_says_why(both, prepared):
+    await both.replica.adapters.start(prepared.setups)
+    both.replica.adapters.obey(Adapters((Adapter("tuned", "/adapters/tuned"),)))
+    await both.replica.until(lambda: not both.replica.adapters.is_loading("tuned"))
+    status, answer = await both.post(PATH, both.engine, model="tuned", input="a")
+    assert status == 503
+    assert "only one that generates takes adapters" in answer["error"]["message"]
+
+
 async def test_the_gateway_refuses_a_wrong_route_without_waiting_for_a_replica(both):
     both.publish(task="rerank")
     status, answer = await both.post(PATH, input="a")
@@ -184,6 +194,8 @@ async def test_an_error_before_the_last_result_keeps_its_status(both):
     both.most_rows = 2500
     asking = asyncio.create_task(both.post(PATH, input=MANY))
     await both.replica.until(lambda: bool(both.pools))
+    while both.replica.journal.entries[0].done < both.most_rows:
+        await asyncio.sleep(0)
     both.replica.journal.record_pooled([Pooled(0, 1, np.full(HIDDEN, np.nan, np.float32).tobytes(), 0)])
     status, answer = await asking
     assert status == 500
