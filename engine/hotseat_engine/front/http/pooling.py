@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from hotseat_engine.contract import LINES_HEADER, MARKS_HEADER, WEIGHTS_HEADER
 from hotseat_engine.front.apis.openai.embeddings import (
@@ -107,9 +108,9 @@ def _lines_sent(http: Request, prepared: Prepared, inputs: int) -> int:
     return int(sent)
 
 
-def _opened(replica: Replica, texts: Texts) -> RowStream:
+def _opened(replica: Replica, texts: Texts, width: int = 1) -> RowStream:
     """Enters the journal, which tells the worker and the arbiter. All the texts count as one request."""
-    return RowStream(replica.journal, replica.metrics, texts, replica.options.max_open_requests)
+    return RowStream(replica.journal, replica.metrics, texts, replica.options.max_open_requests, width)
 
 
 async def _embedding_lines(
@@ -118,7 +119,7 @@ async def _embedding_lines(
     """The head, if there is a `model` to name in it, and the lines of the inputs from `first` on."""
     if not (left := len(texts.lengths) // 4):
         return
-    with _opened(replica, texts) as stream:
+    with _opened(replica, replace(texts, index=first), encoder.width) as stream:
         if model:
             yield encoder.head(model, stream.prompt_tokens)
         # Rows are held as they came, since they are smaller than their JSON.
