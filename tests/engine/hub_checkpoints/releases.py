@@ -56,6 +56,8 @@ class Release:
         """Its weight file has the real header, and a hole in place of the weights. Returns the headers."""
         write_tokenizer(folder)
         (folder / "config.json").write_text(json.dumps(self.config))
+        if "vision_config" in self.config:
+            (folder / "preprocessor_config.json").write_text("{}")
         if self.beside:
             (folder / "hf_quant_config.json").write_text(json.dumps(self.beside))
         headers, entries, end = self.headers(), {}, 0
@@ -116,6 +118,40 @@ def _qwen3_5(text, depth=27, wide=1152, inner=4304):
     tower = {"model_type": kind, "depth": depth, "hidden_size": wide, "intermediate_size": inner}
     tied = text["tie_word_embeddings"]
     return {"model_type": kind, "text_config": text, "vision_config": tower, "tie_word_embeddings": tied}
+
+
+def _qwen3_vl(kind, text, depth, wide, inner, deepstack):
+    tower = {
+        "depth": depth,
+        "hidden_size": wide,
+        "intermediate_size": inner,
+        "deepstack_visual_indexes": deepstack,
+    }
+    rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]}
+    text = text | {"model_type": f"{kind}_text", "rope_scaling": rope, "rope_theta": 5000000}
+    tied = text["tie_word_embeddings"]
+    return {
+        "model_type": kind,
+        "text_config": text,
+        "vision_config": tower | {"model_type": kind},
+        "tie_word_embeddings": tied,
+    }
+
+
+def _gemma4(kind, hidden, layers, heads, kv_heads, global_kv_heads, tower):
+    text = _sizes(
+        f"{kind}_text", 262144, hidden, 4 * hidden, layers, heads, kv_heads, 262144, tie_word_embeddings=True
+    )
+    text |= {
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": global_kv_heads,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "sliding_window": 1024,
+        "use_bidirectional_attention": "vision",
+    }
+    return {"model_type": kind, "text_config": text, "vision_config": tower, "tie_word_embeddings": True}
 
 
 def _gpt_oss(layers, experts):
@@ -186,6 +222,26 @@ _QWEN3_4B = _sizes("qwen3", 151936, 2560, 9728, 36, 32, 8, 40960, head_dim=128, 
 _QWEN3_32B = _sizes("qwen3", 151936, 5120, 25600, 64, 64, 8, 40960, head_dim=128)
 _QWEN3_A3B = _sizes("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, 40960, head_dim=128, norm_topk_prob=True)
 _QWEN3_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_GEMMA_3 = {
+    "model_type": "gemma3",
+    "text_config": _sizes(
+        "gemma3_text", 262208, 2560, 10240, 34, 8, 4, 131072, head_dim=256, tie_word_embeddings=True
+    ),
+    "vision_config": _SIGLIP | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+}
+_GEMMA_4_TOWER = _SIGLIP | {
+    "num_key_value_heads": 16,
+    "head_dim": 72,
+    "standardize": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+}
+_GEMMA_4_EMBEDDER = {
+    "mm_embed_dim": 3840,
+    "mm_posemb_size": 1120,
+    "model_patch_size": 48,
+    "num_soft_tokens": 280,
+}
 _GLM_AIR = _glm(4096, 10944, 46, 131072, first_k_dense_replace=1, use_qk_norm=False)
 _GLM_AIR |= {"n_routed_experts": 128, "moe_intermediate_size": 1408}
 _GLM_4_7 = _glm(5120, 12288, 5, 202752, first_k_dense_replace=3, use_qk_norm=True, routed_scaling_factor=2.5)
@@ -324,6 +380,27 @@ RELEASES = {
             _TEXT_MLPS: schemes.compressed_nvfp4,
         },
         kv_scales=(("k_scale", ("BF16", (1,))), ("v_scale", ("BF16", (1,)))),
+    ),
+    "Qwen3-VL-4B": Release(
+        _qwen3_vl("qwen3_vl", _QWEN3_4B, 24, 1024, 4096, [5, 11, 17]),
+        tensors.qwen3_vl,
+        {"parameters": 4437815808},
+    ),
+    "Qwen3-VL-30B-A3B-Instruct": Release(
+        _qwen3_vl("qwen3_vl_moe", _QWEN3_A3B | {"num_hidden_layers": 48}, 27, 1152, 4304, [8, 16, 24]),
+        tensors.qwen3_vl,
+        {"parameters": 31070754032, "tensors": 882},
+    ),
+    "gemma-3-4b": Release(_GEMMA_3, tensors.gemma3, {"parameters": 4300079472}),
+    "gemma-4-12B": Release(
+        _gemma4("gemma4_unified", 3840, 48, 16, 8, 1, _GEMMA_4_EMBEDDER),
+        tensors.gemma4,
+        {"parameters": 11959730224, "tensors": 677},
+    ),
+    "gemma-4-31B": Release(
+        _gemma4("gemma4", 5376, 60, 32, 16, 4, _GEMMA_4_TOWER),
+        tensors.gemma4,
+        {"total_size": 62546177752, "tensors": 1188},
     ),
     "Qwen3-4B-AWQ": Release(
         _with(

@@ -92,6 +92,60 @@ def qwen3_5(config, *, stacked=False):
     return table | under("mtp.", mtp) | under("model.visual.", _qwen_tower(config["vision_config"], hidden))
 
 
+def qwen3_vl(config):
+    """Its experts are stacked, with their inputs first."""
+    c = SimpleNamespace(**config["text_config"])
+    hidden = c.hidden_size
+    if count := getattr(c, "num_experts", 0):
+        inner = c.moe_intermediate_size
+        stacks = {"gate_up_proj": (count, hidden, 2 * inner), "down_proj": (count, inner, hidden)}
+        feed = under("experts.", stacks) | weights(gate=(count, hidden))
+    else:
+        feed = mlp(hidden, c.intermediate_size)
+    layer = norms(c) | attention(c, qk_norm=True) | under("mlp.", feed)
+    table = decoder(c, [layer] * c.num_hidden_layers, "model.language_model.")
+    return table | under("model.visual.", _qwen_tower(config["vision_config"], hidden))
+
+
+def gemma3(config):
+    c, vision = SimpleNamespace(**config["text_config"]), config["vision_config"]
+    layer = _gemma_layer(c.hidden_size, c.intermediate_size) | attention(c, qk_norm=True)
+    wide = vision["hidden_size"]
+    projector = {"mm_input_projection_weight": (wide, c.hidden_size)} | weights(mm_soft_emb_norm=(wide,))
+    return (
+        decoder(c, [layer] * c.num_hidden_layers, "language_model.model.")
+        | under("vision_tower.vision_model.", _siglip(vision))
+        | under("multi_modal_projector.", projector)
+    )
+
+
+def gemma4(config):
+    """The larger kinds, in which every sixth layer has wider heads, and takes its values from its keys."""
+    c, vision = SimpleNamespace(**config["text_config"]), SimpleNamespace(**config["vision_config"])
+    wider = {"head_dim": c.global_head_dim, "num_key_value_heads": c.num_global_key_value_heads}
+    full = attention(SimpleNamespace(**vars(c) | wider), qk_norm=True)
+    del full["self_attn.v_proj.weight"]
+    rest = _gemma_layer(c.hidden_size, c.intermediate_size) | {"layer_scalar": (1,)}
+    six = [rest | attention(c, qk_norm=True)] * 5 + [rest | full]
+    table = decoder(c, six * (c.num_hidden_layers // 6), "model.language_model.")
+    if config["model_type"] == "gemma4_unified":
+        wide, pixels = vision.mm_embed_dim, 3 * 48 * 48
+        own = weights(patch_ln1=(pixels,), patch_dense=(wide, pixels), patch_ln2=(wide,), pos_norm=(wide,))
+        table |= under("model.vision_embedder.", with_biases(own) | {"pos_embedding": (1120, 2, wide)})
+        table["model.embed_audio.embedding_projection.weight"] = (c.hidden_size, 640)
+    else:
+        wide = vision.hidden_size
+        layer = _gemma_layer(wide, vision.intermediate_size) | attention(vision, qk_norm=True)
+        layer = {name.replace("_proj.", "_proj.linear."): shape for name, shape in layer.items()}
+        own = repeated("encoder.layers.", [layer] * vision.num_hidden_layers)
+        own |= under(
+            "patch_embedder.",
+            weights(input_proj=(wide, 768)) | {"position_embedding_table": (2, 10240, wide)},
+        )
+        table |= under("model.vision_tower.", own | {"std_bias": (wide,), "std_scale": (wide,)})
+    return table | {"model.embed_vision.embedding_projection.weight": (c.hidden_size, wide)}
+
+
 def mixtral(config):
     c = SimpleNamespace(**config)
     up, count = (c.intermediate_size, c.hidden_size), c.num_local_experts
@@ -182,6 +236,26 @@ def _experts(c, count, stacked=False):
     return under("mlp.", experts | weights(gate=(count, hidden)))
 
 
+def _gemma_layer(hidden, inner):
+    names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+    return {f"{name}_layernorm.weight": (hidden,) for name in names} | under("mlp.", mlp(hidden, inner))
+
+
+def _siglip(config):
+    wide, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+    layer = weights(layer_norm1=(wide,), layer_norm2=(wide,))
+    layer |= under(
+        "self_attn.", weights(**dict.fromkeys(("q_proj", "k_proj", "v_proj", "out_proj"), (wide, wide)))
+    )
+    layer |= under("mlp.", weights(fc1=(inner, wide), fc2=(wide, inner)))
+    table = repeated("encoder.layers.", [layer] * config["num_hidden_layers"]) | weights(
+        post_layernorm=(wide,)
+    )
+    table["embeddings.patch_embedding.weight"] = (wide, 3, patch, patch)
+    positions = (config["image_size"] // patch) ** 2
+    return with_biases(table) | {"embeddings.position_embedding.weight": (positions, wide)}
+
+
 def _qwen_tower(config, out):
     wide, inner = config["hidden_size"], config["intermediate_size"]
     block = weights(norm1=(wide,), norm2=(wide,)) | under(
@@ -190,5 +264,7 @@ def _qwen_tower(config, out):
     block |= under("mlp.", weights(linear_fc1=(inner, wide), linear_fc2=(wide, inner)))
     merger = weights(norm=(wide,), linear_fc1=(4 * wide, 4 * wide), linear_fc2=(out, 4 * wide))
     table = repeated("blocks.", [block] * config["depth"]) | under("merger.", merger)
+    deepstack = [merger | weights(norm=(4 * wide,))] * len(config.get("deepstack_visual_indexes", ()))
+    table |= repeated("deepstack_merger_list.", deepstack)
     table["patch_embed.proj.weight"] = (wide, 3, 2, 16, 16)
     return with_biases(table) | weights(pos_embed=(2304, wide))

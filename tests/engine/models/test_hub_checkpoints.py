@@ -18,8 +18,11 @@ from tests.engine.worker.inprocess import options_of
 from tests.engine.worker.shapes import meta_model
 
 # The others are enough for `make test`.
-LONG = re.compile("A3B-|Air$|120b|Qwen3.6-27B|Devstral|Qwen3-|GLM.*FP8|compressed|Ministral|Phi|granite")
-TOWERS = ("model.visual.", "vision_tower.", "multi_modal_projector.")
+LONG = re.compile(
+    "A3B-|Air$|120b|Qwen3.6-27B|Devstral|Qwen3-|GLM.*FP8|compressed|Ministral|Phi|granite|gemma"
+)
+# Pixtral's tower and Gemma's projection of sound are not run.
+UNSERVED = re.compile(r"vision_tower\.(?!vision_model)|multi_modal_projector\.(?!mm_)|model\.embed_audio")
 # Serving needs no scales of activations or of 16-bit KV, and a drafter no embedding or head of its own.
 UNREAD = re.compile(
     r"(input_scale|input_global_scale|activation_scale|weight_shape|[kv]_scale|g_idx)$"
@@ -54,9 +57,7 @@ def test_size_counts_just_the_tensors_that_serving_needs(inspected):
     }
     assert {name: totals[name] for name in release.totals} == release.totals
 
-    needed = {
-        name: x for name, x in headers.items() if not name.startswith(TOWERS) and not UNREAD.search(name)
-    }
+    needed = {name: x for name, x in headers.items() if not UNSERVED.match(name) and not UNREAD.search(name)}
     drafting = {name for name in needed if release.mtp and name.startswith(release.mtp)}
     for model, names in ((spec, needed.keys() - drafting), (spec.drafter, drafting)):
         assert {name for name in (stored_shapes(model) if model else ()) if not UNREAD.search(name)} == names

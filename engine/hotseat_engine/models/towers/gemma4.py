@@ -59,14 +59,10 @@ class _Block:
         self._activation, self._inner = spec.blocks.activation, builder.model.shard.count(spec.blocks.inner)
 
     def __call__(self, x: Tensor, rotation: Rotation, kernels: Kernels) -> Tensor:
-        qkv = self._qkv(self._attention_norm(x, kernels), kernels)
-        attended = attention_among(x, kernels)(qkv, self._heads, rotation, self._head_norms)
-        x = x + self._after_attention(self._out(attended, kernels), kernels)
-        normed = self._mlp_norm(x, kernels)
-        gated = kernels.gate(
-            torch.cat((self._gate(normed, kernels), self._up(normed, kernels)), dim=1), self._activation
+        x = x + self._after_attention(
+            self._attention(self._attention_norm(x, kernels), rotation, kernels), kernels
         )
-        return x.add_(self._after_mlp(self._down(gated, kernels), kernels))
+        return x.add_(self._after_mlp(self._mlp(self._mlp_norm(x, kernels), kernels), kernels))
 
     def checks(self, trials: Trials) -> Iterator[Check]:
         heads, norms = self._heads, self._head_norms.weights.dtype
@@ -76,6 +72,14 @@ class _Block:
             partial(trials.packed_attention, heads, False, 0, heads.head_dim // 2, norms, False, True),
         )
         yield "gate", partial(trials.gate, self._inner, self._activation)
+
+    def _attention(self, x: Tensor, rotation: Rotation, kernels: Kernels) -> Tensor:
+        attend = attention_among(x, kernels)
+        return self._out(attend(self._qkv(x, kernels), self._heads, rotation, self._head_norms), kernels)
+
+    def _mlp(self, x: Tensor, kernels: Kernels) -> Tensor:
+        gate_up = torch.cat((self._gate(x, kernels), self._up(x, kernels)), dim=1)
+        return self._down(kernels.gate(gate_up, self._activation), kernels)
 
     def _qkv(self, x: Tensor, kernels: Kernels) -> Tensor:
         """Gemma pairs the quarters within each half of a head, and the kernels pair its two halves.
