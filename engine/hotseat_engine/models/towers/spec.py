@@ -33,6 +33,8 @@ class TowerSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     # The tower's torch half, as "module:class".
     implementation: ClassVar[str]
+    # How many activations of its inner size an MLP holds at once, at most.
+    inner_copies: ClassVar[int] = 3
 
     # The placeholder token, whose embeddings the tower's features replace.
     token: int
@@ -115,7 +117,7 @@ class TowerSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         shard, blocks, item = self.within(model).shard, self.blocks, ITEM_SIZE[model.dtype]
         # The reference kernels take norms and rotations in float32.
         heads = shard.count(blocks.heads) * blocks.head_dim
-        layer = 16 * self.hidden_size + max(32 * heads, 5 * item * shard.count(blocks.inner))
+        layer = 24 * self.hidden_size + max(32 * heads, self.inner_copies * item * shard.count(blocks.inner))
         patches = max(self.max_tokens * self.merge**2 * layer, 16 * CHANNELS * self.max_pixels)
         return patches + 2 * self.max_tokens * self.width * item
 
@@ -247,6 +249,7 @@ class Gemma4Tower(TowerSpec, frozen=True, kw_only=True):
     """Layers like those of Gemma's decoder, with RoPE along both axes and a table of positions for each."""
 
     implementation: ClassVar[str] = "hotseat_engine.models.towers.gemma4:Gemma4"
+    inner_copies: ClassVar[int] = 6
 
     rope_theta: float
     # If set, the checkpoint has bounds for each linear layer's inputs and outputs.
