@@ -31,6 +31,7 @@ from tests.engine.vision_models import (
     save_vision,
 )
 from tests.quantized import LAYERS, SCHEMES, compress
+from tests.standins.cuda_process import in_cuda_process
 
 PICTURES = [picture(40, 24), picture(17, 50, seed=1)]
 CHAT = [
@@ -272,3 +273,20 @@ def test_a_footprint_counts_the_tower_only_if_the_spec_has_it(cases):
     tower_bytes = 4 * sum(each.numel() for each in cases("qwen3-vl").reference.model.visual.parameters())
     assert tower_bytes <= seeing.weights - blind.weights < 1.1 * tower_bytes
     assert seeing.activations > large.activations(spec) > blind.activations
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma 3", "gemma 4 small", "gemma 4 unified"])
+@in_cuda_process
+def test_the_interpreted_triton_kernels_give_the_same_features(name, tmp_path):
+    from hotseat_kernels.triton.kernels import TRITON
+
+    case = Case(tmp_path, save_vision(name, tmp_path))
+
+    def both(model):
+        tower = model.decoder.tower
+        unit = tower.spec.smallest[0]
+        return [case.features(tower, case.tiles[0][:unit, : 2 * unit], each) for each in (TRITON, REFERENCE)]
+
+    ((found, expected),) = on_ranks(setup_of(tmp_path), both)
+    assert distance([found], [expected]) < 1e-4
