@@ -38,7 +38,10 @@ def with_tower(
         settings = _processor_settings(source)
         tower = _as_stored(source.name, TOWERS[kind](config_of(config)), spec, found, declared)
         tower = replace(tower, max_tokens=_most_tokens(tower, settings))
-        tower.grid(*tower.largest)
+        # This raises if the settings leave no room for a tile.
+        tower.grid(*tower.smallest)
+        if tower.token >= spec.vocab_size:
+            return spec, f"its token for images, {tower.token}, is outside its vocabulary"
     except Unservable as error:
         return spec, str(error)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

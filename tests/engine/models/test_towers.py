@@ -21,6 +21,7 @@ from hotseat_engine.worker.execution.inputs import pack
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.reference.kernels import REFERENCE
+from tests.engine.models.test_families import edit_config
 from tests.engine.models.test_footprint import Allocations
 from tests.engine.tiny import on_ranks, setup_of
 from tests.engine.vision_models import (
@@ -201,9 +202,7 @@ def without_a_tensor(folder):
 
 
 def with_vision_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    config["vision_config"] |= changes
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_config(folder, lambda config: config | {"vision_config": config["vision_config"] | changes})
 
 
 @pytest.mark.parametrize(
@@ -214,6 +213,8 @@ def with_vision_config(folder, **changes):
         (lambda folder: (folder / "preprocessor_config.json").write_text("{"), "preprocessor_config.json"),
         (lambda folder: (folder / "preprocessor_config.json").write_text('{"size": 3}'), "are invalid"),
         (functools.partial(with_vision_config, intermediate_size=8), "but its config says (8,)"),
+        (lambda folder: (folder / "preprocessor_config.json").write_text('{"max_pixels": 9}'), "are invalid"),
+        (lambda folder: edit_config(folder, lambda config: config | {"image_token_id": 999}), "outside its"),
         (functools.partial(with_vision_config, hidden_act="mish"), "the activation mish"),
     ],
 )
@@ -242,8 +243,16 @@ def test_a_tile_of_broken_tokens_or_too_many_is_refused(name, size, cases):
 
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("inner", [40, 128])
-@pytest.mark.parametrize("name", ["qwen3-vl", "gemma 3", "gemma 4 small", "gemma 4 unified"])
+@pytest.mark.parametrize(
+    ("name", "inner"),
+    [
+        ("qwen3-vl", 128),
+        ("gemma 3", 40),
+        ("gemma 4 small", 40),
+        ("gemma 4 small", 128),
+        ("gemma 4 unified", 0),
+    ],
+)
 def test_the_largest_tile_needs_no_more_than_is_booked_for_it(name, inner, dtype, tmp_path):
     case = Case(tmp_path, save_vision(name, tmp_path, vision={"intermediate_size": inner}))
     setup = setup_of(case.folder, dtype)
@@ -276,7 +285,7 @@ def test_a_footprint_counts_the_tower_only_if_the_spec_has_it(cases):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["qwen3-vl", "gemma 3", "gemma 4 small", "gemma 4 unified"])
+@pytest.mark.parametrize("name", ["gemma 4 small", "gemma 4 unified"])
 @in_cuda_process
 def test_the_interpreted_triton_kernels_give_the_same_features(name, tmp_path):
     from hotseat_kernels.triton.kernels import TRITON

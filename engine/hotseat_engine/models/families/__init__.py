@@ -2,6 +2,7 @@
 
 A family is a function from transformers' config to a `ModelSpec`. It chooses the layers, and gives the names
 that its checkpoints use. Read `llama.py` first, since the others say how they differ from it.
+`towers.py` does the same for the vision towers of those that take images.
 """
 
 from collections.abc import Callable
