@@ -9,7 +9,6 @@ import json
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 from tokenizers import Tokenizer
 
 from tests.engine import references
@@ -137,6 +136,9 @@ def save_vision(name, folder, *, seed=0, vision=None, images=None, **changes):
 
 
 def picture(width=40, height=24, seed=0):
+    # Late, since the GPU kit saves these models and has no Pillow.
+    from PIL import Image
+
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 
 

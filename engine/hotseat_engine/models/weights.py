@@ -72,8 +72,9 @@ class _WeightFiles:
         self.file_of: dict[str, str] = {}
         for file in files:
             folder = Path(file).relative_to(Path(files[0]).parent).parent
+            prefix = "".join(f"{part}/" for part in folder.parts)
             with _readable(file):
-                self.file_of |= {str(folder / name): file for name in self._open(file).keys()}  # noqa: SIM118
+                self.file_of |= {prefix + name: file for name in self._names_in(file)}
 
     def tensor(self, name: str) -> Tensor:
         """A view of the mapped file."""
@@ -82,6 +83,10 @@ class _WeightFiles:
         with _readable(self.file_of[name]):
             tensor: Tensor = self._open(self.file_of[name]).get_tensor(name.rpartition("/")[2])
         return tensor
+
+    def _names_in(self, file: str) -> list[str]:
+        names: list[str] = self._open(file).keys()
+        return names
 
 
 def _cuts(placed: list[tuple[Weight, int]], stored: _WeightFiles) -> Iterator[tuple[int, Tensor]]:
