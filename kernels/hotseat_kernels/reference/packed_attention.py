@@ -48,13 +48,15 @@ class PackedAttention:
         queries, keys, values = split_heads(qkv, heads, rotation, norms, rope_write)
         out = qkv.new_empty(queries.shape)
         # All as [group, kv_heads, tokens, head_dim], for the reason that paged attention gives.
-        q, attended = (x.unflatten(1, (heads.kv_heads, -1)).permute(2, 1, 0, 3) for x in (queries, out))
+        q, attended = (
+            torch.unflatten(x, 1, (heads.kv_heads, -1)).permute(2, 1, 0, 3) for x in (queries, out)
+        )
         k, v = (x.transpose(0, 1).expand(len(q), -1, -1, -1) for x in (keys, values))
         sinks = None if sinks is None else sinks.view(heads.kv_heads, -1).T[:, :, None]
         explicit = bool(heads.cap) or sinks is not None or biases is not None
         for own, seen, visible in self._tiles(explicit=explicit):
             if biases is not None and visible is not None:
-                added = _spread(biases, own, seen).unflatten(0, (heads.kv_heads, -1)).transpose(0, 1)
+                added = torch.unflatten(_spread(biases, own, seen), 0, (heads.kv_heads, -1)).transpose(0, 1)
                 visible = added.where(visible, -torch.inf).to(qkv.dtype)
             attended[:, :, own] = masked_attention(
                 q[:, :, own], k[:, :, seen], v[:, :, seen], visible, heads.scale, heads.cap, sinks
