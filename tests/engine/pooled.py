@@ -1,5 +1,6 @@
 """Runs a pooling model's checkpoint in this process, without a worker."""
 
+from contextlib import nullcontext
 from itertools import accumulate
 
 import torch
@@ -12,8 +13,8 @@ from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.tiny import in_threads
 
 
-def pooled(checkpoint, texts, types=None, unpooled=0, kernels=REFERENCE):
-    """The rows for these lists of tokens, from one step. Every rank must give the same."""
+def pooled(checkpoint, texts, types=None, unpooled=0, kernels=REFERENCE, during=None):
+    """The rows for these lists of tokens, from one step. `during` is a context for that step."""
     folder = checkpoint.download(lambda done, total: None)
     files, lengths = [str(folder / file) for file in checkpoint.weight_files], list(map(len, texts))
 
@@ -36,10 +37,11 @@ def pooled(checkpoint, texts, types=None, unpooled=0, kernels=REFERENCE):
             unpooled=torch.full((len(texts),), unpooled),
             longest=max(lengths),
         )
-        state = model.embed(inputs, kernels)
-        for index in range(model.depth):
-            state = model.layer(index, state, inputs, kernels)
-        return model.head(state, inputs, kernels)
+        with during or nullcontext():
+            state = model.embed(inputs, kernels)
+            for index in range(model.depth):
+                state = model.layer(index, state, inputs, kernels)
+            return model.head(state, inputs, kernels)
 
     first, *others = in_threads(checkpoint.spec.shard.ranks, run)
     assert all(torch.equal(first, other) for other in others)

@@ -7,6 +7,7 @@ from hotseat_engine.models.block_plan import block_plan
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.heads.spec import FEED_TOKENS
 from hotseat_engine.models.layout import layout
+from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import ITEM_SIZE
 
@@ -102,16 +103,27 @@ def _pooling_activations(
     """A text is never split, so a step may be as long as the longest text."""
     assert spec.pooler
     tokens, item, hidden = max(max_batch_tokens, max_model_len), ITEM_SIZE[spec.dtype], spec.hidden_size
-    # The widest of a layer's tensors are those of its attention, or those of its feed-forward.
-    branch = tokens * spec.encoder.numbers_per_token(spec) if spec.encoder else 0
-    scratch = 0
+    count, branch, scratch = spec.shard.count, 0, 0
+
+    def attention(heads: int, kv_heads: int, head_dim: int) -> int:
+        """The reference kernel rotates queries and keys in float32, with three copies of them."""
+        queries, keys = count(heads) * head_dim, count(kv_heads) * head_dim
+        return tokens * ((2 * queries + 4 * keys) * item + 12 * (queries + keys))
+
+    # A layer holds the tensors of its attention, and then those of its feed-forward.
+    if encoder := spec.encoder:
+        mlp = tokens * (2 + encoder.gated) * count(encoder.inner) * item
+        branch = max(attention(encoder.heads, encoder.heads, hidden // encoder.heads), mlp)
     for layer in set(spec.layers):
-        feed_forward = sum(each.numbers_per_token(spec) for each in (layer.mlp, layer.experts) if each)
-        branch = max(branch, tokens * 8 * layer.mixer.width(spec), min(tokens, FEED_TOKENS) * feed_forward)
-        scratch = max(scratch, layer.mixer.reference_scratch(spec, max_model_len, 1))
+        mixer = layer.mixer
+        assert isinstance(mixer, Attention)
+        numbers = sum(each.numbers_per_token(spec) for each in (layer.mlp, layer.experts) if each)
+        feed_forward = min(tokens, FEED_TOKENS) * numbers * item
+        branch = max(branch, attention(mixer.heads, mixer.kv_heads, mixer.head_dim), feed_forward)
+        scratch = max(scratch, mixer.reference_scratch(spec, max_model_len, 1))
     if not isinstance(spec.format, Dense):
-        scratch += 16 * MiB + branch * item // 2
-    # A layer holds the state that it was given and the one that it makes. The head makes copies in float32.
+        scratch += 16 * MiB + branch // 2
+    # It also holds the state that it was given and the one that it makes. The head makes copies in float32.
     stream = tokens * hidden * (6 * item + 8)
     widest = max(len(spec.pooler.modes) * hidden, spec.pooler.width(hidden))
-    return stream + branch * item + scratch + 16 * max_num_seqs * widest + 128 * MiB
+    return stream + branch + scratch + 16 * max_num_seqs * widest + 128 * MiB

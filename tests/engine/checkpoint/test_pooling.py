@@ -164,7 +164,7 @@ def test_qwen3s_published_embedder_and_reranker_are_sized_from_their_headers(tas
     assert parameters == 595_776_512
     assert (size.task, size.dtype, size.cuda.max_model_len) == (task, "bfloat16", 32768)
     assert 0 <= size.cuda.weights - 2 * parameters < 2**14
-    assert size.cuda.activations < 2.5 * 2**30
+    assert size.cuda.activations < 3 * 2**30
 
 
 def test_the_first_qwen3_reranker_is_known_by_its_name_and_gets_its_template(tmp_path):

@@ -8,7 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from hotseat_engine.checkpoint.inspect import inspect
+from hotseat_engine.models.footprint import MiB, estimate
 from hotseat_engine.models.stack import packed
+from hotseat_kernels.cpu.kernels import FLOAT32
+from tests.engine.models.test_footprint import Allocations
 from tests.engine.pooled import pooled
 from tests.engine.references import SIZES, TINY_MODELS, save_tiny
 from tests.models import write_tokenizer
@@ -29,6 +32,10 @@ ENCODERS = {
 # The longest has every distance that MPNet tells apart. Token 1 is RoBERTa's padding.
 TEXTS = [[(7 * i * i + length) % 250 + 2 for i in range(length)] for length in (5, 140, 1, 33)] + [[9, 1, 8]]
 LAST = ("Pooling", {"embedding_dimension": 48, "pooling_mode": "lasttoken"})
+
+
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
 
 
 def save(auto, kind, fields, folder):
@@ -131,7 +138,7 @@ def test_qwen3_saved_without_its_head_embeds_by_its_last_token(tmp_path, monkeyp
         assert_equal(served(tmp_path, ranks=ranks), [x[-1] / x[-1].norm() for x in states_of(model)])
 
 
-@pytest.mark.parametrize("name", ["qwen3", "linear rope, tied head", "granite", "gemma 2"])
+@pytest.mark.parametrize("name", ["qwen3", "linear rope, tied head", *long("granite", "gemma 2")])
 @torch.no_grad()
 def test_a_decoder_reranks_by_its_logit_for_yes_less_that_for_no(name, tmp_path):
     model = save_tiny(name, tmp_path)
@@ -147,7 +154,7 @@ def test_a_decoder_with_a_classifier_reranks_by_its_last_token(tmp_path):
     assert_equal(served(tmp_path, ranks=2), [model(torch.tensor([text])).logits[0] for text in TEXTS])
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3 moe", "qwen3-vl", "gpt-oss"])
+@pytest.mark.parametrize("name", ["mistral", *long("qwen2", "qwen3 moe", "qwen3-vl", "gpt-oss")])
 def test_a_chat_model_embeds_under_the_pooling_runner(name, tmp_path):
     expected = [x[-1] / x[-1].norm() for x in states_of(save_tiny(name, tmp_path))]
     assert_equal(served(tmp_path, runner="pooling"), expected)
@@ -165,3 +172,28 @@ def test_an_encoder_in_bfloat16_or_quantized_as_it_loads_stays_near(tmp_path):
         rows = pooled(inspect(str(tmp_path), "main", dtype, quantization=quantization), TEXTS)
         assert not torch.equal(rows, exact)
         assert torch.cosine_similarity(rows, exact).min() > 0.99
+
+
+def save_any(kind, folder):
+    save(AutoModel, *((kind, ENCODERS[kind]) if kind in ENCODERS else TINY_MODELS[kind]), folder)
+    write_modules(folder, ("Pooling", {"pooling_mode": ["mean", "max"]}))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["mpnet", "modernbert", "qwen3", "gemma 2", "gpt-oss"])
+def test_the_cpus_own_kernels_give_the_same_rows(kind, tmp_path):
+    save_any(kind, tmp_path)
+    checkpoint = inspect(str(tmp_path), "main", "float32")
+    assert_equal(pooled(checkpoint, TEXTS, kernels=FLOAT32), list(pooled(checkpoint, TEXTS)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("kind", ["bert", "modernbert", "qwen3"])
+def test_a_step_needs_no_more_memory_than_is_booked_for_its_tokens(kind, dtype, tmp_path):
+    save_any(kind, tmp_path)
+    checkpoint, allocations = inspect(str(tmp_path), "main", dtype), Allocations()
+    pooled(checkpoint, [[5] * 1024], during=allocations)
+    booked = estimate(checkpoint.spec, "cuda", max_model_len=1024, max_num_seqs=1, max_batch_tokens=64)
+    # The rest of the booking is for what does not grow with the model, such as cuBLAS's workspace.
+    assert (booked.activations - 128 * MiB) / 4 < allocations.peak < booked.activations - 128 * MiB

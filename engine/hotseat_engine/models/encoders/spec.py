@@ -87,10 +87,6 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
         """The counts that the number of ranks must divide, by the words that an error uses for them."""
         return {"attention heads": self.heads, "MLP columns": self.inner}
 
-    def numbers_per_token(self, model: CommonSpec) -> int:
-        """An upper bound on the activations that one of a layer's branches holds at once for each token."""
-        return model.shard.count(max(8 * model.hidden_size, (2 + self.gated) * self.inner))
-
     def _distance_biases(self, scope: Scope) -> Weight:
         """The table as attention takes it, with a row for each of this rank's heads."""
         source, stored = f"{self.names.distance_biases}.weight", (self.buckets, self.heads)
