@@ -109,7 +109,7 @@ def _fitted(source: Source, config: LoraConfig, headers: Headers, layout: SlotLa
     for name in sorted(headers):
         named = _HALF.fullmatch(own := name.removeprefix(_WRAPPER)) or _COPY.fullmatch(own)
         segment = segments.get(_PREFIX.sub("", named["module"])) if named else None
-        # The vision tower of a multimodal model takes no part in text, and so neither does its adapter.
+        # Only the decoder has slots, so an adapter's tensors for a vision tower are skipped.
         if segment is None and any(re.fullmatch(pattern, own) for pattern in spec.naming.unread):
             continue
         if headers[name].dtype not in FLOATS:

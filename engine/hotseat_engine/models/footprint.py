@@ -105,15 +105,16 @@ def _pooling_activations(
     tokens, item, hidden = max(max_batch_tokens, max_model_len), ITEM_SIZE[spec.dtype], spec.hidden_size
     count, branch, scratch = spec.shard.count, 0, 0
 
-    def attention(heads: int, kv_heads: int, head_dim: int) -> int:
+    def attention(heads: int, kv_heads: int, head_dim: int, *, rotated: bool = True) -> int:
         """The reference kernel rotates queries and keys in float32, with three copies of them."""
         queries, keys = count(heads) * head_dim, count(kv_heads) * head_dim
-        return tokens * ((2 * queries + 4 * keys) * item + 12 * (queries + keys))
+        return tokens * ((2 * queries + 4 * keys) * item + 12 * (queries + keys) * rotated)
 
     # A layer holds the tensors of its attention, and then those of its feed-forward.
     if encoder := spec.encoder:
         mlp = tokens * (2 + encoder.gated) * count(encoder.inner) * item
-        branch = max(attention(encoder.heads, encoder.heads, hidden // encoder.heads), mlp)
+        heads = encoder.heads
+        branch = max(attention(heads, heads, hidden // heads, rotated=bool(encoder.constants)), mlp)
     for layer in set(spec.layers):
         mixer = layer.mixer
         assert isinstance(mixer, Attention)
