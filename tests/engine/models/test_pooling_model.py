@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelF
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.models.footprint import MiB, estimate
 from hotseat_engine.models.stack import packed
-from hotseat_kernels.cpu.kernels import FLOAT32
+from hotseat_kernels.cpu.kernels import BY_DTYPE
 from tests.engine.models.test_footprint import Allocations
 from tests.engine.pooled import pooled
 from tests.engine.references import SIZES, TINY_MODELS, save_tiny
@@ -184,7 +184,7 @@ def save_any(kind, folder):
 def test_the_cpus_own_kernels_give_the_same_rows(kind, tmp_path):
     save_any(kind, tmp_path)
     checkpoint = inspect(str(tmp_path), "main", "float32")
-    assert_equal(pooled(checkpoint, TEXTS, kernels=FLOAT32), list(pooled(checkpoint, TEXTS)))
+    assert_equal(pooled(checkpoint, TEXTS, kernels=BY_DTYPE["float32"]), list(pooled(checkpoint, TEXTS)))
 
 
 @pytest.mark.long
