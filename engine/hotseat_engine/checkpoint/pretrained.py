@@ -1,4 +1,4 @@
-"""All that the engine takes from transformers: a model's config, and its tokenizer with the chat template.
+"""Takes from transformers a model's config, and its tokenizer with the chat template.
 
 Neither runs a model's own Python code.
 """

@@ -15,7 +15,7 @@ OPEN_TILE_BYTES = 512 * 2**20
 CACHED_TILE_BYTES = 128 * 2**20
 # The host memory that images add to a replica: the open tiles in the front and in the worker, the cache, and
 # the largest picture while it is decoded.
-IMAGE_HOST_BYTES = 2 * OPEN_TILE_BYTES + CACHED_TILE_BYTES + 14 * MAX_IMAGE_PIXELS
+IMAGE_HOST_BYTES = 2 * OPEN_TILE_BYTES + CACHED_TILE_BYTES + 16 * MAX_IMAGE_PIXELS
 _MODALITIES = ("image", "video", "audio")
 
 

@@ -23,7 +23,7 @@ from hotseat_engine.contract import FAST_CAPABILITY, Problem
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.chat.format import ChatFormat
 from hotseat_engine.front.device import Device, find_devices, room
-from hotseat_engine.front.media.processors import ImageProcessor, image_processor_of
+from hotseat_engine.front.media.processors import ImageProcessor, image_processor_of, preferred_template
 from hotseat_engine.front.model_files import overwritten
 from hotseat_engine.front.requests.defaults import Defaults, defaults_of
 from hotseat_engine.front.state_dir import kernel_cache
@@ -85,7 +85,8 @@ def prepare(options: Options, image_fds: list[int], progress: Callable[[str], No
 
     folder, weight_files = _download(checkpoint, progress)
     text, defaults = checkpoint.text, defaults_of(checkpoint, options)
-    tokenizer = Tokenizer(folder, text.template if text else options.chat_template, text)
+    template = text.template if text else options.chat_template or preferred_template(checkpoint, folder)
+    tokenizer = Tokenizer(folder, template, text)
     chat_format = ChatFormat.of(
         tokenizer, options.tool_call_parser, options.reasoning_parser, options.default_chat_template_kwargs
     )

@@ -13,10 +13,13 @@ from hotseat_engine.front.media.urls import BadImage
 
 # Pillow has dozens of other decoders, some of which run programs. None of them sees a client's bytes.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_BAND_PIXELS = 2**20
 _TOO_LARGE = f"the image has more than {MAX_IMAGE_PIXELS:,} pixels; scale it down"
 
 # Pillow warns of damaged metadata, and of sizes that are refused here. A client's file must not fill the log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+# glibc returns blocks of over 32Mi to the system when they are freed, and may keep smaller ones.
+Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
 
 
 def size_of(data: bytes) -> tuple[int, int]:
@@ -33,12 +36,14 @@ def decoded(data: bytes) -> Image.Image:
         # Viewers ignore EXIF data that they cannot read.
         with contextlib.suppress(Exception):
             ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "I;16":
-            image = _in_8_bits(image)
-        if image.has_transparency_data:
-            image = image if image.mode == "RGBA" else image.convert("RGBA")
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        return image if image.mode == "RGB" else image.convert("RGB")
+        if image.mode == "RGB" and not image.has_transparency_data:
+            return image
+        # Some conversions hold the GIL, and each makes a copy, so they take a band of rows at a time.
+        shown, rows = Image.new("RGB", image.size, None), max(_BAND_PIXELS // image.width, 1)
+        for top in range(0, image.height, rows):
+            band = image.crop((0, top, image.width, min(top + rows, image.height)))
+            shown.paste(_in_rgb(band), (0, top))
+        return shown
 
 
 def _opened(data: bytes) -> Image.Image:
@@ -46,6 +51,14 @@ def _opened(data: bytes) -> Image.Image:
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise BadImage(_TOO_LARGE)
     return image
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "I;16":
+        image = _in_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

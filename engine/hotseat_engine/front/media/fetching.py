@@ -18,6 +18,15 @@ _CONNECTIONS = 8
 _HEADERS = {"User-Agent": "hotseat-engine", "Accept": "image/png,image/jpeg,image/webp,image/gif,*/*;q=0.1"}
 
 
+def allowed_url(address: str, allowed: list[str]) -> URL:
+    try:
+        url = URL(address.strip())
+    except ValueError:
+        raise BadImage("the URL is not valid") from None
+    _check(url, allowed, "it names")
+    return url
+
+
 class Fetcher:
     """Owns the connections of one request, inside an `async with`, and counts the bytes of all its images.
 
@@ -40,7 +49,7 @@ class Fetcher:
     async def fetch(self, address: str) -> bytes:
         try:
             async with asyncio.timeout(SECONDS):
-                return await self._follow(URL(address.strip()))
+                return await self._follow(allowed_url(address, self._allowed))
         except TimeoutError:
             raise BadImage(f"the image did not arrive within {SECONDS:g} seconds") from None
         except aiohttp.ClientConnectorError as error:
@@ -51,23 +60,13 @@ class Fetcher:
             raise BadImage(f"the image's download failed: {type(error).__name__}") from None
 
     async def _follow(self, url: URL) -> bytes:
-        for redirects in range(_MAX_REDIRECTS + 1):
-            self._check(url, "it redirects to" if redirects else "it names")
+        for _ in range(_MAX_REDIRECTS + 1):
             async with self._session.get(url, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return await self._read(response)
                 url = url.join(URL(response.headers["Location"], encoded=True))
+            _check(url, self._allowed, "it redirects to")
         raise BadImage(f"it redirects more than {_MAX_REDIRECTS} times")
-
-    def _check(self, url: URL, relation: str) -> None:
-        """It judges the very object that aiohttp connects by, so the two cannot read a URL differently."""
-        if url.scheme not in ("http", "https") or not url.raw_host:
-            raise BadImage(f"{relation} no http or https host")
-        if (host := url.raw_host.lower().removesuffix(".")) not in self._allowed:
-            raise BadImage(
-                f"{relation} the host {host[:253]}, which is not in --allowed-media-domains; "
-                "send the image as a data: URL"
-            )
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
@@ -81,3 +80,14 @@ class Fetcher:
             if self._bytes > MAX_BODY_BYTES:
                 raise BadImage(f"the request's remote images are larger than {format_size(MAX_BODY_BYTES)}")
         return bytes(data)
+
+
+def _check(url: URL, allowed: list[str], relation: str) -> None:
+    """It judges the very object that aiohttp connects by, so the two cannot read a URL differently."""
+    if url.scheme not in ("http", "https") or not url.raw_host:
+        raise BadImage(f"{relation} no http or https host")
+    if (host := url.raw_host.lower().removesuffix(".")) not in allowed:
+        raise BadImage(
+            f"{relation} the host {host[:253]}, which is not in --allowed-media-domains; "
+            "send the image as a data: URL"
+        )

@@ -20,7 +20,7 @@ from hotseat_engine.front.requests.request import ImageUrl
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_shared.sizes import format_size
 
-# Pillow releases the GIL as it decodes and resizes. That takes about 12 bytes a pixel, so pictures larger
+# Pillow releases the GIL as it decodes and resizes. That takes up to 16 bytes a pixel, so pictures larger
 # than a phone's usual ones take turns.
 _LARGE_PIXELS = 2**24
 _SMALL = ThreadPoolExecutor(2, "images")
@@ -68,7 +68,7 @@ class ImageLoader:
     ) -> list[Picture]:
         """The pictures keep their room until `held` is closed. The worker gets a copy for each choice."""
         processor = self._checked(processor, images)
-        remote = [image for image in images if is_remote(image.url)]
+        remote = self._remote(images)
         async with self._fetching if remote else contextlib.nullcontext():
             fetched = await self._fetch(remote) if remote else {}
             size = sum(len(image.url) for image in images)
@@ -95,6 +95,16 @@ class ImageLoader:
         if isinstance(processor, str):
             raise invalid(images[0].param, f"this model takes no images: {processor}")
         return processor
+
+    def _remote(self, images: list[ImageUrl]) -> list[ImageUrl]:
+        """The images to fetch. A host that is not allowed is refused before any download or wait."""
+        remote = [image for image in images if is_remote(image.url)]
+        for image in remote:
+            from hotseat_engine.front.media.fetching import allowed_url
+
+            with _naming(image.param):
+                allowed_url(image.url, self._options.allowed_media_domains)
+        return remote
 
     async def _fetch(self, images: list[ImageUrl]) -> dict[str, bytes]:
         """Returns the files by their URLs. The first failure ends the other downloads."""

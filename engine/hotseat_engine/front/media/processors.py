@@ -16,6 +16,8 @@ import transformers
 from numpy.typing import NDArray
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
+from hotseat_engine.checkpoint.pretrained import processor_template_in
+from hotseat_engine.errors import Unservable
 from hotseat_engine.front.media.urls import BadImage
 from hotseat_engine.front.requests.request import ImageMarker
 from hotseat_engine.front.tokenizer import Tokenizer
@@ -204,6 +206,16 @@ def image_processor_of(checkpoint: Checkpoint, folder: Path, tokenizer: Tokenize
     except (AttributeError, ImportError, OSError, TypeError, ValueError) as error:
         log.warning("the model takes no images, since its image processor cannot be loaded: %s", error)
         return f"its image processor cannot be loaded: {error}"[:400]
+
+
+def preferred_template(checkpoint: Checkpoint, folder: Path) -> str | None:
+    """Idefics3 was trained with its processor's chat template, and its tokenizer may still have a Llama's."""
+    if _PROCESSORS.get(checkpoint.architecture) is not _Idefics3:
+        return None
+    try:
+        return processor_template_in(folder)
+    except (AttributeError, OSError, ValueError) as error:
+        raise Unservable("InvalidModel", f"cannot read the chat template in {folder}: {error}") from error
 
 
 def _normalization(processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:

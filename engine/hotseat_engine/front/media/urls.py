@@ -9,7 +9,9 @@ from hotseat_shared.sizes import format_size
 
 ONLY_IMAGES = "video and sound are not supported; send text and images"
 _DATA = re.compile(r"\s*data:([^,]{0,1024}),", re.IGNORECASE)
-_REMOTE = re.compile(r"\s*https?://", re.IGNORECASE)
+_REMOTE = re.compile(r"\s{0,64}https?://", re.IGNORECASE)
+# Escapes are slow to decode. The largest image's base64 needs under half as many for its `+` and `/`.
+_MAX_ESCAPES = 2**21
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -31,6 +33,8 @@ def data_of(url: str) -> bytes:
     kind, *parameters = (part.strip() for part in header[1].lower().split(";"))
     if kind.startswith(("video/", "audio/")):
         raise BadImage(ONLY_IMAGES)
+    if url.count("%") > _MAX_ESCAPES:
+        raise BadImage(f"the URL has more than {_MAX_ESCAPES} escapes with %; use plain base64")
     data = unquote_to_bytes(url[header.end() :])
     if "base64" in (kind, *parameters):
         digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")

@@ -10,11 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from transformers.image_transforms import convert_to_rgb
 
 from hotseat_engine.config.media_flags import MAX_IMAGE_BYTES
 from hotseat_engine.front.media.decoding import decoded, size_of
 from hotseat_engine.front.media.urls import BadImage, data_of
 from tests.engine.front.media.pictures import file_of
+
+# pytest undoes the product's own filter.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::PIL.TiffImagePlugin", "ignore:::PIL.JpegImagePlugin", "ignore:::PIL.Image"
+)
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 Turn = Image.Transpose
@@ -74,6 +80,12 @@ SAME_AS_THE_FLAG = {
 def test_a_picture_looks_the_same_in_every_form(name):
     image, format, options = SAME_AS_THE_FLAG[name]
     assert shows(file_of(image, format, **options), FLAG)
+
+
+def test_a_picture_of_several_bands_is_put_on_white_just_as_transformers_does():
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1100, 1000, 4), np.uint8))
+    expected = convert_to_rgb(image, return_numpy=True)
+    assert np.array_equal(decoded(file_of(image, compress_level=0)), expected)
 
 
 def test_grey_keeps_its_levels_in_8_bits_in_16_and_with_alpha():
@@ -147,6 +159,7 @@ def test_a_data_url_may_be_written_in_many_ways():
         ("data:image/png;base64,b'AAAA'", "base64 is not valid"),
         ("data:image/png;base64,AAAAé", "base64 is not valid"),
         ("data:video/mp4;base64,AAAA", "video and sound"),
+        pytest.param("data:," + "%" * 2**22, "use plain base64", id="escapes"),
         ("iVBORw0KGgo", "must be a data: URL"),
         ("", "must be a data: URL"),
     ],

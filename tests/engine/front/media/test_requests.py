@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 
 import aiohttp
 import numpy as np
@@ -157,6 +158,30 @@ async def test_images_stay_with_their_tool_results_when_those_are_reordered(clie
     in_results, in_order = ([tile.digest for tile in sent.tiles] for sent in client.sent)
     assert in_results == in_order
     assert len(set(in_order)) == 2
+
+
+async def test_idefics3_has_its_processors_template_though_that_takes_only_parts(models, client_of, tmp_path):
+    folder = shutil.copytree(models("idefics3")[0], tmp_path / "model")
+    parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }};{% endfor %}"
+    template = "{% for m in messages if m.role == 'user' or m.content[0].text %}" + parts + "{% endfor %}"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    with prepared_model(folder) as prepared:
+        async with client_of(prepared=prepared) as client:
+            answer = await client.ask(
+                [*ONE, {"role": "assistant", "content": "a"}, user(text("b"))], "/tokenize"
+            )
+        assert prepared.tokenizer.decode(answer["tokens"]).endswith("_image>;What is this?;a;b;")
+
+
+async def test_a_role_whose_image_parts_the_template_drops_has_them_in_its_text(models, client_of):
+    image = "{{ '(<|image_pad|>)' if p.type == 'image' and m.role == 'user' }}"
+    template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}" + image + "{% endfor %}{% endfor %}"
+    messages = [{"role": "system", "content": [text("a"), text("b"), part_of(PICTURES[2])]}, *ONE]
+    with prepared_model(models("qwen3-vl")[0], f"--chat-template={template}") as prepared:
+        async with client_of(prepared=prepared) as client:
+            prompt = prepared.tokenizer.decode((await client.ask(messages, "/tokenize"))["tokens"])
+    runs = prompt.replace("<|image_pad|>", "#")
+    assert runs == f"a\nb<|vision_start|>{'#' * 6}<|vision_end|>({'#' * 15})What is this?"
 
 
 async def test_a_picture_has_one_digest_however_it_is_sent(client_of):
