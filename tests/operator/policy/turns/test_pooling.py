@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hotseat_engine.contract import Demand, State, default_host_kv
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.plan import plan
+from hotseat_operator.policy.turns.queue import order_waiters
 from hotseat_operator.policy.turns.turn_input import TurnInput
 from tests.operator.policy.turns.test_turns import waiting
 from tests.operator.sizes import without_kv
@@ -54,3 +55,11 @@ def test_a_bulk_job_is_paused_a_step_before_a_chat_is_late():
     assert early.grants["embedder"] == 15_010
     assert 100 < early.again_at <= 105 - 0.5 - 0.2
     assert plan(16_000, models, early.again_at).grants["chat"] >= chat.floor
+
+
+def test_in_an_overload_a_bulk_job_in_many_requests_gives_way_to_a_chat_but_many_queries_do_not():
+    def first_served(tokens):
+        late = replace(embedder(10), demand=Demand(64, prefill=tokens), serving_since=None)
+        return order_waiters([late, waiting("chat", 12_000, since=1.0)], [], now=10.0)[0].waiter.name
+
+    assert (first_served(5_000_000), first_served(640)) == ("chat", "embedder")
