@@ -99,7 +99,8 @@ def _cuts(placed: list[tuple[Weight, int]], stored: _WeightFiles) -> Iterator[tu
             places[part.source].append((weight, part, offset))
             offset += part.elements * ITEM_SIZE[weight.dtype]
     # A tensor that is missing comes first, and ends the reading.
-    for name in (*places.keys() - stored.file_of.keys(), *filter(places.__contains__, stored.file_of)):
+    missing = [name for name in places if name not in stored.file_of]
+    for name in (*missing, *filter(places.__contains__, stored.file_of)):
         tensor = stored.tensor(name)
         for weight, part, offset in places[name]:
             for run in _runs(tensor, part):
