@@ -32,7 +32,9 @@ TEMPLATES = {
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_published_template_gives_transformers_prompt_and_shows_every_roles_images(template, tmp_path):
     save_vision(TEMPLATES[template], tmp_path, max_position_embeddings=8192)
-    (tmp_path / "chat_template.jinja").write_text(file_in_wheel("trl", "1.20.0", f"trl/chat_templates/{template}.jinja"))
+    (tmp_path / "chat_template.jinja").write_text(
+        file_in_wheel("trl", "1.20.0", f"trl/chat_templates/{template}.jinja")
+    )
     images = [picture(seed=seed) for seed in range(4)]
 
     def chat(first, second, third, fourth):

@@ -175,7 +175,9 @@ async def test_idefics3_has_its_processors_template_though_that_takes_only_parts
 
 async def test_a_role_whose_image_parts_the_template_drops_has_them_in_its_text(models, client_of):
     image = "{{ '(<|image_pad|>)' if p.type == 'image' and m.role == 'user' }}"
-    template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}" + image + "{% endfor %}{% endfor %}"
+    template = (
+        "{% for m in messages %}{% for p in m.content %}{{ p.text }}" + image + "{% endfor %}{% endfor %}"
+    )
     messages = [{"role": "system", "content": [text("a"), text("b"), part_of(PICTURES[2])]}, *ONE]
     with prepared_model(models("qwen3-vl")[0], f"--chat-template={template}") as prepared:
         async with client_of(prepared=prepared) as client:
