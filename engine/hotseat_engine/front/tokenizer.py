@@ -136,7 +136,7 @@ class Tokenizer:
         return {count: self._frame(count) for count in (1, 2)}
 
     def _frame(self, count: int) -> Frame:
-        probe = self._backend.encode(*["a"] * count)
+        probe = self._backend.encode("a", "a" if count == 2 else None)
         width = int("token_type_ids" in self._pretrained.model_input_names)
         runs: list[list[int]] = [[] for _ in range(count + 1)]
         run_types, text_types, run = [b""] * (count + 1), [b""] * count, 0

@@ -26,6 +26,7 @@ from hotseat_engine.front.http.request_ids import RequestIds
 from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.media.loader import ImageLoader
 from hotseat_engine.front.replica import Replica
+from hotseat_engine.front.requests.validation import Body
 from hotseat_shared import cors
 from hotseat_shared.limits import Limits
 from hotseat_shared.refusal import Refusal
@@ -39,7 +40,7 @@ GENERATION_APIS: list[GenerationApi[Any]] = [
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        bodies = [*(api.body for api in GENERATION_APIS), *POOLING_BODIES, *TOKENIZE_BODIES]
+        bodies: list[type[Body]] = [*(api.body for api in GENERATION_APIS), *POOLING_BODIES, *TOKENIZE_BODIES]
         return with_bodies(super().openapi(), bodies)
 
 
