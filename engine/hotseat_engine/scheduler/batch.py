@@ -38,10 +38,10 @@ class TileSpan(NamedTuple):
 
 
 class TowerLayer(NamedTuple):
-    """One layer of the vision tower over one tile. Only the first has the pixels."""
+    """One layer of the vision tower over one tile. Only the first, number 0, has the pixels."""
 
     key: bytes
-    index: int
+    number: int
     pixels: Pixels | None
 
 

@@ -93,8 +93,8 @@ class EncoderCache:
 
     def record(self, layer: TowerLayer) -> bool:
         """Returns whether the tile now has its features."""
-        self._entries[layer.key].layers = layer.index + 1
-        return layer.index + 1 == self._terms.layers
+        self._entries[layer.key].layers = layer.number + 1
+        return layer.number + 1 == self._terms.layers
 
     def rewind(self, failed: TowerLayer) -> None:
         """Starts a tile over, since a layer that has failed may have overwritten its input."""

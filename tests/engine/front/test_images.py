@@ -106,7 +106,7 @@ def test_a_sleep_within_the_tower_repeats_none_of_its_layers_and_a_second_ask_ru
         assert engine.http("/sleep", b"")[0] == 200
         assert sum(saboteur.struck) < layers
         assert engine.http("/wake_up", b"")[0] == 200
-        assert answer.result() == ask(engine, salt="paused") == model.expected((0, 1), False)
+        assert [answer.result(), ask(engine, salt="paused")] == [model.expected((0, 1), False)] * 2
     assert sum(saboteur.struck) == layers
 
 

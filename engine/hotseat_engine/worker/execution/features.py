@@ -48,9 +48,9 @@ class TileFeatures:
         tile = self._begin(layer.pixels, kernels) if layer.pixels else self._begun.pop(layer.key)
         tile.state = [part.to(self._device) for part in tile.state]
         # A tower without layers still takes one call.
-        if layer.index < tower.depth:
-            tile.state = tower.layer(layer.index, tile.state, tile.size, kernels)
-        if layer.index + 1 < tower.depth:
+        if layer.number < tower.depth:
+            tile.state = tower.layer(layer.number, tile.state, tile.size, kernels)
+        if layer.number + 1 < tower.depth:
             self._begun[layer.key] = tile
         else:
             self._features[layer.key] = tower.finish(tile.state, tile.size, kernels).cpu()
