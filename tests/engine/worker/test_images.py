@@ -92,7 +92,7 @@ def test_chunks_beside_a_chat_and_graphs_give_the_numbers_of_transformers(chats,
             [worker.order([1, 2, 3], 12), chat.order(worker, logits_params=scored)]
         )
         assert (tokens_of(beside), tokens_of(answer)) == (tokens_of(alone), chat.answer)
-        expected = chat.expected().log_softmax(1)[range(len(chat.tokens) - 1), chat.tokens[1:]]
+        expected = chat.expected.log_softmax(1)[range(len(chat.tokens) - 1), chat.tokens[1:]]
         assert [score.logprob for score in answer[0].prompt_scores] == pytest.approx(
             expected.tolist(), abs=1e-3
         )

@@ -2,6 +2,6 @@
 
 A step enters at `model.py`. `inputs.py` packs its chunks, and `graphs.py` replays it if it only decodes.
 At a load, `warmup.py` runs the trials of `kernel_checks.py`, and `fallback.py` reports a failed path.
-`copy_rate.py` learns how fast the weights reach the device.
+`copy_rate.py` learns how fast the weights reach the device. `features.py` runs a vision tower.
 A pooling model's step enters at `pooling.py`. Both kinds of model pause and wake in `device_model.py`.
 """
