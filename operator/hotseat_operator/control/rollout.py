@@ -23,7 +23,10 @@ from hotseat_shared.sizes import format_size
 
 # It does not say which, since that may belong to another tenant.
 _RECLAIMED = "another replica needs the host memory of its pool for KV"
-_NO_MEMORY_FOR_IMAGES = "it is not given the host memory for its vision tower and its images"
+_NO_MEMORY_FOR_IMAGES = (
+    "there is no host memory for its vision tower and its images. For images, give it more on its node, in "
+    "its quota or in podTemplate, and replace the replica"
+)
 
 
 @dataclass(frozen=True)

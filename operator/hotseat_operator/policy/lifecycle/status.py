@@ -133,8 +133,8 @@ def summarize(
 
     `unplaced` is why a replica could not be started, `unexposed` is why the model has no Service, and
     `lessened` is why it runs with less than it should have. `unready_adapters` goes by replica.
-    `task` is that of the present spec. The last one stands until it is known, and while only outdated replicas
-    serve, since the gateway goes by it.
+    `task` is that of the present spec. The last one stands until it is known, and while only outdated
+    replicas serve, since the gateway goes by it.
     """
     wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
