@@ -1,9 +1,13 @@
 """Requests that always have the same answer, and that answer in a form to compare."""
 
+import base64
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -15,17 +19,26 @@ class Answer:
 
 
 def ask(
-    api, seed, *, model="m", tokens=24, stream=True, prompt=None, on_chunk=lambda count: None, **settings
+    api,
+    seed,
+    *,
+    model="m",
+    tokens=24,
+    stream=True,
+    prompt=None,
+    content=None,
+    on_chunk=lambda count: None,
+    **settings,
 ):
     """A chat or a completion, greedy or sampled, as `seed` has it. `on_chunk` may do harm in mid-stream."""
     settings |= {"model": model, "seed": seed, "temperature": 1 if seed % 3 else 0, "max_tokens": tokens}
     settings |= {"extra_body": {"ignore_eos": True}}
     if stream:
         settings |= {"stream": True, "stream_options": {"include_usage": True}}
-    chat = prompt is None and seed % 2
+    chat = content or (prompt is None and seed % 2)
     if chat:
         answer = api.chat.completions.create(
-            messages=[{"role": "user", "content": f"secret {seed}"}], **settings
+            messages=[{"role": "user", "content": content or f"secret {seed}"}], **settings
         )
     else:
         answer = api.completions.create(prompt=prompt or f"secret {seed}", **settings)
@@ -42,6 +55,28 @@ def ask(
     assert not (chat and stream and any(choice.delta.role for choice in choices[1:]))
     usage = chunks[-1].usage
     return Answer("".join(texts), choices[-1].finish_reason, usage.prompt_tokens, usage.completion_tokens)
+
+
+def image_part(picture):
+    picture.save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def ask_about(api, pictures, **settings):
+    """The greedy answer to some pictures."""
+    return ask(api, 0, content=[*map(image_part, pictures), {"type": "text", "text": "Look."}], **settings)
+
+
+def embed(api, texts, *, model="m"):
+    return np.array([each.embedding for each in api.embeddings.create(model=model, input=texts).data])
+
+
+def rerank(api, query, documents, *, model="m"):
+    """The scores, in the order of the documents."""
+    body = {"model": model, "query": query, "documents": documents}
+    results = api.post("/rerank", body=body, cast_to=object)["results"]
+    return np.array([each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])])
 
 
 def at_once(api, count, **settings):
