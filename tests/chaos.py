@@ -1,6 +1,7 @@
-"""Requests to three models on two devices, through a seeded run of faults. `make chaos` runs this.
+"""Requests to six models on two devices, through a seeded run of faults. `make chaos` runs this.
 
-Between them the models are quantized, adapted, windowed and recurrent: see `_specs`.
+Between them the models are quantized, adapted, windowed and recurrent, and they see, embed and rerank: see
+`_specs`.
 
 Every answer must equal the one from a calm run beforehand. The seed fixes which faults and requests there
 are, and not how they fall in time.
@@ -20,23 +21,29 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 import yaml
 
 from tests.adapters import write_tiny_adapter
-from tests.asking import ask
+from tests.asking import ask, ask_about, embed, rerank
 from tests.engine.references import save_tiny
+from tests.engine.vision_models import picture, save_vision
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
+from tests.pooling_models import write_embedder, write_reranker
 from tests.processes import anonymous_memory, gone, serving, wait_for, workers_of
 from tests.quantized import write_tiny_quantized
 from tests.sabotage import Sabotage
 
-MODELS = ["a", "b", "c"]
+TEXT_MODELS, OTHER_MODELS = ["a", "b", "c"], ["embedder", "reranker", "vision"]
+MODELS = TEXT_MODELS + OTHER_MODELS
 # These have more adapters than slots. Whichever two models share a device, one of them is among these.
 ADAPTERS = {model: [f"{model}{index}" for index in range(4)] for model in ("a", "b")}
-CASES = list(itertools.product(MODELS, range(24)))
-CLIENTS = 12
+# Each model has this many different requests, and this many clients.
+CASES, CLIENTS = 24, 4
+# The texts that share a step decide the order of its sums, and so the last bits of their results.
+TOLERANCE = 1e-4
 # Two models fit on a device while their requests are short. This prompt needs a grant that pauses the other.
 LONG_PROMPT = "".join(random.Random(0).choices("abcdefgh ", k=4500))
 # One front is never ended, so that a leak in a front has the whole run to show.
@@ -47,6 +54,7 @@ LONGEST_SECONDS = 3600
 
 @dataclass
 class Outcome:
+    clients: int
     requests: int = 0
     lost: list[str] = field(default_factory=list)
     wrong: list[str] = field(default_factory=list)
@@ -60,7 +68,7 @@ class Outcome:
     @property
     def passed(self):
         flat = all(after - before < FLAT_BYTES for before, after in self.memory.values())
-        closed = all(after - before <= 2 * CLIENTS for before, after in self.open_files.values())
+        closed = all(after - before <= 2 * self.clients for before, after in self.open_files.values())
         return flat and closed and not (self.lost or self.wrong or self.left_behind)
 
 
@@ -134,7 +142,7 @@ class Chaos:
 
 
 def _specs(folder):
-    """Writes the checkpoints. In each model a token has 1Ki of KV that lasts as long as its request."""
+    """Writes the checkpoints. In each text model a token has 1Ki of KV that lasts as long as its request."""
     length, inner = {"max_position_embeddings": 4608}, 2048
     window = {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
     window |= {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
@@ -142,6 +150,11 @@ def _specs(folder):
     write_tiny_model(folder / "b", seed=1, inner=inner, head_dim=64, **length)
     one_head = {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
     save_tiny("granite 4 hybrid", folder / "c", tie_word_embeddings=False, **one_head, **length)
+
+    # Their tables of positions make these two large enough to swap, and cost no time in a step.
+    write_embedder(folder / "embedder", max_position_embeddings=32768)
+    write_reranker(folder / "reranker", max_position_embeddings=32768)
+    save_vision("qwen3-vl", folder / "vision", tie_word_embeddings=False, **length)
 
     specs = {name: {"model": str(folder / name), "args": ["--step-timeout=3"]} for name in MODELS}
     specs["b"]["quantization"] = "fp8"
@@ -155,16 +168,51 @@ def _specs(folder):
     return specs
 
 
-def run(folder, *, requests, faults, seed):
-    manifests = [
-        manifest(name, sharing={"maxWait": "300ms"}, **spec) for name, spec in _specs(folder).items()
-    ]
+def _answer(api, model, seed, stream=True):
+    if model in ("embedder", "reranker"):
+        # The larger requests take several steps, so that a fault finds them part of the way through.
+        chance = random.Random(seed)
+        texts = ["".join(chance.choices("abcdefgh ", k=chance.randint(1, 400))) for _ in range(1 + seed)]
+        return (
+            embed(api, texts, model=model) if model == "embedder" else rerank(api, "bead", texts, model=model)
+        )
+    if model == "vision":
+        # The requests differ only in their pictures, some of which they share, so that caches are tried.
+        pictures = [picture(40, 24, each) for each in (seed % 3, seed)[seed % 2 :]]
+        return ask_about(api, pictures, model=model, tokens=24, stream=stream)
+    prompt = f"{LONG_PROMPT} {seed}" if seed % 8 == 2 else None
+    names = [model, *ADAPTERS.get(model, [])]
+    return ask(api, seed, model=names[seed % len(names)], tokens=16 + 2 * seed, stream=stream, prompt=prompt)
+
+
+def _same(one, other):
+    if isinstance(one, np.ndarray):
+        return one.shape == other.shape and np.allclose(one, other, rtol=0, atol=TOLERANCE)
+    return one == other
+
+
+def _check_that_answers_differ(api, models, expected):
+    """Otherwise an answer from the wrong adapter, to the wrong picture or in the wrong order would pass."""
+    for model in ADAPTERS.keys() & models:
+        assert len({ask(api, 0, model=name) for name in (model, *ADAPTERS[model])}) == 1 + len(
+            ADAPTERS[model]
+        )
+    if "vision" in models:
+        assert len({expected["vision", seed] for seed in range(CASES)}) == CASES
+    for model in {"embedder", "reranker"}.intersection(models):
+        results = expected[model, CASES - 1]
+        assert np.mean([_same(np.array(a), np.array(b)) for a, b in itertools.pairwise(results)]) < 0.1
+
+
+def run(folder, *, requests, faults, seed, models=MODELS):
+    specs = _specs(folder)
+    manifests = [manifest(name, sharing={"maxWait": "300ms"}, **specs[name]) for name in models]
     (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
     arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:9Mi", "--device=cpu:9Mi"]
     sabotage = Sabotage(folder)
     with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
-        up.wait_until(lambda: "Ready: a, b, c" in up.log.read_text())
-        outcome = _storm(up, Chaos(up, sabotage), requests, faults, random.Random(seed))
+        up.wait_until(lambda: f"Ready: {', '.join(models)}." in up.log.read_text())
+        outcome = _storm(up, Chaos(up, sabotage), models, requests, faults, random.Random(seed))
         processes = up.descendants()
         up.process.terminate()
         up.process.wait(60)
@@ -173,50 +221,42 @@ def run(folder, *, requests, faults, seed):
         return outcome
 
 
-def _storm(up, chaos, requests, faults, chance):
-    outcome, api = Outcome(), up.api.with_options(timeout=300)
+def _storm(up, chaos, models, requests, faults, chance):
+    outcome, api = Outcome(CLIENTS * len(models)), up.api.with_options(timeout=300)
     lock, calm_again, deadline = threading.Lock(), threading.Event(), time.monotonic() + LONGEST_SECONDS
-    watched = {"hotseat up": psutil.Process(up.process.pid), f"front of {SPARED}": chaos.front(SPARED)}
-
-    def answer(model, seed, stream=True):
-        prompt = f"{LONG_PROMPT} {seed}" if seed % 8 == 2 else None
-        names = [model, *ADAPTERS.get(model, [])]
-        return ask(
-            api, seed, model=names[seed % len(names)], tokens=16 + 2 * seed, stream=stream, prompt=prompt
-        )
+    watched = {"hotseat up": psutil.Process(up.process.pid)}
+    watched |= {f"front of {SPARED}": chaos.front(SPARED)} if SPARED in models else {}
+    cases = list(itertools.product(models, range(CASES)))
 
     def measure():
         for name, process in watched.items():
             outcome.memory.setdefault(name, []).append(anonymous_memory(process))
             outcome.open_files.setdefault(name, []).append(process.num_fds())
 
-    def client(number, chance):
+    def client(model, chance):
         # Each keeps to one model, so that a model in trouble does not draw all the load off the others.
-        cases = [case for case in CASES if case[0] == MODELS[number % len(MODELS)]]
         while (outcome.requests < requests or not calm_again.is_set()) and time.monotonic() < deadline:
-            case = chance.choice(cases)
+            case = model, chance.randrange(CASES)
             try:
-                if answer(*case, stream=chance.random() < 0.75) != expected[case]:
+                if not _same(_answer(api, *case, stream=chance.random() < 0.75), expected[case]):
                     outcome.wrong.append(str(case))
             except Exception as error:
                 outcome.lost.append(f"{case}: {error!r}")
             with lock:
                 outcome.requests += 1
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        expected = dict(zip(CASES, pool.map(lambda case: answer(*case), CASES), strict=True))
-        for model, names in ADAPTERS.items():
-            distinct = set(pool.map(lambda name: ask(api, 0, model=name), [model, *names]))
-            assert len(distinct) == 1 + len(names), "an answer from the wrong adapter would pass for right"
+    with ThreadPoolExecutor(outcome.clients) as pool:
+        expected = dict(zip(cases, pool.map(lambda case: _answer(api, *case), cases), strict=True))
+        _check_that_answers_differ(api, models, expected)
         measure()
-        homes = {model: chaos.replica(model)["gpus"] for model in MODELS}
-        sharing = [model for model in MODELS if list(homes.values()).count(homes[model]) > 1]
-        clients = [pool.submit(client, number, random.Random(chance.random())) for number in range(CLIENTS)]
+        homes = {model: chaos.replica(model)["gpus"] for model in models}
+        sharing = [model for model in models if list(homes.values()).count(homes[model]) > 1]
+        clients = [pool.submit(client, model, random.Random(chance.random())) for model in models * CLIENTS]
         plan = list(itertools.islice(itertools.cycle(Chaos.FAULTS), faults))
         chance.shuffle(plan)
         try:
             for kind in plan:
-                candidates = sharing if kind == "kill_mid_swap" else MODELS
+                candidates = sharing if kind == "kill_mid_swap" else models
                 model = chance.choice([each for each in candidates if each != SPARED or "front" not in kind])
                 chaos.wait_until_serving(model)
                 time.sleep(chance.uniform(0.2, 1))
