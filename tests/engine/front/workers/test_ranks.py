@@ -1,4 +1,4 @@
-"""A real engine on four CPU ranks, with experts, and with fewer KV heads than ranks."""
+"""A real engine on four CPU ranks, with experts and a vision tower, and with fewer KV heads than ranks."""
 
 import json
 import os
@@ -10,8 +10,8 @@ import pytest
 
 from hotseat_engine.front.grants.booking_files import BookingFile
 from hotseat_engine.ipc.messages import LogitsParams, SamplingParams
-from tests.asking import ask, at_once
-from tests.engine.references import save_tiny
+from tests.asking import ask, at_once, image_part
+from tests.engine.vision_models import picture, save_vision
 from tests.engine.worker.inprocess import worker_of
 from tests.processes import engine_alone, gone, wait_for
 
@@ -27,7 +27,7 @@ SCHEMA = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    save_tiny("qwen3-vl moe", folder / "model", max_position_embeddings=8448)
+    save_vision("qwen3-vl moe", folder / "model", max_position_embeddings=8448)
     return folder
 
 
@@ -69,28 +69,30 @@ def test_ranks_listen_on_loopback_only_and_name_no_shared_memory(engine):
         assert not [each for each in opened + [m.path for m in worker.memory_maps()] if "/dev/shm/" in each]
 
 
-def test_dead_gpus_a_lost_rank_is_named_and_every_structured_answer_completes(engine, saboteur):
-    def answers():
-        def answer(seed):
-            shape = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}
-            # Together they take several chunks.
-            messages = [{"role": "user", "content": f"{seed} look" * 15}]
-            whole = api.chat.completions.create(
-                model="m", messages=messages, seed=seed, response_format=shape
-            )
-            return whole.choices[0].message.content
+def structured_answers(server):
+    """Sixteen answers to one or two pictures each."""
 
-        with engine.api as api, ThreadPoolExecutor(16) as pool:
-            return list(pool.map(answer, range(16)))
+    def answer(seed):
+        shape = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}
+        # Together they take several chunks.
+        images = [image_part(picture(64, 48, seed + each)) for each in range(1 + seed % 2)]
+        messages = [{"role": "user", "content": [*images, {"type": "text", "text": "look" * 15}]}]
+        whole = api.chat.completions.create(model="m", messages=messages, seed=seed, response_format=shape)
+        return whole.choices[0].message.content
 
-    expected, before, front = answers(), engine.workers, psutil.Process(engine.process.pid)
+    with server.api as api, ThreadPoolExecutor(16) as pool:
+        return list(pool.map(answer, range(16)))
+
+
+def test_dead_gpus_a_lost_rank_is_named_and_every_structured_answer_to_images_completes(engine, saboteur):
+    expected, before, front = structured_answers(engine), engine.workers, psutil.Process(engine.process.pid)
     assert all(json.loads(each).keys() == {"sick", "rank"} for each in expected)
     held = len(engine.descendants()), len(front.open_files())
     saboteur.plan(
         {"rank": 2, "seed": 1, "times": 1, "error": "CUDA error: unspecified launch failure"},
-        {"rank": 3, "seed": 9, "position": 114, "times": 1, "signal": "SIGKILL"},
+        {"rank": 3, "seed": 9, "position": 184, "times": 1, "signal": "SIGKILL"},
     )
-    assert answers() == expected
+    assert structured_answers(engine) == expected
     assert sorted(engine.crashes) == [("GPUFault", "rank 2"), ("WorkerKilled", "rank 3")]
     assert (gone(before), len(engine.descendants()), len(front.open_files())) == (True, *held)
 
