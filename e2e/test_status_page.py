@@ -1,4 +1,4 @@
-"""The status page in Chromium, on a `hotseat up` whose two models take turns. It needs no cluster."""
+"""The status page in Chromium, on a `hotseat up` whose models take turns. It needs no cluster."""
 
 import json
 import os
@@ -10,9 +10,12 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
 from e2e.programs import program
+from tests.asking import ask_about, rerank
+from tests.engine.vision_models import picture, save_vision
 from tests.models import write_tiny_model
 from tests.operator.local.machines import write
 from tests.operator.resources import manifest
+from tests.pooling_models import write_embedder, write_reranker
 from tests.processes import run, serving, wait_for
 
 MARKUP = "<img src=x onerror=document.title='run'>"
@@ -64,8 +67,11 @@ class Page:
         wait_for(self.find("#key").is_displayed, 60)
         self.find("#key").send_keys(key + "\n")
 
-    def send(self, model, message):
+    def choose(self, model):
         Select(self.find("#model")).select_by_value(model)
+
+    def send(self, model, message):
+        self.choose(model)
         self.find("#prompt").clear()
         self.find("#prompt").send_keys(message)
         self.find("#send").click()
@@ -87,6 +93,43 @@ def page(browser, up):
     browser.get(up.url)
     yield Page(browser)
     browser.execute_script("sessionStorage.clear()")
+    assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []
+
+
+def test_it_tries_each_task_and_users_text_stays_text(browser, tmp_path):
+    write_embedder(tmp_path / "embedder")
+    write_reranker(tmp_path / "reranker")
+    save_vision("qwen3-vl", tmp_path / "vision", tie_word_embeddings=False)
+    picture().save(tmp_path / "picture.png")
+    models = [manifest(name, model=str(tmp_path / name)) for name in ("embedder", "reranker", "vision")]
+    with serving(tmp_path, "hotseat", "up", "-f", write(tmp_path, *models), "--device=cpu:20Mi") as up:
+        up.wait_until(lambda: "Ready: " in up.log.read_text())
+        browser.get(up.url)
+        page = Page(browser)
+        page.shows("vision images", "#models")
+
+        page.send("default/embedder", f"{MARKUP}\nanother\n\n{MARKUP}")
+        page.shows("32 dimensions", "#timing")
+        assert page.each(".result b + span") == [MARKUP, "another", MARKUP]
+        assert [cosine == "1.000" for cosine in page.each(".result b")] == [True, False, True]
+
+        documents = [MARKUP, "one", "and two"]
+        page.choose("default/reranker")
+        page.find("#documents").send_keys("\n".join(documents))
+        page.send("default/reranker", "Which?")
+        page.shows("The best first", "#timing")
+        scores = dict(zip(documents, rerank(up.api, "Which?", documents, model="reranker"), strict=True))
+        assert page.each(".result b + span") == sorted(documents, key=scores.get, reverse=True)
+        assert not page.find("#image").is_displayed()
+
+        page.choose("default/vision")
+        page.find("#image").send_keys(str(tmp_path / "picture.png"))
+        page.send("default/vision", "Look.")
+        page.shows("tokens in", "#timing")
+        seen = page.find("#answer").get_attribute("textContent")
+        right, wrong = (ask_about(up.api, [picture(seed=n)], model="vision", tokens=16).text for n in (0, 1))
+        assert (seen.startswith(right[:-1]), seen.startswith(wrong[:-1])) == (True, False)
+        assert (page.each("img"), browser.title) == ([], "Hotseat")
     assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []
 
 

@@ -1,30 +1,37 @@
-"""Swaps under `hotseat up`, between a model with default settings and one that sleeps on disk and stops."""
+"""Swaps under `hotseat up`, of a plain model, one that sleeps on disk and stops, and an embedder."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from tests.asking import ask
+from tests.asking import ask, embed
 from tests.models import write_tiny_model
 from tests.operator.commands import hotseat
 from tests.operator.local.machines import states, status, write
 from tests.operator.resources import manifest
+from tests.pooling_models import write_embedder
 from tests.processes import serving
+
+MAX_WAIT = 2
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory):
+def up(tmp_path_factory, saboteur):
     folder = tmp_path_factory.mktemp("up")
     model = str(write_tiny_model(folder / "model", inner=16384))
     file = write(
         folder,
-        manifest("a", model=model),
+        manifest("a", model=model, sharing={"maxWait": f"{MAX_WAIT}s"}),
         manifest(
             "b", model=model, sharing={"sleepLevel": 2, "stopAfter": "1s"}, args=["--kv-offloading-size", "0"]
         ),
+        manifest("embedder", model=str(write_embedder(folder / "embedder", max_position_embeddings=65536))),
     )
-    with serving(folder, "hotseat", "up", "-f", file, "--device=cpu:20Mi") as up:
-        up.wait_until(lambda: [model["ready"] for model in status(up)["models"]] == [True, True])
+    with serving(folder, "hotseat", "up", "-f", file, "--device=cpu:20Mi", **saboteur.environment) as up:
+        up.wait_until(lambda: [model["ready"] for model in status(up)["models"]] == [True] * 3)
         yield up
 
 
@@ -38,7 +45,7 @@ def test_a_long_prompt_is_still_cached_after_a_swap_only_where_kv_is_offloaded(u
 def test_an_idle_model_is_stopped_stays_ready_and_answers_as_before(up):
     before = ask(up.api, 1, model="b")
     up.wait_until(lambda: states(up)["b"] == ["Stopped"])
-    assert (len(up.workers), status(up)["models"][1]["ready"]) == (1, True)
+    assert (len(up.workers), status(up)["models"][1]["ready"]) == (2, True)
     assert ask(up.api, 1, model="b") == before
 
 
@@ -49,3 +56,32 @@ def test_each_round_of_bench_swap_is_a_turn(up):
     assert (result.exit_code, shown["models"], shown["switches"], shown["failures"]) == (0, ["a", "b"], 6, 0)
     assert 0 < shown["switchSeconds"]["p50"] <= shown["switchSeconds"]["p99"]
     assert status(up)["gpus"][0]["transitions"] >= turns + 6
+
+
+def test_the_status_and_bench_swap_know_an_embedder(up):
+    rows = [line.split() for line in hotseat("status", "--url", up.url).stdout.splitlines()[-3:]]
+    assert [(row[0], row[-1]) for row in rows] == [
+        ("a", "generate"),
+        ("b", "generate"),
+        ("embedder", "embed"),
+    ]
+    result = hotseat(
+        "bench", "swap", "--url", up.url, "--rounds=2", "-m", "a", "-m", "embedder", "-o", "json"
+    )
+    assert (result.exit_code, json.loads(result.stdout)["switches"]) == (0, 2)
+
+
+def test_a_bulk_embedding_job_keeps_no_chat_waiting_past_its_max_wait(up, saboteur):
+    """The job's steps are slowed, so that it outlasts the chats however fast this machine is."""
+    texts = [str(number) for number in range(3000)]
+    saboteur.plan({"model": "/embedder/", "sleep": 0.2})
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(embed, up.api, texts, model="embedder")
+        for _ in range(2):
+            steps = saboteur.struck[0]
+            up.wait_until(lambda steps=steps: saboteur.struck[0] > steps and states(up)["a"] == ["Asleep"])
+            began = time.monotonic()
+            ask(up.api, 1, model="a", tokens=1)
+            assert (time.monotonic() - began < MAX_WAIT, job.done()) == (True, False)
+        saboteur.plan()
+    np.testing.assert_allclose(job.result()[::100], embed(up.api, texts[::100], model="embedder"), atol=1e-5)
