@@ -107,6 +107,8 @@ def check_task(path: str, model: str, task: str | None) -> None:
     route = MODEL_ROUTES.get(path)
     if route and task in _USES and route.task not in (None, task):
         message = f"model {model} does not serve {path}. It {_USES[task]}"
+        if (route.task, task) == ("generate", "rerank"):
+            message += ". A decoder such as Qwen3-Reranker generates if its engine is given --runner generate"
         raise Refusal(400, message, param="model", code="wrong_task")
 
 

@@ -11,7 +11,7 @@ import tokenizers
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.files import read_json
-from hotseat_engine.checkpoint.modules import MODULES, LogitScore, Modules, function_of, modules_of
+from hotseat_engine.checkpoint.modules import LogitScore, Modules, function_of, modules_of
 from hotseat_engine.checkpoint.pretrained import template_in
 from hotseat_engine.checkpoint.source import Headers, Source
 from hotseat_engine.checkpoint.tensors import as_stored
@@ -34,6 +34,7 @@ _QWEN3_TEMPLATE = (
     "<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
+_CHAT_ADVICE = "If it is a chat model, pass --runner generate."
 _PAIR_ROLES = (re.compile(r"""["']query["']"""), re.compile(r"""["']document["']"""))
 _OTHER_TASKS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 # The heads of a decoder that a pooling model leaves unread, unless it scores with them.
@@ -182,7 +183,12 @@ def pooling_of(source: Source, config: dict[str, Any], runner: str) -> Pooling |
                 "rerank. Leave --runner out.",
             )
         return None
-    modules = modules_of(source)
+    try:
+        modules = modules_of(source)
+    except Unservable as error:
+        if runner == "pooling" or error.problem.transient or not _is_a(config, "ForCausalLM"):
+            raise
+        raise Unservable(error.problem.reason, f"{str(error).rstrip('.')}. {_CHAT_ADVICE}") from error
     if modules.logit_score or modules.modes:
         return Pooling(source, config, modules, modules.logit_score)
     # vLLM's users name the two tokens in --hf-overrides.
@@ -200,8 +206,7 @@ def pooling_of(source: Source, config: dict[str, Any], runner: str) -> Pooling |
     if kind == "qwen3" and _QWEN3_RERANKER.search(source.name):
         template = None if _renders_pairs(source) else _QWEN3_TEMPLATE
         return Pooling(source, config, modules, _logit_score(source, ["no", "yes"]), template)
-    pools = runner == "pooling" or str(kind) in ENCODERS or MODULES in source.files
-    return Pooling(source, config, modules) if pools else None
+    return Pooling(source, config, modules) if runner == "pooling" or str(kind) in ENCODERS else None
 
 
 def _named_as_stored(spec: ModelSpec, found: Headers) -> ModelSpec:
@@ -235,7 +240,7 @@ def _logit_score(source: Source, words: Any) -> LogitScore:
         raise Unservable(
             "InvalidModel",
             f"model {source.name} reranks by the logits of {words!r:.80}, which are not two tokens of its "
-            "tokenizer.json. If it is a chat model, pass --runner generate.",
+            f"tokenizer.json. {_CHAT_ADVICE}",
         )
     return LogitScore(tokens[1], tokens[0])
 

@@ -253,6 +253,19 @@ def test_a_chat_model_generates_unless_the_runner_says_otherwise(tmp_path):
     assert (sized(tmp_path).task, sized(tmp_path, "--runner", "pooling").task) == ("generate", "embed")
 
 
+def test_a_chat_model_generates_if_its_stages_neither_pool_nor_score(tmp_path):
+    write_tiny_model(tmp_path)
+    write_modules(tmp_path)
+    assert sized(tmp_path).task == "generate"
+
+
+def test_a_decoder_with_a_stage_that_the_engine_lacks_is_told_how_to_generate(tmp_path):
+    save_tiny("qwen3", tmp_path)
+    write_modules(tmp_path, ("LatentAttention", {}))
+    assert "pass --runner generate" in refusal(sized, tmp_path)
+    assert sized(tmp_path, "--runner", "generate").task == "generate"
+
+
 # The hub's client reads its settings once, so this needs a process of its own. Like a front, it has no torch.
 DOWNLOAD = """
 import json, sys

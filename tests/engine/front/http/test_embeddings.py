@@ -143,6 +143,8 @@ async def test_the_gateway_refuses_a_wrong_route_without_waiting_for_a_replica(b
     status, answer = await both.post(PATH, input="a")
     assert (status, answer["error"]["code"]) == (400, "wrong_task")
     assert "use /v1/rerank" in answer["error"]["message"]
+    _, answer = await both.post("/v1/completions", prompt="a")
+    assert "--runner generate" in answer["error"]["message"]
 
 
 async def test_the_task_the_routes_and_the_requests_are_shown(both):
