@@ -236,13 +236,14 @@ def _logit_score(source: Source, words: Any) -> LogitScore:
             tokens = list(map(tokenizers.Tokenizer.from_file(str(path)).token_to_id, map(str, words)))
         except Exception as error:
             raise Unservable("InvalidModel", f"cannot load {path}: {error}"[:800]) from error
-    if len(tokens) != 2 or None in tokens:
+    no, yes = tokens if len(tokens) == 2 else (None, None)
+    if no is None or yes is None:
         raise Unservable(
             "InvalidModel",
             f"model {source.name} reranks by the logits of {words!r:.80}, which are not two tokens of its "
             f"tokenizer.json. {_CHAT_ADVICE}",
         )
-    return LogitScore(tokens[1], tokens[0])
+    return LogitScore(yes, no)
 
 
 def _renders_pairs(source: Source) -> bool:
