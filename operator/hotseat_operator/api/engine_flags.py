@@ -34,6 +34,11 @@ def size_flags(spec: Spec) -> list[str]:
     return ["size", *_model_flags(spec, spec.revision, spec.max_model_len), *spec.args]
 
 
+def runner_flags(model: ModelDeployment) -> list[str]:
+    """They keep an upgrade from changing a model's task. Engines of earlier releases accept them too."""
+    return ["--runner=generate"] if model.status.keeps_generating else []
+
+
 def serve_flags(
     model: ModelDeployment,
     size: ModelSize,
@@ -65,6 +70,7 @@ def serve_flags(
         f"--state-dir={state_dir}",
         *pool,
         *spec.args,
+        *runner_flags(model),
     ]
 
 

@@ -271,6 +271,8 @@ class SizingStatus(Observed):
     """When a failed sizing is tried again, in seconds since 1970."""
     text_length: int | None = None
     """Its longest request under a release that served only text. A vision tower never lowers that."""
+    keeps_generating: bool | None = None
+    """A release that only generated has served it, so it generates whatever its checkpoint says."""
 
     @property
     def size(self) -> ModelSize | None:
@@ -302,6 +304,14 @@ class Status(Observed):
         if self.sizing and (size := self.sizing.size) and size.image_memory is None:
             return self.max_model_len
         return self.sizing.text_length if self.sizing else None
+
+    @property
+    def keeps_generating(self) -> bool:
+        """See `SizingStatus.keeps_generating`. Programs may score with a reranker through its completions."""
+        if self.sizing is None:
+            return False
+        size = self.sizing.size
+        return bool(self.sizing.keeps_generating or (size and size.image_memory is None))
 
 
 _OTHER_METADATA = {

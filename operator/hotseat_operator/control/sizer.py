@@ -78,4 +78,5 @@ class Sizer:
             failures=failures,
             retry_at=int(time.time()) + retry_delay(problem, failures) if problem else None,
             text_length=self._model.status.text_length,
+            keeps_generating=self._model.status.keeps_generating or None,
         )

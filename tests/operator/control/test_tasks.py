@@ -15,11 +15,13 @@ from hotseat_engine.contract import (
     State,
 )
 from hotseat_operator.api.conditions import find
-from hotseat_operator.api.engine_flags import serve_variables
+from hotseat_operator.api.engine_flags import serve_flags, serve_variables
+from hotseat_operator.kube.pods.builders import sizing_pod
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, summarize
 from hotseat_operator.policy.placement.choice import host_memory, place
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_operator.policy.placement.host_pool import Ceiling
+from tests.operator.kube.pods.test_builders import SETTINGS
 from tests.operator.resources import model
 
 GiB, MiB = 2**30, 2**20
@@ -126,6 +128,22 @@ async def test_the_task_changes_only_when_a_replica_of_the_new_spec_serves(rig):
     assert rig.status().task == "generate"
     await rig.report("m-1")
     assert rig.status().task == "embed"
+
+
+async def test_a_model_of_a_release_without_tasks_is_told_to_generate_until_its_spec_changes(rig):
+    await start(rig, RELEASED)
+    rig.runtime.release, rig.runtime.sizing = "second", Sizing(PROTOCOL, problem=Problem("ModelNotFound", ""))
+    await rig.reconcile()
+    assert rig.status().keeps_generating, "a failed sizing does not forget it"
+    kept = model().model_copy(update={"status": rig.status()})
+    (container,) = sizing_pod(kept, SETTINGS, "second", ["n"], None)["spec"]["containers"]
+    place = {"device": "cpu", "max_model_len": 8, "host_kv": 0, "host": "h", "port": 1, "control_port": 2}
+    assert "--runner=generate" in set(container["args"]) & set(
+        serve_flags(kept, VISION, state_dir="s", **place)
+    )
+    rig.runtime.sizing = Sizing(PROTOCOL, size=EMBEDDER)
+    await rig.apply(args=["--runner=auto"])
+    assert not rig.status().keeps_generating
 
 
 async def test_an_upgrade_brings_images_where_there_is_room(rig):

@@ -461,6 +461,9 @@ spec:
                   textLength:
                     type: integer
                     description: Its longest request under a release that served only text. A vision tower never lowers that.
+                  keepsGenerating:
+                    type: boolean
+                    description: A release that only generated has served it, so it generates whatever its checkpoint says.
                 required:
                 - inputs
                 - pod

@@ -13,6 +13,7 @@ from hotseat_operator.api.engine_flags import (
     CLAIM_MOUNT,
     adapter_claims,
     claim_of,
+    runner_flags,
     serve_flags,
     serve_variables,
     size_flags,
@@ -59,7 +60,7 @@ def sizing_pod(
     model: ModelDeployment, settings: Settings, release: str, nodes: list[str], commit: str | None
 ) -> Object:
     pinned = model.spec.model_copy(update={"revision": commit or model.spec.revision})
-    args = [*size_flags(pinned), "--output=/dev/termination-log"]
+    args = [*size_flags(pinned), *runner_flags(model), "--output=/dev/termination-log"]
     spec = {
         "restartPolicy": "Never",
         "activeDeadlineSeconds": _SIZING_SECONDS,
