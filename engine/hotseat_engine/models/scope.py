@@ -106,18 +106,18 @@ class Scope:
         """The checkpoint's scales for the keys and values that these two modules make, or none.
 
         Each is a whole tensor, with one number or one for each head. A stored value times it is the real one.
+        As in vLLM, a lone scale serves both.
         """
         stored, attention = dict(self.model.naming.kv_scales), k.rpartition(".")[0]
         spellings = (
             (f"{attention}.k_scale", f"{attention}.v_scale"),
             (f"{k}.k_scale", f"{v}.v_scale"),
             (f"{k}.output_scale", f"{v}.output_scale"),
-            (f"{attention}.kv_scale",) * 2,
+            (f"{attention}.kv_scale",),
         )
-        for names in spellings:
-            if all(self.source_prefix + name in stored for name in names):
-                return [self.part(name, stored[self.source_prefix + name]) for name in names]
-        return []
+        found = ([name for name in names if self.source_prefix + name in stored] for names in spellings)
+        names = max(found, key=len)
+        return [self.part(name, stored[self.source_prefix + name]) for name in names[:1] + names[-1:]]
 
     def weight(self, name: str, shape: Shape, dtype: DType, parts: list[Part]) -> Weight:
         return Weight(self.prefix + name, shape, dtype, parts)

@@ -87,6 +87,16 @@ def test_a_checkpoints_scales_are_applied(name, shape, stored_as, ranks, kernels
     assert torch.equal(our_logits(tmp_path, kv_dtype="auto"), plain)
 
 
+@pytest.mark.parametrize("lacking", "kv")
+def test_a_lone_scale_serves_both_keys_and_values(lacking, tmp_path):
+    reference = save_tiny("mistral", tmp_path)
+    scales = (1 + torch.rand(2, 1)).repeat(1, 2) / 400
+    add_scales(tmp_path, scales)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file({name: x for name, x in tensors.items() if not name.endswith(f"{lacking}_scale")}, path)
+    assert distance([our_logits(tmp_path)], [rounded_logits(reference, scales)]) < CLOSE
+
+
 def test_a_scale_that_was_never_calibrated_is_1(tmp_path):
     save_tiny("qwen3", tmp_path)
     unscaled = our_logits(tmp_path)
