@@ -5,18 +5,33 @@ import contextlib
 import ipaddress
 import json
 import re
+from typing import NamedTuple, Self
 
 DEFAULT_MAX_IMAGES = 999
 # The largest file, which still fits a request's body as base64, and the largest picture: 8192 by 8192.
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 2**26
-# The most bytes in the tiles of all open requests, and in those of the latest pictures.
+# The most bytes in the tiles of all open requests. A decoder narrower than `_WIDE` has a quarter of it.
 OPEN_TILE_BYTES = 512 * 2**20
-CACHED_TILE_BYTES = 128 * 2**20
-# The host memory that images add to a replica: the open tiles in the front and in the worker, the cache, and
-# the largest picture while it is decoded.
-IMAGE_HOST_BYTES = 2 * OPEN_TILE_BYTES + CACHED_TILE_BYTES + 16 * MAX_IMAGE_PIXELS
+_WIDE = 1024
 _MODALITIES = ("image", "video", "audio")
+
+
+class TileRoom(NamedTuple):
+    """The most bytes in the tiles of all open requests, and in those of the latest pictures."""
+
+    open: int
+    cached: int
+
+    @classmethod
+    def of(cls, hidden_size: int) -> Self:
+        size = OPEN_TILE_BYTES if hidden_size >= _WIDE else OPEN_TILE_BYTES // 4
+        return cls(size, size // 4)
+
+    @property
+    def host_bytes(self) -> int:
+        """The open tiles in the front and in the worker, the cache, and the largest picture being decoded."""
+        return 2 * self.open + self.cached + 16 * MAX_IMAGE_PIXELS
 
 
 def add_media_flags(parser: argparse.ArgumentParser) -> None:

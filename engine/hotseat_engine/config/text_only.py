@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.config.adapter_sizing import with_adapters
-from hotseat_engine.config.media_flags import DEFAULT_MAX_IMAGES, IMAGE_HOST_BYTES
+from hotseat_engine.config.media_flags import DEFAULT_MAX_IMAGES, TileRoom
 from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import model_size
 from hotseat_engine.contract import (
@@ -37,7 +37,9 @@ def whole_size(checkpoint: Checkpoint, options: Options) -> ModelSize:
         return replace(size, image_memory=0)
     optional = options.max_images == DEFAULT_MAX_IMAGES and checkpoint.architecture not in _ONLY_FOR_IMAGES
     text_only = whole_size(_without_tower(checkpoint, ""), options) if optional else None
-    return replace(size, image_memory=IMAGE_HOST_BYTES, text_only=text_only)
+    return replace(
+        size, image_memory=TileRoom.of(checkpoint.spec.hidden_size).host_bytes, text_only=text_only
+    )
 
 
 def tower_if_room(

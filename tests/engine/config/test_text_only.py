@@ -28,7 +28,7 @@ def read(tmp_path_factory):
 def test_a_size_holds_the_size_without_the_tower_unless_a_flag_has_decided(read):
     size, off = whole_size(*read()), whole_size(*read('--limit-mm-per-prompt={"image": 0}'))
     assert (size.text_only, off.text_only, off.image_memory) == (off, None, 0)
-    assert size.cuda.weights > off.cuda.weights and size.image_memory > 0
+    assert size.cuda.weights > off.cuda.weights and size.image_memory == 1312 * 2**20
     assert whole_size(*read('--limit-mm-per-prompt={"image": 2}')).text_only is None
     assert len(msgspec.json.encode(Sizing(PROTOCOL, size))) < 3000, (
         "a Pod's termination log holds 4,096 bytes"

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from hotseat_engine.config.media_flags import CACHED_TILE_BYTES, OPEN_TILE_BYTES
 from hotseat_engine.config.options import Options
 from hotseat_engine.front.media.processors import ImageProcessor, Picture
 from hotseat_engine.front.media.urls import BadImage, data_of, is_remote
@@ -73,7 +72,7 @@ class ImageLoader:
             fetched = await self._fetch(remote) if remote else {}
             size = sum(len(image.url) for image in images)
             files = await in_thread(size, _files, processor, images, fetched)
-            await self._reserve(sum(file.tile_bytes for file in files), choices, held)
+            await self._reserve(sum(file.tile_bytes for file in files), choices, processor.room.open, held)
             pictures, tokens = [], 0
             for file in files:
                 pictures.append(await self._picture(processor, file))
@@ -123,16 +122,16 @@ class ImageLoader:
                 raise failures.exceptions[0] from None
         return dict(task.result() for task in tasks)
 
-    async def _reserve(self, size: int, choices: int, held: contextlib.ExitStack) -> None:
-        if (needed := size * choices) > OPEN_TILE_BYTES:
-            param = "messages" if size > OPEN_TILE_BYTES else "n"
+    async def _reserve(self, size: int, choices: int, room: int, held: contextlib.ExitStack) -> None:
+        if (needed := size * choices) > room:
+            param = "messages" if size > room else "n"
             raise invalid(
                 param,
                 f"resized, the images take {format_size(size)} for each choice, and a request may have "
-                f"{format_size(OPEN_TILE_BYTES)}; send fewer images, or ask for fewer choices",
+                f"{format_size(room)}; send fewer images, or ask for fewer choices",
             )
         async with self._queue:
-            while self._open_bytes + needed > OPEN_TILE_BYTES:
+            while self._open_bytes + needed > room:
                 self._freed.clear()
                 await self._freed.wait()
             self._open_bytes += needed
@@ -152,7 +151,7 @@ class ImageLoader:
         if self._cache.pop(file.digest, None) is None:
             self._cached_bytes += picture.size
         self._cache[file.digest] = picture
-        while self._cached_bytes > CACHED_TILE_BYTES:
+        while self._cached_bytes > processor.room.cached:
             self._cached_bytes -= self._cache.pop(next(iter(self._cache))).size
         return picture
 

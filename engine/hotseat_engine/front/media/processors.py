@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.checkpoint.pretrained import processor_template_in
+from hotseat_engine.config.media_flags import TileRoom
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.media.urls import BadImage
 from hotseat_engine.front.requests.request import ImageMarker
@@ -61,6 +62,7 @@ class ImageProcessor(ABC):
         self._processor: Any = getattr(transformers, self._CLASS).from_pretrained(folder)
         self._tower = tower
         self._tokenizer = tokenizer
+        self.room = TileRoom.of(tower.output_size)
         # The token whose places the tower's features take.
         self.token = tokenizer.name_of(tower.token)
         for name in (self.token, self.marker.placeholder):
