@@ -13,6 +13,8 @@ from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.contract import Adapter
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.adapters import EMBEDDING, HEAD, Segment, SlotLayout
+from hotseat_engine.models.layout import stored_for
+from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import FLOATS
 
 WEIGHTS = "adapter_model.safetensors"
@@ -52,6 +54,8 @@ class AdapterCheckpoint:
     # With an embedding or a head, PEFT saves the model's own table too. These are the adapter's names for
     # such tensors, each with the model's.
     copies: dict[str, str]
+    # Its tensors for each module of the vision tower. Only the decoder has slots, so they are never applied.
+    tower: list[list[str]]
 
     @property
     def rank(self) -> int:
@@ -105,12 +109,14 @@ def _fitted(source: Source, config: LoraConfig, headers: Headers, layout: SlotLa
     spec = layout.spec
     segments = {_PREFIX.sub("", segment.module): segment for segment in layout.segments}
     halves: dict[str, dict[str, str]] = {}
-    updates, copies = {}, {}
+    tower: dict[str, list[str]] = {}
+    updates, copies, tower_roots = {}, {}, _tower_roots(spec)
     for name in sorted(headers):
         named = _HALF.fullmatch(own := name.removeprefix(_WRAPPER)) or _COPY.fullmatch(own)
         segment = segments.get(_PREFIX.sub("", named["module"])) if named else None
-        # Only the decoder has slots, so an adapter's tensors for a vision tower are skipped.
         if segment is None and any(re.fullmatch(pattern, own) for pattern in spec.naming.unread):
+            if _root(own) in tower_roots:
+                tower.setdefault(named["module"] if named and named.re is _HALF else name, []).append(name)
             continue
         if headers[name].dtype not in FLOATS:
             raise Unservable(INVALID, f"tensor {name} is {headers[name].dtype}, and not a float")
@@ -131,7 +137,18 @@ def _fitted(source: Source, config: LoraConfig, headers: Headers, layout: SlotLa
         updates[segment.module] = _update(module, names, config, headers, segment)
     if not updates:
         raise Unservable(INVALID, f"{WEIGHTS} has no LoRA tensors for the model's text layers")
-    return AdapterCheckpoint(source, updates, copies)
+    return AdapterCheckpoint(source, updates, copies, list(tower.values()))
+
+
+def _tower_roots(spec: ModelSpec) -> set[str]:
+    """The outermost modules of the vision tower and its projector."""
+    if spec.tower is None:
+        return set()
+    return set(map(_root, stored_for(list(spec.tower.weights(spec)), spec.tower.format)))
+
+
+def _root(name: str) -> str:
+    return _PREFIX.sub("", name).partition(".")[0]
 
 
 def _require_same_tokens(name: str, shape: tuple[int, ...], tokens: int) -> None:

@@ -84,6 +84,8 @@ class StoredAdapter(msgspec.Struct, frozen=True, weakref=True):
     fd: int
     offset: int
     size: int
+    # A tensor by which it changes the vision tower, if it does. No slot holds those, so it takes no images.
+    tower_tensor: str = ""
 
     @property
     def key(self) -> str:

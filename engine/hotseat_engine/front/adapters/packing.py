@@ -6,6 +6,7 @@ It blocks, so it runs in a thread. Reading and numpy's arithmetic leave the GIL 
 import hashlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,8 @@ class Packed:
     # A hash of what the adapter computes, whatever its source and however many ranks there are.
     digest: str
     commit: str | None
+    # A tensor by which it changes the vision tower, if it does.
+    tower_tensor: str
 
 
 class _TensorFile:
@@ -59,8 +62,17 @@ class _TensorFile:
             raise self._changed()
         return (read.astype(np.uint32) << 16).view(np.float32) if stored == np.uint16 else read.astype("f4")
 
+    def is_zero(self, name: str) -> bool:
+        header = self.headers[name]
+        runs = _runs(math.prod(header["shape"]))
+        return header["dtype"] in _STORED and not any(self.numbers(name, *run).any() for run in runs)
+
     def _changed(self) -> Unservable:
         return Unservable(INVALID, f"{self._path} changed while it was read", transient=True)
+
+
+def _runs(total: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(_RUN, total - first)) for first in range(0, total, _RUN))
 
 
 def _version_of(path: Path) -> tuple[int, int, int]:
@@ -94,7 +106,9 @@ def pack(adapter: AdapterCheckpoint, layouts: list[SlotLayout], model_files: lis
             rows = [b.reshape(*taken.outputs, -1)[taken.rows].reshape(-1, update.rank) for taken in slices]
             _put(slot, a_at, a[:, slices[0].columns])
             _put(slot, b_at, np.concatenate(rows).T)
-    return Packed(slots, adapter.rank, digest.hexdigest(), adapter.source.revision)
+    # PEFT starts one half of each update at zero, and training on text alone leaves the tower's so.
+    trained = (names[-1] for names in adapter.tower if not any(map(file.is_zero, names)))
+    return Packed(slots, adapter.rank, digest.hexdigest(), adapter.source.revision, next(trained, ""))
 
 
 def _put(slot: np.ndarray, start: int, values: np.ndarray) -> None:
@@ -118,8 +132,7 @@ def _check_copy(file: _TensorFile, copy: str, original: str, model_files: list[s
     holders = (each for each in map(_TensorFile, map(Path, model_files)) if original in each.headers)
     model, shape = next(holders, None), file.headers[copy]["shape"]
     if model and model.headers[original]["shape"] == shape and model.headers[original]["dtype"] in _STORED:
-        total = math.prod(shape)
-        runs = ((first, min(_RUN, total - first)) for first in range(0, total, _RUN))
+        runs = _runs(math.prod(shape))
         # The trainer may have loaded the model in 16 bits.
         if all(
             np.allclose(file.numbers(copy, *run), model.numbers(original, *run), 2**-7, 1e-7) for run in runs

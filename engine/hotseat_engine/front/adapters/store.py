@@ -37,7 +37,8 @@ class AdapterStore:
         size = len(packed.slots[0]) + -len(packed.slots[0]) % mmap.ALLOCATIONGRANULARITY
         total = size * len(packed.slots)
         fits = self.in_memory + total <= memory_limit
-        stored = StoredAdapter(packed.digest, self._memory_fd if fits else self._disk_fd, self._end, size)
+        fd = self._memory_fd if fits else self._disk_fd
+        stored = StoredAdapter(packed.digest, fd, self._end, size, packed.tower_tensor)
         self._end += total
         self.in_memory += total * fits
         weakref.finalize(stored, self._dropped, asyncio.get_running_loop(), stored.fd, stored.offset, total)

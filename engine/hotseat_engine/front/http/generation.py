@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.contract import MARKS_HEADER
 from hotseat_engine.front.apis.interface import GenerationApi, ResponseInfo
 from hotseat_engine.front.apis.openapi import takes
@@ -33,7 +34,7 @@ from hotseat_engine.front.requests.intake import (
     while_connected,
 )
 from hotseat_engine.front.requests.request import Chat, GenerationRequest, RawPrompts
-from hotseat_engine.front.requests.validation import B
+from hotseat_engine.front.requests.validation import B, invalid
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared.routes import check_task, error_format
 
@@ -61,7 +62,12 @@ async def generate(
             images = request.prompt.images if isinstance(request.prompt, Chat) else []
             if not images:
                 prompts = await _tokenized(prepared, request, size, left)
+        # An adapter may have to load first.
+        adapter = await replica.adapter(model)
         if images:
+            if adapter and adapter.tower_tensor:
+                cause = f"it changes the vision tower ({adapter.tower_tensor}), which is not supported"
+                raise invalid(images[0].param, f"adapter {model} takes no images: {cause}. {MERGE_ADVICE}")
             # They are fetched and decoded outside the slot, so that other bodies do not wait for that.
             longest = prepared.setup.footprint.max_model_len
             pictures = await loader.load(
@@ -71,8 +77,7 @@ async def generate(
             async with intake.slot(size):
                 prompts = await _tokenized(prepared, request, size, left, pictures)
 
-        # 2. Make the grammar, and a sequence for each choice. An adapter may have to load first.
-        adapter = await replica.adapter(model)
+        # 2. Make the grammar, and a sequence for each choice.
         tokenizer = prepared.tokenizer
         forms = request.structured_output, request.tool_use, prompts.reply_format
         grammar = await in_thread_unless_small(size, grammar_of, *forms, tokenizer.marker_id)

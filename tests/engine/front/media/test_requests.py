@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from safetensors.numpy import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
+from hotseat_engine.config.media_flags import TileRoom
 from hotseat_engine.contract import MARKS_HEADER, RESUME_FIELD
-from hotseat_engine.front.media import loader
 from hotseat_engine.ipc.messages import Generate, Token
+from tests.engine.adapted import save_adapter
 from tests.engine.front.http.scripted import doors, prepared_model
 from tests.engine.front.media.pictures import file_of, part_of, text, user
 from tests.engine.vision_models import IMAGE_TOKEN, picture, reference_inputs, save_vision
@@ -244,10 +247,31 @@ async def test_a_model_without_a_tower_says_why_it_takes_no_images(models, clien
                 assert words in await client.refusal(ONE)
 
 
+async def test_an_adapter_that_changes_the_tower_serves_text_and_refuses_images(models, client_of, tmp_path):
+    folder, prepared = models("qwen3-vl")
+    reference = AutoModelForImageTextToText.from_pretrained(folder)
+    save_adapter(reference, tmp_path / "eyes", target_modules=["q_proj", "qkv"])
+    save_adapter(reference, tmp_path / "words", target_modules=["q_proj"])
+    # PEFT starts each B at zero, and leaves the tower's so if it is trained on text alone.
+    untrained = shutil.copytree(tmp_path / "eyes", tmp_path / "untrained") / "adapter_model.safetensors"
+    tensors = load_file(untrained)
+    save_file({name: x * ("qkv.lora_B" not in name) for name, x in tensors.items()}, untrained)
+    listed = [f"{name}={tmp_path / name}" for name in ("eyes", "words", "untrained")]
+    async with client_of("qwen3-vl", "--lora-modules", *listed) as client:
+        await client.both.replica.adapters.start(prepared.setups)
+        fields = {"port": client.both.engine}
+        await client.ask([user(text("Hi"))], model="eyes", **fields)
+        message = await client.refusal(ONE, model="eyes", **fields)
+        for name in ("m", "words", "untrained"):
+            await client.ask(ONE, model=name, **fields)
+    assert "content.0.image_url: adapter eyes takes no images" in message
+    assert "model.visual.blocks.0.attn.qkv.lora_B" in message
+
+
 async def test_a_request_waits_for_room_for_its_tiles_and_one_that_leaves_frees_its_own(
-    client_of, monkeypatch
+    models, client_of, monkeypatch
 ):
-    monkeypatch.setattr(loader, "OPEN_TILE_BYTES", 2 * 40 * 24 * 3)
+    monkeypatch.setattr(models("qwen3-vl")[1].image_processor, "room", TileRoom(2 * 40 * 24 * 3, 2**20))
     async with client_of() as client:
         assert "fewer choices" in await client.refusal(ONE, n=3)
         await client.refusal(ONE, max_tokens=5000)
