@@ -53,12 +53,18 @@ class Rollout:
         await self._retire()
         if self.obstacle:
             return self.obstacle
+        text_only = False
         for replica in self.runtime.replicas(self.model):
             if isinstance(replica.trouble, Shortage):
-                await self._relieve(replica, replica.trouble)
-        problem = await self._fill_or_make_room(text_only=False)
-        size = self.sizer.latest.size if isinstance(problem, Shortage) and self.sizer.latest else None
-        return await self._fill_or_make_room(text_only=True) if size and size.text_only else problem
+                text_only |= await self._relieve(replica, replica.trouble)
+        problem = await self._fill_or_make_room(text_only=text_only)
+        if isinstance(problem, Shortage) and not text_only and self._tower_is_optional():
+            return await self._fill_or_make_room(text_only=True)
+        return problem
+
+    def _tower_is_optional(self) -> bool:
+        size = self.sizer.latest.size if self.sizer.latest else None
+        return bool(size and size.text_only)
 
     async def _fill_or_make_room(self, *, text_only: bool) -> Problem | None:
         problem = await self._fill(text_only=text_only)
@@ -178,8 +184,11 @@ class Rollout:
             return MAKING_ROOM
         return shortage if await self._claim(shortage) is Verdict.REFUSE else MAKING_ROOM
 
-    async def _relieve(self, replica: ReplicaRecord, shortage: Shortage) -> None:
-        """Deals with a replica that its node refuses, since workloads that are not ours have the memory."""
+    async def _relieve(self, replica: ReplicaRecord, shortage: Shortage) -> bool:
+        """Deals with a replica that its node refuses, since workloads that are not ours have the memory.
+
+        Returns True if it has been stopped so that its successor can go without the vision tower.
+        """
         model, reclaimer = self.model, self.reclaimer
         node, reclaim = self.pool.gpus[replica.gpus[0]].status.node, reclaimer.of(model)
         if replica.bounds.reclaimable:
@@ -188,9 +197,16 @@ class Rollout:
                 await self.runtime.stop(model, replica, f"node {node} lacks the memory for its pool for KV")
         elif reclaim and replica.name not in reclaim.earlier:
             await self._make_way(reclaim, shortage)
-        elif not self._fits_elsewhere(node) and await self._claim(shortage) in (Verdict.BEGIN, Verdict.JOIN):
-            # If it stayed, the scheduler could give it the memory that the successor needs.
-            await self.runtime.stop(model, replica, f"it waits until node {node} has the memory for it")
+        elif not self._fits_elsewhere(node):
+            verdict = await self._claim(shortage)
+            if verdict in (Verdict.BEGIN, Verdict.JOIN):
+                # If it stayed, the scheduler could give it the memory that the successor needs.
+                await self.runtime.stop(model, replica, f"it waits until node {node} has the memory for it")
+            can_shed = replica.bounds.images and self._tower_is_optional()
+            if verdict is Verdict.REFUSE and can_shed and reclaimer.observe(shortage):
+                await self.runtime.stop(model, replica, f"node {node} lacks the memory for its images")
+                return True
+        return False
 
     async def _claim(self, shortage: Shortage) -> Verdict:
         """Asks for pools in each budget in turn, until one does not refuse."""

@@ -1,5 +1,7 @@
 """Models that hold no KV, and vision models, whose tower is left out where it has no room."""
 
+from dataclasses import replace
+
 import pytest
 from msgspec import structs
 
@@ -16,11 +18,12 @@ from hotseat_engine.contract import (
 )
 from hotseat_operator.api.conditions import find
 from hotseat_operator.api.engine_flags import serve_flags, serve_variables
+from hotseat_operator.control import reclaimer
 from hotseat_operator.kube.pods.builders import sizing_pod
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, summarize
 from hotseat_operator.policy.placement.choice import host_memory, place
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
-from hotseat_operator.policy.placement.host_pool import Ceiling
+from hotseat_operator.policy.placement.host_pool import Budget, Ceiling, Shortage
 from tests.operator.kube.pods.test_builders import SETTINGS
 from tests.operator.resources import model
 
@@ -173,3 +176,25 @@ async def test_a_node_with_host_memory_for_text_alone_serves_text(rig):
     rig.gpus.host_memory = lambda node: 19 * GiB
     await start(rig, VISION)
     assert (rig.reason("Scheduled"), rig.runtime.records["m-0"].bounds.images) == ("Scheduled", False)
+
+
+async def test_a_replica_that_the_scheduler_refuses_sheds_its_pool_and_then_its_tower(rig, monkeypatch):
+    monkeypatch.setattr(reclaimer, "SETTLE_SECONDS", 0)
+    await rig.cordon("b")
+
+    def pooled(size, **fields):
+        footprint = size.cuda.with_host_kv(GiB)
+        return structs.replace(size, cpu=footprint, cuda=footprint, host_kv_yields=True, **fields)
+
+    await start(rig, pooled(VISION, text_only=pooled(VISION.text_only)))
+    rig.runtime.room, tried = 18 * GiB, []
+    while (record := next(iter(rig.runtime.records.values()))).bounds.host_memory > rig.runtime.room:
+        tried.append((record.bounds.images, record.bounds.pool))
+        assert len(tried) < 4, tried
+        requested = record.bounds.host_memory
+        refusal = Shortage("NoHostMemory", "", missing={Budget("node", "a"): 0}, requested=requested)
+        rig.runtime.put(replace(record, trouble=refusal, up=False))
+        await rig.reconcile()
+        rig.runtime.end(record.name)
+        await rig.reconcile()
+    assert (tried, record.bounds.images) == ([(True, GiB), (True, 0)], False)
