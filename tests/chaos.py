@@ -152,8 +152,8 @@ def _specs(folder):
     save_tiny("granite 4 hybrid", folder / "c", tie_word_embeddings=False, **one_head, **length)
 
     # Their tables of positions make these two large enough to swap, and cost no time in a step.
-    write_embedder(folder / "embedder", max_position_embeddings=32768)
-    write_reranker(folder / "reranker", max_position_embeddings=32768)
+    write_embedder(folder / "embedder", max_position_embeddings=57344)
+    write_reranker(folder / "reranker", max_position_embeddings=57344)
     save_vision("qwen3-vl", folder / "vision", tie_word_embeddings=False, **length)
 
     specs = {name: {"model": str(folder / name), "args": ["--step-timeout=3"]} for name in MODELS}
