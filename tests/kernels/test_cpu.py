@@ -33,9 +33,10 @@ def normal(*shape):
 
 def before_a_fault(x):
     """A copy, behind whose last byte nothing is mapped."""
-    backing = HostBacking(2**22, 2**21)
+    end = (x.nbytes // 2**21 + 1) * 2**21
+    backing = HostBacking(2 * end, end)
     backing.map(0)
-    return backing.memory[2**21 - x.nbytes : 2**21].view(x.dtype).view(x.shape).copy_(x)
+    return backing.memory[end - x.nbytes : end].view(x.dtype).view(x.shape).copy_(x)
 
 
 @pytest.mark.parametrize("shape", [name for name in SHAPES if name != "delta rule"])

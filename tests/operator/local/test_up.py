@@ -138,9 +138,10 @@ class TestTinyModels:
             ("/v1/completions", {"prompt": "a"}, 400),
             ("/v1/completions", {"model": "a", "prompt": "a", "top_p": 7}, 400),
             ("/v1/completions", {"model": "a", "prompt": "a" * 33 * MiB}, 413),
-            ("/v1/embeddings", {"model": "a"}, 404),
+            ("/v1/embeddings", {"model": "a", "input": "a"}, 400),
+            ("/v1/nothing", {"model": "a"}, 404),
         ],
-        ids=["not JSON", "no model", "refused by the engine", "too large", "no such route"],
+        ids=["not JSON", "no model", "refused by the engine", "too large", "another task", "no such route"],
     )
     def test_a_bad_request_is_refused_in_openais_shape(self, up, path, body, code):
         answer = up.http(path, body)

@@ -85,7 +85,9 @@ def test_one_tokens_product_loads_16_bytes_at_once_and_runs_on_tensor_cores(name
 def test_each_tile_compiles_within_shared_memory_and_without_spills(name, capability, tmp_path):
     with compiled_for(capability) as kernels:
         launch_each_tile(name)
-    assert sum(kernel.name == "_quantized" for kernel in kernels.values()) == 8
+    # Reordered inputs are copied for each choice, so both of an expert's products are then the same kernel.
+    expected = 6 if SCHEMES[name].order else 8
+    assert sum(kernel.name == "_quantized" for kernel in kernels.values()) == expected
     assert_fit(kernels, capability, tmp_path)
 
 
