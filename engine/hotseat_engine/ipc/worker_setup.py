@@ -62,12 +62,14 @@ class WorkerSetup(msgspec.Struct, frozen=True):
     def fast_kernels(self) -> bool:
         """Whether the worker tries kernels other than the reference.
 
-        The CPU has them only for bfloat16 and for quantized weights.
+        The CPU has them only for bfloat16, for quantized weights, and for models that embed or rerank.
         """
         if self.reference_kernels:
             return False
+        if self.device != "cpu":
+            return True
         return (
-            self.device != "cpu" or self.spec.dtype == "bfloat16" or not isinstance(self.spec.format, Dense)
+            self.spec.dtype == "bfloat16" or not isinstance(self.spec.format, Dense) or bool(self.spec.pooler)
         )
 
     @property

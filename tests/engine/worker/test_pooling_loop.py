@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from hotseat_engine.front.outputs.row_stream import pack_texts
 from hotseat_engine.ipc.heartbeat import read_heartbeat
 from hotseat_engine.ipc.messages import Abort, LimitSteps, Pool, Resize
+from hotseat_kernels.cpu.kernels import FLOATS
 from tests.engine.worker.inprocess import worker_with
 from tests.engine.worker.pooling import each_alone, setup_of, texts_of
 from tests.pooling_models import write_embedder
@@ -52,6 +53,10 @@ def finish(worker, between_steps=lambda: None):
 def watching_layers(worker, effect=None):
     network = worker.loop.runner.model.network
     return mock.patch.object(network, "layer", wraps=network.layer, side_effect=effect)
+
+
+def test_a_float32_embedder_gets_the_cpus_compiled_kernels(worker):
+    assert worker.loop.runner.model.kernels is FLOATS
 
 
 def test_packed_and_cut_texts_give_what_each_does_alone_and_no_token_is_padding(worker, expected):
