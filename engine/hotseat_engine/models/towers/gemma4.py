@@ -146,6 +146,9 @@ class Gemma4Unified(Tower):
         x = self._patch_norm(self._embed(self._pixel_norm(patches.flatten(1), kernels), kernels), kernels)
         return self._norm(x.add_(self._positions[columns, 0] + self._positions[rows, 1]), kernels)
 
+    def _layer(self, index: int, state: State, size: Size, kernels: Kernels) -> State:
+        raise IndexError("this kind of tower has no layers")
+
     def _projected(self, tokens: Tensor, kernels: Kernels) -> Tensor:
         normed = _unscaled_norm(tokens.flatten(1).float(), self.spec.norm_eps)
         return self._projector(normed.to(self._dtype), kernels)

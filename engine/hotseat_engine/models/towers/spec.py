@@ -1,6 +1,7 @@
 """The kinds of vision tower: their sizes, their tensors and their activations."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace as changed
 from typing import ClassVar, Literal
@@ -121,8 +122,9 @@ class TowerSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         patches = max(self.max_tokens * self.merge**2 * layer, 16 * CHANNELS * self.max_pixels)
         return patches + 2 * self.max_tokens * self.width * item
 
+    @abstractmethod
     def _weights(self, scope: Scope) -> Iterator[Weight]:
-        raise NotImplementedError
+        """The tensors of this kind of tower, and of its projector."""
 
     def _layers(self, scope: Scope, module: str) -> Iterator[Scope]:
         for index in range(self.blocks.count):

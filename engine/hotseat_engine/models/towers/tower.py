@@ -1,6 +1,7 @@
 """What the torch halves of all towers share: the way from pixels to patches, and from patches to tokens."""
 
 import pkgutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,7 +18,7 @@ State = list[Tensor]
 Size = tuple[int, int]
 
 
-class Tower:
+class Tower(ABC):
     """One rank of a vision tower and its projector. Its weights are views of the arena.
 
     A tile passes `begin`, each `layer` up to `depth`, and `finish`. The tower keeps nothing in between, so a
@@ -50,20 +51,21 @@ class Tower:
         embeddings = self._projected(self._by_token(x, self._in_patches(size)), kernels)
         return torch.cat((embeddings, *deepstack), dim=1) if deepstack else embeddings
 
+    @abstractmethod
     def checks(self, trials: Trials) -> Iterator[Check]:
         """A check for each way in which the tower launches a kernel, apart from its linear layers."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _embedded(self, patches: Tensor, size: Size, kernels: Kernels) -> Tensor:
         """Maps [patches, height, width, 3] to [patches, hidden]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _layer(self, index: int, state: State, size: Size, kernels: Kernels) -> State:
-        raise NotImplementedError
+        """`size` is in patches."""
 
+    @abstractmethod
     def _projected(self, tokens: Tensor, kernels: Kernels) -> Tensor:
         """Maps [tokens, their patches, hidden] to the decoder's embeddings."""
-        raise NotImplementedError
 
     def _normalized(self, channel: Tensor, mean: float, std: float) -> Tensor:
         return channel.float().div_(255).sub_(mean).div_(std)
