@@ -13,7 +13,7 @@ from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.intake import in_thread
 from hotseat_engine.front.requests.pooling import PoolingRequest, Truncation
 from hotseat_engine.front.requests.validation import invalid
-from hotseat_engine.ipc.messages import Texts
+from hotseat_engine.ipc.messages import TOKEN_BYTES, Texts
 from hotseat_shared.refusal import Refusal
 
 # A query counts once for each document, so the body's size does not bound a request's tokens.
@@ -33,7 +33,7 @@ async def tokenize_texts(prepared: Prepared, request: PoolingRequest, first: int
     tokenizer, parts, size = _InputTokenizer(prepared, request), [], 0
     for batch, characters in _batches(request, first):
         parts.append(await in_thread(min(characters, _BATCH_CHARACTERS), tokenizer.tokenize, batch))
-        if (size := size + len(parts[-1].tokens)) > 4 * MAX_TOKENS:
+        if (size := size + len(parts[-1].tokens)) > TOKEN_BYTES * MAX_TOKENS:
             raise Refusal(413, f"the request has more than {MAX_TOKENS} tokens; send it in parts")
     return await in_thread(_BATCH_CHARACTERS, _joined, parts) if parts[1:] else _joined(parts)
 

@@ -93,11 +93,18 @@ class PoolEntry:
         self.done = 0
         self._lengths = np.frombuffer(request.texts.lengths, np.int32)
         # The tokens of the other texts. They are all prompt, since nothing is generated.
-        self.prompt = self.length = self.limit = int(self._lengths.sum())
+        self.prompt = int(self._lengths.sum())
+
+    @property
+    def length(self) -> int:
+        return self.prompt
+
+    @property
+    def limit(self) -> int:
+        return self.prompt
 
     def advance(self, count: int) -> None:
         self.prompt -= int(self._lengths[self.done : self.done + count].sum())
-        self.length = self.limit = self.prompt
         self.done += count
 
     def continuation(self) -> Pool:
