@@ -37,7 +37,7 @@ def doctor(
 
     Exits with 1 if a check fails. In a cluster it runs a short Pod on each GPU node.
     """
-    from hotseat_operator.cli.targets import names_a_cluster
+    from hotseat_operator.cli.client.targets import names_a_cluster
 
     check_namespace(namespace)
     if names_a_cluster(kubeconfig, context):

@@ -14,7 +14,7 @@ from hotseat_operator.api.engine_flags import claim_of
 from hotseat_operator.api.manifests import read_manifests
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.cli.console import fail, note
-from hotseat_operator.cli.simulate_flags import ALL, by_model, flag_of
+from hotseat_operator.cli.simulate.flags import ALL, by_model, flag_of
 from hotseat_operator.local.engines import SharedSizings
 from hotseat_operator.simulator.models import DEFAULT_FOOTPRINT, Manifest, Model, Names, Settings, describe
 from hotseat_operator.simulator.trace import Request, Unusable, read_trace

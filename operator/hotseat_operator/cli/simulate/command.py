@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 
 from hotseat_operator.cli.console import Format, Output, fail, note
-from hotseat_operator.cli.simulate_flags import any_seconds, share, some_seconds, some_size
+from hotseat_operator.cli.simulate.flags import any_seconds, share, some_seconds, some_size
 from hotseat_operator.simulator.costs import Costs
 from hotseat_shared.sizes import format_size
 
@@ -99,7 +99,7 @@ def simulate(
     span: Annotated[float, _drawing("How much to draw.", parser=some_seconds, metavar="TIME")] = _flag(60.0),
 ) -> None:
     """Replay a trace through the real arbiter in virtual time, to see how many GPUs it needs."""
-    from hotseat_operator.cli.simulate_inputs import read_inputs
+    from hotseat_operator.cli.simulate.inputs import read_inputs
     from hotseat_operator.simulator import timeline as drawing
     from hotseat_operator.simulator.figures import as_json, as_tables
     from hotseat_operator.simulator.replay import Scenario

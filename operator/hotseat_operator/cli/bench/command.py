@@ -79,7 +79,7 @@ def serve(
     from hotseat_operator.bench.client import Failure, Sampling, connected
     from hotseat_operator.bench.prompts import random_prompts, read_prompts
     from hotseat_operator.bench.serve import Load, put_under_load, warm_up
-    from hotseat_operator.cli.bench_tables import show_served
+    from hotseat_operator.cli.bench.tables import show_served
     from hotseat_shared.host import allow_many_connections
 
     if not 0 <= temperature < math.inf:
@@ -129,7 +129,7 @@ def swap(
     """Time the switch between models, from a request for the other model to its first token."""
     from hotseat_operator.bench.client import connected
     from hotseat_operator.bench.swap import Asking, chosen_models, time_switches
-    from hotseat_operator.cli.bench_tables import show_switches
+    from hotseat_operator.cli.bench.tables import show_switches
 
     async def measure() -> "Switches":
         async with connected(url, api_key=api_key, timeout=timeout) as client:

@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager
 
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.overview import GpuOverview
+from hotseat_operator.cli.client.targets import Target
 from hotseat_operator.cli.console import fail
-from hotseat_operator.cli.targets import Target
 
 # The command waits this long for the result, which lets an agent probe again and the operator react.
 _SETTLE_SECONDS = 4.0

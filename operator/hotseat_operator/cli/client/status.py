@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from hotseat_operator.api.overview import Overview
+from hotseat_operator.cli.client.targets import NoAnswer, Target
 from hotseat_operator.cli.console import note
 from hotseat_operator.cli.tables import overview_tables
-from hotseat_operator.cli.targets import NoAnswer, Target
 
 _WATCH_SECONDS = 1.0
 # A watch sleeps for this many times as long as its last query took, to spare a large cluster's API server.

@@ -1,0 +1,1 @@
+"""`hotseat bench`: `command` declares its two benchmarks, and `tables` prints their results."""

@@ -1,0 +1,1 @@
+"""`hotseat simulate`: `command` declares it, `flags` reads its values, and `inputs` its trace and models."""
