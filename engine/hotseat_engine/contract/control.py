@@ -137,8 +137,14 @@ class Adapters(msgspec.Struct, frozen=True, tag=True):
     may_shorten: bool = False
 
 
+class Trust(msgspec.Struct, frozen=True, tag=True):
+    """Has the `token_digest` of each `gateway_token` that the engine believes. Earlier releases ignore it."""
+
+    digests: tuple[str, ...] = ()
+
+
 # Everything that an arbiter sends to an engine.
-Order = Attach | Grant | Patience | Evict | Adapters
+Order = Attach | Grant | Patience | Evict | Adapters | Trust
 
 
 class Holding(msgspec.Struct, frozen=True):
