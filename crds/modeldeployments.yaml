@@ -69,12 +69,13 @@ spec:
           spec:
             properties:
               model:
-                description: hf://org/name, org/name, pvc://claim/path, or a path (file:///... or /...) that the engine sees.
+                description: hf://org/name, org/name, pvc://claim/path, s3://bucket/prefix, gs://..., az://..., or /a/path.
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
-                - message: must be hf://org/name, org/name, pvc://claim/path or an absolute path
-                  rule: self.matches(r'^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$')
+                - message: must be hf://org/name, org/name, pvc://claim/path, s3://bucket/prefix (or gs:// or az://) or an
+                    absolute path
+                  rule: self.matches(r'^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*|(s3|gs|az)://\w[\w.-]*(/[^\n]*)?)$')
               revision:
                 description: A branch, tag or commit on the hub.
                 maxLength: 253
@@ -97,6 +98,19 @@ spec:
                 - name
                 type: object
                 description: A hub token. It is given to the Pod, and never read by the operator.
+              sourceSecretRef:
+                properties:
+                  name:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be lower-case letters, digits, - and .
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                required:
+                - name
+                type: object
+                description: Credentials for object storage. Its entries become the Pod's variables; the operator never reads
+                  it.
               servedNames:
                 items:
                   maxLength: 253
@@ -115,6 +129,12 @@ spec:
                 - message: must begin with a letter, and hold only lower-case letters, digits and -
                   rule: self.matches(r'^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
                 description: 'Default: metadata.name.'
+              serviceRouting:
+                enum:
+                - direct
+                - gateway
+                type: string
+                description: 'gateway sends its Service through the gateways. Default: direct, unless minReplicas is 0.'
               dtype:
                 description: auto is the checkpoint's own.
                 enum:
@@ -145,8 +165,9 @@ spec:
                       maxLength: 1024
                       type: string
                       x-kubernetes-validations:
-                      - message: must be hf://org/name, org/name, pvc://claim/path or an absolute path
-                        rule: self.matches(r'^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$')
+                      - message: must be hf://org/name, org/name, pvc://claim/path, s3://bucket/prefix (or gs:// or az://)
+                          or an absolute path
+                        rule: self.matches(r'^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*|(s3|gs|az)://\w[\w.-]*(/[^\n]*)?)$')
                     revision:
                       description: A branch, tag or commit on the hub.
                       maxLength: 253
@@ -168,10 +189,44 @@ spec:
                 type: integer
                 description: 'The longest request, in tokens. Default: the model''s own, lowered if the GPU cannot hold it.'
               replicas:
+                description: 'With autoscaling, only 0 has an effect: it turns the model off.'
                 maximum: 1000
                 minimum: 0
                 type: integer
                 default: 1
+              autoscaling:
+                properties:
+                  minReplicas:
+                    description: With 0, an idle model has no replica, and the gateway holds its first requests while one
+                      starts.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                    default: 1
+                  maxReplicas:
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                    description: 'Default: minReplicas, and at least 1.'
+                  targetRequests:
+                    description: The requests, running and waiting, that each replica should have at most.
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    default: 32
+                  scaleDownAfter:
+                    description: A replica leaves once it has not been needed for this long.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, like 500ms, 5s, 30m or 1h30m
+                      rule: self.matches(r'^(([0-9]{1,6}(?:\.[0-9]{1,9})?)(ms|s|m|h))+$') && duration(self) > duration('0s')
+                    default: 10m
+                type: object
+                x-kubernetes-validations:
+                - message: minReplicas must not be above maxReplicas
+                  rule: '!has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                description: When set, it decides the number of replicas.
               gpu:
                 properties:
                   count:
@@ -408,6 +463,9 @@ spec:
                 type: array
               replicaCount:
                 type: integer
+              desiredReplicas:
+                type: integer
+                description: The number of replicas that autoscaling has decided on.
               adapters:
                 items:
                   properties:

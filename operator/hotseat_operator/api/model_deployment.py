@@ -25,7 +25,8 @@ from hotseat_operator.api.fields import (
 from hotseat_shared.sizes import parse_size
 
 _SOURCE = (
-    r"^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*)$"
+    r"^((hf://)?\w[\w.-]*(/\w[\w.-]*)?|pvc://[a-z0-9]([a-z0-9.-]*[a-z0-9])?(/[^\n]*)?|(file://)?/[^\n]*"
+    r"|(s3|gs|az)://\w[\w.-]*(/[^\n]*)?)$"
 )
 # `args` may not hold these engine flags. Each key says what sets them instead.
 _TAKEN_FLAGS = {
@@ -61,7 +62,11 @@ ServiceName = Annotated[
 Source = Annotated[
     str,
     Field(max_length=1024),
-    matching(_SOURCE, "must be hf://org/name, org/name, pvc://claim/path or an absolute path"),
+    matching(
+        _SOURCE,
+        "must be hf://org/name, org/name, pvc://claim/path, s3://bucket/prefix (or gs:// or az://) "
+        "or an absolute path",
+    ),
 ]
 Revision = Annotated[str, Field(min_length=1, max_length=253)]
 ServedName = Annotated[str, Field(max_length=253), matching(r"^[^\s-]\S*$", "must be a name with no spaces")]
@@ -80,6 +85,10 @@ Args = Annotated[
 class SecretKeyRef(ApiModel):
     name: Name
     key: Annotated[str, Field(min_length=1)] = "HF_TOKEN"
+
+
+class SecretRef(ApiModel):
+    name: Name
 
 
 class Adapter(ApiModel):
@@ -144,6 +153,26 @@ class Sharing(ApiModel):
         return seconds(self.timeout) if self.timeout else max(600.0, 2 * seconds(self.max_wait))
 
 
+class Autoscaling(ApiModel):
+    min_replicas: Annotated[int, Field(ge=0, le=1000)] = 1
+    """With 0, an idle model has no replica, and the gateway holds its first requests while one starts."""
+    max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Default: minReplicas, and at least 1."""
+    target_requests: Annotated[int, Field(ge=1, le=1_000_000)] = 32
+    """The requests, running and waiting, that each replica should have at most."""
+    scale_down_after: Duration = "10m"
+    """A replica leaves once it has not been needed for this long."""
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)
+
+
+_REPLICAS_IN_ORDER = Rule(
+    "minReplicas must not be above maxReplicas",
+    "!has(self.maxReplicas) || self.minReplicas <= self.maxReplicas",
+    lambda autoscaling: autoscaling.min_replicas <= autoscaling.most_replicas,
+)
 _MEMORY_IN_ORDER = Rule(
     "minMemory must not be above maxMemory",
     "!has(self.minMemory) || !has(self.maxMemory) || "
@@ -172,15 +201,19 @@ ADAPTER_NAME_RULE = {
 
 class Spec(ApiModel):
     model: Source
-    """hf://org/name, org/name, pvc://claim/path, or a path (file:///... or /...) that the engine sees."""
+    """hf://org/name, org/name, pvc://claim/path, s3://bucket/prefix, gs://..., az://..., or /a/path."""
     revision: Revision = "main"
     """A branch, tag or commit on the hub."""
     hf_token_secret_ref: SecretKeyRef | None = None
     """A hub token. It is given to the Pod, and never read by the operator."""
+    source_secret_ref: SecretRef | None = None
+    """Credentials for object storage. Its entries become the Pod's variables; the operator never reads it."""
     served_names: Annotated[list[ServedName], Field(min_length=1, max_length=16)] | None = None
     """The values of `model` that it answers to. Default: metadata.name."""
     service_name: ServiceName | None = None
     """Default: metadata.name."""
+    service_routing: Literal["direct", "gateway"] | None = None
+    """gateway sends its Service through the gateways. Default: direct, unless minReplicas is 0."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """auto is the checkpoint's own."""
     quantization: Literal["fp8"] | None = None
@@ -190,6 +223,9 @@ class Spec(ApiModel):
     max_model_len: Annotated[int, Field(ge=2, le=2**30)] | None = None
     """The longest request, in tokens. Default: the model's own, lowered if the GPU cannot hold it."""
     replicas: Annotated[int, Field(ge=0, le=1000)] = 1
+    """With autoscaling, only 0 has an effect: it turns the model off."""
+    autoscaling: Annotated[Autoscaling, _REPLICAS_IN_ORDER] | None = None
+    """When set, it decides the number of replicas."""
     gpu: Annotated[Gpu, _MEMORY_IN_ORDER] = Gpu()
     sharing: Annotated[Sharing, _NOT_STOPPED_IF_AWAKE] = Sharing()
     drain_timeout: Duration = "5m"
@@ -206,6 +242,14 @@ class Spec(ApiModel):
             if count > 1:
                 raise ValueError(f"has {count} adapters named {name}; rename or remove one")
         return adapters
+
+    @property
+    def scales_to_zero(self) -> bool:
+        return self.autoscaling is not None and self.autoscaling.min_replicas == 0
+
+    @property
+    def routing(self) -> Literal["direct", "gateway"]:
+        return self.service_routing or ("gateway" if self.scales_to_zero else "direct")
 
     @property
     def adapters_in_args(self) -> list[str]:
@@ -294,6 +338,8 @@ class Status(Observed):
     conditions: Conditions = []
     replicas: list[ReplicaStatus] = []
     replica_count: int = 0
+    desired_replicas: int | None = None
+    """The number of replicas that autoscaling has decided on."""
     adapters: list[AdapterStatus] = []
     selector: str | None = None
     sizing: SizingStatus | None = None
@@ -405,6 +451,9 @@ class ModelDeployment(ApiModel):
         manifest = self.dump()
         del manifest["status"]
         manifest["spec"] |= {"servedNames": self.served_names, "serviceName": self.service_name}
+        manifest["spec"]["serviceRouting"] = self.spec.routing
+        if self.spec.autoscaling:
+            manifest["spec"]["autoscaling"]["maxReplicas"] = self.spec.autoscaling.most_replicas
         timeout = self.spec.sharing.timeout_seconds
         default = (
             f"{timeout / 60:.0f}m" if timeout % 60 == 0 else f"{timeout:.3f}".rstrip("0").rstrip(".") + "s"

@@ -21,13 +21,25 @@ GOOD = [
     {"args": ["--max-num-seqs=64", "--api-key=$(KEY)"], "podTemplate": {"spec": {"priorityClassName": "x"}}},
     {"quantization": "fp8", "adapters": [{"name": "org/SQL:v1", "model": "pvc://claim/a", "revision": "v1"}]},
     {"adapters": [{"name": "a", "model": "org/a"}, {"name": "b", "model": "org/a"}]},
+    {"model": "s3://bucket/a/b c/", "sourceSecretRef": {"name": "storage"}},
+    {"model": "gs://my_bucket.example", "adapters": [{"name": "a", "model": "az://container/a"}]},
+    {"autoscaling": {}},
+    {"autoscaling": {"minReplicas": 0}, "serviceRouting": "direct"},
+    {"autoscaling": {"minReplicas": 2, "maxReplicas": 2, "targetRequests": 4, "scaleDownAfter": "30s"}},
 ]
 
 # Each with the field that the error must name.
 BAD = [
     ({"model": None}, "model"),
     ({"model": ""}, "model"),
-    ({"model": "s3://bucket/model"}, "model"),
+    ({"model": "ftp://host/model"}, "model"),
+    ({"model": "s3:///model"}, "model"),
+    ({"sourceSecretRef": {}}, "sourceSecretRef.name"),
+    ({"serviceRouting": "Gateway"}, "serviceRouting"),
+    ({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}, "maxReplicas"),
+    ({"autoscaling": {"minReplicas": 0, "maxReplicas": 0}}, "maxReplicas"),
+    ({"autoscaling": {"targetRequests": 0}}, "targetRequests"),
+    ({"autoscaling": {"scaleDownAfter": 600}}, "scaleDownAfter"),
     ({"model": "org/name/extra"}, "model"),
     ({"maxModelLength": 5}, "maxModelLength"),
     ({"maxModelLen": 0}, "maxModelLen"),
