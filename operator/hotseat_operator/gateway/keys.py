@@ -1,19 +1,22 @@
-"""The keys that the gateway asks of its clients, and the namespaces that each one reaches."""
+"""The keys that the gateway asks of its clients, and the caller that each one stands for.
+
+`key_lines.py` reads a line of keys. Keys with one name are one account, which owns files, batches and usage.
+"""
 
 import contextlib
-import hashlib
 import logging
-import re
-import secrets
-from collections.abc import Callable, Container, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from hotseat_operator.api.fields import DNS_LABEL
+from hotseat_operator.gateway.key_lines import UNLIMITED, Key, RateLimits, digest_of, names_of
 from hotseat_shared.refusal import Refusal
+
+__all__ = ["Key"]
 
 log = logging.getLogger(__name__)
 
@@ -24,33 +27,38 @@ class _Everywhere(Container[str]):
 
 
 EVERYWHERE = _Everywhere()
-# The namespaces that a request's key reaches.
-REACH: web.RequestKey[Container[str]] = web.RequestKey("reach")
-_LIMITED = re.compile(rb"(\S+)\s+namespaces=(.*)")
-# This finds a misspelt limit, which would otherwise be read as part of a key that has no limit.
-_MEANT_AS_LIMITED = re.compile(rb"\snamespace|namespaces?\s*=|\s.*=", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Key:
-    digest: bytes
-    # None if the key reaches every namespace.
-    namespaces: frozenset[str] | None
+class Caller:
+    """Who has sent a request, and what they may do."""
 
-    @classmethod
-    def parse(cls, line: bytes) -> "Key":
-        """Reads `KEY` or `KEY namespaces=a,b`. Its error quotes nothing of the line, which is a secret."""
-        if not _MEANT_AS_LIMITED.search(line):
-            return cls(hashlib.sha256(line).digest(), None)
-        if limited := _LIMITED.fullmatch(line):
-            namespaces = frozenset(each.strip() for each in limited[2].decode(errors="replace").split(","))
-            if all(re.fullmatch(DNS_LABEL, each) for each in namespaces):
-                return cls(hashlib.sha256(limited[1]).digest(), namespaces)
-        raise ValueError("has a limit that is not like `KEY namespaces=team-a,team-b`")
+    # The account's name. It is printable text, and no secret.
+    name: str
+    # The namespaces whose models it may use.
+    reach: Container[str] = EVERYWHERE
+    rates: RateLimits = UNLIMITED
+
+    @property
+    def limited(self) -> bool:
+        """A caller with any limit sees only its own usage, and cannot change the server."""
+        return self.reach is not EVERYWHERE or self.rates != UNLIMITED
+
+    def need_unlimited(self, what: str) -> None:
+        if self.limited:
+            cause = "is not limited to namespaces, and has no rpm, tpm or concurrency"
+            raise Refusal(403, f"{what} needs a key that {cause}", code="limited_api_key")
 
 
+# The one caller of a gateway without keys.
+ANONYMOUS = Caller("anonymous")
+CALLER = web.RequestKey("caller", Caller)
+# The namespaces that a request's key reaches.
+REACH: web.RequestKey[Container[str]] = web.RequestKey("reach")
 # A function that returns the keys that are valid now. If it returns none, every request is refused.
 Keys = Callable[[], Sequence[Key]]
+# It matches no request, and counts as limited, so /metrics stays closed while a line is malformed.
+_MALFORMED = Key(b"", frozenset())
 
 
 class FolderKeys:
@@ -61,50 +69,126 @@ class FolderKeys:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._files: dict[str, bytes] | None = None
+        self._keys: list[Key] = []
         self._logged: set[str] = set()
 
     def __call__(self) -> list[Key]:
-        keys, faults = [], set()
-        for name, number, line in self._lines():
-            try:
-                keys.append(Key.parse(line))
-            except ValueError as error:
-                # A malformed key matches no request. It counts as limited, so /metrics stays closed.
-                keys.append(Key(b"", frozenset()))
-                faults.add(f"line {number} of {name} {error}, so its key is refused")
+        if (files := self._read()) != self._files:
+            self._files, self._keys = files, self._parse(files)
+        return self._keys
+
+    def _read(self) -> dict[str, bytes]:
+        files = {}
+        with contextlib.suppress(OSError):
+            for file in self._folder.iterdir():
+                # kubelet keeps folders of its own there, and may replace a file at any moment.
+                with contextlib.suppress(OSError):
+                    files[file.name] = file.read_bytes()
+        return files
+
+    def _parse(self, files: Mapping[str, bytes]) -> list[Key]:
+        keys, faults = {}, set()
+        for name, content in files.items():
+            lines = map(bytes.strip, content.removeprefix(b"\xef\xbb\xbf").splitlines())
+            for number, line in enumerate(lines, 1):
+                if line and not line.startswith(b"#"):
+                    place = f"line {number} of {name}"
+                    try:
+                        keys[place] = Key.parse(line)
+                    except ValueError as error:
+                        keys[place] = _MALFORMED
+                        faults.add(f"{place} {error}, so its key is refused")
+        names = names_of(keys.values())
+        for place, key in keys.items():
+            if key.digest not in names:
+                faults.add(f"{place} has a key to which another line gives another name, so it is refused")
         if not keys:
             faults.add(f"{self._folder} holds no key, so every request is refused")
         for fault in sorted(faults - self._logged):
             log.warning("%s. Check the Secret.", fault)
         self._logged = faults
-        return keys
+        return list(keys.values())
 
-    def _lines(self) -> list[tuple[str, int, bytes]]:
-        found = []
-        with contextlib.suppress(OSError):
-            for file in self._folder.iterdir():
-                # kubelet keeps folders of its own there, and may replace a file at any moment.
-                with contextlib.suppress(OSError):
-                    lines = enumerate(map(bytes.strip, file.read_bytes().splitlines()), 1)
-                    found += [
-                        (file.name, number, line)
-                        for number, line in lines
-                        if line and not line.startswith(b"#")
-                    ]
-        return found
+
+class Callers:
+    """Finds the caller behind a key or a name, by the keys that are valid at that moment."""
+
+    def __init__(self, keys: Keys | None) -> None:
+        """Without `keys`, everybody is `ANONYMOUS`."""
+        self._keys = keys
+        self._known: Sequence[Key] = ()
+        self._by_digest: dict[bytes, Caller] = {}
+        self._by_name: dict[str, Caller] = {}
+
+    def named(self, name: str) -> Caller | None:
+        """The account, which reaches all that any of its keys reaches. None if it has no key any more."""
+        if self._keys is None:
+            return ANONYMOUS if name == ANONYMOUS.name else None
+        self._refresh(self._keys)
+        return self._by_name.get(name)
+
+    def presenting(self, headers: Mapping[str, str]) -> Caller | None:
+        """The caller whose key is in the headers, as OpenAI's or as Anthropic's clients send it."""
+        if self._keys is None:
+            return ANONYMOUS
+        self._refresh(self._keys)
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        for token in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            # Only digests are compared, so the timing reveals nothing of a key.
+            digest = digest_of(token.strip().encode(errors="surrogateescape"))
+            if token and (caller := self._by_digest.get(digest)):
+                return caller
+        return None
+
+    def hide_models(self) -> bool:
+        """Whether some client must not learn of all the models."""
+        if self._keys is None:
+            return False
+        self._refresh(self._keys)
+        return not self._known or any(key.namespaces is not None for key in self._known)
+
+    def _refresh(self, keys: Keys) -> None:
+        if (current := list(keys())) != self._known:
+            self._known = current
+            self._by_digest, self._by_name = _callers_of(current)
+
+
+def _callers_of(keys: Sequence[Key]) -> tuple[dict[bytes, Caller], dict[str, Caller]]:
+    """The callers by their keys' digests, and by name. A line without a limit never lifts another's."""
+    names = names_of(keys)
+    namespaces: defaultdict[bytes, frozenset[str]] = defaultdict(frozenset)
+    rates: defaultdict[str, RateLimits] = defaultdict(RateLimits)
+    for key in keys:
+        if key.digest and (name := names.get(key.digest)):
+            namespaces[key.digest] |= key.namespaces or frozenset()
+            rates[name] = rates[name].within(key.rates)
+    by_digest, reaches = {}, defaultdict(list)
+    for digest, own in namespaces.items():
+        by_digest[digest] = Caller(names[digest], own or EVERYWHERE, rates[names[digest]])
+        reaches[names[digest]].append(own)
+    return by_digest, {
+        name: Caller(name, frozenset().union(*sets) if all(sets) else EVERYWHERE, rates[name])
+        for name, sets in reaches.items()
+    }
 
 
 def requiring(keys: Keys | None) -> Middleware:
     """Checks the key before any handler runs. So no stranger's body is read, and a new route is closed."""
+    callers = Callers(keys)
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if keys is None:
-            request[REACH] = EVERYWHERE
-        elif request.path == "/metrics":
-            _guard_metrics(request, keys())
-        elif request.path != "/health":
-            request[REACH] = _reach(request, keys())
+        if request.path == "/health":
+            return await handler(request)
+        # The metrics name every model, so they are open to all only while every key reaches every model.
+        guarded = request.path != "/metrics" or callers.hide_models()
+        if caller := callers.presenting(request.headers):
+            request[CALLER], request[REACH] = caller, caller.reach
+            if request.path == "/metrics":
+                need_unlimited(caller.reach, "/metrics")
+        elif guarded:
+            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
         return await handler(request)
 
     return check
@@ -113,20 +197,3 @@ def requiring(keys: Keys | None) -> Middleware:
 def need_unlimited(reach: Container[str], what: str) -> None:
     if reach is not EVERYWHERE:
         raise Refusal(403, f"{what} needs a key that is not limited to namespaces", code="limited_api_key")
-
-
-def _guard_metrics(request: web.Request, keys: Sequence[Key]) -> None:
-    """The metrics name every model, so they are open to all only while no key is limited."""
-    if not keys or any(key.namespaces is not None for key in keys):
-        need_unlimited(_reach(request, keys), "/metrics")
-
-
-def _reach(request: web.Request, keys: Sequence[Key]) -> Container[str]:
-    """Compares every key's digest, so that the timing reveals neither a key's length nor its place."""
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    given = hashlib.sha256(token.strip().encode(errors="surrogateescape")).digest()
-    matches = [key.namespaces for key in keys if secrets.compare_digest(given, key.digest)]
-    if scheme.lower() != "bearer" or not matches:
-        raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
-    # A key that is listed both with a limit and without one keeps the limit.
-    return {namespace for limit in matches for namespace in limit or ()} or EVERYWHERE
