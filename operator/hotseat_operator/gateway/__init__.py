@@ -1,9 +1,10 @@
 """One endpoint for all models. It stores nothing, and carries a request past a lost replica.
 
 `server.py` puts it together. A request passes `cors.py`, `record.py`, `errors.py` and `keys.py`. Then
-`relay.py` reads its model's name with `body.py`, finds that model in `directory.py`, and passes the request
-to a replica, over `connections.py`. `stream.py` copies a stream back, and `lines.py` a long list of
-embeddings. All that the gateway knows of an API is its entry in `hotseat_shared/routes.py`.
+`relay.py` reads its model's name with `body.py`. `dispatch.py` finds that model in `directory.py`, and passes
+the request to the replica that `balancer.py` chooses, over `connections.py`. `stream.py` copies a stream
+back, and `lines.py` a long list of embeddings. All that the gateway knows of an API is its entry in
+`hotseat_shared/routes.py`.
 
 `views.py`, `timeline.py` and `page/` are the read-only routes. `shutdown.py` drains a gateway Pod.
 """

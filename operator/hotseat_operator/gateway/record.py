@@ -63,9 +63,9 @@ class Recorder:
         self._whole = histogram("hotseat_gateway_request_seconds", "From arrival to a good answer's end")
         self._first = histogram("hotseat_gateway_first_token_seconds", "From arrival to a stream's first")
 
-    def addressed(self, request: web.Request, model: str) -> None:
+    def addressed(self, record: Record, model: str) -> None:
         """Notes the model that a request goes to."""
-        request[RECORD].model = model
+        record.model = model
         self._count_open(model, 1)
         # This creates the counter at 0. Prometheus would see no increase in one that first appears at 1.
         self.failovers.labels(model)

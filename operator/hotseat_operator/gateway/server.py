@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from hotseat_operator.gateway.connections import replica_client
 from hotseat_operator.gateway.cors import allow_origins
 from hotseat_operator.gateway.directory import Directory
+from hotseat_operator.gateway.dispatch import Dispatcher
 from hotseat_operator.gateway.errors import DiscreetHandler, error_responses, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
 from hotseat_operator.gateway.page import signing_in
@@ -57,7 +58,10 @@ async def gateway(
             close_after(response)
 
     async with replica_client(to_replicas) as client:
-        relay = Relay(directory, client, to_replicas, recorder, keyed=keys is not None, engine_key=engine_key)
+        dispatcher = Dispatcher(
+            directory, client, to_replicas, recorder, keyed=keys is not None, engine_key=engine_key
+        )
+        relay = Relay(dispatcher, to_replicas)
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *routes])
