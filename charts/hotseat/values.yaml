@@ -100,6 +100,26 @@ logFormat: json
 # Added to the security context of the operator's, agent's and gateway's Pods, like {runAsUser: 1234}.
 podSecurityContext: {}
 
+# On every object of the chart but the CRDs, and on the operator's, agent's, gateway's and engines' Pods.
+commonLabels: {}
+# On the same.
+commonAnnotations: {}
+
+# Defaults for the Pods of all models. A model's podTemplate overrides them.
+engine:
+  # For an engine's container. Its memory request is worked out for each model. A limit that is not given here is
+  # set only where a ResourceQuota or a LimitRange calls for one.
+  resources:
+    requests: {cpu: 50m}
+  # For the sizing Pod, which takes none from podTemplate.
+  sizingResources: {requests: {cpu: 50m, memory: 256Mi}}
+  # Empty: the cluster's default.
+  priorityClassName: ""
+  # On engine and sizing Pods.
+  podLabels: {}
+  # On the same.
+  podAnnotations: {}
+
 operator:
   # One leads, and the others stand by.
   replicas: 2
@@ -107,13 +127,32 @@ operator:
   nodeSelector: {}
   # For its Pods.
   tolerations: []
+  # For its Pods, in Kubernetes' form.
+  affinity: {}
+  # Like [{topologyKey: topology.kubernetes.io/zone}]. One without a labelSelector selects its own Pods.
+  # Empty: over nodes, where that is possible.
+  topologySpreadConstraints: []
+  # The chart makes hotseat-critical, whose value is 1,000,000. Empty: the cluster's default.
+  priorityClassName: hotseat-critical
+  # On its Pods.
+  podLabels: {}
+  # On its Pods.
+  podAnnotations: {}
   # For its container.
   resources:
     requests: {cpu: 100m, memory: 192Mi}
+  # A Secret of yours in Hotseat's namespace, whose `key` is the control key. Empty: the operator draws one.
+  controlKeySecret: ""
 
 agent:
   # Beside the pool's. With {nvidia.com/gpu.deploy.client: "true"}, a driver upgrade waits for the agent to end.
   nodeSelector: {}
+  # Such as hotseat-critical. Empty: the cluster's default.
+  priorityClassName: ""
+  # On its Pods.
+  podLabels: {}
+  # On its Pods.
+  podAnnotations: {}
   # For its container.
   resources:
     requests: {cpu: 10m, memory: 128Mi}
@@ -123,6 +162,8 @@ gateway:
   replicas: 2
   # ClusterIP, NodePort or LoadBalancer.
   serviceType: ClusterIP
+  # On its Service, as for a load balancer's idle time.
+  serviceAnnotations: {}
   # A Secret in Hotseat's namespace with the keys that clients need, as in docs/share-cluster.md. Empty: none is asked for.
   apiKeySecret: ""
   # The origins whose web pages may call it, such as https://chat.example.com, or "*" for any. Empty: none may.
@@ -131,9 +172,42 @@ gateway:
   nodeSelector: {}
   # For its Pods.
   tolerations: []
+  # For its Pods, in Kubernetes' form.
+  affinity: {}
+  # Like [{topologyKey: topology.kubernetes.io/zone}]. One without a labelSelector selects its own Pods.
+  # Empty: over nodes, where that is possible.
+  topologySpreadConstraints: []
+  # Such as hotseat-critical. Empty: the cluster's default.
+  priorityClassName: ""
+  # On its Pods.
+  podLabels: {}
+  # On its Pods.
+  podAnnotations: {}
   # For its container.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
+  ingress:
+    # An Ingress for the gateway.
+    enabled: false
+    # Empty: the cluster's default.
+    className: ""
+    # The name that clients call, like llm.example.com.
+    host: ""
+    # A Secret with that host's certificate, in Hotseat's namespace. Empty: no TLS.
+    tlsSecret: ""
+    # Over the chart's own, which allow long streams and large uploads through ingress-nginx, HAProxy and OpenShift's router.
+    annotations: {}
+  httpRoute:
+    # An HTTPRoute for the gateway. It needs the Gateway API's CRDs.
+    enabled: false
+    # The Gateway's listener, which holds the certificate, like [{name: public, namespace: edge, sectionName: https}].
+    parentRefs: []
+    # Empty: the listener's.
+    hostnames: []
+    # For a whole request, with its stream. 0s: none. Empty, for a Gateway that has no timeouts: its default.
+    timeout: 0s
+    # On the HTTPRoute.
+    annotations: {}
 
 monitoring:
   # For the operator, agent, gateway, and engines in all namespaces. They need the Prometheus Operator's CRDs.

@@ -1,10 +1,3 @@
-{{/* Takes (list $ component labels). `--set label=1` gives a number, and labels are text. */}}
-{{- define "hotseat.monitoringMetadata" -}}
-{{- $metadata := include "hotseat.metadata" . | fromYaml -}}
-{{- range $label, $value := index . 2 }}{{ $_ := set $metadata.labels $label (toString $value) }}{{ end -}}
-{{ toYaml $metadata }}
-{{- end }}
-
 {{/* monitoring/dashboard.yaml as Grafana's JSON, with each row's panels from left to right. */}}
 {{- define "hotseat.dashboard" -}}
 {{- $source := dict "type" "prometheus" "uid" "${datasource}" -}}

@@ -5,15 +5,31 @@ app.kubernetes.io/name: hotseat
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes (list $ component). */}}
+{{/* Takes (list $ component), and perhaps a dict with more `labels` and `annotations`. */}}
 {{- define "hotseat.metadata" -}}
-{{- $ := index . 0 -}}
+namespace: {{ (index . 0).Release.Namespace | quote }}
+{{ include "hotseat.clusterMetadata" . }}
+{{- end }}
+
+{{/* For an object without a namespace. */}}
+{{- define "hotseat.clusterMetadata" -}}
+{{- $ := index . 0 }}{{ $more := index (append . dict) 2 | default dict -}}
+{{- $own := include "hotseat.selector" (index . 1) | fromYaml -}}
+{{- $release := dict "app.kubernetes.io/instance" $.Release.Name "app.kubernetes.io/version" $.Chart.AppVersion -}}
 name: hotseat-{{ index . 1 }}
-namespace: {{ $.Release.Namespace }}
-labels:
-  {{- include "hotseat.selector" (index . 1) | nindent 2 }}
-  app.kubernetes.io/instance: {{ $.Release.Name }}
-  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+labels: {{ include "hotseat.text" (list $.Values.commonLabels $more.labels $release $own) }}
+{{- if or $.Values.commonAnnotations $more.annotations }}
+annotations: {{ include "hotseat.text" (list $.Values.commonAnnotations $more.annotations) }}
+{{- end }}
+{{- end }}
+
+{{/* The metadata of a Pod template. Takes (list $ component), and perhaps more annotations. */}}
+{{- define "hotseat.podMetadata" -}}
+{{- $all := (index . 0).Values }}{{ $values := get $all (index . 1) -}}
+labels: {{ include "hotseat.text" (list $all.commonLabels $values.podLabels (include "hotseat.selector" (index . 1) | fromYaml)) }}
+{{- with include "hotseat.text" (concat (list $all.commonAnnotations $values.podAnnotations) (slice . 2)) | fromJson }}
+annotations: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ component). */}}
@@ -26,28 +42,42 @@ imagePullSecrets: {{ toJson $.Values.images.pullSecrets }}
 securityContext: {{ toJson (mergeOverwrite $restricted $.Values.podSecurityContext) }}
 {{- end }}
 
+{{/* Which nodes a component's Pods may run on. Takes its values. */}}
+{{- define "hotseat.nodes" -}}
+nodeSelector: {{ include "hotseat.text" (list .nodeSelector) }}
+tolerations: {{ toJson .tolerations }}
+{{- with .priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- end }}
+
 {{/* Where the operator's or the gateway's Pods run. Takes (list $ component). */}}
 {{- define "hotseat.scheduling" -}}
 {{- $values := get (index . 0).Values (index . 1) -}}
-nodeSelector: {{ include "hotseat.labels" $values.nodeSelector }}
-tolerations: {{ toJson $values.tolerations }}
+{{ include "hotseat.nodes" $values }}
+{{- with $values.affinity }}
+affinity: {{ toJson . }}
+{{- end }}
+{{- $itself := dict "matchLabels" (include "hotseat.selector" (index . 1) | fromYaml) }}
+{{- $defaults := dict "maxSkew" 1 "whenUnsatisfiable" "ScheduleAnyway" }}
 topologySpreadConstraints:
-  - topologyKey: kubernetes.io/hostname
-    maxSkew: 1
-    whenUnsatisfiable: ScheduleAnyway
-    matchLabelKeys: [pod-template-hash]
-    labelSelector:
-      matchLabels:
-        {{- include "hotseat.selector" (index . 1) | nindent 8 }}
+  {{- range $values.topologySpreadConstraints | default (list (dict "topologyKey" "kubernetes.io/hostname")) }}
+  {{- $selected := hasKey . "labelSelector" | ternary dict (dict "labelSelector" $itself "matchLabelKeys" (list "pod-template-hash")) }}
+  - {{ merge (deepCopy .) $selected $defaults | toJson }}
+  {{- end }}
 {{- end }}
 
 {{- define "hotseat.settings" -}}
 {{- $settings := pick .Values "images" "gpu" "watchNamespaces" "logFormat" "hub" "modelCache" "networkPolicies" "caps" -}}
-{{- $pool := set (deepCopy .Values.pool) "nodeSelector" (include "hotseat.labels" .Values.pool.nodeSelector | fromJson) -}}
+{{- $pool := set (deepCopy .Values.pool) "nodeSelector" (include "hotseat.text" (list .Values.pool.nodeSelector) | fromJson) -}}
 {{- /* `--set` gives a fraction as text. */ -}}
 {{- $health := set (deepCopy .Values.health) "breakerShare" (float64 .Values.health.breakerShare) -}}
 {{- $names := dict "namespace" .Release.Namespace "deployment" "hotseat-operator" "reservationPriorityClass" "hotseat-reservation" -}}
-{{ merge (dict "pool" $pool "health" $health) $names $settings | toJson | quote }}
+{{- $engine := .Values.engine | default dict | deepCopy -}}
+{{- $_ := set $engine "podLabels" (include "hotseat.text" (list .Values.commonLabels $engine.podLabels) | fromJson) -}}
+{{- $_ = set $engine "podAnnotations" (include "hotseat.text" (list .Values.commonAnnotations $engine.podAnnotations) | fromJson) -}}
+{{- $_ = set $names "controlKeySecret" .Values.operator.controlKeySecret -}}
+{{ merge (dict "pool" $pool "health" $health "engine" $engine) $names $settings | toJson | quote }}
 {{- end }}
 
 {{/* Takes (list $ component). */}}
@@ -65,11 +95,15 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* `--set label=true` gives a boolean, and labels are text. */}}
-{{- define "hotseat.labels" -}}
-{{- $selector := dict -}}
-{{- range $label, $value := . }}{{ $_ := set $selector $label (toString $value) }}{{ end -}}
-{{ toJson $selector }}
+{{/* Joins a list of dicts of labels or annotations, as JSON. A later one wins. Their values are text, but
+`--set label=true` gives a boolean, and toString would write a file's 1234567 with an exponent. */}}
+{{- define "hotseat.text" -}}
+{{- $joined := dict -}}
+{{- range . }}{{ range $name, $value := . | default dict -}}
+{{- $_ := set $joined $name (kindIs "string" $value | ternary $value (toJson $value)) -}}
+{{- if kindIs "invalid" $value }}{{ $_ = unset $joined $name }}{{ end -}}
+{{- end }}{{ end -}}
+{{ toJson $joined }}
 {{- end }}
 
 {{/* A ServiceAccount with cluster-wide rules. Takes (list $ component), and is followed by the rules. */}}
@@ -83,7 +117,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: hotseat-{{ index . 1 }}
+  {{- include "hotseat.clusterMetadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: hotseat-{{ index . 1 }}}
 subjects:
   - {kind: ServiceAccount, name: hotseat-{{ index . 1 }}, namespace: {{ $.Release.Namespace | quote }}}
@@ -91,7 +125,7 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: hotseat-{{ index . 1 }}
+  {{- include "hotseat.clusterMetadata" . | nindent 2 }}
 {{- end }}
 
 {{/* Rules for that account in Hotseat's own namespace. Takes (list $ component), and is followed by the rules. */}}
@@ -115,11 +149,12 @@ metadata:
 {{- define "hotseat.tenantRole" -}}
 {{- $ := index . 0 -}}
 {{- $account := printf "hotseat-%s" (index . 1) -}}
+{{- $metadata := include "hotseat.clusterMetadata" (list $ (printf "%s-models" (index . 1))) -}}
 {{- range uniq $.Values.watchNamespaces | default (list "") }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ if not . }}Cluster{{ end }}RoleBinding
 metadata:
-  name: {{ $account }}-models
+  {{- $metadata | nindent 2 }}
   {{- with . }}
   namespace: {{ quote . }}
   {{- end }}
@@ -131,5 +166,5 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ $account }}-models
+  {{- $metadata | nindent 2 }}
 {{- end }}

@@ -23,18 +23,17 @@ spec:
       {{- include "hotseat.selector" "agent" | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "hotseat.selector" "agent" | nindent 8 }}
-      {{- if and $gpus (or $cdi $auto) }}
-      annotations:
-        {{ .Values.gpu.cdi.annotationPrefix }}agent: {{ .Values.gpu.cdi.kind }}=all
-      {{- end }}
+      {{- $all := dict (print .Values.gpu.cdi.annotationPrefix "agent") (print .Values.gpu.cdi.kind "=all") }}
+      {{- include "hotseat.podMetadata" (append $this (and $gpus (or $cdi $auto) | ternary $all dict)) | nindent 6 }}
     spec:
       {{- include "hotseat.pod" $this | nindent 6 }}
       # To see that a force-deleted engine's processes have ended, before its memory goes to another.
       hostPID: true
-      nodeSelector: {{ include "hotseat.labels" (merge (dict) (.Values.agent.nodeSelector | default dict) .Values.pool.nodeSelector) }}
+      nodeSelector: {{ include "hotseat.text" (list .Values.pool.nodeSelector .Values.agent.nodeSelector) }}
       tolerations: {{ toJson .Values.pool.tolerations }}
+      {{- with .Values.agent.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       {{- /* From then on the operator keeps the class, and Helm 4 would refuse to change a field of another's. */}}
       {{- if and .Release.IsInstall $gpus (not (or $cdi $auto)) .Values.gpu.runtimeClassName }}
       runtimeClassName: {{ .Values.gpu.runtimeClassName }}

@@ -12,7 +12,7 @@ rules:
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "hotseat.metadata" $this | nindent 2 }}
+  {{- include "hotseat.metadata" (append $this (dict "annotations" .Values.gateway.serviceAnnotations)) | nindent 2 }}
 spec:
   type: {{ .Values.gateway.serviceType }}
   selector:
@@ -31,8 +31,7 @@ spec:
       {{- include "hotseat.selector" "gateway" | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "hotseat.selector" "gateway" | nindent 8 }}
+      {{- include "hotseat.podMetadata" $this | nindent 6 }}
     spec:
       {{- include "hotseat.pod" $this | nindent 6 }}
       {{- include "hotseat.scheduling" $this | nindent 6 }}

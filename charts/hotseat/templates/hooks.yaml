@@ -1,7 +1,10 @@
 {{- define "hotseat.hookPod" -}}
 {{- $ := index . 0 -}}
 {{ include "hotseat.pod" (list $ "operator") }}
-{{ include "hotseat.scheduling" (list $ "operator") }}
+{{ include "hotseat.nodes" $.Values.operator }}
+{{- with ($.Values.operator.affinity).nodeAffinity }}
+affinity: {nodeAffinity: {{ toJson . }}}
+{{- end }}
 restartPolicy: Never
 containers:
   - {{ include "hotseat.container" (list $ "hook") | indent 4 | trim }}
@@ -10,22 +13,21 @@ containers:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- include "hotseat.metadata" (list . "uninstall") | nindent 2 }}
-  annotations:
-    helm.sh/hook: pre-delete
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  {{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+  {{- include "hotseat.metadata" (list . "uninstall" (dict "annotations" $hook)) | nindent 2 }}
 spec:
   backoffLimit: 2
   template:
+    metadata:
+      labels: {{ include "hotseat.text" (list .Values.commonLabels) }}
+      annotations: {{ include "hotseat.text" (list .Values.commonAnnotations) }}
     spec:
       {{- include "hotseat.hookPod" (list . "uninstall") | nindent 6 }}
 ---
 apiVersion: v1
 kind: Pod
 metadata:
-  {{- include "hotseat.metadata" (list . "test") | nindent 2 }}
-  annotations:
-    helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
+  {{- $hook = dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation" }}
+  {{- include "hotseat.metadata" (list . "test" (dict "annotations" $hook)) | nindent 2 }}
 spec:
   {{- include "hotseat.hookPod" (list . "test") | nindent 2 }}

@@ -6,7 +6,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "hotseat.monitoringMetadata" (list $ $component $monitoring.labels) | nindent 2 }}
+  {{- include "hotseat.metadata" (list $ $component (dict "labels" $monitoring.labels)) | nindent 2 }}
 spec:
   {{- if eq $component "engine" }}
   namespaceSelector: {any: true}
@@ -32,7 +32,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "hotseat.monitoringMetadata" (list $ "alerts" $monitoring.labels) | nindent 2 }}
+  {{- include "hotseat.metadata" (list $ "alerts" (dict "labels" $monitoring.labels)) | nindent 2 }}
 spec:
   {{- .Files.Get "monitoring/rules.yaml" | nindent 2 }}
 {{- end }}
@@ -42,7 +42,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "hotseat.monitoringMetadata" (list $ "dashboard" $monitoring.dashboardLabels) | nindent 2 }}
+  {{- include "hotseat.metadata" (list $ "dashboard" (dict "labels" $monitoring.dashboardLabels)) | nindent 2 }}
 data:
   hotseat.json: {{ include "hotseat.dashboard" . | quote }}
 {{- end }}

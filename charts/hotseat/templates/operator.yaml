@@ -18,7 +18,7 @@ rules:
   - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get{{ if .Values.modelCache.enabled }}, create{{ end }}]}
-  # To keep the default pool for KV within them.
+  # To give Pods resources that they admit.
   - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch, delete]}
   - apiGroups: [networking.k8s.io]
@@ -29,12 +29,19 @@ rules:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [hotseat-control-key], verbs: [get, patch]}
+  # An apply names the Secret that it makes, so `create` too is limited to these.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [hotseat-control-key, hotseat-control-keyring]
+    verbs: [get, create, patch]
+  {{- with .Values.operator.controlKeySecret }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get]}
+  {{- end }}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [hotseat-operator], verbs: [get]}
   # To give the agent its runtime class.
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [hotseat-agent], verbs: [patch]}
 ---
-# The operator fills it.
+# The operator fills it, unless operator.controlKeySecret names another.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -43,10 +50,17 @@ metadata:
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
-  name: hotseat-reservation
+  {{- include "hotseat.clusterMetadata" (list . "reservation") | nindent 2 }}
 description: Pods that hold GPUs for Hotseat. They wait for a GPU in use, and are not pushed off one.
 value: 1000000
 preemptionPolicy: Never
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  {{- include "hotseat.clusterMetadata" (list . "critical") | nindent 2 }}
+description: Hotseat's own programs. While no operator runs, no sleeping model wakes.
+value: 1000000
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -59,8 +73,7 @@ spec:
       {{- include "hotseat.selector" "operator" | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "hotseat.selector" "operator" | nindent 8 }}
+      {{- include "hotseat.podMetadata" $this | nindent 6 }}
     spec:
       {{- include "hotseat.pod" $this | nindent 6 }}
       {{- include "hotseat.scheduling" $this | nindent 6 }}

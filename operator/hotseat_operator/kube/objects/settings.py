@@ -59,6 +59,16 @@ class ModelCache(ApiModel):
     fs_group: int | None = None
 
 
+class Engine(ApiModel):
+    """The defaults are the chart's, for an upgrade that reuses the values of an earlier release."""
+
+    resources: dict[str, Any] = {"requests": {"cpu": "50m"}}
+    sizing_resources: dict[str, Any] = {"requests": {"cpu": "50m", "memory": "256Mi"}}
+    priority_class_name: str = ""
+    pod_labels: dict[str, str] = {}
+    pod_annotations: dict[str, str] = {}
+
+
 class NetworkPolicies(ApiModel):
     enabled: bool = False
     # NetworkPolicy peers that may call an engine, beside the gateway and the engine's own namespace.
@@ -83,3 +93,6 @@ class Settings(ApiModel):
     model_cache: ModelCache = ModelCache()
     network_policies: NetworkPolicies = NetworkPolicies()
     caps: Caps = Caps()
+    engine: Engine = Engine()
+    # The user's Secret with the control key. If it is empty, the operator draws the key.
+    control_key_secret: str = ""
