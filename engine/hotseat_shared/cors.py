@@ -9,7 +9,16 @@ ANY_ORIGIN = "*"
 # PATCH is left out, so that no page can cordon a GPU of `hotseat up`.
 METHODS = ("GET", "HEAD", "POST")
 # The headers of a response that a page may read, beside those that every page may.
-EXPOSED_HEADERS = (REQUEST_ID_HEADER, "Retry-After", SHOULD_RETRY_HEADER)
+EXPOSED_HEADERS = (
+    REQUEST_ID_HEADER,
+    "Retry-After",
+    SHOULD_RETRY_HEADER,
+    *(
+        f"x-ratelimit-{what}-{unit}"
+        for what in ("limit", "remaining", "reset")
+        for unit in ("requests", "tokens")
+    ),
+)
 # How long a browser may remember the answer to a preflight.
 MAX_AGE_SECONDS = 600
 

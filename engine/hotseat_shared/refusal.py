@@ -17,6 +17,7 @@ class Refusal(Exception):
         param: str | None = None,
         code: str | None = None,
         lasting: bool = False,
+        retry_after: int | None = None,
     ) -> None:
         """A 5xx is `lasting` if the same request will get it again, until somebody changes something."""
         # The message may quote a part of the request that is not valid Unicode.
@@ -26,8 +27,12 @@ class Refusal(Exception):
         self.param = param
         self.code = code
         self.lasting = lasting
+        # The seconds after which to try again, where those are known.
+        self.retry_after = retry_after
 
     @property
     def headers(self) -> dict[str, str]:
         advice = {SHOULD_RETRY_HEADER: "false"} if self.lasting else {}
+        if self.retry_after:
+            advice["Retry-After"] = str(self.retry_after)
         return {"Content-Type": "application/json"} | _HEADERS.get(self.status, {}) | advice

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from hotseat_engine.contract.receipts import Receipt
+
 # If a request has this header, each run of events in its stream is followed by an SSE comment: `MARK` and a
 # `Mark`. The gateway passes on only what is marked, and so always knows which tokens its client has had. If
 # it sends the same body with those in `RESUME_FIELD`, any replica of the model goes on from there.
@@ -40,6 +42,8 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     last: bool = False
     # True if the marked event is an error with a code in `TRY_ELSEWHERE`.
     declined: bool = False
+    # Only a gateway that has sent `RECEIPT_HEADER` gets these.
+    receipt: Receipt | None = None
 
 
 class Progress(msgspec.Struct):

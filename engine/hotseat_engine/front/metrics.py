@@ -1,5 +1,6 @@
 """The engine's Prometheus metrics. Those that mean the same as vLLM's have its names."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import Metric
 
 from hotseat_engine.contract import AdapterReport, AdapterState, Footprint, State
+from hotseat_engine.front.meter import Sleeps
 from hotseat_engine.ipc.messages import DraftCounts, Stats
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 60, 160, 640)
@@ -42,6 +44,8 @@ class Metrics:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._model = model
+        # Each request's meter reads these.
+        self.sleeps = Sleeps()
 
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(name, meaning, ["model_name"], registry=registry).labels(model)
@@ -145,6 +149,7 @@ class Metrics:
         self._deaths.labels(self._model, reason).inc()
 
     def swapped(self, *, awake: bool) -> None:
+        self.sleeps.swapped(time.monotonic(), awake=awake)
         self._swaps.labels(self._model, "in" if awake else "out").inc()
 
     def waited(self, waits: list[float]) -> None:

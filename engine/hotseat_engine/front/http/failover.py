@@ -2,15 +2,16 @@
 
 A mark is an SSE comment that says which tokens the events before it stand for. The gateway passes on only
 what is marked, so it always knows the tokens that its client has had, and can resume on another replica.
-Gateways and engines of different releases work together, so the marks' bytes must not change.
+Gateways and engines of different releases work together, so a mark gains a field only if the gateway asks.
 """
 
 from collections import defaultdict
 
 import msgspec
 
-from hotseat_engine.contract import MARK, TRY_ELSEWHERE, Mark, Origin
+from hotseat_engine.contract import MARK, TRY_ELSEWHERE, Mark, Origin, Receipt
 from hotseat_engine.front.apis.interface import Encoder
+from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.outputs.events import Delta, Usage
 from hotseat_shared.events import WAITING
 from hotseat_shared.refusal import Refusal
@@ -29,6 +30,7 @@ class MarkedEncoder:
         self._encoder = encoder
         self._errors = errors
         self._enabled = enabled
+        self._meter = current_meter()
         self._started = False
         # The first mark with tokens carries the origin. After that this is None.
         self._origin: Origin | None = origin
@@ -53,18 +55,24 @@ class MarkedEncoder:
             return events
         origin, self._origin = self._origin, None
         tokens = self._unmarked.pop(delta.choice)
-        return self._marked(events, Mark(delta.choice, tokens, delta.finish is not None, origin))
+        receipt = self._receipt() if origin else None
+        return self._marked(
+            events, Mark(delta.choice, tokens, delta.finish is not None, origin, receipt=receipt)
+        )
 
     def end(self, usage: Usage) -> bytes:
-        return self._marked(self._encoder.end(usage), Mark(last=True))
+        return self._marked(self._encoder.end(usage), Mark(last=True, receipt=self._receipt()))
 
     def error(self, refusal: Refusal) -> bytes:
-        mark = Mark(last=True, declined=refusal.code in TRY_ELSEWHERE)
+        mark = Mark(last=True, declined=refusal.code in TRY_ELSEWHERE, receipt=self._receipt())
         return self._marked(self._errors.event(refusal), mark)
 
     def _start(self, usage: Usage) -> bytes:
         self._started = True
         return self._encoder.start(usage)
+
+    def _receipt(self) -> Receipt | None:
+        return self._meter.receipt() if self._meter.for_gateway else None
 
     def _marked(self, events: bytes, mark: Mark) -> bytes:
         return events + MARK + _encode(mark) + b"\n\n" if self._enabled else events

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Progress
+from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.metrics import Metrics, Timing
 from hotseat_engine.front.outputs.choice_decoder import ChoiceDecoder
 from hotseat_engine.front.outputs.events import Delta, Usage
@@ -39,6 +40,7 @@ class EventStream:
         self.usage = usage
         self._journal = journal
         self._metrics = metrics
+        self._meter = current_meter()
         self._choices = choices
         self._grammar_param = grammar_param
         self._unread: Unread[Token] = Unread()
@@ -101,6 +103,10 @@ class EventStream:
         delta = decoder.push(token.token, token)
         self.usage.completion_tokens += len(delta.tokens)
         self._metrics.generated(timing, time.monotonic(), began=token.began, cached=cached)
+        meter, usage = self._meter, self.usage
+        meter.note_result(token.began, token=True)
+        meter.prompt_tokens, meter.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        meter.output_tokens = usage.completion_tokens
         if finish := delta.finish:
             self._metrics.finished(timing, "stop" if finish.reason == "tool_calls" else finish.reason)
             self._journal.close(self._open.pop(token.request_id)[0])

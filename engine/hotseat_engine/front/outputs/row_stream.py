@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.metrics import Metrics, Timing
 from hotseat_engine.front.requests.journal import Journal, PoolEntry, Unread
 from hotseat_engine.ipc.messages import TOKEN_BYTES, Pooled, Texts
@@ -49,6 +50,7 @@ class RowStream:
         self.prompt_tokens = len(texts.tokens) // TOKEN_BYTES
         self._journal = journal
         self._metrics = metrics
+        self._meter = current_meter()
         self._timing = Timing(time.monotonic(), self.prompt_tokens)
         self._parts = _parts(texts, max(_PART_NUMBERS // width, 1))
         self._open: deque[PoolEntry] = deque()
@@ -72,6 +74,8 @@ class RowStream:
                     raise Refusal(500, f"the model's result for input {index} is not a number")
                 taken += result.count
                 self._timing.began = self._timing.began or result.began
+                self._meter.note_result(result.began, token=False)
+                self._meter.prompt_tokens = self.prompt_tokens
                 yield rows
             self._open.popleft()
             self._open_parts()
