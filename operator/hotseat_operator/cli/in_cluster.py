@@ -54,6 +54,9 @@ def gateway(
     port: int = DEFAULT_PORT,
     metrics_port: Annotated[int, typer.Option(help="Serves /metrics alone, with no key.")] = 8081,
     api_key_dir: Annotated[Path | None, typer.Option(help="Each line of each file here is a key.")] = None,
+    database_url_file: Annotated[
+        Path | None, typer.Option(help="Holds the PostgreSQL URL of the store.")
+    ] = None,
     watch_namespace: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
     allowed_origins: AllowedOrigins = None,
     log_format: LogFormat = Format.TEXT,
@@ -62,7 +65,11 @@ def gateway(
     from hotseat_operator.kube.programs.gateway import run_gateway
 
     _log_as_a_server(log_format)
-    asyncio.run(run_gateway(port, metrics_port, api_key_dir, watch_namespace or [], allowed_origins or []))
+    asyncio.run(
+        run_gateway(
+            port, metrics_port, api_key_dir, watch_namespace or [], allowed_origins or [], database_url_file
+        )
+    )
 
 
 def hook(which: Hook, settings: SettingsJson) -> None:

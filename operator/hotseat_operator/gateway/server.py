@@ -23,7 +23,11 @@ from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import Relay
 from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown, close_after
+from hotseat_operator.gateway.stored.access import DATABASE
+from hotseat_operator.gateway.stored.files import FILE_ROUTES
 from hotseat_operator.gateway.views import Gpus, views
+from hotseat_operator.store.database import Database
+from hotseat_operator.store.retention import keep_sweeping
 from hotseat_shared.host import allow_many_connections
 from hotseat_shared.routes import MODEL_ROUTES, clean_path
 from hotseat_shared.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
@@ -37,6 +41,7 @@ async def gateway(
     *,
     keys: Keys | None = None,
     engine_key: str | None = None,
+    database: Database | None = None,
     origins: Collection[str] = (),
     gpus: Gpus = list,
     recorder: Recorder | None = None,
@@ -46,7 +51,8 @@ async def gateway(
 ) -> AsyncIterator[Callable[[], None]]:
     """Serves inside the `with`, and drains on the way out. It yields a function that aborts all requests.
 
-    `origins` are those whose web pages may call it, as `parse_origin` spells them.
+    `origins` are those whose web pages may call it, as `parse_origin` spells them. The gateway closes
+    its `database` when it ends.
     """
     allow_many_connections()
     recorder = recorder or Recorder()
@@ -57,14 +63,18 @@ async def gateway(
         if from_clients.crowded:
             close_after(response)
 
-    async with replica_client(to_replicas) as client:
+    async with replica_client(to_replicas) as client, contextlib.AsyncExitStack() as background:
         dispatcher = Dispatcher(
             directory, client, to_replicas, recorder, keyed=keys is not None, engine_key=engine_key
         )
         relay = Relay(dispatcher, to_replicas)
         app = _application(recorder, keys, collectors)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
-        app.add_routes([*views(directory, gpus, recorder.open), *routes])
+        app.add_routes([*views(directory, gpus, recorder.open), *FILE_ROUTES, *routes])
+        if database:
+            app[DATABASE] = database
+            background.push_async_callback(database.close)
+            background.callback(asyncio.create_task(keep_sweeping(database)).cancel)
         if origins:
             allow_origins(app, origins)
         if shutdown:

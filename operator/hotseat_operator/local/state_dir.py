@@ -1,7 +1,9 @@
-"""The state folder of `hotseat up`: a lock and a record for each GPU, and a scratch folder for each run."""
+"""The state folder of `hotseat up`: the store, a lock and a record for each GPU, and each run's scratch."""
 
 import contextlib
 import fcntl
+import itertools
+import logging
 import os
 import shutil
 import tempfile
@@ -10,6 +12,8 @@ from pathlib import Path
 
 from hotseat_operator.local.errors import CannotStart
 from hotseat_shared.stored import OtherFormat, open_state_folder
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -43,6 +47,25 @@ def run_folder(state_dir: Path, gpus: list[str]) -> Iterator[Path]:
             raise CannotStart(f"cannot use state folder {state_dir}: {error}. Try --state-dir.") from None
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
+
+
+@contextlib.contextmanager
+def store_file(state_dir: Path) -> Iterator[Path]:
+    """Holds the first store that no other run has, since a run must not take another's batches."""
+    with contextlib.ExitStack() as held:
+        for number in itertools.count(1):
+            folder = state_dir / ("store" if number == 1 else f"store-{number}")
+            try:
+                folder.mkdir(mode=0o700, exist_ok=True)
+            except OSError as error:
+                raise CannotStart(f"cannot use state folder {state_dir}: {error}. Try --state-dir.") from None
+            if _lock(folder, held):
+                break
+        if number > 1:
+            log.warning(
+                "another `hotseat up` has the usual store, so this one's is %s. See --state-dir.", folder
+            )
+        yield folder / "hotseat.sqlite"
 
 
 def is_in_use(engine_folder: Path) -> bool:

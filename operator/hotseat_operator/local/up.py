@@ -24,7 +24,8 @@ from hotseat_operator.local.gpus import Gpus, remembered
 from hotseat_operator.local.machine import Machine
 from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.routes import routes
-from hotseat_operator.local.state_dir import run_folder
+from hotseat_operator.local.state_dir import run_folder, store_file
+from hotseat_operator.store.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ async def up(
         async with contextlib.AsyncExitStack() as serving:
             try:
                 abort = await serving.enter_async_context(
-                    _gateway(machine, host, port, keys, engine_key, origins)
+                    _gateway(machine, host, port, keys, engine_key, origins, store)
                 )
             except OSError as error:
                 return f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
@@ -91,7 +92,8 @@ async def up(
                 running.cancel()
         return None if stopping.is_set() else "no model can be served"
 
-    with run_folder(state_dir, [each.uuid for each in devices.values() if each.kind == "cuda"]) as folder:
+    cards = [each.uuid for each in devices.values() if each.kind == "cuda"]
+    with run_folder(state_dir, cards) as folder, store_file(state_dir) as store:
         gpus, platform = Gpus(devices, settings, state_dir), MemoryPlatform()
         async with Fleet.running(platform) as fleet:
             machine = Machine(gpus, fleet, platform, folder, changed.set)
@@ -104,7 +106,13 @@ async def up(
 
 
 def _gateway(
-    machine: Machine, host: str, port: int, keys: list[Key], engine_key: str | None, origins: list[str]
+    machine: Machine,
+    host: str,
+    port: int,
+    keys: list[Key],
+    engine_key: str | None,
+    origins: list[str],
+    store: Path,
 ) -> contextlib.AbstractAsyncContextManager[Callable[[], None]]:
     def booked_gpus() -> list[GpuOverview]:
         return machine.overview().gpus
@@ -120,6 +128,7 @@ def _gateway(
         port,
         keys=(lambda: keys) if keys else None,
         engine_key=engine_key,
+        database=Database.sqlite(store),
         origins=origins,
         gpus=booked_gpus,
         routes=routes(machine),

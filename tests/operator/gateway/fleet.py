@@ -73,12 +73,12 @@ class Fleet:
 
 
 @contextlib.asynccontextmanager
-async def running(keys=None, answer=_answer):
+async def running(keys=None, answer=_answer, **options):
     app = web.Application()
     app.router.add_post("/{namespace}/{name}/{path:.*}", answer)
     async with TestServer(app, access_log=None) as replicas:
         fleet = Fleet(f"http://127.0.0.1:{replicas.port}")
         async with gateway(
-            fleet.follower.directory, "127.0.0.1", fleet.port, keys=keys, gpus=fleet.follower.gpus
+            fleet.follower.directory, "127.0.0.1", fleet.port, keys=keys, gpus=fleet.follower.gpus, **options
         ):
             yield fleet

@@ -16,6 +16,7 @@ from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import GPUS, MODELS, NAMESPACES, Client, Object
 from hotseat_operator.kube.runtime.exporter import exporting
 from hotseat_operator.kube.runtime.watch import watching
+from hotseat_operator.store.database import Database
 
 
 class Follower:
@@ -47,9 +48,15 @@ class Follower:
 
 
 async def run_gateway(
-    port: int, metrics_port: int, key_folder: Path | None, watched: list[str], origins: list[str]
+    port: int,
+    metrics_port: int,
+    key_folder: Path | None,
+    watched: list[str],
+    origins: list[str],
+    database_url_file: Path | None,
 ) -> None:
     follower, recorder, keys = Follower(watched), Recorder(), FolderKeys(key_folder) if key_folder else None
+    database = Database.postgresql(database_url_file.read_bytes) if database_url_file else None
     shutdown = GracefulShutdown()
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
 
@@ -61,6 +68,7 @@ async def run_gateway(
                     "",
                     port,
                     keys=keys,
+                    database=database,
                     origins=origins,
                     gpus=follower.gpus,
                     recorder=recorder,
