@@ -39,7 +39,10 @@ spec:
       jsonPath: .status.replicas[0].gpus[0]
     - name: Reason
       type: string
-      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      jsonPath: .status.reason
+    - name: Rollout
+      type: string
+      jsonPath: .status.rollout
     - name: Task
       type: string
       jsonPath: .status.task
@@ -50,7 +53,7 @@ spec:
       priority: 1
     - name: Message
       type: string
-      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      jsonPath: .status.message
       priority: 1
     - name: Age
       type: date
@@ -381,6 +384,17 @@ spec:
             properties:
               observedGeneration:
                 type: integer
+              observedRelease:
+                type: string
+                description: A hash of the chart values that this status is about.
+              rollout:
+                type: string
+                description: Complete, Progressing, Stuck (a change has failed) or Blocked (something else is in the way).
+              reason:
+                type: string
+                description: The reason of the condition that matters most now.
+              message:
+                type: string
               url:
                 type: string
               resolvedRevision:
@@ -455,10 +469,44 @@ spec:
                       items:
                         type: string
                       type: array
-                  required:
+                  required: &id001
                   - pod
                   - gpus
                   - state
+                  type: object
+                type: array
+              draining:
+                description: The replicas that are leaving, and still have requests to finish.
+                items:
+                  properties:
+                    pod:
+                      type: string
+                    gpus:
+                      items:
+                        type: string
+                      type: array
+                    state:
+                      type: string
+                    grantBytes:
+                      type: integer
+                    kvOffloadingBytes:
+                      type: integer
+                      description: Its pool for KV in host memory. The event PoolLowered says why one is below the default.
+                    requests:
+                      description: Open requests, running or waiting, when its state was last written.
+                      type: integer
+                    url:
+                      type: string
+                      description: Where the gateway reaches it. Unset while it takes no new requests.
+                    hasServed:
+                      description: It has been ready at some time. Outdated, it is then kept through an interruption.
+                      type: boolean
+                    unreadyAdapters:
+                      description: The adapters that it cannot serve, for which the gateway passes it over.
+                      items:
+                        type: string
+                      type: array
+                  required: *id001
                   type: object
                 type: array
               replicaCount:
@@ -519,12 +567,85 @@ spec:
                   keepsGenerating:
                     type: boolean
                     description: A release that only generated has served it, so it generates whatever its checkpoint says.
-                required:
+                required: &id002
                 - inputs
                 - pod
                 - result
                 type: object
+              workingRevision:
+                properties:
+                  format:
+                    type: integer
+                  spec:
+                    description: The fields that its replicas are made from.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  release:
+                    description: A hash of its chart values.
+                    type: string
+                  settings:
+                    description: What those values add to a Pod, such as the engine's image.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  sizing:
+                    properties:
+                      inputs:
+                        description: A hash of the fields that the result depends on.
+                        type: string
+                      release:
+                        description: A hash of the chart values that it depends on.
+                        type: string
+                      generation:
+                        type: integer
+                      pod:
+                        type: string
+                      result:
+                        description: What `hotseat-engine size` printed.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      failures:
+                        type: integer
+                      retryAt:
+                        type: integer
+                        description: When a failed sizing is tried again, in seconds since 1970.
+                      textLength:
+                        type: integer
+                        description: Its longest request under a release that served only text. A vision tower never lowers
+                          that.
+                      keepsGenerating:
+                        type: boolean
+                        description: A release that only generated has served it, so it generates whatever its checkpoint
+                          says.
+                    required: *id002
+                    type: object
+                    description: What status.sizing was for it.
+                  replicas:
+                    description: How many replicas it keeps while a change is under way. If that is stuck, it has all of them.
+                    type: integer
+                  setback:
+                    properties:
+                      revision:
+                        description: A hash of the revision that failed.
+                        type: string
+                      reason:
+                        type: string
+                      message:
+                        type: string
+                    required:
+                    - revision
+                    - reason
+                    - message
+                    type: object
+                    description: The failure of a later revision that took this one's room. That revision is not started again.
+                required:
+                - spec
+                - sizing
+                type: object
+                description: The last revision that had a ready replica. Lost replicas are made from it until a later one
+                  has.
             type: object
+            default:
+              observedGeneration: -1
         required:
         - spec
         x-kubernetes-validations:

@@ -7,6 +7,9 @@ from pydantic import Field
 
 from hotseat_operator.api.fields import Observed
 
+# Flux and other users of kstatus go by these two. They are present only while they hold.
+RECONCILING, STALLED = "Reconciling", "Stalled"
+
 
 class Condition(Observed):
     type: str
@@ -38,6 +41,13 @@ def find(conditions: list[Condition], type: str) -> Condition | None:
 def holds(conditions: list[Condition], type: str) -> bool:
     condition = find(conditions, type)
     return condition is not None and condition.holds
+
+
+def headline(conditions: list[Condition]) -> Condition | None:
+    """Returns the one of a model's conditions that a person should read first."""
+    troubles = (find(conditions, type) for type in (STALLED, "Degraded") if holds(conditions, type))
+    ready = find(conditions, "Ready")
+    return next(troubles, ready) if ready and ready.holds else ready
 
 
 def timestamp() -> str:

@@ -323,8 +323,41 @@ class SizingStatus(Observed):
         return msgspec.convert(self.result, Sizing).size
 
 
+class Setback(Observed):
+    revision: str
+    """A hash of the revision that failed."""
+    reason: str
+    message: str
+
+
+class WorkingRevision(Observed):
+    format: int = 1
+    spec: dict[str, Any]
+    """The fields that its replicas are made from."""
+    release: str = ""
+    """A hash of its chart values."""
+    settings: dict[str, Any] = {}
+    """What those values add to a Pod, such as the engine's image."""
+    sizing: SizingStatus
+    """What status.sizing was for it."""
+    replicas: int = 0
+    """How many replicas it keeps while a change is under way. If that is stuck, it has all of them."""
+    setback: Setback | None = None
+    """The failure of a later revision that took this one's room. That revision is not started again."""
+
+
+COMPLETE, PROGRESSING, STUCK, BLOCKED = "Complete", "Progressing", "Stuck", "Blocked"
+
+
 class Status(Observed):
     observed_generation: int | None = None
+    observed_release: str | None = None
+    """A hash of the chart values that this status is about."""
+    rollout: str | None = None
+    """Complete, Progressing, Stuck (a change has failed) or Blocked (something else is in the way)."""
+    reason: str | None = None
+    """The reason of the condition that matters most now."""
+    message: str | None = None
     url: str | None = None
     resolved_revision: str | None = None
     task: str | None = None
@@ -337,12 +370,16 @@ class Status(Observed):
     """The state of its most awake replica."""
     conditions: Conditions = []
     replicas: list[ReplicaStatus] = []
+    draining: list[ReplicaStatus] = []
+    """The replicas that are leaving, and still have requests to finish."""
     replica_count: int = 0
     desired_replicas: int | None = None
     """The number of replicas that autoscaling has decided on."""
     adapters: list[AdapterStatus] = []
     selector: str | None = None
     sizing: SizingStatus | None = None
+    working_revision: WorkingRevision | None = None
+    """The last revision that had a ready replica. Lost replicas are made from it until a later one has."""
 
     @property
     def text_length(self) -> int | None:

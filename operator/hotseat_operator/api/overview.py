@@ -2,10 +2,10 @@
 
 from collections.abc import Container
 
-from hotseat_operator.api.conditions import find, holds
+from hotseat_operator.api.conditions import find, headline, holds
 from hotseat_operator.api.fields import Observed
 from hotseat_operator.api.model_deployment import AdapterStatus, ModelDeployment, ReplicaStatus
-from hotseat_operator.api.shared_gpu import Booking, SharedGPU
+from hotseat_operator.api.shared_gpu import POOLED, Booking, SharedGPU
 
 # Every gateway serves the first path, and only `hotseat up` serves the second.
 STATUS_PATH = "/status"
@@ -26,6 +26,8 @@ class GpuOverview(Observed):
     capacity_bytes: int
     health: str
     cordoned: bool
+    # If it is False, `message` says why.
+    pooled: bool = True
     message: str | None = None
     remedy: str | None = None
     holder: str | None = None
@@ -37,6 +39,7 @@ class GpuOverview(Observed):
         status = gpu.status
         messages = {condition.type: condition.message for condition in status.conditions}
         healthy, cordoned = messages.get("Healthy", ""), messages.get("Cordoned", "")
+        causes = [healthy, "" if cordoned in healthy else cordoned, messages.get(POOLED, "")]
         return cls(
             name=gpu.metadata.name,
             uuid=status.uuid,
@@ -44,7 +47,8 @@ class GpuOverview(Observed):
             capacity_bytes=status.capacity_bytes,
             health=gpu.verdict,
             cordoned=holds(status.conditions, "Cordoned"),
-            message="; ".join(filter(None, [healthy, "" if cordoned in healthy else cordoned])) or None,
+            pooled=POOLED not in messages or holds(status.conditions, POOLED),
+            message="; ".join(filter(None, causes)) or None,
             remedy=status.remedy,
             holder=status.holder,
             transitions=status.transitions,
@@ -66,44 +70,60 @@ class GpuOverview(Observed):
         )
 
 
+class ReplicaOverview(ReplicaStatus):
+    # It is leaving, and only finishes the requests that it has.
+    draining: bool = False
+
+
 class ModelOverview(Observed):
     name: str
     namespace: str
     ready: bool
     reason: str
     message: str
+    # See `Status.rollout`.
+    rollout: str | None = None
+    # What its owner should know, though nothing is wrong.
+    note: str | None = None
     task: str | None = None
     images: bool = False
     max_model_len: int | None = None
     quantization: str | None = None
-    replicas: list[ReplicaStatus]
+    replicas: list[ReplicaOverview]
     adapters: list[AdapterStatus] = []
 
     @classmethod
     def of(cls, model: ModelDeployment) -> "ModelOverview":
-        ready, degraded = (find(model.status.conditions, type) for type in ("Ready", "Degraded"))
-        news = degraded if ready and ready.holds and degraded and degraded.holds else ready
+        status = model.status
+        news, scheduled = headline(status.conditions), find(status.conditions, "Scheduled")
+        replicas = [ReplicaOverview(**dict(replica)) for replica in status.replicas]
+        replicas += [ReplicaOverview(**dict(replica), draining=True) for replica in status.draining]
         return cls(
             name=model.metadata.name,
             namespace=model.metadata.namespace,
-            ready=bool(ready and ready.holds),
+            ready=holds(status.conditions, "Ready"),
             reason=news.reason if news else "Unreconciled",
             message=news.message if news else "the operator has not seen it yet",
-            task=model.status.task,
-            images=bool(model.status.images),
-            max_model_len=model.status.max_model_len,
+            rollout=status.rollout,
+            note=(scheduled.message or None) if scheduled and scheduled.holds else None,
+            task=status.task,
+            images=bool(status.images),
+            max_model_len=status.max_model_len,
             quantization=model.spec.quantization,
-            replicas=model.status.replicas,
-            adapters=model.status.adapters,
+            replicas=replicas,
+            adapters=status.adapters,
         )
 
 
 class Overview(Observed):
     gpus: list[GpuOverview]
     models: list[ModelOverview]
+    # Why all of this may be out of date, as when no operator leads.
+    warning: str | None = None
 
     def within(self, namespaces: Container[str]) -> "Overview":
         """The models of these namespaces, and the GPUs that they are on."""
         models = [model for model in self.models if model.namespace in namespaces]
         used = {gpu for model in models for replica in model.replicas for gpu in replica.gpus}
-        return Overview(gpus=[gpu.within(namespaces) for gpu in self.gpus if gpu.name in used], models=models)
+        gpus = [gpu.within(namespaces) for gpu in self.gpus if gpu.name in used]
+        return Overview(gpus=gpus, models=models, warning=self.warning)

@@ -33,6 +33,7 @@ class Booking(Observed):
 
 
 class Status(Observed):
+    observed_generation: int | None = None
     node: str = ""
     index: int = 0
     uuid: str = ""
@@ -55,7 +56,7 @@ class Status(Observed):
     injection: Injection | None = None
     """How an engine's Pod is given it, as a probe Pod has found under the chart's gpu.injection: auto."""
     holder: str | None = None
-    """The replica that last got the turn."""
+    """The replica that last got the turn, for as long as it exists."""
     transitions: int = 0
     bookings: list[Booking] = []
     """Who holds how much. It follows the Lease, about a second behind."""
@@ -68,6 +69,7 @@ class Status(Observed):
 class Metadata(Observed):
     name: str
     uid: str = ""
+    generation: int | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 

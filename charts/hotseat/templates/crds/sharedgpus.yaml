@@ -45,6 +45,9 @@ spec:
     - name: Turns
       type: integer
       jsonPath: .status.transitions
+    - name: Pooled
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Pooled")].status
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Healthy")].reason
@@ -60,6 +63,10 @@ spec:
     - name: Reservation
       type: string
       jsonPath: .status.reservation
+      priority: 1
+    - name: Pool reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Pooled")].reason
       priority: 1
     - name: Age
       type: date
@@ -85,6 +92,8 @@ spec:
             default: {}
           status:
             properties:
+              observedGeneration:
+                type: integer
               node:
                 type: string
               index:
@@ -238,7 +247,7 @@ spec:
                   auto.'
               holder:
                 type: string
-                description: The replica that last got the turn.
+                description: The replica that last got the turn, for as long as it exists.
               transitions:
                 type: integer
               bookings:
@@ -265,4 +274,6 @@ spec:
                   type: string
                 type: array
             type: object
+            default:
+              observedGeneration: -1
 {{- end }}

@@ -35,7 +35,7 @@ def _table(heads: list[str], rows: Iterator[list[str]]) -> list[str]:
 
 def _fields(schema: dict[str, Any], prefix: str) -> Iterator[list[str]]:
     for name, field in schema.get("properties", {}).items():
-        inner = field.get("items", field)
+        inner, is_copy = field.get("items", field), (prefix, name) == ("status.workingRevision.", "sizing")
         if prefix and (field.get("description") or "properties" not in inner):
             kind = ", ".join(field.get("enum", [])) or field.get("type", "size")
             default = f"`{json.dumps(field['default'])}`" if field.get("default", {}) != {} else ""
@@ -46,7 +46,7 @@ def _fields(schema: dict[str, Any], prefix: str) -> Iterator[list[str]]:
                 required or default,
                 " ".join(field.get("description", "").split()),
             ]
-        if name != "conditions" and (prefix or name in ("spec", "status")):
+        if name != "conditions" and not is_copy and (prefix or name in ("spec", "status")):
             yield from _fields(inner, f"{prefix}{name}{'[]' if 'items' in field else ''}.")
 
 

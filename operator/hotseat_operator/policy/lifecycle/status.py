@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hotseat_engine.contract import TEXT_ONLY, AdapterReport, AdapterState, Problem, Report, State
-from hotseat_operator.api.conditions import Condition, stamped
+from hotseat_operator.api.conditions import Condition, headline, stamped
 from hotseat_operator.api.model_deployment import (
     PENDING,
     AdapterStatus,
@@ -173,8 +173,11 @@ def summarize(
         else Condition.of("Progressing", False, "Complete"),
         _degraded(fault if ready else None),
     ]
+    news = headline(conditions)
     return Status(
         observed_generation=model.metadata.generation,
+        reason=news and news.reason,
+        message=news and news.message,
         task=task,
         images=all(replica.images for replica in replicas) if replicas else None,
         max_model_len=min(lengths, default=None),
