@@ -17,6 +17,7 @@ from hotseat_engine.config.speculation import Speculation, speculation_from
 from hotseat_engine.contract import MOST_ADAPTERS, Adapter
 from hotseat_shared.cors import parse_origin
 from hotseat_shared.sizes import parse_size
+from hotseat_shared.tracing import ENDPOINT_VARIABLE, parse_endpoint
 
 STEP_TIMEOUT, LOAD_TIMEOUT = 20.0, 120.0
 _MOST_RANKS = 64
@@ -114,6 +115,7 @@ class Options:
     drain_timeout: float
     max_open_requests: int
     allowed_origins: list[str]
+    otlp_traces_endpoint: str | None = field(repr=False)
 
     @property
     def names(self) -> list[str]:
@@ -257,6 +259,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
     flag("--api-key", nargs="+", action="extend", type=_key, help="bearer tokens (default: $VLLM_API_KEY)")
     flag("--allowed-origins", type=_origins, default=[], metavar="JSON", help="for CORS (default: none)")
+    flag(
+        "--otlp-traces-endpoint",
+        type=_endpoint,
+        default=os.environ.get(ENDPOINT_VARIABLE) or None,
+        metavar="URL",
+        help=f"send each request's spans there, over HTTP (default: ${ENDPOINT_VARIABLE})",
+    )
     flag("--max-open-requests", type=_count, default=4096, help="more get a 429 (default: 4096)")
     state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
     flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
@@ -334,6 +343,13 @@ def _origins(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON list, like '["https://example.com"]'""")
     try:
         return [parse_origin(str(origin)) for origin in origins]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _endpoint(text: str) -> str:
+    try:
+        return parse_endpoint(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 

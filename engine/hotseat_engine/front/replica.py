@@ -41,6 +41,7 @@ from hotseat_engine.ipc.messages import StoredAdapter
 from hotseat_engine.models.adapters import Slots
 from hotseat_shared.backoff import Backoff
 from hotseat_shared.refusal import Refusal
+from hotseat_shared.tracing import Tracer
 
 _PREPARE_BACKOFF = Backoff(first=5, longest=300, factor=4)
 _REVIEW_SECONDS = 0.25
@@ -59,6 +60,7 @@ class Replica:
         self.options = options
         self.managed = options.control_port is not None
         self.metrics = Metrics(options.names[0])
+        self.tracer = Tracer(options.otlp_traces_endpoint, "hotseat-engine")
         self.journal = Journal(self._on_requests)
         self.prepared: Prepared | None = None
         self._supervisor: Supervisor | None = None

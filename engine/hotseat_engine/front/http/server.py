@@ -83,6 +83,7 @@ def serve(options: Options) -> None:
     with asyncio.Runner() as runner:
         status = runner.run(_run(replica))
         partial_files.remove_own()
+        replica.tracer.close()
         flush_output()
         os._exit(status)
 
