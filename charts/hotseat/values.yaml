@@ -209,6 +209,11 @@ gateway:
     # On the HTTPRoute.
     annotations: {}
 
+store:
+  # A Secret in Hotseat's namespace whose `url` is a PostgreSQL URL, as in docs/store.md. Files, batches, stored
+  # responses and usage need it. Empty: their routes say so.
+  databaseSecret: ""
+
 monitoring:
   # For the operator, agent, gateway, and engines in all namespaces. They need the Prometheus Operator's CRDs.
   podMonitors: false

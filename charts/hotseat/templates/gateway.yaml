@@ -39,8 +39,12 @@ spec:
       shareProcessNamespace: true
       # Open requests get five minutes to finish.
       terminationGracePeriodSeconds: 310
-      {{- with .Values.gateway.apiKeySecret }}
       volumes:
+      {{- with (.Values.store).databaseSecret }}
+        # Optional, so that a gateway serves its models even without it.
+        - {name: store, secret: {secretName: {{ quote . }}, optional: true}}
+      {{- end }}
+      {{- with .Values.gateway.apiKeySecret }}
         # Optional, so that deleting the Secret empties the folder, and with that revokes its keys.
         - {name: keys, secret: {secretName: {{ quote . }}, optional: true}}
       {{- end }}
@@ -55,11 +59,19 @@ spec:
             {{- range .Values.gateway.allowedOrigins }}
             - {{ printf "--allowed-origins=%s" . | quote }}
             {{- end }}
-          {{- if .Values.gateway.apiKeySecret }}
+            {{- if .Values.gateway.apiKeySecret }}
             - --api-key-dir=/etc/hotseat/keys
+            {{- end }}
+            {{- if (.Values.store).databaseSecret }}
+            - --database-url-file=/etc/hotseat/store/url
+            {{- end }}
           volumeMounts:
+            {{- if .Values.gateway.apiKeySecret }}
             - {name: keys, mountPath: /etc/hotseat/keys, readOnly: true}
-          {{- end }}
+            {{- end }}
+            {{- if (.Values.store).databaseSecret }}
+            - {name: store, mountPath: /etc/hotseat/store, readOnly: true}
+            {{- end }}
           ports:
             - {name: http, containerPort: 8080}
             - {name: metrics, containerPort: 8081}
