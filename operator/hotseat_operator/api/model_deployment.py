@@ -359,6 +359,8 @@ class Status(Observed):
     """The reason of the condition that matters most now."""
     message: str | None = None
     url: str | None = None
+    gateway_port: int | None = None
+    """The port on which the gateways serve this model alone. Its Service leads there if it is routed so."""
     resolved_revision: str | None = None
     task: str | None = None
     """generate, embed or rerank, as its checkpoint says."""
@@ -446,6 +448,11 @@ class ModelDeployment(ApiModel):
     @property
     def key(self) -> str:
         return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def is_at_zero(self) -> bool:
+        """Whether autoscaling has left it without a replica, until a request comes."""
+        return self.spec.scales_to_zero and self.spec.replicas > 0 and not self.status.desired_replicas
 
     @property
     def served_names(self) -> list[str]:

@@ -1,12 +1,22 @@
-"""Chooses among a model's replicas."""
+"""Chooses among a model's replicas: the most awake, and among those the one that has the prompt cached.
+
+Every gateway puts the replicas in the same order for a conversation, by rendezvous hashing, so they need no
+shared state. A replica that comes or goes moves only the conversations that are its own.
+"""
 
 import contextlib
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
+from hotseat_operator.api.model_deployment import ReplicaStatus
+from hotseat_operator.gateway.conversation import PromptFields, conversation_of
 from hotseat_operator.gateway.directory import Addressee
 from hotseat_operator.policy.lifecycle.adapters import adapter_status
 from hotseat_operator.policy.lifecycle.status import speed
+
+# A replica is passed over while it has more than this many times its share of the requests, plus the slack.
+_LOAD_FACTOR, _SLACK = 1.25, 1
 
 
 class Balancer:
@@ -15,17 +25,25 @@ class Balancer:
     def __init__(self) -> None:
         self._open: Counter[str] = Counter()
 
-    def ranked(self, addressee: Addressee) -> list[str]:
-        """The URLs of the replicas that have it: the most awake first, and among equals the least busy."""
+    def ranked(self, addressee: Addressee, prompt: PromptFields | None = None) -> list[str]:
+        """The URLs of the replicas that have it, the most awake first.
+
+        Among the first, the conversation of the `prompt` decides. Otherwise the least busy goes first.
+        """
         model, adapter = addressee.model, addressee.adapter
         if adapter and adapter_status(model, adapter) is None:
             return []
-        ranked = [
-            (speed(replica.state), self._open[replica.url], replica.url)
+        replicas = {
+            replica.url: replica
             for replica in model.status.replicas
             if replica.url and adapter not in replica.unready_adapters
-        ]
-        return [url for *_, url in sorted(ranked)]
+        }
+        urls = sorted(replicas, key=lambda url: (speed(replicas[url].state), self._open[url], url))
+        best = [url for url in urls if replicas[url].state == replicas[urls[0]].state]
+        if len(best) > 1 and prompt and (conversation := conversation_of(prompt)):
+            bound = _LOAD_FACTOR * (sum(self._open[url] for url in best) + 1) / len(best) + _SLACK
+            best.sort(key=lambda url: (self._open[url] > bound, _affinity(conversation, replicas[url])))
+        return best + [url for url in urls if url not in best]
 
     @contextlib.contextmanager
     def sending_to(self, url: str) -> Iterator[None]:
@@ -36,3 +54,7 @@ class Balancer:
             self._open[url] -= 1
             if not self._open[url]:
                 del self._open[url]
+
+
+def _affinity(conversation: bytes, replica: ReplicaStatus) -> bytes:
+    return hashlib.sha256(conversation + replica.pod.encode()).digest()

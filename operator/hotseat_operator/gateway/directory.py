@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from hotseat_operator.api.model_deployment import ModelDeployment
@@ -34,14 +34,28 @@ class Addressee:
         return f"{self.model.key}/{self.adapter}" if self.adapter else self.model.key
 
 
+@dataclass(frozen=True)
+class OneModel(Container[str]):
+    """A reach that holds one model and its adapters, provided that the `namespaces` hold that model's."""
+
+    key: str
+    namespaces: Container[str]
+
+    def __contains__(self, namespace: object) -> bool:
+        return namespace == self.key.partition("/")[0] and namespace in self.namespaces
+
+
 class Directory:
     """Owns the latest ModelDeployments, and the index of their names. `relay.py` and `views.py` read it.
 
     A watch, or `hotseat up`, calls `put` and `remove`. `reach` is the set of namespaces that a request's key
-    may use, and a method that takes it answers as if there were no others.
+    may use, or `OneModel`, and a method that takes it answers as if there were no others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[str], None] = lambda key: None) -> None:
+        """`wake` asks the operator for a replica of a model that is at zero. It may be called often."""
+        self.wake = wake
+        self._listeners: list[Callable[[str], None]] = []
         self.models: dict[str, ModelDeployment] = {}
         # Every namespace that has been seen. A name that begins with one and a slash belongs to it alone.
         self.namespaces: set[str] = set()
@@ -50,6 +64,10 @@ class Directory:
         # Until when each name is held, for each namespace that has given it up.
         self._holds: dict[str, dict[str, float]] = {}
         self._changed: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    def subscribe(self, listener: Callable[[str], None]) -> None:
+        """The listener is called with the key of each model that changes or goes."""
+        self._listeners.append(listener)
 
     def put(self, model: ModelDeployment) -> None:
         before, self.models[model.key] = self.models.get(model.key), model
@@ -73,7 +91,7 @@ class Directory:
     def find(self, name: str, reach: Container[str]) -> list[Addressee]:
         """Every model and adapter that `name` could mean."""
         prefix, slash, _ = name.partition("/")
-        claimants = sorted(self._claimants.get(name, ()))
+        claimants = sorted(each for each in self._claimants.get(name, ()) if _may_reach(reach, each[0]))
         found = [Addressee(self.models[key], adapter or None) for key, adapter in claimants]
         if slash and prefix in self.namespaces and prefix in reach:
             if exact := [each for each in found if each.key == name]:
@@ -108,7 +126,8 @@ class Directory:
 
     def listing(self, reach: Container[str]) -> Iterator[tuple[str, Addressee]]:
         """Each model under its names, followed by its adapters."""
-        for _, model in sorted(self.models.items()):
+        for key in sorted(key for key in self.models if _may_reach(reach, key)):
+            model = self.models[key]
             for adapter in (None, *model.adapter_names) if model.metadata.namespace in reach else ():
                 each = Addressee(model, adapter)
                 yield from ((name, each) for name in self.names_of(each, reach))
@@ -144,6 +163,12 @@ class Directory:
     def _notify(self, key: str) -> None:
         if changed := self._changed.pop(key, None):
             changed.set()
+        for listener in self._listeners:
+            listener(key)
+
+
+def _may_reach(reach: Container[str], key: str) -> bool:
+    return not isinstance(reach, OneModel) or reach.key == key
 
 
 def _naming(model: ModelDeployment) -> tuple[list[str], list[str]]:

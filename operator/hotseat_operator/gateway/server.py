@@ -19,6 +19,7 @@ from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.dispatch import Dispatcher
 from hotseat_operator.gateway.errors import DiscreetHandler, error_responses, screening_expect
 from hotseat_operator.gateway.keys import Keys, requiring
+from hotseat_operator.gateway.model_ports import ModelPorts
 from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import Relay
@@ -63,12 +64,19 @@ async def gateway(
         if from_clients.crowded:
             close_after(response)
 
+    @contextlib.asynccontextmanager
+    async def listen(on_port: int, protocol: Callable[[], asyncio.BaseProtocol]) -> AsyncIterator[None]:
+        async with from_clients.accepting(await _listeners(host, on_port), protocol):
+            yield
+
     async with replica_client(to_replicas) as client, contextlib.AsyncExitStack() as background:
         dispatcher = Dispatcher(
             directory, client, to_replicas, recorder, keyed=keys is not None, engine_key=engine_key
         )
         relay = Relay(dispatcher, to_replicas)
         app = _application(recorder, keys, collectors)
+        model_ports = ModelPorts(directory)
+        app.middlewares.append(model_ports.confine)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open), *FILE_ROUTES, *routes])
         if database:
@@ -95,7 +103,8 @@ async def gateway(
             max_field_size=MAX_HEADER_BYTES,
         )
         try:
-            async with from_clients.accepting(await _listeners(host, port), protocol):
+            # A Pod is ready once its own port answers, so that opens last.
+            async with model_ports.serving(listen, protocol), listen(port, protocol):
                 yield relay.abort
         finally:
             await runner.cleanup()

@@ -400,6 +400,10 @@ spec:
                 type: string
               url:
                 type: string
+              gatewayPort:
+                type: integer
+                description: The port on which the gateways serve this model alone. Its Service leads there if it is routed
+                  so.
               resolvedRevision:
                 type: string
               task:
