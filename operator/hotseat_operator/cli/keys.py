@@ -9,7 +9,7 @@ import typer
 from hotseat_operator.cli.console import fail
 
 if TYPE_CHECKING:
-    from hotseat_operator.gateway.key_lines import Key
+    from hotseat_operator.gateway.accounts.key_lines import Key
 
 KEY_VARIABLE = "HOTSEAT_API_KEY"
 
@@ -50,7 +50,7 @@ class _Line:
 
 def server_keys(flags: list[str] | None) -> "tuple[list[Key], ExampleKey | None]":
     """Reads the keys, and removes their variable from the environment so that engines do not inherit it."""
-    from hotseat_operator.gateway.key_lines import names_of
+    from hotseat_operator.gateway.accounts.key_lines import names_of
 
     variable, source = os.environ.pop(KEY_VARIABLE, None), "--api-key" if flags else KEY_VARIABLE
     values = [_lines(value, source) for value in flags or ([] if variable is None else [variable])]
@@ -75,7 +75,7 @@ def client_key(value: str | None) -> str | None:
 
 def _lines(value: str, source: str) -> list[_Line]:
     """Among several lines, one that begins with # is a comment, as it is in a cluster's Secret."""
-    from hotseat_operator.gateway.key_lines import Key
+    from hotseat_operator.gateway.accounts.key_lines import Key
 
     filled = [(number, text) for number, text in enumerate(value.split("\n"), 1) if _trimmed(text)]
     try:
@@ -94,7 +94,7 @@ def _trimmed(text: str) -> str:
 
 def _widest(lines: list[_Line]) -> _Line:
     """The first key that has no limit, or else the first that reaches every namespace, or else the first."""
-    from hotseat_operator.gateway.key_lines import UNLIMITED, names_of
+    from hotseat_operator.gateway.accounts.key_lines import UNLIMITED, names_of
 
     names = names_of(line.key for line in lines)
     confined = {line.key.digest for line in lines if line.key.namespaces is not None}

@@ -6,5 +6,6 @@ the request to the replica that `balancer.py` chooses, over `connections.py`. `s
 back, and `lines.py` a long list of embeddings. All that the gateway knows of an API is its entry in
 `hotseat_shared/routes.py`.
 
-`views.py`, `timeline.py` and `page/` are the read-only routes. `shutdown.py` drains a gateway Pod.
+`accounts/` holds each key to its limits, and counts what it uses. `views.py`, `usage.py`, `metrics.py`,
+`timeline.py` and `page/` are the read-only routes. `shutdown.py` drains a gateway Pod.
 """

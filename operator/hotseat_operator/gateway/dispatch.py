@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import errno
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import aiohttp
 
 from hotseat_engine.contract import (
     ADAPTER_FAILED,
+    DEADLINE_HEADER,
     DRAINING,
     LAST_LINE,
     MARKS_HEADER,
+    RECEIPT_HEADER,
     RESUME_FIELD,
     TRY_ELSEWHERE,
     WEIGHTS_HEADER,
     AdapterState,
+    key_headers,
 )
 from hotseat_operator.api.conditions import find, holds
 from hotseat_operator.gateway.balancer import Balancer
@@ -66,6 +69,8 @@ class Exchange:
     # lines. A line of a batch has neither.
     stream: Stream | None = None
     lines: Lines | None = None
+    # A line of a batch is deferred until this time, by the monotonic clock.
+    deferred_until: float | None = None
     # The time since which it has been without a replica.
     since: float = field(default_factory=time.monotonic)
     losses: int = 0
@@ -107,13 +112,16 @@ class Dispatcher:
         *,
         keyed: bool,
         engine_key: str | None,
+        gateway_key: Callable[[], bytes | None],
     ) -> None:
         """If the gateway is `keyed`, a client's key is meant for the gateway, and no engine sees it.
 
-        Engines then get the `engine_key`, if there is one. `sockets` counts the client's connections.
+        Engines then get the `engine_key`, if there is one. With the `gateway_key`, the gateway vouches to
+        them for the name of a request's key. `sockets` counts the client's connections.
         """
         self._keyed = keyed
         self._engine_key = engine_key
+        self._gateway_key = gateway_key
         self._directory = directory
         self._client = client
         self._recorder = recorder
@@ -149,7 +157,7 @@ class Dispatcher:
             if refusals and len(refusals) == len(model.status.replicas):
                 raise min(refusals, key=lambda refusal: refusal.lasting)
             _refuse_if_hopeless(addressee, exchange)
-            with contextlib.suppress(TimeoutError):
+            with exchange.record.tally.held(), contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._directory.change(model.key), _RETRY_SECONDS)
             addressee = self._directory.resolve(addressee.key, reach)
 
@@ -170,6 +178,8 @@ class Dispatcher:
                 self._recorder.failovers.labels(addressee.key).inc()
                 exchange.note_loss(progressed=progressed)
             return None
+        finally:
+            exchange.record.tally.end_attempt()
 
     async def _pass_on(self, exchange: Exchange, addressee: Addressee, url: str) -> bytes:
         body, stream, lines, model = exchange.body, exchange.stream, exchange.lines, addressee.model
@@ -178,23 +188,16 @@ class Dispatcher:
         if exchange.route.streams:
             ours[RESUME_FIELD] = stream and stream.resume
         data, length = body.overridden(ours)
-        headers = {
-            "Content-Type": "application/json",
-            "Content-Length": str(length),
-            MARKS_HEADER: "1",
-            REQUEST_ID_HEADER: exchange.record.id,
-            **(lines.resume if lines else {}),
-        }
-        if self._engine_key:
-            headers["Authorization"] = f"Bearer {self._engine_key}"
-        elif not self._keyed and (key := exchange.authorization) and key.isprintable():
-            headers["Authorization"] = key
-        if self._sockets.crowded:
-            headers["Connection"] = "close"
+        headers, tally = (
+            {"Content-Length": str(length), **self._headers(exchange, model.key)},
+            exchange.record.tally,
+        )
         timeout = _STREAMED if stream else _WHOLE
         async with self._client.post(
             url + exchange.path, data=data, headers=headers, timeout=timeout
         ) as answer:
+            if receipt := answer.headers.get(RECEIPT_HEADER):
+                tally.read_header(receipt, served=answer.status == 200)
             if answer.status == 401 and self._keyed:
                 cause = (
                     "has an --api-key of its own, and the gateway passes on no key; take it out of its args"
@@ -213,11 +216,36 @@ class Dispatcher:
                 if in_lines and not whole.endswith(LAST_LINE):
                     exchange.note_departure()
                     raise exchange.route.errors.read_body(503, whole.rpartition(b"\n")[2])
+                if not receipt:
+                    tally.read_old_answer(whole)
                 return whole
             if error := await stream.copy(answer):
                 exchange.note_departure()
                 raise exchange.route.errors.read_event(503, error)
             return b""
+
+    def _headers(self, exchange: Exchange, model: str) -> dict[str, str]:
+        """None of a client's own headers is passed on unread, so a client cannot pose as another key."""
+        record = exchange.record
+        headers = {
+            "Content-Type": "application/json",
+            MARKS_HEADER: "1",
+            RECEIPT_HEADER: "1",
+            REQUEST_ID_HEADER: record.id,
+            **(record.span.headers if record.span else {}),
+            **(exchange.lines.resume if exchange.lines else {}),
+        }
+        if self._engine_key:
+            headers["Authorization"] = f"Bearer {self._engine_key}"
+        elif not self._keyed and (key := exchange.authorization) and key.isprintable():
+            headers["Authorization"] = key
+        if self._keyed and (secret := self._gateway_key()):
+            headers |= key_headers(record.owner, model, secret)
+        if exchange.deferred_until is not None:
+            headers[DEADLINE_HEADER] = f"{max(exchange.deferred_until - time.monotonic(), 0):.3f}"
+        if self._sockets.crowded:
+            headers["Connection"] = "close"
+        return headers
 
 
 async def _refusal_in(answer: aiohttp.ClientResponse, route: ModelRoute) -> Refusal:

@@ -1,6 +1,6 @@
 """The keys that the gateway asks of its clients, and the caller that each one stands for.
 
-`key_lines.py` reads a line of keys. Keys with one name are one account, which owns files, batches and usage.
+Keys with one name are one account, which owns files, batches and usage. Read `accounts/key_lines.py` next.
 """
 
 import contextlib
@@ -13,10 +13,9 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from hotseat_operator.gateway.key_lines import UNLIMITED, Key, RateLimits, digest_of, names_of
+from hotseat_operator.gateway.accounts.key_lines import UNLIMITED, RateLimits, digest_of, names_of
+from hotseat_operator.gateway.accounts.key_lines import Key as Key
 from hotseat_shared.refusal import Refusal
-
-__all__ = ["Key"]
 
 log = logging.getLogger(__name__)
 
@@ -148,6 +147,12 @@ class Callers:
         self._refresh(self._keys)
         return not self._known or any(key.namespaces is not None for key in self._known)
 
+    def any_limited(self) -> bool:
+        if self._keys is None:
+            return False
+        self._refresh(self._keys)
+        return any(key.limited for key in self._known)
+
     def _refresh(self, keys: Keys) -> None:
         if (current := list(keys())) != self._known:
             self._known = current
@@ -173,9 +178,8 @@ def _callers_of(keys: Sequence[Key]) -> tuple[dict[bytes, Caller], dict[str, Cal
     }
 
 
-def requiring(keys: Keys | None) -> Middleware:
+def requiring(callers: Callers) -> Middleware:
     """Checks the key before any handler runs. So no stranger's body is read, and a new route is closed."""
-    callers = Callers(keys)
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -4,9 +4,11 @@ import asyncio
 
 from aiohttp import web
 
+from hotseat_operator.gateway.accounts.key_lines import UNLIMITED
+from hotseat_operator.gateway.accounts.rate_limits import RateLimiter
 from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.dispatch import Dispatcher, Exchange
-from hotseat_operator.gateway.keys import REACH
+from hotseat_operator.gateway.keys import CALLER
 from hotseat_operator.gateway.lines import Lines
 from hotseat_operator.gateway.record import RECORD
 from hotseat_operator.gateway.stream import Stream
@@ -20,11 +22,12 @@ MAX_OPEN_REQUESTS = 16384
 
 
 class Relay:
-    """The handler of every model route. It owns the count of open requests. Read `dispatch.py` next."""
+    """The handler of every model route. It owns the limits on requests. Read `dispatch.py` next."""
 
     def __init__(self, dispatcher: Dispatcher, sockets: Sockets) -> None:
         self._dispatcher = dispatcher
         self._limits = Limits(MAX_OPEN_REQUESTS, sockets.max_requests)
+        self._rates = RateLimiter()
         self._bodies = BodyReader()
         self._handlers: set[asyncio.Task[object]] = set()
 
@@ -33,18 +36,28 @@ class Relay:
         for task in self._handlers:
             task.cancel()
 
+    async def tell_limits(self, request: web.Request, response: web.StreamResponse) -> None:
+        if (caller := request.get(CALLER)) and caller.rates != UNLIMITED and request.path in MODEL_ROUTES:
+            response.headers.update(self._rates.headers(caller.name, caller.rates))
+
     async def handle(self, request: web.Request) -> web.StreamResponse:
         if task := asyncio.current_task():
             self._handlers.add(task)
             task.add_done_callback(self._handlers.discard)
-        with self._limits.admitted(request.content_length or 0) as count:
+        caller, record, size = request[CALLER], request[RECORD], request.content_length or 0
+        record.owner = caller.name
+        with self._limits.admitted(size) as count:
+            if caller.rates != UNLIMITED:
+                record.tally.permit = self._rates.admit(
+                    caller.name, caller.rates, size if record.uses_gpu else 0
+                )
             parts, encoding = request.content.iter_any(), request.headers.get("Content-Encoding", "")
             # The body is kept until the request ends, because another replica may need it.
             body = Body.parse(await self._bodies.read(parts, encoding, count))
             streamed = MODEL_ROUTES[request.path].streams and body.stream
             stream, lines = Stream(request) if streamed else None, Lines(request)
-            key = request.headers.get("Authorization", "")
-            exchange = Exchange(request.path, body, request[REACH], request[RECORD], key, stream, lines)
+            key = _authorization(request)
+            exchange = Exchange(request.path, body, caller.reach, record, key, stream, lines)
             if stream:
                 await self._answer_streamed(exchange, stream)
                 return stream.response
@@ -62,3 +75,9 @@ class Relay:
                     raise
                 exchange.record.refused = refusal.status, refusal.code
                 await stream.write(exchange.route.errors.event(refusal))
+
+
+def _authorization(request: web.Request) -> str:
+    """The client's key as an engine takes it, however the client has sent it."""
+    key = request.headers.get("x-api-key")
+    return request.headers.get("Authorization") or (f"Bearer {key}" if key else "")

@@ -9,8 +9,6 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.http import RawRequestMessage
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
 from hotseat_operator.gateway.connections import replica_client
@@ -18,7 +16,8 @@ from hotseat_operator.gateway.cors import allow_origins
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.dispatch import Dispatcher
 from hotseat_operator.gateway.errors import DiscreetHandler, error_responses, screening_expect
-from hotseat_operator.gateway.keys import Keys, requiring
+from hotseat_operator.gateway.keys import Callers, Keys, requiring
+from hotseat_operator.gateway.metrics import metrics_route, scrape_engines
 from hotseat_operator.gateway.model_ports import ModelPorts
 from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
@@ -26,6 +25,7 @@ from hotseat_operator.gateway.relay import Relay
 from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown, close_after
 from hotseat_operator.gateway.stored.access import DATABASE
 from hotseat_operator.gateway.stored.files import FILE_ROUTES
+from hotseat_operator.gateway.usage import usage_routes
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_operator.store.database import Database
 from hotseat_operator.store.retention import keep_sweeping
@@ -42,18 +42,21 @@ async def gateway(
     *,
     keys: Keys | None = None,
     engine_key: str | None = None,
+    gateway_key: Callable[[], bytes | None] = lambda: None,
     database: Database | None = None,
+    traces_endpoint: str | None = None,
     origins: Collection[str] = (),
     gpus: Gpus = list,
     recorder: Recorder | None = None,
     shutdown: GracefulShutdown | None = None,
     routes: Iterable[web.RouteDef] = (),
     collectors: Iterable[Collector] = (),
+    engine_metrics: bool = False,
 ) -> AsyncIterator[Callable[[], None]]:
     """Serves inside the `with`, and drains on the way out. It yields a function that aborts all requests.
 
     `origins` are those whose web pages may call it, as `parse_origin` spells them. The gateway closes
-    its `database` when it ends.
+    its `database` when it ends. With `engine_metrics`, /metrics has every replica's series too.
     """
     allow_many_connections()
     recorder = recorder or Recorder()
@@ -71,10 +74,24 @@ async def gateway(
 
     async with replica_client(to_replicas) as client, contextlib.AsyncExitStack() as background:
         dispatcher = Dispatcher(
-            directory, client, to_replicas, recorder, keyed=keys is not None, engine_key=engine_key
+            directory,
+            client,
+            to_replicas,
+            recorder,
+            keyed=keys is not None,
+            engine_key=engine_key,
+            gateway_key=gateway_key,
         )
         relay = Relay(dispatcher, to_replicas)
-        app = _application(recorder, keys, collectors)
+        callers = Callers(keys)
+        app = web.Application(
+            middlewares=[recorder.middleware, signing_in, error_responses, requiring(callers)]
+        )
+        app.on_response_prepare.extend([return_id, relay.tell_limits])
+        scrape = partial(scrape_engines, directory, client) if engine_metrics else None
+        app.add_routes(
+            [metrics_route([recorder.metrics, *collectors], callers, scrape), *usage_routes(recorder)]
+        )
         model_ports = ModelPorts(directory)
         app.middlewares.append(model_ports.confine)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
@@ -83,6 +100,7 @@ async def gateway(
             app[DATABASE] = database
             background.push_async_callback(database.close)
             background.callback(asyncio.create_task(keep_sweeping(database)).cancel)
+        await background.enter_async_context(recorder.exporting(database, traces_endpoint))
         if origins:
             allow_origins(app, origins)
         if shutdown:
@@ -108,17 +126,6 @@ async def gateway(
                 yield relay.abort
         finally:
             await runner.cleanup()
-
-
-def _application(recorder: Recorder, keys: Keys | None, collectors: Iterable[Collector]) -> web.Application:
-    registry = CollectorRegistry()
-    own: list[Collector] = [ProcessCollector(registry=None), recorder.metrics]
-    for collector in (*own, *collectors):
-        registry.register(collector)
-    app = web.Application(middlewares=[recorder.middleware, signing_in, error_responses, requiring(keys)])
-    app.on_response_prepare.append(return_id)
-    app.router.add_get("/metrics", make_aiohttp_handler(registry))
-    return app
 
 
 def _with_clean_paths(make_request: Callable[..., web.BaseRequest]) -> Callable[..., web.BaseRequest]:

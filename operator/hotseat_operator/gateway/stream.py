@@ -69,6 +69,7 @@ class Stream:
                 else:
                     self._note(mark)
                     passed.append(events)
+                self._request[RECORD].tally.read_mark(mark.receipt, self.tokens, last=last)
             if passed:
                 await self.write(b"".join(passed))
             if last:
