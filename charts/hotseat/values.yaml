@@ -214,6 +214,11 @@ store:
   # responses and usage need it. Empty: their routes say so.
   databaseSecret: ""
 
+tracing:
+  # An OpenTelemetry collector that takes OTLP over HTTP, like http://collector.monitoring:4318. Gateways and
+  # engines send it each request's spans. Changing it replaces the engines, one at a time.
+  endpoint: ""
+
 monitoring:
   # For the operator, agent, gateway, and engines in all namespaces. They need the Prometheus Operator's CRDs.
   podMonitors: false

@@ -76,6 +76,7 @@ topologySpreadConstraints:
 {{- $engine := .Values.engine | default dict | deepCopy -}}
 {{- $_ := set $engine "podLabels" (include "hotseat.text" (list .Values.commonLabels $engine.podLabels) | fromJson) -}}
 {{- $_ = set $engine "podAnnotations" (include "hotseat.text" (list .Values.commonAnnotations $engine.podAnnotations) | fromJson) -}}
+{{- with (.Values.tracing).endpoint }}{{ $_ = set $names "tracesEndpoint" . }}{{ end -}}
 {{- $_ = set $names "controlKeySecret" .Values.operator.controlKeySecret -}}
 {{ merge (dict "pool" $pool "health" $health "engine" $engine) $names $settings | toJson | quote }}
 {{- end }}

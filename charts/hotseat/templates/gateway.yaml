@@ -65,6 +65,9 @@ spec:
             {{- if (.Values.store).databaseSecret }}
             - --database-url-file=/etc/hotseat/store/url
             {{- end }}
+            {{- with (.Values.tracing).endpoint }}
+            - {{ printf "--otlp-traces-endpoint=%s" . | quote }}
+            {{- end }}
           volumeMounts:
             {{- if .Values.gateway.apiKeySecret }}
             - {name: keys, mountPath: /etc/hotseat/keys, readOnly: true}
