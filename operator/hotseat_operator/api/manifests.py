@@ -3,6 +3,8 @@
 import contextlib
 import difflib
 import functools
+import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ from hotseat_operator.api.fields import API_VERSION, GROUP
 from hotseat_operator.api.model_deployment import Adapter, ModelDeployment, Spec
 from hotseat_operator.api.pod_template import template_fault
 
-_SUFFIXES = (".yaml", ".yml", ".json")
+SUFFIXES = (".yaml", ".yml", ".json")
 # A function that returns the faults of a spec's `args`, and notes on them.
 Judge = Callable[[Spec], tuple[list[str], list[str]]]
 
@@ -31,8 +33,11 @@ class Manifests:
     notes: list[str] = field(default_factory=list)
 
 
-def read_manifests(paths: list[Path], judge_args: Judge | None = None) -> Manifests:
-    """Reads every path, which may be a file, a folder of files, or `-` for standard input."""
+def read_manifests(paths: list[Path], judge_args: Judge | None = None, *, local: bool = False) -> Manifests:
+    """Reads every path, which may be a file, a folder of files, or `-` for standard input.
+
+    With `local`, the models are for this machine, so a source may be a path from the manifest's folder.
+    """
     found = Manifests()
     for path in _files(paths):
         try:
@@ -44,17 +49,59 @@ def read_manifests(paths: list[Path], judge_args: Judge | None = None) -> Manife
             found.errors.append(f"{path}: {error}")
         else:
             found.notes += [f"{path}: {note}" for note in notes]
+            # A pipe has no folder of its own.
+            folder = path.parent if path.is_file() else Path()
             for document in _objects(documents):
-                _add_document(document, str(path), found, judge_args)
+                _add_document(
+                    _anchored(document, folder) if local else document, str(path), found, judge_args
+                )
+    return _not_empty(found, ", ".join(map(str, paths)))
+
+
+def parse_manifests(data: bytes, origin: str) -> Manifests:
+    """Reads JSON, which a program has written."""
+    found = Manifests()
+    try:
+        documents = list(_objects([json.loads(data)]))
+    except (ValueError, RecursionError):
+        return Manifests(errors=[f"{origin}: it is not JSON"])
+    for document in documents:
+        _add_document(document, origin, found, None)
+    return _not_empty(found, origin)
+
+
+def absolute_path(path: str, folder: Path) -> str:
+    """Links are kept, since the name of one may be all that tells what the model is."""
+    whole = folder.absolute() / os.path.expanduser(path)  # noqa: PTH111
+    return str(whole.resolve() if ".." in whole.parts else whole)
+
+
+def _not_empty(found: Manifests, origin: str) -> Manifests:
     if not found.models and not found.errors:
-        found.errors.append(f"{', '.join(map(str, paths))}: no ModelDeployment found")
+        found.errors.append(f"{origin}: no ModelDeployment found")
     return found
+
+
+def _anchored(document: Any, folder: Path) -> Any:
+    """Makes absolute paths of the sources that begin with `./`, `../` or `~/`."""
+
+    def anchored(owner: Any) -> Any:
+        source = owner.get("model") if isinstance(owner, dict) else None
+        if isinstance(source, str) and source.partition("/")[0] in (".", "..", "~") and "\0" not in source:
+            return owner | {"model": absolute_path(source, folder)}
+        return owner
+
+    if not isinstance(document, dict) or not isinstance(spec := document.get("spec"), dict):
+        return document
+    if isinstance(spec.get("adapters"), list):
+        spec = spec | {"adapters": list(map(anchored, spec["adapters"]))}
+    return document | {"spec": anchored(spec)}
 
 
 def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         yield from (
-            sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES) if path.is_dir() else [path]
+            sorted(file for file in path.iterdir() if file.suffix in SUFFIXES) if path.is_dir() else [path]
         )
 
 

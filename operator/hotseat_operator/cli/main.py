@@ -72,7 +72,18 @@ def validate(files: Files, more_files: MoreFiles = None, output: Output = Format
         print(yaml.safe_dump_all(manifests, sort_keys=False), end="")
 
 
-for command in (up, client.status, client.cordon, client.uncordon, health, validate, doctor):
+for command in (
+    up,
+    client.apply,
+    client.delete,
+    client.status,
+    client.logs,
+    client.cordon,
+    client.uncordon,
+    health,
+    validate,
+    doctor,
+):
     app.command()(command)
 app.command(cls=NoConflicts)(simulate)
 for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cluster.hook):

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hotseat_engine.contract import ModelSize, Problem, Report
+from hotseat_engine.contract import ModelSize, Problem, Report, Sizing
+from hotseat_operator.api.conditions import holds
 from hotseat_operator.api.engine_flags import adapter_claims, claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
 from hotseat_operator.arbiter.fleet import Fleet
@@ -19,8 +20,10 @@ from hotseat_operator.control.runtime import Defect, Preparation, SizingRequest,
 from hotseat_operator.control.triggers import Triggers
 from hotseat_operator.local.engines import SharedSizings
 from hotseat_operator.local.gpus import Gpus
+from hotseat_operator.local.model_log import ModelLog
 from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.replica import ReplicaProcess
+from hotseat_operator.local.start_queue import QUEUED, StartQueue
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_replicas
 from hotseat_operator.policy.placement.choice import Bounds, Placement, eligible, host_needs
@@ -48,9 +51,12 @@ class ProcessRuntime:
         triggers: Triggers,
         folder: Path,
         models: Mapping[str, ModelDeployment],
-        store: Callable[[ModelDeployment], None],
+        store: Callable[[str, Status], None],
+        starts: StartQueue,
     ) -> None:
-        """`store` is given each model with its new status."""
+        """`store` is given each model's key with its new status."""
+        self.logs: dict[str, ModelLog] = {}
+        self._starts = starts
         self._gpus = gpus
         self._fleet = fleet
         self._platform = platform
@@ -66,8 +72,8 @@ class ProcessRuntime:
         self._processes: dict[str, ReplicaProcess] = {}
         self._numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._sizings = SharedSizings()
-        # By model and sizing inputs, the result that is yet to be taken, or None while its job runs.
-        self._sizing_jobs: dict[tuple[str, str], SizingResult | None] = {}
+        # By model and sizing inputs, the jobs whose results are yet to be taken.
+        self._sizing_jobs: defaultdict[str, dict[str, asyncio.Future[Sizing]]] = defaultdict(dict)
         self._to_run: asyncio.Queue[Callable[[], Coroutine[Any, Any, None]]] = asyncio.Queue()
 
     async def run(self) -> None:
@@ -75,6 +81,22 @@ class ProcessRuntime:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 tasks.create_task((await self._to_run.get())())
+
+    def put_model(self, model: ModelDeployment) -> None:
+        """Prepares for a new or changed model. Files may have changed too, so it shares no old sizing."""
+        self.logs.setdefault(model.key, ModelLog())
+        self._sizings = SharedSizings()
+        jobs, inputs = self._sizing_jobs[model.key], sizing_inputs(model)
+        self._sizing_jobs[model.key] = {inputs: jobs[inputs]} if inputs in jobs else {}
+
+    def remove_model(self, key: str) -> None:
+        """Retires the replicas of a model that has been deleted, as a cluster's garbage collector would."""
+        for process in self._processes.values():
+            if process.record.model == key:
+                process.retire()
+        self._sizing_jobs.pop(key, None)
+        self._starts.remove(key)
+        self.logs.pop(key).close()
 
     def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         records = (process.record for process in self._processes.values())
@@ -93,12 +115,15 @@ class ProcessRuntime:
         usable = eligible(model, [GpuLoad.of(gpu, [], None) for gpu in self._gpus.gpus.values()])
         if isinstance(usable, Problem):
             return usable
-        job = (model.key, sizing_inputs(model))
-        if self._sizing_jobs.get(job):
-            return self._sizing_jobs.pop(job)
-        if job not in self._sizing_jobs and request.is_due:
-            self._sizing_jobs[job] = None
-            self._to_run.put_nowait(partial(self._run_sizing, model, job))
+        jobs, inputs = self._sizing_jobs[model.key], sizing_inputs(model)
+        if inputs in jobs and jobs[inputs].done():
+            return SizingResult(f"{model.key}-size", jobs.pop(inputs).result())
+        if inputs not in jobs and request.is_due:
+            # Another try after a failure skips the queue, so that the status keeps showing the failure.
+            if request.last_job is None and not self._starts.admits(model.key):
+                return QUEUED
+            jobs[inputs] = asyncio.Future()
+            self._to_run.put_nowait(partial(self._run_sizing, model, jobs[inputs]))
         return None
 
     async def pool_ceilings(
@@ -121,10 +146,19 @@ class ProcessRuntime:
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
     ) -> Problem | None:
+        if not self._starts.admits(model.key):
+            return QUEUED
         name = f"{model.key}-{next(self._numbers[model.key])}"
         gpus = [self._gpus.gpus[gpu].status for gpu in placement.gpus]
         process = ReplicaProcess(
-            name, model, size, placement, gpus, self._triggers.put_replica, displaces=displaces
+            name,
+            model,
+            size,
+            placement,
+            gpus,
+            self._triggers.put_replica,
+            self.logs[model.key],
+            displaces=displaces,
         )
         self._processes[name] = process
         self._triggers.put_replica(process.record)
@@ -136,12 +170,12 @@ class ProcessRuntime:
             process.enlarge(bounds)
 
     async def stop(self, model: ModelDeployment, replica: ReplicaRecord, why: str) -> None:
-        log.warning("%s leaves: %s", replica.name, why)
+        self._processes[replica.name].tell(f"it leaves: {why}")
         self._processes[replica.name].retire()
 
     async def kill(self, name: str, why: str) -> None:
         if (process := self._processes.get(name)) and process.kill():
-            log.warning("%s is killed: %s", name, why)
+            process.tell(f"it is killed: {why}")
 
     def defect(self, replica: ReplicaRecord, report: Report | None) -> Defect | None:
         """There is never one, since an engine that ends is started again in place."""
@@ -155,16 +189,24 @@ class ProcessRuntime:
         return None
 
     async def publish(self, model: ModelDeployment, status: Status, *, exposed: bool) -> None:
-        self._store(model.model_copy(update={"status": status}))
+        if not holds(status.conditions, "Progressing"):
+            self._starts.finish(model.key)
+        self._store(model.key, status)
 
     async def announce(self, model: ModelDeployment, reason: str, message: str, *, routine: bool) -> None:
+        self.logs[model.key].write(model.key, f"{reason}: {message}")
         if routine:
             log.info("%s: %s", model.key, message)
         else:
             log.warning("%s", message)
 
-    async def _run_sizing(self, model: ModelDeployment, job: tuple[str, str]) -> None:
-        self._sizing_jobs[job] = SizingResult(f"{model.key}-size", await self._sizings.size(model.spec))
+    async def _run_sizing(self, model: ModelDeployment, result: asyncio.Future[Sizing]) -> None:
+        sizing = await self._sizings.size(model.spec)
+        if sizing.problem and model.key in self.logs:
+            self.logs[model.key].write(
+                f"{model.key}-size", f"{sizing.problem.reason}: {sizing.problem.message}"
+            )
+        result.set_result(sizing)
         self._triggers.model_queue.add(model.key)
 
     async def _run_replica(self, process: ReplicaProcess) -> None:

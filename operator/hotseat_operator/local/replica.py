@@ -18,6 +18,7 @@ from hotseat_operator.api.shared_gpu import Status
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.health.devices import engine_device
 from hotseat_operator.local import engines
+from hotseat_operator.local.model_log import ModelLog
 from hotseat_operator.local.state_dir import is_in_use
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs
 from hotseat_operator.policy.placement.choice import Bounds, Placement
@@ -48,6 +49,7 @@ class ReplicaProcess:
         placement: Placement,
         gpus: list[Status],
         changed: Callable[[ReplicaRecord], None],
+        model_log: ModelLog,
         *,
         displaces: bool,
     ) -> None:
@@ -72,7 +74,13 @@ class ReplicaProcess:
         if gpus[0].device_kind == "cuda":
             self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
         self._changed = changed
+        self._model_log = model_log
         self._leaving, self._killed = asyncio.Event(), asyncio.Event()
+
+    def tell(self, text: str, level: int = logging.WARNING) -> None:
+        """Writes to its model's log, and to that of `hotseat up`."""
+        self._model_log.write(self.record.name, text)
+        log.log(level, "%s: %s", self.record.name, text)
 
     def retire(self) -> None:
         """Has the engine finish the requests that it has. It is not started again."""
@@ -99,8 +107,8 @@ class ReplicaProcess:
             if self._leaving.is_set():
                 break
             failures = 0 if time.monotonic() - began > _RESTART_BACKOFF.longest else failures
-            pause, name = _RESTART_BACKOFF.delay(failures), self.record.name
-            log.warning("%s: its engine ended with status %d; starting it again in %d s", name, status, pause)
+            pause = _RESTART_BACKOFF.delay(failures)
+            self.tell(f"its engine ended with status {status}; starting it again in {pause:.0f} s")
             trouble = Problem("EngineExited", f"its engine keeps ending: {last_line}") if pause > 2 else None
             self._update(replace(self.record, url=None, up=False, trouble=trouble))
             with contextlib.suppress(TimeoutError):
@@ -143,9 +151,7 @@ class ReplicaProcess:
         text = ""
         while process.stderr and (line := await process.stderr.readline()):
             text = line.decode(errors="replace").rstrip()
-            log.log(
-                logging.INFO if " INFO " in text[:32] else logging.WARNING, "%s: %s", self.record.name, text
-            )
+            self.tell(text, logging.INFO if " INFO " in text[:32] else logging.WARNING)
         return text
 
     async def _kill_if_frozen(self, process: Process, answers: Callable[[], bool]) -> None:
@@ -154,7 +160,7 @@ class ReplicaProcess:
         while silent < allowed:
             await asyncio.sleep(1 if silent else _PROBE_SECONDS)
             silent, allowed = (0, _SILENT_SECONDS) if answers() else (silent + 1, allowed)
-        log.warning("%s: its engine does not answer, and is killed", self.record.name)
+        self.tell("its engine does not answer, and is killed")
         with contextlib.suppress(ProcessLookupError):
             process.kill()
 

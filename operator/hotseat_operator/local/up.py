@@ -16,6 +16,7 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.overview import GpuOverview, Overview
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.gateway.keys import Key
+from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
 from hotseat_operator.health.metrics import HealthMetrics
 from hotseat_operator.local.devices import choose_devices
@@ -67,12 +68,14 @@ async def up(
         engine_key = os.environ["VLLM_API_KEY"] = secrets.token_hex(32)
     devices = await choose_devices(device_flags, seconds(settings.probe_timeout), remembered(state_dir))
 
+    recorder = Recorder()
+
     async def serve(machine: Machine) -> str | None:
         """Returns why it had to end, if no signal was the cause."""
         async with contextlib.AsyncExitStack() as serving:
             try:
                 abort = await serving.enter_async_context(
-                    _gateway(machine, host, port, keys, engine_key, origins, store)
+                    _gateway(machine, recorder, host, port, keys, engine_key, origins, store)
                 )
             except OSError as error:
                 return f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
@@ -85,6 +88,7 @@ async def up(
                     show(machine.overview())
                     if machine.hopeless:
                         break
+                machine.close_logs()
                 # Requests end first, so that the engines have none to drain.
                 aborting = tasks.create_task(_once_set(hurrying, abort))
                 await serving.aclose()
@@ -96,9 +100,7 @@ async def up(
     with run_folder(state_dir, cards) as folder, store_file(state_dir) as store:
         gpus, platform = Gpus(devices, settings, state_dir), MemoryPlatform()
         async with Fleet.running(platform) as fleet:
-            machine = Machine(gpus, fleet, platform, folder, changed.set)
-            for model in models:
-                machine.put_model(model)
+            machine = Machine(gpus, fleet, platform, folder, changed.set, recorder.open, models)
             failure = await serve(machine)
     # It is raised only here, since the fleet's task group would wrap it.
     if failure:
@@ -107,6 +109,7 @@ async def up(
 
 def _gateway(
     machine: Machine,
+    recorder: Recorder,
     host: str,
     port: int,
     keys: list[Key],
@@ -131,7 +134,8 @@ def _gateway(
         database=Database.sqlite(store),
         origins=origins,
         gpus=booked_gpus,
-        routes=routes(machine),
+        recorder=recorder,
+        routes=routes(machine, host),
         collectors=collectors,
     )
 

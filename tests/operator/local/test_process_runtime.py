@@ -16,7 +16,7 @@ async def test_the_replicas_pools_share_half_of_what_the_machine_has_to_spare(av
     device = SimpleNamespace(status=SimpleNamespace(device_kind="cpu", capacity_bytes=2 * GiB))
     models = {"a": model("a"), "b": model("b", replicas=3)}
     runtime = process_runtime.ProcessRuntime(
-        SimpleNamespace(gpus={"cpu-0": device}), *[None] * 4, models, None
+        SimpleNamespace(gpus={"cpu-0": device}), *[None] * 4, models, None, None
     )
     (ceiling,) = await runtime.pool_ceilings(models["a"], Placement(("cpu-0",), footprint(GiB), GiB), ())
     assert ceiling.pool == pool * GiB

@@ -1,4 +1,5 @@
 """The commands that talk to a running `hotseat up` or to a cluster.
 
-Start with `targets`, which reaches either. `commands` declares the flags, and the other modules do the work.
+Start with `commands`, which declares the flags. `targets` reaches either kind of server, the first through
+`up_client`. The other modules do the work of one command or two.
 """

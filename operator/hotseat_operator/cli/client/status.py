@@ -10,7 +10,8 @@ from rich.live import Live
 from rich.text import Text
 
 from hotseat_operator.api.overview import Overview
-from hotseat_operator.cli.client.targets import NoAnswer, Target
+from hotseat_operator.cli.client.targets import Target
+from hotseat_operator.cli.client.up_client import NoAnswer
 from hotseat_operator.cli.console import note
 from hotseat_operator.cli.tables import overview_tables
 

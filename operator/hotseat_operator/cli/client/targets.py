@@ -1,23 +1,18 @@
-"""What `status`, `cordon` and `uncordon` talk to: a `hotseat up`, or a cluster."""
+"""What the commands talk to: a `hotseat up`, or a cluster."""
 
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import aiohttp
 from rich.console import Console
 
 from hotseat_operator.api.gpu_health import CordonRequest
-from hotseat_operator.api.overview import GPUS_PATH, STATUS_PATH, Overview
-from hotseat_operator.cli.console import DEFAULT_PORT, fail
-from hotseat_operator.cli.keys import KEY_VARIABLE, client_key
-
-
-class NoAnswer(Exception):
-    """The target did not answer. Asking again later may help."""
+from hotseat_operator.api.overview import Overview
+from hotseat_operator.cli.client.up_client import Missing, NoAnswer, UpClient
+from hotseat_operator.cli.console import fail, note
 
 
 @dataclass(frozen=True)
@@ -25,6 +20,8 @@ class Target:
     name: str
     overview: Callable[[], Awaitable[Overview]]
     set_cordon: Callable[[str, CordonRequest], Awaitable[object]]
+    # It takes a model's name, its namespace if one was given, and whether to follow.
+    logs: Callable[[str, str | None, bool], AsyncIterator[bytes]]
 
 
 def names_a_cluster(kubeconfig: str | None, context: str | None) -> bool:
@@ -43,41 +40,34 @@ async def chosen(
     if url and (kubeconfig or context):
         fail("--url names a `hotseat up`, and --kubeconfig or --context a cluster; give one of them")
     cluster = not url and names_a_cluster(kubeconfig, context)
-    address = url or f"127.0.0.1:{DEFAULT_PORT}"
-    async with _cluster(kubeconfig, context, namespace) if cluster else _up(address, key) as target:
-        Console(stderr=True).print(target.name, style="dim", markup=False, highlight=False, soft_wrap=True)
-        try:
+    async with _cluster(kubeconfig, context, namespace) if cluster else _up(url, key) as target:
+        with _talking_to(target.name):
             yield target
-        except NoAnswer as error:
-            fail(str(error))
 
 
 @contextlib.asynccontextmanager
-async def _up(url: str, key: str | None) -> AsyncIterator[Target]:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {token}"} if (token := client_key(key)) else None
-    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=10)) as client:
+async def only_up(url: str | None, key: str | None, verb: str) -> AsyncIterator[UpClient]:
+    """Is `chosen` for the commands that kubectl has too."""
+    if not url and names_a_cluster(None, None):
+        fail(f"use `kubectl {verb}` for a cluster, or --url for a `hotseat up`")
+    async with contextlib.aclosing(UpClient(url, key)) as up:
+        with _talking_to(up.title):
+            yield up
 
-        async def call(method: str, path: str, body: object = None) -> Overview:
-            try:
-                async with client.request(method, url + path, json=body) as answer:
-                    if answer.status == 401:
-                        fail(f"{url} needs one of its keys; give it with --api-key or {KEY_VARIABLE}")
-                    if body and not answer.ok:
-                        fail((await answer.json())["error"]["message"])
-                    answer.raise_for_status()
-                    return Overview.model_validate_json(await answer.read())
-            except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                raise NoAnswer(
-                    f"no `hotseat up` answers at {url} ({type(error).__name__}). "
-                    "Name it with --url, or a cluster with --kubeconfig or --context."
-                ) from None
 
-        yield Target(
-            f"hotseat up at {url}",
-            partial(call, "GET", STATUS_PATH),
-            lambda gpu, request: call("PATCH", f"{GPUS_PATH}/{gpu}", request.dump()),
-        )
+@contextlib.contextmanager
+def _talking_to(name: str) -> Iterator[None]:
+    Console(stderr=True).print(name, style="dim", markup=False, highlight=False, soft_wrap=True)
+    try:
+        yield
+    except (NoAnswer, Missing) as error:
+        fail(str(error))
+
+
+@contextlib.asynccontextmanager
+async def _up(url: str | None, key: str | None) -> AsyncIterator[Target]:
+    async with contextlib.aclosing(UpClient(url, key)) as up:
+        yield Target(up.title, up.overview, up.set_cordon, up.logs)
 
 
 @contextlib.asynccontextmanager
@@ -85,6 +75,7 @@ async def _cluster(
     kubeconfig: str | None, context: str | None, namespace: str | None
 ) -> AsyncIterator[Target]:
     # These are imported late, since the Kubernetes client takes a second to load.
+    from hotseat_operator.kube.programs.logs import find_model, model_log
     from hotseat_operator.kube.programs.overview import cluster_overview, set_cordon
     from hotseat_operator.kube.runtime.client import ApiError, Client
 
@@ -99,7 +90,21 @@ async def _cluster(
                         raise NoAnswer(f"{error}.") from None
                     raise
 
-            yield Target(f"cluster at {client.server}", overview, partial(set_cordon, client))
+            async def logs(name: str, namespace: str | None, follow: bool) -> AsyncIterator[bytes]:
+                if not (model := await find_model(client, name, namespace)):
+                    where = namespace or name.rpartition("/")[0] or client.namespace
+                    raise Missing(f"model {name} is not found in namespace {where}; name another with -n")
+                silent = True
+                try:
+                    async for line in model_log(client, model, follow=follow):
+                        silent = False
+                        yield line
+                except ApiError as error:
+                    fail(f"{error}.")
+                if silent:
+                    note(f"no Pod of model {name} has a log now; `hotseat status` shows its state")
+
+            yield Target(f"cluster at {client.server}", overview, partial(set_cordon, client), logs)
     except ApiError as error:
         advice = {403: " `status --namespace` needs fewer rights.", 404: " Is the Hotseat chart installed?"}
         fail(f"{error}.{advice.get(error.status, '')}")

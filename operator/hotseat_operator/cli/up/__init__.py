@@ -1,1 +1,1 @@
-"""`hotseat up`: `command` reads its flags and starts `local.up`, and `progress` prints what happens."""
+"""`hotseat up`: `command` reads its flags, `models` its arguments, and `progress` prints what happens."""

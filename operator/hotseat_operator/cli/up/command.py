@@ -9,18 +9,21 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from hotseat_operator.cli.console import DEFAULT_PORT, fail, note
+from hotseat_operator.cli.console import DEFAULT_PORT, fail
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ServerKeys, server_keys
-from hotseat_operator.cli.manifests import Files, MoreFiles, read_models
+from hotseat_operator.cli.manifests import AnyFiles, note_cluster_fields
 from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_shared import logs
 from hotseat_shared.output import unblock_output
 
 
 def up(
-    files: Files,
-    more_files: MoreFiles = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="A name on the hub, or a folder. It needs no manifest."),
+    ] = None,
+    files: AnyFiles = None,
     device: Annotated[
         list[str] | None,
         typer.Option(
@@ -35,18 +38,15 @@ def up(
     health: Health = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the engines' whole logs.")] = False,
 ) -> None:
-    """Run ModelDeployments on this machine, behind one OpenAI endpoint."""
+    """Run models on this machine, behind one OpenAI endpoint."""
+    from hotseat_operator.cli.up.models import models_to_run
     from hotseat_operator.cli.up.progress import Progress
     from hotseat_operator.local import up as local
     from hotseat_operator.local.errors import CannotStart
     from hotseat_operator.local.state_dir import default_state_dir
 
-    models, settings = read_models([*files, *(more_files or [])]), health_settings(health)
-    for model in models:
-        if model.spec.pod_template or model.spec.hf_token_secret_ref:
-            note(
-                f"{model.key}: podTemplate and hfTokenSecretRef need a cluster; engines get this environment"
-            )
+    models, settings = models_to_run(arguments or [], files or []), health_settings(health)
+    note_cluster_fields(models)
     keys, example_key = server_keys(api_key)
     # Whether the output is a terminal can be told only before a pipe takes its place.
     console = Console(force_terminal=Console().is_terminal)

@@ -12,11 +12,13 @@ from hotseat_engine.contract import AdapterState
 from hotseat_operator.api.overview import ModelOverview, Overview
 from hotseat_operator.cli.keys import ExampleKey
 from hotseat_operator.cli.tables import title
+from hotseat_operator.local.start_queue import QUEUED
 from hotseat_operator.policy.lifecycle.status import ADAPTER_FAILURE, UNDER_WAY
 from hotseat_shared.sizes import format_size
 
 # Outside a terminal there is no spinner, and a download gets a line this often.
 _LINE_SECONDS = 3.0
+_PASSING = {*UNDER_WAY, "Unreconciled"}
 # A request to try, for each task.
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": (
@@ -48,32 +50,51 @@ class Progress:
             for gpu in (gpu for gpu in overview.gpus if gpu.cordoned):
                 advice = gpu.remedy or f"`hotseat uncordon {gpu.name}` puts it back."
                 self._say(f"{gpu.name} is cordoned: {gpu.message}. {advice}", "red")
-        for model in overview.models:
+            if not overview.models:
+                self._say(f"It has no models yet. Add some with `hotseat apply -f FILE --url {self._url}`.")
+        for gone in sorted(self._said.keys() - set(map(title, overview.models))):
+            del self._said[gone]
+            self._said_of = {
+                who: news for who, news in self._said_of.items() if not who.startswith(f"{gone}: ")
+            }
+            self._say(f"{gone}: deleted")
+        for model in (each for each in overview.models if each.reason != "Unreconciled"):
             self._tell_of(model)
         for gpu in overview.gpus:
             if self._invited and gpu.transitions != self._turns.get(gpu.name):
                 self._say(f"{gpu.name}: turn {gpu.transitions} goes to {gpu.holder}")
             self._turns[gpu.name] = gpu.transitions
-        starting = [model for model in overview.models if not model.ready and model.reason in UNDER_WAY]
+        starting = [model for model in overview.models if not model.ready and model.reason in _PASSING]
         adapting = [model for model in overview.models if model.ready and _loading(model)]
         if starting or adapting:
-            doing = [f"{title(model)}: {model.message}" for model in starting]
+            active = [model for model in starting if model.message != QUEUED.message]
+            doing = [f"{title(model)}: {model.message}" for model in active]
             doing += [f"{title(model)}: loading {_loading(model)} of its adapters" for model in adapting]
+            doing += [f"{len(starting) - len(active)} more to start"] if active != starting else []
             self._spinner.update(Text("; ".join(doing)))
-        elif not self._invited:
+            self._spinner.start()
+        else:
             self._spinner.stop()
-            self._invite(overview.models)
+            if not self._invited:
+                self._invite(overview.models)
 
     def _tell_of(self, model: ModelOverview) -> None:
         # An adapter that has failed gets a line of its own.
         sound = model.reason in ("Ready", ADAPTER_FAILURE)
         news = f"ready, for up to {model.max_model_len} tokens" if sound else model.message
+        if sound and model.rollout == "Progressing":
+            news = "rolling out a change"
+        elif model.reason == "Idle":
+            news = model.message
+        elif model.ready and model.rollout == "Stuck":
+            news = f"its change is stuck, and the last working revision serves: {model.message}"
         said, when = self._said.get(title(model), ("", 0.0))
         more_download = news.startswith("downloading") and said.startswith("downloading")
         hold_back = more_download and (self._console.is_terminal or time.monotonic() < when + _LINE_SECONDS)
         if news != said and not hold_back:
             self._said[title(model)] = (news, time.monotonic())
-            self._say(f"{title(model)}: {news}", None if model.ready or model.reason in UNDER_WAY else "red")
+            is_well = (model.ready and model.rollout != "Stuck") or model.reason in _PASSING
+            self._say(f"{title(model)}: {news}", None if is_well else "red")
         for adapter in model.adapters:
             who = f"{title(model)}: adapter {adapter.name}"
             news = adapter.message or adapter.state.lower()

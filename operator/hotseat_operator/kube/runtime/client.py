@@ -1,8 +1,9 @@
 """The Kubernetes API as plain dictionaries. The only module that imports the `kubernetes` client."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -97,7 +98,9 @@ def refusal(what: str, error: ApiError, subject: str = "") -> Problem:
 class Client:
     """Owns the connections to one API server. Every failure is an `ApiError`."""
 
-    def __init__(self, configuration: Any) -> None:
+    def __init__(self, configuration: Any, namespace: str = "default") -> None:
+        # The namespace of a kubeconfig's context.
+        self.namespace = namespace
         self.server: str = configuration.host
         # This is asked before each write, since a leader that was frozen may have been replaced meanwhile.
         self.may_write: Callable[[], bool] = lambda: True
@@ -115,10 +118,10 @@ class Client:
     async def from_kubeconfig(cls, kubeconfig: str | None, context: str | None) -> Self:
         configuration = client.Configuration()
         try:
-            await config.load_kube_config(kubeconfig, context, configuration, persist_config=False)
+            loader = await config.load_kube_config(kubeconfig, context, configuration, persist_config=False)
         except (config.ConfigException, OSError, TypeError, yaml.YAMLError) as error:
             raise ApiError(0, f"cannot use kubeconfig {kubeconfig or '(the default)'}: {error}") from None
-        return cls(configuration)
+        return cls(configuration, loader.current_context["context"].get("namespace") or "default")
 
     async def __aenter__(self) -> Self:
         return self
@@ -156,6 +159,26 @@ class Client:
         query = {"fieldSelector": f"spec.nodeName={node}", "resourceVersion": "0"}
         pods: Sequence[Object] = (await self._call("GET", PODS.path(None), query=query))["items"]
         return pods
+
+    async def log(self, pod: Object, container: str, *, since: str, follow: bool) -> AsyncIterator[bytes]:
+        """Yields a container's lines, each after its timestamp. They begin in the second of `since`."""
+        query = {"container": container, "timestamps": "true", "follow": json.dumps(follow)}
+        query |= {"sinceTime": since} if since else {}
+        timeout = aiohttp.ClientTimeout(
+            connect=_TIMEOUT_SECONDS, sock_read=None if follow else _TIMEOUT_SECONDS
+        )
+        with self._reaching():
+            response = await self._send("GET", f"{PODS.path_of(pod)}/log", query, timeout)
+            if response.status >= 400:
+                _parsed(response.status, await response.read())
+            async with response.response as stream:
+                rest = b""
+                async for part in stream.content.iter_any():
+                    *lines, rest = (rest + part).split(b"\n")
+                    for line in lines:
+                        yield line
+                if rest:
+                    yield rest
 
     async def create(self, kind: Kind, body: Object) -> Object:
         path = kind.path(body["metadata"].get("namespace"))
@@ -203,28 +226,47 @@ class Client:
     ) -> Object:
         if method != "GET" and not self.may_write():
             raise ApiError(0, "this operator is not the leader")
+        with self._reaching():
+            timeout = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
+            response = await self._send(method, path, query or {}, timeout, body, content_type)
+            content = await response.read()
+        return _parsed(response.status, content)
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        timeout: aiohttp.ClientTimeout,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> Any:
         request = await self._api.param_serialize(
             method,
             path,
-            query_params=list((query or {}).items()),
+            query_params=list(query.items()),
             header_params={"Content-Type": content_type, "Accept": "application/json"},
             body=body,
             auth_settings=["BearerToken"],
         )
+        return await self._api.call_api(*request, _request_timeout=timeout)
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
         try:
-            response = await self._api.call_api(
-                *request, _request_timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
-            )
-            content = await response.read()
+            yield
         except (aiohttp.ClientError, OSError) as error:
             raise ApiError(0, f"no answer from {self.server}: {str(error) or 'timed out'}") from error
-        try:
-            answer: Object = json.loads(content)
-        except ValueError:
-            raise ApiError(response.status, content.decode(errors="replace").strip()[:200]) from None
-        if response.status >= 400:
-            raise ApiError(response.status, answer.get("message", f"HTTP {response.status}"))
-        return answer
+
+
+def _parsed(status: int, content: bytes) -> Object:
+    try:
+        answer: Object = json.loads(content)
+    except ValueError:
+        raise ApiError(status, content.decode(errors="replace").strip()[:200]) from None
+    if status >= 400:
+        raise ApiError(status, answer.get("message", f"HTTP {status}"))
+    return answer
 
 
 def _typed(kind: Kind, body: Object) -> Object:
