@@ -13,7 +13,8 @@ spec:
   policyTypes: [Ingress]
   ingress:
     {{- if eq $component "gateway" }}
-    - ports: [{port: http}]
+    # The range has a port for each model whose own Service goes through the gateways.
+    - ports: [{port: http}, {port: 20000, endPort: 29999}]
     {{- end }}
     {{- with $.Values.networkPolicies.scrapers }}
     - {ports: [{port: metrics}], from: {{ toJson . }}}

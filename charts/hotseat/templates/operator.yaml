@@ -17,6 +17,8 @@ rules:
   # To raise a Pod's memory request for its first adapter.
   - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, patch, delete]}
+  # To lead a model's Service to the gateways.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get{{ if .Values.modelCache.enabled }}, create{{ end }}]}
   # To give Pods resources that they admit.
   - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}

@@ -1,4 +1,4 @@
-"""A request's body at the gateway, which reads two of its fields and passes it on byte for byte."""
+"""A request's body at the gateway, which reads a few of its fields and passes it on byte for byte."""
 
 import re
 from collections.abc import AsyncIterator
@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from hotseat_operator.gateway.conversation import PromptFields
 from hotseat_shared.bodies import json_object
 from hotseat_shared.refusal import Refusal
 
@@ -15,7 +16,7 @@ _WRITE_BYTES = 2**18
 _EMPTY = re.compile(rb"\s*\{\s*\}")
 
 
-class _Fields(msgspec.Struct):
+class _Fields(PromptFields):
     model: str | None = None
     stream: bool | None = None
 
@@ -29,18 +30,21 @@ class Body:
     # It is empty if the body names no model.
     model: str
     stream: bool
+    prompt: PromptFields | None = None
 
     @classmethod
     def parse(cls, content: bytes) -> "Body":
         model: Any
         try:
-            model, stream = msgspec.structs.astuple(_fields.decode(content))
+            fields = _fields.decode(content)
+            model, stream = fields.model, fields.stream
         except (ValueError, RecursionError):
             # An engine's parser is slower, but has the last word, since it takes a little more than JSON.
+            fields = None
             model, stream = map(json_object(content).get, ("model", "stream"))
         if not isinstance(model, str | None):
             raise Refusal(400, "model must be a string", param="model")
-        return cls(content, model or "", stream is True)
+        return cls(content, model or "", stream is True, fields)
 
     def overridden(self, fields: dict[str, object]) -> tuple[bytes | AsyncIterator[memoryview], int]:
         """The data to send, and its length. `fields` go last, since an engine takes a name's last value."""

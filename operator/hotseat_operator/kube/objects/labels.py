@@ -6,15 +6,19 @@ from hotseat_operator.kube.runtime.client import Object
 
 # The name under which the API server files the fields that the operator applies.
 FIELD_MANAGER = "hotseat-operator"
-# Every object has a role. A Pod's is engine, sizing, reservation or probe, and a Lease's is ledger or
-# agent. A model's other objects have the role model.
+# Every object has a role. A Pod's is engine, sizing, reservation, probe or gateway, and a Lease's is ledger,
+# agent or wakes. A model's other objects have the role model.
 ROLE = f"{GROUP}/role"
 NODE_ROLES = ("reservation", "probe")
+GATEWAY = "gateway"
 MODEL = f"{GROUP}/model"
 MODEL_UID = f"{GROUP}/model-uid"
 # These are cut to 63 characters as labels, and are whole as annotations. The label has only the first GPU.
 GPU = f"{GROUP}/gpu"
 NODE = NODE_LABEL
+# An EndpointSlice of ours has the group's name in the first. The second is followed by each gateway in it.
+SLICE_MANAGER = "endpointslice.kubernetes.io/managed-by"
+GATEWAY_PREFIX = f"gateway.{GROUP}/"
 
 # A hash of the part of its model's spec that a Pod was made from, and one of the chart's part.
 INPUTS = f"{GROUP}/inputs"

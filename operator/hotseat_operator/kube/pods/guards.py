@@ -61,14 +61,17 @@ def _network_policy(model: ModelDeployment, settings: Settings) -> Object | None
     }
 
 
+def part_metadata(model: ModelDeployment) -> Object:
+    """The name holds the model's UID, so an object of that name is ours."""
+    name = f"{model.metadata.name[:200].rstrip('-.')}-{(model.metadata.uid or '')[:8]}"
+    return builders.metadata(model, "model") | {"name": name}
+
+
 async def _keep(
     client: Client, cache: ObjectCache, model: ModelDeployment, spec: Object | None
 ) -> Problem | None:
-    """Applies the object, or deletes it if `spec` is None. Its name holds the model's UID, so it is ours."""
-    uid = model.metadata.uid or ""
-    metadata = builders.metadata(model, "model") | {
-        "name": f"{model.metadata.name[:200].rstrip('-.')}-{uid[:8]}"
-    }
+    """Applies the object, or deletes it if `spec` is None."""
+    uid, metadata = model.metadata.uid or "", part_metadata(model)
     existing = cache.objects.get(key_of({"metadata": metadata}))
     try:
         if spec is None and existing and labels.model_uid(existing) == uid:

@@ -49,7 +49,7 @@ def rebalance(
     """
     if since_last_move < CALM_SECONDS:
         return None
-    for source in sorted(filter(_keeps_missing, loads), key=_misses, reverse=True):
+    for source in sorted(filter(keeps_missing, loads), key=_misses, reverse=True):
         moves = [
             move
             for resident in source.residents
@@ -70,7 +70,7 @@ def _moves(
 ) -> list[tuple[float, Move]]:
     """Returns each move of this replica that is worth making, with the worse crowding that it leaves."""
     limit, relieved = source.crowding() - _WORTH, source.crowding(-source.burden(mover))
-    roomy = [load for load in loads if load is not source and _has_room(load, mover)]
+    roomy = [load for load in loads if load is not source and has_room(load, mover)]
     after = {load.name: max(relieved, load.crowding(load.burden(mover))) for load in roomy}
     roomy = [load for load in roomy if after[load.name] <= limit]
     found = options(model, size, roomy)
@@ -94,7 +94,7 @@ def _moves(
     ]
 
 
-def _has_room(load: GpuLoad, mover: Resident) -> bool:
+def has_room(load: GpuLoad, mover: Resident) -> bool:
     """Whether it could load there now. A load cannot be paused, so in a peak it adds to the misses."""
     held = sum(
         other.overhead
@@ -108,5 +108,5 @@ def _misses(load: GpuLoad) -> int:
     return sum(each.usage.misses for each in load.residents)
 
 
-def _keeps_missing(load: GpuLoad) -> bool:
+def keeps_missing(load: GpuLoad) -> bool:
     return _misses(load) >= MANY_MISSES or any(each.usage.keeps_missing for each in load.residents)
