@@ -11,6 +11,7 @@ from hotseat_operator.cli.console import DEFAULT_PORT, Format, fail
 from hotseat_operator.cli.doctor import show
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.origins import AllowedOrigins
+from hotseat_operator.cli.tracing import TracesEndpoint
 from hotseat_shared import logs
 from hotseat_shared.output import unblock_output
 
@@ -59,6 +60,7 @@ def gateway(
     ] = None,
     watch_namespace: Annotated[list[str] | None, typer.Option(help="Default: all.")] = None,
     allowed_origins: AllowedOrigins = None,
+    otlp_traces_endpoint: TracesEndpoint = None,
     log_format: LogFormat = Format.TEXT,
 ) -> None:
     """Serve every model in the cluster at one OpenAI endpoint."""
@@ -67,7 +69,13 @@ def gateway(
     _log_as_a_server(log_format)
     asyncio.run(
         run_gateway(
-            port, metrics_port, api_key_dir, watch_namespace or [], allowed_origins or [], database_url_file
+            port,
+            metrics_port,
+            api_key_dir,
+            watch_namespace or [],
+            allowed_origins or [],
+            database_url_file,
+            otlp_traces_endpoint,
         )
     )
 

@@ -54,6 +54,7 @@ async def run_gateway(
     watched: list[str],
     origins: list[str],
     database_url_file: Path | None,
+    traces_endpoint: str | None,
 ) -> None:
     follower, recorder, keys = Follower(watched), Recorder(), FolderKeys(key_folder) if key_folder else None
     database = Database.postgresql(database_url_file.read_bytes) if database_url_file else None
@@ -69,6 +70,7 @@ async def run_gateway(
                     port,
                     keys=keys,
                     database=database,
+                    traces_endpoint=traces_endpoint,
                     origins=origins,
                     gpus=follower.gpus,
                     recorder=recorder,
