@@ -26,7 +26,9 @@ annotations: {{ include "hotseat.text" (list $.Values.commonAnnotations $more.an
 {{/* The metadata of a Pod template. Takes (list $ component), and perhaps more annotations. */}}
 {{- define "hotseat.podMetadata" -}}
 {{- $all := (index . 0).Values }}{{ $values := get $all (index . 1) -}}
-labels: {{ include "hotseat.text" (list $all.commonLabels $values.podLabels (include "hotseat.selector" (index . 1) | fromYaml)) }}
+{{- /* By its role, the operator finds a gateway's Pod for the models' Services. */ -}}
+{{- $role := ternary (dict "hotseat.dev/role" "gateway") dict (eq (index . 1) "gateway") -}}
+labels: {{ include "hotseat.text" (list $all.commonLabels $values.podLabels $role (include "hotseat.selector" (index . 1) | fromYaml)) }}
 {{- with include "hotseat.text" (concat (list $all.commonAnnotations $values.podAnnotations) (slice . 2)) | fromJson }}
 annotations: {{ toJson . }}
 {{- end }}

@@ -8,6 +8,13 @@ rules:
 {{ include "hotseat.tenantRole" $this }}
 rules:
   - {apiGroups: [hotseat.dev], resources: [modeldeployments], verbs: [list, watch]}
+  # So that a Pod that is leaving stays for as long as a model's Service leads to it.
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list]}
+---
+{{ include "hotseat.role" $this }}
+rules:
+  # To ask the operator for a replica of a model at zero.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [hotseat-wakes], verbs: [patch]}
 ---
 apiVersion: v1
 kind: Service

@@ -63,6 +63,7 @@ VOLUMES = Kind("v1", "PersistentVolume")
 QUOTAS = Kind("v1", "ResourceQuota")
 LIMIT_RANGES = Kind("v1", "LimitRange")
 BUDGETS = Kind("policy/v1", "PodDisruptionBudget")
+ENDPOINT_SLICES = Kind("discovery.k8s.io/v1", "EndpointSlice")
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "NetworkPolicy")
 
 
@@ -153,6 +154,10 @@ class Client:
         scopes: Sequence[str | None] = namespaces or [None]
         listings = [await self.list(kind, namespace=each, labels=labels) for each in scopes]
         return [item for listing in listings for item in listing["items"]]
+
+    async def has_any(self, kind: Kind, namespace: str | None, labels: str) -> bool:
+        page = await self._call("GET", kind.path(namespace), query={"limit": "1", "labelSelector": labels})
+        return bool(page["items"] or page["metadata"].get("continue"))
 
     async def pods_on(self, node: str) -> Sequence[Object]:
         """Lists a node's Pods from the API server's cache, which has an index for that."""
