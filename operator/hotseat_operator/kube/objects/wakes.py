@@ -1,7 +1,7 @@
 """How a gateway tells the operator that it holds a request for a model at zero.
 
-It adds an annotation to one Lease, which is all that it may write in the cluster. The operator wakes the model,
-and removes the annotation. One that is written while no operator leads waits there for the next.
+It adds an annotation to one Lease, which is all that it may write in the cluster. The operator wakes the
+model, and removes the annotation. One that is written while no operator leads waits there for the next.
 """
 
 import asyncio
