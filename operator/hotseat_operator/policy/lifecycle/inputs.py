@@ -11,7 +11,9 @@ def sizing_inputs(model: ModelDeployment) -> str:
     """The model is sized again when this changes."""
     spec = model.spec
     token = spec.hf_token_secret_ref.dump() if spec.hf_token_secret_ref else None
-    return digest(size_flags(spec), spec.model, token, spec.pod_template)
+    # A model without it keeps the hash that earlier releases gave it.
+    credentials = [spec.source_secret_ref.name] if spec.source_secret_ref else []
+    return digest(size_flags(spec), spec.model, token, spec.pod_template, *credentials)
 
 
 def without_stale_sizing(model: ModelDeployment) -> ModelDeployment:
