@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from hotseat_operator.api.fields import GROUP
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube.objects import labels
@@ -32,6 +33,8 @@ class ClusterState:
         self.model_objects = ObjectCache(kinds.MODELS, namespaces=tenants)
         self.pods = ours(PODS, namespaces=tenants and tenants + home, group_by=_pod_group)
         self.services = ours(kinds.SERVICES)
+        # Kubernetes' own slices have their Service's labels, and so a role too.
+        self.gateway_slices = ours(kinds.ENDPOINT_SLICES, labels=f"{labels.SLICE_MANAGER}={GROUP}")
         self.budgets = ours(kinds.BUDGETS)
         self.network_policies = ours(kinds.NETWORK_POLICIES)
         self.leases = ObjectCache(kinds.LEASES, labels=labels.ROLE, namespaces=home)
@@ -39,7 +42,7 @@ class ClusterState:
     @property
     def caches(self) -> list[ObjectCache]:
         """All caches, in the order in which to fill them: an object comes after those that it refers to."""
-        parts = [self.pods, self.services, self.budgets, self.network_policies]
+        parts = [self.pods, self.services, self.gateway_slices, self.budgets, self.network_policies]
         return [self.runtime_classes, self.nodes, self.gpu_objects, self.model_objects, *parts, self.leases]
 
     @property
@@ -58,6 +61,9 @@ class ClusterState:
     def pods_on(self, node: str, role: str) -> list[Object]:
         """Returns a node's reservation or probe Pods, oldest first."""
         return self.pods.group(f"{self._namespace}/{role}/{node}")
+
+    def gateway_pods(self) -> list[Object]:
+        return self.pods.group(f"{self._namespace}/{labels.GATEWAY}/")
 
     def _parse_gpu(self, body: Object, gone: bool) -> None:
         gpu = SharedGPU.model_validate(body)

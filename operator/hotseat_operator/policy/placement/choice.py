@@ -117,7 +117,7 @@ def eligible(model: ModelDeployment, loads: list[GpuLoad]) -> list[GpuLoad] | Pr
     matching = [load for load in loads if gpu.selector.matches(load.labels)]
     if not matching:
         return Problem("NoMatchingGPU", f"no GPU in service has the labels in gpu.selector of model {name}")
-    groups = _alike(matching)
+    groups = alike(matching)
     if enough := [load for group in groups if len(group) >= gpu.count for load in group]:
         return enough
     message = (
@@ -127,7 +127,7 @@ def eligible(model: ModelDeployment, loads: list[GpuLoad]) -> list[GpuLoad] | Pr
     return Problem("TooFewGPUs", message)
 
 
-def _alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
+def alike(loads: list[GpuLoad]) -> list[list[GpuLoad]]:
     """Groups the GPUs by node and product. A replica's GPUs all come from one group."""
     groups = defaultdict(list)
     for load in loads:
@@ -166,7 +166,7 @@ def place(model: ModelDeployment, size: ModelSize, loads: list[GpuLoad]) -> Plac
         return lacks, siblings(model.key, load, loads), crowding, load.name
 
     # A set of GPUs is as good as its worst, and all ranks take the length that the worst can hold.
-    sets = (sorted(group, key=cost)[:count] for group in _alike([load for load, _ in found]))
+    sets = (sorted(group, key=cost)[:count] for group in alike([load for load, _ in found]))
     chosen = min(sets, key=lambda each: cost(each[-1]))
     return replace(offers[chosen[-1].name], gpus=tuple(sorted(load.name for load in chosen)))
 
@@ -181,7 +181,7 @@ def options(
     terms = Terms.of(model.spec)
     count = model.spec.gpu.count
     shareable = [load for load in candidates if not _shuts_out(terms, count > 1, load)]
-    groups = [group for group in _alike(shareable) if len(group) >= count]
+    groups = [group for group in alike(shareable) if len(group) >= count]
     if not groups:
         return _no_turn(model)
     tried = [[(load, _placement(model, terms, size, load)) for load in group] for group in groups]
@@ -196,7 +196,7 @@ def options(
         return _does_not_fit(model, terms, *max(nearest, key=spare))
 
     lacking = {load.name: _lacking(model.spec, load, option) for load, option in fitting}
-    groups = _alike([load for load, _ in fitting if not lacking[load.name]])
+    groups = alike([load for load, _ in fitting if not lacking[load.name]])
     housed = {load.name for group in groups if len(group) >= count for load in group}
     if not housed:
         return _no_host_memory(model, [pair for pair in fitting if lacking[pair[0].name]])
