@@ -1,4 +1,6 @@
-"""The routes of what a gateway keeps in its store: `files.py` and `responses.py`.
+"""What a gateway keeps in its store for OpenAI's clients: files and responses.
 
-`access.py` gives a route the database, or says how to get one. `paging.py` is how OpenAI's lists are paged.
+`files.py` and `responses.py` are the routes. `access.py` gives a route the database, or says how to get one,
+and `paging.py` pages a list. `conversations.py` joins a request to the responses before it, which
+`archive.py` keeps.
 """

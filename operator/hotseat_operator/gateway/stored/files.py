@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import BodyPartReader, web
-from aiohttp.helpers import content_disposition_header
 
 from hotseat_operator.gateway.keys import CALLER
 from hotseat_operator.gateway.record import RECORD
@@ -69,9 +68,8 @@ async def retrieve(request: web.Request) -> web.Response:
 async def download(request: web.Request) -> web.StreamResponse:
     file = await _named(request)
     # A browser saves it, and never shows it as a page.
-    disposition = content_disposition_header("attachment", params={"filename": file.filename})
     response = web.StreamResponse(
-        headers={"Content-Disposition": disposition, "X-Content-Type-Options": "nosniff"}
+        headers={"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
     )
     response.content_type, response.content_length = "application/octet-stream", file.bytes
     await response.prepare(request)
