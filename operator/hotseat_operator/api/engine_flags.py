@@ -86,7 +86,7 @@ def _source(owner: Spec | Adapter, mount: str) -> str:
     """A source as an engine takes it. Its claim, if it has one, is at `mount`."""
     if claim := claim_of(owner):
         return mount + owner.model.removeprefix(f"pvc://{claim}")
-    return owner.model if owner.model.startswith(("/", "file://", "hf://")) else f"hf://{owner.model}"
+    return owner.model if owner.model.startswith("/") or "://" in owner.model else f"hf://{owner.model}"
 
 
 def _model_flags(spec: Spec, revision: str, max_model_len: int | None) -> list[str]:

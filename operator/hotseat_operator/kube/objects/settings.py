@@ -89,6 +89,8 @@ class Settings(ApiModel):
     # If it is empty, all namespaces are watched.
     watch_namespaces: list[str] = []
     log_format: Literal["json", "text"] = "json"
+    # Where engines send their traces.
+    traces_endpoint: str = ""
     hub: Hub = Hub()
     model_cache: ModelCache = ModelCache()
     network_policies: NetworkPolicies = NetworkPolicies()

@@ -34,13 +34,15 @@ from hotseat_operator.kube.objects.pod_parts import (
 )
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.control_key import control_token
-from hotseat_operator.kube.pods.memory import template_resources
+from hotseat_operator.kube.pods.memory import given_resources
 from hotseat_operator.kube.pods.records import CONTROL_PORT, HTTP_PORT
+from hotseat_operator.kube.pods.resources import DISK
 from hotseat_operator.kube.pods.storage import CACHE_CLAIM, disk_needed, uses_cache
 from hotseat_operator.kube.runtime.client import MODELS, Object
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs, sizing_inputs
 from hotseat_operator.policy.placement.choice import Bounds, Placement
 from hotseat_shared.logs import FORMAT_VARIABLE
+from hotseat_shared.tracing import ENDPOINT_VARIABLE
 
 CONTAINER = "engine"
 _STATE_DIR = Path("/state")
@@ -48,7 +50,6 @@ _CACHE_MOUNT = "/cache"
 # A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
 _LINGER_SECONDS = 3
 _SIZING_SECONDS = 600
-DISK = "ephemeral-storage"
 _MiB = 2**20
 
 
@@ -76,17 +77,19 @@ def sizing_pod(
         },
         "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args}]},
     }
-    defaults = {"resources": {"requests": {"memory": "256Mi"}}}
     pod = _pod(
         model,
         settings,
         "sizing",
         _pod_name(model, "size-"),
-        defaults,
+        {},
         [own, with_gpus(settings.gpu, None, CONTAINER, [])],
     )
     # The template's other containers would keep it from ever ending.
     del pod["spec"]["containers"][1:]
+    # The template's resources are the engine's, and a quota may not have them twice.
+    pod["spec"].pop("resources", None)
+    pod["spec"]["containers"][0]["resources"] = settings.engine.sizing_resources
     return pod
 
 
@@ -101,8 +104,12 @@ def engine_pod(
     injection: Injection | None,
     *,
     displaces: bool = False,
+    cache_size: int | None = None,
 ) -> Object:
-    """Returns the Pod of one replica. `injection` is None for CPU devices."""
+    """Returns the Pod of one replica. `injection` is None for CPU devices.
+
+    With a `cache_size`, the engine trims the model cache to that.
+    """
     name, gpu, devices = _pod_name(model), gpus[0], list(map(_device_flag, gpus))
     token = control_token(control_key, f"{model.metadata.namespace}/{name}")
     args = serve_flags(
@@ -118,7 +125,8 @@ def engine_pod(
         state_dir=_STATE_DIR,
     )
     bounds = Bounds.of(model.spec, placement, gpu.status.device_kind, displaces=displaces)
-    if template_resources(model, CONTAINER, "requests").get("memory") is not None:
+    resources = given_resources(model, CONTAINER, settings.engine.resources)
+    if resources["requests"].get("memory") is not None:
         # The pool lies within the user's request, so it takes nothing from others.
         bounds = msgspec.structs.replace(bounds, host_memory=bounds.host_needs, fixed_request=True)
     probe = {"httpGet": {"path": "/livez", "port": "http"}, "timeoutSeconds": 5}
@@ -127,12 +135,13 @@ def engine_pod(
         DISK: disk_needed(model, settings, size, gpu.status.device_kind),
     }
     # Kubernetes takes a limit in the template for the request, and would refuse a request above it.
-    if DISK in template_resources(model, CONTAINER, "limits"):
+    if DISK in resources["limits"]:
         del requests[DISK]
+    estimates = {name: f"{math.ceil(each / _MiB)}Mi" for name, each in requests.items() if each}
     defaults = {
-        "resources": {
-            "requests": {name: f"{math.ceil(each / _MiB)}Mi" for name, each in requests.items() if each}
-        },
+        "resources": merged(
+            {"requests": estimates}, {field: part for field, part in resources.items() if part}
+        ),
         "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 600},
         "readinessProbe": probe | {"periodSeconds": 1, "failureThreshold": 10},
         # A front that has frozen cannot drain, so it gets no time to.
@@ -141,6 +150,7 @@ def engine_pod(
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
     }
     variables = {DIGEST_VARIABLE: token_digest(token)} | serve_variables(size, placement.text_only)
+    variables |= {"HOTSEAT_MODEL_CACHE_SIZE": str(cache_size)} if cache_size else {}
     container = {
         "name": CONTAINER,
         "args": args,
@@ -221,6 +231,7 @@ def _pod(
         "HTTP_PROXY": hub.proxy,
         "HTTPS_PROXY": hub.proxy,
         "NO_PROXY": hub.no_proxy,
+        ENDPOINT_VARIABLE: settings.traces_endpoint,
     }
     env += [{"name": variable, "value": value} for variable, value in ways.items() if value]
     volumes: list[Object] = [{"name": "state", "emptyDir": {}}]
@@ -251,6 +262,9 @@ def _pod(
         "securityContext": RESTRICTED_CONTAINER,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    if spec.source_secret_ref:
+        # A variable in `env` wins over these, so the Secret cannot ask for another GPU.
+        container["envFrom"] = [{"secretRef": {"name": spec.source_secret_ref.name}}]
     disruption = KEEPS_ITS_NODE if role == "engine" else MAY_BE_EVICTED
     base = {
         "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": CONTAINER} | disruption},
@@ -262,11 +276,15 @@ def _pod(
             "imagePullSecrets": settings.images.pull_secrets,
         },
     }
+    chart = {
+        "metadata": {"labels": settings.engine.pod_labels, "annotations": settings.engine.pod_annotations},
+        "spec": {"priorityClassName": settings.engine.priority_class_name or None},
+    }
     identity = {
         "metadata": metadata(model, role) | {"name": name},
         "spec": {"nodeName": None, "containers": [{"name": CONTAINER, "command": ["hotseat-engine"]}]},
     }
-    pod: Object = functools.reduce(merged, [base, ownership, spec.pod_template, identity, *own])
+    pod: Object = functools.reduce(merged, [base, ownership, chart, spec.pod_template, identity, *own])
     # Another container's image may ask for every GPU, as those for CUDA do.
     for field in {"containers", "initContainers"} & pod["spec"].keys():
         pod["spec"][field] = [

@@ -1,16 +1,16 @@
 """What a podTemplate and a namespace allow an engine Pod of memory, and so its default pool for KV."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube.objects.pod_parts import memory_request
 from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving
-from hotseat_operator.kube.runtime.client import ApiError, Client, Kind, Object, quantity, refusal
+from hotseat_operator.kube.pods.resources import HEADROOM, MEMORY, NamespaceLimits, request_for
+from hotseat_operator.kube.runtime.client import ApiError, Client, Object, quantity, refusal
 from hotseat_operator.policy.placement.choice import Bounds
 from hotseat_operator.policy.placement.host_pool import (
-    REQUEST_UNIT,
     Budget,
     Ceiling,
     Shortage,
@@ -19,68 +19,63 @@ from hotseat_operator.policy.placement.host_pool import (
 
 # A quota has two names for the sum of the Pods' memory requests.
 _REQUESTS = {"memory", "requests.memory"}
-# A quota with no other scopes than these counts every engine Pod.
-_ENGINE_SCOPES = {"NotTerminating", "NotBestEffort"}
 _EXCEEDED = re.compile(r"exceeded quota: \S+, requested: (\S+), used: (\S+), limited: (\S+)")
 
 
-def request_for(size: int) -> int:
-    return -(-size // REQUEST_UNIT) * REQUEST_UNIT
-
-
-def template_resources(model: ModelDeployment, container: str, field: str) -> Object:
-    """Returns the `limits` or the `requests` that the template gives this container."""
+def template_resources(model: ModelDeployment, container: str) -> Object:
+    """Returns the `requests` and the `limits` that the template gives this container."""
     containers = (model.spec.pod_template.get("spec") or {}).get("containers") or []
     found: Object = next((each for each in containers if each.get("name") == container), {})
-    return (found.get("resources") or {}).get(field) or {}
+    return {field: (found.get("resources") or {}).get(field) or {} for field in ("requests", "limits")}
+
+
+def given_resources(model: ModelDeployment, container: str, defaults: Object) -> Object:
+    """Adds the chart's `defaults` for each resource that the template does not name, so none clashes."""
+    own = template_resources(model, container)
+    named = own["requests"].keys() | own["limits"].keys()
+    return {
+        field: {name: value for name, value in (defaults.get(field) or {}).items() if name not in named}
+        | part
+        for field, part in own.items()
+    }
 
 
 def pod_ceilings(
-    model: ModelDeployment, container: str, ranges: Sequence[Object], *, needs: int, peak: int
+    model: ModelDeployment,
+    container: str,
+    defaults: Object,
+    limits: NamespaceLimits,
+    *,
+    needs: int,
+    peak: int,
 ) -> Iterator[Ceiling]:
     """Yields the limits on one Pod. Without a pool, its engine asks for `needs`, and may grow to `peak`."""
     whole = (model.spec.pod_template.get("spec") or {}).get("resources") or {}
-    limit = quantity(template_resources(model, container, "limits").get("memory"))
-    request = quantity(template_resources(model, container, "requests").get("memory"))
-    for given, taken, field in (
-        (limit, peak, "limit"),
-        (request, needs, "request"),
-        (quantity((whole.get("limits") or {}).get("memory")), peak, "limit"),
-        (quantity((whole.get("requests") or {}).get("memory")), needs, "request"),
-    ):
-        if given is not None:
-            yield Ceiling(given - taken, f"the memory {field} in podTemplate")
-    for each in ranges if limit is None else ():
-        # The API server fills in a missing default from the maximum.
-        for rule in each["spec"]["limits"]:
-            if (default := quantity(rule.get("default", {}).get("memory"))) is not None:
-                yield Ceiling(default - peak, f"LimitRange {each['metadata']['name']}")
+    given, own = given_resources(model, container, defaults), template_resources(model, container)
+    source = "podTemplate" if any(MEMORY in part for part in own.values()) else "the chart's engine.resources"
+    for resources, where in ((given, source), (whole, "podTemplate")):
+        for field, taken in (("limit", peak), ("request", needs)):
+            if (size := quantity((resources.get(f"{field}s") or {}).get(MEMORY))) is not None:
+                yield Ceiling(size - taken, f"the memory {field} in {where}")
+    if quantity(given["limits"].get(MEMORY)) is None:
+        # A default that is too small for the engine is not left to apply.
+        applying = [(name, size) for name, size in limits.rules("default", MEMORY) if size >= peak]
+        for name, size in applying or limits.rules("max", MEMORY):
+            yield Ceiling(size - peak, f"LimitRange {name}")
+        for name, free in () if applying else limits.free(f"limits.{MEMORY}", {}):
+            yield Ceiling(spare_in_budget(free, peak, [peak + HEADROOM], 0), f"ResourceQuota {name}")
 
 
 def quota_ceilings(
-    quotas: Sequence[Object], engines: dict[str, Bounds], predecessors: Collection[str], *, needs: int
+    limits: NamespaceLimits, engines: dict[str, Bounds], predecessors: Collection[str], *, needs: int
 ) -> Iterator[Ceiling]:
-    """Yields what each quota has to spare, beside the namespace's `engines`."""
+    """Yields what each quota on requests has to spare, beside the namespace's `engines`."""
     neighbours = [request_for(each.host_needs) for each in engines.values()]
     returning = sum(each.host_memory for name, each in engines.items() if name in predecessors)
-    for quota in quotas:
-        spec, used = quota["spec"], quota.get("status", {}).get("used", {})
-        if spec.get("scopeSelector") or not _ENGINE_SCOPES.issuperset(spec.get("scopes", [])):
-            continue
-        for name in _REQUESTS & spec.get("hard", {}).keys():
-            free = (quantity(spec["hard"][name]) or 0) - (quantity(used.get(name)) or 0)
+    for counted in _REQUESTS:
+        for name, free in limits.free(counted, {}):
             spare = spare_in_budget(free, request_for(needs), neighbours, returning)
-            yield Ceiling(spare, f"ResourceQuota {quota['metadata']['name']}")
-
-
-async def readable(client: Client, kind: Kind, namespace: str) -> Sequence[Object]:
-    """Lists what the operator may. A limit that it cannot read still shows when a Pod is refused."""
-    try:
-        return await client.list_in(kind, [namespace], None)
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return []
+            yield Ceiling(spare, f"ResourceQuota {name}")
 
 
 async def requested_on(client: Client, node: str) -> int | None:
@@ -94,17 +89,29 @@ async def requested_on(client: Client, node: str) -> int | None:
     return sum(memory_request(pod) for pod in pods if not (is_leaving(pod) or has_finished(pod)))
 
 
-async def raise_request(client: Client, pod: Object, container: str, request: int) -> str | None:
-    """Raises a running container's memory request in place, or says why it cannot."""
+async def raise_request(
+    client: Client, pod: Object, container: str, request: int, *, and_limit: bool
+) -> str | None:
+    """Raises a running container's memory request in place, or says why it cannot.
+
+    With `and_limit`, a limit that it has grows by as much, if the namespace allows that.
+    """
     found = next(each for each in pod["spec"]["containers"] if each["name"] == container)
     if {"resourceName": "memory", "restartPolicy": "RestartContainer"} in found.get("resizePolicy", []):
         return "its resizePolicy would restart it"
-    resources = {"requests": {"memory": f"{request // 2**20}Mi"}}
+    resources = {"requests": {MEMORY: f"{request // 2**20}Mi"}}
+    before, limit = (
+        quantity(found["resources"].get(field, {}).get(MEMORY)) for field in ("requests", "limits")
+    )
+    if and_limit and before and limit:
+        resources["limits"] = {MEMORY: str(limit + max(request - before, 0))}
     try:
         await client.resize(pod, {"spec": {"containers": [{"name": container, "resources": resources}]}})
     except ApiError as error:
         if error.status not in (400, 403, 404, 422):
             raise
+        if "limits" in resources:
+            return await raise_request(client, pod, container, request, and_limit=False)
         return "only Kubernetes 1.33 and later resize a Pod" if error.status == 404 else str(error)[:500]
     return None
 
@@ -112,6 +119,10 @@ async def raise_request(client: Client, pod: Object, container: str, request: in
 def pod_refusal(model: ModelDeployment, error: ApiError) -> Problem:
     """Like `refusal`, but returns a `Shortage` if the Pod's memory may be the cause."""
     problem = refusal("Pod", error)
+    if quota := re.search(r"(?:exceeded|failed) quota: ([^\s,:]+)", str(error)):
+        cause = f"ResourceQuota {quota[1]} in {model.metadata.namespace} does not admit the model's Pod"
+        advice = "Raise the quota, or change the resources in podTemplate."
+        problem = Problem(problem.reason, f"{cause}: {str(error)[:800]}. {advice}")
     if "memory" not in str(error):
         return problem
     missing: dict[Budget, int] = {}

@@ -1,6 +1,5 @@
 """The controllers' `Runtime` in a cluster, where a replica is a Pod."""
 
-import asyncio
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -25,18 +24,18 @@ from hotseat_operator.kube.objects.pod_status import (
 )
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders, memory
+from hotseat_operator.kube.pods.control_key import ControlKeys
 from hotseat_operator.kube.pods.guards import guard
 from hotseat_operator.kube.pods.records import bounds_of, record_of
+from hotseat_operator.kube.pods.resources import DISK, NamespaceLimits, engine_needs, request_for
 from hotseat_operator.kube.pods.services import expose
 from hotseat_operator.kube.pods.sizing import SizingPods
 from hotseat_operator.kube.pods.status import StatusWriter
-from hotseat_operator.kube.pods.storage import Reach, Storage, claims_in
+from hotseat_operator.kube.pods.storage import Reach, Storage, claims_in, disk_needed
 from hotseat_operator.kube.pods.upgrades import Upgrades
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import (
-    LIMIT_RANGES,
     PODS,
-    QUOTAS,
     ApiError,
     Client,
     Object,
@@ -64,28 +63,34 @@ class PodRuntime:
         client: Client,
         state: ClusterState,
         settings: Settings,
-        control_key: bytes,
+        keys: ControlKeys,
         injections: Injections,
         upgrades: Upgrades,
         status: StatusWriter,
         probe_node: Callable[[str], None],
     ) -> None:
-        self.release = upgrades.release
         self._client = client
         self._state = state
         self._settings = settings
-        self._control_key = control_key
+        self._keys = keys
         self._injections = injections
         self._upgrades = upgrades
         self._status = status
         self._probe_node = probe_node
         self._pods = PodWriter(client, state.pods)
         self._storage = Storage(client, settings)
-        self._sizing = SizingPods(self._pods, state, settings, self.release)
+
+    @property
+    def release(self) -> str:
+        return self._upgrades.release
+
+    @property
+    def _sizing(self) -> SizingPods:
+        return SizingPods(self._pods, self._state, self._settings, self.release)
 
     def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         pods = self._state.pods_of(model, "engine")
-        return [record_of(pod, model, self._control_key) for pod in pods if not is_leaving(pod)]
+        return [record_of(pod, model, self._keys.ring) for pod in pods if not is_leaving(pod)]
 
     async def prepare(self, model: ModelDeployment) -> Preparation:
         obstacle, reaches = self._obstacle(model), []
@@ -109,17 +114,17 @@ class PodRuntime:
         namespace, gpu = model.metadata.namespace, self._state.gpus[placement.gpu].status
         needs = host_needs(model.spec, placement, gpu.device_kind)
         peak = host_peak(model.spec, placement, gpu.device_kind, gpu.capacity_bytes)
-        ranges, quotas = await asyncio.gather(
-            *(memory.readable(self._client, kind, namespace) for kind in (LIMIT_RANGES, QUOTAS))
-        )
+        limits = await NamespaceLimits.read(self._client, namespace)
         engines = {
             name: bounds_of(pod)
-            for name, pod in (self._state.pods.objects.items() if quotas else ())
+            for name, pod in (self._state.pods.objects.items() if limits.quotas else ())
             if (pod["metadata"]["namespace"], labels.label(pod, labels.ROLE)) == (namespace, "engine")
         }
         return [
-            *memory.pod_ceilings(model, builders.CONTAINER, ranges, needs=needs, peak=peak),
-            *memory.quota_ceilings(quotas, engines, predecessors, needs=needs),
+            *memory.pod_ceilings(
+                model, builders.CONTAINER, self._settings.engine.resources, limits, needs=needs, peak=peak
+            ),
+            *memory.quota_ceilings(limits, engines, predecessors, needs=needs),
         ]
 
     async def lacking_on(self, node: str, model: ModelDeployment, requested: int) -> int | None:
@@ -127,8 +132,8 @@ class PodRuntime:
         allocatable = self._state.nodes.objects.get(node, {}).get("status", {}).get("allocatable", {})
         if taken is None or (size := quantity(allocatable.get("memory"))) is None:
             return None
-        given = quantity(memory.template_resources(model, builders.CONTAINER, "requests").get("memory"))
-        return max(taken + max(memory.request_for(requested), given or 0) - size, 0)
+        given = quantity(self._given(model)["requests"].get("memory"))
+        return max(taken + max(request_for(requested), given or 0) - size, 0)
 
     async def start(
         self, model: ModelDeployment, size: ModelSize, placement: Placement, *, displaces: bool
@@ -138,15 +143,30 @@ class PodRuntime:
         injection = self._injections.on(gpus[0].status.node) if on_cuda else None
         if on_cuda and injection is None:
             return PROBING
-        settings, key = self._settings, self._control_key
+        settings, kind = self._settings, gpus[0].status.device_kind
+        limits = await NamespaceLimits.read(self._client, model.metadata.namespace)
+        cache_size = await self._storage.cache_size(model, self._state.pods.objects.values())
+        peak = host_peak(model.spec, placement, kind, gpus[0].status.capacity_bytes)
+        peak += placement.default_pool(model.spec)
 
         def build(size: ModelSize) -> Object:
-            return builders.engine_pod(
-                model, settings, self.release, key, size, placement, gpus, injection, displaces=displaces
+            pod = builders.engine_pod(
+                model,
+                settings,
+                self.release,
+                self._keys.ring.current,
+                size,
+                placement,
+                gpus,
+                injection,
+                displaces=displaces,
+                cache_size=cache_size,
             )
+            needs = engine_needs(len(gpus), peak, disk_needed(model, settings, size, kind))
+            return limits.fit(pod, needs, fixed=memory.template_resources(model, builders.CONTAINER))
 
         problem = await self._create(model, build(size))
-        if problem and builders.DISK in problem.message:
+        if problem and DISK in problem.message:
             # The request for disk is only a precaution, and a quota does not count a Pod that makes none.
             unknown = msgspec.structs.replace(size, download_bytes=None)
             problem = await self._create(model, build(unknown))
@@ -157,8 +177,11 @@ class PodRuntime:
         if (pod := self._state.pods.objects.get(replica.name)) is None:
             return
         if not bounds.fixed_request:
-            request = memory.request_for(bounds.host_memory)
-            if why := await memory.raise_request(self._client, pod, builders.CONTAINER, request):
+            request = request_for(bounds.host_memory)
+            ours = "memory" not in self._given(model)["limits"]
+            if why := await memory.raise_request(
+                self._client, pod, builders.CONTAINER, request, and_limit=ours
+            ):
                 message = (
                     f"Pod {replica.display_name} may need {format_size(request)} with its adapters, and "
                     f"keeps its smaller memory request until it is replaced: {why}"
@@ -207,6 +230,9 @@ class PodRuntime:
 
     async def announce(self, model: ModelDeployment, reason: str, message: str, *, routine: bool) -> None:
         await self._status.record(model, reason, message)
+
+    def _given(self, model: ModelDeployment) -> Object:
+        return memory.given_resources(model, builders.CONTAINER, self._settings.engine.resources)
 
     async def _create(self, model: ModelDeployment, pod: Object) -> Problem | None:
         try:

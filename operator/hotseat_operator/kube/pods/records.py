@@ -8,7 +8,7 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.pod_status import base_url, is_leaving, is_ready, trouble
-from hotseat_operator.kube.pods.control_key import control_token
+from hotseat_operator.kube.pods.control_key import Keyring
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.policy.placement.choice import Bounds
@@ -18,7 +18,7 @@ HTTP_PORT, CONTROL_PORT = 8000, 8001
 
 
 def record_of(
-    pod: Object, model: ModelDeployment | None, control_key: bytes, known: ReplicaRecord | None = None
+    pod: Object, model: ModelDeployment | None, keys: Keyring, known: ReplicaRecord | None = None
 ) -> ReplicaRecord:
     """A Pod that outlives its `model` needs turns to finish its requests, and keeps its `known` terms."""
     if model and model.metadata.uid == labels.model_uid(pod):
@@ -39,7 +39,7 @@ def record_of(
         ),
         control=base_url(pod, CONTROL_PORT),
         model=labels.model_key(pod),
-        token=control_token(control_key, key_of(pod)),
+        token=keys.token_for(pod),
         bounds=bounds,
         display_name=pod["metadata"]["name"],
         inputs=labels.annotation(pod, labels.INPUTS),

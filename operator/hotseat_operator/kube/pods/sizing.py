@@ -17,6 +17,7 @@ from hotseat_operator.kube.objects.pod_status import (
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.memory import pod_refusal
+from hotseat_operator.kube.pods.resources import SIZING_NEEDS, NamespaceLimits
 from hotseat_operator.kube.runtime.client import PODS, ApiError, Object
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.sizing import sizing_from
@@ -49,10 +50,10 @@ class SizingPods:
                 await self.pods.client.delete(PODS, pod)
             return trouble(pod)
         if request.is_due:
+            pod = builders.sizing_pod(model, self.settings, self.release, nodes, request.commit)
+            limits = await NamespaceLimits.read(self.pods.client, model.metadata.namespace)
             try:
-                await self.pods.create(
-                    builders.sizing_pod(model, self.settings, self.release, nodes, request.commit)
-                )
+                await self.pods.create(limits.fit(pod, SIZING_NEEDS, fixed={}))
             except ApiError as error:
                 return pod_refusal(model, error)
         return None

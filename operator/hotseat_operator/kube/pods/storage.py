@@ -1,6 +1,7 @@
 """The volumes that a model's Pods need: its namespace's cache, and the nodes that can reach them."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ from hotseat_operator.api.engine_flags import adapter_claims, claim_of
 from hotseat_operator.api.model_deployment import ModelDeployment, Requirement
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.settings import Settings
-from hotseat_operator.kube.runtime.client import CLAIMS, VOLUMES, ApiError, Client, Object
+from hotseat_operator.kube.runtime.client import CLAIMS, VOLUMES, ApiError, Client, Object, quantity
 
 CACHE_CLAIM = "hotseat-model-cache"
 _KNOWN_SECONDS = 60.0
@@ -94,6 +95,26 @@ class Storage:
                 reaches.append(reach)
                 nodes = left
         return reaches, unusable
+
+    async def cache_size(self, model: ModelDeployment, pods: Iterable[Object]) -> int | None:
+        """Returns the size that a new engine trims the cache to, which is what the claim asks for.
+
+        An engine of an earlier release does not mark what it uses, so nothing is trimmed beside one of `pods`
+        that has another image.
+        """
+        if not uses_cache(model, self._settings):
+            return None
+        namespace = model.metadata.namespace
+        users = (
+            pod for pod in pods if pod["metadata"]["namespace"] == namespace and CACHE_CLAIM in claims_in(pod)
+        )
+        if any(
+            all(each["image"] != self._settings.images.engine for each in pod["spec"]["containers"])
+            for pod in users
+        ):
+            return None
+        claim = await self._client.get(CLAIMS, namespace, CACHE_CLAIM)
+        return quantity(claim["spec"]["resources"]["requests"]["storage"]) if claim else None
 
     async def _reach(self, namespace: str, name: str, *, ours: bool) -> Reach | None:
         now = time.monotonic()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.cluster_state import ClusterState
-from hotseat_operator.kube.objects.settings import Settings
+from hotseat_operator.kube.objects.settings import Engine, Settings
 from hotseat_operator.kube.pods.control_key import control_token
 from hotseat_operator.kube.runtime.client import Object
 from hotseat_operator.policy.lifecycle.inputs import digest
@@ -19,6 +19,9 @@ def release_of(settings: Settings, control_key: bytes) -> str:
     """Hashes the settings that engine Pods are made from. Pods that have another hash are upgraded."""
     cache = [settings.model_cache.enabled, settings.model_cache.fs_group]
     chosen = [settings.images.engine, settings.gpu.dump(), settings.hub.dump(), cache, settings.log_format]
+    # With the defaults, the hash is the one that earlier releases made.
+    chosen += [settings.engine.dump()] if settings.engine != Engine() else []
+    chosen += [settings.traces_endpoint] if settings.traces_endpoint else []
     return digest(chosen, control_token(control_key, ""))
 
 
@@ -27,6 +30,7 @@ class Upgrades:
 
     def __init__(self, state: ClusterState, models: Mapping[str, ModelDeployment], release: str) -> None:
         """The caches must be full, since it finds in them the upgrades that the last leader began."""
+        # It changes when the control key is rotated.
         self.release = release
         self._state = state
         self._models = models

@@ -13,6 +13,7 @@ from hotseat_operator.kube.objects.heartbeats import ROLE as AGENT_ROLE
 from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.pod_status import has_ended, is_leaving
 from hotseat_operator.kube.objects.stored import parse_model
+from hotseat_operator.kube.pods.control_key import ControlKeys
 from hotseat_operator.kube.pods.platform import ClusterPlatform
 from hotseat_operator.kube.pods.records import record_of
 from hotseat_operator.kube.runtime.cache import key_of
@@ -34,7 +35,7 @@ class Changes:
         platform: ClusterPlatform,
         heartbeats: Heartbeats,
         injections: Injections,
-        control_key: bytes,
+        keys: ControlKeys,
     ) -> None:
         self.node_queue, self.agent_queue = WorkQueue(), WorkQueue()
         self._state = state
@@ -44,7 +45,7 @@ class Changes:
         self._platform = platform
         self._heartbeats = heartbeats
         self._injections = injections
-        self._control_key = control_key
+        self._keys = keys
         state.nodes.subscribe(self._on_node)
         state.runtime_classes.subscribe(self._on_runtime_class)
         state.gpu_objects.subscribe(self._on_gpu)
@@ -112,7 +113,7 @@ class Changes:
 
     def _on_engine(self, pod: Object, *, gone: bool) -> None:
         model, known = self._models.get(labels.model_key(pod)), self._fleet.replica(key_of(pod))
-        replica = record_of(pod, model, self._control_key, known)
+        replica = record_of(pod, model, self._keys.ring, known)
         if has_ended(pod):
             self._platform.saw_end(replica.uid)
         if gone or has_ended(pod):

@@ -25,7 +25,7 @@ from hotseat_operator.kube.gpu_access.reserver import Reserver
 from hotseat_operator.kube.objects.cluster_state import ClusterState, PodWriter
 from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.settings import Settings
-from hotseat_operator.kube.pods.control_key import load_key
+from hotseat_operator.kube.pods.control_key import ControlKeys
 from hotseat_operator.kube.pods.platform import ClusterPlatform
 from hotseat_operator.kube.pods.pod_runtime import PodRuntime
 from hotseat_operator.kube.pods.status import StatusWriter
@@ -56,7 +56,7 @@ async def run_operator(settings: Settings) -> None:
             )
         owner = DEPLOYMENTS.reference(settings.deployment, itself["metadata"]["uid"])
         election = Election(voter, settings.namespace, os.uname().nodename, owner)
-        state, control_key = ClusterState(settings), await load_key(client, settings.namespace)
+        state = ClusterState(settings)
         client.may_write = election.leads
         metrics.LEADER.set_function(election.leads)
 
@@ -64,7 +64,8 @@ async def run_operator(settings: Settings) -> None:
             await election.win()
             async with asyncio.TaskGroup() as tasks:
                 keeping = tasks.create_task(election.keep())
-                await _lead(client, state, settings, control_key, owner | {"controller": True})
+                keys = await ControlKeys.load(client, settings, owner)
+                await _lead(client, state, settings, keys, owner | {"controller": True})
                 keeping.cancel()
 
         async with answering_probes(state.caches), exporting(metrics.OWN, port=_METRICS_PORT):
@@ -81,8 +82,10 @@ async def run_operator(settings: Settings) -> None:
         raise SystemExit(str(error)) if isinstance(error, Deposed) else error
 
 
-async def _lead(client: Client, state: ClusterState, settings: Settings, key: bytes, owner: Object) -> None:
-    """Builds the whole operator, and runs it until a signal. `key` is the control key."""
+async def _lead(
+    client: Client, state: ClusterState, settings: Settings, keys: ControlKeys, owner: Object
+) -> None:
+    """Builds the whole operator, and runs it until a signal."""
     platform = ClusterPlatform(client, settings, state.gpus.get)
     async with Fleet.running(platform) as fleet:
         # What is known of the nodes and their GPUs.
@@ -93,7 +96,7 @@ async def _lead(client: Client, state: ClusterState, settings: Settings, key: by
         # The way from a watch to the queues.
         admission = Admission(settings.caps)
         triggers = Triggers(fleet, pool, admission, batch_writes=True)
-        changes = Changes(state, triggers, admission, fleet, platform, heartbeats, injections, key)
+        changes = Changes(state, triggers, admission, fleet, platform, heartbeats, injections, keys)
 
         # Only the leader watches, so only the leader exports these.
         queues = (triggers.model_queue, triggers.gpu_queue, changes.node_queue)
@@ -111,18 +114,25 @@ async def _lead(client: Client, state: ClusterState, settings: Settings, key: by
             await faults.show(client, name)
             return min(filter(None, pauses), default=None)
 
+        def rotated(upgrades: Upgrades) -> None:
+            """A new key makes a new release, so engines are replaced as in an upgrade."""
+            upgrades.release = release_of(settings, keys.ring.current)
+            triggers.review_models()
+
         async def reconcile() -> None:
+            await keys.end_locked_out(state)
             # After a restart, models would read as not ready until their engines have been dialled.
             await fleet.catch_up()
-            upgrades = Upgrades(state, admission.models, release_of(settings, key))
+            upgrades = Upgrades(state, admission.models, release_of(settings, keys.ring.current))
             status = StatusWriter(client, state, admission, fleet)
             runtime = PodRuntime(
-                client, state, settings, key, injections, upgrades, status, changes.node_queue.add
+                client, state, settings, keys, injections, upgrades, status, changes.node_queue.add
             )
             controllers = Controllers(runtime, fleet, pool, admission, triggers, settings.health)
             agent = partial(reconcile_agent, client, settings, injections)
             changes.agent_queue.add(AGENT)
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(keys.keep(state, partial(rotated, upgrades)))
                 tasks.create_task(changes.agent_queue.run(agent, workers=1, failed=_count_failure))
                 tasks.create_task(changes.node_queue.run(reconcile_node, workers=2, failed=_count_failure))
                 tasks.create_task(controllers.run(_count_failure))

@@ -72,10 +72,10 @@ def lease_time() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def quantity(value: object) -> int | None:
-    """Reads any of Kubernetes' spellings of a number of bytes. Returns None for anything else."""
+def quantity(value: object, *, scale: int = 1) -> int | None:
+    """Reads any of Kubernetes' spellings of a number, times `scale`. Returns None for anything else."""
     try:
-        return int(parse_quantity(value))
+        return int(parse_quantity(value) * scale)
     except (ValueError, ArithmeticError):
         return None
 

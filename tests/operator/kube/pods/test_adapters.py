@@ -9,7 +9,7 @@ from hotseat_operator.kube.pods.records import bounds_of, record_of
 from hotseat_operator.kube.pods.storage import Storage
 from hotseat_operator.kube.runtime.client import CLAIMS, ApiError
 from hotseat_operator.policy.placement.choice import Bounds
-from tests.operator.kube.pods.test_builders import SETTINGS, pod
+from tests.operator.kube.pods.test_builders import KEYS, SETTINGS, pod
 from tests.operator.resources import model
 
 
@@ -37,7 +37,7 @@ def test_each_claim_is_one_volume_however_many_need_it():
         ("/adapters/loras.v1", "loras.v1", True),
         ("/adapters/shared", "shared", True),
     ]
-    assert record_of(stored(built), None, b"key").claims == {"loras.v1", "shared"}
+    assert record_of(stored(built), None, KEYS.ring).claims == {"loras.v1", "shared"}
 
 
 async def test_a_claim_that_would_keep_the_pod_from_starting_is_unusable():
@@ -62,10 +62,10 @@ async def test_a_claim_that_would_keep_the_pod_from_starting_is_unusable():
 @pytest.mark.parametrize("refusal", [None, ApiError(404, "no such path"), ApiError(403, "exceeded quota")])
 async def test_a_running_pod_is_resized_for_adapters_or_an_event_says_why_not(refusal):
     running, state, status = stored(pod()), mock.Mock(), mock.AsyncMock()
-    replica = record_of(running, None, b"key")
+    replica = record_of(running, None, KEYS.ring)
     state.pods.objects = {replica.name: running}
     client = mock.AsyncMock(**{"resize.side_effect": refusal})
-    runtime = PodRuntime(client, state, SETTINGS, b"", mock.Mock(), mock.Mock(), status, mock.Mock())
+    runtime = PodRuntime(client, state, SETTINGS, KEYS, mock.Mock(), mock.Mock(), status, mock.Mock())
     larger = Bounds(host_memory=2**30 + 1, adapted=True)
     await runtime.enlarge(model(), replica, larger)
     (container,) = client.resize.call_args.args[1]["spec"]["containers"]

@@ -4,7 +4,7 @@ from hotseat_engine.contract import DIGEST_VARIABLE, ModelSize, token_digest
 from hotseat_operator.api.shared_gpu import Injection, SharedGPU
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods.builders import engine_pod, sizing_pod
-from hotseat_operator.kube.pods.control_key import control_token
+from hotseat_operator.kube.pods.control_key import ControlKeys, Keyring, control_token
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs
 from hotseat_operator.policy.placement.choice import Placement
 from tests.operator.resources import model
@@ -24,6 +24,7 @@ SETTINGS = Settings.model_validate(
         },
     }
 )
+KEYS = ControlKeys(None, SETTINGS, {}, Keyring(b"key"))
 STATUS = {"node": "n", "uuid": "GPU-1", "capacityBytes": 2**36}
 GPU = SharedGPU(api_version="hotseat.dev/v1alpha1", kind="SharedGPU", metadata={"name": "n-1"}, status=STATUS)
 SIZES = footprint(2**34)
@@ -71,7 +72,7 @@ def test_the_pinned_image_is_in_the_memory_request():
         pod(sharing={"sleepLevel": level})["spec"]["containers"][0]["resources"]["requests"]
         for level in (1, 2)
     ]
-    assert requests == [{"memory": f"{(16 + 2) * 1024}Mi"}, {"memory": "2048Mi"}]
+    assert requests == [{"cpu": "50m", "memory": size} for size in (f"{(16 + 2) * 1024}Mi", "2048Mi")]
 
 
 @pytest.mark.parametrize(

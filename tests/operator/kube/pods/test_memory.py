@@ -12,15 +12,20 @@ from hotseat_operator.kube.pods.builders import engine_pod
 from hotseat_operator.kube.pods.memory import pod_ceilings, pod_refusal, quota_ceilings, requested_on
 from hotseat_operator.kube.pods.pod_runtime import PodRuntime
 from hotseat_operator.kube.pods.records import bounds_of
+from hotseat_operator.kube.pods.resources import NamespaceLimits
 from hotseat_operator.kube.runtime.client import ApiError
 from hotseat_operator.policy.placement.choice import Bounds, Placement
 from hotseat_operator.policy.placement.host_pool import Budget, Shortage
-from tests.operator.kube.pods.test_builders import BY_UUID, GPU, SETTINGS
+from tests.operator.kube.pods.test_builders import BY_UUID, GPU, KEYS, SETTINGS
 from tests.operator.resources import model
 from tests.operator.sizes import footprint
 
 MiB, GiB = 2**20, 2**30
 RANGE = {"metadata": {"name": "r"}, "spec": {"limits": [{"type": "Pod"}, {"default": {"memory": "5Gi"}}]}}
+
+
+def limit_range(**rule):
+    return {"metadata": {"name": "r"}, "spec": {"limits": [{"type": "Container", **rule}]}}
 
 
 def template(**resources):
@@ -73,11 +78,15 @@ def test_a_pool_within_the_users_request_takes_nothing_from_others():
         (template(limits={"memory": "plenty"}), [], []),
         ({"spec": {"resources": {"limits": {"memory": "7Gi"}}}}, [], [4]),
         ({}, [RANGE], [2]),
+        ({}, [limit_range(default={"memory": "512Mi"})], []),
+        ({}, [limit_range(default={"memory": "512Mi"}, max={"memory": "7Gi"})], [4]),
         (template(limits={"memory": "9Gi"}), [RANGE], [6]),
     ],
 )
 def test_a_limit_must_hold_the_engine_at_its_largest_and_a_request_its_needs(given, ranges, spare):
-    found = pod_ceilings(model(podTemplate=given), "engine", ranges, needs=2 * GiB, peak=3 * GiB)
+    found = pod_ceilings(
+        model(podTemplate=given), "engine", {}, NamespaceLimits(ranges), needs=2 * GiB, peak=3 * GiB
+    )
     assert [ceiling.spare / GiB for ceiling in found] == spare
 
 
@@ -100,7 +109,9 @@ def quota(hard, used="0", name="requests.memory", **spec):
     ],
 )
 def test_a_quota_keeps_the_room_for_a_rollout(given, predecessors, spare):
-    found = quota_ceilings([given], {"old": Bounds(host_memory=3 * GiB)}, predecessors, needs=2 * GiB)
+    found = quota_ceilings(
+        NamespaceLimits(quotas=[given]), {"old": Bounds(host_memory=3 * GiB)}, predecessors, needs=2 * GiB
+    )
     assert [ceiling.spare / GiB for ceiling in found] == spare
 
 
@@ -123,6 +134,19 @@ def test_a_refusal_says_what_is_missing_only_if_memory_is_all_that_is(message, m
     problem = pod_refusal(model(), ApiError(403, message))
     assert problem.reason == "PodRefused" and message in problem.message
     assert (list(problem.missing.values()) if isinstance(problem, Shortage) else None) == missing
+
+
+def test_a_refusal_names_the_quota():
+    said = 'pods "m-1" is forbidden: failed quota: team: must specify limits.cpu for: sidecar'
+    assert pod_refusal(model(), ApiError(403, said)).message.startswith(
+        "ResourceQuota team in default does not"
+    )
+
+
+def test_a_pool_yields_to_a_quota_on_limits():
+    limits = NamespaceLimits(quotas=[quota("10Gi", "1Gi", "limits.memory")])
+    (ceiling,) = pod_ceilings(model(), "engine", {}, limits, needs=2 * GiB, peak=3 * GiB)
+    assert (ceiling.spare, ceiling.cause) == (2 * GiB, "ResourceQuota q")
 
 
 def unscheduled(message):
@@ -182,6 +206,6 @@ async def test_what_a_node_lacks_counts_other_workloads_and_the_request_in_the_t
     state = mock.Mock()
     state.nodes.objects = {"n": {"status": {"allocatable": {"memory": "8Gi"}}}}
     client = mock.AsyncMock(**{"pods_on.return_value": [{"metadata": {}, "spec": asking(others)}]})
-    runtime = PodRuntime(client, state, SETTINGS, b"", *(mock.Mock() for _ in range(4)))
+    runtime = PodRuntime(client, state, SETTINGS, KEYS, *(mock.Mock() for _ in range(4)))
     greedy = model(podTemplate=template(requests={"memory": "2Gi"}))
     assert await runtime.lacking_on("n", greedy, GiB // 2) == lacking

@@ -20,7 +20,7 @@ from hotseat_operator.kube.pods.platform import ClusterPlatform
 from hotseat_operator.kube.pods.status import StatusWriter
 from hotseat_operator.kube.programs.changes import Changes
 from hotseat_operator.local.platform import MemoryPlatform
-from tests.operator.kube.pods.test_builders import GPU, SETTINGS, pod
+from tests.operator.kube.pods.test_builders import GPU, KEYS, SETTINGS, pod
 from tests.operator.resources import manifest
 
 VERSIONS = itertools.count(1)
@@ -55,7 +55,7 @@ async def cluster():
     async with Fleet.running(MemoryPlatform()) as fleet:
         triggers = Triggers(fleet, GpuPool(gpus, fleet), admission, batch_writes=True)
         triggers.model_queue, triggers.gpu_queue = mock.Mock(), mock.Mock()
-        Changes(state, triggers, admission, fleet, platform, heartbeats, injections, b"key")
+        Changes(state, triggers, admission, fleet, platform, heartbeats, injections, KEYS)
         cluster = SimpleNamespace(
             **vars(state),
             fleet=fleet,

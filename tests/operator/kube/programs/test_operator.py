@@ -16,10 +16,12 @@ from hotseat_operator.health.devices import Census
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.cluster_state import ClusterState
 from hotseat_operator.kube.objects.heartbeats import heartbeat
+from hotseat_operator.kube.pods.control_key import ControlKeys
 from hotseat_operator.kube.programs import operator
 from hotseat_operator.kube.runtime import metrics
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import (
+    DEPLOYMENTS,
     EVENTS,
     GPUS,
     LEASES,
@@ -37,6 +39,7 @@ from tests.operator.kube.pods.test_memory import GiB, pool_flags, quota, request
 from tests.operator.resources import manifest
 
 UUID = "GPU-1"
+OWNER = DEPLOYMENTS.reference("operator", "uid-0")
 
 
 class ApiServer:
@@ -67,6 +70,8 @@ class ApiServer:
     async def apply(self, kind, body, manager):
         if (known := self._objects.get((kind, key_of(body)))) is None:
             return await self.create(kind, body)
+        if "data" in body:
+            return self._store(kind, known | {"data": body["data"]})
         return self._store(kind, known | {"status": known.get("status", {}) | body.get("status", {})})
 
     async def set_status(self, kind, body, status):
@@ -112,7 +117,9 @@ async def api(monkeypatch, caplog):
     monkeypatch.setattr(triggers, "STATUS_DELAY_SECONDS", 0.01)
     state = ClusterState(SETTINGS)
     api = ApiServer(state.caches)
-    leading = asyncio.create_task(operator._lead(api, state, SETTINGS, b"key", {}))
+    leading = asyncio.create_task(
+        operator._lead(api, state, SETTINGS, await ControlKeys.load(api, SETTINGS, OWNER), {})
+    )
     await asyncio.sleep(0)
 
     await api.create(RUNTIME_CLASSES, {"metadata": {"name": "nvidia"}, "handler": "nvidia"})
@@ -214,7 +221,7 @@ async def test_a_pod_that_is_refused_for_its_disk_request_goes_without_one(api):
 
     api.create, refused = create_within_quota, []
     pod, _ = await started(api, download_bytes=GiB, podTemplate=template(limits={"memory": "3584Mi"}))
-    assert refused and pod["spec"]["containers"][0]["resources"]["requests"].keys() == {"memory"}
+    assert refused and pod["spec"]["containers"][0]["resources"]["requests"].keys() == {"cpu", "memory"}
 
 
 async def test_a_pod_that_is_oom_killed_is_replaced_by_one_without_a_pool(api):
