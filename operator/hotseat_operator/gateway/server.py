@@ -11,6 +11,8 @@ from aiohttp import web
 from aiohttp.http import RawRequestMessage
 from prometheus_client.registry import Collector
 
+from hotseat_operator.gateway.batches.routes import BATCH_ROUTES, RUNNER
+from hotseat_operator.gateway.batches.runner import Runner
 from hotseat_operator.gateway.connections import replica_client
 from hotseat_operator.gateway.cors import allow_origins
 from hotseat_operator.gateway.directory import Directory
@@ -95,12 +97,15 @@ async def gateway(
         model_ports = ModelPorts(directory)
         app.middlewares.append(model_ports.confine)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
-        app.add_routes([*views(directory, gpus, recorder.open), *FILE_ROUTES, *routes])
+        app.add_routes([*views(directory, gpus, recorder.open), *FILE_ROUTES, *BATCH_ROUTES, *routes])
         if database:
             app[DATABASE] = database
             background.push_async_callback(database.close)
             background.callback(asyncio.create_task(keep_sweeping(database)).cancel)
         await background.enter_async_context(recorder.exporting(database, traces_endpoint))
+        if database:
+            app[RUNNER] = Runner(database, directory, callers, dispatcher, recorder)
+            await background.enter_async_context(app[RUNNER].running(shutdown))
         if origins:
             allow_origins(app, origins)
         if shutdown:

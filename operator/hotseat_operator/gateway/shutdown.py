@@ -25,15 +25,15 @@ class GracefulShutdown:
     """
 
     def __init__(self) -> None:
-        self._begun = False
+        self.begun = False
 
     async def on_response(self, request: web.Request, response: web.StreamResponse) -> None:
-        if self._begun:
+        if self.begun:
             close_after(response)
 
     async def drain(self, open_requests: Sized) -> None:
         """Returns when the gateway, which goes on serving, has had no request for a while."""
-        self._begun, idle = True, 0
+        self.begun, idle = True, 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
                 while idle < _LINGER_SECONDS:

@@ -7,12 +7,17 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
-from hotseat_operator.store import files
+from hotseat_operator.store import batch_lines, batches, files, usage
 from hotseat_operator.store.database import Database, StoreUnavailable
 
 SWEEP_SECONDS = 600
 # Each is given the time, removes as much as a short transaction can, and says whether it removed anything.
-_REMOVERS: list[Callable[[sa.Connection, float], bool]] = [files.remove_expired]
+_REMOVERS: list[Callable[[sa.Connection, float], bool]] = [
+    files.remove_expired,
+    batch_lines.remove_expired,
+    batches.remove_expired,
+    usage.remove_expired,
+]
 
 
 async def sweep(database: Database, now: float) -> None:
