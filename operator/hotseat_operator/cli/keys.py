@@ -20,7 +20,7 @@ ServerKeys = Annotated[
         f"concurrency=; may be repeated. Default: the lines of ${KEY_VARIABLE}."
     ),
 ]
-ClientKey = Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="A key of that `hotseat up`.")]
+ClientKey = Annotated[str | None, typer.Option(envvar=KEY_VARIABLE, help="A key of that gateway.")]
 
 
 @dataclass(frozen=True)

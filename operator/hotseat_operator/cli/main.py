@@ -12,6 +12,7 @@ import yaml
 from hotseat_operator.cli import in_cluster
 from hotseat_operator.cli.bench import command as bench
 from hotseat_operator.cli.client import commands as client
+from hotseat_operator.cli.client.usage import usage
 from hotseat_operator.cli.console import Format, Output
 from hotseat_operator.cli.doctor import doctor
 from hotseat_operator.cli.manifests import Files, MoreFiles, read_models
@@ -80,6 +81,7 @@ for command in (
     client.logs,
     client.cordon,
     client.uncordon,
+    usage,
     health,
     validate,
     doctor,

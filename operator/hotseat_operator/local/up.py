@@ -27,6 +27,7 @@ from hotseat_operator.local.platform import MemoryPlatform
 from hotseat_operator.local.routes import routes
 from hotseat_operator.local.state_dir import run_folder, store_file
 from hotseat_operator.store.database import Database
+from hotseat_shared.tracing import ENDPOINT_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -132,11 +133,13 @@ def _gateway(
         keys=(lambda: keys) if keys else None,
         engine_key=engine_key,
         database=Database.sqlite(store),
+        traces_endpoint=os.environ.get(ENDPOINT_VARIABLE),
         origins=origins,
         gpus=booked_gpus,
         recorder=recorder,
         routes=routes(machine, host),
         collectors=collectors,
+        engine_metrics=True,
     )
 
 

@@ -1,6 +1,7 @@
 """What the commands talk to: a `hotseat up`, or a cluster."""
 
 import contextlib
+import json
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.overview import Overview
 from hotseat_operator.cli.client.up_client import Missing, NoAnswer, UpClient
 from hotseat_operator.cli.console import fail, note
+from hotseat_operator.cli.keys import KEY_VARIABLE, client_key
+
+_GATEWAY_ADVICE = "Name its own address with --url."
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Target:
     set_cordon: Callable[[str, CordonRequest], Awaitable[object]]
     # It takes a model's name, its namespace if one was given, and whether to follow.
     logs: Callable[[str, str | None, bool], AsyncIterator[bytes]]
+    # It takes one of the gateway's paths and a query, and returns the body.
+    get: Callable[[str, dict[str, str]], Awaitable[bytes]]
 
 
 def names_a_cluster(kubeconfig: str | None, context: str | None) -> bool:
@@ -40,7 +46,7 @@ async def chosen(
     if url and (kubeconfig or context):
         fail("--url names a `hotseat up`, and --kubeconfig or --context a cluster; give one of them")
     cluster = not url and names_a_cluster(kubeconfig, context)
-    async with _cluster(kubeconfig, context, namespace) if cluster else _up(url, key) as target:
+    async with _cluster(kubeconfig, context, namespace, key) if cluster else _up(url, key) as target:
         with _talking_to(target.name):
             yield target
 
@@ -67,14 +73,15 @@ def _talking_to(name: str) -> Iterator[None]:
 @contextlib.asynccontextmanager
 async def _up(url: str | None, key: str | None) -> AsyncIterator[Target]:
     async with contextlib.aclosing(UpClient(url, key)) as up:
-        yield Target(up.title, up.overview, up.set_cordon, up.logs)
+        yield Target(up.title, up.overview, up.set_cordon, up.logs, up.get)
 
 
 @contextlib.asynccontextmanager
 async def _cluster(
-    kubeconfig: str | None, context: str | None, namespace: str | None
+    kubeconfig: str | None, context: str | None, namespace: str | None, key: str | None
 ) -> AsyncIterator[Target]:
     # These are imported late, since the Kubernetes client takes a second to load.
+    from hotseat_operator.kube.programs.gateway_proxy import ask_gateway
     from hotseat_operator.kube.programs.logs import find_model, model_log
     from hotseat_operator.kube.programs.overview import cluster_overview, set_cordon
     from hotseat_operator.kube.runtime.client import ApiError, Client
@@ -104,7 +111,28 @@ async def _cluster(
                 if silent:
                     note(f"no Pod of model {name} has a log now; `hotseat status` shows its state")
 
-            yield Target(f"cluster at {client.server}", overview, partial(set_cordon, client), logs)
+            async def get(path: str, query: dict[str, str]) -> bytes:
+                try:
+                    status, body = await ask_gateway(client, path, query, client_key(key))
+                except ApiError as error:
+                    fail(f"cannot reach the gateway: {error}. {_GATEWAY_ADVICE}")
+                if status != 200:
+                    fail(_gateway_fault(status, body))
+                return body
+
+            yield Target(f"cluster at {client.server}", overview, partial(set_cordon, client), logs, get)
     except ApiError as error:
         advice = {403: " `status --namespace` needs fewer rights.", 404: " Is the Hotseat chart installed?"}
         fail(f"{error}.{advice.get(error.status, '')}")
+
+
+def _gateway_fault(status: int, body: bytes) -> str:
+    with contextlib.suppress(ValueError):
+        match json.loads(body):
+            case {"error": {"code": "invalid_api_key"}}:
+                return f"the gateway needs one of its keys; give it with --api-key or {KEY_VARIABLE}"
+            case {"error": {"message": str(message)}}:
+                return message
+            case {"message": str(message)}:
+                return f"cannot reach the gateway: {message}. {_GATEWAY_ADVICE}"
+    return f"cannot reach the gateway: HTTP {status}. {_GATEWAY_ADVICE}"

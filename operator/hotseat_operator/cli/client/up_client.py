@@ -53,6 +53,11 @@ class UpClient:
     async def delete(self, name: str, namespace: str | None) -> list[Change]:
         return await self._change("DELETE", params=_naming(name, namespace))
 
+    async def get(self, path: str, query: dict[str, str]) -> bytes:
+        """It waits longer, since the store may have to add up months."""
+        async with self.call("GET", path, params=query, timeout=aiohttp.ClientTimeout(120)) as answer:
+            return await answer.read()
+
     async def logs(self, name: str, namespace: str | None, follow: bool) -> AsyncIterator[bytes]:
         query = _naming(name, namespace) | {"follow": json.dumps(follow)}
         timeout = aiohttp.ClientTimeout(None if follow else _SECONDS, connect=_SECONDS)
@@ -67,7 +72,7 @@ class UpClient:
             async with self._session.request(method, self.url + path, **options) as answer:
                 if answer.status == 401:
                     fail(f"{self.url} needs one of its keys; give it with --api-key or {KEY_VARIABLE}")
-                if 400 <= answer.status < 500 and path != STATUS_PATH:
+                if not answer.ok and path != STATUS_PATH:
                     self._explain(answer.status, await answer.json(content_type=None))
                 answer.raise_for_status()
                 yield answer

@@ -14,8 +14,10 @@ from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ServerKeys, server_keys
 from hotseat_operator.cli.manifests import AnyFiles, note_cluster_fields
 from hotseat_operator.cli.origins import AllowedOrigins
+from hotseat_operator.cli.tracing import TracesEndpoint
 from hotseat_shared import logs
 from hotseat_shared.output import unblock_output
+from hotseat_shared.tracing import ENDPOINT_VARIABLE
 
 
 def up(
@@ -34,6 +36,7 @@ def up(
     port: Annotated[int, typer.Option(min=1, max=65535)] = DEFAULT_PORT,
     api_key: ServerKeys = None,
     allowed_origins: AllowedOrigins = None,
+    otlp_traces_endpoint: TracesEndpoint = None,
     state_dir: Annotated[Path | None, typer.Option(help="Default: ~/.local/state/hotseat/up.")] = None,
     health: Health = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show the engines' whole logs.")] = False,
@@ -48,6 +51,9 @@ def up(
     models, settings = models_to_run(arguments or [], files or []), health_settings(health)
     note_cluster_fields(models)
     keys, example_key = server_keys(api_key)
+    if otlp_traces_endpoint:
+        # The gateway and the engines read it there.
+        os.environ[ENDPOINT_VARIABLE] = otlp_traces_endpoint
     # Whether the output is a terminal can be told only before a pipe takes its place.
     console = Console(force_terminal=Console().is_terminal)
     unblock_output()
