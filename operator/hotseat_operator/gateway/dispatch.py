@@ -138,9 +138,9 @@ class Dispatcher:
         addressee = await self._directory.addressee(exchange.body.model, reach)
         self._recorder.addressed(exchange.record, addressee.key)
         while True:
-            model, urls, refusals = addressee.model, self._balancer.ranked(addressee), []
+            model, refusals = addressee.model, []
             check_task(exchange.path, exchange.body.model or model.metadata.name, model.status.task)
-            for url in urls:
+            for url in self._balancer.ranked(addressee, exchange.body.prompt):
                 try:
                     if (answer := await self._attempt(exchange, addressee, url)) is not None:
                         return answer
@@ -156,6 +156,8 @@ class Dispatcher:
                         refusals.append(refusal)
             if refusals and len(refusals) == len(model.status.replicas):
                 raise min(refusals, key=lambda refusal: refusal.lasting)
+            if model.is_at_zero:
+                self._directory.wake(model.key)
             _refuse_if_hopeless(addressee, exchange)
             with exchange.record.tally.held(), contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._directory.change(model.key), _RETRY_SECONDS)
@@ -269,6 +271,8 @@ def _refuse_if_hopeless(addressee: Addressee, exchange: Exchange) -> None:
     if (
         ready
         and stalled
+        # A model at zero is tried all the same, since its last working revision may start.
+        and not model.is_at_zero
         and (ready.reason == NO_GPU_IN_SERVICE or not (awaited or ready.reason in RESTARTING))
     ):
         message = f"model {name} is not available: {cause}"
