@@ -52,8 +52,6 @@ class Caller:
 # The one caller of a gateway without keys.
 ANONYMOUS = Caller("anonymous")
 CALLER = web.RequestKey("caller", Caller)
-# The namespaces that a request's key reaches.
-REACH: web.RequestKey[Container[str]] = web.RequestKey("reach")
 # A function that returns the keys that are valid now. If it returns none, every request is refused.
 Keys = Callable[[], Sequence[Key]]
 # It matches no request, and counts as limited, so /metrics stays closed while a line is malformed.
@@ -188,16 +186,11 @@ def requiring(callers: Callers) -> Middleware:
         # The metrics name every model, so they are open to all only while every key reaches every model.
         guarded = request.path != "/metrics" or callers.hide_models()
         if caller := callers.presenting(request.headers):
-            request[CALLER], request[REACH] = caller, caller.reach
-            if request.path == "/metrics":
-                need_unlimited(caller.reach, "/metrics")
+            request[CALLER] = caller
+            if request.path == "/metrics" and caller.reach is not EVERYWHERE:
+                caller.need_unlimited("/metrics")
         elif guarded:
             raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
         return await handler(request)
 
     return check
-
-
-def need_unlimited(reach: Container[str], what: str) -> None:
-    if reach is not EVERYWHERE:
-        raise Refusal(403, f"{what} needs a key that is not limited to namespaces", code="limited_api_key")

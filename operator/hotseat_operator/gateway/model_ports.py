@@ -16,7 +16,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from hotseat_operator.gateway.directory import Directory, OneModel
-from hotseat_operator.gateway.keys import CALLER, REACH
+from hotseat_operator.gateway.keys import CALLER
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import MODEL_ROUTES
 
@@ -53,7 +53,6 @@ class ModelPorts:
             raise Refusal(404, message)
         if caller := request.get(CALLER):
             request[CALLER] = replace(caller, reach=OneModel(key, caller.reach))
-            request[REACH] = request[CALLER].reach
         return await handler(request)
 
     @contextlib.asynccontextmanager

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from hotseat_operator.api.overview import STATUS_PATH, GpuOverview, ModelOverview, Overview
 from hotseat_operator.gateway.directory import Addressee, Directory
-from hotseat_operator.gateway.keys import EVERYWHERE, REACH
+from hotseat_operator.gateway.keys import CALLER, EVERYWHERE
 from hotseat_operator.gateway.page import page
 
 Gpus = Callable[[], Iterable[GpuOverview]]
@@ -23,13 +23,15 @@ def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) ->
         return {"id": name, "root": found.key, **parent, **fixed, **served}
 
     async def models(request: web.Request) -> web.Response:
-        cards = [card(*each, request[REACH]) for each in directory.listing(request[REACH])]
+        cards = [card(*each, request[CALLER].reach) for each in directory.listing(request[CALLER].reach)]
         return web.json_response({"object": "list", "data": cards})
 
     async def one_model(request: web.Request) -> web.Response:
         name = request.match_info["name"]
-        name = name if directory.find(name, request[REACH]) else name.strip("/")
-        return web.json_response(card(name, directory.resolve(name, request[REACH]), request[REACH]))
+        name = name if directory.find(name, request[CALLER].reach) else name.strip("/")
+        return web.json_response(
+            card(name, directory.resolve(name, request[CALLER].reach), request[CALLER].reach)
+        )
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -37,11 +39,11 @@ def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) ->
     async def status(request: web.Request) -> web.Response:
         every = [ModelOverview.of(model) for _, model in sorted(directory.models.items())]
         whole = Overview(gpus=list(gpus()), models=every)
-        seen = whole if request[REACH] is EVERYWHERE else whole.within(request[REACH])
+        seen = whole if request[CALLER].reach is EVERYWHERE else whole.within(request[CALLER].reach)
         return web.json_response(text=seen.model_dump_json(by_alias=True))
 
     async def activity(request: web.Request) -> web.Response:
-        reach = request[REACH]
+        reach = request[CALLER].reach
         counts = {key: count for key, count in open_requests.items() if key.partition("/")[0] in reach}
         return web.json_response({"lanes": directory.timeline.lanes(reach), "open": counts})
 
