@@ -10,6 +10,8 @@ from hotseat_engine.contract.receipts import Receipt
 MARKS_HEADER = "Hotseat-Marks"
 MARK = b":mark "
 RESUME_FIELD = "hotseat_resume"
+# A gateway with a store says in this field what a response's `store` and `previous_response_id` should be.
+STORED_FIELD = "hotseat_stored"
 # A response with this header is JSON in lines, and the header's value names the model's weights. The gateway
 # passes on whole lines. If it sends the same body with that header and the count of those lines, any replica
 # with those weights sends the rest. The last line has no line break: it closes the JSON, or is an error.
