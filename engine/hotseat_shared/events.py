@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+
+import msgspec
 
 HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -18,6 +20,11 @@ UNREAD_SECONDS = 300.0
 
 def event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
+
+
+def typed_event(kind: str, fields: Mapping[str, object]) -> bytes:
+    """An event of the Responses or the Messages API, which has its type both as its name and in its data."""
+    return b"event: %b\n%b" % (kind.encode(), event(msgspec.json.encode({"type": kind, **fields})))
 
 
 class EventWriter:

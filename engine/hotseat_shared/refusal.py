@@ -2,12 +2,13 @@
 
 # OpenAI's and Anthropic's clients repeat a request that got a 5xx, unless this header says "false".
 SHOULD_RETRY_HEADER = "x-should-retry"
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 _RETRY_AFTER = {"Retry-After": "5"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY_AFTER, 503: _RETRY_AFTER}
 
 
 class Refusal(Exception):
-    """An HTTP status and its cause. The route's `ErrorFormat`, in `routes.py`, writes it for the client."""
+    """An HTTP status and its cause. The route's `ErrorFormat` writes it for the client."""
 
     def __init__(
         self,
@@ -36,3 +37,12 @@ class Refusal(Exception):
         if self.retry_after:
             advice["Retry-After"] = str(self.retry_after)
         return {"Content-Type": "application/json"} | _HEADERS.get(self.status, {}) | advice
+
+
+class ContextOverflow(Refusal):
+    """A request that does not fit its model's context. An API may have its own words for the numbers."""
+
+    def __init__(self, message: str, param: str, *, tokens: int, longest: int) -> None:
+        super().__init__(400, message, param=param, code=CONTEXT_LENGTH_EXCEEDED)
+        self.tokens = tokens
+        self.longest = longest

@@ -6,59 +6,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import Protocol
 
-import msgspec
-
-from hotseat_shared.events import event
+from hotseat_shared.error_formats import AnthropicErrors, ErrorFormat, OpenAiErrors, ResponsesErrors
 from hotseat_shared.refusal import Refusal
-
-
-class ErrorFormat(Protocol):
-    """How an API spells an error. Reading one back must keep its code, which decides about a failover."""
-
-    def body(self, refusal: Refusal) -> bytes:
-        """The body of an error response."""
-
-    def event(self, refusal: Refusal) -> bytes:
-        """The server-sent event that ends a stream which has already begun."""
-
-    def read_body(self, status: int, body: bytes) -> Refusal:
-        """The refusal in a replica's error response. It accepts any bytes."""
-
-    def read_event(self, status: int, event: bytes) -> Refusal:
-        """The refusal in the last event of a replica's stream."""
-
-
-class _OpenAiError(msgspec.Struct):
-    message: str
-    type: str
-    param: str | None = None
-    code: str | None = None
-
-
-class _OpenAiBody(msgspec.Struct):
-    error: _OpenAiError
-
-
-class OpenAiErrors:
-    def body(self, refusal: Refusal) -> bytes:
-        kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-        error = _OpenAiError(refusal.message, kind, refusal.param, refusal.code)
-        return msgspec.json.encode(_OpenAiBody(error))
-
-    def event(self, refusal: Refusal) -> bytes:
-        return event(self.body(refusal))
-
-    def read_body(self, status: int, body: bytes) -> Refusal:
-        try:
-            error = msgspec.json.decode(body, type=_OpenAiBody).error
-        except msgspec.DecodeError:
-            return Refusal(status, body.decode(errors="replace")[:200])
-        return Refusal(status, error.message, param=error.param, code=error.code)
-
-    def read_event(self, status: int, event: bytes) -> Refusal:
-        return self.read_body(status, event.removeprefix(b"data: ").strip())
 
 
 @dataclass(frozen=True)
@@ -70,10 +20,13 @@ class ModelRoute:
     task: str | None = None
 
 
-_OPENAI = OpenAiErrors()
+_OPENAI, _ANTHROPIC = OpenAiErrors(), AnthropicErrors()
 MODEL_ROUTES = {
     "/v1/chat/completions": ModelRoute(_OPENAI, streams=True, task="generate"),
     "/v1/completions": ModelRoute(_OPENAI, streams=True, task="generate"),
+    "/v1/responses": ModelRoute(ResponsesErrors(), streams=True, task="generate"),
+    "/v1/messages": ModelRoute(_ANTHROPIC, streams=True, task="generate"),
+    "/v1/messages/count_tokens": ModelRoute(_ANTHROPIC, task="generate"),
     "/v1/embeddings": ModelRoute(_OPENAI, task="embed"),
     "/v1/rerank": ModelRoute(_OPENAI, task="rerank"),
     "/v2/rerank": ModelRoute(_OPENAI, task="rerank"),
@@ -113,6 +66,7 @@ def check_task(path: str, model: str, task: str | None) -> None:
 
 
 def error_format(path: str) -> ErrorFormat:
-    """The format of errors on this path. A path that is not a model's route uses OpenAI's."""
-    route = MODEL_ROUTES.get(path)
-    return route.errors if route else _OPENAI
+    """The format of errors on this path. One that is no API's own uses OpenAI's."""
+    if route := MODEL_ROUTES.get(path):
+        return route.errors
+    return _ANTHROPIC if path.startswith("/v1/messages/") else _OPENAI

@@ -4,11 +4,13 @@ A new one is listed in `GENERATION_APIS`, in `http/app.py`. Its path and its err
 `hotseat_shared/routes.py`, which is what the gateway reads.
 """
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol
 
 from hotseat_engine.front.outputs.events import Delta, Event, Usage
+from hotseat_engine.front.requests.defaults import Defaults
 from hotseat_engine.front.requests.request import GenerationRequest
 from hotseat_engine.front.requests.validation import B
 from hotseat_engine.front.tokenizer import Tokenizer
@@ -24,6 +26,12 @@ class ResponseInfo:
     choices: int
     # For spelling the tokens of log probabilities.
     tokenizer: Tokenizer
+    # The model's own settings, which apply where the request has none.
+    defaults: Defaults = field(default_factory=Defaults)
+
+    def call_id(self, choice: int, call: int) -> str:
+        """The id is a hash, so that a replica that resumes the stream gives the same one."""
+        return hashlib.blake2b(f"{self.id}/{choice}/{call}".encode(), digest_size=12).hexdigest()
 
 
 class Encoder(Protocol):

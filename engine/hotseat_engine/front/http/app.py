@@ -10,12 +10,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from hotseat_engine.contract import READY_STATES
+from hotseat_engine.front.apis.anthropic.count_tokens import count_tokens_routes
+from hotseat_engine.front.apis.anthropic.encoder import MessagesEncoder
+from hotseat_engine.front.apis.anthropic.parser import parse_message
+from hotseat_engine.front.apis.anthropic.protocol import CountTokensRequest, MessagesRequest
 from hotseat_engine.front.apis.interface import GenerationApi
 from hotseat_engine.front.apis.openai.encoder import ChatEncoder, CompletionEncoder
 from hotseat_engine.front.apis.openai.models import model_routes
 from hotseat_engine.front.apis.openai.parser import parse_chat, parse_completion
 from hotseat_engine.front.apis.openai.protocol import ChatRequest, CompletionRequest
 from hotseat_engine.front.apis.openapi import with_bodies
+from hotseat_engine.front.apis.responses.encoder import ResponsesEncoder
+from hotseat_engine.front.apis.responses.parser import parse_response
+from hotseat_engine.front.apis.responses.protocol import ResponsesRequest
+from hotseat_engine.front.apis.tokenizing import Tokenizing
 from hotseat_engine.front.apis.vllm.sleep import sleep_routes
 from hotseat_engine.front.apis.vllm.tokenize import TOKENIZE_BODIES, tokenize_routes
 from hotseat_engine.front.http.admission import Admission
@@ -35,13 +43,15 @@ from hotseat_shared.sockets import Sockets
 GENERATION_APIS: list[GenerationApi[Any]] = [
     GenerationApi("chat", "/v1/chat/completions", ChatRequest, parse_chat, ChatEncoder),
     GenerationApi("completion", "/v1/completions", CompletionRequest, parse_completion, CompletionEncoder),
+    GenerationApi("response", "/v1/responses", ResponsesRequest, parse_response, ResponsesEncoder),
+    GenerationApi("message", "/v1/messages", MessagesRequest, parse_message, MessagesEncoder),
 ]
 
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         bodies: list[type[Body]] = [*(api.body for api in GENERATION_APIS), *POOLING_BODIES, *TOKENIZE_BODIES]
-        return with_bodies(super().openapi(), bodies)
+        return with_bodies(super().openapi(), [*bodies, CountTokensRequest])
 
 
 def application(replica: Replica, sockets: Sockets) -> FastAPI:
@@ -64,7 +74,9 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
     app.include_router(model_routes(replica))
     image_loader = ImageLoader(options)
     app.include_router(generation_routes(replica, image_loader, GENERATION_APIS))
-    app.include_router(tokenize_routes(replica, image_loader))
+    tokenizing = Tokenizing(replica, image_loader)
+    app.include_router(tokenize_routes(tokenizing))
+    app.include_router(count_tokens_routes(tokenizing))
     app.include_router(pooling_routes(replica))
     if options.enable_sleep_mode and not replica.managed:
         app.include_router(sleep_routes(replica))

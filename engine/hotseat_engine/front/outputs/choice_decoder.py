@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from hotseat_engine.front.outputs.detokenizer import Detokenizer
-from hotseat_engine.front.outputs.events import Delta, Event, Finish, Logprob, Text
+from hotseat_engine.front.outputs.events import Delta, Event, Finish, Logprob, Reasoning, Text
 from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
 from hotseat_engine.front.requests.request import GenerationRequest
 from hotseat_engine.front.tokenizer import Tokenizer
@@ -42,6 +42,8 @@ class ChoiceDecoder:
             else (request.output.echo_text, [])
         )
         self._generated = 0
+        # Reasoning comes first in a reply, so its tokens are all up to the last that gave any.
+        self._reasoning_tokens = 0
         # The length of the choice's text so far.
         self._offset = len(self._echo or "")
 
@@ -67,10 +69,12 @@ class ChoiceDecoder:
             events.append(Logprob(token, result.score, self._offset))
         self._offset += detokenizer.last_length
         events += self._parser.push(text, last=bool(reason), stopped=reason == "stop")
+        if any(type(event) is Reasoning for event in events):
+            self._reasoning_tokens = self._generated
         if self._parser.done or (reason == "stop" and self._parser.calls_complete):
-            finish = Finish("tool_calls", stop)
+            finish = Finish("tool_calls", stop, self._reasoning_tokens)
         elif reason:
-            finish = Finish(reason, stop)
+            finish = Finish(reason, stop, self._reasoning_tokens)
         else:
             return Delta(self._index, [token], events, None)
         return Delta(self._index, [token], [*events, finish], finish)

@@ -52,6 +52,8 @@ class Finish(Struct, frozen=True):
     reason: messages.Finish | Literal["tool_calls"]
     # The request's stop string or stop token that ended the choice, if one did.
     stop: str | int | None = None
+    # How many of the choice's tokens were reasoning.
+    reasoning_tokens: int = 0
 
 
 Event = Text | Reasoning | ToolCall | ToolArguments | Logprob | Finish

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
+from hotseat_engine.front.apis.transcript import Part, marked_text
 from hotseat_engine.front.media.urls import ONLY_IMAGES
-from hotseat_engine.front.requests.request import PART_BREAK, ImageUrl, image_mark
+from hotseat_engine.front.requests.request import ImageUrl
 from hotseat_engine.front.requests.validation import Body, Many
 
 
@@ -138,27 +139,18 @@ class Message(Body):
 
     def marked_text(self, param: str, images: list[ImageUrl]) -> str:
         """The text with a mark for each image, which it adds to `images`. `param` names this message."""
-        if isinstance(self.content, str) or not any(isinstance(part, ImagePart) for part in self.content):
-            return self.text
-        text, after_text = [], False
-        for index, part in enumerate(self.content):
-            if isinstance(part, ImagePart):
-                text.append(image_mark(len(images)))
-                images.append(ImageUrl(f"{param}.content.{index}.image_url", part.image_url.url))
-            else:
-                text.append(PART_BREAK * after_text + part.text)
-            after_text = isinstance(part, TextPart)
-        return "".join(text)
+        if isinstance(self.content, str):
+            return self.content
+        parts: list[Part] = [
+            part.text
+            if isinstance(part, TextPart)
+            else ImageUrl(f"{param}.content.{index}.image_url", part.image_url.url)
+            for index, part in enumerate(self.content)
+        ]
+        return marked_text(parts, images)
 
 
-class Conversation(Body):
-    messages: Annotated[Many[Message], Field(min_length=1, max_length=2**15)]
-    tools: Annotated[Many[Tool], Field(max_length=2**12)] = []
-    documents: Many[dict[str, Any]] = []
-    reasoning_effort: Annotated[str, Field(max_length=32)] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
+class TemplateFields(Body):
     chat_template_kwargs: dict[str, Any] = {}
 
     @field_validator("chat_template_kwargs")
@@ -167,3 +159,13 @@ class Conversation(Body):
         if "chat_template" in kwargs:
             raise ValueError("a request cannot bring a chat_template of its own")
         return kwargs
+
+
+class Conversation(TemplateFields):
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=2**15)]
+    tools: Annotated[Many[Tool], Field(max_length=2**12)] = []
+    documents: Many[dict[str, Any]] = []
+    reasoning_effort: Annotated[str, Field(max_length=32)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False

@@ -1,6 +1,5 @@
 """Writes events as OpenAI's chat completions and text completions, whole or in chunks."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -19,6 +18,7 @@ from hotseat_engine.front.outputs.events import (
     ToolCall,
     Usage,
 )
+from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_shared import events as sse
 
 _ROLE = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -101,7 +101,7 @@ class ChatEncoder(_OpenAiEncoder):
             elif type(event) is ToolCall:
                 call = self._call(calls, event.index)
                 call["function"]["name"] = event.name
-                call |= {"id": self._call_id(index, event.index), "type": "function"}
+                call |= {"id": f"call_{self._info.call_id(index, event.index)}", "type": "function"}
             elif type(event) is ToolArguments:
                 self._call(calls, event.index)["function"]["arguments"] += event.text
         message: dict[str, Any] = {} if self._stream else {"role": "assistant", "refusal": None}
@@ -118,21 +118,9 @@ class ChatEncoder(_OpenAiEncoder):
         numbered = {"index": index} if self._stream else {}
         return calls.setdefault(index, {**numbered, "function": {"arguments": ""}})
 
-    def _call_id(self, choice: int, call: int) -> str:
-        """The id is a hash, so that a replica that resumes the stream gives the same one."""
-        name = f"{self._info.id}/{choice}/{call}"
-        return "call_" + hashlib.blake2b(name.encode(), digest_size=12).hexdigest()
-
     def _logprobs(self, logprobs: list[Logprob]) -> dict[str, Any]:
-        def described(token: int, logprob: float) -> dict[str, Any]:
-            content = self._info.tokenizer.bytes_of(token)
-            return {"token": content.decode(errors="replace"), "logprob": logprob, "bytes": list(content)}
-
-        def with_alternatives(event: Logprob) -> dict[str, Any]:
-            logprob, best = (event.score.logprob, event.score.best) if event.score else (0.0, [])
-            return described(event.token, logprob) | {"top_logprobs": [described(*each) for each in best]}
-
-        return {"content": list(map(with_alternatives, logprobs)), "refusal": None}
+        content = [described_logprob(event, self._info.tokenizer) for event in logprobs]
+        return {"content": content, "refusal": None}
 
 
 class CompletionEncoder(_OpenAiEncoder):
@@ -163,6 +151,17 @@ class CompletionEncoder(_OpenAiEncoder):
         except UnicodeDecodeError:
             # This is OpenAI's spelling, in which different parts of characters are different keys.
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
+
+
+def described_logprob(event: Logprob, tokenizer: Tokenizer) -> dict[str, Any]:
+    """A token's log probability with its alternatives, as chats and responses have it."""
+
+    def described(token: int, logprob: float) -> dict[str, Any]:
+        content = tokenizer.bytes_of(token)
+        return {"token": content.decode(errors="replace"), "logprob": logprob, "bytes": list(content)}
+
+    logprob, best = (event.score.logprob, event.score.best) if event.score else (0.0, [])
+    return described(event.token, logprob) | {"top_logprobs": [described(*each) for each in best]}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

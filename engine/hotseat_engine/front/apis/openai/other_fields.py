@@ -5,7 +5,7 @@ field is ignored too, as in vLLM, but the log names it once.
 """
 
 import logging
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any
 
 from hotseat_engine.contract import RESUME_FIELD
@@ -99,16 +99,18 @@ _logged: set[str] = set()
 _MOST_LOGGED = 64
 
 
-def check_other_fields(
-    fields: dict[str, Any], honoured: dict[str, Any], *, n: int, of_other_route: Container[str]
-) -> None:
-    """`honoured` has the request's fields that the engine does honour."""
+def check_other_fields(fields: dict[str, Any], honoured: dict[str, Any], refused: Mapping[str, str]) -> None:
+    """`honoured` has the request's fields that the engine does honour. `refused` has advice for others."""
     for name, value in fields.items():
-        unsupported = name in UNSUPPORTED and not _changes_nothing(name, value, honoured)
-        if unsupported or (name == "best_of" and value != n) or name in of_other_route:
-            raise invalid(
-                name, f"this is not supported here; {_INSTEAD.get(name, 'leave it out')}", "unsupported"
+        if name in ("n", "best_of"):
+            unsupported = value != honoured.get("n", 1)
+        else:
+            unsupported = name in refused or (
+                name in UNSUPPORTED and not _changes_nothing(name, value, honoured)
             )
+        if unsupported:
+            advice = refused.get(name) or _INSTEAD.get(name, "leave it out")
+            raise invalid(name, f"this is not supported here; {advice}", "unsupported")
     for name in {
         name[:80] for name in fields.keys() - UNSUPPORTED.keys() - HARMLESS - {RESUME_FIELD, *_THINKING}
     }:

@@ -11,8 +11,10 @@ from hotseat_engine.front.apis.openai.protocol import (
     ChatRequest,
     CommonFields,
     CompletionRequest,
+    GenerationFields,
     ResponseFormat,
 )
+from hotseat_engine.front.apis.tools import by_name, tool_use_of
 from hotseat_engine.front.requests.request import (
     Chat,
     Function,
@@ -25,13 +27,13 @@ from hotseat_engine.front.requests.request import (
     StructuredOutput,
     ToolUse,
 )
-from hotseat_engine.front.requests.validation import invalid, resume_of
+from hotseat_engine.front.requests.validation import Body, invalid, resume_of
 
 # OpenAI's default `max_tokens` for a completion. A chat has none.
 _COMPLETION_TOKENS = 16
 # The model has a default for each of these, so only a value that the client has set is passed on.
 _MODEL_DEFAULTED = frozenset({"temperature", "top_p", "top_k", "min_p", "repetition_penalty"})
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 # The keys beside a schema that say nothing about the answer's form.
 _SCHEMA_NOTES = {"name", "description", "strict"}
 # pydantic parses a schema that comes as text, because it is the one parser at hand that bounds the depth.
@@ -68,9 +70,7 @@ def chat_of(body: Conversation, *, with_tools: bool = True) -> Chat:
         "add_generation_prompt": not continues if opens is None else opens,
         "continue_final_message": continues,
     }
-    kwargs |= thinking_variables(body.extra)
-    if effort := body.reasoning_effort:
-        kwargs |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    kwargs |= template_variables(body, body.reasoning_effort)
     images: list[ImageUrl] = []
     return Chat(
         param="messages",
@@ -83,6 +83,12 @@ def chat_of(body: Conversation, *, with_tools: bool = True) -> Chat:
     )
 
 
+def template_variables(body: Body, effort: str | None) -> dict[str, Any]:
+    """The variables that tell a chat template whether to reason, and how much."""
+    stated = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return thinking_variables(body.extra) | stated
+
+
 def _request(
     body: CommonFields,
     prompt: Chat | RawPrompts,
@@ -92,6 +98,28 @@ def _request(
     default_max_tokens: int | None = None,
 ) -> GenerationRequest:
     """Adds the fields that a chat and a completion share."""
+    stopping = Stopping(
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
+        default_max_tokens=default_max_tokens,
+    )
+    format = None
+    if body.response_format and body.response_format.type != "text":
+        format = StructuredOutput("response_format", "json_schema", _schema_of(body.response_format))
+    return generation_request(body, prompt, stopping, output, tool_use=tool_use, format=format, n=body.n)
+
+
+def generation_request(
+    body: GenerationFields,
+    prompt: Chat | RawPrompts,
+    stopping: Stopping,
+    output: OutputOptions,
+    *,
+    tool_use: ToolUse | None,
+    format: StructuredOutput | None,
+    n: int = 1,
+) -> GenerationRequest:
+    """Adds the fields that every API takes to what an API has read in its own."""
     sampling = Sampling(
         **{name: getattr(body, name) for name in _MODEL_DEFAULTED & body.model_fields_set},
         presence_penalty=body.presence_penalty,
@@ -99,26 +127,25 @@ def _request(
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
         seed=body.seed,
     )
-    stopping = Stopping(
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        max_tokens_param="max_completion_tokens" if body.max_completion_tokens else "max_tokens",
-        default_max_tokens=default_max_tokens,
+    stops = [*stopping.strings, *([body.stop] if isinstance(body.stop, str) else body.stop)]
+    stopping = replace(
+        stopping,
         min_tokens=body.min_tokens,
-        strings=[stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop) if stop],
+        strings=[stop for stop in stops if stop],
         token_ids=body.stop_token_ids,
         ignore_eos=body.ignore_eos,
     )
     return GenerationRequest(
         model=body.model,
         prompt=prompt,
-        n=body.n,
+        n=n,
         sampling=sampling,
         stopping=stopping,
         output=replace(
             output, include_stop=body.include_stop_str_in_output, skip_special_tokens=body.skip_special_tokens
         ),
         tool_use=tool_use,
-        structured_output=_structured_output(body),
+        structured_output=_structured_output(body, format),
         cache_salt=body.cache_salt,
         stream=body.stream,
         resume=resume_of(body),
@@ -147,29 +174,21 @@ def _function(tool: Tool) -> Function:
 
 
 def _tool_use(body: ChatRequest) -> ToolUse | None:
-    choice, functions = body.tool_choice, {tool.function.name: _function(tool) for tool in body.tools}
-    if len(functions) < len(body.tools):
-        raise invalid("tools", "two functions have the same name")
+    choice, functions = body.tool_choice, by_name(map(_function, body.tools))
     single = not body.parallel_tool_calls
     if isinstance(choice, str):
-        names, mode = list(functions), choice
-    elif choice.type == "function" and choice.function:
-        names, mode, single = [choice.function.name], "required", True
-    elif choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-        names, mode = [tool.function.name for tool in allowed.tools], allowed.mode
-    else:
-        raise invalid("tool_choice", f"one of type {choice.type} needs the field {choice.type}")
-    if unknown := [name for name in names if name not in functions]:
-        raise invalid("tool_choice", f"{unknown[0]} is not among the tools")
-    if mode == "required" and not names:
-        raise invalid("tool_choice", "a call is required, and there are no tools")
-    if mode == "none" or not names:
-        return None
-    return ToolUse([functions[name] for name in names], mode == "required", single)
+        return tool_use_of(functions, choice, single=single)
+    if choice.type == "function" and choice.function:
+        return tool_use_of(functions, "required", [choice.function.name], single=True)
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return tool_use_of(
+            functions, allowed.mode, [tool.function.name for tool in allowed.tools], single=single
+        )
+    raise invalid("tool_choice", f"one of type {choice.type} needs the field {choice.type}")
 
 
-def _structured_output(body: CommonFields) -> StructuredOutput | None:
-    """A request has three ways to state one: vLLM's earlier fields, vLLM's present field, and OpenAI's."""
+def _structured_output(body: GenerationFields, format: StructuredOutput | None) -> StructuredOutput | None:
+    """A request may state one in vLLM's earlier fields, in vLLM's present field, or in its API's own."""
     forms = [
         StructuredOutput("guided_json", "json_schema", body.guided_json),
         StructuredOutput("guided_regex", "regex", body.guided_regex),
@@ -182,13 +201,13 @@ def _structured_output(body: CommonFields) -> StructuredOutput | None:
             raise invalid(f"{param}.{unsupported}", "this is not supported; leave it out", "unsupported")
         forms += [
             StructuredOutput(param, "json_schema", outputs.json_schema),
-            StructuredOutput(param, "json_schema", _ANY_OBJECT if outputs.json_object else None),
+            StructuredOutput(param, "json_schema", ANY_OBJECT if outputs.json_object else None),
             StructuredOutput(param, "regex", outputs.regex),
             StructuredOutput(param, "choice", outputs.choice),
             StructuredOutput(param, "grammar", outputs.grammar),
         ]
-    if body.response_format and body.response_format.type != "text":
-        forms.append(StructuredOutput("response_format", "json_schema", _schema_of(body.response_format)))
+    if format:
+        forms.append(format)
     stated = [form for form in forms if form.value is not None]
     if len(stated) > 1:
         message = f"a request can have one kind of structured output, and {stated[0].param} has one"
@@ -204,7 +223,7 @@ def _schema_of(format: ResponseFormat) -> dict[str, Any]:
         raise invalid("response_format", "it has a schema, so its type must be json_schema")
     if stray := format.extra.keys() | (named.extra.keys() - _SCHEMA_NOTES if named else set()):
         raise invalid("response_format", f"it has {min(stray)}; a schema goes in json_schema.schema")
-    return named.definition if named and format.type == "json_schema" else _ANY_OBJECT
+    return named.definition if named and format.type == "json_schema" else ANY_OBJECT
 
 
 def _with_parsed_schema(form: StructuredOutput) -> StructuredOutput:

@@ -10,9 +10,10 @@ from hotseat_engine.front.requests.defaults import Defaults
 from hotseat_engine.front.requests.request import MAX_CHOICES
 from hotseat_engine.front.requests.validation import Body, Many, ModelRequest
 
-_MAX_LOGPROBS, _MAX_BIASES = 20, 2**14
+MAX_LOGPROBS, _MAX_BIASES = 20, 2**14
 
 _Stop = Annotated[str, Field(max_length=1024)]
+StopStrings = Annotated[Many[_Stop], Field(max_length=64)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _FEW = Field(max_length=MAX_CHOICES)
 _Schema = dict[str, Any] | str
@@ -40,14 +41,14 @@ class StructuredOutputs(Body):
     grammar: str | None = None
 
 
-class CommonFields(ModelRequest, Defaults):
-    """The fields that a chat and a completion share."""
+class GenerationFields(ModelRequest, Defaults):
+    """The fields that every API takes, as its own or as vLLM's additions to it."""
 
-    # Fields that show that the request was meant for the other route.
-    of_other_route: ClassVar[tuple[str, ...]]
+    # The fields that this API refuses, each with what to do instead, and those that it takes with no effect.
+    # `other_fields.py` has those that are the same in every API.
+    refused: ClassVar[dict[str, str]]
+    ignored: ClassVar[frozenset[str]] = frozenset()
 
-    n: Annotated[int, Field(ge=1, le=128)] = 1
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     seed: int | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
@@ -55,16 +56,13 @@ class CommonFields(ModelRequest, Defaults):
         Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], Annotated[float, Field(ge=-100, le=100)]
     ] = {}
     min_tokens: Annotated[int, Field(ge=0)] = 0
-    stop: _Stop | Annotated[Many[_Stop], Field(max_length=64)] = []
+    stop: _Stop | StopStrings = []
     stop_token_ids: Annotated[Many[int], Field(max_length=1024)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    echo: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: _Schema | None = None
     guided_regex: str | None = None
@@ -81,25 +79,36 @@ class CommonFields(ModelRequest, Defaults):
     @model_validator(mode="after")
     def _check_other_fields(self) -> Self:
         honoured = {name: getattr(self, name) for name in self.model_fields_set - self.extra.keys()}
-        check_other_fields(self.extra, honoured, n=self.n, of_other_route=self.of_other_route)
+        others = {name: value for name, value in self.extra.items() if name not in self.ignored}
+        check_other_fields(others, honoured, self.refused)
         return self
 
 
+class CommonFields(GenerationFields):
+    """The fields that a chat and a completion share."""
+
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    echo: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+
+
 class ChatRequest(CommonFields, Conversation):
-    of_other_route = ("prompt",)
+    refused = {"prompt": "leave it out"}
 
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
 
 class CompletionRequest(CommonFields):
-    of_other_route = ("messages", "tools", "top_logprobs")
+    refused = dict.fromkeys(("messages", "tools", "top_logprobs"), "leave it out")
 
     prompt: str | Many[int] | Annotated[Many[str], _FEW] | Annotated[Many[Many[int]], _FEW]
-    logprobs: Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     add_special_tokens: bool = True
 
     @field_validator("logprobs", mode="before")
