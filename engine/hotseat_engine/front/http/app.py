@@ -30,7 +30,7 @@ from hotseat_engine.front.http.admission import Admission
 from hotseat_engine.front.http.conventions import Conventions
 from hotseat_engine.front.http.generation import generation_routes
 from hotseat_engine.front.http.pooling import POOLING_BODIES, pooling_routes
-from hotseat_engine.front.http.request_ids import RequestIds
+from hotseat_engine.front.http.records import Records
 from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.media.loader import ImageLoader
 from hotseat_engine.front.replica import Replica
@@ -59,7 +59,7 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
     app = _Application(title="Hotseat engine", docs_url=None, redoc_url=None, redirect_slashes=False)
     # A request passes the middleware from the last to the first.
     app.add_middleware(Admission, options.api_key, Limits(options.max_open_requests, sockets.max_requests))
-    app.add_middleware(RequestIds)
+    app.add_middleware(Records, replica)
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,

@@ -3,10 +3,11 @@
 import time
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hotseat_engine.front.replica import Replica
+from hotseat_shared.model_cards import card_for, listing_for
 
 
 def model_routes(replica: Replica) -> APIRouter:
@@ -21,13 +22,14 @@ def model_routes(replica: Replica) -> APIRouter:
         return {"id": name, **origin, **kind, "max_model_len": longest, "task": task}
 
     @router.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         adapters = [name for name, listed in replica.adapters.listed.items() if not listed.problem]
-        return JSONResponse({"object": "list", "data": [*map(card, names), *map(card, adapters)]})
+        return JSONResponse(listing_for(request.headers, [*map(card, names), *map(card, adapters)]))
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def model(request: Request, name: str) -> Response:
         exact = name in names or name in replica.adapters.listed
-        return JSONResponse(card(await replica.served_name(name if exact else name.strip("/"))))
+        served = await replica.served_name(name if exact else name.strip("/"))
+        return JSONResponse(card_for(request.headers, card(served)))
 
     return router
