@@ -9,6 +9,7 @@ from hotseat_operator.api.overview import STATUS_PATH, GpuOverview, ModelOvervie
 from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import CALLER, EVERYWHERE
 from hotseat_operator.gateway.page import page
+from hotseat_shared.model_cards import card_for, listing_for
 
 Gpus = Callable[[], Iterable[GpuOverview]]
 
@@ -24,14 +25,13 @@ def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) ->
 
     async def models(request: web.Request) -> web.Response:
         cards = [card(*each, request[CALLER].reach) for each in directory.listing(request[CALLER].reach)]
-        return web.json_response({"object": "list", "data": cards})
+        return web.json_response(listing_for(request.headers, cards))
 
     async def one_model(request: web.Request) -> web.Response:
         name = request.match_info["name"]
         name = name if directory.find(name, request[CALLER].reach) else name.strip("/")
-        return web.json_response(
-            card(name, directory.resolve(name, request[CALLER].reach), request[CALLER].reach)
-        )
+        reach = request[CALLER].reach
+        return web.json_response(card_for(request.headers, card(name, directory.resolve(name, reach), reach)))
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
