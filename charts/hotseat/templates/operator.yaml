@@ -3,7 +3,7 @@
 rules:
   - {apiGroups: [hotseat.dev], resources: [sharedgpus], verbs: [list, watch]}
   - {apiGroups: [hotseat.dev], resources: [sharedgpus/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
@@ -40,8 +40,8 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get]}
   {{- end }}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [hotseat-operator], verbs: [get]}
-  # To give the agent its runtime class.
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [hotseat-agent], verbs: [patch]}
+  # To give the agent its runtime class, and to run one on each node of a held pool.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [hotseat-agent], verbs: [get, patch]}
 ---
 # The operator fills it, unless operator.controlKeySecret names another.
 apiVersion: v1

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 
 import aiohttp
 
@@ -150,8 +151,12 @@ class Fleet:
         return [state.record for state in arbiter.states.values()] if arbiter else []
 
     def lease(self, gpu: str) -> Lease | None:
-        """Returns None until the GPU has a ledger. A replica started before would be booked for all of it."""
-        return self._arbiters[gpu].lease if gpu in self._arbiters else None
+        """Returns None until the GPU has a ledger. A replica started before would be booked for all of it.
+
+        A holder that has ended is left out.
+        """
+        lease = self._arbiters[gpu].lease if gpu in self._arbiters else None
+        return replace(lease, holder=None) if lease and lease.holder not in self._links else lease
 
     def bookings(self, gpu: str) -> list[Booking]:
         ledger = self._ledger(gpu)

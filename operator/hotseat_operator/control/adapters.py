@@ -4,12 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
-from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
+from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus, Spec
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.runtime import Runtime
-from hotseat_operator.policy.lifecycle.adapters import AdapterPlan, Host, plan_adapters, without_unusable
+from hotseat_operator.policy.lifecycle.adapters import (
+    AdapterPlan,
+    Host,
+    order_for,
+    plan_adapters,
+    without_unusable,
+)
 from hotseat_operator.policy.lifecycle.inputs import engine_inputs
 from hotseat_operator.policy.lifecycle.status import ReplicaFacts
 from hotseat_operator.policy.placement.choice import room_on, with_adapters
@@ -25,6 +31,8 @@ class AdapterSync:
     pool: GpuPool
     # See `Preparation.unusable_claims`.
     unusable: Mapping[str, Problem]
+    # The spec of the last working revision, while that is not the present one.
+    fallback: Spec | None
 
     async def enlarge_replicas(self, sizing: SizingStatus | None) -> None:
         """Counts the adapters' memory in the bounds of the replicas that were placed without any."""
@@ -49,6 +57,7 @@ class AdapterSync:
         return plan
 
     def _host(self, replica: ReplicaFacts, record: ReplicaRecord) -> Host:
+        spec = self.fallback if replica.fallback and self._is_outdated(record) else None
         return Host(
             name=replica.name,
             report=replica.report,
@@ -57,6 +66,7 @@ class AdapterSync:
             outdated=self._is_outdated(record),
             claims=record.claims,
             room=self._room(record) if self.model.spec.adapters else None,
+            inherited={each.name: order_for(spec, each) for each in spec.adapters} if spec else {},
         )
 
     def _is_outdated(self, replica: ReplicaRecord) -> bool:

@@ -26,7 +26,8 @@ class _Cached:
     # What the GPU's replicas take of that, and what each of them could not do without.
     host_memory: int
     host_needs: frozenset[int]
-    pooled: bool
+    # It is pooled, or was until its node was drained.
+    ours: bool
     takes_replicas: bool
     until: float
 
@@ -71,7 +72,7 @@ class GpuPool:
         ]
 
     def loads(self, *, without: Collection[str] = (), closed_too: bool = False) -> list[GpuLoad]:
-        """Returns the GPUs that take new replicas, or all that are pooled, `without` the named replicas."""
+        """Returns the GPUs that take new replicas, or those that are closed too, `without` these replicas."""
         now = time.monotonic()
         fresh = {name: cached for name, cached in self._cache.items() if cached.until > now}
         self._cache = {name: fresh.get(name) or self._look_at(name, now) for name in self.gpus}
@@ -92,7 +93,7 @@ class GpuPool:
         loads = (
             cached.load
             for cached in self._cache.values()
-            if cached.takes_replicas or (cached.pooled and closed_too)
+            if cached.takes_replicas or (cached.ours and closed_too)
         )
         return [
             _less(load, without, taken[load.node], needs[load.node], returning[load.node]) for load in loads
@@ -134,14 +135,14 @@ class GpuPool:
         )
 
     def _look_at(self, name: str, now: float) -> _Cached:
-        gpu = self.gpus[name]
+        gpu, availability = self.gpus[name], self.availability(name)
         staying = [replica for replica in self._fleet.replicas_on(name) if not replica.leaving]
         residents = list(map(self._resident, staying))
         return _Cached(
             load=GpuLoad.of(gpu, residents, self.provider.host_memory(gpu.status.node)),
             host_memory=sum(replica.bounds.host_memory // len(replica.gpus) for replica in staying),
             host_needs=frozenset(replica.bounds.host_needs for replica in staying),
-            pooled=self.availability(name).pooled,
+            ours=availability.pooled or availability.draining,
             takes_replicas=self.takes_replicas(name),
             until=now + _FRESH_SECONDS,
         )

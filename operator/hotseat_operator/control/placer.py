@@ -2,10 +2,8 @@
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-
-from msgspec.structs import replace
 
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
@@ -20,11 +18,15 @@ from hotseat_operator.policy.placement.host_pool import Shortage
 
 # A node that could not take a model's replica is passed over for this long.
 _SHUN_SECONDS = 600.0
+_NO_MEMORY_FOR_IMAGES = (
+    "there is no host memory for its vision tower and its images. For images, give it more on its node, in "
+    "its quota or in podTemplate, and replace the replica"
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Placer:
-    """One model's placement, for one reconcile."""
+    """The placement of one revision of a model, for one reconcile."""
 
     model: ModelDeployment
     pool: GpuPool
@@ -34,6 +36,7 @@ class Placer:
     restrict: Callable[[list[GpuLoad]], list[GpuLoad] | Problem]
     # Until when each node is passed over. The model controller keeps this between reconciles.
     shunned: dict[str, float]
+    _sheds_tower: bool = field(default=False, init=False)
 
     def nodes(self) -> list[str] | Problem:
         """Returns the nodes on which the model might run, whatever its size."""
@@ -57,7 +60,9 @@ class Placer:
         beyond the GPUs `near`.
         """
         model, pool = self.model, self.pool
-        place = partial(self.mover.place, model, size, moving=any(map(self.mover.moves, outdated)))
+        place = partial(
+            self.mover.place, model, self.as_placed(size), moving=any(map(self.mover.moves, outdated))
+        )
         shunned = {node for node, until in self.shunned.items() if until > time.monotonic()}
         usable = self._usable(pool.loads(without=() if beside else outdated))
         if isinstance(usable, Problem):
@@ -67,7 +72,7 @@ class Placer:
             attempts = [[load for load in welcome if load.name in near]] if near else []
             for loads in [*attempts, welcome, *([usable] if shunned and avoiding is None else [])]:
                 if isinstance(choice := place(loads), Placement):
-                    return choice
+                    return replace(choice, text_only=_NO_MEMORY_FOR_IMAGES) if self._sheds_tower else choice
                 if insist and loads is attempts[0] and isinstance(choice, Shortage):
                     return choice
                 problem = choice
@@ -81,7 +86,9 @@ class Placer:
         there = pooled if isinstance(pooled, Problem) else place(pooled)
         for name in there.gpus if isinstance(there, Placement) else ():
             if not pool.takes_replicas(name):
-                return only_place(pool.gpus[name], model.metadata.name)
+                return only_place(
+                    pool.gpus[name], model.metadata.name, draining=pool.availability(name).draining
+                )
         # If no GPU would take it even when they are all open, waiting for one is of no use.
         return there if problem.transient and isinstance(there, Problem) and not there.transient else problem
 
@@ -91,6 +98,19 @@ class Placer:
             return not self.reclaimer.of(self.model) and bool(self.reclaimer.mendable(self.model, choice))
         return isinstance(choice, Placement)
 
+    def shed_tower(self, size: ModelSize | None) -> bool:
+        """Places replicas without their vision tower from now on, since host memory is short.
+
+        Returns False if that saves nothing more.
+        """
+        if self._sheds_tower or not (size and size.text_only):
+            return False
+        self._sheds_tower = True
+        return True
+
+    def as_placed(self, size: ModelSize) -> ModelSize:
+        return (self._sheds_tower and size.text_only) or size
+
     def shun(self, node: str) -> None:
         self.shunned[node] = time.monotonic() + _SHUN_SECONDS
 
@@ -99,4 +119,6 @@ class Placer:
         if not isinstance(usable, Problem):
             return self.restrict(usable)
         cause = None if loads else self.pool.provider.why_none_in_service()
-        return replace(usable, message=f"the pool has no GPU in service. {cause}") if cause else usable
+        if cause is None:
+            return usable
+        return Problem(cause.reason, f"the pool has no GPU in service. {cause.message}", transient=True)

@@ -1,5 +1,9 @@
 """Gathers what is known of a model's replicas, as the input of the lifecycle's decisions."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.engine_flags import adapter_claims
 from hotseat_operator.api.model_deployment import ModelDeployment
@@ -17,6 +21,22 @@ from hotseat_operator.policy.lifecycle.status import MAKING_ROOM, ReplicaFacts
 from hotseat_operator.policy.placement.host_pool import Shortage
 
 
+@dataclass(frozen=True)
+class Revision:
+    """A model with one revision's spec, and the runtime under that revision's release."""
+
+    model: ModelDeployment
+    runtime: Runtime
+
+    @cached_property
+    def inputs(self) -> str:
+        return engine_inputs(self.model)
+
+    @cached_property
+    def claims(self) -> frozenset[str]:
+        return frozenset(adapter_claims(self.model.spec))
+
+
 class Replicas:
     """One model's replicas, for one reconcile. Each call reads the runtime, the fleet and the pool again."""
 
@@ -28,6 +48,7 @@ class Replicas:
         pool: GpuPool,
         mover: Mover,
         reclaimer: Reclaimer,
+        fallback: Revision | None,
     ) -> None:
         self._model = model
         self._runtime = runtime
@@ -35,8 +56,8 @@ class Replicas:
         self._pool = pool
         self._mover = mover
         self._reclaimer = reclaimer
-        self._inputs = engine_inputs(model)
-        self._claims = frozenset(adapter_claims(model.spec))
+        self._present = Revision(model, runtime)
+        self.fallback = fallback
         self._served = {replica.pod for replica in model.status.replicas if replica.has_served}
 
     def records(self) -> dict[str, ReplicaRecord]:
@@ -44,20 +65,37 @@ class Replicas:
         return {record.display_name: record for record in self._runtime.replicas(self._model)}
 
     def facts(self) -> list[ReplicaFacts]:
-        return list(map(self._facts_of, self._runtime.replicas(self._model)))
+        return list(map(self.facts_of, self._runtime.replicas(self._model)))
 
     def outdated(self) -> set[str]:
         """Returns the names, as ledgers have them, of the replicas that are to be replaced."""
-        records = self._runtime.replicas(self._model)
-        return {record.name for record in records if not self._facts_of(record).current}
+        return self.names(lambda replica: not replica.current)
 
-    def _facts_of(self, record: ReplicaRecord) -> ReplicaFacts:
+    def names(self, chosen: Callable[[ReplicaFacts], bool]) -> set[str]:
+        """Returns the names, as ledgers have them, of the chosen replicas."""
+        records = self._runtime.replicas(self._model)
+        return {record.name for record in records if chosen(self.facts_of(record))}
+
+    def draining(self) -> list[ReplicaFacts]:
+        """Returns the replicas that are leaving, and still have requests."""
+        status, fleet = self._model.status, self._fleet
+        known = {replica.pod: replica.gpus[0] for replica in (*status.replicas, *status.draining)}
+        facts = (
+            ReplicaFacts(name, record.gpus, None, fleet.report(record.name), fleet.grant(gpu, record.name))
+            for name, gpu in known.items()
+            for record in fleet.replicas_on(gpu)
+            if record.leaving and (record.model, record.display_name) == (self._model.key, name)
+        )
+        return [replica for replica in facts if replica.report and replica.report.demand.requests]
+
+    def facts_of(self, record: ReplicaRecord) -> ReplicaFacts:
         fleet, pool, report = self._fleet, self._pool, self._fleet.report(record.name)
         gpus = [pool.gpus[name] for name in record.gpus if name in pool.gpus]
         availabilities = list(map(pool.availability, record.gpus))
         worst = sickest(gpus) if all(each.pooled for each in availabilities) else None
         in_service = worst is not None and keeps_replicas(worst)
-        as_specified = in_service and self._is_as_specified(record, gpus)
+        as_specified = in_service and self._is_as_specified(record, gpus, self._present)
+        fallback = self.fallback
         # A node that only the API server has lost makes its Pods look unready, and they serve all the same.
         up = record.up or (report is not None and availabilities[0].cut_off)
         return ReplicaFacts(
@@ -68,6 +106,10 @@ class Replicas:
             grant=fleet.grant(record.gpus[0], record.name),
             current=as_specified and record.release == self._runtime.release,
             awaits_upgrade=as_specified and record.release != self._runtime.release,
+            fallback=in_service
+            and fallback is not None
+            and record.release == fallback.runtime.release
+            and self._is_as_specified(record, gpus, fallback),
             trouble=self._trouble(record),
             lateness=fleet.max_wait_missed(record.name),
             has_served=record.display_name in self._served,
@@ -86,13 +128,13 @@ class Replicas:
             return MAKING_ROOM
         return record.trouble or self._fleet.link_error(record.name)
 
-    def _is_as_specified(self, record: ReplicaRecord, gpus: list[SharedGPU]) -> bool:
+    def _is_as_specified(self, record: ReplicaRecord, gpus: list[SharedGPU], revision: Revision) -> bool:
         statuses = (gpu.status for gpu in gpus)
         devices = tuple(engine_device(each.device_kind, each.uuid, each.capacity_bytes) for each in statuses)
         return (
-            (record.inputs, record.devices) == (self._inputs, devices)
-            and self._claims <= record.claims
-            and all(self._model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in gpus)
+            (record.inputs, record.devices) == (revision.inputs, devices)
+            and revision.claims <= record.claims
+            and all(revision.model.spec.gpu.selector.matches(gpu.metadata.labels) for gpu in gpus)
             and not self._mover.moves(record.name)
             and not self._reclaimer.replaces(record)
         )

@@ -7,7 +7,7 @@ The controllers decide, and these only carry out and observe. A cluster has `kub
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from hotseat_engine.contract import ModelSize, Problem, Report, Sizing
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
@@ -32,6 +32,8 @@ class Preparation:
     restrict: Callable[[list[GpuLoad]], list[GpuLoad] | Problem] = list
     # The adapters' claims that no replica can mount, each with the cause. Only those adapters fail.
     unusable_claims: Mapping[str, Problem] = field(default_factory=dict)
+    # What its owner should know of the place where it runs. The model is degraded meanwhile.
+    warning: Problem | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ class Runtime(Protocol):
     @property
     def release(self) -> str:
         """A hash of the settings that engines are started with. Replicas that have another are upgraded."""
+
+    def settings_of(self, replica: ReplicaRecord) -> Mapping[str, Any]:
+        """Returns what the release has added to a replica, as JSON that `with_settings` can take later."""
+
+    def with_settings(self, release: str, settings: Mapping[str, Any]) -> "Runtime":
+        """Returns this runtime as it would be under an earlier release."""
 
     def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         """Lists the model's replicas that are not leaving, oldest first. A start or a stop shows at once."""
@@ -172,7 +180,7 @@ class GpuProvider(Protocol):
 
     def agent_contact(self, gpu: SharedGPU) -> AgentContact: ...
 
-    def why_none_in_service(self) -> str | None:
+    def why_none_in_service(self) -> Problem | None:
         """Names the cause, or where to look for it, for a model that finds no GPU in service."""
 
     async def publish(self, gpu: SharedGPU, findings: GpuFindings) -> None:

@@ -33,13 +33,17 @@ class Sizer:
         return self._current or self._earlier
 
     @property
+    def size(self) -> ModelSize | None:
+        """The size that `latest` found."""
+        return self.latest.size if self.latest else None
+
+    @property
     def revision(self) -> str | None:
         return size.revision if (size := self._size) else self._pinned
 
     @property
     def task(self) -> str | None:
-        size = self.latest.size if self.latest else None
-        return size.task if size else None
+        return size.task if (size := self.size) else None
 
     async def find(self) -> ModelSize | Problem:
         """Returns the size, or why there is none yet. A failure stays in view while it is tried again."""

@@ -98,6 +98,12 @@ class ProcessRuntime:
         self._starts.remove(key)
         self.logs.pop(key).close()
 
+    def settings_of(self, replica: ReplicaRecord) -> Mapping[str, Any]:
+        return {}
+
+    def with_settings(self, release: str, settings: Mapping[str, Any]) -> "ProcessRuntime":
+        return self
+
     def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         records = (process.record for process in self._processes.values())
         return [record for record in records if record.model == model.key and not record.leaving]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from hotseat_engine.contract import SICK_GPU_SIGNS, Problem, Report
-from hotseat_operator.api.conditions import Condition, find, holds
+from hotseat_operator.api.conditions import RECONCILING, STALLED, Condition, find, holds
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.gpu_health import Fault, Health, HealthSettings
 from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
@@ -17,6 +17,13 @@ BREAKER_OPEN = "BreakerOpen"
 AGENT_SILENT = "AgentSilent"
 # A model gets this reason if it would fit, but only on a GPU that takes no replicas.
 NO_GPU_IN_SERVICE = "GPUOutOfService"
+# It gets one of these if no GPU is in service at all. The first is for any cause that has no other.
+NO_GPU, NO_MATCHING_NODE, NODE_DRAINED = "NoGPU", "NoMatchingNode", "NodeDrained"
+# These are reasons for which a GPU is outside the pool, though nothing is wrong with it.
+NOT_RESERVED, NODE_NOT_IN_POOL, UNINSTALLED = "NotReserved", "NodeNotInPool", "Uninstalled"
+_LEFT_OUT = {NOT_RESERVED, NODE_NOT_IN_POOL, UNINSTALLED, NODE_DRAINED}
+# A GPU has this reason while it is in the pool only because no node at all matches the pool's selector.
+POOL_HELD = "PoolHeld"
 
 
 @dataclass(frozen=True)
@@ -92,13 +99,34 @@ def assess(
         )
         remedy = remedy or "Find that Pod's processes on the node. If they cannot be killed, reboot it."
     elif gpu.spec.unschedulable:
-        cordoned = Condition.of("Cordoned", True, ADMINISTRATOR, "spec.unschedulable is set")
+        cordoned = Condition.of(
+            "Cordoned", True, ADMINISTRATOR, "an administrator has taken it out of service"
+        )
+        remedy = f"{remedy or ''} To bring it back, run `hotseat uncordon {gpu.metadata.name}`.".strip()
     elif fault:
         cordoned = Condition.of("Cordoned", False, BREAKER_OPEN, f"{tripped}, so its models are not moved")
         remedy = f"If the fault is real, move them with `hotseat cordon {gpu.metadata.name}`. {remedy}"
     else:
         cordoned = Condition.of("Cordoned", False, "InService")
     return Assessment(healthy, cordoned, remedy)
+
+
+def readiness(assessment: Assessment, pooled: Condition) -> list[Condition]:
+    """Returns the condition by which Flux judges a GPU, if there is one. A cordon by hand is no failure."""
+    healthy, cordoned = assessment.healthy, assessment.cordoned
+    if healthy.status == "False":
+        type, cause = STALLED, healthy
+    elif cordoned.holds and cordoned.reason != ADMINISTRATOR:
+        type, cause = STALLED, cordoned
+    elif pooled.reason in _LEFT_OUT:
+        return []
+    elif not pooled.holds or pooled.reason == POOL_HELD:
+        type, cause = STALLED, pooled
+    elif not healthy.holds:
+        type, cause = RECONCILING, healthy
+    else:
+        return []
+    return [Condition.of(type, True, cause.reason, cause.message)]
 
 
 def news(before: SharedGPU, now: Assessment) -> Iterator[tuple[str, str, bool]]:
@@ -159,12 +187,20 @@ def sickest(gpus: Iterable[SharedGPU]) -> SharedGPU:
     return min(gpus, key=lambda gpu: (eviction(gpu) is None, keeps_replicas(gpu), takes_replicas(gpu)))
 
 
-def only_place(gpu: SharedGPU, model: str) -> Problem:
+def drained(node: str) -> Problem:
+    advice = f"`kubectl uncordon {node}` ends a drain by hand."
+    return Problem(NODE_DRAINED, f"node {node} is cordoned or drained. {advice}", transient=True)
+
+
+def only_place(gpu: SharedGPU, model: str, *, draining: bool) -> Problem:
     """The problem of a model that would fit on this GPU, and fits on no GPU that takes replicas."""
     healthy, cordoned = (find(gpu.status.conditions, type) for type in ("Healthy", "Cordoned"))
+    reason = NO_GPU_IN_SERVICE
     if cordoned and cordoned.holds:
         # The message does not name the Pod, which may be another tenant's.
         why = f"is cordoned: {'a Pod on it will not end' if cordoned.reason == UNDEAD else cordoned.message}"
+    elif draining:
+        reason, why = NODE_DRAINED, f"cannot be used: {drained(gpu.status.node).message}"
     elif healthy and not healthy.holds:
         why = f"is not known to be healthy: {healthy.message}"
     elif (pooled := find(gpu.status.conditions, POOLED)) and not pooled.holds:
@@ -172,7 +208,7 @@ def only_place(gpu: SharedGPU, model: str) -> Problem:
     else:
         why = "takes no replicas just now"
     message = f"model {model} fits on no GPU in service. It would on {gpu.metadata.name}, which {why}"
-    return Problem(NO_GPU_IN_SERVICE, message, transient=True)
+    return Problem(reason, message, transient=True)
 
 
 def _remedy(gpu: SharedGPU, fault: Fault, settings: HealthSettings) -> str:
@@ -180,6 +216,11 @@ def _remedy(gpu: SharedGPU, fault: Fault, settings: HealthSettings) -> str:
     steps = [fault.remedy] if fault.showing or fault.awaits_reset else []
     if fault.awaits_reset and not fault.reset_requested:
         steps.append(f"A reboot is noticed; after a reset, run `{uncordon} --was-reset`.")
+    clean = f"it has read well for {settings.clean_period}"
     if fault.awaits_person:
-        steps.append(f"It keeps relapsing. Have it examined, and then run `{uncordon}`.")
-    return " ".join([*steps, f"It returns once it has read well for {settings.clean_period}."])
+        steps.append(
+            f"It keeps relapsing. Have it examined: it stays out until you run `{uncordon}`, and {clean}."
+        )
+    else:
+        steps.append(f"{'After that, it' if fault.awaits_reset else 'It'} returns once {clean}.")
+    return " ".join(steps)

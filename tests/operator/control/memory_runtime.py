@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 from dataclasses import replace
 
@@ -79,6 +80,15 @@ class MemoryRuntime:
         # What it was asked to do.
         self.sizings, self.stopped, self.killed, self.announced = [], {}, [], []
         self._triggers, self._admission, self._numbers = triggers, admission, itertools.count()
+
+    def settings_of(self, replica):
+        return {"image": f"engine:{replica.release}"}
+
+    def with_settings(self, release, settings):
+        assert settings == {"image": f"engine:{release}"}
+        earlier = copy.copy(self)
+        earlier.release = release
+        return earlier
 
     def replicas(self, model):
         return [each for each in self.records.values() if each.model == model.key and not each.leaving]

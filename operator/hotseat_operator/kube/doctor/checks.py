@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hotseat_operator.api.checks import Check
 from hotseat_operator.api.conditions import find, holds
+from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube.doctor.probes import Prober
 from hotseat_operator.kube.gpu_access import nodes as gpu_nodes
@@ -16,11 +17,10 @@ from hotseat_operator.kube.objects.pod_status import conditions_of, is_ready, tr
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime import election
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, PODS, RUNTIME_CLASSES, Client, Object
+from hotseat_operator.policy.cordon import POOL_HELD, has_reason
 
 # Nodes of a pool are mostly alike, and each probe is a Pod.
 _MOST_PROBED = 20
-# This is longer than a leader leaves between two renewals.
-_RENEWAL_SECONDS = 6.0
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ async def check_installation(client: Client, settings: Settings) -> list[Check]:
         *([_runtime_class(survey)] if on_gpus else []),
         await _leader(client, settings),
     ]
+    if held := next((gpu for gpu in gpus if has_reason(gpu, POOL_HELD)), None):
+        checks.append(Check.failed("hold", GpuOverview.of(held).message or POOL_HELD))
     checks += await _agents(client, survey)
     checks += [*(_reservations(survey, gpus) if on_gpus else []), _pool(gpus)]
     reserved = [gpu for gpu in gpus if gpu.status.reservation]
@@ -132,13 +134,8 @@ def _runtime_class(survey: Survey) -> Check:
 
 
 async def _leader(client: Client, settings: Settings) -> Check:
-    """Waits to see the leader's Lease renewed, so that no two clocks are compared."""
-    first = await client.get(LEASES, settings.namespace, election.LEASE)
-    for _ in range(int(_RENEWAL_SECONDS / 0.5)):
-        await asyncio.sleep(0.5)
-        lease = await client.get(LEASES, settings.namespace, election.LEASE)
-        if lease and lease != first and (holder := lease["spec"].get("holderIdentity")):
-            return Check.ok("leader", f"operator {holder} leads")
+    if holder := await election.leader(client, settings.namespace):
+        return Check.ok("leader", f"operator {holder} leads")
     return Check.failed("leader", "no operator leads. Read the logs of deployment/hotseat-operator.")
 
 

@@ -10,6 +10,7 @@ from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.pod_status import conditions_of
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import NODES, Client
+from hotseat_operator.policy.cordon import NO_GPU, NO_MATCHING_NODE, NODE_DRAINED, drained
 
 GPU_FAULT, POOL_FAULT = "HotseatGPUFault", "HotseatPoolFault"
 # What each condition says once its fault has passed.
@@ -48,13 +49,20 @@ class NodeFaults:
         with_gpus |= {name for name, node in self._state.nodes.objects.items() if nodes.gpu_count(node)}
         return {node: fault for node, fault in self._heartbeats.faults.items() if node in with_gpus}
 
-    def first(self) -> str | None:
-        """Describes the fault of the first node that has one."""
+    def of_pool(self) -> Problem | None:
+        """Says why no GPU is in service, where the nodes are the cause."""
         pooled = self._state.nodes.objects
+        if not pooled:
+            cause = f"No node matches pool.nodeSelector ({self._state.nodes.selector})"
+            return Problem(NO_MATCHING_NODE, f"{cause}. Mend that value of the chart, or label the nodes.")
         unreadable = (name for name, fault in self.of_agents().items() if fault and name in pooled)
         for name in sorted({*self._of_reservations, *self._injections.failures, *unreadable}):
             if fault := self._unpooled(name) or self._unreadable(name):
-                return f"On node {name}: {fault.message}"
+                reason = fault.reason if fault.reason == nodes.RUNTIME_CLASS_MISSING else NO_GPU
+                return Problem(reason, f"On node {name}: {fault.message}")
+        with_gpus = {gpu.status.node for gpu in self._state.gpus.values()} & pooled.keys()
+        if draining := [name for name in with_gpus or pooled if nodes.is_draining(pooled[name])]:
+            return Problem(NODE_DRAINED, f"Its {drained(min(draining)).message}")
         return None
 
     async def show(self, client: Client, name: str) -> None:

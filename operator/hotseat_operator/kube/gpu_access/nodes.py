@@ -10,6 +10,7 @@ from hotseat_operator.kube.objects.labels import label
 from hotseat_operator.kube.runtime.client import Object
 
 GPU_RESOURCE = "nvidia.com/gpu"
+RUNTIME_CLASS_MISSING = "RuntimeClassMissing"
 # Karpenter and the cluster autoscaler drain a node under these, and never cordon it.
 _REMOVAL_TAINTS = ("karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler")
 # The GPU Operator sets these to `paused-for-...` while it upgrades the driver or changes MIG.
@@ -73,8 +74,8 @@ def missing_class(runtime_class: str, classes: Container[str]) -> Problem | None
     if not runtime_class or runtime_class in classes:
         return None
     advice = "Set gpu.injection=auto, or gpu.runtimeClassName to the class of NVIDIA's runtime."
-    message = f"the agent and the reservations are refused: there is no RuntimeClass {runtime_class}"
-    return Problem("RuntimeClassMissing", f"{message}. {advice}")
+    message = f"Pods that get a GPU are refused: there is no RuntimeClass {runtime_class}"
+    return Problem(RUNTIME_CLASS_MISSING, f"{message}. {advice}")
 
 
 def unreadable(node: Object, fault: str, namespace: str, runtime_class: str) -> Problem:

@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.fields import GROUP
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.pool_nodes import PoolNodes
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime import client as kinds
 from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.client import PODS, Client, Object
+from hotseat_operator.policy.cordon import UNINSTALLED
+
+# This is what stays in the statuses, so an operator that is about to end must say the same.
+WAS_UNINSTALLED = Problem(UNINSTALLED, "Hotseat was uninstalled. This returns when it is installed again.")
 
 
 class ClusterState:
@@ -24,11 +30,10 @@ class ClusterState:
     def __init__(self, settings: Settings) -> None:
         self._namespace = settings.namespace
         self._gpus: dict[str, SharedGPU] = {}
-        pool = ",".join(f"{name}={value}" for name, value in settings.pool.node_selector.items())
         tenants, home = settings.watch_namespaces, [settings.namespace]
         ours = partial(ObjectCache, labels=labels.ROLE, namespaces=tenants, group_by=labels.model_uid)
         self.runtime_classes = ObjectCache(kinds.RUNTIME_CLASSES)
-        self.nodes = ObjectCache(kinds.NODES, labels=pool or None)
+        self.nodes = PoolNodes(settings.pool.node_selector)
         self.gpu_objects = ObjectCache(kinds.GPUS, self._parse_gpu)
         self.model_objects = ObjectCache(kinds.MODELS, namespaces=tenants)
         self.pods = ours(PODS, namespaces=tenants and tenants + home, group_by=_pod_group)
@@ -43,7 +48,8 @@ class ClusterState:
     def caches(self) -> list[ObjectCache]:
         """All caches, in the order in which to fill them: an object comes after those that it refers to."""
         parts = [self.pods, self.services, self.gateway_slices, self.budgets, self.network_policies]
-        return [self.runtime_classes, self.nodes, self.gpu_objects, self.model_objects, *parts, self.leases]
+        nodes = self.nodes.matching
+        return [self.runtime_classes, nodes, self.gpu_objects, self.model_objects, *parts, self.leases]
 
     @property
     def gpus(self) -> Mapping[str, SharedGPU]:
@@ -51,8 +57,14 @@ class ClusterState:
         return self._gpus
 
     @property
-    def uninstalling(self) -> bool:
-        return f"{self._namespace}/{labels.UNINSTALLING}" in self.leases.objects
+    def uninstall(self) -> Problem | None:
+        """Says that Hotseat is being uninstalled, or has been."""
+        if (lease := self.leases.objects.get(f"{self._namespace}/{labels.UNINSTALLING}")) is None:
+            return None
+        if labels.annotation(lease, labels.ENGINES_ENDED):
+            return WAS_UNINSTALLED
+        undo = f"If that was called off, delete the Lease {labels.UNINSTALLING} in {self._namespace}."
+        return Problem(UNINSTALLED, f"Hotseat is being uninstalled. {undo}")
 
     def pods_of(self, model: ModelDeployment, role: str) -> list[Object]:
         """Returns a model's engine or sizing Pods, oldest first."""

@@ -6,10 +6,10 @@ from hotseat_operator.kube.runtime.client import Object
 
 # The name under which the API server files the fields that the operator applies.
 FIELD_MANAGER = "hotseat-operator"
-# Every object has a role. A Pod's is engine, sizing, reservation, probe or gateway, and a Lease's is ledger,
-# agent or wakes. A model's other objects have the role model.
+# Every object has a role. A Pod's is engine, sizing, reservation, probe, agent or gateway, and a Lease's is
+# ledger, agent or wakes. A model's other objects have the role model.
 ROLE = f"{GROUP}/role"
-NODE_ROLES = ("reservation", "probe")
+NODE_ROLES = ("reservation", "probe", "agent")
 GATEWAY = "gateway"
 MODEL = f"{GROUP}/model"
 MODEL_UID = f"{GROUP}/model-uid"
@@ -38,6 +38,8 @@ LISTED_GPUS = f"{GROUP}/listed-gpus"
 SPLIT_GPUS = f"{GROUP}/split-gpus"
 # The name and role of a Lease. While it exists, the operator starts no engine.
 UNINSTALLING = "uninstalling"
+# That Lease gets this annotation once all engines have ended.
+ENGINES_ENDED = f"{GROUP}/engines-ended"
 
 
 def label(body: Object, name: str) -> str:

@@ -158,6 +158,11 @@ class ControlKeys:
         await events.record(self._client, about, reason, message, warning=warning)
 
 
+async def key_in_use(client: Client, namespace: str) -> bytes:
+    """Returns the leader's key, or nothing until one has led."""
+    return _entries(await client.get(SECRETS, namespace, KEYRING)).get("current", b"")
+
+
 def _entries(secret: Object | None) -> dict[str, bytes]:
     return {name: base64.b64decode(value or "") for name, value in (secret or {}).get("data", {}).items()}
 

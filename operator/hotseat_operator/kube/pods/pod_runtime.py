@@ -1,7 +1,9 @@
 """The controllers' `Runtime` in a cluster, where a replica is a Pod."""
 
-from collections.abc import Callable, Collection
+import copy
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -12,6 +14,7 @@ from hotseat_operator.api.pod_template import template_fault
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.runtime import Defect, Preparation, SizingRequest, SizingResult
 from hotseat_operator.kube.gpu_access.injections import Injections
+from hotseat_operator.kube.gpu_access.nodes import missing_class
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.cluster_state import ClusterState, PodWriter
 from hotseat_operator.kube.objects.pod_status import (
@@ -23,7 +26,7 @@ from hotseat_operator.kube.objects.pod_status import (
     was_oom_killed,
 )
 from hotseat_operator.kube.objects.settings import Settings
-from hotseat_operator.kube.pods import builders, memory
+from hotseat_operator.kube.pods import builders, memory, release_settings
 from hotseat_operator.kube.pods.control_key import ControlKeys
 from hotseat_operator.kube.pods.guards import guard
 from hotseat_operator.kube.pods.records import bounds_of, record_of
@@ -79,14 +82,27 @@ class PodRuntime:
         self._probe_node = probe_node
         self._pods = PodWriter(client, state.pods)
         self._storage = Storage(client, settings)
+        # It is set in a copy that stands for an earlier release.
+        self._earlier: str | None = None
 
     @property
     def release(self) -> str:
-        return self._upgrades.release
+        return self._upgrades.release if self._earlier is None else self._earlier
 
     @property
     def _sizing(self) -> SizingPods:
         return SizingPods(self._pods, self._state, self._settings, self.release)
+
+    def settings_of(self, replica: ReplicaRecord) -> Object:
+        if replica.release == self.release:
+            return release_settings.kept(self._settings)
+        return release_settings.shown_by(self._state.pods.objects[replica.name], self._settings)
+
+    def with_settings(self, release: str, settings: Mapping[str, Any]) -> "PodRuntime":
+        earlier = copy.copy(self)
+        earlier._earlier, earlier._settings = release, release_settings.restored(self._settings, settings)
+        earlier._storage = Storage(self._client, earlier._settings)
+        return earlier
 
     def replicas(self, model: ModelDeployment) -> list[ReplicaRecord]:
         pods = self._state.pods_of(model, "engine")
@@ -103,7 +119,9 @@ class PodRuntime:
         except ApiError as error:
             obstacle = refusal("PersistentVolumeClaim", error)
         unexposed = await expose(self._client, self._state.services, model)
-        return Preparation(obstacle, unexposed, partial(self._restrict, model, reaches), unusable)
+        return Preparation(
+            obstacle, unexposed, partial(self._restrict, model, reaches), unusable, self._state.nodes.hold
+        )
 
     async def size(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
         return await self._sizing.advance(model, request)
@@ -143,6 +161,9 @@ class PodRuntime:
         injection = self._injections.on(gpus[0].status.node) if on_cuda else None
         if on_cuda and injection is None:
             return PROBING
+        classes = self._state.runtime_classes.objects
+        if injection and (missing := missing_class(injection.runtime_class_name, classes)):
+            return missing
         settings, kind = self._settings, gpus[0].status.device_kind
         limits = await NamespaceLimits.read(self._client, model.metadata.namespace)
         cache_size = await self._storage.cache_size(model, self._state.pods.objects.values())
@@ -243,9 +264,8 @@ class PodRuntime:
 
     def _obstacle(self, model: ModelDeployment) -> Problem | None:
         settings = self._settings
-        if self._state.uninstalling:
-            undo = f"If that was called off, delete the Lease {labels.UNINSTALLING} in {settings.namespace}."
-            return Problem("Uninstalled", f"Hotseat is being uninstalled. {undo}")
+        if self._state.uninstall:
+            return self._state.uninstall
         fault = template_fault(model.spec.pod_template, settings.gpu.cdi.annotation_prefix)
         return Problem("InvalidPodTemplate", fault) if fault else None
 

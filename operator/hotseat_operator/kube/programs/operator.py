@@ -18,6 +18,7 @@ from hotseat_operator.control.queue import log_failure
 from hotseat_operator.control.triggers import Triggers
 from hotseat_operator.health.metrics import HealthMetrics
 from hotseat_operator.kube.gpu_access.detection import AGENT, Detector, reconcile_agent
+from hotseat_operator.kube.gpu_access.hold import PoolHold
 from hotseat_operator.kube.gpu_access.injections import Injections
 from hotseat_operator.kube.gpu_access.node_faults import NodeFaults
 from hotseat_operator.kube.gpu_access.provider import ClusterGpus
@@ -108,6 +109,7 @@ async def _lead(
         pods, node_changed = PodWriter(client, state.pods), changes.node_changed
         reserver = Reserver(client, state, settings, owner, heartbeats, injections, faults, node_changed)
         detector = Detector(pods, state, settings, owner, injections, node_changed)
+        hold = PoolHold(client, state, settings.namespace, owner, triggers.review_models)
 
         async def reconcile_node(name: str) -> float | None:
             pauses = [await reserver.reconcile(name), await detector.reconcile(name)]
@@ -120,6 +122,7 @@ async def _lead(
             triggers.review_models()
 
         async def reconcile() -> None:
+            await hold.recall()
             await keys.end_locked_out(state)
             # After a restart, models would read as not ready until their engines have been dialled.
             await fleet.catch_up()
@@ -133,6 +136,7 @@ async def _lead(
             changes.agent_queue.add(AGENT)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(keys.keep(state, partial(rotated, upgrades)))
+                tasks.create_task(hold.run())
                 tasks.create_task(changes.agent_queue.run(agent, workers=1, failed=_count_failure))
                 tasks.create_task(changes.node_queue.run(reconcile_node, workers=2, failed=_count_failure))
                 tasks.create_task(controllers.run(_count_failure))

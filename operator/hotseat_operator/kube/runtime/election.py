@@ -11,6 +11,7 @@ import contextlib
 import logging
 import math
 import time
+from datetime import UTC, datetime
 
 from hotseat_operator.arbiter.arbiter import Deposed
 from hotseat_operator.kube.runtime.client import LEASES, ApiError, Client, Object, lease_time
@@ -18,9 +19,30 @@ from hotseat_operator.kube.runtime.client import LEASES, ApiError, Client, Objec
 log = logging.getLogger(__name__)
 
 LEASE = "hotseat-operator"
+NO_LEADER = "no operator leads, so statuses are out of date, no model is woken, and no replica is replaced"
 # A standby takes over when it has seen no renewal for the duration. The leader gives up well before.
 _DURATION_SECONDS, _DEADLINE_SECONDS = 14, 10.0
 _RENEW_SECONDS, _LOOK_SECONDS, _ANSWER_SECONDS = 2.0, 0.5, 4.0
+
+
+async def leader(client: Client, namespace: str, *, trust_clock: bool = False) -> str | None:
+    """Returns the operator that leads, once it has been seen to renew its Lease.
+
+    With `trust_clock`, a renewal that is recent by this machine's clock will do, and so will a free Lease.
+    """
+    first = await client.get(LEASES, namespace, LEASE)
+    if trust_clock:
+        if not first or not (holder := first["spec"].get("holderIdentity")):
+            return None
+        age = datetime.now(UTC) - datetime.fromisoformat(first["spec"]["renewTime"])
+        if abs(age.total_seconds()) < _DURATION_SECONDS:
+            return str(holder)
+    for _ in range(int(3 * _RENEW_SECONDS / _LOOK_SECONDS)):
+        await asyncio.sleep(_LOOK_SECONDS)
+        lease = await client.get(LEASES, namespace, LEASE)
+        if lease and lease != first and (holder := lease["spec"].get("holderIdentity")):
+            return str(holder)
+    return None
 
 
 class Election:

@@ -4,14 +4,14 @@ The first replica that has an adapter ready fixes its commit, and all replicas a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from hotseat_engine import contract
 from hotseat_engine.contract import AdapterReport, Adapters, AdapterState, Problem, Report
 from hotseat_operator.api.engine_flags import adapter_claim, adapter_source
-from hotseat_operator.api.model_deployment import PENDING, AdapterStatus, ModelDeployment
+from hotseat_operator.api.model_deployment import PENDING, Adapter, AdapterStatus, ModelDeployment, Spec
 from hotseat_operator.policy.lifecycle.inputs import adapter_inputs
 from hotseat_operator.policy.lifecycle.status import LONGEST_ADAPTER_MESSAGE
 
@@ -38,6 +38,8 @@ class Host:
     claims: frozenset[str]
     # See `Adapters.room`.
     room: int | None
+    # If it runs the last working revision, it starts with the adapters of that. They go by name.
+    inherited: Mapping[str, contract.Adapter] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,10 @@ def plan_adapters(
     return AdapterPlan(orders, statuses, unready)
 
 
+def order_for(spec: Spec, adapter: Adapter) -> contract.Adapter:
+    return contract.Adapter(adapter.name, adapter_source(spec, adapter), adapter.revision)
+
+
 def without_unusable(model: ModelDeployment, unusable: Mapping[str, Problem]) -> ModelDeployment:
     """The model as its replicas run it: without the adapters whose claims would keep a Pod from starting."""
     if not unusable:
@@ -121,7 +127,7 @@ def _wanted(model: ModelDeployment, reports: list[dict[str, AdapterReport]]) -> 
     spec, wanted = model.spec, dict.fromkeys(model.adapter_names, _Wanted())
     pins = {(status.name, status.inputs): status.resolved_revision for status in model.status.adapters}
     for adapter in spec.adapters:
-        asked = contract.Adapter(adapter.name, adapter_source(spec, adapter), adapter.revision)
+        asked = order_for(spec, adapter)
         heard = (reported[adapter.name] for reported in reports if adapter.name in reported)
         loaded = (each.commit for each in heard if (each.adapter, each.state) == (asked, AdapterState.READY))
         inputs = adapter_inputs(adapter)
@@ -134,12 +140,20 @@ def _wanted(model: ModelDeployment, reports: list[dict[str, AdapterReport]]) -> 
 def _order(model: ModelDeployment, host: Host, wanted: Mapping[str, _Wanted]) -> Adapters | None:
     if not host.outdated:
         adapters = [each.order for each in wanted.values() if each.order and each.is_within_reach_of(host)]
-    elif host.ordered or host.report:
-        had = host.ordered.adapters if host.ordered else [each.adapter for each in _reported(host).values()]
+    elif (had := _had(host)) is not None:
         adapters = [each for each in had if each.name in wanted and wanted[each.name].order]
     else:
         return None
     return Adapters(tuple(adapters), host.room, may_shorten=model.spec.max_model_len is None)
+
+
+def _had(host: Host) -> Sequence[contract.Adapter] | None:
+    """Returns the adapters of an outdated replica, or None until those are known."""
+    if host.ordered:
+        return host.ordered.adapters
+    if host.report is None:
+        return None
+    return [each.adapter for each in _reported(host).values()] or list(host.inherited.values())
 
 
 def _outcome(host: Host, adapter: _Wanted, report: AdapterReport | None) -> _Outcome:
@@ -148,8 +162,9 @@ def _outcome(host: Host, adapter: _Wanted, report: AdapterReport | None) -> _Out
     if host.report.adapters is None:
         return _TOO_OLD
     if host.outdated or not adapter.is_within_reach_of(host):
-        kept = host.outdated and report and report.state == AdapterState.READY
-        return AdapterState.READY if kept else None
+        if report is None:
+            return AdapterState.LOADING if adapter.order and adapter.order.name in host.inherited else None
+        return report.state if host.outdated and report.state != AdapterState.FAILED else None
     if report is None or (adapter.order and not _is_about(report, adapter.order)):
         return AdapterState.LOADING
     return report.problem if report.state == AdapterState.FAILED else report.state

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from hotseat_engine.contract import TEXT_ONLY, AdapterReport, AdapterState, Problem, Report, State
+from hotseat_engine.contract import TEXT_ONLY, AdapterReport, AdapterState, Footprint, Problem, Report, State
 from hotseat_operator.api.conditions import Condition, headline, stamped
 from hotseat_operator.api.model_deployment import (
     PENDING,
@@ -12,6 +12,8 @@ from hotseat_operator.api.model_deployment import (
     ReplicaStatus,
     Status,
 )
+from hotseat_operator.policy.lifecycle.progress import judge
+from hotseat_shared.sizes import format_size, parse_size
 
 # The states, from the quickest to answer a request to the slowest.
 _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING, State.PENDING, State.FAILED]
@@ -34,6 +36,8 @@ ADAPTER_FAILURE = "AdapterFailed"
 LONGEST_ADAPTER_MESSAGE = 600
 # An engine that keeps ending is started again after a pause, which a request may as well wait for.
 RESTARTING = {"CrashLoopBackOff", "EngineExited"}
+# A replica that has one of these has not failed: its node cannot take it, and another may.
+_UNSCHEDULED = {"Unschedulable", "NoHostMemory", "OutOfmemory"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class ReplicaFacts:
     current: bool = True
     # It would be current, but an earlier release started it.
     awaits_upgrade: bool = False
+    # It would be current, if the last working revision were the present one.
+    fallback: bool = False
     # Why its Pod or process is not running.
     trouble: Problem | None = None
     # It is set while the replica keeps missing its maxWait.
@@ -83,6 +89,16 @@ class ReplicaFacts:
         return self.has_served and not self.ready and self.state != State.FAILED
 
     @property
+    def has_worked(self) -> bool:
+        """Whether it serves, or can be expected to again."""
+        return self.ready or self.interrupted
+
+    @property
+    def failed(self) -> bool:
+        """Whether it is of no use, and waiting is unlikely to change that."""
+        return not self.has_worked and self.why_not_ready.reason not in UNDER_WAY | _UNSCHEDULED
+
+    @property
     def why_not_ready(self) -> Problem:
         report = self.report
         if report is None:
@@ -113,6 +129,17 @@ def desired_replicas(model: ModelDeployment) -> int:
     return model.spec.replicas
 
 
+def lowered_min_memory(model: ModelDeployment, footprint: Footprint) -> str | None:
+    """Says so if the model asks for more memory than a replica with this footprint could fill."""
+    asked = model.spec.gpu.min_memory
+    if asked is None or parse_size(asked) <= footprint.maximum:
+        return None
+    return (
+        f"gpu.minMemory of model {model.metadata.name} is lowered from {format_size(parse_size(asked))} to "
+        f"{format_size(footprint.maximum)}, which is all that a full batch of its longest requests can use"
+    )
+
+
 def speed(state: str) -> int:
     """Ranks a replica's state by how soon it can answer a request. Lower is sooner."""
     return _SPEED.index(State(state)) if state in _SPEED else len(_SPEED)
@@ -128,13 +155,18 @@ def summarize(
     task: str | None = None,
     adapters: Sequence[AdapterStatus] = (),
     unready_adapters: Mapping[str, list[str]] | None = None,
+    release: str = "",
+    changing: bool = False,
+    unrestored: Problem | None = None,
+    draining: Sequence[ReplicaFacts] = (),
 ) -> Status:
     """Returns the model's status.
 
     `unplaced` is why a replica could not be started, `unexposed` is why the model has no Service, and
     `lessened` is why it runs with less than it should have. `unready_adapters` goes by replica.
     `task` is that of the present spec. The last one stands until it is known, and while only outdated
-    replicas serve, since the gateway goes by it.
+    replicas serve, since the gateway goes by it. The model is `changing` while its last working revision is
+    not the present one, and `unrestored` is why a replica of that could not be started.
     """
     wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
@@ -161,34 +193,65 @@ def summarize(
     if task is None or (ready and not any(replica.current for replica in ready)):
         task = model.status.task or task
 
+    # While the last working revision is on its way back, requests should wait for it, whatever else fails.
+    returning = [replica.why_not_ready for replica in replicas if replica.fallback and not replica.ready]
+    hopes = (each for each in (*returning, unrestored) if each and each.reason in UNDER_WAY)
+    awaited = next(hopes, unrestored or cause) if stalled and not (ready or unexposed) else cause
+    progress = judge(
+        model,
+        release,
+        cause or _adapters_failed(adapters),
+        under_way=cause is not None and not stalled,
+        changing=changing,
+        retrying=not stalled and any(_is_retrying(model, replica) for replica in replicas),
+    )
+    footprints = (r.report.footprint for r in replicas if r.current and r.report and r.report.footprint)
+    lowered = next(filter(None, (lowered_min_memory(model, footprint) for footprint in footprints)), "")
+
     if ready and not unexposed:
         is_ready = Condition.of("Ready", True, "Ready", f"{len(ready)} of {wanted} replicas can serve")
     else:
-        is_ready = _because("Ready", False, cause or Problem("ScaledToZero", "spec.replicas is 0"))
+        is_ready = _because("Ready", False, awaited or Problem("ScaledToZero", "spec.replicas is 0"))
     conditions = [
         is_ready,
-        _because("Scheduled", False, unplaced) if unplaced else Condition.of("Scheduled", True, "Scheduled"),
-        _because("Progressing", not stalled, cause)
-        if cause
+        _because("Scheduled", False, unplaced)
+        if unplaced
+        else Condition.of("Scheduled", True, "Scheduled", lowered),
+        _because("Progressing", awaited.reason in UNDER_WAY, awaited)
+        if awaited
         else Condition.of("Progressing", False, "Complete"),
         _degraded(fault if ready else None),
     ]
+    conditions = stamped(conditions, model.status.conditions, model.metadata.generation) + progress.conditions
     news = headline(conditions)
     return Status(
         observed_generation=model.metadata.generation,
-        reason=news and news.reason,
-        message=news and news.message,
+        observed_release=release,
+        rollout=progress.rollout,
+        reason=news.reason if news else None,
+        message=news.message if news else None,
         task=task,
         images=all(replica.images for replica in replicas) if replicas else None,
         max_model_len=min(lengths, default=None),
         state=min((replica.state for replica in replicas), key=speed, default=None),
-        conditions=stamped(conditions, model.status.conditions, model.metadata.generation),
+        conditions=conditions,
         replicas=[
             _replica_status(replica, (unready_adapters or {}).get(replica.name, [])) for replica in replicas
         ],
+        draining=[_replica_status(replica, []) for replica in draining],
         adapters=list(adapters),
         replica_count=len(replicas),
     )
+
+
+def _is_retrying(model: ModelDeployment, replica: ReplicaFacts) -> bool:
+    """Whether a new replica has failed before, though between two tries it only seems to be starting."""
+    if not replica.current or replica.has_worked:
+        return False
+    if replica.report:
+        return bool(replica.report.crashes)
+    known = any(each.pod == replica.name for each in model.status.replicas)
+    return known and any(condition.reason in RESTARTING for condition in model.status.conditions)
 
 
 def _because(type: str, holds: bool, cause: Problem) -> Condition:

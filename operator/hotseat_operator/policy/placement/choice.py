@@ -8,6 +8,7 @@ import msgspec
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, Problem, rank_memory, tower_costs_length
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.api.shared_gpu import PRODUCT_LABEL
+from hotseat_operator.policy.cordon import NO_GPU
 from hotseat_operator.policy.placement.gpu_load import GpuLoad, Resident
 from hotseat_operator.policy.placement.host_pool import Budget, Ceiling, Shortage, spare_in_budget
 from hotseat_operator.policy.terms import Terms
@@ -113,7 +114,7 @@ def eligible(model: ModelDeployment, loads: list[GpuLoad]) -> list[GpuLoad] | Pr
     name, gpu = model.metadata.name, model.spec.gpu
     if not loads:
         advice = "Check `kubectl get sharedgpus` and the chart's pool values."
-        return Problem("NoGPU", f"the pool has no GPU in service. {advice}", transient=True)
+        return Problem(NO_GPU, f"the pool has no GPU in service. {advice}", transient=True)
     matching = [load for load in loads if gpu.selector.matches(load.labels)]
     if not matching:
         return Problem("NoMatchingGPU", f"no GPU in service has the labels in gpu.selector of model {name}")
