@@ -28,6 +28,8 @@ from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.lines import Lines
 from hotseat_operator.gateway.record import Record, Recorder
+from hotseat_operator.gateway.stored.archive import Archive
+from hotseat_operator.gateway.stored.conversations import RESPONSES_PATH, conversation_of
 from hotseat_operator.gateway.stream import Stream
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.lifecycle.adapters import adapter_status
@@ -100,7 +102,7 @@ class Exchange:
 class Dispatcher:
     """Gets a request answered, whether it comes from `relay.py` or from a batch.
 
-    `answer` picks replicas, and `_pass_on` talks to one. Read `stream.py` next.
+    `_from_replicas` picks replicas, and `_pass_on` talks to one. Read `stream.py` next.
     """
 
     def __init__(
@@ -113,6 +115,7 @@ class Dispatcher:
         keyed: bool,
         engine_key: str | None,
         gateway_key: Callable[[], bytes | None],
+        archive: Archive | None = None,
     ) -> None:
         """If the gateway is `keyed`, a client's key is meant for the gateway, and no engine sees it.
 
@@ -122,6 +125,7 @@ class Dispatcher:
         self._keyed = keyed
         self._engine_key = engine_key
         self._gateway_key = gateway_key
+        self._archive = archive
         self._directory = directory
         self._client = client
         self._recorder = recorder
@@ -129,10 +133,21 @@ class Dispatcher:
         self._balancer = Balancer()
 
     async def answer(self, exchange: Exchange) -> bytes:
+        """Returns the response's body, which is empty if it has gone to the client in parts."""
+        if not (self._archive and exchange.path == RESPONSES_PATH):
+            return await self._from_replicas(exchange)
+        conversation = await conversation_of(exchange.body.content, self._archive, exchange.record.owner)
+        exchange.body = Body.parse(conversation.body)
+        if exchange.stream:
+            exchange.stream.before_end = conversation.keep_streamed
+        if whole := await self._from_replicas(exchange):
+            await conversation.keep(whole)
+        return whole
+
+    async def _from_replicas(self, exchange: Exchange) -> bytes:
         """Tries each replica until one answers, and holds the request while none is up.
 
         A replica that is asleep counts as up: it holds the request itself, until its turn.
-        Returns the response's body, which is empty if it has gone to the client in parts.
         """
         reach = exchange.reach
         addressee = await self._directory.addressee(exchange.body.model, reach)

@@ -26,7 +26,9 @@ from hotseat_operator.gateway.record import Recorder, return_id
 from hotseat_operator.gateway.relay import Relay
 from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown, close_after
 from hotseat_operator.gateway.stored.access import DATABASE
+from hotseat_operator.gateway.stored.archive import Archive
 from hotseat_operator.gateway.stored.files import FILE_ROUTES
+from hotseat_operator.gateway.stored.responses import response_routes
 from hotseat_operator.gateway.usage import usage_routes
 from hotseat_operator.gateway.views import Gpus, views
 from hotseat_operator.store.database import Database
@@ -75,6 +77,7 @@ async def gateway(
             yield
 
     async with replica_client(to_replicas) as client, contextlib.AsyncExitStack() as background:
+        archive = Archive(database) if database else None
         dispatcher = Dispatcher(
             directory,
             client,
@@ -83,6 +86,7 @@ async def gateway(
             keyed=keys is not None,
             engine_key=engine_key,
             gateway_key=gateway_key,
+            archive=archive,
         )
         relay = Relay(dispatcher, to_replicas)
         callers = Callers(keys)
@@ -97,10 +101,12 @@ async def gateway(
         model_ports = ModelPorts(directory)
         app.middlewares.append(model_ports.confine)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
-        app.add_routes([*views(directory, gpus, recorder.open), *FILE_ROUTES, *BATCH_ROUTES, *routes])
-        if database:
+        app.add_routes([*views(directory, gpus, recorder.open), *routes])
+        app.add_routes([*FILE_ROUTES, *BATCH_ROUTES, *response_routes(archive)])
+        if database and archive:
             app[DATABASE] = database
             background.push_async_callback(database.close)
+            background.push_async_callback(archive.close)
             background.callback(asyncio.create_task(keep_sweeping(database)).cancel)
         await background.enter_async_context(recorder.exporting(database, traces_endpoint))
         if database:

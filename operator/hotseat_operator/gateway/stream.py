@@ -1,7 +1,7 @@
 """Copies replicas' streams to a client, and reads their marks, so that any replica can resume the stream."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 import msgspec
@@ -28,6 +28,8 @@ class Stream:
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
         self.tokens = 0
+        # It is given the stream's last events, before the client is.
+        self.before_end: Callable[[bytes], Awaitable[None]] | None = None
         self._choices: dict[int, Progress] = {}
         self._origin: Origin | None = None
         self._request = request
@@ -70,6 +72,8 @@ class Stream:
                     self._note(mark)
                     passed.append(events)
                 self._request[RECORD].tally.read_mark(mark.receipt, self.tokens, last=last)
+            if last and not error and self.before_end:
+                await self.before_end(bytes(passed[-1]))
             if passed:
                 await self.write(b"".join(passed))
             if last:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
-from hotseat_operator.store import batch_lines, batches, files, usage
+from hotseat_operator.store import batch_lines, batches, files, responses, usage
 from hotseat_operator.store.database import Database, StoreUnavailable
 
 SWEEP_SECONDS = 600
 # Each is given the time, removes as much as a short transaction can, and says whether it removed anything.
 _REMOVERS: list[Callable[[sa.Connection, float], bool]] = [
     files.remove_expired,
+    responses.remove_expired,
     batch_lines.remove_expired,
     batches.remove_expired,
     usage.remove_expired,

@@ -1,5 +1,6 @@
 import openai
-from hotseat_operator.gateway.key_lines import Key
+
+from hotseat_operator.gateway.accounts.key_lines import Key
 
 KEYS = [Key.parse(line) for line in (b"ann-old name=ann", b"ann-new name=ann", b"bob name=bob")]
 
