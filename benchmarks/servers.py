@@ -46,14 +46,15 @@ def hotseat(folder, names=NAMES, device="cpu:400Mi", **spec):
 
 
 @contextlib.contextmanager
-def hotseat_with(folder, specs, device="cpu:400Mi"):
+def hotseat_with(folder, specs, *devices):
     """`specs` has the fields of each model, by its name."""
     file = folder / "models.yaml"
     file.write_text(
         yaml.safe_dump_all(manifest(name, **{"model": SMOL_135M} | spec) for name, spec in specs.items())
     )
     with contextlib.ExitStack() as stack:
-        up = stack.enter_context(serving(folder, "hotseat", "up", "-f", file, f"--device={device}"))
+        flags = [f"--device={device}" for device in devices or ["cpu:400Mi"]]
+        up = stack.enter_context(serving(folder, "hotseat", "up", "-f", file, *flags))
         up.wait_until(
             lambda: [each["ready"] for each in _get(up, "/status")["models"]] == [True] * len(specs)
         )

@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hotseat_operator.api.model_deployment import ReplicaStatus
-from hotseat_operator.gateway.conversation import PromptFields, conversation_of
+from hotseat_operator.gateway.conversation import Conversation, PromptFields, conversation_of
 from hotseat_operator.gateway.directory import Addressee
 from hotseat_operator.policy.lifecycle.adapters import adapter_status
 from hotseat_operator.policy.lifecycle.status import speed
 
-# A replica is passed over while it has more than this many times its share of the requests, plus the slack.
-_LOAD_FACTOR, _SLACK = 1.25, 1
+# A replica is passed over while it has more than this many times its share of the requests, plus a slack.
+# That is wider after the first turn, since another replica would have to compute all earlier ones again.
+_LOAD_FACTOR, _FIRST_SLACK, _LATER_SLACK = 1.25, 1, 4
 
 
 class Balancer:
@@ -41,7 +42,8 @@ class Balancer:
         urls = sorted(replicas, key=lambda url: (speed(replicas[url].state), self._open[url], url))
         best = [url for url in urls if replicas[url].state == replicas[urls[0]].state]
         if len(best) > 1 and prompt and (conversation := conversation_of(prompt)):
-            bound = _LOAD_FACTOR * (sum(self._open[url] for url in best) + 1) / len(best) + _SLACK
+            share = (sum(self._open[url] for url in best) + 1) / len(best)
+            bound = _LOAD_FACTOR * share + (_LATER_SLACK if conversation.continued else _FIRST_SLACK)
             best.sort(key=lambda url: (self._open[url] > bound, _affinity(conversation, replicas[url])))
         return best + [url for url in urls if url not in best]
 
@@ -56,5 +58,5 @@ class Balancer:
                 del self._open[url]
 
 
-def _affinity(conversation: bytes, replica: ReplicaStatus) -> bytes:
-    return hashlib.sha256(conversation + replica.pod.encode()).digest()
+def _affinity(conversation: Conversation, replica: ReplicaStatus) -> bytes:
+    return hashlib.sha256(conversation.digest + replica.pod.encode()).digest()

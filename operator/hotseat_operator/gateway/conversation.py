@@ -7,6 +7,7 @@ because clients move cache marks from turn to turn, and spell one message now as
 import hashlib
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 from pydantic_core import from_json
@@ -34,14 +35,24 @@ class PromptFields(msgspec.Struct):
     prompt_cache_key: msgspec.Raw = msgspec.Raw()
 
 
-def conversation_of(fields: PromptFields) -> bytes | None:
-    """A digest that all turns of a conversation share, or None if the request has no opening."""
+class Conversation(NamedTuple):
+    # All its turns share this.
+    digest: bytes
+    # The request holds more than the opening, so a replica has seen its earlier turns.
+    continued: bool
+
+
+def conversation_of(fields: PromptFields) -> Conversation | None:
+    """Returns None if the request has no opening."""
+    turns = [_head(each) for each in (fields.messages, fields.input)]
+    openings = list(map(_opening, turns))
     parts = [_head(each) for each in (fields.prompt_cache_key, fields.system, fields.instructions)]
-    parts += [_opening(_head(each)) for each in (fields.messages, fields.input)]
+    parts += openings
     if isinstance(prompt := _head(fields.prompt), str) and len(prompt) >= _PROMPT_CHARACTERS:
         parts.append(prompt[:_PROMPT_CHARACTERS])
     texts = [text[:_TEXT_CHARACTERS] for text in itertools.islice(_texts(parts), _MOST_TEXTS)]
-    return hashlib.sha256("\0".join(texts).encode()).digest() if texts else None
+    digest = hashlib.sha256("\0".join(texts).encode()).digest()
+    return Conversation(digest, continued=openings != turns) if texts else None
 
 
 def _head(field: msgspec.Raw) -> object:
