@@ -3,6 +3,7 @@
 Keys with one name are one account, which owns files, batches and usage. Read `accounts/key_lines.py` next.
 """
 
+import codecs
 import contextlib
 import logging
 from collections import defaultdict
@@ -87,8 +88,7 @@ class FolderKeys:
     def _parse(self, files: Mapping[str, bytes]) -> list[Key]:
         keys, faults = {}, set()
         for name, content in files.items():
-            lines = map(bytes.strip, content.removeprefix(b"\xef\xbb\xbf").splitlines())
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(map(bytes.strip, _as_utf_8(content).splitlines()), 1):
                 if line and not line.startswith(b"#"):
                     place = f"line {number} of {name}"
                     try:
@@ -106,6 +106,13 @@ class FolderKeys:
             log.warning("%s. Check the Secret.", fault)
         self._logged = faults
         return list(keys.values())
+
+
+def _as_utf_8(content: bytes) -> bytes:
+    """Editors on Windows may save a file with a byte order mark, or in UTF-16."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8)
 
 
 class Callers:

@@ -60,8 +60,13 @@ def test_a_stream_goes_on_on_another_replica(up, saboteur, how):
         fronts.append(busy_front(up))
         getattr(fronts[0], how)()
 
+    def counted():
+        return [up.metric("hotseat_gateway_tokens_total", kind=kind) for kind in ("prompt", "output")]
+
+    prompt, output = counted()
     assert ask(up.api, 1, tokens=100, on_chunk=at_chunk(10, harm)) == expected
     assert not fronts[0].is_running()
+    assert counted() == [prompt + expected.prompt_tokens, output + 100]
 
 
 def test_choices_tool_calls_grammars_and_scores_go_on_after_a_crash_and_on_another_replica(up, saboteur):

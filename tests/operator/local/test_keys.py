@@ -2,27 +2,37 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
 import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from hotseat_operator.cli.keys import client_key, server_keys
 from hotseat_operator.gateway.keys import Key
 from tests.asking import ask
+from tests.collector import collecting
 from tests.operator.commands import hotseat
 from tests.operator.local.machines import write
 from tests.operator.resources import manifest
 from tests.processes import Server, serving, wait_for
 
 KEY = "open-sesame"
-KEYS = f"team-sesame namespaces=team\n{KEY}\nother-sesame"
+KEYS = f"team-sesame namespaces=team\n{KEY}\nother-sesame name=ann tpm=9000"
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory, tiny_model):
+def collector():
+    with collecting() as endpoint_and_spans:
+        yield endpoint_and_spans
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, tiny_model, collector):
     folder = tmp_path_factory.mktemp("up")
     arguments = ["up", "-v", "-f", write(folder, manifest(model=str(tiny_model))), "--device=cpu:16Mi"]
+    arguments += ["--otlp-traces-endpoint", collector[0]]
     with serving(folder, "hotseat", *arguments, HOTSEAT_API_KEY=KEYS, VLLM_API_KEY="old-sesame") as up:
         up.wait_until(lambda: "curl " in up.log.read_text())
         yield up
@@ -44,6 +54,49 @@ def test_an_engine_tokenizes_through_the_gateway(up):
 def test_the_gateway_and_the_engine_log_a_request_under_one_id(up):
     up.http("/tokenize", {"prompt": "abc"}, **{"Authorization": f"Bearer {KEY}", "X-Request-Id": "mine"})
     up.wait_until(lambda: up.log.read_text().count("request mine: ") == 2)
+
+
+def test_a_request_shows_in_the_log_the_usage_a_simulation_and_its_callers_trace(up, collector, tmp_path):
+    trace, parent = "4b" * 16, "0f" * 8
+    headers = {"traceparent": f"00-{trace}-{parent}-01", "X-Request-Id": "anns"}
+    answer = ask(up.api.with_options(api_key="other-sesame"), 1, tokens=30, extra_headers=headers)
+
+    tokens = f"{answer.prompt_tokens} prompt \\(\\d+ cached\\), 30 output"
+    line = f"request anns: .*GPU wait .*queue .*prefill .*decode .*paused .*{tokens}"
+    up.wait_until(lambda: len(re.findall(line, up.log.read_text())) == 2)
+
+    usage = ["usage", "--url", up.url, "--api-key=other-sesame"]
+    (row,) = json.loads(hotseat(*usage, "-o", "json").stdout)
+    assert (row["key"], row["model"], row["requests"]) == ("ann", "m", 1)
+    assert (row["promptTokens"], row["outputTokens"]) == (answer.prompt_tokens, 30)
+    simulated = hotseat("simulate", "--trace=-", "--weights=m=1Gi", input=hotseat(*usage, "--trace").stdout)
+    assert simulated.exit_code == 0, simulated.stderr
+
+    def spans():
+        named = {span.name: span for span in collector[1] if span.trace == trace}
+        return {"POST /v1/chat/completions", "llm_request"} <= named.keys() and named
+
+    named = wait_for(spans)
+    gateway, engine = named["POST /v1/chat/completions"], named["llm_request"]
+    assert (gateway.parent, engine.parent, named["decode"].parent) == (parent, gateway.id, engine.id)
+    assert gateway.start < named["prefill"].start < named["decode"].start < gateway.stop
+    assert (gateway.attributes["hotseat.key"], gateway.attributes["gen_ai.usage.output_tokens"]) == (
+        "ann",
+        30,
+    )
+
+
+def test_one_scrape_has_the_gateways_series_and_the_engines(up):
+    ask(up.api.with_options(api_key=KEY), 1, tokens=2)
+    _, text = up.http("/metrics", Authorization=f"Bearer {KEY}", Accept="application/openmetrics-text")
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    (made,) = (sample for sample in samples if sample.name == "vllm:generation_tokens_total")
+    counted = [
+        sample.value
+        for sample in samples
+        if sample.labels.get("kind") == "output" and "_total" in sample.name
+    ]
+    assert (made.labels["model"], made.value) == ("default/m", sum(counted))
 
 
 def test_status_and_cordons_need_a_key_too(up):
@@ -109,6 +162,7 @@ def test_sighup_lets_open_requests_finish_even_if_it_comes_twice(up):
         ("\ufeffone\r\ntwo\r\n", "one"),
         ("# For a.\none\tnamespaces=a\r\ntwo namespaces=b", "one"),
         ("one\none namespaces=a\ntwo", "two"),
+        ("one name=a\ntwo name=a rpm=5\nthree name=b", "three"),
     ],
 )
 def test_of_several_keys_the_commands_and_the_curl_take_the_one_that_reaches_most(monkeypatch, keys, token):

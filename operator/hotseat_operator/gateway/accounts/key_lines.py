@@ -1,6 +1,6 @@
 """Reads a line of keys: `KEY`, and then any of `name=`, `namespaces=`, `rpm=`, `tpm=` and `concurrency=`.
 
-A line is a secret, so no error quotes any of it.
+A line without settings is a key as a whole, with any blanks in it. No error quotes a line, which is a secret.
 """
 
 import hashlib
@@ -52,12 +52,14 @@ class Key:
     @classmethod
     def parse(cls, line: bytes) -> "Key":
         """The message of its ValueError goes on a sentence that begins with the line's place."""
-        if not has_settings(line):
+        # A line that was pasted from a web page may have no-break spaces.
+        spaced = line.replace("\xa0".encode(), b" ")
+        if not _HAS_SETTINGS.search(spaced):
             return cls(digest_of(line))
-        token = line.split()[0]
+        token = spaced.split()[0]
         if token.partition(b"=")[0].decode(errors="replace") in _SETTINGS and b"=" in token:
             raise ValueError(f"begins with a setting, and not with its key as in {_FORM}")
-        settings = _settings(line[len(token) :].decode(errors="surrogateescape"))
+        settings = _settings(spaced.lstrip()[len(token) :].decode(errors="surrogateescape"))
         return cls(
             digest_of(token),
             _namespaces(settings["namespaces"]) if "namespaces" in settings else None,
@@ -68,11 +70,6 @@ class Key:
     @property
     def limited(self) -> bool:
         return self.namespaces is not None or self.rates != UNLIMITED
-
-
-def has_settings(line: bytes) -> bool:
-    """A line without settings is a key as a whole, with any blanks in it."""
-    return bool(_HAS_SETTINGS.search(line))
 
 
 def digest_of(token: bytes) -> bytes:
