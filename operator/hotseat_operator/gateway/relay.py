@@ -46,11 +46,10 @@ class Relay:
             task.add_done_callback(self._handlers.discard)
         caller, record, size = request[CALLER], request[RECORD], request.content_length or 0
         record.owner = caller.name
+        if caller.rates != UNLIMITED:
+            # The permit is closed when the record ends.
+            record.tally.permit = self._rates.admit(caller.name, caller.rates, size if record.uses_gpu else 0)
         with self._limits.admitted(size) as count:
-            if caller.rates != UNLIMITED:
-                record.tally.permit = self._rates.admit(
-                    caller.name, caller.rates, size if record.uses_gpu else 0
-                )
             parts, encoding = request.content.iter_any(), request.headers.get("Content-Encoding", "")
             # The body is kept until the request ends, because another replica may need it.
             body = Body.parse(await self._bodies.read(parts, encoding, count))

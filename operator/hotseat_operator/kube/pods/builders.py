@@ -4,6 +4,7 @@ import functools
 import math
 import secrets
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -226,11 +227,13 @@ def _pod(
         {"name": FORMAT_VARIABLE, "value": settings.log_format},
     ]
     hub = settings.hub
+    # The proxy is for downloads, and spans go straight to their collector.
+    collector = urlsplit(settings.traces_endpoint).hostname if hub.proxy else None
     ways = {
         "HF_ENDPOINT": hub.endpoint,
         "HTTP_PROXY": hub.proxy,
         "HTTPS_PROXY": hub.proxy,
-        "NO_PROXY": hub.no_proxy,
+        "NO_PROXY": ",".join(filter(None, [hub.no_proxy, collector])),
         ENDPOINT_VARIABLE: settings.traces_endpoint,
     }
     env += [{"name": variable, "value": value} for variable, value in ways.items() if value]

@@ -185,6 +185,15 @@ class Client:
                 if rest:
                     yield rest
 
+    async def proxied(
+        self, namespace: str, service: str, path: str, query: dict[str, str], headers: dict[str, str]
+    ) -> tuple[int, bytes]:
+        """Gets a path from a Service, which is named as `name:port`. Returns the status and the body."""
+        with self._reaching():
+            target, timeout = f"{SERVICES.path(namespace, service)}/proxy{path}", aiohttp.ClientTimeout(120)
+            response = await self._send("GET", target, query, timeout, headers=headers)
+            return response.status, await response.read()
+
     async def create(self, kind: Kind, body: Object) -> Object:
         path = kind.path(body["metadata"].get("namespace"))
         return await self._call("POST", path, _typed(kind, body), query={"fieldValidation": "Strict"})
@@ -245,12 +254,13 @@ class Client:
         timeout: aiohttp.ClientTimeout,
         body: object = None,
         content_type: str = "application/json",
+        headers: dict[str, str] | None = None,
     ) -> Any:
         request = await self._api.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Content-Type": content_type, "Accept": "application/json"},
+            header_params={"Content-Type": content_type, "Accept": "application/json", **(headers or {})},
             body=body,
             auth_settings=["BearerToken"],
         )
