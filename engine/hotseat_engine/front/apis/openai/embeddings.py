@@ -39,7 +39,7 @@ class PoolingBody(ModelRequest):
 
     @model_validator(mode="after")
     def _check_other_fields(self) -> Self:
-        check_other_fields(self.extra, {}, n=1, of_other_route=_UNSUPPORTED)
+        check_other_fields(self.extra, {}, dict.fromkeys(_UNSUPPORTED, "leave it out"))
         return self
 
     def truncation(self, query_tokens: int = 0, document_tokens: int = 0) -> Truncation | None:
