@@ -1,4 +1,4 @@
-"""A real PostgreSQL server on loopback."""
+"""A real PostgreSQL server, by default on loopback."""
 
 import contextlib
 import itertools
@@ -18,7 +18,8 @@ _NOT_AS_ROOT = ["unshare", "--user", "--map-user=65534", "--map-group=65534"] if
 
 
 class Postgres:
-    def __init__(self, folder):
+    def __init__(self, folder, host):
+        self._host = host
         self.port, self._folder, self._numbers = free_port(), folder, itertools.count()
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         self._bin = debian[-1].parent if debian else installed("postgresql")
@@ -26,9 +27,10 @@ class Postgres:
         subprocess.run(
             [*_NOT_AS_ROOT, *command, "--no-locale", folder / "data"], check=True, capture_output=True
         )
+        (folder / "data" / "pg_hba.conf").write_text("host all all all trust\n")
 
     def url(self, database="postgres"):
-        return f"postgresql://hotseat@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://hotseat@{self._host}:{self.port}/{database}"
 
     def new_database(self):
         """The URL of an empty one."""
@@ -39,7 +41,7 @@ class Postgres:
 
     def start(self):
         # Tests kill its processes, never its machine, so it need not wait for the disk.
-        flags = ["-D", self._folder / "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
+        flags = ["-D", self._folder / "data", "-h", self._host, "-p", str(self.port), "-k", "", "-F"]
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen([*_NOT_AS_ROOT, self._bin / "postgres", *flags], stderr=log)
         wait_for(self._answers)
@@ -67,8 +69,8 @@ class Postgres:
 
 
 @contextlib.contextmanager
-def running_postgres(folder):
-    server = Postgres(folder)
+def running_postgres(folder, host="127.0.0.1"):
+    server = Postgres(folder, host)
     server.start()
     try:
         yield server

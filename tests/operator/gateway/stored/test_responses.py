@@ -26,7 +26,7 @@ def engine(tmp_path_factory, tiny_model):
 @contextlib.asynccontextmanager
 async def gateway_to(engine, database):
     async with running(lambda: KEYS, database=database) as fleet:
-        replica = {"pod": "m-0", "state": "Awake", "url": engine.url}
+        replica = {"pod": "m-0", "gpus": [], "state": "Awake", "url": engine.url}
         fleet.put("ModelDeployment", manifest("m") | {"status": {"replicas": [replica]}})
         yield fleet
 
