@@ -1,8 +1,7 @@
 """Submits batches and reads their results, with OpenAI's client."""
 
 import json
-
-from tests.processes import wait_for
+import time
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 
@@ -23,13 +22,17 @@ def submit(api, content, endpoint="/v1/completions", window="24h", **more):
     return api.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window=window, **more)
 
 
-def when(api, batch, condition, seconds=60):
+def when(api, batch, condition, seconds=60, pause=0.05):
     """The batch, once the condition holds of it."""
-    return wait_for(lambda: condition(now := api.batches.retrieve(batch.id)) and now, seconds)
+    deadline = time.monotonic() + seconds
+    while not condition(batch := api.batches.retrieve(batch.id)):
+        assert time.monotonic() < deadline, batch
+        time.sleep(pause)
+    return batch
 
 
-def ended(api, batch, seconds=60):
-    return when(api, batch, lambda now: now.status in ENDED, seconds)
+def ended(api, batch, **patience):
+    return when(api, batch, lambda now: now.status in ENDED, **patience)
 
 
 def results(api, batch):

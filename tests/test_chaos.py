@@ -1,13 +1,17 @@
 import pytest
 
-from tests import chaos
+from tests.chaos import storm
+from tests.chaos.cases import OTHER_MODELS, TEXT_MODELS
+from tests.chaos.faults import Chaos
 
 
 @pytest.mark.parametrize(
-    "models", [chaos.TEXT_MODELS, pytest.param(chaos.OTHER_MODELS, marks=pytest.mark.long)], ids=" ".join
+    "models", [TEXT_MODELS, pytest.param(OTHER_MODELS, marks=pytest.mark.long)], ids=" ".join
 )
 def test_a_short_chaos_run_loses_nothing(tmp_path, models):
-    outcome = chaos.run(tmp_path, requests=100, faults=6, seed=0, models=models)
-    assert outcome.passed, outcome
-    assert set(outcome.faults) == set(chaos.Chaos.FAULTS)
+    outcome = storm.run(tmp_path, requests=100, faults=6, seed=0, models=models)
+    assert outcome.passed, str(outcome)
+    assert set(outcome.faults) == set(Chaos.FAULTS)
     assert outcome.turns > 10
+    assert outcome.batch_lines
+    assert models != TEXT_MODELS or set(outcome.apis) == {"completions", "chat", "responses", "messages"}

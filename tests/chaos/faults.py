@@ -1,0 +1,77 @@
+"""The harm that a chaos run does to the processes of `hotseat up`."""
+
+import contextlib
+import json
+
+import psutil
+
+from tests.processes import gone, wait_for, workers_of
+
+
+class Chaos:
+    """Each method in `FAULTS` does its harm to a model, and returns the process that it has harmed."""
+
+    FAULTS = ("kill_worker", "stop_worker", "kill_front", "kill_mid_swap", "kill_mid_load", "stop_front")
+
+    def __init__(self, up, sabotage):
+        self.up = up
+        self.sabotage = sabotage
+
+    def status(self):
+        return json.loads(self.up.http("/status")[1])
+
+    def replica(self, model):
+        return next(each for each in self.status()["models"] if each["name"] == model)["replicas"][0]
+
+    def front(self, model):
+        return wait_for(lambda: self.up.descendants(f"--served-model-name={model}"))[0]
+
+    def worker(self, model, other_than=None):
+        def workers():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return [each for each in workers_of(self.front(model).pid) if each != other_than]
+
+        return wait_for(workers)[0]
+
+    def wait_until_serving(self, model):
+        wait_for(lambda: (replica := self.replica(model))["state"] == "Awake" and replica["requests"])
+
+    def kill_worker(self, model):
+        (worker := self.worker(model)).kill()
+        return worker
+
+    def stop_worker(self, model):
+        (worker := self.worker(model)).suspend()
+        return worker
+
+    def kill_front(self, model):
+        (front := self.front(model)).kill()
+        return front
+
+    def stop_front(self, model):
+        (front := self.front(model)).suspend()
+        return front
+
+    def kill_mid_swap(self, model):
+        """The worker is held still until it owes the confirmation of a shrink, and is killed then."""
+        name, worker = self.replica(model)["pod"], self.stop_worker(model)
+
+        def owes():
+            status = self.status()
+            booked = {each["replica"]: each["bytes"] for gpu in status["gpus"] for each in gpu["bookings"]}
+            granted = {
+                each["pod"]: each["grantBytes"] for model in status["models"] for each in model["replicas"]
+            }
+            return booked[name] > granted[name] or gone([worker])
+
+        wait_for(owes)
+        worker.kill()
+        return worker
+
+    def kill_mid_load(self, model):
+        """A load is over too soon to be hit by chance, so this one is drawn out."""
+        self.sabotage.plan({"when": "start", "sleep": 1})
+        successor = self.worker(model, other_than=self.kill_worker(model))
+        self.sabotage.plan()
+        successor.kill()
+        return successor
