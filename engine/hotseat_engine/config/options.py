@@ -83,6 +83,7 @@ class Options:
     max_images: int
     allowed_media_domains: list[str]
     max_num_seqs: int
+    scheduling_policy: str
     max_num_batched_tokens: int | None
     num_gpu_blocks_override: int | None
     enable_prefix_caching: bool
@@ -197,6 +198,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("batching").add_argument
     flag("--max-num-seqs", type=_count, default=128, help="sequences in a step (default: 128)")
     flag("--max-num-batched-tokens", type=_tokens, help="tokens in a step (default: 4096, on the CPU 512)")
+    flag(
+        "--scheduling-policy",
+        choices=["fcfs", "priority"],
+        default="priority",
+        help="the order of one key's requests; fcfs ignores their priority (default: priority)",
+    )
     flag("--num-gpu-blocks-override", type=_count, help="use at most this many KV blocks, of 16 tokens")
     flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
     flag(

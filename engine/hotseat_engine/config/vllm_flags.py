@@ -77,7 +77,6 @@ _IGNORED = {
     "--limit-mm-per-prompt.video --limit-mm-per-prompt.audio": _Ignored(
         "video and sound are refused", r"\d+"
     ),
-    "--scheduling-policy": _Ignored("requests go in order", "fcfs", "leave it out; requests go in order"),
     "--cpu-offload-gb": _Ignored("it is 0", r"0+(\.0*)?", _INSTEAD["--cpu-offload"]),
     "--guided-decoding-backend": _Ignored("grammars are always llguidance's", ".*"),
 }

@@ -168,7 +168,8 @@ class Demand(msgspec.Struct, frozen=True):
     tokens: int = 0
     # True if the replica wants a turn in order to load: at its start, and after a crash.
     load: bool = False
-    # The seconds for which its longest-waiting request has been without the GPU.
+    # The seconds for which its longest-waiting request has been without the GPU. This, `longest` and
+    # `recompute` leave out lines that rank below its other requests.
     waited: float = 0.0
     # The KV without which its longest request cannot go on, in tokens. See `reach`.
     longest: int = 0
@@ -177,10 +178,18 @@ class Demand(msgspec.Struct, frozen=True):
     # `prefill` is all its queued tokens, and it asks for no KV.
     prefill: int = 0
     recompute: int = 0
+    # How many of the requests are lines of batches, and how many of those are due. No line counts in
+    # `prefill`, since nobody waits for its first token. An earlier operator takes lines for any requests.
+    lines: int = 0
+    due: int = 0
 
     @property
     def any(self) -> bool:
         return self.requests > 0 or self.load
+
+    @property
+    def interactive(self) -> int:
+        return self.requests - self.lines
 
 
 class OpenRequest(Protocol):
@@ -209,9 +218,34 @@ def reach(prompt: int, made: int, limit: int) -> int:
 
 
 def demand_of(
+    footprint: Footprint,
+    requests: Collection[OpenRequest],
+    due: Collection[OpenRequest] = (),
+    deferred: Collection[OpenRequest] = (),
+    *,
+    load: bool,
+    waited: float,
+) -> Demand:
+    """Sums up a replica's interactive requests, and its lines that are due or deferred, each oldest first."""
+    demand = _demand_of(footprint, requests or due or deferred, load=load, waited=waited)
+    if not (lines := len(due) + len(deferred)):
+        return demand
+    running = list(itertools.islice(itertools.chain(requests, due, deferred), footprint.max_num_seqs))
+    return msgspec.structs.replace(
+        demand,
+        requests=len(requests) + lines,
+        tokens=_demand_of(footprint, running, load=load, waited=waited).tokens,
+        # A line that is due may be at the head of the queue, so the turn must hold it too.
+        longest=max([demand.longest, *map(attrgetter("reach"), due)]) if footprint.has_kv else 0,
+        prefill=demand.prefill if requests else 0,
+        lines=lines,
+        due=len(due),
+    )
+
+
+def _demand_of(
     footprint: Footprint, requests: Collection[OpenRequest], *, load: bool, waited: float
 ) -> Demand:
-    """Sums up a replica's open requests, which come oldest first."""
     if not footprint.has_kv:
         queued = sum(map(attrgetter("prompt"), requests))
         return Demand(len(requests), load=load, waited=waited, prefill=_rounded_up(queued, bits=3))

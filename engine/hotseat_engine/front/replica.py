@@ -20,6 +20,7 @@ from hotseat_engine.contract import (
     Report,
     State,
     demand_of,
+    token_digest,
 )
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.adapters.registry import AdapterRegistry
@@ -30,14 +31,15 @@ from hotseat_engine.front.grants.standalone import StandaloneGrants
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.prepare import Prepared, prepare
 from hotseat_engine.front.requests.journal import Journal
-from hotseat_engine.front.requests.validation import served_name
+from hotseat_engine.front.requests.standing import request_standing
+from hotseat_engine.front.requests.validation import Body, ModelRequest, served_name
 from hotseat_engine.front.requests.waits import Waits
 from hotseat_engine.front.state_dir import StateDir
 from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.state import Refit, WorkerState
 from hotseat_engine.front.workers.supervisor import Supervisor
 from hotseat_engine.front.workers.watchdog import Timeouts
-from hotseat_engine.ipc.messages import StoredAdapter
+from hotseat_engine.ipc.messages import Standing, StoredAdapter
 from hotseat_engine.models.adapters import Slots
 from hotseat_shared.backoff import Backoff
 from hotseat_shared.refusal import Refusal
@@ -45,6 +47,7 @@ from hotseat_shared.tracing import Tracer
 
 _PREPARE_BACKOFF = Backoff(first=5, longest=300, factor=4)
 _REVIEW_SECONDS = 0.25
+_DIAL_SECONDS = 2.0
 
 
 class Replica:
@@ -113,6 +116,11 @@ class Replica:
                     tasks.create_task(self._supervisor.run())
                     tasks.create_task(self._review_requests())
                     await self.grants.start(self._supervisor)
+
+    def begin_drain(self) -> None:
+        """Sends back the deferred lines that have not begun, since they might wait for the whole drain."""
+        lines = [entry for entry in self.journal.deferred.values() if not entry.begun]
+        self.journal.refuse(lines, self._shutting_down())
 
     def give_up(self) -> None:
         """Refuses all requests, since the drain has run out of time. A gateway takes them elsewhere."""
@@ -189,13 +197,13 @@ class Replica:
 
     def _follow_turn(self, workers: WorkerState) -> None:
         """Brings the waits up to date, and counts a swap if there has been one."""
-        before, entries, now = self._waits, self.journal.entries.values(), time.monotonic()
+        before, journal, now = self._waits, self.journal, time.monotonic()
         filled = workers.filled if workers.state == State.AWAKE else 0
-        self._waits = before.after(workers.footprint, filled, entries, now)
+        self._waits = before.after(workers.footprint, filled, journal.pressing, now)
         if self._waits.awake != before.awake:
             self.metrics.swapped(awake=self._waits.awake)
         if self._waits.has_turn and not before.has_turn:
-            self.metrics.waited([before.for_turn(entry, now) for entry in entries])
+            self.metrics.waited([before.for_turn(entry, now) for entry in journal.interactive.values()])
 
     # The way out.
 
@@ -254,11 +262,29 @@ class Replica:
         return self.grants.grant
 
     def _demand(self, workers: WorkerState) -> Demand:
-        entries = self.journal.entries.values()
-        waited = self._waits.for_turn(next(iter(entries)), time.monotonic()) if entries else 0.0
-        return demand_of(workers.footprint, entries, load=workers.wants_load, waited=waited)
+        journal = self.journal
+        first = next(iter(journal.pressing), None)
+        waited = self._waits.for_turn(first, time.monotonic()) if first else 0.0
+        kinds = journal.interactive.values(), journal.due.values(), journal.deferred.values()
+        return demand_of(workers.footprint, *kinds, load=workers.wants_load, waited=waited)
 
     # Admitting and refusing requests.
+
+    def standing(self, body: Body) -> Standing:
+        """The standing of the request that this task serves, with the priority in its body."""
+        if isinstance(body, ModelRequest) and self.options.scheduling_policy == "priority":
+            return replace(request_standing.get(), priority=body.priority)
+        return request_standing.get()
+
+    async def trusts(self, token: str) -> bool:
+        """Whether this is a gateway's token. A new engine may get requests just before the arbiter dials."""
+        if not isinstance(grants := self.grants, ArbiterGrants):
+            return False
+        if grants.trusted is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DIAL_SECONDS):
+                    await self.until(lambda: grants.trusted is not None)
+        return token_digest(token) in (grants.trusted or ())
 
     async def ready(self) -> Prepared:
         """Holds a request until the model is prepared. Raises a `Refusal` if the replica takes none."""
@@ -308,14 +334,15 @@ class Replica:
             raise refusal
 
     async def _review_requests(self) -> None:
-        """Times out waiting requests, and refreshes the demand for KV, which tokens raise."""
+        """Times out waiting requests, and refreshes the demand, which tokens and due lines raise."""
+        journal = self.journal
         while True:
-            await self.until(lambda: bool(self.journal.entries))
+            await self.until(lambda: bool(journal.entries))
             await asyncio.sleep(_REVIEW_SECONDS)
-            late = self._waits.longer_than(
-                self.grants.patience, self.journal.entries.values(), time.monotonic()
-            )
-            self.journal.refuse(late, self._timed_out())
+            journal.promote(now := time.monotonic())
+            for entries in (journal.interactive, journal.due):
+                late = self._waits.longer_than(self.grants.patience, entries.values(), now)
+                journal.refuse(late, self._timed_out())
             self._refuse_if_closed()
             self._wake_waiters()
 
@@ -327,7 +354,7 @@ class Replica:
         """Why the replica is closed to all requests just now, or None if it is open."""
         name = self.options.names[0]
         if self._drain_expired:
-            return Refusal(503, f"this replica of model {name} is shutting down", code=DRAINING)
+            return self._shutting_down()
         if refusal := self.grants.refusal:
             return refusal
         if self.state != State.FAILED or self.problem is None:
@@ -336,6 +363,9 @@ class Replica:
             return None
         message = f"model {name} has failed: {self.problem.message}"
         return Refusal(503, message, code="model_failed", lasting=not self.problem.transient)
+
+    def _shutting_down(self) -> Refusal:
+        return Refusal(503, f"this replica of model {self.options.names[0]} is shutting down", code=DRAINING)
 
     def _timed_out(self) -> Refusal:
         message = f"model {self.options.names[0]} did not get its device within {self.grants.patience:g} s"

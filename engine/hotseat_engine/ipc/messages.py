@@ -123,6 +123,22 @@ class Tile(msgspec.Struct, frozen=True):
         return self.start + self.rows * self.columns
 
 
+class Standing(msgspec.Struct, frozen=True, array_like=True):
+    """Whose request it is, and how urgent."""
+
+    # The name of the client's key. Keys share a model fairly, and clients without one count as one key.
+    key: str = ""
+    # Among one key's requests, the lower goes first.
+    priority: int = 0
+    # For a batch's line, when it is due, by the machine's monotonic clock. Until then it is *deferred*.
+    due: float | None = None
+
+    @property
+    def share(self) -> tuple[str, bool]:
+        """Names the share of the front's queues that it counts in. A key's lines have one of their own."""
+        return self.key, self.due is not None
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """Asks the worker to continue `tokens`: the prompt, and after a restart also the output so far."""
 
@@ -140,6 +156,7 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     cache_salt: str = ""
     # The tiles of the prompt's images, in order.
     tiles: tuple[Tile, ...] = ()
+    standing: Standing = Standing()
 
     @property
     def scores_prompt(self) -> bool:
@@ -175,6 +192,7 @@ class Pool(msgspec.Struct, frozen=True, tag=True):
     first: int = 0
     # A request that is suspected of killing workers runs one text at a time, up to this one.
     isolate_until: int = 0
+    standing: Standing = Standing()
 
 
 class Abort(msgspec.Struct, frozen=True, tag=True):

@@ -46,11 +46,14 @@ class KVCacheManager:
         """Whether host memory has room for all that the sequence has computed."""
         return self._blocks_needed(sequence.computed, sequence.computed) <= self._pool.host_slots
 
+    def new_blocks(self, sequence: Sequence) -> int:
+        """Returns how many of the pool's available blocks a waiting sequence would take."""
+        return self._new_blocks(sequence, self._prefixes.longest(sequence))
+
     def admissible_prefix(self, sequence: Sequence) -> Prefix | None:
         """Returns a waiting sequence's cached prefix, or None if the pool lacks blocks for the rest of it."""
         prefix = self._prefixes.longest(sequence)
-        needed = self._blocks_needed(prefix.tokens, len(sequence.tokens))
-        return prefix if needed - sum(map(self._pool.in_use, prefix.keys)) <= self._pool.available else None
+        return prefix if self._new_blocks(sequence, prefix) <= self._pool.available else None
 
     def awaits(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Whether a waiting sequence could go on from the snapshot that a running one is to take next."""
@@ -157,6 +160,10 @@ class KVCacheManager:
         self._prefixes.forget_pause(sequence)
         for key in [] if self._shared else sequence.keys + self._prefixes.window_keys(sequence.keys):
             self._pool.discard(key)
+
+    def _new_blocks(self, sequence: Sequence, prefix: Prefix) -> int:
+        needed = self._blocks_needed(prefix.tokens, len(sequence.tokens))
+        return needed - sum(map(self._pool.in_use, prefix.keys))
 
     def _blocks_needed(self, computed: int, length: int) -> int:
         """Returns how many blocks `reserve` leaves a sequence with."""

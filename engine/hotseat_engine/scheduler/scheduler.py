@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections import OrderedDict
 from dataclasses import replace
 
 from hotseat_engine.contract import Windows
@@ -11,20 +10,25 @@ from hotseat_engine.scheduler.adapter_slots import AdapterSlots
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.block_pool import BlockPool
 from hotseat_engine.scheduler.encoder_cache import NO_TOWER, EncoderCache, TileJob, TowerTerms
+from hotseat_engine.scheduler.fair_queue import FairQueue
 from hotseat_engine.scheduler.kv_cache import KVCacheManager
+from hotseat_engine.scheduler.preemption import Room, by_claim, place_among, yielding_to
 from hotseat_engine.scheduler.prefix_cache import Prefix
 from hotseat_engine.scheduler.sequence import Batch, Sequence, spans_of
 
 # Decodes and their drafts fill at most this much of a step, so that prompts always move too.
 _DRAFTING_SHARE = 0.75
 _LEAST_CHUNK = 8
+# In a key's share, a token of output counts as this many of a prompt.
+_OUTPUT_WEIGHT = 2
 
 
 class Scheduler:
     """Owns a worker's sequences, waiting and running, and the pool of their KV blocks.
 
-    It serves them first come, first served, and preempts the newest when KV runs out. Each step calls
-    `schedule` or `schedule_ahead`, and then `record`. Read `kv_cache.py` next, for how blocks are found.
+    They start in the order of `fair_queue.py`, and `preemption.py` says which give way. With one key, that is
+    first come, first served, and the newest gives way when KV runs out. Each step calls `schedule` or
+    `schedule_ahead`, and then `record`. Read `kv_cache.py` next, for how blocks are found.
     """
 
     def __init__(
@@ -58,8 +62,7 @@ class Scheduler:
         self._longest_short = rope_switch or sys.maxsize
         self._outgrown: list[Sequence] = []
         self._sequences: dict[int, Sequence] = {}
-        # This is a queue from which an abort can remove any sequence without a search.
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.queue: FairQueue[Sequence] = FairQueue()
         self._running: list[Sequence] = []
         self._preemptions = self._computed = 0
         self._kept_chunk = False
@@ -76,7 +79,7 @@ class Scheduler:
             request.request_id, request, list(request.tokens), adapter, spans=spans_of(request)
         )
         sequence.long = len(sequence.tokens) > self._longest_short
-        self._waiting[sequence] = None
+        self.queue.add(sequence, request.standing)
 
     def remove(self, request_id: int) -> None:
         if sequence := self._sequences.get(request_id):
@@ -86,8 +89,10 @@ class Scheduler:
     def resize(self, blocks: int) -> None:
         """Sets the number of blocks. A shrink preempts only the sequences that the rest cannot hold."""
         self._slide_windows()
+        if self.pool.used > blocks - 1 > 0:
+            self._sort_by_claim()
         while self.pool.used > max(blocks - 1, 0):
-            self._preempt_newest()
+            self._preempt(self._running[-1])
         if places := self.pool.resize(blocks):
             for sequence in self._running:
                 sequence.move_blocks(places)
@@ -101,6 +106,8 @@ class Scheduler:
         self.features.clear_jobs()
         self._restart_outgrown()
         self._make_room()
+        if self.queue.contended:
+            self._admit_ahead(min(max_tokens, max_work))
         batch: Batch = []
         running, budget, work, turn = self._running, max_tokens, max_work, 0
         has_prompts = False
@@ -160,7 +167,8 @@ class Scheduler:
                     return [], []
                 batch.append((sequence, sequence.chunk_ahead()))
                 rows.append(row)
-        admits = self._waiting and (len(batch) < running or self._next_admission())
+        first = self.queue.first()
+        admits = first and (len(batch) < running or self._next_admission() or self._victims_for(first))
         return ([], []) if admits or running < len(self._running) else (batch, rows)
 
     def record(self, batch: Batch, sampled: list[int | None], launched: Batch | None = None) -> list[Token]:
@@ -191,6 +199,7 @@ class Scheduler:
                 self._cache.cache_computed(sequence, chunk.start)
             if chunk.sampling:
                 finish = sequence.append(token)
+                self.queue.charge(sequence, _OUTPUT_WEIGHT)
                 results.append(Token(sequence.id, token, finish, sequence.cached_tokens or 0, sequence.began))
                 if finish:
                     self._end(sequence)
@@ -234,55 +243,99 @@ class Scheduler:
 
     def _next_admission(self) -> tuple[Sequence, Prefix] | None:
         """Returns the next waiting sequence and its cached prefix, or None if it cannot start now."""
-        if not self._waiting or not self.pool.size or len(self._running) >= self._max_num_seqs:
+        if len(self._running) >= self._max_num_seqs or (sequence := self.queue.first()) is None:
             return None
-        sequence = next(iter(self._waiting))
         if not self.adapters.has_room_for(sequence.adapter):
             # Only the base model, which pins no slot, may pass. So busy adapters cannot starve another.
-            sequence = next((each for each in self._waiting if not each.adapter), sequence)
-            if sequence.adapter:
-                return None
-        if self._cache.awaits(sequence, self._running):
-            return None
-        prefix = self._cache.admissible_prefix(sequence)
+            sequence = next((each for each in self.queue.waiting() if not each.adapter), sequence)
+        prefix = self._prefix_to_start(sequence)
         return None if prefix is None else (sequence, prefix)
 
+    def _prefix_to_start(self, sequence: Sequence) -> Prefix | None:
+        """Returns a waiting sequence's cached prefix, or None if it cannot start now."""
+        has_slots = len(self._running) < self._max_num_seqs and self.adapters.has_room_for(sequence.adapter)
+        if not has_slots or not self.pool.size or self._cache.awaits(sequence, self._running):
+            return None
+        return self._cache.admissible_prefix(sequence)
+
     def _admit(self) -> bool:
-        if (admission := self._next_admission()) is None:
-            return False
-        sequence, prefix = admission
-        del self._waiting[sequence]
+        if admission := self._next_admission():
+            self._start(*admission, len(self._running))
+        return admission is not None
+
+    def _admit_ahead(self, tokens: float) -> None:
+        """Starts the sequences that will get some of a step's `tokens`, if need be in the place of others."""
+        running, places = self._running, self.queue.places
+        while sequence := self.queue.first():
+            ahead = running[: place_among(sequence, running, places)]
+            if sum([each.uncomputed - 1 for each in ahead]) >= tokens:
+                return
+            if (prefix := self._prefix_to_start(sequence) or self._make_way(sequence)) is None:
+                return
+            self._start(sequence, prefix, place_among(sequence, running, places))
+
+    def _make_way(self, sequence: Sequence) -> Prefix | None:
+        """Preempts as few as it takes for a sequence to start, and returns its prefix. None if it cannot."""
+        for victim in self._victims_for(sequence):
+            self._preemptions += 1
+            self._preempt(victim)
+            if prefix := self._prefix_to_start(sequence):
+                return prefix
+        return None
+
+    def _victims_for(self, sequence: Sequence) -> list[Sequence]:
+        """Returns those that may be preempted for a waiting sequence, or none if that would not be enough."""
+        running = self._running
+        if not running or not self.queue.contended or self._cache.awaits(sequence, running):
+            return []
+        blocks = self._cache.new_blocks(sequence)
+        victims = yielding_to(sequence, blocks, running, self.queue.places, self._room)
+        if sum([victim.held for victim in victims]) + self.pool.available < blocks:
+            return []
+        if self.adapters.has_room_for(sequence.adapter):
+            return victims
+        # All users of one adapter have to go.
+        kept = {"", *(each.adapter for each in set(running).difference(victims))}
+        adapter = next((victim.adapter for victim in victims if victim.adapter not in kept), None)
+        return sorted(victims, key=lambda victim: victim.adapter != adapter) if adapter else []
+
+    @property
+    def _room(self) -> Room:
+        return Room(self._max_num_seqs, self.pool.size)
+
+    def _start(self, sequence: Sequence, prefix: Prefix, place: int) -> None:
+        self.queue.start(sequence)
         self._cache.admit(sequence, prefix)
         self._cache.reserve(sequence)
-        sequence.slot = self.adapters.acquire(sequence.adapter)
+        sequence.slot, sequence.started_at = self.adapters.acquire(sequence.adapter), len(sequence.tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self._running.append(sequence)
-        return True
+            self.queue.charge(sequence, sequence.uncomputed)
+        self._running.insert(place, sequence)
 
     def _end(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self._sequences[sequence.id]
-        self._dequeue(sequence)
+        if not self.queue.places[sequence].waits:
+            self._stop(sequence)
+        self.queue.remove(sequence)
         if sequence.pinned:
             self.features.release(sequence)
 
-    def _dequeue(self, sequence: Sequence) -> None:
-        if sequence in self._waiting:
-            del self._waiting[sequence]
-        else:
-            self._running.remove(sequence)
-            self.adapters.release(sequence.adapter)
+    def _stop(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self.adapters.release(sequence.adapter)
 
     def _restart_outgrown(self) -> None:
         """Starts over the sequences that have become long, since LongRoPE then changes all their KV."""
         while self._outgrown:
             if not (sequence := self._outgrown.pop()).finished:
-                self._dequeue(sequence)
+                if not self.queue.places[sequence].waits:
+                    self._stop(sequence)
+                    self.queue.requeue(sequence)
                 self._cache.release(sequence)
                 sequence.long, sequence.keys = True, []
                 sequence.computed = sequence.most_computed = 0
-                self._queue_first(sequence)
 
     def _slide_windows(self) -> None:
         """This waits until the next step is chosen, since a drafter goes over the last one's tokens again."""
@@ -290,12 +343,16 @@ class Scheduler:
             self._cache.slide(sequence)
 
     def _make_room(self) -> None:
-        """Gives the running sequences the blocks that they need, oldest first, and preempts the rest."""
+        """Gives the running sequences the blocks that they need, by their claims, and preempts the rest."""
         self._slide_windows()
+        if all(map(self._cache.reserve, self._running)):
+            return
+        self._sort_by_claim()
         for sequence in self._running:
             while not self._cache.reserve(sequence):
                 self._preemptions += 1
-                if self._preempt_newest() is sequence:
+                self._preempt(last := self._running[-1])
+                if last is sequence:
                     break
 
     def _work_of(self, chunk: ScheduledChunk) -> float:
@@ -333,14 +390,11 @@ class Scheduler:
         drafts = sequence.drafts[: max(count, 0)]
         return replace(chunk, tokens=chunk.tokens + drafts, drafts=len(drafts))
 
-    def _preempt_newest(self) -> Sequence:
-        sequence = self._running.pop()
+    def _sort_by_claim(self) -> None:
+        self._running[:] = by_claim(self._running, self.queue.places, self._room)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
         self._cache.preempt(sequence)
         self.features.clear_jobs()
-        self.adapters.release(sequence.adapter)
-        self._queue_first(sequence)
-        return sequence
-
-    def _queue_first(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
+        self.queue.requeue(sequence)

@@ -53,6 +53,8 @@ class Sequence:
     cached_tokens: int | None = None
     # The highest that `computed` has ever been.
     most_computed: int = 0
+    # Its length when it last joined the running sequences.
+    started_at: int = 0
     # When its first step began, by the monotonic clock.
     began: float = 0.0
     finished: bool = False
@@ -66,6 +68,16 @@ class Sequence:
     # Where its tiles lie, and those among them whose features it keeps in the encoder cache.
     spans: list[TileSpan] = field(default_factory=list)
     pinned: list[TileSpan] = field(default_factory=list)
+
+    @property
+    def uncomputed(self) -> int:
+        """How many of its tokens have no KV. That is one while it decodes."""
+        return len(self.tokens) - self.computed
+
+    @property
+    def held(self) -> int:
+        """How many blocks it holds, alone or with others."""
+        return len(self.blocks) + len(self.state) + (len(self.window.blocks) if self.window else 0)
 
     @property
     def most_cached(self) -> int:

@@ -1,7 +1,9 @@
 """A pooling model's scheduler: chooses the texts of each step, and packs them end to end."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -9,6 +11,7 @@ import msgspec
 import numpy as np
 
 from hotseat_engine.ipc.messages import TOKEN_BYTES, Pool, Pooled
+from hotseat_engine.scheduler.fair_queue import FairQueue, Share
 
 
 class TextBatch(msgspec.Struct, frozen=True):
@@ -80,9 +83,12 @@ class TextStep:
 class TextQueue:
     """Owns the requests of a pooling model. The loop calls `schedule`, runs that step, and calls `record`.
 
-    Steps go by turns to the oldest request and to the one with the least work left. So a query passes a bulk
-    job, and no stream of queries can starve that job. A text cannot be split, since there is no KV in which
-    to keep its first part. One that is too long for a step is *cut* instead: it runs a few layers at a time.
+    Each step is for the key whose turn it is in the fair queue, and for its requests of the best priority.
+    Among those, steps go by turns to the oldest request and to the one with the least work left. So a query
+    passes a bulk job, and no stream of queries can starve that job.
+
+    A text cannot be split, since there is no KV in which to keep its first part. One that is too long for a
+    step is *cut* instead: it runs a few layers at a time.
     """
 
     def __init__(self, *, layers: int, max_texts: int, attention_span: float) -> None:
@@ -92,39 +98,56 @@ class TextQueue:
         self._attention_span = attention_span
         # The jobs by their request's id, oldest first.
         self._jobs: dict[int, Job] = {}
+        # A job waits there until its last text is done.
+        self.order: FairQueue[Job] = FairQueue()
         # The job whose next text is cut, and how many layers that has passed. The model keeps only one.
         self._cut: Job | None = None
         self._passed = 0
-        self._oldest_is_due = False
+        # The oldest jobs of their keys, which the last step of that key has passed.
+        self._passed_over: set[Job] = set()
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     def add(self, request: Pool) -> None:
-        self._jobs[request.request_id] = Job(request, self._attention_span)
+        job = self._jobs[request.request_id] = Job(request, self._attention_span)
+        self.order.add(job, request.standing)
 
     def remove(self, request_id: int) -> None:
-        if self._jobs.pop(request_id, None) is self._cut:
+        if job := self._jobs.pop(request_id, None):
+            self.order.remove(job)
+            self._passed_over.discard(job)
+        if job is self._cut:
             self._cut, self._passed = None, 0
 
     def schedule(self, max_tokens: int, max_work: float) -> TextStep:
         """Chooses the next step. There must be a request. The unit of work is one token of a short text."""
-        jobs = list(self._jobs.values())
-        passing = not self._oldest_is_due and min(jobs, key=attrgetter("work_left")) is not jobs[0]
-        self._oldest_is_due = passing
+        share, *others = self.order.shares()
+        jobs = _most_urgent(share)
+        oldest = jobs[0]
+        passing = oldest not in self._passed_over and min(jobs, key=attrgetter("work_left")) is not oldest
         if passing:
+            self._passed_over.add(oldest)
             jobs.sort(key=attrgetter("work_left"))
+        else:
+            self._passed_over.discard(oldest)
         first = jobs[0]
         if first is self._cut or first.end_within(1, max_tokens, max_work) == first.next:
             return self._some_layers(self._cut or first, max_tokens, max_work)
         if first.isolated:
-            return self._all_layers([first], 1, max_tokens, max_work, whole_jobs=False)
-        together = (job for job in jobs if job is not self._cut and not job.isolated)
+            return self._all_layers([first], 1, max_tokens, max_work, divisible=())
+        # Other keys' requests fill the rest of the step, so that many small ones need few steps.
+        guests = (job for other in others if other.deferred == share.deferred for job in _most_urgent(other))
+        candidates = itertools.chain(jobs, guests)
+        together = (job for job in candidates if job is not self._cut and not job.isolated)
         # Texts of a larger job would only delay the answers to those that pass it.
-        return self._all_layers(together, self._max_texts, max_tokens, max_work, whole_jobs=passing)
+        divisible = () if passing else jobs
+        return self._all_layers(together, self._max_texts, max_tokens, max_work, divisible=divisible)
 
     def record(self, step: TextStep, rows: bytes) -> list[Pooled]:
         """Takes a step's rows, which are empty unless it ran the last layer. Returns each request's share."""
+        for job, end in step.ends.items():
+            self.order.charge(job, job.tokens_until(end) * len(step.layers) / self._layers)
         if step.layers.stop < self._layers:
             (self._cut,), self._passed = step.ends, step.layers.stop
             return []
@@ -137,7 +160,7 @@ class TextQueue:
             start += count * row_bytes
             job.advance_to(end)
             if end == len(job.lengths):
-                del self._jobs[request_id]
+                self.remove(request_id)
         return results
 
     def rewind(self, step: TextStep) -> None:
@@ -146,15 +169,21 @@ class TextQueue:
             self._cut, self._passed = None, 0
 
     def _all_layers(
-        self, jobs: Iterable[Job], max_texts: int, max_tokens: int, max_work: float, *, whole_jobs: bool
+        self,
+        jobs: Iterable[Job],
+        max_texts: int,
+        max_tokens: int,
+        max_work: float,
+        *,
+        divisible: Container[Job],
     ) -> TextStep:
-        """Fills a step from the jobs in order. With `whole_jobs`, only the first may be taken in part."""
+        """Fills a step from the jobs in order. Only the first, or a `divisible` one, is taken in part."""
         ends: dict[Job, int] = {}
         texts, tokens, work = 0, 0, 0.0
         for job in jobs:
             end = job.end_within(max_texts - texts, max_tokens - tokens, max_work - work)
             whole = end == len(job.lengths)
-            if end > job.next and (whole or not whole_jobs or not ends):
+            if end > job.next and (whole or not ends or job in divisible):
                 ends[job] = end
                 texts += end - job.next
                 tokens += job.tokens_until(end)
@@ -169,3 +198,9 @@ class TextQueue:
         count = max(math.floor(self._layers * min(max_tokens / tokens, max_work / work)), 1)
         layers = range(self._passed, min(self._passed + count, self._layers))
         return TextStep({job: job.next + 1}, layers, tokens, work * len(layers) / self._layers)
+
+
+def _most_urgent(share: Share[Job]) -> list[Job]:
+    """The share's jobs of its best priority, oldest first."""
+    line, priority, _ = share.waiting[0][0]
+    return [job for _, job in share.waiting[: bisect_left(share.waiting, ((line, priority + 1),))]]

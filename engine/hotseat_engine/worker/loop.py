@@ -277,6 +277,7 @@ class WorkerLoop:
                     self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
         for request in self._processors.take_compiled():
             self._add(request)
+        self._scheduler.queue.promote(time.monotonic())
 
     def _add(self, request: Generate) -> None:
         if adapter := request.adapter:

@@ -69,6 +69,7 @@ class PoolingLoop:
         self._handle_messages()
         if not self._awake or not self._queue:
             return False
+        self._queue.order.promote(time.monotonic())
         step = self._queue.schedule(self._budget.tokens, self._pacer.max_work)
         began = time.monotonic()
         if (rows := self._run(step, began)) is None:

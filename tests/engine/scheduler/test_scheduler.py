@@ -41,12 +41,12 @@ class Bench:
         self.batches = []
         self.resize(blocks)
 
-    def add(self, prompt, count, stop=(), isolate_until=0):
+    def add(self, prompt, count, stop=(), isolate_until=0, adapter="", **fields):
         request = len(self.made)
         self.made[request] = []
-        self.scheduler.add(
-            Generate(request, prompt, len(prompt) + count, frozenset(stop), SamplingParams(), isolate_until)
-        )
+        sampling = frozenset(stop), SamplingParams()
+        message = Generate(request, prompt, len(prompt) + count, *sampling, isolate_until, **fields)
+        self.scheduler.add(message, adapter)
         return request
 
     def resize(self, blocks):

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from hotseat_engine.contract import DRAINING, Attach, Evict, Grant, Holding, Order, Patience
+from hotseat_engine.contract import DRAINING, Attach, Evict, Grant, Holding, Order, Patience, Trust
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.device import Device
 from hotseat_engine.front.grants.fence import Fence
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class ArbiterGrants:
     """A `GrantSource` that obeys the arbiter's messages, which `control_port.py` passes to `obey`.
 
-    It owns the fence, which decides which grants count, and the arbiter's latest `Patience` and `Evict`.
+    It owns the fence, which decides which grants count, and the arbiter's other orders.
     """
 
     def __init__(self, model: str, gpus: int, workers_lock: int, on_grant: Callable[[int], None]) -> None:
@@ -30,13 +30,19 @@ class ArbiterGrants:
         self.step_seconds: float | None = None
         # Waiting for a turn is normal here, and the operator reports a wait that is too long.
         self.problem = None
+        # The digests of the gateways' tokens, or None until the arbiter has dialled.
+        self.trusted: tuple[str, ...] | None = None
         self._model = model
         self._workers_lock = workers_lock
         self._on_grant = on_grant
         self._eviction: str | None = None
 
     def obey(self, order: Order) -> None:
+        # `Trust` comes before any other of these orders, if the arbiter sends it at all.
+        self.trusted = self.trusted or ()
         match order:
+            case Trust(digests):
+                self.trusted = digests
             case Attach():
                 self.fence.attach(order)
             case Grant():

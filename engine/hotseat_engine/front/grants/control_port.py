@@ -120,13 +120,11 @@ async def _until_outdated(replica: Reporter, sent: Report) -> None:
 
 
 def _urgent_part(report: Report) -> Report:
-    """The report without its progress text and adapters, and with only the fact that there is demand."""
-    return replace(
-        report,
-        progress="",
-        adapters=None,
-        demand=Demand(min(report.demand.requests, 1), load=report.demand.load),
-    )
+    """The report without its progress text and adapters, and with only the kinds of its demand."""
+    demand = report.demand
+    lines = min(demand.lines, 1)
+    kinds = Demand(min(demand.interactive, 1) + lines, load=demand.load, lines=lines, due=min(demand.due, 1))
+    return replace(report, progress="", adapters=None, demand=kinds)
 
 
 def _without_wait(report: Report) -> Report:

@@ -58,7 +58,7 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
     options = replica.options
     app = _Application(title="Hotseat engine", docs_url=None, redoc_url=None, redirect_slashes=False)
     # A request passes the middleware from the last to the first.
-    app.add_middleware(Admission, options.api_key, Limits(options.max_open_requests, sockets.max_requests))
+    app.add_middleware(Admission, replica, Limits(options.max_open_requests, sockets.max_requests))
     app.add_middleware(Records, replica)
     if options.allowed_origins:
         app.add_middleware(

@@ -82,8 +82,9 @@ async def generate(
         forms = request.structured_output, request.tool_use, prompts.reply_format
         grammar = await in_thread_unless_small(size, grammar_of, *forms, tokenizer.marker_id)
         checked = await checker.check(grammar, prepared.setup.vocabulary_fd) if grammar else None
+        standing = replica.standing(body)
         sequences = await in_thread_unless_small(
-            size, sequences_for, prepared, request, prompts.tokens, checked, adapter, prompts.tiles
+            size, sequences_for, prepared, request, prompts.tokens, checked, standing, adapter, prompts.tiles
         )
 
         # 3. Set up the way back: tokens become events, and the API's encoder writes those.
@@ -95,7 +96,8 @@ async def generate(
             replica.journal, replica.metrics, choices, usage, grammar.param if grammar else None
         )
         origin = sequences.origin
-        encoder = api.encoder(body, ResponseInfo(origin.id, origin.created, model, len(choices), tokenizer))
+        info = ResponseInfo(origin.id, origin.created, model, len(choices), tokenizer, prepared.defaults)
+        encoder = api.encoder(body, info)
         marked = MarkedEncoder(encoder, error_format(api.path), origin, enabled=MARKS_HEADER in http.headers)
 
         # 4. If the gateway has lost another replica with this stream, catch up with what its client has had.

@@ -23,7 +23,7 @@ from hotseat_engine.front.outputs.row_stream import RowStream
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.intake import Intake, in_thread_unless_small, parsed, while_connected
-from hotseat_engine.ipc.messages import Texts
+from hotseat_engine.ipc.messages import Standing, Texts
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import check_task
 
@@ -68,7 +68,7 @@ async def embed(replica: Replica, intake: Intake, http: Request) -> Response:
         sent = _lines_sent(http, prepared, len(request.inputs))
         first = max(sent - 1, 0)
         texts = await tokenize_texts(prepared, request, first)
-    lines = _embedding_lines(replica, texts, encoder, first, None if sent else model)
+    lines = _embedding_lines(replica, texts, replica.standing(body), encoder, first, None if sent else model)
     return LineResponse(lines, prepared.identity, to_gateway=MARKS_HEADER in http.headers)
 
 
@@ -79,7 +79,7 @@ async def score(replica: Replica, intake: Intake, shape: type[PairsBody], http: 
         async with intake.slot(size):
             body, model, prepared = await _addressed(replica, shape, http, content)
             texts = await tokenize_texts(prepared, await in_thread_unless_small(size, body.parse))
-        with _opened(replica, texts) as stream:
+        with _opened(replica, texts, replica.standing(body)) as stream:
             logits = np.concatenate([rows[:, 0] async for rows in stream])
         pooler, tokens = prepared.setup.spec.pooler, stream.prompt_tokens
         assert pooler is not None
@@ -108,18 +108,24 @@ def _lines_sent(http: Request, prepared: Prepared, inputs: int) -> int:
     return int(sent)
 
 
-def _opened(replica: Replica, texts: Texts, width: int = 1) -> RowStream:
+def _opened(replica: Replica, texts: Texts, standing: Standing, width: int = 1) -> RowStream:
     """Enters the journal, which tells the worker and the arbiter. All the texts count as one request."""
-    return RowStream(replica.journal, replica.metrics, texts, replica.options.max_open_requests, width)
+    most = replica.options.max_open_requests
+    return RowStream(replica.journal, replica.metrics, texts, standing, most, width)
 
 
 async def _embedding_lines(
-    replica: Replica, texts: Texts, encoder: EmbeddingEncoder, first: int, model: str | None
+    replica: Replica,
+    texts: Texts,
+    standing: Standing,
+    encoder: EmbeddingEncoder,
+    first: int,
+    model: str | None,
 ) -> AsyncGenerator[bytes]:
     """The head, if there is a `model` to name in it, and the lines of the inputs from `first` on."""
     if not (left := len(texts.lengths) // 4):
         return
-    with _opened(replica, replace(texts, index=first), encoder.width) as stream:
+    with _opened(replica, replace(texts, index=first), standing, encoder.width) as stream:
         if model:
             yield encoder.head(model, stream.prompt_tokens)
         # Rows are held as they came, since they are smaller than their JSON.

@@ -71,6 +71,7 @@ class Server(uvicorn.Server):
         log.info("draining %d requests", len(self._replica.journal.entries))
         self.handle_exit(signal, None)
         self._draining.set()
+        self._replica.begin_drain()
         asyncio.get_running_loop().call_later(self._replica.options.drain_timeout, self._replica.give_up)
 
 

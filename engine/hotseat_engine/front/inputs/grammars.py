@@ -15,6 +15,7 @@ from hotseat_engine.front.inputs.grammar_check import SECONDS, Checked
 from hotseat_engine.front.outputs.parsers.interface import ReplyFormat
 from hotseat_engine.front.outputs.parsers.lark import MarkerId, with_fixed_spacing
 from hotseat_engine.front.requests.request import StructuredOutput, ToolUse
+from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_shared.refusal import Refusal
 
@@ -67,7 +68,7 @@ class GrammarChecker:
         self._checker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         # The least recently used comes first.
         self._cache: dict[bytes, Checked] = {}
-        self._slots = asyncio.Semaphore(_CONCURRENT_CHECKS)
+        self._slots = FairSemaphore(_CONCURRENT_CHECKS)
 
     async def check(self, grammar: Grammar, vocabulary: int) -> str:
         """The grammar as a worker compiles it. `vocabulary` is the file that describes the model's tokens."""

@@ -15,8 +15,8 @@ from hotseat_engine.front.inputs.prompts import check_token_ids
 from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import MAX_CHOICES, Chat, GenerationRequest, Sampling, Stopping
 from hotseat_engine.front.requests.validation import invalid
-from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, StoredAdapter, Tile
-from hotseat_shared.refusal import Refusal
+from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, Standing, StoredAdapter, Tile
+from hotseat_shared.refusal import ContextOverflow, Refusal
 
 # The most tokens, with their alternatives, that one response may echo.
 _MAX_ECHOED = 2**19
@@ -36,6 +36,7 @@ def sequences_for(
     request: GenerationRequest,
     prompts: list[list[int]],
     grammar: str | None,
+    standing: Standing,
     adapter: StoredAdapter | None = None,
     tiles: tuple[Tile, ...] = (),
 ) -> Sequences:
@@ -67,6 +68,7 @@ def sequences_for(
                 adapter=adapter,
                 cache_salt=request.cache_salt,
                 tiles=tiles,
+                standing=standing,
             )
             choices.append((sequence, progress))
     return Sequences(origin, choices)
@@ -128,12 +130,12 @@ def max_tokens_after(prepared: Prepared, request: GenerationRequest, prompt_leng
     if asked == 0 and not request.output.echo_prompt:
         raise invalid(stopping.max_tokens_param, "it must be at least 1, except in a completion with echo")
     if prompt_length + (asked or 1) > longest:
-        raise Refusal(
-            400,
+        raise ContextOverflow(
             f"this model's maximum context length is {longest} tokens, and the request needs "
             f"{prompt_length} for the prompt and {asked or 1} for the answer. Shorten one of them.",
             param=stopping.max_tokens_param if prompt_length < longest else request.prompt.param,
-            code="context_length_exceeded",
+            tokens=prompt_length + (asked or 1),
+            longest=longest,
         )
     default = max(stopping.default_max_tokens or prepared.defaults.max_tokens or longest, stopping.min_tokens)
     most = _or_default(asked, min(default, longest - prompt_length))

@@ -16,6 +16,7 @@ from hotseat_engine.front.media.processors import ImageProcessor, Picture
 from hotseat_engine.front.media.urls import BadImage, data_of, is_remote
 from hotseat_engine.front.requests.intake import in_thread
 from hotseat_engine.front.requests.request import ImageUrl
+from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_shared.sizes import format_size
 
@@ -43,13 +44,13 @@ class ImageLoader:
     """Owns the room for open requests' tiles, and a cache of the latest pictures.
 
     A chat sends all of its images again with each turn, and the cache saves decoding them again. A request
-    for whose tiles there is no room waits, in order, until earlier ones have ended.
+    for whose tiles there is no room waits until earlier ones have ended, and keys take turns at that.
     """
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._fetching = asyncio.Semaphore(_FETCHING_AT_ONCE)
-        self._queue = asyncio.Lock()
+        self._fetching = FairSemaphore(_FETCHING_AT_ONCE)
+        self._queue = FairSemaphore()
         self._freed = asyncio.Event()
         self._open_bytes = 0
         # By their files' digests. The least recently used comes first.

@@ -56,8 +56,8 @@ class EventStream:
         return deltas
 
     def open(self, max_entries: int) -> None:
-        """Enters the unfinished choices in the journal. An empty journal takes any request."""
-        if self._journal.entries and len(self._journal.entries) + len(self._choices) > max_entries:
+        """Enters the unfinished choices in the journal."""
+        if not self._journal.has_room(self._choices[0].sequence.standing, len(self._choices), max_entries):
             raise Refusal(429, f"the queue is full, with {max_entries} open choices", code="queue_full")
         for choice in self._choices:
             if not choice.progress.finished:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.metrics import Metrics, Timing
 from hotseat_engine.front.requests.journal import Journal, PoolEntry, Unread
-from hotseat_engine.ipc.messages import TOKEN_BYTES, Pooled, Texts
+from hotseat_engine.ipc.messages import TOKEN_BYTES, Pooled, Standing, Texts
 from hotseat_shared.refusal import Refusal
 
 # The results of one part of a request have at most this many numbers, which take 64Mi.
@@ -42,14 +42,21 @@ class RowStream:
     """
 
     def __init__(
-        self, journal: Journal, metrics: Metrics, texts: Texts, max_entries: int, width: int = 1
+        self,
+        journal: Journal,
+        metrics: Metrics,
+        texts: Texts,
+        standing: Standing,
+        max_entries: int,
+        width: int = 1,
     ) -> None:
         """There must be a text, and each must have from 1 to `max_model_len` tokens of the model's."""
-        if len(journal.entries) >= max_entries:
+        if not journal.has_room(standing, 1, max_entries):
             raise Refusal(429, f"the queue is full, with {max_entries} open requests", code="queue_full")
         self.prompt_tokens = len(texts.tokens) // TOKEN_BYTES
         self._journal = journal
         self._metrics = metrics
+        self._standing = standing
         self._meter = current_meter()
         self._timing = Timing(time.monotonic(), self.prompt_tokens)
         self._parts = _parts(texts, max(_PART_NUMBERS // width, 1))
@@ -85,7 +92,7 @@ class RowStream:
     def _open_parts(self) -> None:
         """Keeps a second part open, so that the worker has work while the end of the first is read."""
         for part in islice(self._parts, 2 - len(self._open)):
-            self._open.append(self._journal.open_texts(part, Unread()))
+            self._open.append(self._journal.open_texts(part, Unread(), self._standing))
 
 
 def _parts(texts: Texts, most: int) -> Iterator[Texts]:

@@ -1,7 +1,7 @@
 """Keeps the work on a new request from delaying the others: parsing it, and making its tokens.
 
-That work runs in threads that are kept apart by size, so a small request never queues behind a large one. It
-comes in steps, and the steps of a client that has left never start.
+That work runs in threads that are kept apart by size, so a small request never queues behind a large one, and
+keys take turns at them. It comes in steps, and the steps of a client that has left never start.
 """
 
 import asyncio
@@ -17,12 +17,14 @@ from typing import TypeVar, TypeVarTuple
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import B, validate
 from hotseat_shared.bodies import json_object
 
 _SMALL_BYTES, _LARGE_BYTES = 2**15, 2**20
 # Small work goes to the event loop's own threads. Large work has one thread, because it mostly needs the GIL.
-_MEDIUM_AT_ONCE = 4
+_SMALL_AT_ONCE, _MEDIUM_AT_ONCE = 16, 4
+_SMALL_TURNS = FairSemaphore(_SMALL_AT_ONCE)
 _MEDIUM = ThreadPoolExecutor(_MEDIUM_AT_ONCE, "medium-requests")
 _LARGE = ThreadPoolExecutor(1, "large-requests")
 _CATCH_UP_SECONDS = 0.02
@@ -41,8 +43,8 @@ class Intake:
     def __init__(self, ready: Callable[[], Awaitable[object]]) -> None:
         """`ready` waits until the model's files have been read."""
         self._ready = ready
-        self._medium = asyncio.Semaphore(_MEDIUM_AT_ONCE)
-        self._large = asyncio.Lock()
+        self._medium = FairSemaphore(_MEDIUM_AT_ONCE)
+        self._large = FairSemaphore()
 
     @contextlib.asynccontextmanager
     async def slot(self, size: int) -> AsyncIterator[None]:
@@ -72,7 +74,10 @@ async def in_thread(size: int, work: Callable[[*Args], T], *args: *Args) -> T:
     run = asyncio.get_running_loop().run_in_executor
     if size > _LARGE_BYTES:
         return await run(_LARGE, _after_a_pause, partial(work, *args))
-    return await run(_MEDIUM if size > _SMALL_BYTES else None, work, *args)
+    if size > _SMALL_BYTES:
+        return await run(_MEDIUM, work, *args)
+    async with _SMALL_TURNS:
+        return await run(None, work, *args)
 
 
 async def in_thread_unless_small(size: int, work: Callable[[*Args], T], *args: *Args) -> T:

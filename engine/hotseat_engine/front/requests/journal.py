@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from hotseat_engine.contract import REACH_TOKENS, Problem, reach
 from hotseat_engine.front.requests.poison import CrashRecord
-from hotseat_engine.ipc.messages import Abort, Generate, Pool, Pooled, Texts, Token, ToWorker
+from hotseat_engine.ipc.messages import Abort, Generate, Pool, Pooled, Standing, Texts, Token, ToWorker
+from hotseat_shared.limits import FairBound
 from hotseat_shared.refusal import Refusal
 
 Result = TypeVar("Result", Token, Pooled)
@@ -49,11 +50,14 @@ class Entry:
     made: list[int]
     unread: Unread[Token]
     arrived: float = field(default_factory=time.monotonic)
+    # Its wait for the device counts from here: its arrival or, for a line, when it has become due.
+    since: float = field(init=False)
     crashes: CrashRecord = field(default_factory=CrashRecord)
     # The KV that a turn must hold for it, in tokens. It is stored, since each report reads every entry's.
     reach: int = field(init=False)
 
     def __post_init__(self) -> None:
+        self.since = self.arrived
         self.extend_reach()
 
     @property
@@ -67,6 +71,10 @@ class Entry:
     @property
     def limit(self) -> int:
         return self.request.limit
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.made)
 
     def extend_reach(self) -> None:
         self.reach = reach(self.prompt, len(self.made), self.limit)
@@ -87,7 +95,7 @@ class PoolEntry:
     def __init__(self, request: Pool, unread: Unread[Pooled]) -> None:
         self.request = request
         self.unread = unread
-        self.arrived = time.monotonic()
+        self.arrived = self.since = time.monotonic()
         self.crashes = CrashRecord()
         # How many texts have their results.
         self.done = 0
@@ -102,6 +110,10 @@ class PoolEntry:
     @property
     def limit(self) -> int:
         return self.prompt
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.done)
 
     def advance(self, count: int) -> None:
         self.prompt -= int(self._lengths[self.done : self.done + count].sum())
@@ -125,6 +137,11 @@ class Journal:
     def __init__(self, changed: Callable[[], None]) -> None:
         # The entries by their number, oldest first.
         self.entries: dict[int, AnyEntry] = {}
+        # Each entry is also in one of these. A batch's line is deferred at first, and due later.
+        self.interactive: dict[int, AnyEntry] = {}
+        self.due: dict[int, AnyEntry] = {}
+        self.deferred: dict[int, AnyEntry] = {}
+        self._shares = FairBound()
         self._changed = changed
         # The number of tokens generated, or of texts pooled, for all requests.
         self._made = 0
@@ -139,19 +156,23 @@ class Journal:
         for entry in sorted(self.entries.values(), key=lambda entry: entry.crashes.deaths):
             self._to_worker(entry.continuation())
 
+    def has_room(self, standing: Standing, count: int, limit: int) -> bool:
+        """Whether this many more entries of one key fit. An empty journal takes any request."""
+        return not self.entries or self._shares.admits(standing.share, count, limit, reserve=limit)
+
     def open(self, sequence: Generate, made: list[int], unread: Unread[Token]) -> Entry:
         """Numbers a request and sends it to the worker. `made` is what another replica generated for it."""
         entry = Entry(replace(sequence, request_id=next(self._ids)), list(made), unread)
-        self.entries[entry.request.request_id] = entry
+        self._enter(entry)
         if self._fit(entry):
             self._to_worker(entry.continuation())
         self._changed()
         return entry
 
-    def open_texts(self, texts: Texts, unread: Unread[Pooled]) -> PoolEntry:
+    def open_texts(self, texts: Texts, unread: Unread[Pooled], standing: Standing) -> PoolEntry:
         """Numbers a request to a pooling model, and sends it to the worker."""
-        entry = PoolEntry(Pool(next(self._ids), texts), unread)
-        self.entries[entry.request.request_id] = entry
+        entry = PoolEntry(Pool(next(self._ids), texts, standing=standing), unread)
+        self._enter(entry)
         self._to_worker(entry.continuation())
         self._changed()
         return entry
@@ -160,6 +181,22 @@ class Journal:
     def choices(self) -> list[Entry]:
         """The entries that generate."""
         return [entry for entry in self.entries.values() if isinstance(entry, Entry)]
+
+    @property
+    def pressing(self) -> Iterable[AnyEntry]:
+        """The entries that a turn must have room for. Deferred lines count only while there is no other."""
+        if self.interactive or self.due:
+            return itertools.chain(self.interactive.values(), self.due.values())
+        return self.deferred.values()
+
+    def promote(self, now: float) -> None:
+        """Notes which lines have become due. The worker does the same by itself."""
+        due = [entry for entry in self.deferred.values() if (entry.request.standing.due or 0.0) <= now]
+        for entry in due:
+            entry.since, number = now, entry.request.request_id
+            self.due[number] = self.deferred.pop(number)
+        if due:
+            self._changed()
 
     def shorten(self, longest: int) -> None:
         """Ends every request at this length at the latest, since the next workers have KV for no more."""
@@ -218,7 +255,7 @@ class Journal:
                         changed = True
                 entry.unread.put(token)
                 if token.finish:
-                    del self.entries[token.request_id]
+                    self._forget(entry)
                     changed = True
         if changed:
             self._changed()
@@ -232,7 +269,7 @@ class Journal:
                 self._made += result.count
                 entry.unread.put(result)
                 if not entry.prompt:
-                    del self.entries[result.request_id]
+                    self._forget(entry)
         if len(self.entries) < before:
             self._changed()
 
@@ -248,8 +285,22 @@ class Journal:
         entry.extend_reach()
         return True
 
+    def _enter(self, entry: AnyEntry) -> None:
+        number, standing = entry.request.request_id, entry.request.standing
+        if standing.due is None:
+            kind = self.interactive
+        else:
+            kind = self.due if standing.due <= entry.arrived else self.deferred
+        self.entries[number] = kind[number] = entry
+        self._shares.add(standing.share, 1)
+
+    def _forget(self, entry: AnyEntry) -> None:
+        for entries in (self.entries, self.interactive, self.due, self.deferred):
+            entries.pop(entry.request.request_id, None)
+        self._shares.add(entry.request.standing.share, -1)
+
     def _drop(self, entry: AnyEntry) -> None:
-        del self.entries[entry.request.request_id]
+        self._forget(entry)
         self._to_worker(Abort(entry.request.request_id))
 
     def _to_worker(self, message: ToWorker) -> None:

@@ -44,6 +44,8 @@ class Body(BaseModel):
 
 class ModelRequest(Body):
     model: str | None = None
+    # As in vLLM, the lower goes first.
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
 
 
 B = TypeVar("B", bound=Body)

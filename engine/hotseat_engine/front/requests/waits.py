@@ -1,7 +1,7 @@
 """For how long a replica's requests have been without the device."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -30,7 +30,7 @@ class Waits:
     def has_turn(self) -> bool:
         return self.no_turn_since is None
 
-    def after(self, footprint: Footprint, filled: int, entries: Collection[AnyEntry], now: float) -> "Waits":
+    def after(self, footprint: Footprint, filled: int, entries: Iterable[AnyEntry], now: float) -> "Waits":
         """Takes in a change of the requests, or of the grant that the workers fill."""
         no_turn_since = now if self.has_turn else self.no_turn_since
         if filled < footprint.serving:
@@ -43,7 +43,7 @@ class Waits:
         """The seconds for which the replica has had this request and no turn."""
         return _since(self.no_turn_since, entry, now)
 
-    def longer_than(self, seconds: float, entries: Collection[AnyEntry], now: float) -> list[AnyEntry]:
+    def longer_than(self, seconds: float, entries: Iterable[AnyEntry], now: float) -> list[AnyEntry]:
         """The requests that have been unable to run for this long. `entries` come oldest first."""
         old = itertools.takewhile(lambda entry: self.for_turn(entry, now) > seconds, entries)
         return [
@@ -54,4 +54,4 @@ class Waits:
 
 
 def _since(time: float | None, entry: AnyEntry, now: float) -> float:
-    return 0.0 if time is None else now - max(entry.arrived, time)
+    return 0.0 if time is None else now - max(entry.since, time)

@@ -6,7 +6,7 @@ import pytest
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.outputs.row_stream import RowStream, pack_texts
 from hotseat_engine.front.requests.journal import Journal
-from hotseat_engine.ipc.messages import Pooled
+from hotseat_engine.ipc.messages import Pooled, Standing
 from hotseat_shared.refusal import Refusal
 
 TEXTS = [[number] * (1 + number % 3) for number in range(11)]
@@ -25,7 +25,7 @@ def answer_all(journal, nan_for=None):
 
 
 def opened(journal):
-    return RowStream(journal, Metrics("m"), pack_texts(TEXTS, TEXTS), max_entries=1, width=WIDTH)
+    return RowStream(journal, Metrics("m"), pack_texts(TEXTS, TEXTS), Standing(), max_entries=1, width=WIDTH)
 
 
 async def test_the_worker_gets_no_more_than_two_parts_ahead_of_the_reader():

@@ -1,7 +1,7 @@
 from hotseat_engine.contract import Demand, Problem, demand_of
 from hotseat_engine.front.outputs.row_stream import pack_texts
 from hotseat_engine.front.requests.journal import Journal, Unread
-from hotseat_engine.ipc.messages import Generate, Pooled, SamplingParams
+from hotseat_engine.ipc.messages import Generate, Pooled, SamplingParams, Standing
 from tests.operator.sizes import without_kv
 
 
@@ -28,7 +28,7 @@ def rows_for(entry, count):
 
 def test_a_new_worker_goes_on_after_the_last_result_and_the_demand_is_the_tokens_left():
     journal, sent, sizes = Journal(lambda: None), [], without_kv(50)
-    entry = journal.open_texts(pack_texts([[1] * 100, [2] * 20, [3] * 4]), Unread())
+    entry = journal.open_texts(pack_texts([[1] * 100, [2] * 20, [3] * 4]), Unread(), Standing())
     journal.record_pooled(rows_for(entry, 1))
     journal.connect(sent.append)
     assert [message.first for message in sent] == [1]
@@ -39,7 +39,7 @@ def test_a_new_worker_goes_on_after_the_last_result_and_the_demand_is_the_tokens
 
 def test_a_poison_text_deep_in_a_step_is_named_after_four_deaths_and_its_neighbour_completes():
     journal, deaths = Journal(lambda: None), 0
-    bulk, query = (journal.open_texts(pack_texts([[1]] * count), Unread()) for count in (1000, 1))
+    bulk, query = (journal.open_texts(pack_texts([[1]] * count), Unread(), Standing()) for count in (1000, 1))
     while bulk.request.request_id in journal.entries:
         isolated = bulk.done < bulk.continuation().isolate_until
         end = bulk.done + (1 if isolated else 256)

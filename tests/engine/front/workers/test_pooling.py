@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.outputs.row_stream import RowStream, pack_texts
+from hotseat_engine.ipc.messages import Standing
 from hotseat_shared.refusal import Refusal
 from tests.engine.front.supervised import spawner_with, supervised
 from tests.engine.worker.pooling import each_alone, setup_of, texts_of
@@ -37,7 +38,7 @@ def expected(model):
 
 async def embed(engine, texts):
     async with asyncio.timeout(120):
-        with RowStream(engine.journal, Metrics("m"), pack_texts(texts), max_entries=8) as stream:
+        with RowStream(engine.journal, Metrics("m"), pack_texts(texts), Standing(), max_entries=8) as stream:
             return np.concatenate([rows async for rows in stream])
 
 

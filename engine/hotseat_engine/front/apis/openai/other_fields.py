@@ -87,7 +87,7 @@ _INSTEAD = {
 # These label a request, bear on its speed or price, or go with something that is refused anyway.
 HARMLESS = frozenset(
     """
-    best_of guided_decoding_backend media_io_kwargs metadata prediction priority prompt_cache_key
+    best_of guided_decoding_backend media_io_kwargs metadata prediction prompt_cache_key
     prompt_cache_options prompt_cache_retention request_id return_mm_kwargs return_token_offsets
     routed_experts_prompt_start safety_identifier service_tier session_id spaces_between_special_tokens store
     stream_interval truncation_side user
