@@ -15,7 +15,10 @@ _TOLERANCE = 1.1
 
 
 class History:
-    """Owns two moving averages of one replica's demand, and when and why it has missed its maxWait."""
+    """Owns two moving averages of one replica's demand, and when and why it has missed its maxWait.
+
+    The lines of batches count for neither, since they fill whatever time is left and have no maxWait.
+    """
 
     def __init__(self, now: float, sibling: "History | None" = None) -> None:
         """A new replica is expected to be as busy as a `sibling` of the same model has been."""
@@ -44,9 +47,9 @@ class History:
     def hear(self, report: Report | None, max_wait: float, now: float) -> None:
         self._busy_now = self._faded(self._busy_now, NOW_SECONDS, now)
         self._busy, self._noted = self._faded(self._busy, FADE_SECONDS, now), now
-        self._has_requests = bool(report and report.demand.requests)
+        self._has_requests = bool(report and report.demand.interactive)
         # A first load takes as long as it takes, and is no sign of a crowded GPU.
-        if report and report.demand.requests and report.loaded and not report.serving:
+        if report and report.demand.interactive and report.loaded and not report.serving:
             if self._late_at is None:
                 self._late_at = now - report.demand.waited + _TOLERANCE * max_wait
         elif self._late_at is not None:

@@ -44,7 +44,8 @@ class ReplicaState:
         self._send = send
         self._sent: tuple[Order | None, float] = (None, -math.inf)
         self._since = now
-        self._turn_ended = self._resized_at = -math.inf
+        self._turn_ended = self._resized_at = self._asked_at = -math.inf
+        self._due_since = math.inf
         # Since when it has had requests without a token, and how much of that counts toward its present wait.
         self._prompts_since: float | None = None
         self._already_waited = 0.0
@@ -63,6 +64,9 @@ class ReplicaState:
             self._since = now - report.demand.waited
         elif before is None or before.demand.requests or before.demand.load != report.demand.load:
             self._since = now
+        if report.demand.interactive or (before and before.demand.interactive):
+            self._asked_at = now
+        self._due_since = min(self._due_since, now) if report.demand.due else math.inf
         if not report.demand.prefill:
             self._prompts_since, self._already_waited = None, 0.0
         elif self._prompts_since is None:
@@ -102,6 +106,9 @@ class ReplicaState:
             warmth=self.history.warmth,
             resized_at=self._resized_at,
             asleep=report.state == State.ASLEEP,
+            loading=report.state == State.LOADING,
+            asked_at=self._asked_at,
+            due_since=self._due_since,
         )
         return self._turn_input
 

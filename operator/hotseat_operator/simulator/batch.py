@@ -1,4 +1,7 @@
-"""A simulated engine's scheduler. Like the real one, it admits in order and preempts the newest request."""
+"""A simulated engine's scheduler. Like the real one, it admits in order and preempts the newest request.
+
+A trace has no keys, so all requests are one key's, and the lines of batches always go after the others.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -31,6 +34,8 @@ class Job:
     # The tokens whose KV exists, and those of which host memory has a copy.
     computed: int = 0
     saved: int = 0
+    # When it is due, if it is a line of a batch.
+    due: float | None = None
     # The KV that a turn must hold for it. It is stored, since each report reads every request's.
     reach: int = field(init=False)
 
@@ -39,6 +44,10 @@ class Job:
 
     def extend_reach(self) -> None:
         self.reach = contract.reach(self.prompt, self.length - self.prompt, self.limit)
+
+
+def is_line(job: Job) -> bool:
+    return job.due is not None
 
 
 class Work(NamedTuple):
@@ -109,7 +118,8 @@ class Batch:
 
     def schedule(self, budget: int) -> Work | None:
         """Chooses the next steps, each of at most `budget` tokens. None if no request fits in the KV."""
-        running, waiting, copied = self.running, self.waiting, self._preempt()
+        copied, resident = self._preempt(), self._put_lines_last()
+        running, waiting = self.running, self.waiting
         # Only the newest running request can be part of the way through its prompt.
         lacking = running[-1].length - running[-1].computed - 1 if running else 0
         changed = bool(self._unfinished)
@@ -119,7 +129,7 @@ class Batch:
                 break
             running.append(waiting.popleft())
             self._used += size
-            copied += self._held(job.computed) - self._state
+            copied += 0 if job in resident else self._held(job.computed) - self._state
             lacking += job.length - job.computed - 1
             changed = True
         if not running:
@@ -154,6 +164,19 @@ class Batch:
         self.running, self._used = going_on, sum(map(self._size, going_on))
         self._dropped &= not made
         return made
+
+    def _put_lines_last(self) -> list[Job]:
+        """Has the lines queue behind any other request that waits. Returns those that were running."""
+        running, waiting, lines = self.running, self.waiting, []
+        if not waiting or not any(map(is_line, (waiting[0], waiting[-1], *running[-1:]))):
+            return []
+        if not all(map(is_line, waiting)):
+            while running and is_line(running[-1]):
+                lines.append(job := running.pop())
+                self._used -= self._size(job)
+        waiting.extendleft(lines)
+        self.waiting = deque(sorted(waiting, key=is_line))
+        return lines
 
     def _size(self, job: Job) -> int:
         return self._held(job.length + -job.length % self._block_size)
@@ -215,8 +238,12 @@ class PoolingBatch:
         """The front has every result so far."""
 
     def schedule(self, budget: int) -> Work:
-        running = self.running
-        while self.waiting and len(running) < min(self._max_num_seqs, budget):
+        jobs = [*self.running, *self.waiting]
+        interactive = [job for job in jobs if not is_line(job)]
+        if 0 < len(interactive) < len(jobs):
+            self.running, self.waiting = [], deque([*interactive, *filter(is_line, jobs)])
+        running, most = self.running, min(self._max_num_seqs, budget, len(interactive or jobs))
+        while len(running) < most:
             running.append(self.waiting.popleft())
         # The shortest go first, and leave what they do not need to the others.
         running.sort(key=lambda job: job.prompt - job.computed)

@@ -1,6 +1,7 @@
 """A simulated replica: it follows its grant, runs its batch, and reports what a real front would."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -19,7 +20,7 @@ from hotseat_engine.contract import (
     State,
     demand_of,
 )
-from hotseat_operator.simulator.batch import Batch, Job, PoolingBatch
+from hotseat_operator.simulator.batch import Batch, Job, PoolingBatch, is_line
 from hotseat_operator.simulator.clock import Alarm, Clock, Compute, Lane
 from hotseat_operator.simulator.costs import Costs
 from hotseat_operator.simulator.models import Model
@@ -94,6 +95,11 @@ class Engine:
         self._longest: int | None = None
         self._save_timer = Alarm(self._clock, self._save_cache)
 
+        # The lines that a gateway has yet to send, how many are open, and a timer for the next to be due.
+        self._backlog: deque[Job] = deque()
+        self._lines = 0
+        self._due_timer = Alarm(self._clock, self.report)
+
         self._urgent: tuple[object, ...] = ()
         self._reported_at = -math.inf
         self._report_timer = Alarm(self._clock, self.report)
@@ -102,7 +108,8 @@ class Engine:
             self._fill(grant)
 
     def submit(self, job: Job) -> None:
-        self.batch.waiting.append(job)
+        (self._backlog if is_line(job) else self.batch.waiting).append(job)
+        self._send_lines()
         self._react()
 
     def obey(self, order: Order) -> None:
@@ -126,20 +133,31 @@ class Engine:
     def report(self) -> None:
         """Reports to the arbiters. What a swap depends on goes at once, and a change of counts may wait."""
         now, batch, footprint = self._clock.now, self.batch, self.footprint
-        jobs, held = [*batch.running, *batch.waiting], max(self._filled, self._filling)
-        longest = max(map(_REACH, jobs), default=0) if footprint.has_kv else 0
+        jobs, due, deferred = self._by_kind([*batch.running, *batch.waiting])
+        pressing, held = jobs + due or deferred, max(self._filled, self._filling)
+        longest = max(map(_REACH, pressing), default=0) if footprint.has_kv else 0
         if self._longest is not None and longest <= self._longest:
             self._no_turn_since = None
         elif self._no_turn_since is None:
             self._no_turn_since = now
         serving = self._serving and self._no_turn_since is None
-        urgent = (self.state, serving, bool(jobs), self.loaded, max(held, self._grant))
+        urgent = (
+            self.state,
+            serving,
+            bool(jobs),
+            bool(due),
+            bool(deferred),
+            self.loaded,
+            max(held, self._grant),
+        )
         if urgent == self._urgent and now < self._reported_at + _REPORT_GAP_SECONDS:
             self._report_timer.set(self._reported_at + _REPORT_GAP_SECONDS)
             return
-        waits = jobs and self._no_turn_since is not None
-        waited = now - max(jobs[0].arrived, self._no_turn_since or 0.0) if waits else 0.0
-        demand = demand_of(footprint, jobs, load=not self.loaded, waited=waited)
+        waited = 0.0
+        if pressing and self._no_turn_since is not None:
+            began = pressing[0].due if due and not jobs else pressing[0].arrived
+            waited = now - max(began or 0.0, self._no_turn_since)
+        demand = demand_of(footprint, jobs, due, deferred, load=not self.loaded, waited=waited)
         if urgent == self._urgent and replace(self.reported.demand, waited=waited) == demand:
             return
         self._urgent, self._reported_at = urgent, now
@@ -163,6 +181,21 @@ class Engine:
         )
         self._hear(self, report)
         self.reported = report
+
+    def _by_kind(self, jobs: list[Job]) -> tuple[list[Job], list[Job], list[Job]]:
+        """Returns the interactive requests, the lines that are due, and those that are deferred."""
+        if not self._lines:
+            return jobs, [], []
+        now, times = self._clock.now, {job: job.due for job in jobs if job.due is not None}
+        self._due_timer.set(min((time for time in times.values() if time > now), default=None))
+        due = [job for job, time in times.items() if time <= now]
+        return [job for job in jobs if job not in times], due, [job for job in times if times[job] > now]
+
+    def _send_lines(self) -> None:
+        """Keeps twice as many lines open as a step can take, as a gateway does."""
+        while self._backlog and self._lines < 2 * self.footprint.max_num_seqs:
+            self.batch.waiting.append(self._backlog.popleft())
+            self._lines += 1
 
     def _react(self) -> None:
         """Acts on a new request or grant: at once if the engine is idle, or else after the present step."""
@@ -244,6 +277,9 @@ class Engine:
 
     def _stepped(self) -> None:
         made_token = self.batch.record(self._steps, self._clock.now)
+        if self._lines:
+            self._lines = sum(map(is_line, [*self.batch.running, *self.batch.waiting]))
+            self._send_lines()
         faded = self._step_seconds * _STEP_FADE ** (self._steps - 1)
         self._steps, self._step_seconds = 0, max(faded, self.model.decode_step)
         if made_token or self.batch.keeps_progress:

@@ -52,6 +52,7 @@ def as_tables(study: Study) -> RenderableType:
 
 def _figures(outcome: Outcome) -> dict[str, str]:
     waits = outcome.wait_seconds
+    lines = {f"{_many(outcome.lines, 'line')} done at": f"{outcome.lines_done_seconds:,.0f}s"}
     return {
         "Within maxWait": _percent(outcome.within_max_wait),
         "Wait, p50": f"{waits.p50:.2f}s",
@@ -62,6 +63,7 @@ def _figures(outcome: Outcome) -> dict[str, str]:
         "Pauses": f"{outcome.pauses:,}",
         "Worker restarts": f"{outcome.restarts:,}",
         "Moves": f"{outcome.moves:,}",
+        **(lines if outcome.lines else {}),
     }
 
 

@@ -15,7 +15,7 @@ class Waits(msgspec.Struct, frozen=True):
     max: float
 
 
-class Outcome(msgspec.Struct, frozen=True, rename="camel"):
+class Outcome(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     policy: str
     gpus: int
     requests: int
@@ -32,21 +32,24 @@ class Outcome(msgspec.Struct, frozen=True, rename="camel"):
     refused: int
     # How many requests of each model missed maxWait, the model with the most first.
     missed: dict[str, int]
+    # How many lines of batches were served, which no figure above counts, and when the last of them ended.
+    lines: int = 0
+    lines_done_seconds: float = 0.0
 
 
 def outcome(scenario: Scenario, run: Run) -> Outcome:
     waits = sorted(job.wait for job in run.jobs)
     late = [job for job in run.jobs if job.wait > scenario.models[job.model].terms.max_wait]
-    requests = len(scenario.requests)
+    requests = len(scenario.requests) - len(run.lines)
 
     def percentile(share: float) -> float:
-        return round(waits[math.ceil(share * len(waits)) - 1], 3)
+        return round(waits[math.ceil(share * len(waits)) - 1], 3) if waits else 0.0
 
     return Outcome(
         policy=run.policy.value,
         gpus=run.gpus,
         requests=requests,
-        within_max_wait=(len(waits) - len(late)) / requests,
+        within_max_wait=(len(waits) - len(late)) / requests if requests else 1.0,
         wait_seconds=Waits(percentile(0.5), percentile(0.99), percentile(1.0)),
         swaps=run.swaps,
         pauses=run.pauses,
@@ -55,6 +58,8 @@ def outcome(scenario: Scenario, run: Run) -> Outcome:
         timed_out=sum(job.wait > scenario.models[job.model].terms.timeout for job in late),
         refused=run.refused.total(),
         missed=dict((Counter(job.model for job in late) + run.refused).most_common()),
+        lines=len(run.lines),
+        lines_done_seconds=round(max((line.served for line in run.lines), default=0.0), 3),
     )
 
 

@@ -57,8 +57,9 @@ class Change:
 class Run:
     policy: Policy
     gpus: int
-    # The requests that were served, in their order.
+    # The interactive requests that were served, in their order, and the lines of batches.
     jobs: list[Job] = field(default_factory=list)
+    lines: list[Job] = field(default_factory=list)
     # How many requests of each model were refused: it has no replica, or they are too long for it.
     refused: Counter[str] = field(default_factory=Counter)
     changes: list[Change] = field(default_factory=list)
@@ -115,9 +116,10 @@ class _Replay:
         self._leases.write_seconds = self._scenario.costs.hand_over / 2
         self._expect(iter(self._scenario.requests))
         self._clock.run()
-        if stuck := next((job for job in self._run.jobs if job.length < job.final), None):
+        jobs = self._run.jobs + self._run.lines
+        if stuck := next((job for job in jobs if job.length < job.final), None):
             raise Unusable(f"model {stuck.model} never gets a turn. Drop a neighbour's alwaysAwake.")
-        if not self._run.jobs:
+        if not jobs:
             raise Unusable(f"every request would be refused. {why_refused(self._run)}")
         return self._run
 
@@ -211,7 +213,10 @@ class _Replay:
             self._run.refused[name] += 1
         else:
             job = Job(name, time, prompt, final, engine.footprint.max_model_len, length=prompt, served=time)
-            self._run.jobs.append(job)
+            (self._run.jobs if request.due is None else self._run.lines).append(job)
+            # The baselines know no batches, and take a line for any request.
+            if request.due is not None and self._run.policy == Policy.HOTSEAT:
+                job.due = time + request.due
             self._gpus_of(engine)[0].submit(engine, job)
         self._expect(later)
         if self._scenario.moves and self._run.policy == Policy.HOTSEAT and not self._reviewing:

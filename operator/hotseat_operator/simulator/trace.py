@@ -10,6 +10,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 COLUMNS = ("time", "model", "prompt_tokens", "output_tokens")
+# A row with a value in this optional column is a line of a batch.
+_DUE = "due_seconds"
 SECONDS_IN = {"s": Decimal(1), "ms": Decimal("1e-3"), "us": Decimal("1e-6"), "ns": Decimal("1e-9")}
 # Each column may go by any of these names. Case, spaces and punctuation are ignored.
 _NAMES = {
@@ -17,6 +19,7 @@ _NAMES = {
     "model": ("model", "modelname", "modelid"),
     "prompt_tokens": ("prompttokens", "inputtokens", "contexttokens"),
     "output_tokens": ("outputtokens", "completiontokens", "generatedtokens"),
+    _DUE: ("dueseconds",),
 }
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([., '\u2019\xa0\u202f])\d{3}(\1\d{3})*", re.ASCII)
@@ -37,6 +40,8 @@ class Request:
     model: str
     prompt: int
     output: int
+    # For a line of a batch, how many seconds after its time it is due.
+    due: float | None = None
 
 
 def read_trace(data: bytes, time_unit: str = "s") -> list[Request]:
@@ -44,12 +49,13 @@ def read_trace(data: bytes, time_unit: str = "s") -> list[Request]:
     rows, notation = [], _Times(SECONDS_IN[time_unit])
     for line, cells in _records(_text(data)):
         try:
-            time, model, prompt, output = cells
+            time, model, prompt, output, due = cells
             if re.search(r"[\x00-\x1f\x7f]", model):
                 raise ValueError(f"model is {model[:80]!r}, which holds a control character. Remove that.")
             # An engine makes at least one token, if only the one that ends the answer.
             counts = max(_count("prompt_tokens", prompt), 1), max(_count("output_tokens", output), 1)
-            rows.append((notation.read(time), line, unicodedata.normalize("NFC", model), *counts))
+            name = unicodedata.normalize("NFC", model)
+            rows.append((notation.read(time), line, name, *counts, _due_seconds(due)))
         except ValueError as error:
             raise Unusable(f"line {line}: {error}") from None
     if not rows:
@@ -61,7 +67,7 @@ def read_trace(data: bytes, time_unit: str = "s") -> list[Request]:
             f"lines {first_line} and {last_line} are {(last - first) / 86400:,.0f} days apart. "
             "Mend their times, or give --time-unit if they are not in seconds."
         )
-    return [Request(float(time - first), model, prompt, output) for time, _, model, prompt, output in rows]
+    return [Request(float(time - first), *rest) for time, _, *rest in rows]
 
 
 def _text(data: bytes) -> str:
@@ -73,7 +79,7 @@ def _text(data: bytes) -> str:
 
 
 def _records(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Yields each row's line number, and its cells in the order of `COLUMNS`."""
+    """Yields each row's line number, and its cells in the order of `COLUMNS` and then `_DUE`."""
     lines = io.StringIO(text, newline=None).readlines()
     start, delimiter, header = _header(lines)
     places = [header.index(column) for column in COLUMNS]
@@ -96,7 +102,7 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
                 )
             # Traces that were joined end to end repeat their header.
             if picked[0][0].isdigit() or tuple(map(_column, picked)) != COLUMNS:
-                yield line, picked
+                yield line, [*picked, dict(zip(header, cells, strict=False)).get(_DUE, "")]
     except csv.Error as error:
         raise Unusable(f"line {start + reader.line_num}: {error}. Look for a quote left open.") from None
 
@@ -110,7 +116,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
             names = list(map(_column, cells))
             absent = [column for column in COLUMNS if column not in names]
             if not absent:
-                if twice := [column for column in COLUMNS if names.count(column) > 1]:
+                if twice := [column for column in _NAMES if names.count(column) > 1]:
                     raise Unusable(f"line {number}: two columns could be {twice[0]}. Rename or delete one.")
                 return number, delimiter, names
             if len(absent) < len(nearest[1]):
@@ -136,6 +142,16 @@ def _count(column: str, text: str) -> int:
     if not _NUMBER.fullmatch(plain) or not 0 <= float(plain) <= _MOST_TOKENS or float(plain) % 1:
         raise ValueError(f"{column} is {text!r}. Write a whole number from 0 to {_MOST_TOKENS}.")
     return int(float(plain))
+
+
+def _due_seconds(text: str) -> float | None:
+    if not text:
+        return None
+    if _GROUPED.fullmatch(text) and "." not in text:
+        raise ValueError(f"{_DUE} is {text!r}. Write it without a separator of thousands, like 3600 or 1.5.")
+    if not _NUMBER.fullmatch(plain := text.replace(",", ".")) or not 0 <= float(plain) <= _LONGEST_SECONDS:
+        raise ValueError(f"{_DUE} is {text!r}. Write seconds, like 3600, or leave it empty.")
+    return float(plain)
 
 
 class _Times:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
 
-from hotseat_operator.policy.turns.turn_input import TurnInput, used
+from hotseat_operator.policy.turns.turn_input import TurnInput, Work, used
 
 # An offer is a replica, and the level down to which its grant may be cut.
 Offer = tuple[TurnInput, int]
@@ -74,6 +74,11 @@ class MemoryPlan:
         return self._free + self._reclaimable
 
     @property
+    def unwanted(self) -> int:
+        """The spare bytes that no holder's requests could use."""
+        return self.spare - sum(holder.wanted - holder.floor for holder in self.holders.values())
+
+    @property
     def unused(self) -> list[Offer]:
         """The offers that cost no request anything, in the order in which a turn takes them."""
         return [*self._unneeded_kv, *self._idle_weights]
@@ -136,6 +141,13 @@ class MemoryPlan:
                 self._grow(holder, holder.wanted, offers)
         if lacking := [holder for holder in lacking if grants[holder.name] < holder.wanted]:
             self._even_out_kv(working, lacking)
+
+    def take_from_deferred(self, working: list[TurnInput]) -> None:
+        """Gives these holders, as far as they lack KV, what those with only deferred lines have."""
+        deferred = (holder for holder in self.holders.values() if holder.work == Work.DEFERRED_LINES)
+        if offers := deque((holder, holder.floor) for holder in deferred):
+            for holder in working:
+                self._grow(holder, holder.wanted, offers)
 
     def refill(self, taker: TurnInput, goal: int, least: int, offers: list[Offer]) -> None:
         """Raises a grant towards the goal from free memory and these offers, by `least` or not at all."""

@@ -104,11 +104,11 @@ def _as_one(ranks: list[TurnInput]) -> TurnInput:
     return smallest
 
 
-def _sort_key(waiter: TurnInput, now: float) -> tuple[bool, float, str]:
-    """Starving waiters go first, and then the others by their effective deadlines."""
+def _sort_key(waiter: TurnInput, now: float) -> tuple[int, bool, float, str]:
+    """Starving waiters go first, then the others by their effective deadlines, and last those with lines."""
     if (starving_at := waiter.starving_at) <= now:
-        return False, starving_at, waiter.name
-    return True, waiter.effective_deadline, waiter.name
+        return -waiter.work, False, starving_at, waiter.name
+    return -waiter.work, True, waiter.effective_deadline, waiter.name
 
 
 class _Ownership:
@@ -163,7 +163,7 @@ class _Ownership:
                 return
             self.replan_times.append(time)
         self._wait_reasons[waiter.name] = reason
-        reserve_at = _reserve_at(claim, holders)
+        reserve_at = math.inf if claim.lines else _reserve_at(claim, holders)
         if reserve_at > self._now:
             self.replan_times.append(reserve_at)
         else:

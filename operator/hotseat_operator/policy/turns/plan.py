@@ -11,8 +11,8 @@ from hotseat_operator.policy.turns.prefetch import prefetch
 from hotseat_operator.policy.turns.queue import QueueEntry, order_waiters
 from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.tuning import TUNING
-from hotseat_operator.policy.turns.turn_input import TurnInput
-from hotseat_operator.policy.turns.yielding import Claim, is_batch, yield_time
+from hotseat_operator.policy.turns.turn_input import TurnInput, Work
+from hotseat_operator.policy.turns.yielding import Claim, is_batch, spared_until, yield_time
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Plan:
 def plan(capacity: int, replicas: list[TurnInput], now: float, *, prefetches: bool = True) -> Plan:
     """Decides the grant of every replica on a GPU.
 
-    It first works out where each replica stands, and then changes the grants: for turns, for the KV that
-    requests need, for weights that will be needed next, and last for KV that is only cache.
+    It first works out where each replica stands, and then changes the grants: for turns, for the lines of
+    batches, for the KV that requests need, for weights that will be needed next, and last for KV that is only
+    cache.
     """
     roles = _assign_roles(capacity, replicas, now)
     queue = order_waiters(roles.waiters, roles.holders, now)
@@ -38,6 +39,7 @@ def plan(capacity: int, replicas: list[TurnInput], now: float, *, prefetches: bo
     memory = _memory_plan(capacity, roles, queue, lingering)
     draft = _Draft(memory, _cheapest_to_pause(roles.holders), queue, lingering, now)
     draft.start_turns()
+    draft.start_lines(roles.lines)
     draft.share_kv()
     if prefetches:
         draft.replan_times.append(prefetch(memory, queue, replicas, now))
@@ -52,6 +54,8 @@ class _Roles(msgspec.Struct, frozen=True):
     grants: dict[str, int]
     holders: list[TurnInput]
     waiters: list[TurnInput]
+    # These waiters have only lines of batches, so they stay out of the queue. Those that are due come first.
+    lines: list[TurnInput]
     # These waiters could not fit beside the alwaysAwake holders, so they stay out of the queue.
     too_large: list[TurnInput]
     idle: list[TurnInput]
@@ -85,15 +89,20 @@ def _assign_roles(capacity: int, replicas: list[TurnInput], now: float) -> _Role
     if too_large := [waiter for waiter in waiters if waiter.floor > room]:
         waiters = [waiter for waiter in waiters if waiter.floor <= room]
         reasons |= {waiter.name: Reason.NO_ROOM for waiter in too_large}
-    return _Roles(grants, holders, waiters, too_large, idle, next_stop_at, reasons)
+    if lines := [waiter for waiter in waiters if waiter.work != Work.INTERACTIVE]:
+        waiters = [waiter for waiter in waiters if waiter.work == Work.INTERACTIVE]
+        lines.sort(key=lambda waiter: (-waiter.work, waiter.since))
+    return _Roles(grants, holders, waiters, lines, too_large, idle, next_stop_at, reasons)
 
 
 def _cheapest_to_pause(holders: list[TurnInput]) -> list[TurnInput]:
-    """The holders that can be paused: by lowest priority, longest maxWait, least KV to lose, longest turn."""
+    """The holders that can be paused. Lines come first, and then the lowest priority, the longest maxWait,
+    the least KV to lose and the longest turn.
+    """
 
     def cost(holder: TurnInput) -> tuple[float, ...]:
         began = math.inf if holder.serving_since is None else holder.serving_since
-        return holder.terms.priority, -holder.terms.max_wait, holder.demand.recompute, began
+        return holder.work, holder.terms.priority, -holder.terms.max_wait, holder.demand.recompute, began
 
     return sorted((each for each in holders if each.has_worker and not each.terms.always_awake), key=cost)
 
@@ -126,7 +135,7 @@ def _memory_plan(
     if lingering:
         holders = holders + [replica for replica in idle if replica.name in lingering]
         idle = [replica for replica in idle if replica.name not in lingering]
-    waiters = [entry.waiter for entry in queue] + roles.too_large
+    waiters = [entry.waiter for entry in queue] + roles.lines + roles.too_large
     return MemoryPlan(capacity, dict(roles.grants), holders, waiters, idle)
 
 
@@ -173,7 +182,7 @@ class _Draft:
                 continue
             if not searches_left:
                 self.reasons.setdefault(waiter.name, Reason.QUEUED)
-            elif self._start_by_making_room(entry, need):
+            elif self._start_by_making_room(waiter, entry.due, entry.deadline):
                 continue
             else:
                 searches_left -= 1
@@ -183,45 +192,108 @@ class _Draft:
             elif need > reserved:
                 reserved = need
 
+    def start_lines(self, waiters: list[TurnInput]) -> None:
+        """Gives turns to the waiters that have only lines, in the time that the queue leaves."""
+        memory = self.memory
+        for waiter in waiters:
+            if waiter.work == Work.DEFERRED_LINES:
+                self._fill_idle_time(waiter)
+            elif any(entry.due < self._now + sum(waiter.next_wake) for entry in self._unserved):
+                self.reasons[waiter.name] = Reason.QUEUED
+            elif memory.need(waiter) <= memory.spare:
+                self._start(waiter, Reason.FITS)
+            else:
+                self._start_by_making_room(waiter, due=math.inf, deadline=-math.inf)
+
     def share_kv(self) -> None:
-        """Shares out the KV, and stops cold workers for the first holder whose requests still queue."""
+        """Shares out the KV. If a holder's requests still queue, deferred lines and cold workers give way."""
         memory = self.memory
         working = [holder for holder in memory.holders.values() if holder.demand.requests]
+        deferred = [holder for holder in working if holder.work == Work.DEFERRED_LINES]
+        working = [holder for holder in working if holder.work != Work.DEFERRED_LINES]
         memory.share_kv(working)
-        if not self._cold:
-            return
-        for holder in working:
-            # Demand is rounded up to a power of two, so requests surely queue only below half of it.
-            short = (holder.wanted - holder.floor) // 2 + holder.floor - memory.grants[holder.name]
-            if short > 0 and (cold := self._cold_workers(holder, short)):
+        if deferred:
+            self._share_with_deferred(working, deferred)
+        for holder in working if self._cold else ():
+            if (short := self._short_of_kv(holder)) > 0 and (cold := self._cold_workers(holder, short)):
                 self._stop(cold, Reason.STOPPED_FOR_KV)
                 memory.share_kv(working)
                 return
 
-    def _start_by_making_room(self, entry: QueueEntry, need: int) -> bool:
+    @property
+    def _unserved(self) -> list[QueueEntry]:
+        return [entry for entry in self._queue if entry.waiter.name not in self.memory.holders]
+
+    def _fill_idle_time(self, waiter: TurnInput) -> None:
+        """Starts a waiter whose lines are not due, if that takes nothing that a request needs or soon may."""
+        memory, need = self.memory, self.memory.need(waiter)
+        stops = (
+            _first_to_free(memory.sleepers(besides=waiter), excess)
+            if (excess := memory.excess(need)) > 0
+            else []
+        )
+        if self._unserved or need > memory.unwanted + _overhead_of(stops):
+            self.reasons[waiter.name] = Reason.IDLE_TIME_ONLY
+            return
+        weights = sum(
+            min(memory.grants[sleeper.name], sleeper.dozing) - sleeper.footprint.overhead
+            for sleeper in memory.sleepers(besides=waiter)
+        )
+        if need > memory.unwanted - weights and (reason := self._idle_are_spared(waiter, stops)):
+            self.reasons[waiter.name] = reason
+            return
+        self._stop(stops, Reason.STOPPED_FOR_WAITER)
+        self._start(waiter, Reason.AFTER_STOP if stops else Reason.FITS)
+
+    def _idle_are_spared(self, lines: TurnInput, stops: list[TurnInput]) -> Reason | None:
+        """Why these deferred lines may not take idle replicas' weights yet, or None if they may."""
+        resting = (idle for idle in self.memory.idle if self.memory.grants[idle.name])
+        times = [spared_until(idle, lines, stops=idle in stops) for idle in resting]
+        until, reason = max(times, default=(-math.inf, None))
+        if until <= self._now:
+            return None
+        self.replan_times.append(until)
+        return reason
+
+    def _share_with_deferred(self, working: list[TurnInput], deferred: list[TurnInput]) -> None:
+        """Holders with only deferred lines get the KV that the others leave, or are paused for it."""
+        memory = self.memory
+        memory.take_from_deferred(working)
+        if any(self._short_of_kv(holder) > 0 for holder in working):
+            for holder in deferred:
+                if holder.name in self._pausable and not holder.loading:
+                    self._pause(holder, Reason.PAUSED_FOR_KV)
+            memory.share_kv(working)
+        elif not self._unserved and not any(self._idle_are_spared(holder, []) for holder in deferred):
+            memory.share_kv(deferred)
+
+    def _short_of_kv(self, holder: TurnInput) -> int:
+        """Demand is rounded up to a power of two, so requests surely queue only below half of it."""
+        return (holder.wanted - holder.floor) // 2 + holder.floor - self.memory.grants[holder.name]
+
+    def _start_by_making_room(self, waiter: TurnInput, due: float, deadline: float) -> bool:
         """Starts a waiter by stopping and pausing as few replicas as it can. False if it has to wait."""
-        memory, waiter = self.memory, entry.waiter
-        stops = self._sleepers_to_stop(entry, need)
+        memory, need = self.memory, self.memory.need(waiter)
+        stops = self._sleepers_to_stop(waiter, due, need)
         freed = _overhead_of(stops)
         short, excess = need - memory.spare - freed, memory.excess(need) - freed
         pauses: list[TurnInput] = []
         if short > 0:
-            claim = Claim.of(waiter, entry.due, hurried=len(self._queue) > 1, stops_worker=excess > 0)
+            claim = Claim.of(waiter, due, hurried=len(self._queue) > 1, stops_worker=excess > 0)
             choice = _choose_pauses(self._pausable.values(), claim, short, excess, self._now)
             self.replan_times.append(choice.next_yield_at)
             if not choice.enough:
                 lingers = any(until < choice.next_yield_at for until in self._lingering.values())
                 self.reasons.setdefault(waiter.name, Reason.HOLDER_LINGERS if lingers else choice.obstacle)
                 return False
-            until = entry.deadline + claim.max_wait
+            until = deadline + claim.max_wait
             if waiter.missing and until > self._now and choice.pauses and self._is_copying():
                 self.replan_times.append(until)
                 self.reasons.setdefault(waiter.name, Reason.HOLDER_WAKING)
                 return False
             pauses, stops = choice.pauses, stops + choice.stops
         for holder in pauses:
-            memory.pause(self._pausable.pop(holder.name))
-            self.reasons[holder.name] = Reason.PAUSED_FOR_WAITER
+            self._pause(holder, Reason.PAUSED_FOR_WAITER)
         self._stop(stops, Reason.STOPPED_FOR_WAITER)
         self._start(waiter, Reason.AFTER_PAUSE if pauses else Reason.AFTER_STOP)
         return True
@@ -237,12 +309,12 @@ class _Draft:
         waking = (each for each in self.memory.holders.values() if each.asleep and each.copy_rate)
         return sum(each.footprint.weights / each.copy_rate for each in waking) > TUNING.handover_seconds
 
-    def _sleepers_to_stop(self, entry: QueueEntry, need: int) -> list[TurnInput]:
+    def _sleepers_to_stop(self, waiter: TurnInput, due: float, need: int) -> list[TurnInput]:
         """Cold workers, if that makes room for a second turn. Otherwise the stops that no pause can avoid."""
-        memory, waiter = self.memory, entry.waiter
+        memory = self.memory
         short, excess = need - memory.spare, memory.excess(need)
         # With two turns, one model computes while the next is copied. A third is not worth any slow start.
-        if self._cold and len(memory.holders) < 2 and len(self._queue) > 1 and entry.due <= self._now:
+        if self._cold and len(memory.holders) < 2 and len(self._queue) > 1 and due <= self._now:
             cold = self._cold_workers(waiter, short)
             if _overhead_of(cold) >= max(short, excess):
                 return cold
@@ -266,6 +338,10 @@ class _Draft:
     def _start(self, waiter: TurnInput, reason: Reason) -> None:
         self.memory.start(waiter)
         self.reasons[waiter.name] = reason
+
+    def _pause(self, holder: TurnInput, reason: Reason) -> None:
+        self.memory.pause(self._pausable.pop(holder.name))
+        self.reasons[holder.name] = reason
 
     def _stop(self, sleepers: list[TurnInput], reason: Reason) -> None:
         for sleeper in sleepers:
@@ -295,6 +371,8 @@ def _choose_pauses(
     for holder in holders:
         if (
             claim.due >= next_yield_at
+            and not claim.lines
+            and holder.work != Work.DEFERRED_LINES
             and holder.footprint.has_kv
             and not is_batch(holder.terms.max_wait, claim.max_wait)
         ):

@@ -13,6 +13,7 @@ class Reason(StrEnum):
 
     # The replica is busy, and loses its turn.
     PAUSED_FOR_WAITER = "a waiter needs its turn"
+    PAUSED_FOR_KV = "its lines are not due, and a neighbour's requests need its memory for KV"
 
     # The replica's worker is stopped.
     STOPPED_WHEN_IDLE = "it has been idle for its stopAfter"
@@ -28,5 +29,7 @@ class Reason(StrEnum):
     HOLDER_ALWAYS_AWAKE = "a holder is alwaysAwake"
 
     # The replica waits for something else.
+    IDLE_TIME_ONLY = "its lines are not due, and the GPU is not idle"
+    NEIGHBOUR_WOULD_MISS = "a turn for its lines would make a neighbour miss its maxWait"
     QUEUED = "other waiters are ahead of it"
     NO_ROOM = "a GPU that it needs is out of reach, or could not hold it even after every possible pause"

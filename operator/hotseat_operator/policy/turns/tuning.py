@@ -58,6 +58,15 @@ class Tuning:
     # A plan stops looking for holders to pause after this many waiters have failed, which bounds its time.
     max_failed_searches: int = 4
 
+    # -- The lines of batches
+
+    # Lines that are due wait for a busy neighbour for as long as its maxWait, so at first the two get equal
+    # time. That wait has halved once they have been due for this long, and falls no lower than this share.
+    behind_seconds: float = 30.0
+    least_patience: float = 0.25
+    # A model whose lines are due keeps its turn this long before another such model gets it.
+    lines_turn_seconds: float = 30.0
+
     # -- Prefetching
 
     # A sleeper's weights are prefetched once no sleeper's grant has changed for this long.

@@ -1,5 +1,6 @@
 """One replica as the turn policy sees it: what it holds, what it needs, and how long it may wait."""
 
+import enum
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -7,6 +8,16 @@ from functools import lru_cache
 from hotseat_engine.contract import Demand, Footprint
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.tuning import TUNING
+
+
+class Work(enum.IntEnum):
+    """The most urgent kind of work that a replica has."""
+
+    # Only lines of batches: none that is due, or some.
+    DEFERRED_LINES = 0
+    DUE_LINES = 1
+    # Requests that somebody waits for. A load counts as those, and so does being alwaysAwake or idle.
+    INTERACTIVE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +50,16 @@ class TurnInput:
     resized_at: float = -math.inf
     # True while it has a worker, and its engine reports that weights are missing.
     asleep: bool = False
+    # True while it starts a worker.
+    loading: bool = False
+    # When it last had an interactive request, and since when it has had lines that are due without a break.
+    asked_at: float = -math.inf
+    due_since: float = math.inf
 
     # Every plan reads the fields below of every replica, so they are computed once.
     # True if the replica wants a turn.
     busy: bool = field(init=False)
+    work: Work = field(init=False)
     # The grants that have KV for its longest request and for all its requests, and the most that it may get.
     floor: int = field(init=False)
     wanted: int = field(init=False)
@@ -69,6 +86,10 @@ class TurnInput:
         holds = self.has_worker or (busy and self.grant >= floor)
         assign = object.__setattr__
         assign(self, "busy", busy)
+        work = Work.INTERACTIVE
+        if demand.lines and not (demand.interactive or demand.load or terms.always_awake):
+            work = Work.DUE_LINES if demand.due else Work.DEFERRED_LINES
+        assign(self, "work", work)
         assign(self, "dozing", dozing)
         assign(self, "resting", resting)
         assign(self, "floor", floor)
@@ -77,13 +98,13 @@ class TurnInput:
         assign(self, "kept", used(footprint, min(self.grant, ceiling)) if holds else 0)
         # A pooling model's queue that outlasts its maxWait is a bulk job, in however many requests it came.
         queued = demand.prefill / self.prefill_rate if self.prefill_rate and not footprint.has_kv else 0.0
-        urgency = 1 / queued if queued > terms.max_wait else (demand.requests or 1) / terms.max_wait
+        urgency = 1 / queued if queued > terms.max_wait else (demand.interactive or 1) / terms.max_wait
         assign(self, "urgency", urgency)
 
     @property
     def deadline(self) -> float:
         """When the replica should be serving, to keep its maxWait."""
-        if self.demand.requests:
+        if self.demand.interactive:
             return self.since + self.terms.max_wait
         return self.since + max(self.terms.max_wait, TUNING.load_wait_seconds)
 
@@ -96,6 +117,18 @@ class TurnInput:
     def starving_at(self) -> float:
         """When it begins to outrank every priority, so that its requests are served before they time out."""
         return self.since + self.terms.timeout * TUNING.starving_share
+
+    @property
+    def patience(self) -> float:
+        """The share of a neighbour's maxWait for which its due lines wait. It falls while they stay due."""
+        behind = max(self.since - self.due_since, 0.0)
+        return max(1 / (1 + behind / TUNING.behind_seconds), TUNING.least_patience)
+
+    def return_seconds(self, missing: int, *, starts: bool) -> float:
+        """The part of a wake that cannot be interrupted: the copy of these bytes, or a worker's start."""
+        if starts:
+            return self.start_seconds or TUNING.default_start_seconds
+        return missing / self.copy_rate if self.copy_rate else self.wake_seconds
 
     @property
     def missing(self) -> int:

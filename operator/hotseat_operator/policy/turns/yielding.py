@@ -8,7 +8,7 @@ import msgspec
 from hotseat_operator.policy.terms import Terms
 from hotseat_operator.policy.turns.reasons import Reason
 from hotseat_operator.policy.turns.tuning import TUNING
-from hotseat_operator.policy.turns.turn_input import TurnInput
+from hotseat_operator.policy.turns.turn_input import TurnInput, Work
 
 
 class Claim(msgspec.Struct, frozen=True):
@@ -25,30 +25,43 @@ class Claim(msgspec.Struct, frozen=True):
     hurried: bool
     # True if the holder's worker would have to be stopped, and not only put to sleep.
     stops_worker: bool
+    # The waiter, if it has only lines of batches.
+    lines: TurnInput | None = None
 
     @classmethod
     def of(
         cls, waiter: TurnInput, due: float, *, hurried: bool = False, stops_worker: bool = False
     ) -> "Claim":
         max_wait = waiter.terms.max_wait
-        return cls(
-            waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due, hurried, stops_worker
-        )
+        times = waiter.since, max_wait, waiter.effective_deadline, waiter.starving_at, due
+        return cls(*times, hurried, stops_worker, None if waiter.work == Work.INTERACTIVE else waiter)
 
 
 def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
     """Returns the time from which the holder yields to the claim, and the reason for waiting until then."""
+    if claim.lines and claim.lines.work == Work.DEFERRED_LINES:
+        if holder.busy:
+            return math.inf, Reason.IDLE_TIME_ONLY
+        return spared_until(holder, claim.lines, stops=claim.stops_worker)
     if not holder.busy:
         return _lingers_until(holder, claim), Reason.HOLDER_LINGERS
     if holder.terms.always_awake:
         return math.inf, Reason.HOLDER_ALWAYS_AWAKE
+    if holder.work == Work.DEFERRED_LINES and not holder.loading:
+        return -math.inf, Reason.NOT_DUE
     if holder.serving_since is None:
         return math.inf, Reason.HOLDER_WAKING
 
     paid_back = holder.serving_since + _shortest_turn(holder, claim)
+    if claim.lines:
+        due, reason = _due_lines_turn(holder, claim.lines, stops=claim.stops_worker)
+        return (paid_back, Reason.HOLDER_PAYING_BACK) if paid_back > due else (due, reason)
     due = claim.due
     if not holder.footprint.has_kv:
         due = min(due, claim.since + TUNING.pooling_share * claim.max_wait)
+    if holder.work != Work.INTERACTIVE:
+        # Neither the cost of its wake nor its priority lets a batch make a request late.
+        return due, Reason.NOT_DUE
     if is_batch(holder.terms.max_wait, claim.max_wait):
         # Batch work yields as soon as its turn is paid for or the waiter is due. Other work waits for both.
         time, reason = min(paid_back, due), Reason.HOLDER_PAYING_BACK
@@ -59,6 +72,31 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
 
     outranked = outranked_at(holder, claim)
     return (outranked, Reason.HOLDER_OUTRANKS) if outranked > time else (time, reason)
+
+
+def spared_until(idle: TurnInput, lines: TurnInput, *, stops: bool) -> tuple[float, Reason]:
+    """Until when an idle replica keeps its weights, or with `stops` its worker, from deferred lines."""
+    if _would_miss(idle, lines, stops=stops):
+        until, reason = idle.asked_at + TUNING.cold_seconds, Reason.NEIGHBOUR_WOULD_MISS
+    else:
+        until, reason = idle.asked_at + TUNING.batch_linger_seconds, Reason.HOLDER_LINGERS
+    return max((until, reason), (idle.since + TUNING.linger_seconds, Reason.HOLDER_LINGERS))
+
+
+def _due_lines_turn(holder: TurnInput, lines: TurnInput, *, stops: bool) -> tuple[float, Reason]:
+    """When a busy holder yields to lines that are due. Their own model's maxWait does not bear on it."""
+    if holder.work != Work.INTERACTIVE:
+        return min(lines.since + TUNING.lines_turn_seconds, lines.starving_at), Reason.NOT_DUE
+    if _would_miss(holder, lines, stops=stops):
+        return lines.starving_at, Reason.NEIGHBOUR_WOULD_MISS
+    return min(lines.since + lines.patience * holder.terms.max_wait, lines.starving_at), Reason.NOT_DUE
+
+
+def _would_miss(other: TurnInput, lines: TurnInput, *, stops: bool) -> bool:
+    """Whether the way to a turn for the lines, and straight back, takes longer than the other's maxWait."""
+    there = lines.return_seconds(lines.missing, starts=not lines.has_worker)
+    back = other.return_seconds(other.footprint.weights, starts=stops)
+    return there + back + TUNING.handover_seconds > other.terms.max_wait
 
 
 def _shortest_turn(holder: TurnInput, claim: Claim) -> float:
