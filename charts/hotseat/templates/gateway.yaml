@@ -15,6 +15,10 @@ rules:
 rules:
   # To ask the operator for a replica of a model at zero.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [hotseat-wakes], verbs: [patch]}
+  {{- if .Values.gateway.apiKeySecret }}
+  # To prove to engines that it is a gateway that names a request's key.
+  - {apiGroups: [""], resources: [secrets], resourceNames: [hotseat-gateway-key], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: v1
 kind: Service

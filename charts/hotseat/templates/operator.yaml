@@ -34,7 +34,7 @@ rules:
   # An apply names the Secret that it makes, so `create` too is limited to these.
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [hotseat-control-key, hotseat-control-keyring]
+    resourceNames: [hotseat-control-key, hotseat-control-keyring, hotseat-gateway-key]
     verbs: [get, create, patch]
   {{- with .Values.operator.controlKeySecret }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get]}

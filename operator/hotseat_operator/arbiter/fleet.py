@@ -38,6 +38,7 @@ class Fleet:
         self._listeners: list[Listener] = []
         self._arbiters: dict[str, Arbiter] = {}
         self._links: dict[str, Link] = {}
+        self._gateway_key: bytes | None = None
         self._running: dict[Arbiter | Link, asyncio.Task[None]] = {}
 
     @classmethod
@@ -53,6 +54,13 @@ class Fleet:
 
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
+
+    def set_gateway_key(self, key: bytes) -> None:
+        """Has every engine believe the gateways that have this key, when they say whose a request is."""
+        if key != self._gateway_key:
+            self._gateway_key = key
+            for link in self._links.values():
+                link.set_gateway_key(key)
 
     def set_gpu(self, gpu: str, capacity: int, eviction: str | None = None) -> None:
         """Adds or updates a GPU. While it has an `eviction`, its replicas refuse requests for that reason."""
@@ -80,6 +88,8 @@ class Fleet:
         if link is None:
             link = Link(self._client, record, lambda report: self._hear(record, report))
             self._links[record.name] = link
+            if self._gateway_key:
+                link.set_gateway_key(self._gateway_key)
             self._dial(link)
         elif link.record == record:
             return

@@ -16,6 +16,9 @@ from hotseat_engine.contract import (
     Patience,
     Problem,
     Report,
+    Trust,
+    gateway_token,
+    token_digest,
 )
 from hotseat_operator.api import protocol
 from hotseat_operator.arbiter.platform import ReplicaRecord
@@ -47,6 +50,12 @@ class Link:
         self._outbox: asyncio.Queue[Order] | None = None
         self._eviction = Evict(None)
         self._patience = Patience(record.terms.timeout)
+        self._trust = Trust()
+
+    def set_gateway_key(self, key: bytes) -> None:
+        if (trust := Trust((token_digest(gateway_token(key, self.record.model)),))) != self._trust:
+            self._trust = trust
+            self.send(trust)
 
     def set_patience(self, patience: Patience) -> None:
         if patience != self._patience:
@@ -99,6 +108,8 @@ class Link:
             # The adapters go first, since a new front holds requests for unknown names until its first order.
             if self.adapters:
                 self.send(self.adapters)
+            if self._trust.digests:
+                self.send(self._trust)
             self.send(self._patience)
             self.send(self._eviction)
             sending, adapters = tasks.create_task(_drain(self._outbox, channel)), None

@@ -8,7 +8,7 @@ from hotseat_operator.gateway.accounts.key_lines import UNLIMITED
 from hotseat_operator.gateway.accounts.rate_limits import RateLimiter
 from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.dispatch import Dispatcher, Exchange
-from hotseat_operator.gateway.keys import CALLER
+from hotseat_operator.gateway.keys import ANONYMOUS, CALLER
 from hotseat_operator.gateway.lines import Lines
 from hotseat_operator.gateway.record import RECORD
 from hotseat_operator.gateway.stream import Stream
@@ -49,7 +49,7 @@ class Relay:
         if caller.rates != UNLIMITED:
             # The permit is closed when the record ends.
             record.tally.permit = self._rates.admit(caller.name, caller.rates, size if record.uses_gpu else 0)
-        with self._limits.admitted(size) as count:
+        with self._limits.admitted(size, None if caller == ANONYMOUS else caller.name) as count:
             parts, encoding = request.content.iter_any(), request.headers.get("Content-Encoding", "")
             # The body is kept until the request ends, because another replica may need it.
             body = Body.parse(await self._bodies.read(parts, encoding, count))

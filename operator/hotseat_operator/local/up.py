@@ -63,7 +63,7 @@ async def up(
         # Under nohup, SIGHUP stays ignored.
         if which != signal.SIGHUP or signal.getsignal(which) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(which, stop, which)
-    engine_key = None
+    engine_key, gateway_key = None, secrets.token_bytes(32)
     if keys:
         # Any user of this machine can reach an engine's port, so engines inherit a key that only we know.
         engine_key = os.environ["VLLM_API_KEY"] = secrets.token_hex(32)
@@ -76,7 +76,7 @@ async def up(
         async with contextlib.AsyncExitStack() as serving:
             try:
                 abort = await serving.enter_async_context(
-                    _gateway(machine, recorder, host, port, keys, engine_key, origins, store)
+                    _gateway(machine, recorder, host, port, keys, engine_key, gateway_key, origins, store)
                 )
             except OSError as error:
                 return f"cannot listen on {host} port {port}: {error.strerror}. Try --port."
@@ -101,6 +101,7 @@ async def up(
     with run_folder(state_dir, cards) as folder, store_file(state_dir) as store:
         gpus, platform = Gpus(devices, settings, state_dir), MemoryPlatform()
         async with Fleet.running(platform) as fleet:
+            fleet.set_gateway_key(gateway_key)
             machine = Machine(gpus, fleet, platform, folder, changed.set, recorder.open, models)
             failure = await serve(machine)
     # It is raised only here, since the fleet's task group would wrap it.
@@ -115,6 +116,7 @@ def _gateway(
     port: int,
     keys: list[Key],
     engine_key: str | None,
+    gateway_key: bytes,
     origins: list[str],
     store: Path,
 ) -> contextlib.AbstractAsyncContextManager[Callable[[], None]]:
@@ -132,6 +134,7 @@ def _gateway(
         port,
         keys=(lambda: keys) if keys else None,
         engine_key=engine_key,
+        gateway_key=lambda: gateway_key,
         database=Database.sqlite(store),
         traces_endpoint=os.environ.get(ENDPOINT_VARIABLE),
         origins=origins,

@@ -15,6 +15,7 @@ from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
 from hotseat_operator.gateway.shutdown import GracefulShutdown
 from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects.gateway_key import GatewayKey
 from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.objects.wakes import WakeSender
 from hotseat_operator.kube.runtime.cache import ObjectCache, key_of
@@ -79,7 +80,8 @@ async def run_gateway(
     database = Database.postgresql(database_url_file.read_bytes) if database_url_file else None
     shutdown = GracefulShutdown()
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
-        wakes = WakeSender(client, _OWN_NAMESPACE.read_text().strip())
+        namespace = _OWN_NAMESPACE.read_text().strip()
+        wakes, gateway_key = WakeSender(client, namespace), GatewayKey(client, namespace)
         follower = Follower(watched, wakes.wake)
 
         async def serve() -> None:
@@ -90,6 +92,7 @@ async def run_gateway(
                     "",
                     port,
                     keys=keys,
+                    gateway_key=lambda: gateway_key.key,
                     database=database,
                     traces_endpoint=traces_endpoint,
                     origins=origins,
@@ -98,7 +101,10 @@ async def run_gateway(
                     shutdown=shutdown,
                 )
             )
-            await wakes.run()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(wakes.run())
+                if keys:
+                    tasks.create_task(gateway_key.follow())
 
         async def leave() -> None:
             if any(model.status.gateway_port for model in follower.directory.models.values()):
