@@ -1,8 +1,8 @@
 """Multi-turn chats over three replicas: the share of their prompts' tokens that came from the prefix cache.
 
-The chats share no text, and all run at once. Beside the gateway, the clients also go straight to the replicas:
-each to the least busy, which is the gateway's choice without affinity, and each to one of its own, which is
-the most that any routing can reach.
+The chats share no text, and all run at once. Beside the gateway, the clients also go straight to the
+replicas: each to the least busy, which is the gateway's choice without affinity, and each to one of its own,
+which is the most that any routing can reach.
 """
 
 import argparse

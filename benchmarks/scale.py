@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 import aiohttp
@@ -36,7 +37,7 @@ GPUS = 128
 SWAPS_A_SECOND, SWAP_SECONDS, SETTLE_SECONDS, IDLE_SECONDS = 20, 30, 15, 15
 
 
-async def deploy(api: aiohttp.ClientSession, home: str, count: int) -> float:
+async def deploy(api: aiohttp.ClientSession, home: str, count: int, **spec: object) -> float:
     """The seconds from the first write until all are Ready."""
 
     async def all_ready() -> None:
@@ -51,10 +52,10 @@ async def deploy(api: aiohttp.ClientSession, home: str, count: int) -> float:
 
     async def write() -> None:
         for index in range(count):
-            await apply(api, MODELS, manifest(f"m{index}", home, model=f"/models/{index}"))
+            await apply(api, MODELS, manifest(f"m{index}", home, **{"model": f"/models/{index}"} | spec))
 
     began = time.monotonic()
-    await asyncio.wait_for(asyncio.gather(all_ready(), write()), 600)
+    await asyncio.wait_for(asyncio.gather(all_ready(), write()), 1800)
     return time.monotonic() - began
 
 
@@ -109,24 +110,33 @@ def peak(process: psutil.Process) -> int:
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
 
 
-async def run(cluster: Cluster, counts: list[int]) -> None:
+@contextlib.asynccontextmanager
+async def pooled(cluster: Cluster, gpus: int) -> AsyncIterator[tuple[aiohttp.ClientSession, HollowNodes]]:
+    """Runs hollow nodes with this many GPUs, all of which are reserved on entry."""
     async with hollow_nodes.api_session(cluster.state / "pki", f"https://{faults.API_ADDRESS}:6443") as api:
-        nodes = HollowNodes(api, GPUS // hollow_nodes.GPUS_EACH, product.NAMESPACE)
+        nodes = HollowNodes(api, gpus // hollow_nodes.GPUS_EACH, product.NAMESPACE)
         server = web.AppRunner(control_ports(nodes.engines), access_log=None, shutdown_timeout=0.1)
         await server.setup()
         await web.TCPSite(server, "0.0.0.0", 8001, backlog=2048).start()
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(nodes.run())
-            await asyncio.to_thread(cluster.wait_for, lambda: len(product.reserved(cluster)) == GPUS, 300)
-            for count in counts:
-                await measure(cluster, api, nodes, count)
-                if count != counts[-1]:
-                    await asyncio.to_thread(cluster.kubectl, "delete", "namespace", f"scale-{count}")
+            await asyncio.to_thread(cluster.wait_for, lambda: len(product.reserved(cluster)) == gpus, 300)
+            yield api, nodes
             running.cancel()
         await server.cleanup()
 
 
-def main() -> None:
+async def run(cluster: Cluster, counts: list[int]) -> None:
+    async with pooled(cluster, GPUS) as (api, nodes):
+        for count in counts:
+            await measure(cluster, api, nodes, count)
+            if count != counts[-1]:
+                await asyncio.to_thread(cluster.kubectl, "delete", "namespace", f"scale-{count}")
+
+
+@contextlib.contextmanager
+def hollow_cluster() -> Iterator[Cluster]:
+    """The cluster with Hotseat installed for hollow nodes, and with kube-proxy frozen."""
     allow_many_connections()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as thawing:
         cluster = Cluster.from_environment(Path(scratch))
@@ -139,6 +149,11 @@ def main() -> None:
         )
         for node in ("n1", "n2"):
             thawing.enter_context(faults.frozen(faults.daemon(cluster, node, "kube-proxy")))
+        yield cluster
+
+
+def main() -> None:
+    with hollow_cluster() as cluster:
         asyncio.run(run(cluster, [int(each) for each in sys.argv[1:]] or [100, 1000]))
 
 

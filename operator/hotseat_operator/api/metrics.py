@@ -53,7 +53,7 @@ class ModelMetrics(Collector):
             return GaugeMetricFamily(f"hotseat_model_{name}", meaning, labels=["model", *labels])
 
         conditions = gauge("condition", "1 while the condition holds", "condition", "reason")
-        wanted = gauge("desired_replicas", "Its spec.replicas")
+        wanted = gauge("desired_replicas", "Its spec.replicas, or what autoscaling has decided")
         states = gauge("replicas", "Its replicas in each state that has any", "state")
         adapters = gauge("adapters", "Its adapters in each state that has any", "state")
         requests = gauge("open_requests", "Requests at its replicas, running or waiting")
@@ -66,7 +66,8 @@ class ModelMetrics(Collector):
                 states.add_metric([model.key, state], count)
             for state, count in Counter(adapter.state for adapter in model.status.adapters).items():
                 adapters.add_metric([model.key, state], count)
-            wanted.add_metric([model.key], model.spec.replicas)
+            decided = model.status.desired_replicas
+            wanted.add_metric([model.key], model.spec.replicas if decided is None else decided)
             requests.add_metric([model.key], sum(count for _, count in replicas))
             waiting.add_metric([model.key], sum(count for state, count in replicas if state != State.AWAKE))
         yield from (conditions, wanted, states, adapters, requests, waiting)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.policy.lifecycle.caps import Caps
-from hotseat_operator.policy.lifecycle.status import desired_replicas
 
 
 class Admission:
@@ -28,7 +27,9 @@ class Admission:
     def put(self, model: ModelDeployment, created: str) -> set[str]:
         """Adds or updates a model. Returns the keys of the other models whose terms this has changed."""
         self._asked[model.key], spec = model, model.spec
-        places = desired_replicas(model) * spec.gpu.count
+        # The cap counts all that autoscaling may add, so that one model's traffic changes no other's terms.
+        most = spec.autoscaling.most_replicas if spec.autoscaling and spec.replicas else spec.replicas
+        places = most * spec.gpu.count
         claim = (created, model.key, places) if spec.sharing.always_awake else None
         others = self._claim(model.key, claim)
         self._apply_caps(model.key)

@@ -26,12 +26,13 @@ from hotseat_operator.control.reclaimer import Reclaimer
 from hotseat_operator.control.replica_facts import Replicas, Revision
 from hotseat_operator.control.rollout import Rollout
 from hotseat_operator.control.runtime import Preparation, Runtime
+from hotseat_operator.control.scaler import Scaler, with_count
 from hotseat_operator.control.sizer import Sizer
 from hotseat_operator.control.starter import Starter
 from hotseat_operator.policy.lifecycle.adapters import AdapterPlan, without_unusable
 from hotseat_operator.policy.lifecycle.inputs import without_stale_sizing
 from hotseat_operator.policy.lifecycle.revisions import Proven, proof, remember, revision_of, to_fall_back_on
-from hotseat_operator.policy.lifecycle.status import ReplicaFacts, summarize
+from hotseat_operator.policy.lifecycle.status import Idle, ReplicaFacts, summarize
 
 # A model that is stuck may be waiting for something that no trigger sees, such as a quota or a claim.
 _STUCK_SECONDS = 10.0
@@ -58,6 +59,9 @@ class _Outcome:
     # That revision while it is not the present one, and why one of its replicas could not be started.
     earlier: Revision | None
     unrestored: Problem | None
+    # What autoscaling has decided, and what the model would serve if that is zero.
+    count: int | None
+    idle: Idle | None
 
 
 class ModelController:
@@ -74,6 +78,7 @@ class ModelController:
         admission: Admission,
         mover: Mover,
         reclaimer: Reclaimer,
+        scaler: Scaler,
     ) -> None:
         self._runtime = runtime
         self._fleet = fleet
@@ -81,6 +86,7 @@ class ModelController:
         self._admission = admission
         self._mover = mover
         self._reclaimer = reclaimer
+        self._scaler = scaler
         self._placing = asyncio.Lock()
         # For each model, the nodes that could not take its replica, and until when they are passed over.
         self._shunned: defaultdict[str, dict[str, float]] = defaultdict(dict)
@@ -96,12 +102,13 @@ class ModelController:
         """Returns the seconds until the model is due again, if nothing changes before."""
         runtime, fleet, pool = self._runtime, self._fleet, self._pool
         self._reclaimer.review()
-        if (model := self._admission.models.get(key)) is None:
+        if (stored := self._admission.models.get(key)) is None:
             self._shunned.pop(key, None)
             self._paused.pop(key, None)
             self._outcomes.pop(key, None)
             return None
-        prepared = await runtime.prepare(model)
+        prepared = await runtime.prepare(stored)
+        model, prepared = await self._scaler.scale(stored, prepared, self._replicas(stored, None).facts)
         unusable = prepared.unusable_claims
         runnable = self._remember(without_stale_sizing(without_unusable(model, unusable)))
 
@@ -109,6 +116,10 @@ class ModelController:
         starter = self._starter(Revision(runnable, runtime), prepared, replicas.outdated)
         rollout = Rollout(runnable, runtime, fleet, pool, replicas, self._reclaimer, starter, fallback)
         unplaced, sizer = await rollout.advance(), starter.sizer
+        idle = None
+        if model.is_at_zero:
+            idle, foreseen = await self._scaler.at_zero(starter, fallback.starter if fallback else None)
+            unplaced = unplaced or foreseen
 
         earlier = replicas.fallback
         adapters = AdapterSync(model, runtime, fleet, pool, unusable, earlier.model.spec if earlier else None)
@@ -129,8 +140,10 @@ class ModelController:
             working=fallback.working if fallback else runnable.status.working_revision,
             earlier=earlier,
             unrestored=fallback.problem if fallback else None,
+            count=model.status.desired_replicas,
+            idle=idle,
         )
-        status = await self._publish(model, facts, replicas.draining(), outcome)
+        status = await self._publish(stored, facts, replicas.draining(), outcome)
 
         stuck = unplaced or prepared.unexposed or unguarded or any(replica.trouble for replica in facts)
         is_changing = fallback is not None and status.rollout != COMPLETE
@@ -187,7 +200,7 @@ class ModelController:
         outcome: _Outcome,
     ) -> Status:
         status = summarize(
-            model,
+            with_count(model, outcome.count),
             facts,
             unplaced=outcome.unplaced,
             unexposed=outcome.unexposed,
@@ -199,11 +212,13 @@ class ModelController:
             changing=outcome.earlier is not None,
             unrestored=outcome.unrestored,
             draining=draining,
+            idle=outcome.idle,
         )
         kept = {
             "sizing": outcome.sizing,
             "resolved_revision": outcome.revision,
             "working_revision": outcome.working,
+            "desired_replicas": outcome.count,
         }
         await self._runtime.publish(model, status.model_copy(update=kept), exposed=not outcome.unexposed)
         return status

@@ -1,6 +1,7 @@
 """Learns a model's size from a job that the runtime runs. The result is kept in the model's status."""
 
 import time
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -11,6 +12,8 @@ from hotseat_operator.control.runtime import Runtime, SizingRequest, SizingResul
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.sizing import retry_delay
 from hotseat_operator.policy.lifecycle.status import SIZING
+
+_RunJob = Callable[[ModelDeployment, SizingRequest], Awaitable[SizingResult | Problem | None]]
 
 
 class Sizer:
@@ -45,12 +48,15 @@ class Sizer:
     def task(self) -> str | None:
         return size.task if (size := self.size) else None
 
-    async def find(self) -> ModelSize | Problem:
-        """Returns the size, or why there is none yet. A failure stays in view while it is tried again."""
+    async def find(self, run_job: _RunJob | None = None) -> ModelSize | Problem:
+        """Returns the size, or why there is none yet. A failure stays in view while it is tried again.
+
+        `run_job` takes the place of `Runtime.size`.
+        """
         if self._size is None:
             last_job = self._current.pod if self._current else None
             request = SizingRequest(self._pinned, self._placer.nodes, last_job, self._is_due())
-            answer = await self._runtime.size(self._model, request)
+            answer = await (run_job or self._runtime.size)(self._model, request)
             if isinstance(answer, Problem):
                 return answer
             if answer:

@@ -41,7 +41,7 @@ class Machine:
         requested: Iterable[str],
         models: list[ModelDeployment],
     ) -> None:
-        self.directory = Directory()
+        self.directory = Directory(lambda key: self._controllers.autoscaler.wake(key))
         self.gpus = gpus
         self._fleet = fleet
         self._changed = changed

@@ -109,7 +109,7 @@ class ProcessRuntime:
         return [record for record in records if record.model == model.key and not record.leaving]
 
     async def prepare(self, model: ModelDeployment) -> Preparation:
-        if claim_of(model.spec) and desired_replicas(model):
+        if claim_of(model.spec) and model.spec.replicas:
             advice = f"{model.spec.model} needs a cluster; name a folder instead"
             return Preparation(obstacle=Problem("Unsupported", advice))
         advice = "a pvc:// source needs a cluster; name a folder instead"

@@ -31,7 +31,7 @@ from hotseat_operator.kube.pods.control_key import ControlKeys
 from hotseat_operator.kube.pods.guards import guard
 from hotseat_operator.kube.pods.records import bounds_of, record_of
 from hotseat_operator.kube.pods.resources import DISK, NamespaceLimits, engine_needs, request_for
-from hotseat_operator.kube.pods.services import expose
+from hotseat_operator.kube.pods.services import Services
 from hotseat_operator.kube.pods.sizing import SizingPods
 from hotseat_operator.kube.pods.status import StatusWriter
 from hotseat_operator.kube.pods.storage import Reach, Storage, claims_in, disk_needed
@@ -70,6 +70,7 @@ class PodRuntime:
         injections: Injections,
         upgrades: Upgrades,
         status: StatusWriter,
+        services: Services,
         probe_node: Callable[[str], None],
     ) -> None:
         self._client = client
@@ -79,6 +80,7 @@ class PodRuntime:
         self._injections = injections
         self._upgrades = upgrades
         self._status = status
+        self._services = services
         self._probe_node = probe_node
         self._pods = PodWriter(client, state.pods)
         self._storage = Storage(client, settings)
@@ -118,7 +120,7 @@ class PodRuntime:
                 reaches += more
         except ApiError as error:
             obstacle = refusal("PersistentVolumeClaim", error)
-        unexposed = await expose(self._client, self._state.services, model)
+        unexposed = await self._services.expose(model)
         return Preparation(
             obstacle, unexposed, partial(self._restrict, model, reaches), unusable, self._state.nodes.hold
         )
@@ -245,7 +247,8 @@ class PodRuntime:
     async def publish(self, model: ModelDeployment, status: Status, *, exposed: bool) -> None:
         selector = ",".join(f"{name}={value}" for name, value in builders.engine_selector(model).items())
         url = f"http://{model.service_name}.{model.metadata.namespace}.svc/v1" if exposed else None
-        await self._status.write(model, status.model_copy(update={"url": url, "selector": selector}))
+        addresses = {"url": url, "gateway_port": self._services.routes.port_of(model), "selector": selector}
+        await self._status.write(model, status.model_copy(update=addresses))
         await self._sizing.clear(model, status.sizing)
         await self._status.record_crashes(model)
 

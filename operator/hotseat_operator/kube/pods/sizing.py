@@ -21,7 +21,6 @@ from hotseat_operator.kube.pods.resources import SIZING_NEEDS, NamespaceLimits
 from hotseat_operator.kube.runtime.client import PODS, ApiError, Object
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.sizing import sizing_from
-from hotseat_operator.policy.lifecycle.status import desired_replicas
 
 _MOST_NODES = 50
 
@@ -63,7 +62,7 @@ class SizingPods:
         last = stored if stored and stored.release == self.release else None
         for pod in self.state.pods_of(model, "sizing"):
             unread = self._is_unread(pod, model, last.pod if last else None)
-            needed = unread and not (last and last.size) and desired_replicas(model)
+            needed = unread and not (last and last.size) and model.spec.replicas
             if not needed and not is_leaving(pod):
                 await self.pods.client.delete(PODS, pod)
 

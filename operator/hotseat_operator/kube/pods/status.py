@@ -10,9 +10,9 @@ from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.cache import key_of
 from hotseat_operator.kube.runtime.client import MODELS, Client, Object
-from hotseat_operator.policy.lifecycle.status import UNDER_WAY
+from hotseat_operator.policy.lifecycle.status import IDLE, UNDER_WAY
 
-_QUIET_REASONS = {*UNDER_WAY, "Scheduled", "Complete", "AsExpected"}
+_QUIET_REASONS = {*UNDER_WAY, IDLE, "Scheduled", "Complete", "AsExpected"}
 
 
 class StatusWriter:

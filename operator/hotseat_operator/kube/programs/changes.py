@@ -7,7 +7,7 @@ from hotseat_operator.control.queue import WorkQueue
 from hotseat_operator.control.triggers import Triggers
 from hotseat_operator.kube.gpu_access.detection import AGENT
 from hotseat_operator.kube.gpu_access.injections import Injections
-from hotseat_operator.kube.objects import labels
+from hotseat_operator.kube.objects import labels, wakes
 from hotseat_operator.kube.objects.cluster_state import ClusterState
 from hotseat_operator.kube.objects.heartbeats import ROLE as AGENT_ROLE
 from hotseat_operator.kube.objects.heartbeats import Heartbeats
@@ -108,7 +108,7 @@ class Changes:
             self.node_changed(labels.annotation(pod, labels.NODE))
         elif role == "engine":
             self._on_engine(pod, gone=gone)
-        else:
+        elif role != labels.GATEWAY:
             self._on_part(pod, gone)
 
     def _on_engine(self, pod: Object, *, gone: bool) -> None:
@@ -125,6 +125,9 @@ class Changes:
         self._triggers.model_queue.add(labels.model_key(part))
 
     def _on_lease(self, lease: Object, gone: bool) -> None:
+        if lease["metadata"]["name"] == wakes.NAME:
+            # Gateways write it, so it is believed in nothing else, whatever its labels say.
+            return
         if lease["metadata"]["name"] == labels.UNINSTALLING:
             self._triggers.review_models()
         elif labels.label(lease, labels.ROLE) == AGENT_ROLE:

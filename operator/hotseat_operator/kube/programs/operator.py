@@ -26,9 +26,12 @@ from hotseat_operator.kube.gpu_access.reserver import Reserver
 from hotseat_operator.kube.objects.cluster_state import ClusterState, PodWriter
 from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.settings import Settings
+from hotseat_operator.kube.objects.wakes import receive_wakes
 from hotseat_operator.kube.pods.control_key import ControlKeys
+from hotseat_operator.kube.pods.gateway_routes import GatewayRoutes
 from hotseat_operator.kube.pods.platform import ClusterPlatform
 from hotseat_operator.kube.pods.pod_runtime import PodRuntime
+from hotseat_operator.kube.pods.services import Services
 from hotseat_operator.kube.pods.status import StatusWriter
 from hotseat_operator.kube.pods.upgrades import Upgrades, release_of
 from hotseat_operator.kube.programs.changes import Changes
@@ -128,8 +131,10 @@ async def _lead(
             await fleet.catch_up()
             upgrades = Upgrades(state, admission.models, release_of(settings, keys.ring.current))
             status = StatusWriter(client, state, admission, fleet)
+            routes = GatewayRoutes(client, state, admission.models, triggers.model_queue)
+            services = Services(client, state.services, routes, triggers.model_queue)
             runtime = PodRuntime(
-                client, state, settings, keys, injections, upgrades, status, changes.node_queue.add
+                client, state, settings, keys, injections, upgrades, status, services, changes.node_queue.add
             )
             controllers = Controllers(runtime, fleet, pool, admission, triggers, settings.health)
             agent = partial(reconcile_agent, client, settings, injections)
@@ -139,7 +144,10 @@ async def _lead(
                 tasks.create_task(hold.run())
                 tasks.create_task(changes.agent_queue.run(agent, workers=1, failed=_count_failure))
                 tasks.create_task(changes.node_queue.run(reconcile_node, workers=2, failed=_count_failure))
+                tasks.create_task(routes.queue.run(routes.reconcile, workers=8, failed=_count_failure))
                 tasks.create_task(controllers.run(_count_failure))
+                wake = controllers.autoscaler.wake
+                tasks.create_task(receive_wakes(client, state.leases, settings.namespace, owner, wake))
 
         await watching(client, state.caches, reconcile)
 

@@ -17,7 +17,7 @@ DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
 # A model that waits for a GPU has not failed, any more than a Pod that waits for a node.
 _AWAITING_GPU = {NO_GPU, NO_GPU_IN_SERVICE, NO_MATCHING_NODE, NODE_DRAINED}
 # These are rightly slow: a download takes what it takes, and a queue is as long as the GPU has models.
-_WITHOUT_DEADLINE = {"Loading", "UpgradeQueued"}
+_WITHOUT_DEADLINE = {"Loading", "SizingQueued", "UpgradeQueued"}
 _KEPT = "The last working revision is kept."
 
 

@@ -18,6 +18,9 @@ from hotseat_shared.sizes import format_size, parse_size
 # The states, from the quickest to answer a request to the slowest.
 _SPEED = [State.AWAKE, State.DOZING, State.ASLEEP, State.STOPPED, State.LOADING, State.PENDING, State.FAILED]
 SIZING = Problem("Sizing", "reading the model's config and sizes", transient=True)
+SIZING_QUEUED = Problem(
+    "SizingQueued", "it is sized after other models, or when a request comes", transient=True
+)
 UPGRADE_QUEUED = Problem("UpgradeQueued", "it is upgraded after others on its GPU", transient=True)
 RESERVING = Problem("Reserving", "a GPU has lost its reservation, which is being made again", transient=True)
 PROBING = Problem("Probing", "a probe Pod is finding out how its node gives a Pod a GPU", transient=True)
@@ -28,8 +31,10 @@ MAKING_ROOM = Problem(
 )
 _STARTING = Problem("Starting", "its engine is starting")
 # The reasons that pass without anyone's help.
-_PASSING = (SIZING, RESERVING, PROBING, UPGRADE_QUEUED, MAKING_ROOM, _STARTING)
+_PASSING = (SIZING, SIZING_QUEUED, RESERVING, PROBING, UPGRADE_QUEUED, MAKING_ROOM, _STARTING)
 UNDER_WAY = {*(each.reason for each in _PASSING), "Loading"}
+# The state of a model that autoscaling has taken to zero, and the reason for which it is ready.
+IDLE = "Idle"
 # The reason for which a model is degraded while any of its adapters has failed.
 ADAPTER_FAILURE = "AdapterFailed"
 # The status is written at every swap, and hundreds of adapters may fail at once.
@@ -109,6 +114,15 @@ class ReplicaFacts:
         return Problem("Loading", report.progress or waits)
 
 
+@dataclass(frozen=True)
+class Idle:
+    """What a replica of a model at zero would serve."""
+
+    task: str
+    max_model_len: int
+    images: bool
+
+
 def awaited_adapters(replica: ReplicaFacts, replicas: list[ReplicaFacts]) -> list[str]:
     """Returns the adapters that it has to load before it can take an outdated replica's place.
 
@@ -126,7 +140,12 @@ def awaited_adapters(replica: ReplicaFacts, replicas: list[ReplicaFacts]) -> lis
 
 def desired_replicas(model: ModelDeployment) -> int:
     """Returns how many replicas the model should have now. Nothing else reads `spec.replicas` to decide."""
-    return model.spec.replicas
+    terms, status = model.spec.autoscaling, model.status
+    if terms is None or not model.spec.replicas:
+        return model.spec.replicas
+    # Autoscaling begins with the replicas that are there.
+    decided = status.replica_count if status.desired_replicas is None else status.desired_replicas
+    return min(max(decided, terms.min_replicas), terms.most_replicas)
 
 
 def lowered_min_memory(model: ModelDeployment, footprint: Footprint) -> str | None:
@@ -159,6 +178,7 @@ def summarize(
     changing: bool = False,
     unrestored: Problem | None = None,
     draining: Sequence[ReplicaFacts] = (),
+    idle: Idle | None = None,
 ) -> Status:
     """Returns the model's status.
 
@@ -166,7 +186,8 @@ def summarize(
     `lessened` is why it runs with less than it should have. `unready_adapters` goes by replica.
     `task` is that of the present spec. The last one stands until it is known, and while only outdated
     replicas serve, since the gateway goes by it. The model is `changing` while its last working revision is
-    not the present one, and `unrestored` is why a replica of that could not be started.
+    not the present one, and `unrestored` is why a replica of that could not be started. It is `idle` if it
+    is at zero, and a request would start a replica.
     """
     wanted = desired_replicas(model)
     ready = [replica for replica in replicas if replica.ready]
@@ -192,6 +213,11 @@ def summarize(
 
     if task is None or (ready and not any(replica.current for replica in ready)):
         task = model.status.task or task
+    if idle:
+        task, lengths = idle.task, [idle.max_model_len]
+    elif model.spec.scales_to_zero and wanted and not lengths and model.status.max_model_len:
+        # Its length stays listed while its first replica starts.
+        lengths = [model.status.max_model_len]
 
     # While the last working revision is on its way back, requests should wait for it, whatever else fails.
     returning = [replica.why_not_ready for replica in replicas if replica.fallback and not replica.ready]
@@ -210,6 +236,8 @@ def summarize(
 
     if ready and not unexposed:
         is_ready = Condition.of("Ready", True, "Ready", f"{len(ready)} of {wanted} replicas can serve")
+    elif idle and not unexposed:
+        is_ready = Condition.of("Ready", True, IDLE, "it has no replica, and the next request starts one")
     else:
         is_ready = _because("Ready", False, awaited or Problem("ScaledToZero", "spec.replicas is 0"))
     conditions = [
@@ -220,7 +248,7 @@ def summarize(
         _because("Progressing", awaited.reason in UNDER_WAY, awaited)
         if awaited
         else Condition.of("Progressing", False, "Complete"),
-        _degraded(fault if ready else None),
+        _degraded(fault if ready or idle else None),
     ]
     conditions = stamped(conditions, model.status.conditions, model.metadata.generation) + progress.conditions
     news = headline(conditions)
@@ -231,9 +259,9 @@ def summarize(
         reason=news.reason if news else None,
         message=news.message if news else None,
         task=task,
-        images=all(replica.images for replica in replicas) if replicas else None,
+        images=all(replica.images for replica in replicas) if replicas else idle and idle.images,
         max_model_len=min(lengths, default=None),
-        state=min((replica.state for replica in replicas), key=speed, default=None),
+        state=min((replica.state for replica in replicas), key=speed, default=IDLE if idle else None),
         conditions=conditions,
         replicas=[
             _replica_status(replica, (unready_adapters or {}).get(replica.name, [])) for replica in replicas

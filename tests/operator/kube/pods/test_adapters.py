@@ -65,7 +65,9 @@ async def test_a_running_pod_is_resized_for_adapters_or_an_event_says_why_not(re
     replica = record_of(running, None, KEYS.ring)
     state.pods.objects = {replica.name: running}
     client = mock.AsyncMock(**{"resize.side_effect": refusal})
-    runtime = PodRuntime(client, state, SETTINGS, KEYS, mock.Mock(), mock.Mock(), status, mock.Mock())
+    runtime = PodRuntime(
+        client, state, SETTINGS, KEYS, mock.Mock(), mock.Mock(), status, mock.Mock(), mock.Mock()
+    )
     larger = Bounds(host_memory=2**30 + 1, adapted=True)
     await runtime.enlarge(model(), replica, larger)
     (container,) = client.resize.call_args.args[1]["spec"]["containers"]

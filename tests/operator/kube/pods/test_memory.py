@@ -206,6 +206,6 @@ async def test_what_a_node_lacks_counts_other_workloads_and_the_request_in_the_t
     state = mock.Mock()
     state.nodes.objects = {"n": {"status": {"allocatable": {"memory": "8Gi"}}}}
     client = mock.AsyncMock(**{"pods_on.return_value": [{"metadata": {}, "spec": asking(others)}]})
-    runtime = PodRuntime(client, state, SETTINGS, KEYS, *(mock.Mock() for _ in range(4)))
+    runtime = PodRuntime(client, state, SETTINGS, KEYS, *(mock.Mock() for _ in range(5)))
     greedy = model(podTemplate=template(requests={"memory": "2Gi"}))
     assert await runtime.lacking_on("n", greedy, GiB // 2) == lacking
