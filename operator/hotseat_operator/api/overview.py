@@ -1,6 +1,9 @@
 """What `hotseat status` shows. A cluster and `hotseat up` give it in the same shape."""
 
 from collections.abc import Container
+from typing import Annotated
+
+from pydantic import Field
 
 from hotseat_operator.api.conditions import find, headline, holds
 from hotseat_operator.api.fields import Observed
@@ -119,7 +122,7 @@ class Overview(Observed):
     gpus: list[GpuOverview]
     models: list[ModelOverview]
     # Why all of this may be out of date, as when no operator leads.
-    warning: str | None = None
+    warning: Annotated[str | None, Field(exclude_if=lambda value: value is None)] = None
 
     def within(self, namespaces: Container[str]) -> "Overview":
         """The models of these namespaces, and the GPUs that they are on."""

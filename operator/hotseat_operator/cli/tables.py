@@ -25,29 +25,32 @@ def overview_tables(overview: Overview) -> RenderableType:
             gpu.name,
             gpu.product,
             "/".join(sizes),
-            f"{gpu.health}, cordoned" if gpu.cordoned else gpu.health,
+            gpu.health + ", cordoned" * gpu.cordoned + ", not pooled" * (not gpu.pooled),
             gpu.transitions,
             gpu.holder or "-",
             ", ".join(waiting[gpu.name]) or "-",
         )
-    models = new_table("MODEL", "READY", "STATE", "GPU", "GRANT", "REQUESTS", "TASK")
+    models = new_table("MODEL", "READY", "STATE", "GPU", "GRANT", "REQUESTS", "TASK", "ROLLOUT")
     for model in overview.models:
         replicas = [
-            (replica.state, ",".join(replica.gpus), format_size(replica.grant_bytes), str(replica.requests))
+            (replica.state + ", draining" * replica.draining, ",".join(replica.gpus), format_size(replica.grant_bytes), str(replica.requests))
             for replica in model.replicas
         ]
-        for cells in replicas or [("-",) * 4]:
-            add_row(models, title(model), _yes(model.ready), *cells, _task(model))
+        for cells in replicas or [(model.reason if model.ready else "-", "-", "-", "-")]:
+            add_row(models, title(model), _yes(model.ready), *cells, _task(model), model.rollout or "-")
     notes = [Text(f"{gpu.name}: {gpu.message}. {gpu.remedy or ''}") for gpu in overview.gpus if gpu.message]
-    notes += [
-        Text(f"{title(model)}: {model.message}")
-        for model in overview.models
-        if model.reason not in ("Ready", ADAPTER_FAILURE)
-    ]
+    notes += [Text(f"{title(model)}: {remark}") for model in overview.models for remark in _remarks(model)]
+    warning = [Text(f"Warning: {overview.warning}", style="red"), Text()] if overview.warning else []
     adapters: list[RenderableType] = (
         ["", _adapters(overview)] if any(model.adapters for model in overview.models) else []
     )
-    return Group(gpus, "", models, *adapters, *([Text(), *notes] if notes else []))
+    return Group(*warning, gpus, "", models, *adapters, *([Text(), *notes] if notes else []))
+
+
+def _remarks(model: ModelOverview) -> list[str]:
+    """What the tables do not say already."""
+    said = model.reason in ("Ready", "Idle", ADAPTER_FAILURE)
+    return list(filter(None, [None if said else model.message, model.note]))
 
 
 def _adapters(overview: Overview) -> Table:

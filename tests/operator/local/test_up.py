@@ -63,7 +63,7 @@ def test_two_real_models_that_do_not_fit_together_take_turns(tmp_path):
         assert up.process.wait(30) == 0
         assert len(children) == 6, "two fronts, each with its spawner and its worker"
         assert gone(children)
-        assert [file.name for file in (tmp_path / "state").iterdir()] == ["format"]
+        assert sorted(file.name for file in (tmp_path / "state").iterdir()) == ["format", "store"]
 
 
 class TestTinyModels:
