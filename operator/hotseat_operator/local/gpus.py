@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from hotseat_engine.contract import Problem
 from hotseat_operator.api.conditions import stamped
 from hotseat_operator.api.fields import API_VERSION
 from hotseat_operator.api.gpu_health import CordonRequest, HealthSettings
@@ -19,7 +20,7 @@ from hotseat_operator.health.devices import Device
 from hotseat_operator.health.watch import HealthWatch
 from hotseat_operator.local.devices import node_name
 from hotseat_operator.local.errors import CannotStart
-from hotseat_operator.policy.cordon import news
+from hotseat_operator.policy.cordon import NO_GPU, news
 from hotseat_shared.stored import write_whole
 
 log = logging.getLogger(__name__)
@@ -74,8 +75,8 @@ class Gpus:
     def agent_contact(self, gpu: SharedGPU) -> AgentContact:
         return AgentContact()
 
-    def why_none_in_service(self) -> str | None:
-        return "`hotseat status` shows why."
+    def why_none_in_service(self) -> Problem | None:
+        return Problem(NO_GPU, "`hotseat status` shows why.")
 
     async def publish(self, gpu: SharedGPU, findings: GpuFindings) -> None:
         """Turns and bookings are not stored. The overview reads them from the fleet."""
