@@ -253,9 +253,17 @@ class Stage:
 
     def say(self, text, finish=None):
         choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish}
-        events = [{"choices": [choice]}, *([{"choices": [], "usage": {"completion_tokens": 256}}] if finish else [])]
-        line = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * bool(finish)
-        for each in (f"{line}:mark {json.dumps({'tokens': [1], 'last': bool(finish)})}\n\n", *[None] * bool(finish)):
+        events = [
+            {"choices": [choice]},
+            *([{"choices": [], "usage": {"completion_tokens": 256}}] if finish else []),
+        ]
+        line = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * bool(
+            finish
+        )
+        for each in (
+            f"{line}:mark {json.dumps({'tokens': [1], 'last': bool(finish)})}\n\n",
+            *[None] * bool(finish),
+        ):
             self._portal.call(self._lines.put, each)
 
     def model(self, name, state="Awake", *, ready=True, reason="Ready", message="", **status):
@@ -367,7 +375,9 @@ def test_a_stale_page_gives_its_time_and_errors_go_when_their_cause_has(stage):
 def test_it_shows_each_cause_and_cuts_off_no_name(stage, width):
     page, name = stage.page, "qwen3-coder-30b-a3b-instruct-for-the-support-team"
     cause = "spec.args: --chat-template is neither a template nor a file: /" + "mounted/" * 12
-    adapters = [{"name": "sql", "state": "Failed", "reason": "AdapterNotFound", "message": "it is not on the hub"}]
+    adapters = [
+        {"name": "sql", "state": "Failed", "reason": "AdapterNotFound", "message": "it is not on the hub"}
+    ]
     stage.model(name, reason="InvalidArguments", message=cause, rollout="Stuck", adapters=adapters)
     stage.model("rare", None, reason="Idle", message="a request starts a replica")
     drained = {"type": "Pooled", "status": "False", "reason": "NodeDrained", "message": "its node is drained"}
@@ -384,9 +394,5 @@ def test_it_shows_each_cause_and_cuts_off_no_name(stage, width):
         shown = "html, main :not(.lane, .phase, select, option)"
         wait_for(lambda: not any(page.each(".booking", "each.getAnimations().length")), 60)
         assert list(filter(None, page.each(shown, f"({cut}) && each.outerHTML.slice(0, 200)"))) == []
-        if os.environ.get("SHOT"):
-            page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen | {"height": 1700})
-            page.send("default/chat", "Hello"); stage.say("line\n" * 4, "length"); page.shows("cut off")
-            page.browser.save_screenshot(f"/tmp/up-scratch/{width}.png")
     finally:
         page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

@@ -29,15 +29,37 @@ def test_a_hundred_ready_adapters_take_one_row_and_a_failed_one_has_its_cause():
 
 
 def test_it_shows_a_stuck_rollout_a_model_at_zero_a_gpu_outside_the_pool_and_a_warning():
-    gpu = {"name": "g", "uuid": "", "product": "A", "capacityBytes": 1024, "health": "healthy", "cordoned": False}
+    gpu = {
+        "name": "g",
+        "uuid": "",
+        "product": "A",
+        "capacityBytes": 1024,
+        "health": "healthy",
+        "cordoned": False,
+    }
     gpu |= {"pooled": False, "message": "its node is drained", "transitions": 0, "bookings": []}
     replica = {"pod": "p", "gpus": ["g"], "state": "Awake", "requests": 1, "draining": True}
     models = [
-        {"name": "s", "reason": "InvalidArguments", "message": "bad flag", "rollout": "Stuck", "replicas": [replica]},
-        {"name": "z", "reason": "Idle", "message": "at zero", "rollout": "Complete", "note": "a note", "replicas": []},
+        {
+            "name": "s",
+            "reason": "InvalidArguments",
+            "message": "bad flag",
+            "rollout": "Stuck",
+            "replicas": [replica],
+        },
+        {
+            "name": "z",
+            "reason": "Idle",
+            "message": "at zero",
+            "rollout": "Complete",
+            "note": "a note",
+            "replicas": [],
+        },
     ]
     models = [each | {"namespace": "default", "ready": True} for each in models]
-    assert lines_of(Overview.model_validate({"gpus": [gpu], "models": models, "warning": "no operator leads"})) == [
+    assert lines_of(
+        Overview.model_validate({"gpus": [gpu], "models": models, "warning": "no operator leads"})
+    ) == [
         "Warning: no operator leads",
         "GPU PRODUCT BOOKED HEALTH TURNS HOLDER WAITING",
         "g A 0/1Ki healthy, not pooled 0 - -",

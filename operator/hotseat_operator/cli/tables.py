@@ -33,7 +33,12 @@ def overview_tables(overview: Overview) -> RenderableType:
     models = new_table("MODEL", "READY", "STATE", "GPU", "GRANT", "REQUESTS", "TASK", "ROLLOUT")
     for model in overview.models:
         replicas = [
-            (replica.state + ", draining" * replica.draining, ",".join(replica.gpus), format_size(replica.grant_bytes), str(replica.requests))
+            (
+                replica.state + ", draining" * replica.draining,
+                ",".join(replica.gpus),
+                format_size(replica.grant_bytes),
+                str(replica.requests),
+            )
             for replica in model.replicas
         ]
         for cells in replicas or [(model.reason if model.ready else "-", "-", "-", "-")]:
