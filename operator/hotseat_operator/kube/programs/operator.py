@@ -24,6 +24,7 @@ from hotseat_operator.kube.gpu_access.node_faults import NodeFaults
 from hotseat_operator.kube.gpu_access.provider import ClusterGpus
 from hotseat_operator.kube.gpu_access.reserver import Reserver
 from hotseat_operator.kube.objects.cluster_state import ClusterState, PodWriter
+from hotseat_operator.kube.objects.gateway_key import GatewayKey
 from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.objects.wakes import receive_wakes
@@ -141,6 +142,7 @@ async def _lead(
             changes.agent_queue.add(AGENT)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(keys.keep(state, partial(rotated, upgrades)))
+                tasks.create_task(GatewayKey(client, settings.namespace).keep(owner, fleet.set_gateway_key))
                 tasks.create_task(hold.run())
                 tasks.create_task(changes.agent_queue.run(agent, workers=1, failed=_count_failure))
                 tasks.create_task(changes.node_queue.run(reconcile_node, workers=2, failed=_count_failure))
