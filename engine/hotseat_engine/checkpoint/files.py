@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,21 +35,33 @@ T = TypeVar("T")
 
 
 def opened(model: str, revision: str, read: Callable[[Source], T]) -> T:
-    """Calls `read` with the model's source, which is a folder or a repository on the hub."""
+    """Calls `read` with the model's source, which is a folder, a bucket or a repository on the hub."""
     with readable():
         if model.endswith(".gguf") and Path(model.removeprefix("file://")).is_file():
             raise unsupported(model, "GGUF")
         if model.startswith(("file://", "/", ".", "~")) or Path(model).is_dir():
             return read(Folder(Path(model.removeprefix("file://")).expanduser().absolute(), revision))
-        repo = model.removeprefix("hf://")
+        source, copy = _remote(model, revision)
         try:
-            return read(Hub(repo, revision))
+            return read(source())
         except Unservable as error:
-            # If the hub cannot be reached, a complete copy in the local cache is read instead.
+            # If the source cannot be reached, a complete copy in the local cache is read instead.
             with suppress(Unservable):
-                if error.problem.transient and (kept := cached(repo, revision)):
+                if error.problem.transient and (kept := copy()):
                     return read(kept)
             raise
+
+
+def _remote(model: str, revision: str) -> tuple[Callable[[], Source], Callable[[], Source | None]]:
+    """Returns the ways to open a model's source, and its copy in the cache."""
+    if model.startswith(("s3://", "gs://", "az://")):
+        # Only a model in a bucket needs obstore.
+        from hotseat_engine.checkpoint import bucket, object_store
+
+        store = object_store.ObjectStore(model)
+        return partial(bucket.Bucket, store), partial(bucket.cached, store)
+    repo = model.removeprefix("hf://")
+    return partial(Hub, repo, revision), partial(cached, repo, revision)
 
 
 @contextmanager

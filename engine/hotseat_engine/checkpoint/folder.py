@@ -5,7 +5,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from hotseat_engine.checkpoint.source import SUBFOLDERS, TensorHeader
+from hotseat_engine.checkpoint.cache import Hold, lock_folder
+from hotseat_engine.checkpoint.source import LFS_POINTER, SUBFOLDERS, TensorHeader
 from hotseat_engine.errors import Unservable
 
 
@@ -32,6 +33,9 @@ class Folder:
                     "RevisionNotFound", f"{self.name} has no revision {revision}; it has {known}"
                 )
         self._root = path
+        in_cache = path.parent.name == "snapshots" and len(path.parents) > 2 and lock_folder(path).is_dir()
+        # A folder in a model cache must not be trimmed under its reader.
+        self.hold = Hold(path) if in_cache else None
         files = [*path.iterdir(), *(file for folder in SUBFOLDERS for file in path.glob(f"{folder}/*"))]
         self.files = frozenset(str(file.relative_to(path)) for file in files if file.is_file())
 
@@ -41,7 +45,7 @@ class Folder:
     def tensors(self, file: str) -> dict[str, TensorHeader]:
         path = self.path(file)
         with path.open("rb") as stream:
-            is_pointer = stream.read(24) == b"version https://git-lfs."
+            is_pointer = stream.read(len(LFS_POINTER)) == LFS_POINTER
         if is_pointer:
             raise Unservable(
                 "CorruptWeights", f"{path} is a Git LFS pointer, not weights; run `git lfs pull`"

@@ -3,20 +3,19 @@
 import io
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from hotseat_engine.checkpoint import partial_files
+from hotseat_engine.checkpoint import cache, partial_files
 from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.source import SUBFOLDERS, Source, TensorHeader
+from hotseat_engine.checkpoint.source import Source, TensorHeader, is_subfolder
 from hotseat_engine.errors import Unservable
-from hotseat_shared.stored import write_whole
 
 _TIMEOUT_SECONDS = 30
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -32,7 +31,7 @@ def cached(repo: str, revision: str) -> Source | None:
 
 def _is_read(path: str) -> bool:
     *folders, _ = path.split("/")
-    return not folders or (len(folders) == 1 and any(fnmatchcase(folders[0], name) for name in SUBFOLDERS))
+    return not folders or (len(folders) == 1 and is_subfolder(folders[0]))
 
 
 class Hub:
@@ -48,13 +47,15 @@ class Hub:
         with self._explained():
             info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
         self.revision = info.sha
+        home = cache.root() / repo_folder_name(repo_id=repo, repo_type="model")
+        self._hold = cache.Hold(home / "snapshots" / str(info.sha))
         paths = (file.rfilename for file in info.siblings or [])
         self.files = frozenset(filter(_is_read, paths))
         # The weight files' sizes come from their headers, since a mirror of the hub may list none.
         self._sizes: Counter[str] = Counter()
 
     def path(self, file: str) -> Path:
-        with self._explained():
+        with self._explained(), self._hold.filling():
             return Path(hf_hub_download(self.name, file, revision=self.revision))
 
     def tensors(self, file: str) -> dict[str, TensorHeader]:
@@ -71,6 +72,7 @@ class Hub:
     def fetch(self, files: list[str], progress: Callable[[int, int], None]) -> Path:
         partial_files.remove_abandoned()
         total, done, size = self.download_bytes(files), 0, 0
+        self._hold.make_room(total)
 
         class Reporter(tqdm):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -81,16 +83,13 @@ class Hub:
 
         for file in files:
             size = self._sizes[file]
-            with self._explained():
+            with self._explained(), self._hold.filling():
                 path = hf_hub_download(self.name, file, revision=self.revision, tqdm_class=Reporter)
             done += size
         folder = Path(path).parents[file.count("/")]
         # A download by commit records no branch. Record it here, so that the cache can resolve it offline.
         if self._asked != self.revision:
-            with suppress(OSError):
-                ref = folder.parents[1] / "refs" / self._asked
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                write_whole(ref, folder.name)
+            self._hold.record_as(self._asked)
         return folder
 
     @contextmanager

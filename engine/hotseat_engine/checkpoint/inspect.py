@@ -82,6 +82,8 @@ class Checkpoint:
         with readable():
             local = Folder(folder, "main")
             check_tensors(local.name, read_headers(local, self.weight_files), self.spec)
+        if local.hold:
+            local.hold.keep()
         return folder
 
 

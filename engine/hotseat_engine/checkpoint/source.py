@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
@@ -9,6 +10,12 @@ from typing import Protocol
 TEMPLATES_FOLDER = "additional_chat_templates"
 # The subfolders that are read. sentence-transformers numbers those of its stages, as in `1_Pooling`.
 SUBFOLDERS = (TEMPLATES_FOLDER, "[0-9]*_*")
+# A clone without Git LFS has a text that begins like this in the place of each large file.
+LFS_POINTER = b"version https://git-lfs."
+
+
+def is_subfolder(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in SUBFOLDERS)
 
 
 @dataclass(frozen=True)

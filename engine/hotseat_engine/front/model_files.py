@@ -1,4 +1,4 @@
-"""Notices that a model's folder was overwritten between one front of a replica and the next.
+"""Notices that a model's folder or bucket was overwritten between one front of a replica and the next.
 
 A front reads its model again when it starts, so a crash would otherwise change the answers in silence.
 """
@@ -29,7 +29,9 @@ class _Record(msgspec.Struct):
 def overwritten(state_dir: Path, folder: Path, files: list[str]) -> Problem | None:
     """Compares the files with those that the replica's first front found, which that front records."""
     file = state_dir / "model.json"
-    now = _Record(str(folder), {name: _stamp(folder / name) for name in files})
+    # A bucket that has been overwritten is copied to another snapshot, beside the first.
+    place = folder.parent if folder.parent.name == "snapshots" else folder
+    now = _Record(str(place), {name: _stamp(folder / name) for name in files})
     first = None
     with contextlib.suppress(OSError, msgspec.DecodeError):
         first = msgspec.json.decode(file.read_bytes(), type=_Record)

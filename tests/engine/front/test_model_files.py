@@ -42,3 +42,11 @@ def test_a_damaged_record_is_made_again(start, tmp_path):
     assert start() is None
     (tmp_path / "model/config.json").write_text("[]")
     assert start()
+
+
+def test_a_buckets_later_copy_is_compared_with_its_first(tmp_path):
+    for listing in "ab":
+        (folder := tmp_path / "snapshots" / listing).mkdir(parents=True)
+        (folder / "config.json").write_text(listing)
+        problem = overwritten(tmp_path, folder, ["config.json"])
+    assert problem.reason == "ModelChanged"
