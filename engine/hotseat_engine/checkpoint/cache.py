@@ -175,6 +175,7 @@ def _remove(snapshot: Path) -> bool:
             return False
         removal = replace(cache, repos=repos).delete_revisions(snapshot.name)
         removal.execute()
+        _use_file(snapshot).write_text("")
         log.info(
             "removed %s from the model cache, to free %s", name, format_size(removal.expected_freed_size)
         )

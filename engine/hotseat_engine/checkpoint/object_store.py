@@ -28,6 +28,8 @@ _SERVICES = {
     "az": _Service("AZURE_", "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY"),
 }
 _ENDPOINT = re.compile(r"AWS_ENDPOINT(_URL(_S3)?)?|GOOGLE_BASE_URL|AZURE_(STORAGE_)?ENDPOINT")
+# These are in the errors of requests for a token, which the library makes if it is given no key.
+_SIGN_IN = re.compile(r"token request|/latest/(api/token|meta-data)|POST https://sts\.")
 # A slow link may take long over a range, so it is silence that ends a request.
 _TIMEOUTS = {"timeout": timedelta(minutes=15), "read_timeout": timedelta(seconds=30)}
 # Whoever asked tries again too, and shows the cause meanwhile.
@@ -104,6 +106,9 @@ class ObjectStore:
         )[:400]
         if configuring:
             return Unservable("InvalidArguments", f"cannot open {self.url}: {cause}. {advice}")
+        if _SIGN_IN.search(cause):
+            message = f"found no working credentials for model {self.url}: {cause}. {advice}"
+            return Unservable("DownloadFailed", message, transient=True)
         if "redirect" in said.lower() and self._service.prefix == "AWS_":
             message = f"the bucket of model {self.url} is in another region. Set AWS_REGION to that."
             return Unservable("ModelNotFound", message)
@@ -116,9 +121,7 @@ class ObjectStore:
                 f"access to model {self.url} is denied (HTTP {status}{code}), which needs to list and to read"
             )
             return Unservable("ModelNotFound", f"{what}. {advice}")
-        # Without credentials, the library asks the machine for a token, and fails there.
-        hint = f". {advice}" if re.search("token|metadata", cause, re.IGNORECASE) else ""
-        return Unservable("DownloadFailed", f"could not get model {self.url}: {cause}{hint}", transient=True)
+        return Unservable("DownloadFailed", f"could not get model {self.url}: {cause}", transient=True)
 
 
 def _stored(key: str, meta: Any) -> StoredObject:

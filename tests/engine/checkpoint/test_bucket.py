@@ -194,6 +194,21 @@ def test_spoilt_weights_are_refused_before_any_download(s3, tmp_path, spoil, wor
         inspect(s3.upload(weights.parent, "spoilt"), "main", "auto")
 
 
+@pytest.mark.parametrize(
+    ("said", "words"),
+    [
+        ("GET http://host/latest/meta-data/iam/ - status code: 404 Not Found", "no working credentials"),
+        ("Received redirect without LOCATION, this normally indicates an incorrect region", "Set AWS_REGION"),
+        (
+            "Error performing GET https://host/m?sv=1&sig=SIGNATURE in 1s - timed out",
+            "host/m in 1s - timed out",
+        ),
+    ],
+)
+def test_errors_that_only_a_cloud_gives_are_worded_too(url, said, words):
+    assert words in str(object_store.ObjectStore(url)._explain(said, configuring=False))
+
+
 def test_google_cloud_storage(s3, url, folder, environment):
     account = {"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": True}
     environment(GOOGLE_SERVICE_ACCOUNT_KEY=json.dumps(account), GOOGLE_BASE_URL=s3.url)
