@@ -1,7 +1,9 @@
 """What the chart's values make, as helm renders it and as the API server takes it."""
 
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import yaml
@@ -134,3 +136,15 @@ def test_an_upgrade_may_reuse_values_that_lack_the_later_ones(cluster, tmp_path)
     assert "engine" not in old and "ingress" not in old["gateway"]
     (chart / "values.yaml").write_text(json.dumps(old))
     assert "Deployment/hotseat-operator" in render(cluster, {}, chart)
+
+
+def test_a_released_chart_names_the_released_images(cluster, tmp_path):
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["version"] + "-rc.1"
+    command = [ROOT / ".ci" / "release", "pack", f"v{version}", "registry.example.com/Team"]
+    subprocess.run(command, check=True, env=os.environ | {"DIST": str(tmp_path)})
+    operator = render(cluster, {}, tmp_path / f"hotseat-{version}.tgz")["Deployment/hotseat-operator"]
+    (container,) = operator["spec"]["template"]["spec"]["containers"]
+    images = json.loads(container["args"][1])["images"]
+    assert container["image"] == f"registry.example.com/team/hotseat-operator:{version}"
+    assert images["engine"] == f"registry.example.com/team/hotseat-engine:{version}"
+    assert operator["metadata"]["labels"]["app.kubernetes.io/version"] == version

@@ -6,6 +6,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  # release.yaml runs it for a tag.
+  workflow_call:
 
 permissions:
   contents: read
@@ -32,6 +34,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      # The tests install their servers with it.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: make test
       - run: make gpu-kit
       - run: sudo .ci/gpu-kit
