@@ -74,6 +74,8 @@ install_debian_packages
 {
   cached buildah from_conda_forge buildah skopeo
   cached kubernetes from_conda_forge kubernetes-{server,node,client}=1.34 kubernetes-helm runc cni-plugins coredns
+  # The tests run on the cluster's network, from which they could not fetch it.
+  (cd "$REPO" && "$PYTHON" -c 'from tests.conda import installed; installed("seaweedfs")')
 } &
 fetching=($!)
 {
