@@ -9,25 +9,36 @@ import pytest
 
 from e2e import faults, product
 from e2e.product import NAMESPACE, name_of, say, wait_for_reason
+from tests import batching
+from tests.collector import collecting
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
+from tests.postgres import running_postgres
 from tests.standins.hub import COMMIT, TOKEN, hub
 
 pytestmark = pytest.mark.timeout(600)
 
-PROXY_PORT = 3128
+PROXY_PORT, COLLECTOR_PORT = 3128, 4318
 UID = 1000680000
 CACHE = "hotseat-model-cache"
 
 
 @pytest.fixture(scope="module")
-def tenants(cluster):
+def postgres(cluster, tmp_path_factory):
     if cluster.is_outside:
-        pytest.skip("only the harness's own cluster can reach a stand-in hub")
+        pytest.skip("only the harness's own cluster can reach a stand-in hub and a database")
+    with running_postgres(tmp_path_factory.mktemp("postgres"), faults.API_ADDRESS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tenants(cluster, postgres):
     with cluster.namespace("blue") as blue, cluster.namespace("red") as red:
         cluster.kubectl("label", "namespace", blue, red, "pod-security.kubernetes.io/enforce=restricted")
         cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}})
-        keys = f"blue-key namespaces={blue}\nred-key namespaces={red}\nadmin-key\n"
+        keys = f"blue-key namespaces={blue}\nred-key namespaces={red}\nadmin-key name=admin\n"
+        keys += f"jobs-key name=jobs namespaces={blue}\n"
+        cluster.apply(secret("store", url=postgres.url()), NAMESPACE)
         cluster.apply(secret("tenant-keys", keys=keys), NAMESPACE)
         values = {
             "watchNamespaces": [blue, red],
@@ -45,6 +56,8 @@ def tenants(cluster):
             "networkPolicies": {"enabled": True},
             "podSecurityContext": {"runAsUser": UID},
             "gateway": {"apiKeySecret": "tenant-keys"},
+            "store": {"databaseSecret": "store"},
+            "tracing": {"endpoint": f"http://{faults.API_ADDRESS}:{COLLECTOR_PORT}"},
         }
         with product.installed(cluster, product.tiny_pool(cluster, "64Mi", everywhere=True) | values):
             yield blue, red
@@ -200,6 +213,23 @@ def test_logs_are_json_and_a_request_keeps_its_id_from_the_gateway_to_the_engine
     assert all(lines(pod) for part in ("operator", "agent") for pod in product.pods_of(cluster, part))
 
 
+def test_the_gateways_span_and_the_engines_join_the_callers_trace_past_the_proxy(cluster, tenants, sent):
+    trace, parent = "4b" * 16, "0f" * 8
+    traced = api(cluster, "admin-key").with_options(
+        default_headers={"traceparent": f"00-{trace}-{parent}-01"}
+    )
+    with collecting(faults.API_ADDRESS, COLLECTOR_PORT) as (_, spans):
+
+        def both():
+            found = {span.service: span for span in spans if span.trace == trace and span.attributes}
+            return found if len(found) == 2 else None
+
+        say(traced, "chat")
+        found = cluster.wait_for(both, 20)
+    gateway, front = found["hotseat-gateway"], found["hotseat-engine"]
+    assert (gateway.parent, gateway.attributes["hotseat.key"], front.parent) == (parent, "admin", gateway.id)
+
+
 def test_the_status_page_and_the_metrics_show_the_cluster(cluster, tenants, sent):
     say(api(cluster, "admin-key"), "chat")
     request = urllib.request.Request(
@@ -214,3 +244,26 @@ def test_the_status_page_and_the_metrics_show_the_cluster(cluster, tenants, sent
     }
     for component, (port, line) in expected.items():
         assert line in product.fetch(cluster, product.pods_of(cluster, component)[0], port, "/metrics")
+
+
+def test_a_tenants_batch_response_and_usage_are_its_own_and_outlive_the_gateways(cluster, tenants, sent):
+    jobs = api(cluster, "jobs-key")
+    lines = [{"model": "chat", "prompt": "a", "max_tokens": 2, "ignore_eos": True}] * 3
+    batch = batching.ended(jobs, batching.submit(jobs, lines))
+    assert len(batching.results(jobs, batch)[0]) == 3
+    with pytest.raises(openai.NotFoundError):
+        api(cluster, "red-key").files.retrieve(batch.output_file_id)
+    response = jobs.responses.create(model="chat", input="Hello", max_output_tokens=16)
+
+    cluster.kubectl("delete", "pod", *map(name_of, product.pods_of(cluster, "gateway")), "-n", NAMESPACE)
+    cluster.kubectl("rollout", "status", "deployment/hotseat-gateway", "-n", NAMESPACE, "--timeout=120s")
+    assert api(cluster, "jobs-key").responses.retrieve(response.id).output_text == response.output_text
+
+    def usage(key):
+        return json.loads(product.hotseat(cluster, "usage", "-o", "json", "--api-key", key).stdout)
+
+    (row,) = usage("jobs-key")
+    assert (row["key"], row["model"], row["requests"]) == ("jobs", f"{tenants[0]}/chat", 4)
+    assert row["outputTokens"] == 3 * 2 + response.usage.output_tokens
+    assert (row in usage("admin-key"), usage("red-key")) == (True, [])
+    assert "needs one of its keys" in product.hotseat(cluster, "usage").stderr

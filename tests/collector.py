@@ -1,4 +1,4 @@
-"""A receiver of OTLP over HTTP, on loopback. It takes only what the protocol's own schema decodes."""
+"""A receiver of OTLP over HTTP. It takes only what the protocol's own schema decodes."""
 
 import contextlib
 import threading
@@ -37,7 +37,7 @@ def _spans(body):
 
 
 @contextlib.contextmanager
-def collecting():
+def collecting(host="127.0.0.1", port=0):
     """Yields the receiver's address, and the list to which it adds each span."""
     spans = []
 
@@ -54,9 +54,9 @@ def collecting():
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer((host, port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", spans
+            yield f"http://{host}:{server.server_port}", spans
         finally:
             server.shutdown()
