@@ -130,7 +130,7 @@ class Options:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument_group("model").add_argument
-    flag("model", metavar="MODEL", nargs="?", help="a hub name (org/name or hf://org/name) or a folder")
+    flag("model", metavar="MODEL", nargs="?", help="a hub name (org/name), an s3, gs or az URL, or a folder")
     flag("--model", dest="named_model", metavar="MODEL", help="another way to give it")
     flag("--revision", default="main", help="a branch, tag or commit")
     flag(
