@@ -101,22 +101,24 @@ def _storm(up, chaos, models, requests, faults, chance):
                 outcome.requests += 1
                 outcome.apis[api_of(*case)] += 1
 
-    def one_batch(lines):
-        try:
-            answers = zip(lines, batch_answers(api, lines), strict=True)
-            outcome.wrong += [f"{case} in a batch" for case, own in answers if not same(own, expected[case])]
-        except Exception as error:
-            outcome.lost.append(f"a batch: {error!r}")
-
     def batches():
+        lines = batch_cases(models)
         while not calm_again.is_set():
-            one_batch(lines := batch_cases(models))
+            try:
+                answers = zip(lines, batch_answers(api, lines), strict=True)
+                outcome.wrong += [
+                    f"{case} in a batch" for case, own in answers if not same(own, expected[case])
+                ]
+            except Exception as error:
+                outcome.lost.append(f"a batch: {error!r}")
             outcome.batch_lines += len(lines)
 
     with ThreadPoolExecutor(outcome.clients + 1) as pool:
+        # What a first batch loads is in memory before that is measured.
+        first_batch = pool.submit(batch_answers, api, batch_cases(models)[:1])
         expected = dict(zip(cases, pool.map(lambda case: answer(api, *case), cases), strict=True))
         check_that_answers_differ(api, models, expected)
-        one_batch(batch_cases(models)[:1])
+        first_batch.result()
         measure()
         homes = {model: chaos.replica(model)["gpus"] for model in models}
         sharing = [model for model in models if list(homes.values()).count(homes[model]) > 1]

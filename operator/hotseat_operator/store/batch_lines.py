@@ -30,6 +30,8 @@ class Line:
     custom_id: str
     # The request's body, until the line has its result.
     content: bytes
+    # The memory to allow for it.
+    size: int
     state: str = WAITING
 
 
@@ -72,7 +74,7 @@ class Queue:
 
 def add(connection: sa.Connection, batch_id: str, new: Sequence[Line]) -> None:
     if new:
-        rows = [vars(line) | {"size": len(line.content)} for line in new]
+        rows = [vars(line) for line in new]
         connection.execute(lines.insert().values(batch_id=batch_id, claimed_until=0.0), rows)
 
 

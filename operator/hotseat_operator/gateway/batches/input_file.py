@@ -17,6 +17,8 @@ MAX_LINES = 50_000
 # Reading stops after this many bad lines.
 MAX_FAULTS = 100
 _MAX_ID_CHARACTERS = 1024
+# A short text has an embedding of about this size, and one line may hold thousands of texts.
+_EMBEDDING_BYTES, _MOST_TEXTS = 2**13, 2**13
 _ONE_A_LINE = "write each request as one JSON object on a line of its own"
 
 
@@ -28,6 +30,8 @@ class Request:
     custom_id: str
     model: str
     body: bytes
+    # About the most memory that it and its result will take.
+    size: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class _Line(msgspec.Struct):
 class _Body(msgspec.Struct):
     model: str | None = None
     stream: bool | None = None
+    input: msgspec.Raw = msgspec.Raw()
 
 
 class InputFile:
@@ -164,7 +169,13 @@ class InputFile:
         if fields.stream:
             # A result is whole. An engine takes the last value of a name.
             body = body[:-1] + b',"stream":false,"stream_options":null}'
-        return Request(self._number, msgspec.json.encode(line.custom_id).decode(), fields.model or "", body)
+        size = len(body)
+        if self._endpoint == "/v1/embeddings":
+            # This counts texts, or lists of tokens, closely enough and without decoding them.
+            texts = 1 + sum(map(bytes(fields.input).count, (b'",', b"],")))
+            size += _EMBEDDING_BYTES * min(texts, _MOST_TEXTS)
+        custom_id = msgspec.json.encode(line.custom_id).decode()
+        return Request(self._number, custom_id, fields.model or "", body, size)
 
     def _bad(self, code: str, cause: str, param: str | None = None) -> Fault:
         return Fault.of_line(self._number, code, cause, param)

@@ -61,7 +61,7 @@ class OpenLines:
     def start(self, line: Line) -> None:
         # A line whose claim has lapsed may be claimed again by the gateway that still runs it.
         if line.number not in self.sizes:
-            self.sizes[line.number] = len(line.content)
+            self.sizes[line.number] = line.size
             self._tasks.add(task := asyncio.create_task(self._run(line)))
             task.add_done_callback(self._tasks.discard)
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # The longest time between two rounds, while there are batches and while there are none.
 BUSY_SECONDS, IDLE_SECONDS = 0.5, 5.0
-# The most that the bodies of a gateway's open lines hold together.
+# The most memory that a gateway's open lines take together, by their sizes.
 _OPEN_BYTES = 32 * 2**20
 _STAGES_AT_ONCE = 4
 # A gateway that ends waits this long for the store to take its last results.

@@ -43,7 +43,8 @@ async def validate(database: Database, batch: Batch, directory: Directory) -> No
         lines = []
         for request in await asyncio.to_thread(file.read, chunk):
             try:
-                lines.append(Line(request.number, model_of(request.model), request.custom_id, request.body))
+                model = model_of(request.model)
+                lines.append(Line(request.number, model, request.custom_id, request.body, request.size))
             except Refusal as refusal:
                 code = refusal.code or "missing_required_parameter"
                 file.refuse(Fault.of_line(request.number, code, refusal.message, "body.model"))

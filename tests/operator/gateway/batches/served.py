@@ -28,7 +28,7 @@ class Replicas:
     def __init__(self):
         # The model, the prompt and the seconds until it was due, of each request that has come.
         self.seen = []
-        self.held = 0
+        self.held = self.most_held = 0
         self.go = threading.Event()
 
     async def answer(self, request):
@@ -40,6 +40,7 @@ class Replicas:
             error = error_format(request.path).body(Refusal(statuses[0], "no", param="prompt"))
             return web.Response(body=error, status=statuses[0])
         self.held += 1
+        self.most_held = max(self.most_held, self.held)
         try:
             await asyncio.sleep(body.get("seconds", 0))
             while body.get("hold") and not self.go.is_set() and request.transport:

@@ -9,7 +9,7 @@ import openai
 import pytest
 import sqlalchemy as sa
 
-from hotseat_operator.gateway.batches import open_lines, schedule
+from hotseat_operator.gateway.batches import open_lines, runner, schedule
 from hotseat_operator.gateway.keys import Key
 from hotseat_operator.store import batches, retention, tables
 from hotseat_operator.store.database import Database
@@ -81,6 +81,16 @@ def test_lines_for_two_models_swap_once_and_are_deferred(world):
     assert ended(world.api, submit(world.api, bodies, window="10h")).request_counts.completed == 200
     assert [model for model, *_ in world.replicas.seen] == ["b"] * 100 + ["a"] * 100
     assert all(3000 < seconds <= 3600 for *_, seconds in world.replicas.seen)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "body"),
+    [("/v1/completions", {"prompt": "x" * 2**15}), ("/v1/embeddings", {"input": ["x"] * 4})],
+)
+def test_fewer_lines_are_open_if_they_or_their_results_are_large(world, monkeypatch, endpoint, body):
+    monkeypatch.setattr(runner, "_OPEN_BYTES", 3 * 2**15)
+    batch = submit(world.api, [body | {"model": "a", "seconds": 0.1}] * 9, endpoint)
+    assert (ended(world.api, batch).request_counts.completed, world.replicas.most_held) == (9, 3)
 
 
 def test_a_file_with_bad_lines_fails_before_any_line_runs(world):
