@@ -143,6 +143,11 @@ def _endpoints(prefix: str) -> list[str]:
             del os.environ[name]
         elif value != given:
             os.environ[name] = value
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'":
+            message = (
+                f"{name} has quotes around its value, as `kubectl --from-env-file` leaves them. Remove them."
+            )
+            raise Unservable("InvalidArguments", message)
         if value and _ENDPOINT.fullmatch(name):
             if not _is_url(value):
                 raise Unservable(

@@ -160,6 +160,7 @@ def test_a_stage_in_a_subfolder_is_listed_and_other_folders_are_not(s3, folder):
         ("s3://weights/cha", {}, "ModelNotFound", "has no files"),
         ("s3://weights/chat/model.safetensors", {}, "ModelNotFound", "Name the folder"),
         ("s3://wieghts/chat", {}, "ModelNotFound", "NoSuchBucket"),
+        ("s3://weights/chat", {"AWS_ACCESS_KEY_ID": '"reader"'}, "InvalidArguments", "has quotes"),
         ("s3://weights/../chat", {}, "ModelNotFound", "is not a URL"),
         (
             "s3://weights/chat",
