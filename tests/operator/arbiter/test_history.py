@@ -146,3 +146,15 @@ def test_the_wait_of_a_prompt_that_a_pause_interrupts_began_when_it_came(came, s
     replica.plan(replica.turn_input(71), 10, 10)
     replica.hear(report(State.ASLEEP, demand=demand), 10)
     assert replica.turn_input(10).since == since
+
+
+def test_lines_miss_no_max_wait_and_leave_a_replica_cold():
+    state = ReplicaState(RECORD, print, 0)
+    state.hear(report(State.ASLEEP, demand=Demand(9, lines=9)), 0)
+    state.hear(report(State.ASLEEP, demand=Demand(9, lines=9, due=1)), 100)
+    state.hear(report(State.ASLEEP, demand=Demand(9, lines=9, due=9)), 200)
+    usage, seen = state.history.usage(200), state.turn_input(0)
+    assert (usage.misses, usage.busy, seen.due_since, seen.asked_at) == (0, 0, 100, float("-inf"))
+    state.hear(report(State.AWAKE, demand=Demand(10, lines=9)), 300)
+    state.hear(report(State.AWAKE, demand=Demand(9, lines=9)), 310)
+    assert state.turn_input(0).asked_at == 310

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests import batching
 from tests.asking import ask, embed
 from tests.models import write_tiny_model
 from tests.operator.commands import hotseat
@@ -85,3 +86,32 @@ def test_a_bulk_embedding_job_keeps_no_chat_waiting_past_its_max_wait(up, sabote
             assert (time.monotonic() - began < MAX_WAIT, job.done()) == (True, False)
         saboteur.plan()
     np.testing.assert_allclose(job.result()[::100], embed(up.api, texts[::100], model="embedder"), atol=1e-5)
+
+
+@pytest.mark.parametrize(("window", "due"), [("24h", False), ("20s", True)])
+def test_a_chat_keeps_its_max_wait_beside_a_batch_which_gets_turns_only_once_it_is_due(
+    up, saboteur, window, due
+):
+    """Steps are slowed, so that the chat is never idle and outlasts the batch's slack on any machine."""
+    api, arrivals, done = up.api, [], []
+    texts = [f"line {number}" for number in range(8)]
+    expected = embed(api, texts, model="embedder")
+    saboteur.plan({"model": "/model/", "sleep": 0.05})
+    batches = []
+
+    def on_chunk(count):
+        arrivals.append(time.monotonic())
+        if count == 1:
+            bodies = [{"model": "embedder", "input": text} for text in texts]
+            batches.append(batching.submit(api, bodies, "/v1/embeddings", window))
+        if count % 20 == 0:
+            done.append(api.batches.retrieve(batches[0].id).request_counts.completed)
+            if done[-1] or (not due and len(done) == 3):
+                saboteur.plan()
+
+    ask(api, 1, model="a", tokens=300 if due else 80, on_chunk=on_chunk)
+    assert max(np.diff(arrivals)) < MAX_WAIT
+    assert done[-1] if due else done[:3] == [0, 0, 0]
+    output, _ = batching.results(api, batching.ended(api, batches[0]))
+    rows = {int(line["custom_id"]): line["response"]["body"]["data"][0]["embedding"] for line in output}
+    np.testing.assert_allclose([rows[index] for index in range(8)], expected, atol=1e-5)
