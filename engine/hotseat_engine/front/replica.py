@@ -325,8 +325,9 @@ class Replica:
 
     async def _hold(self, condition: Callable[[], bool], too_slow: Callable[[], Refusal]) -> None:
         """Holds a request until the condition is true. Raises a `Refusal` if the replica takes none."""
+        deferred = max((request_standing.get().due or 0.0) - time.monotonic(), 0.0)
         try:
-            async with asyncio.timeout(self.grants.patience):
+            async with asyncio.timeout(deferred + self.grants.patience):
                 await self.until(lambda: condition() or self._refusal() is not None)
         except TimeoutError:
             raise too_slow() from None

@@ -67,8 +67,10 @@ class FairQueue(Generic[Item]):
     @property
     def contended(self) -> bool:
         """Whether the requests differ in more than their priority, so that one may have to pass another."""
-        busy = [share for share in self._shares.values() if share.waiting or share.running]
-        return len(busy) > 1 or 0 < self._lines < len(self.places)
+        if not self.places:
+            return False
+        any_share, count = next(iter(self.places.values())).share, len(self.places)
+        return len(any_share.waiting) + any_share.running < count or 0 < self._lines < count
 
     def add(self, item: Item, standing: Standing) -> None:
         line = standing.due is not None

@@ -1,5 +1,6 @@
 """The state of requests that need more than plain sampling: token counts for penalties, and grammars."""
 
+import itertools
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -112,8 +113,13 @@ class LogitsProcessors:
         return False
 
     def take_compiled(self) -> list[Generate]:
-        """Returns requests whose grammars are ready. It returns few at a time, since copying one is slow."""
-        done = [entry for entry in self.compiling.values() if entry.matcher.done()][:_COPIES_A_STEP]
+        """Returns requests whose grammars are ready. Copying one is slow, so it returns few, key by key."""
+        by_share: dict[tuple[str, bool], list[_Compiling]] = {}
+        for entry in self.compiling.values():
+            if entry.matcher.done():
+                by_share.setdefault(entry.request.standing.share, []).append(entry)
+        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_share.values())))
+        done = list(itertools.islice(in_turn, _COPIES_A_STEP))
         for request, logits_params, matcher in done:
             processor = LogitsProcessor(request, logits_params, matcher.result().deep_copy())
             self._ready[processor.request_id] = processor
