@@ -29,8 +29,8 @@ class Block:
     name: str = ""
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    # Whether the reply ended in the middle of it.
-    cut_off: bool = False
+    # The reason for which the reply ended in the middle of it, if it did.
+    cut_off: str | None = None
 
     @property
     def text(self) -> str:
@@ -98,17 +98,20 @@ class Blocks:
         if not self.all or (finish.reason == "stop" and self.all[-1].kind == "reasoning"):
             yield from self._open(Block(len(self.all), "text"))
         last = self.all[-1]
-        last.cut_off = finish.reason != "tool_calls" if last.kind == "call" else finish.reason == "length"
+        if finish.reason == "length" or (last.kind == "call" and finish.reason != "tool_calls"):
+            last.cut_off = finish.reason
         yield "closed", last
 
 
 def arguments_of(call: Block) -> dict[str, Any]:
-    """A call's arguments as an object. One that was cut off has those that are whole.
+    """A call's arguments as an object. One that has met the limit on tokens has those that are whole.
 
-    Arguments that are not JSON give none, since a tool that gets a part of them might do harm.
+    Arguments that the model has garbled give none, since a tool that gets a part of them might do harm.
     """
+    if call.cut_off == "stop":
+        return {}
     try:
-        arguments = from_json(call.text, allow_partial=call.cut_off, allow_inf_nan=False)
+        arguments = from_json(call.text, allow_partial=bool(call.cut_off), allow_inf_nan=False)
     except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}

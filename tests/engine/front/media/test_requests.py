@@ -316,3 +316,34 @@ async def test_a_phones_photo_passes_the_gateway(client_of):
         await client.ask([user(part_of(photo))])
     (tile,) = client.sent[0].tiles
     assert (tile.pixels.width, tile.pixels.height) == (72, 48)
+
+
+async def test_an_image_in_a_message_or_a_result_is_the_same_in_every_api(client_of):
+    url = part_of(PICTURES[0])["image_url"]["url"]
+    chat = [
+        *ONE,
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": [part_of(url)]},
+    ]
+    part = {"type": "input_image", "image_url": url}
+    items = [
+        user(part, {"type": "input_text", "text": "What is this?"}),
+        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": [part]},
+    ]
+    block = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]},
+    }
+    messages = [
+        user(block, text("What is this?")),
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]},
+        user({"type": "tool_result", "tool_use_id": "a", "content": [block]}),
+    ]
+    async with client_of() as client:
+        await client.ask(chat)
+        await client.ask(None, "/v1/responses", input=items)
+        await client.ask(messages, "/v1/messages", max_tokens=1)
+        counted = await client.ask(messages, "/v1/messages/count_tokens")
+    first, *others = [(sent.tokens, [tile.digest for tile in sent.tiles]) for sent in client.sent]
+    assert (others, len(first[1]), counted) == ([first, first], 2, {"input_tokens": len(first[0])})

@@ -9,7 +9,7 @@ import msgspec
 from hotseat_engine.front.apis.blocks import Block, Blocks
 from hotseat_engine.front.apis.interface import ResponseInfo
 from hotseat_engine.front.apis.responses.items import CALLS, Item, Json, MessageOutput, ReasoningOutput
-from hotseat_engine.front.apis.responses.protocol import AnyTool, FunctionTool, ResponsesRequest
+from hotseat_engine.front.apis.responses.protocol import AnyTool, FunctionTool, ResponsesRequest, TextFormat
 from hotseat_engine.front.apis.responses.toolbox import ClientTool, is_hosted, toolbox_of
 from hotseat_engine.front.outputs.events import Delta, Event, Usage
 from hotseat_engine.front.requests.request import Function
@@ -114,7 +114,7 @@ def _settings(body: ResponsesRequest, info: ResponseInfo) -> Json:
         },
         "tools": [_tool(tool) for tool in body.tools if not is_hosted(tool)],
         "tool_choice": _as_sent(body.tool_choice),
-        "text": {"format": _as_sent(body.text.format)},
+        "text": {"format": _format(body.text.format)},
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "previous_response_id": body.hotseat_stored.previous_response_id,
         "store": body.hotseat_stored.store,
@@ -123,6 +123,13 @@ def _settings(body: ResponsesRequest, info: ResponseInfo) -> Json:
         "service_tier": "default",
         "truncation": "disabled",
     }
+
+
+def _format(format: TextFormat) -> Json:
+    if format.type != "json_schema":
+        return {"type": format.type}
+    notes = {"name": format.name, "description": format.description, "strict": format.strict}
+    return {"type": format.type, "schema": format.definition, **notes}
 
 
 def _tool(tool: AnyTool) -> Any:
@@ -135,6 +142,4 @@ def _as_sent(value: Any) -> Any:
         return list(map(_as_sent, value))
     if not isinstance(value, Body):
         return value
-    fields = type(value).model_fields
-    sent = (name for name in fields if name in value.model_fields_set)
-    return {fields[name].alias or name: _as_sent(getattr(value, name)) for name in sent}
+    return {name: _as_sent(each) for name, each in value if name in value.model_fields_set}

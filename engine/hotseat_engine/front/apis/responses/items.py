@@ -145,9 +145,11 @@ class CustomCall(_CallItem):
             self._sent = text
 
     def _input(self) -> str:
-        """Arguments that hold no input are passed on as they are, for the tool to say what is wrong."""
-        text = self._input_so_far()
-        return self._block.text if text is None else text
+        """A model may misname its one string. Anything else goes as it is, for the tool to judge."""
+        if (text := self._input_so_far()) is not None:
+            return text
+        values = list(arguments_of(self._block).values())
+        return values[0] if len(values) == 1 and isinstance(values[0], str) else self._block.text
 
     def _input_so_far(self) -> str | None:
         try:

@@ -9,6 +9,9 @@ from hotseat_engine.front.apis.openai.protocol import MAX_LOGPROBS, GenerationFi
 from hotseat_engine.front.apis.unions import OtherType, by_type
 from hotseat_engine.front.requests.validation import Body, Many
 
+# The most tools in a request, with those in its namespaces and its items.
+MAX_TOOLS = 2**12
+
 _Namespace = Annotated[str, Field(max_length=256)]
 
 
@@ -54,7 +57,7 @@ class ToolSearchTool(Body):
 
 
 AnyTool = FunctionTool | CustomTool | NamespaceTool | ToolSearchTool | OtherType
-_Tools = Annotated[Many[Annotated[AnyTool, by_type(AnyTool)]], Field(max_length=2**12)]
+_Tools = Annotated[Many[Annotated[AnyTool, by_type(AnyTool)]], Field(max_length=MAX_TOOLS)]
 
 
 class ChosenTool(Body):

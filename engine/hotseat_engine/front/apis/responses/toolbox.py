@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from hotseat_engine.front.apis.responses.protocol import (
+    MAX_TOOLS,
     AnyTool,
     CustomTool,
     FunctionTool,
@@ -16,6 +17,7 @@ from hotseat_engine.front.apis.responses.protocol import (
 from hotseat_engine.front.apis.tools import by_name, check_hosted_tools
 from hotseat_engine.front.apis.unions import OtherType
 from hotseat_engine.front.requests.request import Function
+from hotseat_engine.front.requests.validation import invalid
 
 TOOL_SEARCH = "tool_search"
 # A custom tool is shown as a function with this one parameter.
@@ -55,6 +57,8 @@ def toolbox_of(body: ResponsesRequest) -> dict[str, ClientTool]:
         if isinstance(item, ToolsItem):
             tools = found if item.type == "tool_search_output" else listed
             tools += _client_tools(item.tools, f"input.{index}.tools", hosted)
+    if len(listed) + len(found) + len(hosted) > MAX_TOOLS:
+        raise invalid("tools", f"there are more than {MAX_TOOLS}, with those in namespaces and in the input")
     check_hosted_tools(hosted, beside_functions=bool(listed or found))
     # A deferred tool waits until the client's search has found it. With no such search, nothing would.
     if any(tool.item_type == "tool_search_call" for tool in listed):
