@@ -19,6 +19,11 @@ class ModelRoute:
     # The task of the models that serve it. None means any.
     task: str | None = None
 
+    @property
+    def runs_model(self) -> bool:
+        """False for a route that only reads or counts tokens. Every route that generates can stream."""
+        return self.streams or self.task not in (None, "generate")
+
 
 _OPENAI, _ANTHROPIC = OpenAiErrors(), AnthropicErrors()
 MODEL_ROUTES = {
