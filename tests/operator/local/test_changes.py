@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
+import psutil
 import pytest
 import yaml
 
@@ -115,6 +116,24 @@ def test_it_outlives_a_model_that_cannot_be_served_and_finds_models_by_namespace
     partly = change(up, "delete", "-f", file)
     assert (partly.exit_code, partly.stdout) == (1, f"{KIND}/claim deleted in namespace blue\n")
     assert change(up, "delete", "-f", file, "--ignore-not-found").exit_code == 0
+
+
+def test_models_start_in_turn_and_the_one_with_a_request_goes_first(up, tmp_path):
+    def reasons():
+        return [overview(up, name)["reason"] for name in "abc"]
+
+    process = psutil.Process(up.process.pid)
+    cores = process.cpu_affinity()
+    process.cpu_affinity(cores[:1])
+    try:
+        apply(up, *(manifest(name, model=str(tmp_path / name)) for name in "abc"))
+        up.wait_until(lambda: reasons() == ["Sizing", "Starting", "Starting"])
+        with pytest.raises(openai.InternalServerError, match=f"{tmp_path}/c"):
+            complete(up, "c")
+        assert reasons()[1] in ("Starting", "Sizing")
+    finally:
+        change(up, "delete", *"abc")
+        process.cpu_affinity(cores)
 
 
 def test_nothing_is_applied_of_a_file_with_a_fault(up):

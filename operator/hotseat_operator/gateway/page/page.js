@@ -6,7 +6,7 @@ const MOST_KEY_BYTES = 2 ** 16;
 const STALE_MS = 4000;
 const TINTS = ["#f98a5b", "#5aa9f5", "#4fcf9f", "#c792f2", "#f0c24f", "#f27ea9", "#56cfdc", "#a9c95a"];
 const HEALTH = { healthy: "good", degraded: "warn", unknown: "warn", faulty: "bad" };
-const UNDER_WAY = ["Sizing", "Reserving", "Probing", "UpgradeQueued", "MakingRoom", "Starting", "Loading", "Unreconciled"];
+const UNDER_WAY = ["SizingQueued", "Sizing", "Reserving", "Probing", "UpgradeQueued", "MakingRoom", "Starting", "Loading", "Unreconciled"];
 const ROLLOUT = { Progressing: ["warn", "rolling out"], Stuck: ["bad", "rollout stuck"] };
 
 const $ = (id) => document.getElementById(id);
