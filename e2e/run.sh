@@ -5,7 +5,7 @@ source "$(dirname "$0")/harness/settings.sh"
 cd "$REPO"
 pytest=(.venv/bin/pytest --override-ini testpaths=e2e)
 # These mostly wait, for Leases to run out and the like, or need no cluster. A whole run gives them a second one.
-WAITING=(e2e/test_{survival,pool,day_two,upgrade,tenants,placement,monitoring,status_page}.py)
+WAITING=(e2e/test_{survival,pool,day_two,upgrade,tenants,placement,scaling,monitoring,status_page}.py)
 
 [ -z "${E2E_KUBECONFIG:-}${E2E_CONTEXT:-}" ] || exec "${pytest[@]}" "$@"
 

@@ -6,6 +6,9 @@ the request to the replica that `balancer.py` chooses, over `connections.py`. `s
 back, and `lines.py` a long list of embeddings. All that the gateway knows of an API is its entry in
 `hotseat_shared/routes.py`.
 
+`balancer.py` knows a request's conversation from `conversation.py`. `model_ports.py` serves the models' own
+Services.
+
 `stored/` has the routes of what is in the store, and `batches/` runs batches from there.
 
 `accounts/` holds each key to its limits, and counts what it uses. `views.py`, `usage.py`, `metrics.py`,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from pydantic_core import from_json
 
-# No more is read of a field, or hashed of one text, so a large body costs no more than a small one.
+# No more is read of a field, or hashed of one text, so the cost does not grow with the body.
 _FIELD_BYTES, _TEXT_CHARACTERS = 2**18, 4096
 _MOST_TEXTS = 64
 # A completion's prompt has no turns, so this much of its beginning stands for it.
