@@ -105,7 +105,7 @@ class GatewayRoutes:
         gateways = {
             pod["metadata"]["name"]: [each["ip"] for each in pod["status"].get("podIPs", [])]
             for pod in self._state.gateway_pods()
-            if is_ready(pod) and not (is_leaving(pod) or self._state.uninstalling)
+            if is_ready(pod) and not (is_leaving(pod) or self._state.uninstall)
         }
         if gateways != self._gateways:
             self._gateways = gateways
