@@ -473,6 +473,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    servedNames:
+                      items:
+                        type: string
+                      type: array
+                      description: The names that it answers to, if the model's have changed since it started.
                   required: &id001
                   - pod
                   - gpus
@@ -510,6 +515,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    servedNames:
+                      items:
+                        type: string
+                      type: array
+                      description: The names that it answers to, if the model's have changed since it started.
                   required: *id001
                   type: object
                 type: array

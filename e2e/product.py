@@ -18,10 +18,11 @@ NAMESPACE = "hotseat"
 LEDGER = "hotseat.dev/ledger"
 
 
-def install(cluster: Cluster, values: dict, chart: Path = CHART) -> None:
+def install(cluster: Cluster, values: dict, chart: Path = CHART, *, agents: bool = True) -> None:
     """With one operator and one gateway, unless the values say otherwise: each takes seconds to start.
 
     It costs nothing if these values are installed already, so a test can begin by asking for those it needs.
+    Without `agents`, it does not wait for those.
     """
     if cluster.release == (values, chart):
         return
@@ -33,7 +34,8 @@ def install(cluster: Cluster, values: dict, chart: Path = CHART) -> None:
         json.dumps(values | {name: part | values.get(name, {}) for name, part in defaults.items()})
     )
     cluster.helm("upgrade", "--install", "hotseat", chart, "-n", NAMESPACE, "--create-namespace", "-f", file)
-    for workload in ("deployment/hotseat-operator", "deployment/hotseat-gateway", "daemonset/hotseat-agent"):
+    workloads = ["deployment/hotseat-operator", "deployment/hotseat-gateway"]
+    for workload in workloads + agents * ["daemonset/hotseat-agent"]:
         cluster.kubectl("rollout", "status", workload, "-n", NAMESPACE, "--timeout=180s")
     cluster.release = (values, chart)
 

@@ -129,5 +129,11 @@ def test_an_uninstall_stops_the_engines_and_frees_the_gpus_and_leaves_nothing_st
         lambda: not cluster.get("pods", namespace=NAMESPACE)["items"], what="the reservations to go"
     )
     assert not cluster.get("pods", namespace=home)["items"]
+    assert "was uninstalled" in cluster.get("hsmd", "m", home)["status"]["message"]
+    assert not reserved(cluster)
+    assert {condition(gpu, "Pooled")["reason"] for gpu in cluster.get("sharedgpus")["items"]} == {
+        "Uninstalled"
+    }
+    assert "no operator leads" in product.hotseat(cluster, "status").stdout
     assert not any(each["metadata"].get("finalizers") for each in cluster.get("hotseat")["items"])
     cluster.kubectl("delete", "hsmd", "m", "-n", home, "--cascade=foreground", "--timeout=60s")

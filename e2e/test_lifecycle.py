@@ -10,6 +10,7 @@ from e2e import product
 from e2e.product import NAMESPACE, say, wait_for_reason
 from hotseat_operator.kube.objects.pod_parts import memory_request
 from tests.adapters import write_tiny_adapter
+from tests.gitops import verdicts
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
 
@@ -127,6 +128,13 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
     cluster.apply(manifest("changing", home, model="pvc://models/cut-off"))
     assert wait_for_reason(cluster, home, "changing", "Progressing", "CorruptWeights")["status"] == "False"
     assert say(gateway, "changing") == text
+    row = cluster.kubectl("get", "hsmd", "changing", "-n", home, "--no-headers").split()
+    assert {"True", "CorruptWeights", "Stuck"} <= set(row)
+    assert verdicts(cluster.get("hsmd", "changing", home)) == ("Degraded", "Failed")
+
+    cluster.kubectl("delete", "pod", *first, "-n", home)
+    assert say(gateway, "changing") == text, "the last working revision replaces it"
+    first = pod_names(cluster, home, "changing")
 
     cluster.apply(manifest("changing", home, model="pvc://models/tiny", gpu={"minMemory": "200Gi"}))
     wait_for_reason(cluster, home, "changing", "Progressing", "DoesNotFit")
@@ -141,11 +149,16 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
 
     cluster.wait_for(replaced, 180, "the old Pod to go")
     assert cluster.get("hsmd", "changing", home)["status"]["maxModelLen"] == 256
+    for resource in (cluster.get("hsmd", "changing", home), *cluster.get("sharedgpus")["items"]):
+        assert verdicts(resource) == ("Healthy", "Current")
 
     cluster.kubectl("scale", "hsmd", "changing", "--replicas=0", "-n", home)
     wait_for_reason(cluster, home, "changing", "Ready", "ScaledToZero")
     cluster.kubectl("delete", "hsmd", "changing", "-n", home)
     wait_until_booked(cluster, home, "steady")
+    cluster.wait_for(
+        lambda: "changing" not in cluster.kubectl("get", "sharedgpus"), 10, "HOLDER to drop the deleted Pod"
+    )
 
 
 def test_adapters_come_and_go_in_the_same_pod_and_a_bad_one_fails_alone(cluster, home, gateway):

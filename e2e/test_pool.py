@@ -89,6 +89,9 @@ def test_nothing_of_ours_holds_a_gpu_through_a_driver_upgrade_and_the_model_retu
 
     with driver_upgrade(cluster, gpu_node.name):
         cluster.wait_for(lambda: not on_the_node(), 90, "the agent, the reservations and the engine to go")
+        assert gpu_node.name in wait_for_reason(cluster, home, "m", "Ready", "NodeDrained")["message"]
+        pooled = [condition(gpu, "Pooled") for gpu in cluster.get("sharedgpus")["items"]]
+        assert {(each["status"], each["reason"]) for each in pooled} == {("False", "NodeDrained")}
     serves_on(cluster, home, "m", other_than=pod)
 
 

@@ -1,4 +1,7 @@
-"""`helm upgrade` from the last release, while two models that do not fit together are in use."""
+"""`helm upgrade` from the last release, while two models that do not fit together are in use.
+
+The first try names a wrong engine image.
+"""
 
 import itertools
 import os
@@ -35,6 +38,25 @@ def turns_of(leases, term):
     ]
 
 
+def survive_a_wrong_image(cluster, home, values, pods):
+    """The first model to be upgraded loses its Pod. Returns its name, and the Pod that has replaced that."""
+    wrong = f"{cluster.images.standin_engine.rpartition(':')[0]}:wrong"
+    product.install(cluster, values | {"images": {"engine": wrong}})
+
+    def stuck():
+        models = cluster.get("hsmd", namespace=home)["items"]
+        return [name_of(model) for model in models if model["status"].get("rollout") == "Stuck"]
+
+    (name,) = cluster.wait_for(stuck, 120, "a stuck rollout")
+    cluster.kubectl("delete", "pod", name_of(pods[name]), "-n", home, "--wait=false")
+    passed, output = product.helm_test(cluster)
+    assert not passed
+    assert f"that of model {home}/{name} is stuck" in output
+    replacement = product.only_engine(cluster, home, name, other_than=pods[name])
+    product.say(product.client(cluster), name)
+    return {name: replacement}
+
+
 def test_released_engines_take_turns_under_the_new_operator_until_they_are_replaced(
     cluster, release, tmp_path
 ):
@@ -53,6 +75,7 @@ def test_released_engines_take_turns_under_the_new_operator_until_they_are_repla
             product.every_lease(cluster) as leases,
             under_load(product.client(cluster), "ab", tokens=20, pause=0.3),
         ):
+            old |= survive_a_wrong_image(cluster, home, values, old)
             product.install(cluster, values)
             new = [product.only_engine(cluster, home, name, other_than=pod) for name, pod in old.items()]
         assert product.restarts(cluster, home, product.NAMESPACE) == 0

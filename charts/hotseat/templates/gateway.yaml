@@ -15,6 +15,8 @@ rules:
 rules:
   # To ask the operator for a replica of a model at zero.
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [hotseat-wakes], verbs: [patch]}
+  # To say on the status page that no operator leads.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [hotseat-operator], verbs: [get]}
   {{- if .Values.gateway.apiKeySecret }}
   # To prove to engines that it is a gateway that names a request's key.
   - {apiGroups: [""], resources: [secrets], resourceNames: [hotseat-gateway-key], verbs: [get]}

@@ -282,6 +282,8 @@ class ReplicaStatus(Observed):
     """It has been ready at some time. Outdated, it is then kept through an interruption."""
     unready_adapters: list[str] = []
     """The adapters that it cannot serve, for which the gateway passes it over."""
+    served_names: list[str] | None = None
+    """The names that it answers to, if the model's have changed since it started."""
 
 
 # The state of an adapter that no replica is loading.

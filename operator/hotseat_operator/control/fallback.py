@@ -43,16 +43,15 @@ class Fallback:
     async def _take_room_back(self, problem: Problem) -> bool:
         """Stops the successor's failed replicas, if they hold the room that is missing."""
         starter, size = self.starter, self.starter.sizer.size
-        lacks_room = (
-            starter.reclaimer.observe(problem)
-            if isinstance(problem, Shortage)
-            else problem.reason == "DoesNotFit"
-        )
         failed = list(filter(_is_failed_successor, self.replicas.facts()))
-        if not (failed and lacks_room and size):
+        if not (failed and size) or starter.obstacle:
             return False
+        if isinstance(problem, Shortage):
+            lacks_room = starter.reclaimer.observe(problem)
+        else:
+            lacks_room = problem.reason not in UNDER_WAY and not starter.fits_elsewhere()
         without = starter.outdated() | self.replicas.names(_is_failed_successor)
-        if not isinstance(starter.placer.place(size, without), Placement):
+        if not (lacks_room and isinstance(starter.placer.place(size, without), Placement)):
             return False
         cause = failed[0].why_not_ready
         message = (

@@ -118,7 +118,15 @@ class Replicas:
             closed_gpu=None if in_service else worst.metadata.name if worst else record.gpus[0],
             evicted=bool(worst and eviction(worst)),
             images=record.bounds.images,
+            served_names=self._earlier_names(record),
         )
+
+    def _earlier_names(self, record: ReplicaRecord) -> list[str] | None:
+        if self.fallback and record.inputs == self.fallback.inputs:
+            names = self.fallback.model.served_names
+            return None if names == self._model.served_names else names
+        known = (each for each in self._model.status.replicas if each.pod == record.display_name)
+        return next((each.served_names for each in known), None)
 
     def _trouble(self, record: ReplicaRecord) -> Problem | None:
         """A lack of memory passes by itself if a pool is about to yield, so requests may as well wait."""

@@ -200,7 +200,8 @@ class Dispatcher:
 
     async def _pass_on(self, exchange: Exchange, addressee: Addressee, url: str) -> bytes:
         body, stream, lines, model = exchange.body, exchange.stream, exchange.lines, addressee.model
-        names = [addressee.adapter] if addressee.adapter else model.served_names
+        earlier = next((each.served_names for each in model.status.replicas if each.url == url), None)
+        names = [addressee.adapter] if addressee.adapter else earlier or model.served_names
         ours: dict[str, object] = {"model": body.model if body.model in names else names[0]}
         if exchange.route.streams:
             ours[RESUME_FIELD] = stream and stream.resume

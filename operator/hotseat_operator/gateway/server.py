@@ -51,6 +51,7 @@ async def gateway(
     traces_endpoint: str | None = None,
     origins: Collection[str] = (),
     gpus: Gpus = list,
+    warning: Callable[[], str | None] = lambda: None,
     recorder: Recorder | None = None,
     shutdown: GracefulShutdown | None = None,
     routes: Iterable[web.RouteDef] = (),
@@ -101,7 +102,7 @@ async def gateway(
         model_ports = ModelPorts(directory)
         app.middlewares.append(model_ports.confine)
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
-        app.add_routes([*views(directory, gpus, recorder.open), *routes])
+        app.add_routes([*views(directory, gpus, recorder.open, warning), *routes])
         app.add_routes([*FILE_ROUTES, *BATCH_ROUTES, *response_routes(archive)])
         if database and archive:
             app[DATABASE] = database

@@ -14,7 +14,9 @@ from hotseat_shared.model_cards import card_for, listing_for
 Gpus = Callable[[], Iterable[GpuOverview]]
 
 
-def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) -> list[web.RouteDef]:
+def views(
+    directory: Directory, gpus: Gpus, open_requests: Mapping[str, int], warning: Callable[[], str | None]
+) -> list[web.RouteDef]:
     started = int(time.time())
 
     def card(name: str, found: Addressee, reach: Container[str]) -> dict[str, object]:
@@ -38,7 +40,7 @@ def views(directory: Directory, gpus: Gpus, open_requests: Mapping[str, int]) ->
 
     async def status(request: web.Request) -> web.Response:
         every = [ModelOverview.of(model) for _, model in sorted(directory.models.items())]
-        whole = Overview(gpus=list(gpus()), models=every)
+        whole = Overview(gpus=list(gpus()), models=every, warning=warning())
         seen = whole if request[CALLER].reach is EVERYWHERE else whole.within(request[CALLER].reach)
         return web.json_response(text=seen.model_dump_json(by_alias=True))
 

@@ -19,6 +19,7 @@ AGENT_SILENT = "AgentSilent"
 NO_GPU_IN_SERVICE = "GPUOutOfService"
 # It gets one of these if no GPU is in service at all. The first is for any cause that has no other.
 NO_GPU, NO_MATCHING_NODE, NODE_DRAINED = "NoGPU", "NoMatchingNode", "NodeDrained"
+RUNTIME_CLASS_MISSING = "RuntimeClassMissing"
 # These are reasons for which a GPU is outside the pool, though nothing is wrong with it.
 NOT_RESERVED, NODE_NOT_IN_POOL, UNINSTALLED = "NotReserved", "NodeNotInPool", "Uninstalled"
 _LEFT_OUT = {NOT_RESERVED, NODE_NOT_IN_POOL, UNINSTALLED, NODE_DRAINED}
@@ -194,17 +195,20 @@ def drained(node: str) -> Problem:
 
 def only_place(gpu: SharedGPU, model: str, *, draining: bool) -> Problem:
     """The problem of a model that would fit on this GPU, and fits on no GPU that takes replicas."""
-    healthy, cordoned = (find(gpu.status.conditions, type) for type in ("Healthy", "Cordoned"))
+    healthy, cordoned, pooled = (
+        find(gpu.status.conditions, type) for type in ("Healthy", "Cordoned", POOLED)
+    )
     reason = NO_GPU_IN_SERVICE
     if cordoned and cordoned.holds:
         # The message does not name the Pod, which may be another tenant's.
         why = f"is cordoned: {'a Pod on it will not end' if cordoned.reason == UNDEAD else cordoned.message}"
     elif draining:
         reason, why = NODE_DRAINED, f"cannot be used: {drained(gpu.status.node).message}"
+    elif pooled and not pooled.holds:
+        reason = pooled.reason if pooled.reason == RUNTIME_CLASS_MISSING else reason
+        why = f"cannot be used: {pooled.message}"
     elif healthy and not healthy.holds:
         why = f"is not known to be healthy: {healthy.message}"
-    elif (pooled := find(gpu.status.conditions, POOLED)) and not pooled.holds:
-        why = f"cannot be used: {pooled.message}"
     else:
         why = "takes no replicas just now"
     message = f"model {model} fits on no GPU in service. It would on {gpu.metadata.name}, which {why}"

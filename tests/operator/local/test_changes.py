@@ -82,6 +82,8 @@ def test_a_model_is_added_changed_in_place_and_deleted_without_losing_a_request(
     logged = change(up, "logs", "live").stdout
     assert "[default/live-0] " in logged
     assert "[default/live-size] InvalidArguments: spec.args: --max-num-seq" in logged
+    assert "--max-num-seq" in change(up, "status").stdout
+    assert overview(up, "live")["rollout"] == "Stuck"
 
     with closing(http.client.HTTPConnection(up.url.removeprefix("http://"), timeout=60)) as follower:
         follower.request("GET", "/logs?name=live&follow=true")
@@ -100,6 +102,7 @@ def test_a_model_is_added_changed_in_place_and_deleted_without_losing_a_request(
         complete(up, "live")
     up.wait_until(lambda: not up.descendants() and not status(up)["gpus"][0]["bookings"])
     assert "live: deleted" in up.log.read_text()
+    assert status(up)["gpus"][0]["holder"] is None
 
 
 def test_it_outlives_a_model_that_cannot_be_served_and_finds_models_by_namespace(up, tmp_path):
@@ -167,6 +170,20 @@ def test_a_page_on_a_rebound_name_cannot_cordon(up):
     page = {"Host": "page.example:8080", "Origin": "http://page.example:8080"}
     assert send(up, "PATCH", "/gpus/cpu-0", '{"unschedulable": true}', **page)[0] == 403
     assert not status(up)["gpus"][0]["cordoned"]
+
+
+@pytest.mark.long
+def test_a_model_whose_change_is_stuck_moves_off_a_cordoned_gpu_as_it_worked(tmp_path):
+    tiny = str(write_tiny_model(tmp_path / "tiny"))
+    file = write(tmp_path, manifest("m", model=tiny))
+    with serving(tmp_path, "hotseat", "up", "-f", file, "--device=cpu:64Mi", "--device=cpu:64Mi") as up:
+        up.wait_until(lambda: "Ready: m." in up.log.read_text())
+        expected, old = complete(up, "m"), fronts(up, "m")
+        apply(up, manifest("m", model=tiny, args=["--nope"], servedNames=["renamed"]))
+        up.wait_until(lambda: overview(up, "m")["rollout"] == "Stuck")
+        assert change(up, "cordon", *overview(up, "m")["replicas"][0]["gpus"]).exit_code == 0
+        up.wait_until(lambda: not set(old) & set(fronts(up, "m")))
+        assert (complete(up, "renamed"), overview(up, "m")["reason"]) == (expected, "InvalidArguments")
 
 
 @pytest.mark.long

@@ -2,9 +2,19 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from hotseat_operator.api.conditions import Condition
 from hotseat_operator.api.gpu_health import Fault, Health, HealthSettings, Unconfirmed
 from hotseat_operator.api.shared_gpu import SharedGPU
-from hotseat_operator.policy.cordon import assess, breaker, eviction, keeps_replicas, news, takes_replicas
+from hotseat_operator.policy.cordon import (
+    assess,
+    breaker,
+    eviction,
+    keeps_replicas,
+    news,
+    readiness,
+    takes_replicas,
+)
+from tests.gitops import verdicts
 
 SETTINGS = HealthSettings()
 JOINING = Unconfirmed(reason="FabricNotJoined", message="in progress", remedy="Wait.")
@@ -79,3 +89,39 @@ def test_only_a_change_is_news():
     assert told(gpu()) == told(assessed(gpu(0))) == []
     assert told(gpu(0)) == ["SensorError", "Cordoned"]
     assert told(gpu(0), "open") == ["SensorError", "BreakerOpen"]
+
+
+def test_a_cordon_by_hand_says_who_made_it_and_how_it_ends():
+    found = assess(gpu(unschedulable=True), SETTINGS, tripped=None)
+    assert found.cordoned.message == "an administrator has taken it out of service"
+    assert "`hotseat uncordon g`" in found.remedy
+
+
+def test_the_remedy_for_a_relapse_does_not_promise_a_return():
+    fault = gpu(0).fault.model_copy(update={"awaits_person": True, "showing": False})
+    remedy = assess(gpu(fault=fault), SETTINGS, tripped=None).remedy
+    assert "stays out until you run `hotseat uncordon g`" in remedy
+    assert "returns" not in remedy
+    assert (
+        assess(gpu(0), SETTINGS, tripped=None).remedy == "Reset it. It returns once it has read well for 5m."
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "pooled", "reason", "expected"),
+    [
+        (gpu(), True, "Reserved", ("Healthy", "Current")),
+        (gpu(warning="fan"), True, "Reserved", ("Healthy", "Current")),
+        (gpu(unobserved="hung"), True, "Reserved", ("Progressing", "InProgress")),
+        (gpu(0), True, "Reserved", ("Degraded", "Failed")),
+        (gpu(unschedulable=True), True, "Reserved", ("Suspended", "Current")),
+        (gpu(), False, "NodeDrained", ("Suspended", "Current")),
+        (gpu(), False, "RuntimeClassMissing", ("Degraded", "Failed")),
+        (gpu(), True, "PoolHeld", ("Degraded", "Failed")),
+    ],
+)
+def test_argo_cd_and_flux_judge_a_gpu(before, pooled, reason, expected):
+    found, pooled = assess(before, SETTINGS, tripped=None), Condition.of("Pooled", pooled, reason)
+    conditions = [each.dump() for each in (found.healthy, found.cordoned, pooled, *readiness(found, pooled))]
+    status = {"observedGeneration": 1, "conditions": conditions}
+    assert verdicts({"kind": "SharedGPU", "metadata": {"generation": 1}, "status": status}) == expected

@@ -476,6 +476,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    servedNames:
+                      items:
+                        type: string
+                      type: array
+                      description: The names that it answers to, if the model's have changed since it started.
                   required: &id001
                   - pod
                   - gpus
@@ -513,6 +518,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    servedNames:
+                      items:
+                        type: string
+                      type: array
+                      description: The names that it answers to, if the model's have changed since it started.
                   required: *id001
                   type: object
                 type: array

@@ -73,7 +73,7 @@ async def check_installation(client: Client, settings: Settings) -> list[Check]:
         *([_runtime_class(survey)] if on_gpus else []),
         await _leader(client, settings),
     ]
-    if held := next((gpu for gpu in gpus if has_reason(gpu, POOL_HELD)), None):
+    if not survey.nodes and (held := next((gpu for gpu in gpus if has_reason(gpu, POOL_HELD)), None)):
         checks.append(Check.failed("hold", GpuOverview.of(held).message or POOL_HELD))
     checks += await _agents(client, survey)
     checks += [*(_reservations(survey, gpus) if on_gpus else []), _pool(gpus)]

@@ -10,7 +10,13 @@ from hotseat_operator.kube.objects.heartbeats import Heartbeats
 from hotseat_operator.kube.objects.pod_status import conditions_of
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import NODES, Client
-from hotseat_operator.policy.cordon import NO_GPU, NO_MATCHING_NODE, NODE_DRAINED, drained
+from hotseat_operator.policy.cordon import (
+    NO_GPU,
+    NO_MATCHING_NODE,
+    NODE_DRAINED,
+    RUNTIME_CLASS_MISSING,
+    drained,
+)
 
 GPU_FAULT, POOL_FAULT = "HotseatGPUFault", "HotseatPoolFault"
 # What each condition says once its fault has passed.
@@ -58,7 +64,7 @@ class NodeFaults:
         unreadable = (name for name, fault in self.of_agents().items() if fault and name in pooled)
         for name in sorted({*self._of_reservations, *self._injections.failures, *unreadable}):
             if fault := self._unpooled(name) or self._unreadable(name):
-                reason = fault.reason if fault.reason == nodes.RUNTIME_CLASS_MISSING else NO_GPU
+                reason = fault.reason if fault.reason == RUNTIME_CLASS_MISSING else NO_GPU
                 return Problem(reason, f"On node {name}: {fault.message}")
         with_gpus = {gpu.status.node for gpu in self._state.gpus.values()} & pooled.keys()
         if draining := [name for name in with_gpus or pooled if nodes.is_draining(pooled[name])]:

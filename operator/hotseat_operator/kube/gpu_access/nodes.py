@@ -8,9 +8,9 @@ from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.verdicts import node_remedy
 from hotseat_operator.kube.objects.labels import label
 from hotseat_operator.kube.runtime.client import Object
+from hotseat_operator.policy.cordon import RUNTIME_CLASS_MISSING
 
 GPU_RESOURCE = "nvidia.com/gpu"
-RUNTIME_CLASS_MISSING = "RuntimeClassMissing"
 # Karpenter and the cluster autoscaler drain a node under these, and never cordon it.
 _REMOVAL_TAINTS = ("karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler")
 # The GPU Operator sets these to `paused-for-...` while it upgrades the driver or changes MIG.

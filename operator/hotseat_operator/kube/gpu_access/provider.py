@@ -10,7 +10,7 @@ from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
 from hotseat_operator.control.runtime import AgentContact, Availability, GpuFindings
 from hotseat_operator.kube.gpu_access.injections import Injections
 from hotseat_operator.kube.gpu_access.node_faults import NodeFaults
-from hotseat_operator.kube.gpu_access.nodes import RUNTIME_CLASS_MISSING, is_draining
+from hotseat_operator.kube.gpu_access.nodes import is_draining
 from hotseat_operator.kube.gpu_access.reservation import reservation_of
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.cluster_state import WAS_UNINSTALLED, ClusterState
@@ -24,6 +24,7 @@ from hotseat_operator.policy.cordon import (
     NODE_NOT_IN_POOL,
     NOT_RESERVED,
     POOL_HELD,
+    RUNTIME_CLASS_MISSING,
     UNINSTALLED,
     drained,
     has_reason,

@@ -28,6 +28,7 @@ from hotseat_operator.kube.runtime.client import (
     Client,
     Object,
 )
+from hotseat_operator.kube.runtime.election import LeaderWatch
 from hotseat_operator.kube.runtime.exporter import exporting
 from hotseat_operator.kube.runtime.watch import watching
 from hotseat_operator.store.database import Database
@@ -82,7 +83,7 @@ async def run_gateway(
     async with Client.in_cluster() as client, contextlib.AsyncExitStack() as serving:
         namespace = _OWN_NAMESPACE.read_text().strip()
         wakes, gateway_key = WakeSender(client, namespace), GatewayKey(client, namespace)
-        follower = Follower(watched, wakes.wake)
+        follower, leader = Follower(watched, wakes.wake), LeaderWatch(client, namespace)
 
         async def serve() -> None:
             await serving.enter_async_context(exporting(recorder.metrics, port=metrics_port))
@@ -97,12 +98,14 @@ async def run_gateway(
                     traces_endpoint=traces_endpoint,
                     origins=origins,
                     gpus=follower.gpus,
+                    warning=lambda: leader.warning,
                     recorder=recorder,
                     shutdown=shutdown,
                 )
             )
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(wakes.run())
+                tasks.create_task(leader.run())
                 if keys:
                     tasks.create_task(gateway_key.follow())
 

@@ -96,8 +96,12 @@ async def check(client: Client, settings: Settings) -> tuple[list[Check], bool]:
         checks += check_rollouts(models, release)
         failed = {check.name for check in checks if check.result == "failed"} & _DECISIVE
         is_pending = any(_is_pending(model, release) for model in models)
-        # If only a probe or a rollout has failed, all has started, and waiting changes nothing.
-        if "rollout" in failed or (failed <= {"probe"} and not is_pending) or time.monotonic() > deadline:
+        # Waiting mends neither a stuck rollout nor a held pool. If only a probe has failed, all has started.
+        if (
+            failed & {"rollout", "hold"}
+            or (failed <= {"probe"} and not is_pending)
+            or time.monotonic() > deadline
+        ):
             return checks, not failed
         await asyncio.sleep(1)
 

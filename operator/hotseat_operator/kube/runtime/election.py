@@ -45,6 +45,24 @@ async def leader(client: Client, namespace: str, *, trust_clock: bool = False) -
     return None
 
 
+class LeaderWatch:
+    """Tells a gateway whether the statuses that it shows are being kept."""
+
+    def __init__(self, client: Client, namespace: str) -> None:
+        self.warning: str | None = None
+        self._client = client
+        self._namespace = namespace
+
+    async def run(self) -> None:
+        while True:
+            try:
+                leads = await leader(self._client, self._namespace, trust_clock=True)
+                self.warning = None if leads else f"{NO_LEADER}."
+            except ApiError:
+                self.warning = "the gateway cannot read from the API server, so statuses may be out of date."
+            await asyncio.sleep(_RENEW_SECONDS if self.warning else _DEADLINE_SECONDS)
+
+
 class Election:
     """Owns this process's claim on the leader Lease.
 

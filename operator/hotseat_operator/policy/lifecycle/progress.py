@@ -18,7 +18,6 @@ DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
 _AWAITING_GPU = {NO_GPU, NO_GPU_IN_SERVICE, NO_MATCHING_NODE, NODE_DRAINED}
 # These are rightly slow: a download takes what it takes, and a queue is as long as the GPU has models.
 _WITHOUT_DEADLINE = {"Loading", "SizingQueued", "UpgradeQueued"}
-_KEPT = "The last working revision is kept."
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def judge(
     earlier = find(before, STALLED)
 
     def stalled(reason: str, message: str) -> Progress:
-        whole = f"{message.rstrip('. ')}. {_KEPT}" if changing else message
+        whole = f"{message.rstrip('. ')} (the last working revision is kept)" if changing else message
         return Progress(failed, stamped([Condition.of(STALLED, True, reason, whole)], before, generation))
 
     if not under_way and cause.reason not in _AWAITING_GPU:

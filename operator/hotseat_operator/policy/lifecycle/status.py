@@ -75,6 +75,8 @@ class ReplicaFacts:
     evicted: bool = False
     # It was placed with a vision tower.
     images: bool = False
+    # See `ReplicaStatus.served_names`.
+    served_names: list[str] | None = None
 
     @property
     def ready(self) -> bool:
@@ -331,4 +333,5 @@ def _replica_status(replica: ReplicaFacts, unready_adapters: list[str]) -> Repli
         url=replica.url,
         has_served=replica.has_served or replica.ready,
         unready_adapters=unready_adapters,
+        served_names=replica.served_names,
     )
