@@ -15,7 +15,7 @@ from e2e.programs import program
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.health.measured import MeasuredWatch
 from tests.models import write_tiny_model
-from tests.operator.local.machines import status, write
+from tests.operator.local.machines import write
 from tests.operator.resources import manifest
 from tests.processes import ROOT, Server, free_port, serving
 
@@ -53,18 +53,14 @@ def rules(chart):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """It scrapes a `hotseat up` that has served a stream, its engine, and the agent's collectors."""
+    """It scrapes a `hotseat up` that has served a stream, with its engine's series, and the agent's too."""
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
     models = write(folder, manifest(model=str(write_tiny_model(folder / "m"))))
     watch = MeasuredWatch(HealthSettings(), lambda: None)
     agent, _ = start_http_server(0, "127.0.0.1", watch.metrics)
     with serving(folder, "hotseat", "up", "-f", models, "--device=cpu:16Mi") as up, agent:
         assert up.wait_until(lambda: up.http("/v1/completions", {"prompt": "a", "stream": True}))[0] == 200
-        urls = [
-            up.url,
-            status(up)["models"][0]["replicas"][0]["url"],
-            f"http://127.0.0.1:{agent.server_port}",
-        ]
+        urls = [up.url, f"http://127.0.0.1:{agent.server_port}"]
         targets = [{"targets": [url.removeprefix("http://") for url in urls]}]
         job = {"job_name": "all", "scrape_interval": "200ms", "static_configs": targets}
         (folder / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))

@@ -54,8 +54,7 @@ class Record:
 
     @property
     def uses_gpu(self) -> bool:
-        """Routes without a task, such as /tokenize, do not."""
-        return self.route in MODEL_ROUTES and MODEL_ROUTES[self.route].task is not None
+        return self.route in MODEL_ROUTES and MODEL_ROUTES[self.route].runs_model
 
     def note_output(self) -> None:
         self.first_output = self.first_output or time.monotonic()
@@ -192,7 +191,9 @@ class Recorder:
         tokens = tally.prompt_tokens, tally.cached_tokens, tally.output_tokens
         for kind, count in zip(("prompt", "cached", "output"), tokens, strict=True):
             self._tokens.labels(owner, model, kind).inc(count)
-        if self._usage:
+        # A batch's line that has been turned away or taken back will be tried again.
+        retried = record.batch and status in (429, 499, 503) and not any(tokens)
+        if self._usage and not retried:
             which = secrets.token_hex(12), time.time() - seconds
             self._usage.add(
                 usage.Row(*which, owner, model, record.route, status, record.batch, *tokens, seconds)

@@ -69,7 +69,9 @@ def test_a_request_shows_in_the_log_the_usage_a_simulation_and_its_callers_trace
     (row,) = json.loads(hotseat(*usage, "-o", "json").stdout)
     assert (row["key"], row["model"], row["requests"]) == ("ann", "m", 1)
     assert (row["promptTokens"], row["outputTokens"]) == (answer.prompt_tokens, 30)
-    simulated = hotseat("simulate", "--trace=-", "--weights=m=1Gi", input=hotseat(*usage, "--trace").stdout)
+    simulated = hotseat(
+        "simulate", "--trace=-", "--gpus=1", "--weights=m=1Gi", input=hotseat(*usage, "--trace").stdout
+    )
     assert simulated.exit_code == 0, simulated.stderr
 
     def spans():

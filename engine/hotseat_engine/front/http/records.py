@@ -32,8 +32,7 @@ class Records:
         meter = Meter(self._replica.metrics.sleeps, for_gateway=RECEIPT_HEADER in headers)
         request_id.set(name)
         request_meter.set(meter)
-        # Routes without a task, such as /tokenize, never need the GPU.
-        span = self._replica.tracer.begin(headers) if route and route.task else None
+        span = self._replica.tracer.begin(headers) if route and route.runs_model else None
 
         async def stamped(message: Message) -> None:
             nonlocal status

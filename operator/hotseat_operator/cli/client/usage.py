@@ -3,9 +3,9 @@
 import asyncio
 import csv
 import enum
+import io
 import json
 import re
-import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -118,10 +118,11 @@ def _print(columns: list[str], rows: list[Row], output: Format | None) -> None:
     if output == Format.JSON:
         print(json.dumps([{to_camel(name): cell for name, cell in row.items()} for row in rows], indent=2))
     elif output == Format.CSV:
-        print(",".join(columns))
+        text = io.StringIO()
         # Names are in quotes, so that a spreadsheet that splits at semicolons leaves them whole.
-        writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         writer.writerows([as_text(x) if isinstance(x, str) else x for x in row.values()] for row in rows)
+        typer.echo(f"{','.join(columns)}\n{text.getvalue()}".encode(), nl=False)
     else:
         table = new_table(*(column.removesuffix("_tokens").upper() for column in columns))
         for column in table.columns[-len(_COUNTS) :]:

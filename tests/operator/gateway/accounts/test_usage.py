@@ -12,10 +12,12 @@ from aiohttp import web
 
 from hotseat_operator.gateway import usage as routes
 from hotseat_operator.gateway.accounts import usage_writer
+from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.simulator.trace import read_trace
 from hotseat_operator.store import usage
 from hotseat_operator.store.database import Database, StoreUnavailable
 from hotseat_operator.store.retention import sweep
+from hotseat_shared.refusal import Refusal
 from tests.operator.commands import hotseat
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.test_keys import keyed
@@ -75,7 +77,8 @@ async def test_each_request_counts_once_and_a_limited_key_sees_only_its_own(data
         for key, model in [("admin", "m"), ("admin", "m"), ("red", "coder"), ("any", "m"), ("slow", "m")]:
             await ask(fleet, key, model)
         assert [await ask(fleet, "admin", status=400), await ask(fleet, "admin", "absent")] == [400, 404]
-        await fleet.call("/tokenize", "admin", {"model": "m"})
+        for path in ("/tokenize", "/v1/messages/count_tokens"):
+            assert (await fleet.call(path, "admin", {"model": "m"}))[0] == 200
         one = 1, 0, 10, 4, 3
         assert await totals(fleet) == [
             ("=1+1", "default/m", *one),
@@ -100,6 +103,21 @@ async def test_a_stream_that_its_client_leaves_counts_what_it_has_had(fleet):
     while not (counted := await totals(fleet)):
         await asyncio.sleep(0.01)
     assert counted == [("admin", "default/m", 1, 0, 10, 4, 5)]
+
+
+async def test_a_batchs_line_counts_once_however_often_it_is_turned_away(tmp_path):
+    recorder, database = Recorder(), Database.sqlite(tmp_path / "store")
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(database.close)
+        async with recorder.exporting(database, None):
+            for refusal in (Refusal(429, "full"), Refusal(503, "late"), None):
+                with contextlib.suppress(Refusal), recorder.batch_line("/v1/completions", "ann") as record:
+                    recorder.addressed(record, "a/m")
+                    if refusal:
+                        raise refusal
+                    record.tally.read_header(json.dumps(RECEIPT), served=True)
+        assert await database.run(usage.totals, None, 0, time.time()) == {("ann", "a/m"): [1, 0, 10, 4, 3]}
+    assert not recorder.open
 
 
 async def test_an_engine_that_gives_no_receipts_is_counted_by_its_answer(fleet):
