@@ -13,6 +13,7 @@ from hotseat_operator.cli.keys import client_key, server_keys
 from hotseat_operator.gateway.keys import Key
 from tests.asking import ask
 from tests.collector import collecting
+from tests.flood import assert_passes_a_flood
 from tests.operator.commands import hotseat
 from tests.operator.local.machines import write
 from tests.operator.resources import manifest
@@ -99,6 +100,10 @@ def test_one_scrape_has_the_gateways_series_and_the_engines(up):
         if sample.labels.get("kind") == "output" and "_total" in sample.name
     ]
     assert (made.labels["model"], made.value) == ("default/m", sum(counted))
+
+
+def test_a_light_key_passes_another_keys_flood(up):
+    assert_passes_a_flood(up.api.with_options(api_key="other-sesame"), up.api.with_options(api_key=KEY))
 
 
 def test_status_and_cordons_need_a_key_too(up):
