@@ -44,8 +44,9 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     last: bool = False
     # True if the marked event is an error with a code in `TRY_ELSEWHERE`.
     declined: bool = False
-    # Only a gateway that has sent `RECEIPT_HEADER` gets these.
+    # Only a gateway that has sent `RECEIPT_HEADER` gets a receipt, and a marked error's status and code.
     receipt: Receipt | None = None
+    error: tuple[int, str | None] | None = None
 
 
 class Progress(msgspec.Struct):

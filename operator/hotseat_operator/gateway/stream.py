@@ -86,6 +86,8 @@ class Stream:
     def _note(self, mark: Mark) -> None:
         if not self.tokens and (mark.tokens or mark.last):
             self._request[RECORD].note_output()
+        if mark.error:
+            self._request[RECORD].refused = mark.error
         self._origin = self._origin or mark.origin
         progress = self._choices.setdefault(mark.choice, Progress())
         progress.tokens += mark.tokens

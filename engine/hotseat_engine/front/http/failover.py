@@ -64,7 +64,8 @@ class MarkedEncoder:
         return self._marked(self._encoder.end(usage), Mark(last=True, receipt=self._receipt()))
 
     def error(self, refusal: Refusal) -> bytes:
-        mark = Mark(last=True, declined=refusal.code in TRY_ELSEWHERE, receipt=self._receipt())
+        error = (refusal.status, refusal.code) if self._meter.for_gateway else None
+        mark = Mark(last=True, declined=refusal.code in TRY_ELSEWHERE, receipt=self._receipt(), error=error)
         return self._marked(self._errors.event(refusal), mark)
 
     def _start(self, usage: Usage) -> bytes:

@@ -6,6 +6,7 @@ import logging
 import aiohttp
 import pytest
 
+from hotseat_engine.ipc.messages import Generate, Token
 from hotseat_shared.tracing import parse_endpoint
 from tests.collector import collecting
 from tests.engine.front.http.scripted import doors, prepared_model
@@ -62,6 +63,20 @@ async def test_the_gateway_learns_a_requests_tokens_and_times_in_any_api(
         assert (line["promptTokens"], line["outputTokens"]) == (count, 1)
         assert 0 < sum(line[phase] for phase in PHASES) <= line["seconds"] + 0.005
     assert "receipt" not in f"{text}{headers}".lower()
+
+
+async def test_a_stream_that_ends_with_an_error_has_that_status_and_its_tokens(chat, tmp_path, logged):
+    async with doors(chat, tmp_path) as both:
+
+        def fail_after_a_token(message):
+            if isinstance(message, Generate):
+                tokens = [Token(message.request_id, 64, None, 0), Token(message.request_id, None, "error", 0)]
+                asyncio.get_running_loop().call_soon(both.replica.journal.record, tokens)
+
+        both.replica.journal.connect(fail_after_a_token)
+        text, _ = await post(both, "/v1/completions", {"prompt": "a", "stream": True})
+    gateway, _ = await logged()
+    assert ("NaN" in text, gateway["status"], gateway["outputTokens"]) == (True, 500, 1)
 
 
 @pytest.mark.parametrize("lose", [die, drain])
