@@ -20,12 +20,12 @@ from tests.models import SMOL_135M
 from tests.operator.resources import manifest
 from tests.processes import serving, total
 
-RUNS = {"every slot": ["--max-num-seqs=16"], "all the KV": ["--num-gpu-blocks-override=64"]}
+RUNS = {"Every slot": ["--max-num-seqs=16"], "All the KV": ["--num-gpu-blocks-override=64"]}
 HEAVY_TOKENS, LIGHT_TOKENS = 64, 4
 
 
 async def measure(up, queued, probes):
-    """Returns the light key's first tokens alone and in the flood, and the heavy key's run times."""
+    """Returns the queue's length, the light key's first tokens alone and beside it, and the run times."""
 
     def waiting():
         return total(up.http("/metrics", Authorization="Bearer light")[1], "vllm:num_requests_waiting")
@@ -52,12 +52,15 @@ async def measure(up, queued, probes):
         alone = await first_tokens("Alone")
         # Those that run come on top of those that are queued.
         flood = [tasks.create_task(keep_one_open(number)) for number in range(queued + 128)]
-        while not run_times or await asyncio.to_thread(waiting) < queued:
+        # If the model is faster than its clients, many requests are on their way and the queue stays shorter.
+        depth = 0
+        while len(run_times) < queued and (not run_times or depth < queued):
             await asyncio.sleep(0.5)
+            depth = await asyncio.to_thread(waiting)
         beside = await first_tokens("Beside")
         for task in flood:
             task.cancel()
-    return alone, beside, run_times
+    return depth, alone, beside, run_times
 
 
 @contextlib.contextmanager
@@ -81,14 +84,14 @@ def main():
     parser.add_argument("--probes", type=int, default=20)
     options = parser.parse_args()
     allow_many_connections()
-    print("| The heavy key fills | Its run time, median | First token alone | Beside it, median | Most |")
-    print("| --- | --- | --- | --- | --- |")
+    print("| The heavy key fills | Queued | Its run time | First token alone | Beside it | At the most |")
+    print("| --- | --- | --- | --- | --- | --- |")
     for name, flags in RUNS.items():
         with served(options.model, flags) as up:
-            alone, beside, run_times = asyncio.run(measure(up, options.queued, options.probes))
+            depth, alone, beside, run_times = asyncio.run(measure(up, options.queued, options.probes))
         figures = *map(statistics.median, (run_times, alone, beside)), max(beside)
-        print(f"| {name.capitalize()} |", *(f"{each:.2f} s |" for each in figures))
-    print("The target is the light key's first token within one run time.")
+        print(f"| {name} | {depth:,.0f} |", *(f"{each:.2f} s |" for each in figures))
+    print("Times are medians. The target is the light key's first token within one run time.")
 
 
 if __name__ == "__main__":

@@ -372,7 +372,7 @@ def _choose_pauses(
         if (
             claim.due >= next_yield_at
             and not claim.lines
-            and holder.work != Work.DEFERRED_LINES
+            and holder.work == Work.INTERACTIVE
             and holder.footprint.has_kv
             and not is_batch(holder.terms.max_wait, claim.max_wait)
         ):

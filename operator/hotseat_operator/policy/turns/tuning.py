@@ -64,6 +64,8 @@ class Tuning:
     # time. That wait has halved once they have been due for this long, and falls no lower than this share.
     behind_seconds: float = 30.0
     least_patience: float = 0.25
+    # They give way this share of a waiter's maxWait before it is due, so that a slow step makes it no miss.
+    lines_margin: float = 0.25
     # A model whose lines are due keeps its turn this long before another such model gets it.
     lines_turn_seconds: float = 30.0
 

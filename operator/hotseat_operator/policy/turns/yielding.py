@@ -61,7 +61,7 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
         due = min(due, claim.since + TUNING.pooling_share * claim.max_wait)
     if holder.work != Work.INTERACTIVE:
         # Neither the cost of its wake nor its priority lets a batch make a request late.
-        return due, Reason.NOT_DUE
+        return min(due, claim.due - TUNING.lines_margin * claim.max_wait), Reason.NOT_DUE
     if is_batch(holder.terms.max_wait, claim.max_wait):
         # Batch work yields as soon as its turn is paid for or the waiter is due. Other work waits for both.
         time, reason = min(paid_back, due), Reason.HOLDER_PAYING_BACK

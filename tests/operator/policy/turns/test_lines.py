@@ -77,7 +77,7 @@ def test_due_lines_wait_for_the_chats_max_wait_and_ever_less_while_they_stay_due
 def test_due_lines_yield_in_time_for_a_request_though_their_wake_is_not_paid_for():
     batch = lines(serving("batch", 50, 90, priority=100), due=1, wake_seconds=60)
     models = [batch, waiting("chat", 50, since=1, max_wait=5)]
-    assert 5 < (due := plan(100, models, 1).again_at) < 6
+    assert 4 < (due := plan(100, models, 1).again_at) < 6 - TUNING.lines_margin * 5
     assert holder(models, due) == "chat"
 
 
