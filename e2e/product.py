@@ -183,8 +183,10 @@ def serves_on(
     cluster: Cluster, namespace: str, name: str, other_than: Manifest | None = None
 ) -> tuple[Manifest, Manifest]:
     """The model's only Pod and its stand-in GPU, once it has answered from there."""
-    pod = only_engine(cluster, namespace, name, other_than)
+    # In a rollout, the first Pod after `other_than` may be one of the last working revision.
+    only_engine(cluster, namespace, name, other_than)
     wait_for_reason(cluster, namespace, name, "Progressing", "Complete")
+    pod = only_engine(cluster, namespace, name, other_than)
     say(client(cluster), name)
     gpu = cluster.get("sharedgpu", pod["metadata"]["annotations"]["hotseat.dev/gpu"])
     assert f"stand-in GPU {gpu['status']['uuid']}" in cluster.kubectl("logs", name_of(pod), "-n", namespace)
