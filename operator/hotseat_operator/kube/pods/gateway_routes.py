@@ -42,10 +42,11 @@ class GatewayRoutes:
         # Each model's port, by its UID.
         self._ports: dict[str, int] = {}
         self._taken: set[int] = set()
-        for each in self._slices.objects.values():
-            self._take(labels.model_uid(each), _port_in(each))
         for model in models.values():
             self._take(model.metadata.uid or "", model.status.gateway_port)
+        # A slice may be ahead of its model's status. It counts for less, as a tenant could write it.
+        for each in self._slices.objects.values():
+            self._take(labels.model_uid(each), _port_in(each))
         self._gateways: dict[str, list[str]] | None = None
         self._review_gateways()
         state.pods.subscribe(self._on_pod)

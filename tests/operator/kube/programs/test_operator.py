@@ -10,7 +10,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from hotseat_engine.contract import PROTOCOL, Sizing
 from hotseat_operator.api.conditions import timestamp
-from hotseat_operator.api.pod_template import merged
 from hotseat_operator.control import triggers
 from hotseat_operator.health.devices import Census
 from hotseat_operator.kube.objects import labels
@@ -42,6 +41,15 @@ UUID = "GPU-1"
 OWNER = DEPLOYMENTS.reference("operator", "uid-0")
 
 
+def merge_patched(known, patch):
+    """A JSON merge patch replaces lists whole, and removes what it sets to null."""
+    if not isinstance(patch, dict):
+        return patch
+    known = known if isinstance(known, dict) else {}
+    changed = known | {name: merge_patched(known.get(name), value) for name, value in patch.items()}
+    return {name: value for name, value in changed.items() if value is not None}
+
+
 class ApiServer:
     """It has the methods of `Client`, and each write reaches the caches as a watch would bring it."""
 
@@ -62,10 +70,12 @@ class ApiServer:
     async def create(self, kind, body):
         stamps = {"uid": f"uid-{next(self._numbers)}", "creationTimestamp": timestamp()}
         typed = {"apiVersion": kind.api_version, "kind": kind.name}
+        if kind == SERVICES:
+            body = body | {"spec": body["spec"] | {"ipFamilies": ["IPv4"]}}
         return self._store(kind, typed | body | {"metadata": body["metadata"] | stamps})
 
     async def merge(self, kind, patch):
-        return self._store(kind, merged(self._objects[kind, key_of(patch)], patch))
+        return self._store(kind, merge_patched(self._objects[kind, key_of(patch)], patch))
 
     async def apply(self, kind, body, manager):
         if (known := self._objects.get((kind, key_of(body)))) is None:
