@@ -114,6 +114,15 @@ def test_status_and_cordons_need_a_key_too(up):
     assert hotseat("uncordon", "cpu-0", "--url", up.url, "--api-key", KEY).stdout == "cpu-0 uncordoned\n"
 
 
+def test_only_a_key_that_may_cordon_may_change_models_or_read_their_logs(up):
+    theirs = json.dumps(manifest("theirs", "team", replicas=0))
+    for command in (["apply", "-f", "-"], ["delete", "m"], ["logs", "m"]):
+        for key, words in [("wrong", "needs one of its keys"), ("team-sesame", "not limited to namespaces")]:
+            refused = hotseat(*command, "--url", up.url, input=theirs, HOTSEAT_API_KEY=key)
+            assert (refused.exit_code, words in refused.stderr) == (1, True)
+    assert "[default/m-0] " in hotseat("logs", "m", "--url", up.url, HOTSEAT_API_KEY=KEYS).stdout
+
+
 def test_no_engine_and_no_log_has_a_key(up):
     (front,) = up.descendants("serve")
     assert "sesame" not in str((front.environ(), front.cmdline(), up.log.read_text()))
