@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -159,6 +160,24 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
     cluster.wait_for(
         lambda: "changing" not in cluster.kubectl("get", "sharedgpus"), 10, "HOLDER to drop the deleted Pod"
     )
+
+
+def test_hotseat_logs_follows_a_model_from_pod_to_pod_until_it_is_deleted(cluster, home):
+    deploy(cluster, home, "logged")
+    first = product.only_engine(cluster, home, "logged")
+    name = product.name_of(first)
+    own = [f"[{name}] {line}" for line in cluster.kubectl("logs", name, "-n", home).splitlines()]
+    assert own and product.hotseat(cluster, "logs", f"{home}/logged").stdout.splitlines()[: len(own)] == own
+    assert "model absent is not found" in product.hotseat(cluster, "logs", "absent", "-n", home).stderr
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(product.hotseat, cluster, "logs", "logged", "-f", "-n", home)
+        deploy(cluster, home, "logged", maxModelLen=128)
+        second = product.name_of(product.only_engine(cluster, home, "logged", other_than=first))
+        cluster.kubectl("delete", "hsmd", "logged", "-n", home)
+    lines = following.result().stdout.splitlines()
+    assert following.result().returncode == 0, following.result().stderr
+    assert {f"[{name}]", f"[{second}]"} <= {line.split()[0] for line in lines}
+    assert [lines.count(line) for line in own] == list(map(own.count, own)), "no line comes twice"
 
 
 def test_adapters_come_and_go_in_the_same_pod_and_a_bad_one_fails_alone(cluster, home, gateway):

@@ -241,6 +241,7 @@ class Stage:
     """A gateway that follows the objects which a test puts, before replicas that say what it tells them."""
 
     def __init__(self, portal):
+        self.warning = None
         self.asked, self._portal, self._lines = [], portal, asyncio.Queue()
 
     async def answer(self, request):
@@ -282,7 +283,9 @@ class Stage:
 def stage(browser):
     with start_blocking_portal() as portal:
         stage = Stage(portal)
-        with portal.wrap_async_context_manager(running(answer=stage.answer)) as stage.fleet:
+        with portal.wrap_async_context_manager(
+            running(answer=stage.answer, warning=lambda: stage.warning)
+        ) as stage.fleet:
             stage.model("chat")
             browser.get(stage.fleet.url)
             stage.page = Page(browser)
@@ -380,13 +383,22 @@ def test_it_shows_each_cause_and_cuts_off_no_name(stage, width):
     ]
     stage.model(name, reason="InvalidArguments", message=cause, rollout="Stuck", adapters=adapters)
     stage.model("rare", None, reason="Idle", message="a request starts a replica")
+    stage.warning = "no operator leads"
     drained = {"type": "Pooled", "status": "False", "reason": "NodeDrained", "message": "its node is drained"}
     stage.gpu({f"default/{name}-0": 300, "default/chat-0": 600}, conditions=[drained])
     screen = {"width": width, "height": 844, "deviceScaleFactor": 1, "mobile": False}
     page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     try:
         page.browser.refresh()
-        for words in (cause, "rollout stuck", "not on the hub", "Idle", "not in the pool", "node is drained"):
+        for words in (
+            cause,
+            "rollout stuck",
+            "not on the hub",
+            "Idle",
+            "not in the pool",
+            "node is drained",
+            "no operator",
+        ):
             page.shows(words)
         assert page.each("#totals b")[:2] == ["0 / 1", "3 / 3"]
         assert page.each("#models td:first-child")[0].startswith(name)

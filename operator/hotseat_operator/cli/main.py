@@ -88,8 +88,8 @@ for command in (
 ):
     app.command()(command)
 app.command(cls=NoConflicts)(simulate)
-for command in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cluster.hook):
-    app.command(rich_help_panel="In-cluster processes")(command)
+for process in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cluster.hook):
+    app.command(rich_help_panel="In-cluster processes")(process)
 
 
 def main() -> None:
