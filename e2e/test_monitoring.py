@@ -62,7 +62,7 @@ def prometheus(tmp_path_factory):
         assert up.wait_until(lambda: up.http("/v1/completions", {"prompt": "a", "stream": True}))[0] == 200
         urls = [up.url, f"http://127.0.0.1:{agent.server_port}"]
         targets = [{"targets": [url.removeprefix("http://") for url in urls]}]
-        job = {"job_name": "all", "scrape_interval": "200ms", "static_configs": targets}
+        job = {"job_name": "all", "scrape_interval": "1s", "static_configs": targets}
         (folder / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
         command = [program("prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
         command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
