@@ -11,6 +11,7 @@ from e2e import faults, product
 from e2e.product import NAMESPACE, name_of, say, wait_for_reason
 from tests import batching
 from tests.collector import collecting
+from tests.flood import assert_passes_a_flood
 from tests.models import write_tiny_model
 from tests.operator.resources import manifest
 from tests.postgres import running_postgres
@@ -125,6 +126,10 @@ def test_weights_come_through_a_mirror_and_a_proxy_and_stay_in_the_namespaces_ca
     cluster.apply(manifest("same", red, model="hf://org/gated"))
     wait_for_reason(cluster, red, "same", "Ready", "Unschedulable")
     assert cluster.get("pvc", CACHE, red)["status"]["phase"] == "Pending", "red has a claim of its own"
+
+
+def test_engines_believe_the_gateway_so_that_a_light_key_passes_another_keys_flood(cluster, tenants, sent):
+    assert_passes_a_flood(api(cluster, "blue-key"), api(cluster, "admin-key"), model=f"{tenants[0]}/chat")
 
 
 def test_a_volume_that_no_gpus_node_can_reach_is_named(cluster, tenants, sent):
