@@ -1,6 +1,7 @@
 """Swaps under `hotseat up`, of a plain model, one that sleeps on disk and stops, and an embedder."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,3 +116,21 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_which_gets_turns_only_once_it_
     output, _ = batching.results(api, batching.ended(api, batches[0]))
     rows = {int(line["custom_id"]): line["response"]["body"]["data"][0]["embedding"] for line in output}
     np.testing.assert_allclose([rows[index] for index in range(8)], expected, atol=1e-5)
+
+
+def test_a_swap_shows_in_the_logs_as_one_requests_pause_and_anothers_wait(up, saboteur):
+    def interrupt(chunks):
+        if chunks == 1:
+            ask(up.api, 1, model="a", tokens=1, extra_headers={"X-Request-Id": "short"})
+            saboteur.plan()
+
+    def seconds(model, request, part):
+        line = rf"request {request}: .*{part} ([\d.]+)"
+        return float(
+            up.wait_until(lambda: re.search(line, hotseat("logs", model, "--url", up.url).stdout))[1]
+        )
+
+    saboteur.plan({"sleep": 0.1})
+    ask(up.api, 1, model="b", tokens=60, on_chunk=interrupt, extra_headers={"X-Request-Id": "long"})
+    assert seconds("b", "long", "paused") > 0.1
+    assert seconds("a", "short", "GPU wait") > seconds("a", "short", "paused") == 0
