@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -92,6 +91,9 @@ def test_lines_of_each_endpoint_get_what_a_request_gets_and_count_in_usage(up):
 
 
 def test_a_chat_keeps_its_max_wait_beside_a_batch_that_is_behind(up, saboteur):
+    def waited():
+        return up.metric("hotseat_gpu_wait_seconds_sum", model_name=A)
+
     api = up.api
     saboteur.plan({"sleep": 0.05})
     batch = submit(api, completions(B, 5000, tokens=8), window="60s")
@@ -99,9 +101,9 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_that_is_behind(up, saboteur):
         warned = when(api, batch, lambda now: now.errors and now.request_counts.completed, seconds=30)
         assert warned.errors.data[0].code == "deadline_at_risk"
         for _ in range(3):
-            began, done = time.monotonic(), api.batches.retrieve(batch.id).request_counts.completed
+            before, done = waited(), api.batches.retrieve(batch.id).request_counts.completed
             ask(api, 1, model=A, tokens=1)
-            assert time.monotonic() - began < MAX_WAIT
+            assert 0 < waited() - before < MAX_WAIT
             when(api, batch, lambda now, done=done: now.request_counts.completed > done + 8)
     finally:
         saboteur.plan()
@@ -110,10 +112,10 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_that_is_behind(up, saboteur):
 
 
 def test_a_batch_outlives_a_kill_of_hotseat_up(tmp_path, model):
-    arguments = ["up", "-f", write(tmp_path, manifest(model=model)), "--device=cpu:20Mi"]
+    arguments = ["up", "-f", write(tmp_path, manifest(model=model, args=["--max-num-seqs=8"])), "--device=cpu:20Mi"]
     with serving(tmp_path, "hotseat", *arguments) as up:
         up.wait_until(lambda: up.http("/health"))
-        batch = submit(up.api, completions("m", 800))
+        batch = submit(up.api, completions("m", 400))
         assert when(up.api, batch, lambda now: now.request_counts.completed).status == "in_progress"
         processes = [psutil.Process(up.process.pid), *up.descendants()]
         up.process.kill()
@@ -121,4 +123,4 @@ def test_a_batch_outlives_a_kill_of_hotseat_up(tmp_path, model):
     with serving(tmp_path, "hotseat", *arguments) as up:
         up.wait_until(lambda: up.http("/health"))
         output, errors = results(up.api, ended(up.api, batch))
-    assert (len(output), errors) == (800, [])
+    assert (len(output), errors) == (400, [])

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Container
 
 from hotseat_operator.gateway.batches.objects import answered
+from hotseat_operator.gateway.batches.schedule import Placement
 from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.dispatch import Dispatcher, Exchange
 from hotseat_operator.gateway.keys import Caller, Callers
@@ -69,11 +70,12 @@ class OpenLines:
         for task in self._tasks:
             task.cancel()
 
-    def count_time(self, *, awake: bool, share: float) -> None:
-        """Adds this queue's share of the time since the last call, if its model has worked on it."""
+    def count_time(self, placement: Placement, share: float) -> None:
+        """Adds this queue's share of the time since the last call, unless it was waiting by choice."""
         before, self._timed = self._timed, time.monotonic()
-        starved = self._last_answer + _STARVED_SECONDS < self._timed < self.due
-        if self._last_answer > before or (awake and not starved):
+        behind = placement.gpus and self.due <= before
+        working = placement.awake and self._timed < self._last_answer + _STARVED_SECONDS
+        if behind or working or self._last_answer > before:
             self.seconds += share * (self._timed - before)
 
     def stored(self, results: list[Result]) -> None:

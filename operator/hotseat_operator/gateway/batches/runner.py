@@ -127,7 +127,7 @@ class Runner:
         placements = placements_of(counts, self._directory.models)
         for lines in [lines for lines in self._open.values() if lines.sizes]:
             model = lines.queue.model
-            lines.count_time(awake=placements[model].awake, share=len(lines.sizes) / counts[model])
+            lines.count_time(placements[model], len(lines.sizes) / counts[model])
             if time.monotonic() - lines.renewed > batches.CLAIM_SECONDS / 3:
                 await self._database.run(batch_lines.renew, lines.queue, self._name, list(lines.sizes))
                 lines.renewed = time.monotonic()

@@ -94,7 +94,7 @@ def allowances(
 
 
 def forecast(queues: Sequence[Queue], placements: Mapping[str, Placement], now: float) -> dict[str, float]:
-    """When each batch will end, if it has its GPUs from now on. A batch that has hardly run is left out."""
+    """When each batch will end, if it goes on at its pace. A batch that has hardly run is left out."""
     timed = [queue for queue in queues if queue.seconds >= _FORECAST_SECONDS]
     by_model = {queue.model: _pace(queue) for queue in timed}
     by_batch = {queue.batch: _pace(queue) for queue in timed}

@@ -5,4 +5,4 @@ from hotseat_operator.gateway.batches import runner
 
 @pytest.fixture(autouse=True)
 def quick_rounds(monkeypatch):
-    monkeypatch.setattr(runner, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(runner, "BUSY_SECONDS", 0.1)

@@ -44,7 +44,7 @@ class Replicas:
         try:
             await asyncio.sleep(body.get("seconds", 0))
             while body.get("hold") and not self.go.is_set() and request.transport:
-                await asyncio.sleep(0.02)
+                await asyncio.sleep(0.1)
         finally:
             self.held -= 1
         usage = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}

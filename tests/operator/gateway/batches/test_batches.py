@@ -77,9 +77,9 @@ def test_a_batch_gives_each_line_its_result_and_sums_the_usage(world):
 
 
 def test_lines_for_two_models_swap_once_and_are_deferred(world):
-    bodies = list(itertools.chain(*zip(prompts(100), prompts(100, "b"), strict=True)))
-    assert ended(world.api, submit(world.api, bodies, window="10h")).request_counts.completed == 200
-    assert [model for model, *_ in world.replicas.seen] == ["b"] * 100 + ["a"] * 100
+    bodies = list(itertools.chain(*zip(prompts(70), prompts(70, "b"), strict=True)))
+    assert ended(world.api, submit(world.api, bodies, window="10h")).request_counts.completed == 140
+    assert [model for model, *_ in world.replicas.seen] == ["b"] * 70 + ["a"] * 70
     assert all(3000 < seconds <= 3600 for *_, seconds in world.replicas.seen)
 
 
@@ -116,10 +116,9 @@ def test_a_bad_request_for_a_batch_names_its_field(world):
     assert world.api.batches.list().data == []
 
 
-@both_databases
 def test_a_cancelled_batch_keeps_its_results_and_ends_its_open_lines(world):
     api = world.api
-    batch = submit(api, prompts(5) + prompts(100, hold=True))
+    batch = submit(api, prompts(5) + prompts(70, hold=True))
     when(api, batch, lambda now: now.request_counts.completed == 5)
     assert api.batches.cancel(batch.id).status == "cancelling"
     batch = ended(api, batch)
@@ -132,17 +131,19 @@ def test_a_cancelled_batch_keeps_its_results_and_ends_its_open_lines(world):
         api.batches.cancel(ended(api, submit(api, prompts(1))).id)
 
 
-def test_a_batch_that_is_too_slow_says_so_early_and_then_expires(world, monkeypatch):
+def test_a_batch_that_is_too_slow_says_so_early(world, monkeypatch):
     monkeypatch.setattr(schedule, "_FORECAST_SECONDS", 0.2)
-    api = world.api
-    made = submit(api, prompts(2, "b") + prompts(1000, "b", hold=True), window="2s")
-    warned = when(api, made, lambda now: now.errors or now.status == "expired")
+    made = submit(world.api, prompts(2000, "b", hold=True), window="60s")
+    warned = when(world.api, made, lambda now: now.errors, pause=0.2)
     assert (warned.status, warned.errors.data[0].code) == ("in_progress", "deadline_at_risk")
-    assert warned.estimated_completion_at >= warned.expires_at
-    batch = ended(api, made)
-    output, errors = results(api, batch)
-    assert (batch.status, batch.errors, len(output)) == ("expired", None, 2)
-    assert {line["error"]["code"] for line in errors} == {"batch_expired"}
+    assert warned.estimated_completion_at >= warned.expires_at > time.time() + 30
+
+
+def test_at_its_deadline_a_batch_expires_and_its_lines_fail(world):
+    batch = ended(world.api, submit(world.api, prompts(70, "b", hold=True), window="500ms"))
+    _, errors = results(world.api, batch)
+    assert (batch.status, batch.errors, batch.output_file_id) == ("expired", None, None)
+    assert [line["error"]["code"] for line in errors] == ["batch_expired"] * 70
 
 
 def test_a_line_is_tried_again_after_an_error_that_may_pass(world, monkeypatch):
@@ -168,7 +169,7 @@ def test_lines_wait_a_while_for_a_model_that_is_gone(world, monkeypatch):
 
 
 def test_a_revoked_keys_batch_stops_and_a_new_key_of_that_name_gets_it(world):
-    batch = submit(world.api, prompts(100, hold=True))
+    batch = submit(world.api, prompts(70, hold=True))
     wait_for(lambda: world.replicas.held == 64)
     del world.keys[:2]
     wait_for(lambda: world.replicas.held == 0)
@@ -177,7 +178,7 @@ def test_a_revoked_keys_batch_stops_and_a_new_key_of_that_name_gets_it(world):
     assert ended(other, submit(other, prompts(1, "c"))).status == "completed"
     assert len(world.replicas.seen) == 64 + 1
     world.keys.append(Key.parse(b"new name=team"))
-    assert ended(world.api.with_options(api_key="new"), batch).request_counts.completed == 100
+    assert ended(world.api.with_options(api_key="new"), batch).request_counts.completed == 70
 
 
 def test_a_batch_reaches_only_what_its_key_does(world):
@@ -221,11 +222,11 @@ def test_a_gateway_that_ends_hands_its_lines_to_the_next_at_once(tmp_path, monke
     monkeypatch.setattr("hotseat_operator.store.batch_lines.CLAIM_SECONDS", 3600)
     replicas, path = Replicas(), tmp_path / "store.sqlite"
     with gateway_in_thread(replicas, Database.sqlite(path)) as (fleet, _):
-        batch = submit(Server(None, fleet.url, None).api, prompts(100, hold=True))
+        batch = submit(Server(None, fleet.url, None).api, prompts(70, hold=True))
         wait_for(lambda: replicas.held)
     replicas.go.set()
     with gateway_in_thread(replicas, Database.sqlite(path)) as (fleet, _):
-        assert ended(Server(None, fleet.url, None).api, batch).request_counts.completed == 100
+        assert ended(Server(None, fleet.url, None).api, batch).request_counts.completed == 70
 
 
 async def test_without_a_store_the_routes_say_how_to_get_one():

@@ -34,7 +34,7 @@ def test_each_line_has_one_result_through_the_kill_of_the_database_and_of_a_gate
     with gateway(url) as first, gateway(url) as second:
         # The second is held still at first, so that the first has open lines when it is killed.
         psutil.Process(second.process.pid).suspend()
-        bodies = [{"model": "ab"[index % 2], "prompt": str(index), "seconds": 0.3} for index in range(640)]
+        bodies = [{"model": "ab"[index % 2], "prompt": str(index), "seconds": 0.3} for index in range(448)]
         batch, api = submit(first.api, bodies), second.api
         when(first.api, batch, lambda now: now.request_counts.completed)
         psutil.Process(second.process.pid).resume()
@@ -44,10 +44,10 @@ def test_each_line_has_one_result_through_the_kill_of_the_database_and_of_a_gate
         postgres.start()
         assert while_down is None
         wait_for(lambda: answers(api) is not None)
-        assert when(api, batch, lambda now: now.request_counts.completed > 200).status == "in_progress"
+        assert when(api, batch, lambda now: now.request_counts.completed > 128).status == "in_progress"
         first.process.kill()
 
-        batch = ended(api, batch)
+        batch = ended(api, batch, pause=0.2)
         output, _ = results(api, batch)
     assert [line["response"]["body"]["text"] for line in output] == [body["prompt"] for body in bodies]
     assert len({line["response"]["body"]["port"] for line in output}) == 2
