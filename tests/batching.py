@@ -22,7 +22,7 @@ def submit(api, content, endpoint="/v1/completions", window="24h", **more):
     return api.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window=window, **more)
 
 
-def when(api, batch, condition, seconds=60, pause=0.05):
+def when(api, batch, condition, seconds=60, pause=0.1):
     """The batch, once the condition holds of it."""
     deadline = time.monotonic() + seconds
     while not condition(batch := api.batches.retrieve(batch.id)):

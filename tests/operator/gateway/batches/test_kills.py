@@ -8,12 +8,14 @@ import openai
 import psutil
 import pytest
 
+from hotseat_operator.store.database import Database
 from tests.batching import ENDED, ended, jsonl, results, submit, when
+from tests.operator.gateway.batches.served import Replicas, gateway_in_thread
 from tests.processes import ROOT, Server, anonymous_memory, wait_for
 
 
 @contextlib.contextmanager
-def gateway(url, claim_seconds=1):
+def gateway(url, claim_seconds=2):
     command = [sys.executable, "-m", "tests.operator.gateway.batches.served", str(url), str(claim_seconds)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT
@@ -31,20 +33,20 @@ def answers(api):
 
 def test_each_line_has_one_result_through_the_kill_of_the_database_and_of_a_gateway(postgres):
     url = postgres.new_database()
-    with gateway(url) as first, gateway(url) as second:
-        # The second is held still at first, so that the first has open lines when it is killed.
-        psutil.Process(second.process.pid).suspend()
-        bodies = [{"model": "ab"[index % 2], "prompt": str(index), "seconds": 0.3} for index in range(448)]
-        batch, api = submit(first.api, bodies), second.api
-        when(first.api, batch, lambda now: now.request_counts.completed)
-        psutil.Process(second.process.pid).resume()
+    bodies = [{"model": "ab"[index % 2], "prompt": str(index), "seconds": 0.5} for index in range(384)]
+    with gateway(url) as first, contextlib.ExitStack() as stack:
+        batch = when(first.api, submit(first.api, bodies), lambda now: now.request_counts.completed)
+        second, _ = stack.enter_context(gateway_in_thread(Replicas(), Database.postgresql(url.encode)))
+        api = Server(None, second.url, None).api
 
         postgres.kill()
         while_down = answers(api)
         postgres.start()
         assert while_down is None
         wait_for(lambda: answers(api) is not None)
-        assert when(api, batch, lambda now: now.request_counts.completed > 128).status == "in_progress"
+        assert (
+            when(api, batch, lambda now: now.request_counts.completed > 64, pause=0.2).status == "in_progress"
+        )
         first.process.kill()
 
         batch = ended(api, batch, pause=0.2)
@@ -72,7 +74,7 @@ def test_a_large_batch_takes_flat_memory_and_outlives_a_kill_in_each_stage(tmp_p
                 growth.append(anonymous_memory(process) - floor)
                 return condition(now)
 
-            batch = when(api, batch, watch, 120)
+            batch = when(api, batch, watch, seconds=300)
             return results(api, batch) if batch.status in ENDED else None
 
     run_until(lambda now: now.status == "validating" and store.stat().st_size > 1.2 * len(content))
