@@ -7,7 +7,7 @@ therefore be repeated when nobody knows whether it was committed.
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -94,12 +94,13 @@ def queues(connection: sa.Connection) -> list[Queue]:
     running = {(batch, model): count for batch, model, count in connection.execute(claimed.group_by(*key))}
     own, done = batch_models.c, batch_models.c.completed + batch_models.c.failed
     query = (
-        sa.select(own["batch_id", "model"], batches.c["owner", "created_at", "expires_at"])
+        sa.select(*own["batch_id", "model"], *batches.c["owner", "created_at", "expires_at"])
         .add_columns(own.lines, done, own.seconds)
         .join_from(batches, batch_models)
         .where(batches.c.status == Status.IN_PROGRESS, done < own.lines)
     )
-    return [Queue(*(*row, running.get(row[:2], 0))) for row in connection.execute(query)]
+    found = (Queue(*row) for row in connection.execute(query))
+    return [replace(queue, running=running.get((queue.batch, queue.model), 0)) for queue in found]
 
 
 def claim(connection: sa.Connection, queue: Queue, claimant: str, count: int, size: int) -> list[Line]:
@@ -193,7 +194,7 @@ def _among(batch_id: str, numbers: Collection[int]) -> tuple[sa.ColumnElement[bo
 
 
 def _numbers(connection: sa.Connection, *where: Any, count: int, size: int) -> list[int]:
-    query = sa.select(lines.c["number", "size"]).where(*where).order_by(lines.c.number).limit(count)
+    query = sa.select(lines.c.number, lines.c.size).where(*where).order_by(lines.c.number).limit(count)
     numbers = []
     for number, own in connection.execute(query).all():
         if size > 0:

@@ -153,7 +153,7 @@ def renew(connection: sa.Connection, batch: Batch) -> None:
     _update_claimed(connection, batch, {"claimed_until": time.time() + CLAIM_SECONDS})
 
 
-def advance(connection: sa.Connection, batch: Batch, status: Status, **values: object) -> None:
+def advance(connection: sa.Connection, /, batch: Batch, status: Status, **values: object) -> None:
     """Ends the claimed stage. It raises `ClaimLost` as `renew` does."""
     _update_claimed(connection, batch, _entering(status) | values)
 
