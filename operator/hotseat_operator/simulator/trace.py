@@ -147,8 +147,8 @@ def _count(column: str, text: str) -> int:
 def _due_seconds(text: str) -> float | None:
     if not text:
         return None
-    if _GROUPED.fullmatch(text) and "." not in text:
-        raise ValueError(f"{_DUE} is {text!r}. Write it without a separator of thousands, like 3600 or 1.5.")
+    if _GROUPED.fullmatch(text):
+        raise ValueError(f"{_DUE} is {text!r}, which may be in thousands. Write it like 3600 or 3.6.")
     if not _NUMBER.fullmatch(plain := text.replace(",", ".")) or not 0 <= float(plain) <= _LONGEST_SECONDS:
         raise ValueError(f"{_DUE} is {text!r}. Write seconds, like 3600, or leave it empty.")
     return float(plain)

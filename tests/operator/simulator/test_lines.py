@@ -22,7 +22,7 @@ def figures(*streams, policy=Policy.HOTSEAT):
 def test_a_trace_marks_lines_by_when_they_are_due():
     rows = read_trace(f'{HEADER}0,a,1,1,\n1,a,1,1,3600\n2,a,1,1\n3,a,1,1,"0,5"\n'.encode())
     assert [row.due for row in rows] == [None, 3600, None, 0.5]
-    for wrong in ("1h", "-1", '"3,600"'):
+    for wrong in ("1h", "-1", '"3,600"', "3.600"):
         with pytest.raises(Unusable, match="line 2: due_seconds is"):
             read_trace(f"{HEADER}0,a,1,1,{wrong}\n".encode())
 

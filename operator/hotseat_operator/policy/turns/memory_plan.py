@@ -96,6 +96,11 @@ class MemoryPlan:
         resting = (each for each in chain(self.idle, reversed(self._waiters)) if each is not besides)
         return (each for each in resting if self.grants[each.name] and each.name not in self.holders)
 
+    def resting_weights(self, *, besides: TurnInput) -> int:
+        """The bytes of the weights that those sleepers have on the GPU."""
+        sleepers = self.sleepers(besides=besides)
+        return sum(min(self.grants[each.name], each.dozing) - each.footprint.overhead for each in sleepers)
+
     def pause(self, holder: TurnInput) -> None:
         """Ends a holder's turn. Its KV comes free, and its weights go on offer."""
         del self.holders[holder.name]

@@ -196,14 +196,25 @@ class _Draft:
         """Gives turns to the waiters that have only lines, in the time that the queue leaves."""
         memory = self.memory
         for waiter in waiters:
-            if waiter.work == Work.DEFERRED_LINES:
-                self._fill_idle_time(waiter)
+            need, due = memory.need(waiter), waiter.work == Work.DUE_LINES
+            excess = memory.excess(need)
+            stops = _first_to_free(memory.sleepers(besides=waiter), excess) if excess > 0 else []
+            # Deferred lines take no KV that a holder's requests could use.
+            room = memory.spare if due else memory.unwanted
+            fits = need <= room + _overhead_of(stops)
+            if not due and (self._unserved or not fits):
+                self.reasons[waiter.name] = Reason.IDLE_TIME_ONLY
             elif any(entry.due < self._now + sum(waiter.next_wake) for entry in self._unserved):
                 self.reasons[waiter.name] = Reason.QUEUED
-            elif memory.need(waiter) <= memory.spare:
-                self._start(waiter, Reason.FITS)
-            else:
+            elif not fits:
                 self._start_by_making_room(waiter, due=math.inf, deadline=-math.inf)
+            elif need > room - memory.resting_weights(besides=waiter) and (
+                reason := self._idle_are_spared(waiter, stops)
+            ):
+                self.reasons[waiter.name] = reason
+            else:
+                self._stop(stops, Reason.STOPPED_FOR_WAITER)
+                self._start(waiter, Reason.AFTER_STOP if stops else Reason.FITS)
 
     def share_kv(self) -> None:
         """Shares out the KV. If a holder's requests still queue, deferred lines and cold workers give way."""
@@ -224,29 +235,8 @@ class _Draft:
     def _unserved(self) -> list[QueueEntry]:
         return [entry for entry in self._queue if entry.waiter.name not in self.memory.holders]
 
-    def _fill_idle_time(self, waiter: TurnInput) -> None:
-        """Starts a waiter whose lines are not due, if that takes nothing that a request needs or soon may."""
-        memory, need = self.memory, self.memory.need(waiter)
-        stops = (
-            _first_to_free(memory.sleepers(besides=waiter), excess)
-            if (excess := memory.excess(need)) > 0
-            else []
-        )
-        if self._unserved or need > memory.unwanted + _overhead_of(stops):
-            self.reasons[waiter.name] = Reason.IDLE_TIME_ONLY
-            return
-        weights = sum(
-            min(memory.grants[sleeper.name], sleeper.dozing) - sleeper.footprint.overhead
-            for sleeper in memory.sleepers(besides=waiter)
-        )
-        if need > memory.unwanted - weights and (reason := self._idle_are_spared(waiter, stops)):
-            self.reasons[waiter.name] = reason
-            return
-        self._stop(stops, Reason.STOPPED_FOR_WAITER)
-        self._start(waiter, Reason.AFTER_STOP if stops else Reason.FITS)
-
     def _idle_are_spared(self, lines: TurnInput, stops: list[TurnInput]) -> Reason | None:
-        """Why these deferred lines may not take idle replicas' weights yet, or None if they may."""
+        """Why these lines may not take idle replicas' weights yet, or None if they may."""
         resting = (idle for idle in self.memory.idle if self.memory.grants[idle.name])
         times = [spared_until(idle, lines, stops=idle in stops) for idle in resting]
         until, reason = max(times, default=(-math.inf, None))

@@ -39,12 +39,12 @@ class Claim(msgspec.Struct, frozen=True):
 
 def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
     """Returns the time from which the holder yields to the claim, and the reason for waiting until then."""
-    if claim.lines and claim.lines.work == Work.DEFERRED_LINES:
-        if holder.busy:
-            return math.inf, Reason.IDLE_TIME_ONLY
-        return spared_until(holder, claim.lines, stops=claim.stops_worker)
     if not holder.busy:
+        if claim.lines:
+            return spared_until(holder, claim.lines, stops=claim.stops_worker)
         return _lingers_until(holder, claim), Reason.HOLDER_LINGERS
+    if claim.lines and claim.lines.work == Work.DEFERRED_LINES:
+        return math.inf, Reason.IDLE_TIME_ONLY
     if holder.terms.always_awake:
         return math.inf, Reason.HOLDER_ALWAYS_AWAKE
     if holder.work == Work.DEFERRED_LINES and not holder.loading:
@@ -75,11 +75,14 @@ def yield_time(holder: TurnInput, claim: Claim) -> tuple[float, Reason]:
 
 
 def spared_until(idle: TurnInput, lines: TurnInput, *, stops: bool) -> tuple[float, Reason]:
-    """Until when an idle replica keeps its weights, or with `stops` its worker, from deferred lines."""
+    """Until when an idle replica keeps its weights, or with `stops` its worker, from these lines."""
     if _would_miss(idle, lines, stops=stops):
         until, reason = idle.asked_at + TUNING.cold_seconds, Reason.NEIGHBOUR_WOULD_MISS
     else:
         until, reason = idle.asked_at + TUNING.batch_linger_seconds, Reason.HOLDER_LINGERS
+    if lines.work == Work.DUE_LINES:
+        # It is spared no longer than if it were busy.
+        return min(until, _due_lines_turn(idle, lines, stops=stops)[0]), reason
     return max((until, reason), (idle.since + TUNING.linger_seconds, Reason.HOLDER_LINGERS))
 
 

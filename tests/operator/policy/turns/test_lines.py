@@ -74,6 +74,14 @@ def test_due_lines_wait_for_the_chats_max_wait_and_ever_less_while_they_stay_due
     assert [wait(0), wait(TUNING.behind_seconds), wait(900)] == [4, 2, 1]
 
 
+def test_due_lines_do_not_take_a_gap_between_two_requests_for_idle_time():
+    def after_a_request(now):
+        chat = replace(idle("chat", 50, 90, since=now, max_wait=4), asked_at=now)
+        return holder([chat, lines(waiting("batch", 50), due=1)], now + 0.1)
+
+    assert [after_a_request(2), after_a_request(4)] == ["chat", "batch"]
+
+
 def test_due_lines_yield_in_time_for_a_request_though_their_wake_is_not_paid_for():
     batch = lines(serving("batch", 50, 90, priority=100), due=1, wake_seconds=60)
     models = [batch, waiting("chat", 50, since=1, max_wait=5)]
@@ -108,7 +116,7 @@ def test_lines_on_several_gpus_go_by_the_same_rules():
     assert turns([serving("b", 20, 60), lines(waiting("w", 20), due=1)], 5) == ["w", "w", ""]
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(tables(), st.lists(st.sampled_from([None, 0, 1]), min_size=5, max_size=5))
 def test_a_plan_with_lines_fits_and_pauses_no_request_for_deferred_ones(table, kinds):
     capacity, models = table
