@@ -11,6 +11,17 @@ from hotseat_operator.cli.main import app
 from tests.operator.resources import manifest
 
 
+def kubeconfig_flag(folder, server, **context):
+    config = {
+        "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.port}"}}],
+        "users": [{"name": "u", "user": {"token": "t"}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"} | context}],
+        "current-context": "c",
+    }
+    (folder / "config").write_text(json.dumps(config))
+    return f"--kubeconfig={folder / 'config'}"
+
+
 async def listing(request):
     if request.path == "/apis/hotseat.dev/v1alpha1/namespaces/red/modeldeployments":
         # As in an upgrade, the CRD is later than the command.
@@ -20,20 +31,12 @@ async def listing(request):
 
 async def test_a_tenant_sees_its_own_namespace_and_is_told_how(tmp_path):
     def status(*flags):
-        return CliRunner().invoke(
-            app, ["status", "-o", "json", f"--kubeconfig={tmp_path / 'config'}", *flags]
-        )
+        return CliRunner().invoke(app, ["status", "-o", "json", kubeconfig, *flags])
 
     api = web.Application()
     api.router.add_get("/{path:.*}", listing)
     async with TestServer(api) as server:
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.port}"}}],
-            "users": [{"name": "u", "user": {"token": "t"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "current-context": "c",
-        }
-        (tmp_path / "config").write_text(json.dumps(config))
+        kubeconfig = kubeconfig_flag(tmp_path, server)
         own, whole = [await asyncio.to_thread(status, *flags) for flags in (["-n", "red"], [])]
     seen = json.loads(own.stdout)
     assert (seen["gpus"], [model["name"] for model in seen["models"]]) == ([], ["coder"])
