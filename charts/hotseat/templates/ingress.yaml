@@ -44,7 +44,8 @@ spec:
         - path: {type: PathPrefix, value: /}
       backendRefs:
         - {group: "", kind: Service, name: hotseat-gateway, port: 80, weight: 1}
-      {{- with .timeout }}
+      {{- /* Values that are reused from an earlier release lack it, and a Gateway's own may be 15s. */}}
+      {{- with dig "timeout" "0s" . }}
       timeouts: {request: {{ quote . }}}
       {{- end }}
 {{- end }}{{ end }}
