@@ -60,6 +60,7 @@ class Bucket:
         self.files = frozenset(self._objects)
         listing = _digest(*sorted(map(_blob_name, self._objects.values())))
         self._hold = cache.Hold(_home(store) / "snapshots" / listing)
+        self._hold.make_room_for_small_files()
 
     def path(self, file: str) -> Path:
         with self._filling():

@@ -29,6 +29,8 @@ SIZE_VARIABLE = "HOTSEAT_MODEL_CACHE_SIZE"
 _STAMP_SECONDS = 5.0
 # This share of the size stays free on the volume, for compiled kernels and small files.
 _RESERVE = 0.02
+# This is enough for a model's config and tokenizer.
+_SMALL_FILES = 64 * 2**20
 _kept: list["Hold"] = []
 
 
@@ -70,19 +72,22 @@ class Hold:
 
     def make_room(self, size: int) -> None:
         """Trims the cache, so that this snapshot can grow to `size`. If too much is in use, it only warns."""
-        if not (given := os.environ.get(SIZE_VARIABLE, "").strip()):
+        if (limit := _limit()) is None:
             return
         try:
-            limit = parse_size(given)
-        except ValueError as error:
-            raise Unservable("InvalidArguments", f"{SIZE_VARIABLE}: {error}") from None
-        try:
-            with _locked(root() / ".locks" / "trimming", fcntl.LOCK_EX):
-                # Another download that starts now then counts what this one has yet to write.
-                self._file.write_text(str(size))
-                _trim(limit)
-        except OSError as error:
-            log.warning("cannot trim the model cache %s: %s", root(), error)
+            # Another download that starts now then counts what this one has yet to write.
+            self._file.write_text(str(size))
+        except OSError:
+            # The volume may have no room even for that.
+            _trim(limit, unrecorded=size)
+        else:
+            _trim(limit)
+
+    def make_room_for_small_files(self) -> None:
+        """Trims a volume that is full, since a download's size is not known before its config is there."""
+        with contextlib.suppress(OSError):
+            if (limit := _limit()) and shutil.disk_usage(root()).free < _SMALL_FILES:
+                _trim(limit, unrecorded=_SMALL_FILES)
 
     def record_as(self, ref: str) -> None:
         """Notes the name under which the snapshot is found when its source cannot be reached."""
@@ -114,21 +119,35 @@ def _locked(file: Path, operation: int) -> Iterator[None]:
         yield
 
 
-def _trim(limit: int) -> None:
-    """Removes the snapshots that nothing uses, the least recently used first, until the rest fit."""
-    excess = _excess(limit)
-    for snapshot in sorted(root().glob("models--*/snapshots/*"), key=_last_used):
-        if excess <= 0:
-            return
-        if _remove(snapshot):
-            excess = _excess(limit)
+def _limit() -> int | None:
+    given = os.environ.get(SIZE_VARIABLE, "").strip()
+    try:
+        return parse_size(given) if given else None
+    except ValueError as error:
+        raise Unservable("InvalidArguments", f"{SIZE_VARIABLE}: {error}") from None
+
+
+def _trim(limit: int, unrecorded: int = 0) -> None:
+    """Removes the snapshots that nothing uses, the least recently used first, until the rest fit.
+
+    `unrecorded` is the size of a download that no hold's file tells of.
+    """
+    try:
+        with _locked(root() / ".locks" / "trimming", fcntl.LOCK_EX):
+            excess = _excess(limit, unrecorded)
+            for snapshot in sorted(root().glob("models--*/snapshots/*"), key=_last_used):
+                if excess > 0 and _remove(snapshot):
+                    excess = _excess(limit, unrecorded)
+    except OSError as error:
+        log.warning("cannot trim the model cache %s: %s", root(), error)
+        return
     if excess > 0:
         log.warning(
             "the model cache lacks %s, and all that is left in it is in use. Enlarge it.", format_size(excess)
         )
 
 
-def _excess(limit: int) -> int:
+def _excess(limit: int, unrecorded: int) -> int:
     """The bytes that must go, for the limit or for the volume, before all downloads under way can finish."""
     cache = scan_cache_dir(root())
     present = {
@@ -136,7 +155,7 @@ def _excess(limit: int) -> int:
         for repo in cache.repos
         for each in repo.revisions
     }
-    coming = sum(
+    coming = unrecorded + sum(
         max(_wanted(file) - present.get((file.parent.name, file.stem), 0), 0)
         for file in root().glob(".locks/*/*.use")
     )

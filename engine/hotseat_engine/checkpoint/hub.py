@@ -49,6 +49,7 @@ class Hub:
         self.revision = info.sha
         home = cache.root() / repo_folder_name(repo_id=repo, repo_type="model")
         self._hold = cache.Hold(home / "snapshots" / str(info.sha))
+        self._hold.make_room_for_small_files()
         paths = (file.rfilename for file in info.siblings or [])
         self.files = frozenset(filter(_is_read, paths))
         # The weight files' sizes come from their headers, since a mirror of the hub may list none.

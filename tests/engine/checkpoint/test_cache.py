@@ -1,9 +1,11 @@
 """The trimming of the model cache."""
 
+import errno
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -98,6 +100,34 @@ def test_a_volume_that_is_full_is_trimmed_below_the_size(stored, monkeypatch):
     )
     arriving(500)
     assert left(*snapshots) == [False, True]
+
+
+def test_a_volume_without_a_free_byte_is_trimmed_too(stored, monkeypatch):
+    snapshots = [stored("a", 1), stored("b", 2)]
+    write = Path.write_text
+
+    def write_if_there_is_room(file, text):
+        if text and all(left(*snapshots)):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(file, text)
+
+    monkeypatch.setattr(Path, "write_text", write_if_there_is_room)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(free=1000 * left(*snapshots).count(False))
+    )
+    arriving(500)
+    assert left(*snapshots) == [False, True]
+
+
+@pytest.mark.parametrize(("free", "stays"), [(0, False), (2**30, True)])
+def test_a_config_gets_room_only_on_a_volume_that_is_full(stored, monkeypatch, free, stays):
+    monkeypatch.setenv(SIZE_VARIABLE, "1Gi")
+    snapshots = [stored("a", 1), stored("b", 2)]
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(free=free if snapshots[0].exists() else 2**30)
+    )
+    Hold(cache.root() / "models--org--new" / "snapshots" / "1").make_room_for_small_files()
+    assert left(*snapshots) == [stays, True]
 
 
 def test_a_download_of_the_release_goes_by_its_age_and_other_folders_stay(stored, model_cache):

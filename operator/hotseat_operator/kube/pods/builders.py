@@ -48,6 +48,7 @@ from hotseat_shared.tracing import ENDPOINT_VARIABLE
 CONTAINER = "engine"
 _STATE_DIR = Path("/state")
 _CACHE_MOUNT = "/cache"
+_CACHE_SIZE_VARIABLE = "HOTSEAT_MODEL_CACHE_SIZE"
 # A retiring Pod takes requests for this long yet, until Services and gateways have heard of it.
 _LINGER_SECONDS = 3
 _SIZING_SECONDS = 600
@@ -59,7 +60,12 @@ def _device_flag(gpu: SharedGPU) -> str:
 
 
 def sizing_pod(
-    model: ModelDeployment, settings: Settings, release: str, nodes: list[str], commit: str | None
+    model: ModelDeployment,
+    settings: Settings,
+    release: str,
+    nodes: list[str],
+    commit: str | None,
+    cache_size: int | None = None,
 ) -> Object:
     pinned = model.spec.model_copy(update={"revision": commit or model.spec.revision})
     args = [*size_flags(pinned), *runner_flags(model), "--output=/dev/termination-log"]
@@ -68,6 +74,7 @@ def sizing_pod(
         "activeDeadlineSeconds": _SIZING_SECONDS,
         "terminationGracePeriodSeconds": 1,
     }
+    env = [{"name": _CACHE_SIZE_VARIABLE, "value": str(cache_size)}] if cache_size else []
     own = {
         "metadata": {
             "annotations": {
@@ -76,7 +83,7 @@ def sizing_pod(
                 labels.NODE: ",".join(nodes),
             }
         },
-        "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args}]},
+        "spec": spec | on_nodes(nodes) | {"containers": [{"name": CONTAINER, "args": args, "env": env}]},
     }
     pod = _pod(
         model,
@@ -151,7 +158,7 @@ def engine_pod(
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_LINGER_SECONDS)]}}},
     }
     variables = {DIGEST_VARIABLE: token_digest(token)} | serve_variables(size, placement.text_only)
-    variables |= {"HOTSEAT_MODEL_CACHE_SIZE": str(cache_size)} if cache_size else {}
+    variables |= {_CACHE_SIZE_VARIABLE: str(cache_size)} if cache_size else {}
     container = {
         "name": CONTAINER,
         "args": args,

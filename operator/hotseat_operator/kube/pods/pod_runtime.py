@@ -93,7 +93,7 @@ class PodRuntime:
 
     @property
     def _sizing(self) -> SizingPods:
-        return SizingPods(self._pods, self._state, self._settings, self.release)
+        return SizingPods(self._pods, self._state, self._settings, self.release, self._storage)
 
     def settings_of(self, replica: ReplicaRecord) -> Object:
         if replica.release == self.release:

@@ -18,6 +18,7 @@ from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.pods import builders
 from hotseat_operator.kube.pods.memory import pod_refusal
 from hotseat_operator.kube.pods.resources import SIZING_NEEDS, NamespaceLimits
+from hotseat_operator.kube.pods.storage import Storage
 from hotseat_operator.kube.runtime.client import PODS, ApiError, Object
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.sizing import sizing_from
@@ -31,6 +32,7 @@ class SizingPods:
     state: ClusterState
     settings: Settings
     release: str
+    storage: Storage
 
     async def advance(self, model: ModelDeployment, request: SizingRequest) -> SizingResult | Problem | None:
         """See `Runtime.size`."""
@@ -49,7 +51,8 @@ class SizingPods:
                 await self.pods.client.delete(PODS, pod)
             return trouble(pod)
         if request.is_due:
-            pod = builders.sizing_pod(model, self.settings, self.release, nodes, request.commit)
+            cache_size = await self.storage.cache_size(model, self.state.pods.objects.values())
+            pod = builders.sizing_pod(model, self.settings, self.release, nodes, request.commit, cache_size)
             limits = await NamespaceLimits.read(self.pods.client, model.metadata.namespace)
             try:
                 await self.pods.create(limits.fit(pod, SIZING_NEEDS, fixed={}))

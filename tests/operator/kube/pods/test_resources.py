@@ -157,6 +157,8 @@ async def test_the_cache_is_trimmed_to_its_claim_but_not_beside_an_engine_of_ano
     storage = Storage(mock.AsyncMock(**{"get.return_value": claim}), settings)
     ours = engine(model(), settings, cache_size=await storage.cache_size(model(), []))
     assert environment(ours)["HOTSEAT_MODEL_CACHE_SIZE"] == str(2**41)
+    plain, sizing = (builders.sizing_pod(model(), settings, "r", ["n"], None, size) for size in (None, 5))
+    assert environment(sizing) == environment(plain) | {"HOTSEAT_MODEL_CACHE_SIZE": "5"}
     other = engine(
         model(podTemplate={"spec": {"containers": [{"name": "engine", "image": "old"}]}}), settings
     )
