@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import Setback, WorkingRevision
 from hotseat_operator.control.replica_facts import Replicas
+from hotseat_operator.control.runtime import OverQuota
 from hotseat_operator.control.starter import Starter
 from hotseat_operator.policy.lifecycle.rollout import to_restore
 from hotseat_operator.policy.lifecycle.status import UNDER_WAY, ReplicaFacts, desired_replicas
@@ -48,6 +49,8 @@ class Fallback:
             return False
         if isinstance(problem, Shortage):
             lacks_room = starter.reclaimer.observe(problem)
+        elif isinstance(problem, OverQuota):
+            lacks_room = True
         else:
             lacks_room = problem.reason not in UNDER_WAY and not starter.fits_elsewhere()
         without = starter.outdated() | self.replicas.names(_is_failed_successor)

@@ -54,6 +54,10 @@ class SizingResult:
     sizing: Sizing
 
 
+class OverQuota(Problem, frozen=True):
+    """A start that a quota refuses. If host memory may be the cause, the problem is a `Shortage` instead."""
+
+
 @dataclass(frozen=True)
 class Defect:
     """A reason why a replica must be replaced."""

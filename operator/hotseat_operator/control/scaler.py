@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from hotseat_engine.contract import ModelSize, Problem
-from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.model_deployment import STUCK, ModelDeployment
 from hotseat_operator.control.autoscaler import Autoscaler
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.idle_sizings import IdleSizings
@@ -12,6 +12,7 @@ from hotseat_operator.control.runtime import Preparation
 from hotseat_operator.control.starter import Starter
 from hotseat_operator.policy.lifecycle.autoscaling import least_replicas
 from hotseat_operator.policy.lifecycle.inputs import without_stale_sizing
+from hotseat_operator.policy.lifecycle.progress import is_observed
 from hotseat_operator.policy.lifecycle.status import Idle, ReplicaFacts
 from hotseat_operator.policy.placement.choice import eligible
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
@@ -55,8 +56,14 @@ class Scaler:
         return earlier if isinstance(earlier, Idle) else None, present
 
     async def _foresee(self, starter: Starter) -> Idle | Problem:
-        """An earlier release's size will do, so an upgrade starts no Pod for a model at zero."""
-        size = starter.obstacle or starter.sizer.size or await starter.sizer.find(self.sizings.size)
+        """An earlier release's size will do, so an upgrade starts no Pod for a model at zero.
+
+        It will not do once that upgrade is stuck, since the status would then hide the failure.
+        """
+        model = starter.model
+        is_stuck = model.status.rollout == STUCK and is_observed(model, starter.runtime.release)
+        known = None if is_stuck else starter.sizer.size
+        size = starter.obstacle or known or await starter.sizer.find(self.sizings.size)
         if isinstance(size, Problem):
             return size
         placement = replace(starter.placer, restrict=_on_empty_gpus(starter.placer.restrict)).place(size, ())

@@ -5,8 +5,10 @@ import pytest
 from hotseat_engine.contract import PROTOCOL, Demand, Problem, Sizing
 from hotseat_operator.api.conditions import holds
 from hotseat_operator.control.idle_sizings import MOST_JOBS
+from hotseat_operator.control.runtime import OverQuota
 from hotseat_operator.policy.lifecycle.autoscaling import SUSTAINED_SAMPLES
-from tests.operator.control.memory_runtime import SIZED, Rig
+from tests.operator.control.memory_runtime import SIZED, MemoryRuntime, Rig
+from tests.operator.control.test_fallback import NO_IMAGE, fail, lose, made_from
 from tests.operator.resources import model
 
 TERMS = {"minReplicas": 0, "maxReplicas": 4, "targetRequests": 10, "scaleDownAfter": "60s"}
@@ -167,6 +169,40 @@ async def test_after_a_failed_change_at_zero_a_request_starts_the_last_working_r
     await wake(woken)
     await woken.report("m-1")
     assert (woken.reason("Ready"), woken.status().rollout) == ("Ready", "Stuck")
+
+
+async def test_a_failed_replica_gives_a_quota_of_one_back_to_the_working_revision(woken, clock, monkeypatch):
+    start, worked = MemoryRuntime.start, made_from(woken, "m-0")
+
+    async def start_if_alone(runtime, *args, **options):
+        if runtime.records:
+            return OverQuota("PodRefused", "exceeded quota: team, requested: requests.cpu=4")
+        return await start(runtime, *args, **options)
+
+    monkeypatch.setattr(MemoryRuntime, "start", start_if_alone)
+    await clock.passes(61)
+    await lose(woken, "m-0")
+    await woken.apply(autoscaling=TERMS, dtype="float32")
+    await wake(woken)
+    await fail(woken, "m-1")
+    assert "m-1" in woken.runtime.stopped
+    await lose(woken, "m-1")
+    assert (made_from(woken, "m-2"), woken.status().rollout) == (worked, "Stuck")
+
+
+async def test_an_upgrade_that_has_failed_stays_stuck_at_zero_until_it_is_mended(woken, clock, monkeypatch):
+    async def without_image(*_):
+        return NO_IMAGE
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryRuntime, "size", without_image)
+        woken.runtime.release = "second"
+        await woken.reconcile()
+        await clock.passes(61)
+        await lose(woken, "m-0")
+        assert (woken.places(), woken.reason("Ready"), woken.status().rollout) == ({}, "Idle", "Stuck")
+    await woken.reconcile()
+    assert (woken.reason("Ready"), woken.status().rollout) == ("Idle", "Complete")
 
 
 async def test_models_at_zero_share_a_sizing_if_they_are_alike_and_in_one_namespace(rig):

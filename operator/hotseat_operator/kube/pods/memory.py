@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.control.runtime import OverQuota
 from hotseat_operator.kube.objects.pod_parts import memory_request
 from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving
 from hotseat_operator.kube.pods.resources import HEADROOM, MEMORY, NamespaceLimits, request_for
@@ -122,7 +123,7 @@ def pod_refusal(model: ModelDeployment, error: ApiError) -> Problem:
     if quota := re.search(r"(?:exceeded|failed) quota: ([^\s,:]+)", str(error)):
         cause = f"ResourceQuota {quota[1]} in {model.metadata.namespace} does not admit the model's Pod"
         advice = "Raise the quota, or change the resources in podTemplate."
-        problem = Problem(problem.reason, f"{cause}: {str(error)[:800]}. {advice}")
+        problem = OverQuota(problem.reason, f"{cause}: {str(error)[:800]}. {advice}")
     if "memory" not in str(error):
         return problem
     missing: dict[Budget, int] = {}

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from hotseat_engine.contract import ModelSize
+from hotseat_operator.control.runtime import OverQuota
 from hotseat_operator.kube.objects.pod_parts import memory_request, on_nodes
 from hotseat_operator.kube.objects.pod_status import trouble
 from hotseat_operator.kube.pods.builders import engine_pod
@@ -138,9 +139,8 @@ def test_a_refusal_says_what_is_missing_only_if_memory_is_all_that_is(message, m
 
 def test_a_refusal_names_the_quota():
     said = 'pods "m-1" is forbidden: failed quota: team: must specify limits.cpu for: sidecar'
-    assert pod_refusal(model(), ApiError(403, said)).message.startswith(
-        "ResourceQuota team in default does not"
-    )
+    problem = pod_refusal(model(), ApiError(403, said))
+    assert isinstance(problem, OverQuota) and problem.message.startswith("ResourceQuota team in default does")
 
 
 def test_a_pool_yields_to_a_quota_on_limits():
