@@ -159,6 +159,7 @@ def keep_listing(api, done):
         assert api.with_options(default_headers={"Connection": "close"}).models.list(timeout=10).data
 
 
+@pytest.mark.long
 def test_its_service_follows_the_gateways_without_a_refusal(cluster, home):
     api, done = own_service(cluster, home), threading.Event()
     (old,) = product.pods_of(cluster, "gateway")
