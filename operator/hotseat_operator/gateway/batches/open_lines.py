@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Container
+from dataclasses import replace
 
 from hotseat_operator.gateway.batches.objects import answered
 from hotseat_operator.gateway.batches.schedule import Placement
@@ -93,6 +94,8 @@ class OpenLines:
 
     async def _answer(self, line: Line) -> Result:
         body, attempts, errors = Body.parse(line.content), 0, 0
+        # A line that names no model keeps to the only one that there was, whichever come later.
+        body = replace(body, model=body.model or self.queue.model)
         while True:
             # The runner soon takes back the lines of an owner who has no key.
             while (caller := self._callers.named(self.queue.owner)) is None:
@@ -121,6 +124,7 @@ class OpenLines:
         return {namespace} if namespace in caller.reach else ()
 
     def _may_pass(self, refusal: Refusal, name: str) -> bool:
-        if refusal.lasting or refusal.code == "model_not_found":
+        """A lasting 503 is about the model. Any other lasting error is the line's own, like a poison's."""
+        if (refusal.lasting and refusal.status == 503) or refusal.code == "model_not_found":
             return time.monotonic() - self._absent.setdefault(name, time.monotonic()) < ABSENT_SECONDS
-        return refusal.status in (429, 500, 502, 503)
+        return not refusal.lasting and refusal.status in (429, 500, 502, 503)

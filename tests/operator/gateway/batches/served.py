@@ -23,7 +23,10 @@ MODELS = ("team/a", "team/b", "other/c")
 
 
 class Replicas:
-    """A body may have `errors`, the statuses of its first attempts, and `hold`, which waits for `go`."""
+    """A body may have `errors`, the statuses of its first attempts, and `hold`, which waits for `go`.
+
+    With `lasting`, those errors say that a retry is no use.
+    """
 
     def __init__(self):
         # The model, the prompt and the seconds until it was due, of each request that has come.
@@ -37,8 +40,9 @@ class Replicas:
         attempt = sum(each[1] == prompt for each in self.seen) if "errors" in body else 0
         self.seen.append((model, prompt and prompt[:100], float(request.headers[DEADLINE_HEADER])))
         if statuses := body.get("errors", [])[attempt:]:
-            error = error_format(request.path).body(Refusal(statuses[0], "no", param="prompt"))
-            return web.Response(body=error, status=statuses[0])
+            refusal = Refusal(statuses[0], "no", param="prompt", lasting="lasting" in body)
+            error = error_format(request.path).body(refusal)
+            return web.Response(body=error, status=refusal.status, headers=refusal.headers)
         self.held += 1
         self.most_held = max(self.most_held, self.held)
         try:

@@ -155,6 +155,23 @@ def test_a_line_is_tried_again_after_an_error_that_may_pass(world, monkeypatch):
     assert len(world.replicas.seen) == 6 + 3 + 1
 
 
+def test_a_line_that_kills_workers_is_not_tried_again(world):
+    _, (failed,) = results(
+        world.api, ended(world.api, submit(world.api, prompts(1, errors=[500], lasting=1)))
+    )
+    assert (failed["response"]["status_code"], len(world.replicas.seen)) == (500, 1)
+
+
+def test_a_line_that_names_no_model_keeps_to_the_one_that_there_was(world):
+    narrow = world.api.with_options(api_key="narrow")
+    world.on_loop(world.fleet.delete, "team/a")
+    batch = submit(narrow, [{"prompt": "x", "errors": [429]}])
+    wait_for(lambda: world.replicas.seen)
+    world.on_loop(world.fleet.apply, "team/a")
+    (line,), _ = results(narrow, ended(narrow, batch))
+    assert line["response"]["body"]["model"] == "b"
+
+
 def test_lines_wait_a_while_for_a_model_that_is_gone(world, monkeypatch):
     monkeypatch.setattr(open_lines, "_RETRY", Backoff(0.05, 0.05))
     batch = submit(world.api, prompts(1, "b", hold=True) + prompts(2))
