@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ _MAX_ID_CHARACTERS = 1024
 # A short text has an embedding of about this size, and one line may hold thousands of texts.
 _EMBEDDING_BYTES, _MOST_TEXTS = 2**13, 2**13
 _ONE_A_LINE = "write each request as one JSON object on a line of its own"
+# JavaScript writes this for a text that was cut in the middle of an emoji. The parser calls it truncated.
+_HALF_CHARACTER = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,8 @@ class InputFile:
         except msgspec.ValidationError as error:
             return self._bad("invalid_request", str(error))
         except (ValueError, RecursionError) as error:
+            if half := _HALF_CHARACTER.search(text):
+                return self._bad("invalid_encoding", f"{half[0]} is only half of a character; remove it")
             return self._bad("invalid_json_line", f"{error}; {_ONE_A_LINE}")
 
     def _check_id(self, line: _Line) -> Fault | None:

@@ -57,6 +57,7 @@ def test_a_file_as_people_save_it_gives_the_same_requests(content, chunk):
         (line() + b",", "invalid_json_line", "trailing"),
         (b"{'custom_id': 'x'}", "invalid_json_line", "malformed"),
         (line().replace(b"x", b"\xe9"), "invalid_encoding", "UTF-8"),
+        (line(body={"prompt": "🙂 \ud83d"}), "invalid_encoding", "\\ud83d is only half"),
         (line(custom_id=None), "missing_required_parameter", "custom_id"),
         (line(custom_id=["x"]), "invalid_request", "custom_id"),
         (line(custom_id="x" * 2000), "invalid_request", "longer than"),
