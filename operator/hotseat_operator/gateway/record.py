@@ -165,7 +165,7 @@ class Recorder:
         if not record.batch:
             self._measure(record, status, seconds)
         if record.owner:
-            self._account(record, status, seconds)
+            self._account(record, status, code, seconds)
         _log(record, status, code, seconds)
         if record.span:
             known = {"gen_ai.request.id": record.id, "gen_ai.request.model": record.model or None}
@@ -182,7 +182,7 @@ class Recorder:
         if record.model and record.first_output:
             self._first.labels(record.model).observe(record.first_output - record.began)
 
-    def _account(self, record: Record, status: int, seconds: float) -> None:
+    def _account(self, record: Record, status: int, code: str | None, seconds: float) -> None:
         """A request that has not reached a model is not stored, so a flood of those crowds out no usage."""
         owner, model, tally = record.owner, record.model, record.tally
         self._by_key.labels(owner, model, status).inc()
@@ -192,7 +192,9 @@ class Recorder:
         for kind, count in zip(("prompt", "cached", "output"), tokens, strict=True):
             self._tokens.labels(owner, model, kind).inc(count)
         # A batch's line that has been turned away or taken back will be tried again.
-        retried = record.batch and status in (429, 499, 503) and not any(tokens)
+        retried = (
+            record.batch and (status in (429, 499, 503) or code == "model_not_found") and not any(tokens)
+        )
         if self._usage and not retried:
             which = secrets.token_hex(12), time.time() - seconds
             self._usage.add(

@@ -110,7 +110,8 @@ async def test_a_batchs_line_counts_once_however_often_it_is_turned_away(tmp_pat
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(database.close)
         async with recorder.exporting(database, None):
-            for refusal in (Refusal(429, "full"), Refusal(503, "late"), None):
+            gone = Refusal(404, "deleted", code="model_not_found")
+            for refusal in (Refusal(429, "full"), Refusal(503, "late"), gone, None):
                 with contextlib.suppress(Refusal), recorder.batch_line("/v1/completions", "ann") as record:
                     recorder.addressed(record, "a/m")
                     if refusal:
