@@ -65,7 +65,8 @@ class NodeFaults:
         for name in sorted({*self._of_reservations, *self._injections.failures, *unreadable}):
             if fault := self._unpooled(name) or self._unreadable(name):
                 reason = fault.reason if fault.reason == RUNTIME_CLASS_MISSING else NO_GPU
-                return Problem(reason, f"On node {name}: {fault.message}")
+                where = "The cause" if f"node {name}" in fault.message else f"On node {name}"
+                return Problem(reason, f"{where}: {fault.message}")
         with_gpus = {gpu.status.node for gpu in self._state.gpus.values()} & pooled.keys()
         if draining := [name for name in with_gpus or pooled if nodes.is_draining(pooled[name])]:
             return Problem(NODE_DRAINED, f"Its {drained(min(draining)).message}")

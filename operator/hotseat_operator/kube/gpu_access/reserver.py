@@ -18,6 +18,7 @@ from hotseat_operator.kube.objects.pod_status import has_finished, is_leaving, t
 from hotseat_operator.kube.objects.settings import Settings
 from hotseat_operator.kube.runtime import events
 from hotseat_operator.kube.runtime.client import PODS, ApiError, Client, Object, refusal
+from hotseat_operator.policy.cordon import RUNTIME_CLASS_MISSING
 from hotseat_shared.backoff import Backoff
 
 _FAILED = "ReservationFailed"
@@ -65,7 +66,8 @@ class Reserver:
             try:
                 self.state.pods.put(await self.client.create(PODS, pod))
             except ApiError as error:
-                fault = refusal("Reservation", error, f"a reservation on node {node}")
+                refused = refusal("Reservation", error, f"a reservation on node {node}")
+                fault = fault if fault and fault.reason == RUNTIME_CLASS_MISSING else refused
                 pauses.append(_REFUSED_SECONDS)
                 break
         if self.faults.set_of_reservations(node, fault):

@@ -3,6 +3,7 @@
 import pytest
 
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.control import gpu_pool
 from hotseat_operator.kube.gpu_access import hold
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.settings import Hub
@@ -16,6 +17,7 @@ from hotseat_operator.kube.runtime.client import (
     NODES,
     PODS,
     RUNTIME_CLASSES,
+    ApiError,
 )
 from tests.operator.kube.pods.test_builders import SETTINGS
 from tests.operator.kube.programs import test_operator
@@ -28,6 +30,7 @@ api = test_operator.api
 @pytest.fixture(autouse=True)
 def hasty(monkeypatch):
     monkeypatch.setattr(hold, "REVIEW_SECONDS", 0.01)
+    monkeypatch.setattr(gpu_pool, "_RETURNING_SECONDS", 0)
 
 
 def says(api, kind, type, reason):
@@ -63,9 +66,18 @@ async def test_a_node_that_is_deleted_is_not_held(api):
     assert "PoolHeld" not in reasons(api)
 
 
-async def test_a_missing_runtime_class_is_named(api):
+@pytest.mark.parametrize("lost", ["engine", "reservation"])
+async def test_a_missing_runtime_class_is_named(api, lost):
+    create = api.create
+
+    async def admit(kind, body):
+        if kind == PODS and "runtimeClassName" in body["spec"]:
+            raise ApiError(403, 'pod rejected: RuntimeClass "nvidia" not found')
+        return await create(kind, body)
+
+    api.create = admit
     await api.delete(RUNTIME_CLASSES, *api.all(RUNTIME_CLASSES))
-    await api.delete(PODS, *api.all(PODS, "engine"))
+    await api.delete(PODS, *api.all(PODS, lost))
     await until(lambda: says(api, MODELS, "Ready", "RuntimeClassMissing"))
     await until(lambda: says(api, GPUS, "Pooled", "RuntimeClassMissing"))
 
