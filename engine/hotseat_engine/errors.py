@@ -9,3 +9,8 @@ class Unservable(Exception):
     def __init__(self, reason: str, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
         self.problem = Problem(reason, message, transient)
+
+
+def few(names: list[str]) -> str:
+    """Shortens a list of names for a message."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -9,12 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.hub import Hub, cached
 from hotseat_engine.checkpoint.quantization import unsupported
-from hotseat_engine.checkpoint.source import TEMPLATES_FOLDER, Headers, Source
-from hotseat_engine.checkpoint.tensors import few
-from hotseat_engine.errors import Unservable
+from hotseat_engine.checkpoint.sources.folder import Folder
+from hotseat_engine.checkpoint.sources.hub import Hub, cached
+from hotseat_engine.checkpoint.sources.interface import TEMPLATES_FOLDER, Headers, Source
+from hotseat_engine.errors import Unservable, few
 
 _INDEX = "model.safetensors.index.json"
 # Any one of these makes a tokenizer.
@@ -56,7 +55,7 @@ def _remote(model: str, revision: str) -> tuple[Callable[[], Source], Callable[[
     """Returns the ways to open a model's source, and its copy in the cache."""
     if model.startswith(("s3://", "gs://", "az://")):
         # Only a model in a bucket needs obstore.
-        from hotseat_engine.checkpoint import bucket, object_store
+        from hotseat_engine.checkpoint.sources import bucket, object_store
 
         store = object_store.ObjectStore(model)
         return partial(bucket.Bucket, store), partial(bucket.cached, store)

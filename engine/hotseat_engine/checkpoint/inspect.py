@@ -18,15 +18,15 @@ from hotseat_engine.checkpoint.files import (
     tokenizer_files_of,
     weight_files_of,
 )
-from hotseat_engine.checkpoint.folder import Folder
 from hotseat_engine.checkpoint.overrides import overridden
-from hotseat_engine.checkpoint.pooling import Pooling, pooling_of
+from hotseat_engine.checkpoint.pooling.task import Pooling, pooling_of
+from hotseat_engine.checkpoint.pooling.text_settings import TextSettings
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.quantization import SIDE_FILES, Declared, declared_by
-from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.sources.folder import Folder
+from hotseat_engine.checkpoint.sources.interface import Source
 from hotseat_engine.checkpoint.storages import as_asked, with_format
 from hotseat_engine.checkpoint.tensors import as_stored, check_tensors
-from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.checkpoint.tower import PROCESSOR_FILES, with_tower
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families import ASSISTANTS, FAMILIES, MTP, Family

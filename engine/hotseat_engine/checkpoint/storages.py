@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.quantization import INSTEAD, METHODS, Declared
-from hotseat_engine.checkpoint.source import Headers
+from hotseat_engine.checkpoint.sources.interface import Headers
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.formats import Format
 from hotseat_engine.models.formats.dense.spec import Dense

@@ -6,9 +6,9 @@ import re
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.quantization import INSTEAD
-from hotseat_engine.checkpoint.source import Headers
+from hotseat_engine.checkpoint.sources.interface import Headers
 from hotseat_engine.checkpoint.storages import codes_of
-from hotseat_engine.errors import Unservable
+from hotseat_engine.errors import Unservable, few
 from hotseat_engine.models.layout import stored_tensors
 from hotseat_engine.models.scope import Naming
 from hotseat_engine.models.spec import ModelSpec
@@ -115,7 +115,3 @@ def _wrapped(longer: list[str], shorter: list[str]) -> tuple[str, str, str] | No
             if (without := name[:start] + name[end:]) in known:
                 return name, without, name[start:end]
     return None
-
-
-def few(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

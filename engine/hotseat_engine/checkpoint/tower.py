@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from hotseat_engine.checkpoint.files import read_json
 from hotseat_engine.checkpoint.pretrained import config_of
 from hotseat_engine.checkpoint.quantization import Declared
-from hotseat_engine.checkpoint.source import Headers, Source
+from hotseat_engine.checkpoint.sources.interface import Headers, Source
 from hotseat_engine.checkpoint.storages import format_of
-from hotseat_engine.checkpoint.tensors import few
-from hotseat_engine.errors import Unservable
+from hotseat_engine.errors import Unservable, few
 from hotseat_engine.models.families import TOWERS
 from hotseat_engine.models.layout import stored_for
 from hotseat_engine.models.spec import ModelSpec

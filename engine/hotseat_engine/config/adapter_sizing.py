@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from hotseat_engine.checkpoint.adapter import TOO_LARGE, with_adapter
+from hotseat_engine.checkpoint.adapters.inspect import TOO_LARGE, with_adapter
 from hotseat_engine.config.options import Options
 from hotseat_engine.contract import Adapter, Footprint, ModelSize
 from hotseat_engine.errors import Unservable

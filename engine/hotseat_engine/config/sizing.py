@@ -6,8 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint, inspect
+from hotseat_engine.checkpoint.pooling.text_settings import TextSettings
 from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
-from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.config.options import Options
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv, rank_memory
 from hotseat_engine.errors import Unservable

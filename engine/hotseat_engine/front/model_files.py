@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from hotseat_engine.checkpoint.tensors import few
 from hotseat_engine.contract import Problem
+from hotseat_engine.errors import few
 from hotseat_shared.stored import write_whole
 
 log = logging.getLogger(__name__)

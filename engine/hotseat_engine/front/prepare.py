@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.inspect import Checkpoint
-from hotseat_engine.checkpoint.text_settings import TextSettings
+from hotseat_engine.checkpoint.pooling.text_settings import TextSettings
 from hotseat_engine.config.options import Options
 from hotseat_engine.config.sizing import batch_tokens, checkpoint_of, fitted, model_size
 from hotseat_engine.config.text_only import tower_if_room

@@ -10,6 +10,7 @@ from typing import Any
 
 import tokenizers
 
+from hotseat_engine.checkpoint.pooling.text_settings import TextSettings
 from hotseat_engine.checkpoint.pretrained import (
     of_named_class,
     processor_template_in,
@@ -18,7 +19,6 @@ from hotseat_engine.checkpoint.pretrained import (
     templating,
     tokenizer_in,
 )
-from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.tekken.chat import TekkenChat
 from hotseat_engine.front.tekken.vocabulary import BYTE_NAMES, Tekken

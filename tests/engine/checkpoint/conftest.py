@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
-from hotseat_engine.checkpoint import cache
+from hotseat_engine.checkpoint.sources import cache
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hotseat_engine.checkpoint import cache, object_store, ranges
-from hotseat_engine.checkpoint.bucket import Bucket
 from hotseat_engine.checkpoint.inspect import inspect
+from hotseat_engine.checkpoint.sources import cache, object_store, ranges
+from hotseat_engine.checkpoint.sources.bucket import Bucket
 from hotseat_engine.errors import Unservable
 from tests.adapters import write_tiny_adapter
 from tests.models import write_tiny_model

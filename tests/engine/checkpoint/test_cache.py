@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from hotseat_engine.checkpoint import cache
-from hotseat_engine.checkpoint.cache import SIZE_VARIABLE, Hold
-from hotseat_engine.checkpoint.folder import Folder
+from hotseat_engine.checkpoint.sources import cache
+from hotseat_engine.checkpoint.sources.cache import SIZE_VARIABLE, Hold
+from hotseat_engine.checkpoint.sources.folder import Folder
 from hotseat_engine.errors import Unservable
 from tests.processes import wait_for
 

@@ -10,7 +10,7 @@ from tests.standins.hub import hub
 
 # The hub's client reads its settings once, so this needs a process of its own.
 DOWNLOAD = """
-from hotseat_engine.checkpoint.hub import Hub
+from hotseat_engine.checkpoint.sources.hub import Hub
 source, seen = Hub("org/open", "main"), []
 shards = sorted(file for file in source.files if file.endswith(".safetensors"))
 for shard in shards:
@@ -33,8 +33,8 @@ def test_a_download_tells_its_progress_over_all_shards(tmp_path):
 
 FETCH_TOKENIZER = """
 from hotseat_engine.checkpoint.files import tokenizer_files_of
-from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.hub import Hub
+from hotseat_engine.checkpoint.sources.folder import Folder
+from hotseat_engine.checkpoint.sources.hub import Hub
 source = Hub("org/open", "main")
 print("\\n".join(sorted(Folder(source.fetch(tokenizer_files_of(source), lambda *_: None), "main").files)))
 """

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hotseat_engine.checkpoint.adapter import WEIGHTS, AdapterCheckpoint
-from hotseat_engine.checkpoint.peft_config import CONFIG, INVALID, UNSUPPORTED
+from hotseat_engine.checkpoint.adapters.inspect import WEIGHTS, AdapterCheckpoint
+from hotseat_engine.checkpoint.adapters.peft_config import CONFIG, INVALID, UNSUPPORTED
 from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.adapters import SlotLayout

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from hotseat_engine.checkpoint.adapter import about, with_adapter
-from hotseat_engine.checkpoint.peft_config import INVALID, UNSUPPORTED
+from hotseat_engine.checkpoint.adapters.inspect import about, with_adapter
+from hotseat_engine.checkpoint.adapters.peft_config import INVALID, UNSUPPORTED
 from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.config.adapter_sizing import adapter_memory, fitted_slots, wanted_slots
 from hotseat_engine.config.options import Options

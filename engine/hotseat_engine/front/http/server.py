@@ -14,7 +14,7 @@ from signal import SIG_IGN, SIGHUP, SIGINT, SIGTERM, getsignal
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from hotseat_engine.checkpoint import partial_files
+from hotseat_engine.checkpoint.sources import partial_files
 from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.http.app import application

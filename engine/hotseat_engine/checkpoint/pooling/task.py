@@ -11,11 +11,11 @@ import tokenizers
 from msgspec.structs import replace
 
 from hotseat_engine.checkpoint.files import read_json
-from hotseat_engine.checkpoint.modules import LogitScore, Modules, function_of, modules_of
+from hotseat_engine.checkpoint.pooling.modules import LogitScore, Modules, function_of, modules_of
+from hotseat_engine.checkpoint.pooling.text_settings import TextSettings
 from hotseat_engine.checkpoint.pretrained import template_in
-from hotseat_engine.checkpoint.source import Headers, Source
+from hotseat_engine.checkpoint.sources.interface import Headers, Source
 from hotseat_engine.checkpoint.tensors import as_stored
-from hotseat_engine.checkpoint.text_settings import TextSettings
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.families.bert import ENCODERS
 from hotseat_engine.models.heads.spec import LayerNorm, Normalize, Pooler, Projection, TokenLogits

@@ -11,12 +11,11 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from hotseat_engine.checkpoint import cache, ranges
-from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.object_store import ObjectStore, StoredObject
-from hotseat_engine.checkpoint.source import LFS_POINTER, Source, TensorHeader, is_subfolder
-from hotseat_engine.checkpoint.tensors import few
-from hotseat_engine.errors import Unservable
+from hotseat_engine.checkpoint.sources import cache, ranges
+from hotseat_engine.checkpoint.sources.folder import Folder
+from hotseat_engine.checkpoint.sources.interface import LFS_POINTER, Source, TensorHeader, is_subfolder
+from hotseat_engine.checkpoint.sources.object_store import ObjectStore, StoredObject
+from hotseat_engine.errors import Unservable, few
 
 # One request for this much brings nearly any file's header. safetensors refuses one that is above the second.
 _FIRST_BYTES, _LONGEST_HEADER = 128 * 2**10, 100_000_000

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from hotseat_engine.checkpoint.cache import Hold, lock_folder
-from hotseat_engine.checkpoint.source import LFS_POINTER, SUBFOLDERS, TensorHeader
+from hotseat_engine.checkpoint.sources.cache import Hold, lock_folder
+from hotseat_engine.checkpoint.sources.interface import LFS_POINTER, SUBFOLDERS, TensorHeader
 from hotseat_engine.errors import Unservable
 
 

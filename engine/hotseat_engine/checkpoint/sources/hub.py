@@ -12,9 +12,9 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from hotseat_engine.checkpoint import cache, partial_files
-from hotseat_engine.checkpoint.folder import Folder
-from hotseat_engine.checkpoint.source import Source, TensorHeader, is_subfolder
+from hotseat_engine.checkpoint.sources import cache, partial_files
+from hotseat_engine.checkpoint.sources.folder import Folder
+from hotseat_engine.checkpoint.sources.interface import Source, TensorHeader, is_subfolder
 from hotseat_engine.errors import Unservable
 
 _TIMEOUT_SECONDS = 30

@@ -6,9 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from hotseat_engine.checkpoint.adapters.peft_config import (
+    CONFIG,
+    INVALID,
+    UNSUPPORTED,
+    LoraConfig,
+    lora_config,
+)
 from hotseat_engine.checkpoint.files import opened
-from hotseat_engine.checkpoint.peft_config import CONFIG, INVALID, UNSUPPORTED, LoraConfig, lora_config
-from hotseat_engine.checkpoint.source import Headers, Source
+from hotseat_engine.checkpoint.sources.interface import Headers, Source
 from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.contract import Adapter
 from hotseat_engine.errors import Unservable

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from hotseat_engine.checkpoint.files import read_json
-from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.sources.interface import Source
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.heads.spec import Function, LayerNorm, Mode, Normalize, Projection, Stage
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from hotseat_engine.checkpoint.files import read_json
-from hotseat_engine.checkpoint.source import Source
+from hotseat_engine.checkpoint.sources.interface import Source
 from hotseat_engine.checkpoint.tensors import MERGE_ADVICE
 from hotseat_engine.errors import Unservable
 

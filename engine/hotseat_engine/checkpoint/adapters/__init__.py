@@ -1,0 +1,1 @@
+"""Reads a LoRA adapter. Start at `inspect.py`, which fits it to a model."""
