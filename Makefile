@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # pip would compile every file, on one core. These are most of them, and no start of a server waits for them.
 UNUSED := /(tests?|testing/_internal|hypothesis|mpmath|mypyc?|networkx|openai|pip|selenium|setuptools|sympy|lexers)/
-UNUSED := $(UNUSED)|/(joblib|narwhals|scipy|sentence_transformers|sklearn)/
+UNUSED := $(UNUSED)|/(agents|anthropic|joblib|mcp|narwhals|scipy|sentence_transformers|sklearn)/
 UNUSED := $(UNUSED)|/torch/(_dynamo|_inductor|onnx)/|/client/(api|models)/[a-z]|/models/.*/(modeling|modular|image|video)_
 
-.PHONY: install run test test-long pytest lint chaos bench gpu-kit e2e chart generate lock
+.PHONY: install run test test-long pytest lint chaos bench gpu-kit e2e e2e-long chart generate lock
 
 install: .venv/installed
 
@@ -40,7 +40,7 @@ chaos: install
 	$(BIN)/python -m tests.chaos
 
 bench: install
-	for name in restart_pause wake turns idle host_work gateway_delay large_requests growth decision shapes adapters quantized embeddings rag; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in restart_pause wake turns idle host_work gateway_delay large_requests growth decision shapes adapters quantized embeddings rag batch light_key affinity many_starts; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # PROCESSOR=x86_64 or aarch64 builds it for another kind of machine than this one.
 gpu-kit: install
@@ -48,6 +48,9 @@ gpu-kit: install
 
 e2e: install
 	e2e/run.sh
+
+e2e-long: install
+	e2e/run.sh -m long
 
 # Needs helm. The second run has every optional part.
 chart:

@@ -6,6 +6,7 @@ cd "$REPO"
 pytest=(.venv/bin/pytest --override-ini testpaths=e2e)
 # These mostly wait, for Leases to run out and the like, or need no cluster. A whole run gives them a second one.
 WAITING=(e2e/test_{survival,pool,day_two,upgrade,tenants,placement,scaling,monitoring,status_page}.py)
+QUICK=(-m "not long" --durations=10)
 
 [ -z "${E2E_KUBECONFIG:-}${E2E_CONTEXT:-}" ] || exec "${pytest[@]}" "$@"
 
@@ -40,9 +41,9 @@ fi
 log=$STATE-2.log status=0
 # shellcheck disable=SC2016  # the inner shell expands them
 E2E_CLUSTER=$E2E_CLUSTER-2 setsid bash -c '"$0/up.sh" || { "$0/diagnose.sh"; exit 1; }; exec "$0/enter.sh" "$@"' \
-  "$HARNESS" "${pytest[@]}" --durations=10 "${WAITING[@]}" >"$log" 2>&1 8>&- &
+  "$HARNESS" "${pytest[@]}" "${QUICK[@]}" "${WAITING[@]}" >"$log" 2>&1 8>&- &
 second=$!
-"$HARNESS/enter.sh" "${pytest[@]}" --durations=10 "${WAITING[@]/#/--ignore=}" 8>&- || status=1
+"$HARNESS/enter.sh" "${pytest[@]}" "${QUICK[@]}" "${WAITING[@]/#/--ignore=}" 8>&- || status=1
 wait $second || status=1
 second=
 cat "$log"

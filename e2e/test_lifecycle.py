@@ -162,6 +162,7 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
     )
 
 
+@pytest.mark.long
 def test_hotseat_logs_follows_a_model_from_pod_to_pod_until_it_is_deleted(cluster, home):
     deploy(cluster, home, "logged")
     first = product.only_engine(cluster, home, "logged")

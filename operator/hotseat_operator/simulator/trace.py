@@ -67,7 +67,7 @@ def read_trace(data: bytes, time_unit: str = "s") -> list[Request]:
             f"lines {first_line} and {last_line} are {(last - first) / 86400:,.0f} days apart. "
             "Mend their times, or give --time-unit if they are not in seconds."
         )
-    return [Request(float(time - first), *rest) for time, _, *rest in rows]
+    return [Request(float(row[0] - first), *row[2:]) for row in rows]
 
 
 def _text(data: bytes) -> str:

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 # A transaction's caller waits this long, and PostgreSQL as long for a gateway that has frozen inside one.
 TIMEOUT_SECONDS = 30
-_CONNECT_SECONDS = 5
+# These end a connection whose server has vanished without a word, as in a failover.
+_LIBPQ_DEFAULTS = "connect_timeout=5 tcp_user_timeout=30000 keepalives_idle=10 keepalives_interval=5"
 _POSTGRESQL_CONNECTIONS = 4
 
 P = ParamSpec("P")
@@ -148,8 +149,5 @@ def _connect_postgresql(url: bytes) -> Any:
         given = {}
     if not given:
         raise BadUrl("its URL is not like postgresql://USER:PASSWORD@HOST:5432/DATABASE")
-    # These end a connection whose server has vanished without a word, as in a failover.
-    timeouts = {"connect_timeout": _CONNECT_SECONDS, "tcp_user_timeout": 1000 * TIMEOUT_SECONDS}
-    defaults = {"application_name": "hotseat", "keepalives_idle": 10, "keepalives_interval": 5, **timeouts}
     # A pooler such as PgBouncer may not keep prepared statements.
-    return psycopg.connect(psycopg.conninfo.make_conninfo("", **defaults | given), prepare_threshold=None)
+    return psycopg.connect(psycopg.conninfo.make_conninfo(_LIBPQ_DEFAULTS, **given), prepare_threshold=None)

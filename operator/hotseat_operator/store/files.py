@@ -78,7 +78,7 @@ class Draft:
 
 def find(connection: sa.Connection, owner: str, file_id: str, *, param: str = "id") -> File:
     """Refuses another owner's file as it does one that does not exist. `param` is where the id came from."""
-    query = sa.select(_FIELDS).where(_seen_by(owner), files.c.id == file_id)
+    query = sa.select(*_FIELDS).where(_seen_by(owner), files.c.id == file_id)
     if file_id.isprintable() and (row := connection.execute(query).first()):
         return File(*row)
     message = f"file {file_id[:100]} does not exist; it may have expired or been deleted"
@@ -96,7 +96,7 @@ def page(
 ) -> list[File]:
     """`after` may have been deleted, since a client may delete each file as it goes through the pages."""
     place = files.c.created_at, files.c.id
-    query = sa.select(_FIELDS).where(_seen_by(owner)).limit(limit)
+    query = sa.select(*_FIELDS).where(_seen_by(owner)).limit(limit)
     if purpose:
         query = query.where(files.c.purpose == purpose)
     if after:

@@ -32,7 +32,7 @@ def add(connection: sa.Connection, response_id: str, stored: StoredResponse, ite
 
 
 def find(connection: sa.Connection, owner: str, response_id: str) -> StoredResponse | None:
-    query = sa.select(responses.c["input", "response"]).where(_seen_by(owner), responses.c.id == response_id)
+    query = sa.select(*responses.c["input", "response"]).where(_seen_by(owner), responses.c.id == response_id)
     row = connection.execute(query).first()
     return StoredResponse(owner, zlib.decompress(row.input), row.response) if row else None
 

@@ -53,7 +53,7 @@ def interactive(
 ) -> list[Row]:
     """The served requests that were no batch's, in order, after the one with this time and id."""
     place = usage.c.time, usage.c.id
-    query = sa.select(usage.c[Row._fields]).where(_of(owner), _SERVED, ~usage.c.batch)
+    query = sa.select(*usage.c[Row._fields]).where(_of(owner), _SERVED, ~usage.c.batch)
     query = query.where(usage.c.time >= after[0], sa.tuple_(*place) > after)
     return [Row(*row) for row in connection.execute(query.order_by(*place).limit(limit))]
 

@@ -112,7 +112,12 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_that_is_behind(up, saboteur):
 
 
 def test_a_batch_outlives_a_kill_of_hotseat_up(tmp_path, model):
-    arguments = ["up", "-f", write(tmp_path, manifest(model=model, args=["--max-num-seqs=8"])), "--device=cpu:20Mi"]
+    arguments = [
+        "up",
+        "-f",
+        write(tmp_path, manifest(model=model, args=["--max-num-seqs=8"])),
+        "--device=cpu:20Mi",
+    ]
     with serving(tmp_path, "hotseat", *arguments) as up:
         up.wait_until(lambda: up.http("/health"))
         batch = submit(up.api, completions("m", 400))
