@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from hotseat_shared.events import event, typed_event
+from hotseat_shared.events import SentEvents, data_of, event, typed_event
 from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED, ContextOverflow, Refusal
 
 _ANTHROPIC_TYPES = {
@@ -25,7 +25,7 @@ class ErrorFormat(Protocol):
     def body(self, refusal: Refusal) -> bytes:
         """The body of an error response."""
 
-    def event(self, refusal: Refusal) -> bytes:
+    def event(self, refusal: Refusal, sent: SentEvents) -> bytes:
         """The server-sent event that ends a stream which has already begun."""
 
     def read_body(self, status: int, body: bytes) -> Refusal:
@@ -57,29 +57,33 @@ class _ErrorObjects:
         return Refusal(status, error.message, param=error.param, code=error.code)
 
     def read_event(self, status: int, event: bytes) -> Refusal:
-        return self.read_body(status, event.partition(b"data: ")[2].partition(b"\n")[0])
+        return self.read_body(status, next(iter(data_of(event)), b""))
 
 
 class OpenAiErrors(_ErrorObjects):
     def body(self, refusal: Refusal) -> bytes:
         return msgspec.json.encode(_Body(_openai_error(refusal)))
 
-    def event(self, refusal: Refusal) -> bytes:
+    def event(self, refusal: Refusal, sent: SentEvents) -> bytes:
         return event(self.body(refusal))
 
 
 class ResponsesErrors(OpenAiErrors):
-    def event(self, refusal: Refusal) -> bytes:
+    def event(self, refusal: Refusal, sent: SentEvents) -> bytes:
         """OpenAI's clients raise at the first of these two events, and Codex reads the second.
 
-        A gateway writes them too, and knows nothing of the events before. So they have no numbers of their
-        own, and the response has no id.
+        A stream that has had only keep-alives has no response yet, and so no id.
         """
+        response, number = {"id": "", "object": "response", "output": []}, 0
+        if sent.first:
+            response = msgspec.json.decode(data_of(sent.first)[0])["response"]
+            number = msgspec.json.decode(data_of(sent.latest)[-1])["sequence_number"] + 1
         error = _openai_error(refusal)
+        error.code = error.code or error.type
         flat = {"code": error.code, "message": error.message, "param": error.param}
-        failed = {"id": "", "object": "response", "status": "failed", "output": [], "error": error}
-        return typed_event("error", {"sequence_number": 0, **flat, "error": error}) + typed_event(
-            "response.failed", {"sequence_number": 0, "response": failed}
+        failed = response | {"status": "failed", "error": error}
+        return typed_event("error", {"sequence_number": number, **flat, "error": error}) + typed_event(
+            "response.failed", {"sequence_number": number + 1, "response": failed}
         )
 
 
@@ -89,7 +93,7 @@ class AnthropicErrors(_ErrorObjects):
     def body(self, refusal: Refusal) -> bytes:
         return msgspec.json.encode({"type": "error", "error": _anthropic_error(refusal)})
 
-    def event(self, refusal: Refusal) -> bytes:
+    def event(self, refusal: Refusal, sent: SentEvents) -> bytes:
         return typed_event("error", {"error": _anthropic_error(refusal)})
 
 

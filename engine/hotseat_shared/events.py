@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 import msgspec
 
@@ -25,6 +26,23 @@ def event(data: bytes) -> bytes:
 def typed_event(kind: str, fields: Mapping[str, object]) -> bytes:
     """An event of the Responses or the Messages API, which has its type both as its name and in its data."""
     return b"event: %b\n%b" % (kind.encode(), event(msgspec.json.encode({"type": kind, **fields})))
+
+
+def data_of(events: bytes) -> list[bytes]:
+    """The data of each of these events."""
+    return [line.removeprefix(b"data: ") for line in events.split(b"\n") if line.startswith(b"data: ")]
+
+
+@dataclass
+class SentEvents:
+    """The first and the latest run of events that a client has had, from which an error event may go on."""
+
+    first: bytes = b""
+    latest: bytes = b""
+
+    def note(self, events: bytes) -> None:
+        if events and events != WAITING:
+            self.first, self.latest = self.first or events, events
 
 
 class EventWriter:

@@ -3,11 +3,34 @@
 from collections.abc import Collection
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from hotseat_shared.cors import ANY_ORIGIN, EXPOSED_HEADERS, MAX_AGE_SECONDS, METHODS
+from hotseat_shared.refusal import Refusal
 
 _PREFLIGHT_VARIES = "Origin, Access-Control-Request-Method, Access-Control-Request-Headers"
+# A POST under one of these paths writes to the store.
+_STORING = ("/v1/files", "/v1/batches", "/v1/responses")
+
+
+def guarding_store(origins: Collection[str]) -> Middleware:
+    """A browser lets any page post a form or plain text without a preflight, and only hides the answer.
+
+    That would be enough to fill the store of a gateway without keys. A key or JSON needs a preflight.
+    """
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        origin = request.headers.get("Origin")
+        if origin and request.method == "POST" and request.path.startswith(_STORING):
+            has_key = "Authorization" in request.headers or "x-api-key" in request.headers
+            allowed = origin in origins or ANY_ORIGIN in origins
+            if not (allowed or has_key or request.content_type == "application/json"):
+                way_out = "name its origin in --allowed-origins, or in the chart's gateway.allowedOrigins"
+                raise Refusal(403, f"this web page may not write to the store; {way_out}")
+        return await handler(request)
+
+    return check
 
 
 def allow_origins(app: web.Application, origins: Collection[str]) -> None:

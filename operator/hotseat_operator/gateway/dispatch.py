@@ -46,6 +46,7 @@ _LOSSES = 8
 # A whole response may take any time. A stream has keep-alives, so silence means that its replica is lost.
 _WHOLE = aiohttp.ClientTimeout()
 _STREAMED = aiohttp.ClientTimeout(sock_read=6 * KEEP_ALIVE_SECONDS)
+_ENGINE_TOO_OLD = "engine_too_old"
 # With these reasons a model or an adapter cannot run until somebody changes it, its files or the pool.
 _LASTING = frozenset(
     """
@@ -73,6 +74,8 @@ class Exchange:
     lines: Lines | None = None
     # A line of a batch is deferred until this time, by the monotonic clock.
     deferred_until: float | None = None
+    # Counts a further part of the body among those that are open, and may refuse it.
+    count_body: Callable[[bytes], None] = lambda part: None
     # The time since which it has been without a replica.
     since: float = field(default_factory=time.monotonic)
     losses: int = 0
@@ -137,6 +140,7 @@ class Dispatcher:
         if not (self._archive and exchange.path == RESPONSES_PATH):
             return await self._from_replicas(exchange)
         conversation = await conversation_of(exchange.body.content, self._archive, exchange.record.owner)
+        exchange.count_body(conversation.body[len(exchange.body.content) :])
         exchange.body = Body.parse(conversation.body)
         if exchange.stream:
             exchange.stream.before_end = conversation.keep_streamed
@@ -163,7 +167,7 @@ class Dispatcher:
                     # An engine that has only just started again may not have its adapters yet.
                     if addressee.adapter and refusal.code == "model_not_found":
                         continue
-                    if refusal.code not in TRY_ELSEWHERE:
+                    if refusal.code not in TRY_ELSEWHERE and refusal.code != _ENGINE_TOO_OLD:
                         raise
                     if refusal.code == DRAINING:
                         exchange.note_departure()
@@ -222,7 +226,7 @@ class Dispatcher:
                 )
                 raise Refusal(403, f"model {model.metadata.name} {cause}")
             if answer.status != 200:
-                raise await _refusal_in(answer, exchange.route)
+                raise await _refusal_in(answer, exchange)
             in_lines = WEIGHTS_HEADER in answer.headers
             if in_lines and lines and (answer.content_length is None or lines.count):
                 if error := await lines.copy(answer):
@@ -266,8 +270,12 @@ class Dispatcher:
         return headers
 
 
-async def _refusal_in(answer: aiohttp.ClientResponse, route: ModelRoute) -> Refusal:
-    refusal = route.errors.read_body(answer.status, await answer.read())
+async def _refusal_in(answer: aiohttp.ClientResponse, exchange: Exchange) -> Refusal:
+    refusal = exchange.route.errors.read_body(answer.status, await answer.read())
+    # An engine's every other 404 has a code.
+    if refusal.status == 404 and refusal.code is None:
+        message = f"the model's engine is older than {exchange.path}; run it with this release's engine image"
+        return Refusal(501, message, code=_ENGINE_TOO_OLD, lasting=True)
     refusal.lasting = answer.headers.get(SHOULD_RETRY_HEADER) == "false"
     return refusal
 

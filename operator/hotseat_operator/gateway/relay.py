@@ -56,7 +56,9 @@ class Relay:
             streamed = MODEL_ROUTES[request.path].streams and body.stream
             stream, lines = Stream(request) if streamed else None, Lines(request)
             key = _authorization(request)
-            exchange = Exchange(request.path, body, caller.reach, record, key, stream, lines)
+            exchange = Exchange(
+                request.path, body, caller.reach, record, key, stream, lines, count_body=count
+            )
             if stream:
                 await self._answer_streamed(exchange, stream)
                 return stream.response
@@ -73,7 +75,7 @@ class Relay:
                 if not stream.response.prepared:
                     raise
                 exchange.record.refused = refusal.status, refusal.code
-                await stream.write(exchange.route.errors.event(refusal))
+                await stream.write(exchange.route.errors.event(refusal, stream.sent))
 
 
 def _authorization(request: web.Request) -> str:

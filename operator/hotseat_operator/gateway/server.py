@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from hotseat_operator.gateway.batches.routes import BATCH_ROUTES, RUNNER
 from hotseat_operator.gateway.batches.runner import Runner
 from hotseat_operator.gateway.connections import replica_client
-from hotseat_operator.gateway.cors import allow_origins
+from hotseat_operator.gateway.cors import allow_origins, guarding_store
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.dispatch import Dispatcher
 from hotseat_operator.gateway.errors import DiscreetHandler, error_responses, screening_expect
@@ -100,7 +100,7 @@ async def gateway(
             [metrics_route([recorder.metrics, *collectors], callers, scrape), *usage_routes(recorder)]
         )
         model_ports = ModelPorts(directory)
-        app.middlewares.append(model_ports.confine)
+        app.middlewares.extend([model_ports.confine, guarding_store(origins)])
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*views(directory, gpus, recorder.open, warning), *routes])
         app.add_routes([*FILE_ROUTES, *BATCH_ROUTES, *response_routes(archive)])

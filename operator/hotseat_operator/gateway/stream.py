@@ -9,7 +9,7 @@ from aiohttp import web
 
 from hotseat_engine.contract import MARK, Mark, Origin, Progress, Resume
 from hotseat_operator.gateway.record import CLIENT_GONE, RECORD
-from hotseat_shared.events import HEADERS, EventWriter
+from hotseat_shared.events import HEADERS, EventWriter, SentEvents
 
 _MARKED = b"\n\n" + MARK
 _marks = msgspec.json.Decoder(Mark)
@@ -28,6 +28,7 @@ class Stream:
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
         self.tokens = 0
+        self.sent = SentEvents()
         # It is given the stream's last events, before the client is.
         self.before_end: Callable[[bytes], Awaitable[None]] | None = None
         self._choices: dict[int, Progress] = {}
@@ -67,13 +68,14 @@ class Stream:
             for events, mark in reader.feed(data):
                 last = mark.last
                 if mark.declined:
-                    error = bytes(events)
+                    error = events
                 else:
                     self._note(mark)
+                    self.sent.note(events)
                     passed.append(events)
                 self._request[RECORD].tally.read_mark(mark.receipt, self.tokens, last=last)
             if last and not error and self.before_end:
-                await self.before_end(bytes(passed[-1]))
+                await self.before_end(passed[-1])
             if passed:
                 await self.write(b"".join(passed))
             if last:
@@ -107,12 +109,12 @@ class MarkReader:
         self._rest = bytearray()
         self._searched = 0
 
-    def feed(self, data: bytes) -> list[tuple[bytearray, Mark]]:
+    def feed(self, data: bytes) -> list[tuple[bytes, Mark]]:
         """Returns the runs that these bytes complete."""
         rest, runs, start = self._rest, [], 0
         rest += data
         while (at := rest.find(_MARKED, self._searched)) >= 0 and (end := rest.find(b"\n\n", at + 2)) >= 0:
-            runs.append((rest[start : at + 2], _marks.decode(rest[at + len(_MARKED) : end])))
+            runs.append((bytes(rest[start : at + 2]), _marks.decode(rest[at + len(_MARKED) : end])))
             start = self._searched = end + 2
         # One event may be megabytes long, so the next search starts where this one ended.
         self._searched = (at if at >= 0 else max(len(rest) - len(_MARKED), start)) - start

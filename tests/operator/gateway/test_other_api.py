@@ -9,6 +9,7 @@ from hotseat_engine.contract import DRAINING, RESUME_FIELD
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import MODEL_ROUTES, ModelRoute
 from tests.operator.gateway.fleet import running
+from tests.operator.resources import manifest
 
 ORIGIN = {"id": "a", "created": 1, "seed": 2, "fingerprint": "f"}
 
@@ -19,7 +20,7 @@ class PlainErrors:
     def body(self, refusal):
         return refusal.code.encode()
 
-    def event(self, refusal):
+    def event(self, refusal, sent=None):
         return b"event: error\ndata: " + self.body(refusal) + b"\n\n"
 
     def read_body(self, status, body):
@@ -67,3 +68,25 @@ async def test_its_stream_ends_with_its_own_error_event():
 async def test_the_gateways_own_refusal_has_its_format():
     async with running() as fleet:
         assert (await fleet.call("/other", body={"model": "none"}))[:2] == (404, "model_not_found")
+
+
+async def test_an_engine_that_is_older_than_the_api_is_passed_over_or_named():
+    async def answer(request):
+        if request.match_info["name"] == "new":
+            return web.json_response({"by": "new"})
+        error = {"message": "Not Found: POST /v1/messages", "type": "invalid_request_error", "code": None}
+        return web.json_response({"error": error}, status=404)
+
+    async def asked(**states):
+        replicas = [
+            {"pod": name, "gpus": [], "state": state, "url": f"{fleet.replicas_url}/a/{name}"}
+            for name, state in states.items()
+        ]
+        fleet.put("ModelDeployment", manifest("m") | {"status": {"replicas": replicas}})
+        return await fleet.call("/v1/messages", body={"model": "m"})
+
+    async with running(answer=answer) as fleet:
+        assert (await asked(old="Awake", new="Asleep"))[:2] == (200, '{"by": "new"}')
+        status, text, headers = await asked(old="Awake")
+    assert (status, headers["x-should-retry"]) == (501, "false")
+    assert "older than /v1/messages" in text

@@ -14,7 +14,7 @@ from hotseat_engine.front.apis.interface import Encoder
 from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.outputs.events import Delta, Usage
 from hotseat_shared.error_formats import ErrorFormat
-from hotseat_shared.events import WAITING
+from hotseat_shared.events import WAITING, SentEvents
 from hotseat_shared.refusal import Refusal
 
 _encode = msgspec.json.Encoder().encode
@@ -32,6 +32,7 @@ class MarkedEncoder:
         self._enabled = enabled
         self._meter = current_meter()
         self._started = False
+        self._sent = SentEvents()
         # The first mark with tokens carries the origin. After that this is None.
         self._origin: Origin | None = origin
         # For each choice, the tokens that have given nothing to send yet.
@@ -39,9 +40,9 @@ class MarkedEncoder:
 
     def replay(self, deltas: list[Delta], usage: Usage) -> None:
         """Brings the encoder to where an earlier replica's was. The client has had what it writes here."""
-        self._start(usage)
+        self._sent.note(self._start(usage))
         for delta in deltas:
-            self._encoder.delta(delta, usage)
+            self._sent.note(self._encoder.delta(delta, usage))
 
     def keep_alive(self) -> bytes:
         return self._marked(WAITING, Mark())
@@ -51,6 +52,7 @@ class MarkedEncoder:
         self._unmarked[delta.choice] += delta.tokens
         events = b"" if self._started else self._start(usage)
         events += self._encoder.delta(delta, usage)
+        self._sent.note(events)
         if not events or last:
             return events
         origin, self._origin = self._origin, None
@@ -66,7 +68,7 @@ class MarkedEncoder:
     def error(self, refusal: Refusal) -> bytes:
         error = (refusal.status, refusal.code) if self._meter.for_gateway else None
         mark = Mark(last=True, declined=refusal.code in TRY_ELSEWHERE, receipt=self._receipt(), error=error)
-        return self._marked(self._errors.event(refusal), mark)
+        return self._marked(self._errors.event(refusal, self._sent), mark)
 
     def _start(self, usage: Usage) -> bytes:
         self._started = True

@@ -24,6 +24,8 @@ class Archive:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._unwritten: dict[str, tuple[StoredResponse, asyncio.Task[None]]] = {}
+        # The response that has each item of those.
+        self._unwritten_items: dict[str, StoredResponse] = {}
         self._unwritten_bytes = 0
         self._retrying = asyncio.Lock()
 
@@ -35,6 +37,7 @@ class Archive:
         behind = self._retrying.locked() or self._database.fault
         writing = asyncio.create_task(self._write(response_id, stored, item_ids))
         self._unwritten[response_id] = stored, writing
+        self._unwritten_items |= dict.fromkeys(item_ids, stored)
         self._unwritten_bytes += _size(stored)
         if not behind:
             await asyncio.wait([writing], timeout=_PATIENCE_SECONDS)
@@ -49,10 +52,15 @@ class Archive:
         )
 
     async def with_items(self, owner: str, item_ids: Collection[str]) -> list[bytes]:
-        """Responses among which are all that have one of these items."""
-        unwritten = [stored.response for stored, _ in self._unwritten.values() if stored.owner == owner]
-        storable = [item_id for item_id in item_ids if item_id.isprintable()]
-        return unwritten + await self._database.run(responses.with_items, owner, storable)
+        """The responses that have any of these items in their output."""
+        unwritten, others = set(), []
+        for item_id in item_ids:
+            if (stored := self._unwritten_items.get(item_id)) and stored.owner == owner:
+                unwritten.add(stored.response)
+            elif item_id.isprintable():
+                others.append(item_id)
+        written = await self._database.run(responses.with_items, owner, others) if others else []
+        return [*unwritten, *written]
 
     async def delete(self, owner: str, response_id: str) -> bool:
         # A write that is under way would bring it back.
@@ -85,6 +93,8 @@ class Archive:
                         await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._unwritten.pop(response_id, None)
+            for item_id in item_ids:
+                self._unwritten_items.pop(item_id, None)
             self._unwritten_bytes -= _size(stored)
 
 

@@ -5,6 +5,7 @@ as raw JSON, so the gateway needs to know nothing of their kinds.
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 from msgspec import Raw
@@ -13,6 +14,7 @@ from msgspec.json import decode, encode
 from hotseat_engine.contract import STORED_FIELD
 from hotseat_operator.gateway.stored.archive import Archive
 from hotseat_operator.store.responses import KEPT_SECONDS, StoredResponse
+from hotseat_shared.events import data_of
 from hotseat_shared.limits import check_size
 from hotseat_shared.refusal import Refusal
 
@@ -22,7 +24,8 @@ _MOST_REFERENCES = 10000
 
 
 class _Request(msgspec.Struct):
-    input: str | list[Raw] | None = None
+    # An engine takes no more items than this, and reading many more would hold up the event loop.
+    input: str | Annotated[list[Raw], msgspec.Meta(max_length=2**15)] | None = None
     previous_response_id: str | None = None
     store: bool | None = None
 
@@ -67,8 +70,7 @@ class Conversation:
     async def keep_streamed(self, last_events: bytes) -> None:
         """The stream's last event holds the response, unless it is an error."""
         if self.items is not None:
-            data = (b"\n" + last_events).rpartition(b"\ndata: {")[2].partition(b"\n")[0]
-            event = decode(b"{" + data, type=_Event)
+            event = decode(data_of(last_events)[-1], type=_Event)
             if event.type in ("response.completed", "response.incomplete"):
                 await self.keep(bytes(event.response))
 
@@ -108,7 +110,7 @@ async def _referred(archive: Archive, owner: str, item_ids: set[str]) -> dict[st
     if len(item_ids) > _MOST_REFERENCES:
         raise Refusal(400, f"input refers to more than {_MOST_REFERENCES} items", param="input")
     found: dict[str, Raw] = {}
-    for response in await archive.with_items(owner, item_ids) if item_ids else ():
+    for response in await archive.with_items(owner, item_ids):
         found |= _by_id(decode(response, type=_Response).output)
     if missing := item_ids - found.keys():
         raise Refusal(404, f"the response with item {min(missing)[:100]} {GONE}", param="input")

@@ -117,6 +117,13 @@ async def test_each_way_to_stop_has_its_reason(model):
     assert (full.content[0].text, full.stop_reason) == ("He", "model_context_window_exceeded")
 
 
+async def test_a_request_for_no_tokens_only_warms_the_cache(model):
+    message = await model.anthropic.messages.create(**ASK | {"max_tokens": 0})
+    assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert model.asked[-1].limit == message.usage.input_tokens + 1
+    assert (await model.post(PATH, ASK | {"max_tokens": 0, "stream": True}))[0] == 400
+
+
 async def test_the_model_goes_on_with_the_assistants_last_message(model):
     await answer(model, messages=[HI, {"role": "assistant", "content": "The answer is"}])
     assert model.prompt.endswith("<assistant>The answer is")

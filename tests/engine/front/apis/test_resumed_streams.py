@@ -74,3 +74,19 @@ async def test_an_error_in_a_stream_is_raised_by_each_client(model):
         await read(model.openai.responses.create(model="m", input="hi", stream=True))
     with pytest.raises(anthropic.APIStatusError, match=r"api_error.*it is poison|it is poison.*api_error"):
         await read(model.anthropic.messages.create(model="m", stream=True, **ASKS["/v1/messages"]))
+
+
+@pytest.mark.parametrize("lost", [False, True], ids=["the engine ends it", "the gateway ends it"])
+async def test_a_response_that_fails_keeps_its_id_and_its_numbering(model, lost):
+    model.most, journal = 2, model.both.replica.journal
+    url, body = f"http://127.0.0.1:{model.both.gateway}/v1/responses", {"input": "hi", "stream": True}
+    async with aiohttp.request("POST", url, json=body) as answer:
+        stream = await answer.content.readuntil(b'"delta":"e"')
+        if lost:
+            model.both.publish(model.both.engine, task="embed")
+        journal.refuse(journal.choices, Refusal(503, "it broke", code=DRAINING if lost else None))
+        events = events_of((stream + await answer.content.read()).decode())
+    assert [each["sequence_number"] for each in events] == [*range(len(events))]
+    error, failed = events[-2], events[-1]["response"]
+    assert failed == events[0]["response"] | {"status": "failed", "error": failed["error"]}
+    assert failed["error"]["code"] == error["code"] == ("wrong_task" if lost else "server_error")

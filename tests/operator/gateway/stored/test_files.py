@@ -147,3 +147,18 @@ async def test_models_are_served_while_the_database_is_down(tmp_path):
         assert await fleet.reaches("chat") == "a/chat"
         status, text, _ = await fleet.call("/v1/files")
         assert (status, "store_unavailable" in text) == (503, True)
+
+
+async def test_a_web_page_can_write_to_the_store_only_from_an_allowed_origin(sqlite):
+    form, page = {"Content-Type": FORM["Content-Type"]}, "https://chat.example"
+    async with running(database=sqlite, origins=[page]) as fleet:
+        for path in ("/v1/files", "/v1/batches", "/v1/responses"):
+            headers = form | {"Origin": "https://other.example"}
+            async with aiohttp.request(
+                "POST", fleet.url + path, data=HEAD + b"{}" + TAIL, headers=headers
+            ) as answer:
+                assert (answer.status, "--allowed-origins" in await answer.text()) == (403, True)
+        assert await sqlite.run(chunks) == 0
+        # A desktop app may state an origin too. No page could send its key without a preflight.
+        for headers in (form | {"Origin": page}, FORM | {"Origin": "app://notes"}):
+            assert (await posted(fleet, HEAD + b"{}" + TAIL, headers))[0] == 200

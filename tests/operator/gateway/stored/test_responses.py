@@ -9,6 +9,7 @@ import pytest
 from hotseat_operator.gateway.stored import archive
 from hotseat_operator.store.database import Database
 from hotseat_operator.store.retention import sweep
+from hotseat_shared import limits
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.stored.clients import KEYS, client
 from tests.operator.resources import manifest
@@ -99,11 +100,24 @@ async def test_responses_wait_for_a_database_that_is_down_within_a_bound(engine,
         first = await api.responses.create(input="a", **SHORT)
         second = await api.responses.create(input="b", previous_response_id=first.id, **SHORT)
         assert (first.store, second.store) == (True, False)
+        by_item = await api.responses.create(
+            input=[said("a"), {"id": first.output[0].id}, said("b")], **SHORT
+        )
+        assert by_item.usage.input_tokens == second.usage.input_tokens
         path.parent.mkdir()
         while not (await api.responses.create(input="a", **SHORT)).store:
             pass
     async with gateway_to(engine, Database.sqlite(path)) as fleet:
         assert await client(fleet).responses.retrieve(first.id) == first
+
+
+async def test_an_earlier_conversation_counts_among_the_open_bodies(engine, tmp_path, monkeypatch):
+    async with gateway_to(engine, Database.sqlite(tmp_path / "store")) as fleet:
+        api = client(fleet)
+        first = await api.responses.create(input=[said("a") | {"note": "x" * 4000}], **SHORT)
+        monkeypatch.setattr(limits, "MAX_OPEN_BYTES", 2000)
+        with pytest.raises(openai.RateLimitError, match="open requests already hold"):
+            await api.responses.create(input="b", previous_response_id=first.id, **SHORT)
 
 
 @pytest.mark.parametrize("fields", [{"input": 5}, {"input": [5]}, {"input": "a", "previous_response_id": 5}])

@@ -35,6 +35,9 @@ class MessagesEncoder:
         }
 
     def whole(self, choices: dict[int, list[Event]], usage: Usage) -> bytes:
+        if not self._max_tokens:
+            message = self._message(Usage(usage.prompt_tokens, usage.cached_tokens))
+            return msgspec.json.encode(message | {"stop_reason": "max_tokens"})
         content = [self._content(block, done=True) for block in self._blocks.read(choices[0])]
         ending = {"content": content, **self._stop(usage), "usage": self._final_usage(usage)}
         return msgspec.json.encode(self._message(usage) | ending)

@@ -47,6 +47,8 @@ def parse_message(body: CountTokensRequest) -> GenerationRequest:
     if body.mcp_servers:
         message = "this is not supported here; connect to them in your program, and send their tools"
         raise invalid("mcp_servers", message, "unsupported")
+    if body.max_tokens == 0 and body.stream:
+        raise invalid("max_tokens", "it must be at least 1 in a stream")
     functions = _functions(body)
     tool_use = _tool_use(body, functions)
     format = body.output_config.format or body.output_format
@@ -55,7 +57,8 @@ def parse_message(body: CountTokensRequest) -> GenerationRequest:
         body,
         _chat(body, list(functions.values()) if tool_use else []),
         # Agents ask for as many tokens as Claude could give, whatever the model's context.
-        Stopping(default_max_tokens=body.max_tokens, strings=body.stop_sequences),
+        # A request for none still takes one step, whose token the encoder drops.
+        Stopping(default_max_tokens=body.max_tokens or 1, strings=body.stop_sequences),
         OutputOptions(),
         tool_use=tool_use,
         format=StructuredOutput(param, "json_schema", format.definition) if format else None,

@@ -167,4 +167,5 @@ class CountTokensRequest(GenerationFields, TemplateFields):
 
 
 class MessagesRequest(CountTokensRequest):
-    max_tokens: Annotated[int, Field(ge=1)]
+    # Zero asks only for the prompt to be cached.
+    max_tokens: Annotated[int, Field(ge=0)]
