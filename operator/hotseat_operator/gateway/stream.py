@@ -76,12 +76,14 @@ class Stream:
                 self._request[RECORD].tally.read_mark(mark.receipt, self.tokens, last=last)
             if last and not error and self.before_end:
                 await self.before_end(passed[-1])
+            if last:
+                # The connection is reused only if the response is read to its end, which follows at once.
+                # That comes first, since a client that has seen the end may leave, or send its next request.
+                with contextlib.suppress(aiohttp.ClientError):
+                    await answer.content.readany()
             if passed:
                 await self.write(b"".join(passed))
             if last:
-                # The connection is reused only if the response is read to its end, which follows at once.
-                with contextlib.suppress(aiohttp.ClientError):
-                    await answer.content.readany()
                 return error
         raise aiohttp.ClientPayloadError("the stream ended before its last mark")
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 
+import aiohttp
 import openai
 import pytest
 from aiohttp import web
@@ -126,3 +127,18 @@ async def test_a_request_gives_its_place_back_however_it_ends():
             200,
             200,
         ]
+
+
+async def test_a_stream_has_given_its_place_back_when_its_client_sees_the_end():
+    async def answer(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(b'data: [DONE]\n\n:mark {"tokens": [1], "last": true}\n\n')
+        await asyncio.sleep(0.1)
+        return response
+
+    async with running(keyed(b"k concurrency=1"), answer) as fleet, aiohttp.ClientSession() as client:
+        fleet.apply("a/m")
+        request = {"json": {"stream": True}, "headers": {"x-api-key": "k"}}
+        async with client.post(f"{fleet.url}/v1/completions", **request) as first:
+            await first.content.readuntil(b"[DONE]")
+            assert (await fleet.call("/v1/completions", "k", {"stream": True}))[0] == 200
