@@ -46,7 +46,7 @@ class OneModel(Container[str]):
 
 
 class Directory:
-    """Owns the latest ModelDeployments, and the index of their names. `relay.py` and `views.py` read it.
+    """Owns the latest ModelDeployments, and the index of their names. `relay/` and `views/` read it.
 
     A watch, or `hotseat up`, calls `put` and `remove`. `reach` is the set of namespaces that a request's key
     may use, or `OneModel`, and a method that takes it answers as if there were no others.

@@ -1,41 +1,39 @@
-"""The gateway's HTTP server."""
+"""Puts the gateway together."""
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from functools import partial
-from typing import Any
 
 from aiohttp import web
-from aiohttp.http import RawRequestMessage
 from prometheus_client.registry import Collector
 
 from hotseat_operator.gateway.batches.routes import BATCH_ROUTES, RUNNER
 from hotseat_operator.gateway.batches.runner import Runner
-from hotseat_operator.gateway.connections import replica_client
-from hotseat_operator.gateway.cors import allow_origins, guarding_store
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.dispatch import Dispatcher
-from hotseat_operator.gateway.errors import DiscreetHandler, error_responses, screening_expect
+from hotseat_operator.gateway.http.cors import allow_origins, guarding_store
+from hotseat_operator.gateway.http.errors import error_responses
+from hotseat_operator.gateway.http.listening import listening
+from hotseat_operator.gateway.http.model_ports import ModelPorts
+from hotseat_operator.gateway.http.shutdown import GracefulShutdown
 from hotseat_operator.gateway.keys import Callers, Keys, requiring
-from hotseat_operator.gateway.metrics import metrics_route, scrape_engines
-from hotseat_operator.gateway.model_ports import ModelPorts
-from hotseat_operator.gateway.page import signing_in
 from hotseat_operator.gateway.record import Recorder, return_id
-from hotseat_operator.gateway.relay import Relay
-from hotseat_operator.gateway.shutdown import DRAIN_SECONDS, GracefulShutdown, close_after
+from hotseat_operator.gateway.relay.connections import replica_client
+from hotseat_operator.gateway.relay.dispatch import Dispatcher
+from hotseat_operator.gateway.relay.handler import Relay
 from hotseat_operator.gateway.stored.access import DATABASE
 from hotseat_operator.gateway.stored.archive import Archive
 from hotseat_operator.gateway.stored.files import FILE_ROUTES
 from hotseat_operator.gateway.stored.responses import response_routes
-from hotseat_operator.gateway.usage import usage_routes
-from hotseat_operator.gateway.views import Gpus, views
+from hotseat_operator.gateway.views.metrics import metrics_route, scrape_engines
+from hotseat_operator.gateway.views.overview import Gpus, views
+from hotseat_operator.gateway.views.page import signing_in
+from hotseat_operator.gateway.views.usage import usage_routes
 from hotseat_operator.store.database import Database
 from hotseat_operator.store.retention import keep_sweeping
 from hotseat_shared.host import allow_many_connections
-from hotseat_shared.routes import MODEL_ROUTES, clean_path
-from hotseat_shared.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
+from hotseat_shared.routes import MODEL_ROUTES
+from hotseat_shared.sockets import Sockets
 
 
 @contextlib.asynccontextmanager
@@ -65,20 +63,19 @@ async def gateway(
     """
     allow_many_connections()
     recorder = recorder or Recorder()
-    # Each request has a socket on either side.
-    from_clients, to_replicas = Sockets(sides=2), Sockets(sides=2)
+    to_replicas, callers, model_ports = Sockets(sides=2), Callers(keys), ModelPorts(directory)
+    app = web.Application(middlewares=[recorder.middleware, signing_in, error_responses, requiring(callers)])
+    app.middlewares.extend([model_ports.confine, guarding_store(origins)])
+    if origins:
+        allow_origins(app, origins)
+    if shutdown:
+        app.on_response_prepare.append(shutdown.on_response)
 
-    async def close_if_crowded(request: web.Request, response: web.StreamResponse) -> None:
-        if from_clients.crowded:
-            close_after(response)
-
-    @contextlib.asynccontextmanager
-    async def listen(on_port: int, protocol: Callable[[], asyncio.BaseProtocol]) -> AsyncIterator[None]:
-        async with from_clients.accepting(await _listeners(host, on_port), protocol):
-            yield
-
-    async with replica_client(to_replicas) as client, contextlib.AsyncExitStack() as background:
-        archive = Archive(database) if database else None
+    # These end in reverse: the clients' requests, the batches' lines, their usage, and at last the store.
+    async with contextlib.AsyncExitStack() as parts:
+        client = await parts.enter_async_context(replica_client(to_replicas))
+        archive = await parts.enter_async_context(_storing(database)) if database else None
+        await parts.enter_async_context(recorder.exporting(database, traces_endpoint))
         dispatcher = Dispatcher(
             directory,
             client,
@@ -89,74 +86,27 @@ async def gateway(
             gateway_key=gateway_key,
             archive=archive,
         )
-        relay = Relay(dispatcher, to_replicas)
-        callers = Callers(keys)
-        app = web.Application(
-            middlewares=[recorder.middleware, signing_in, error_responses, requiring(callers)]
-        )
-        app.on_response_prepare.extend([return_id, relay.tell_limits])
-        scrape = partial(scrape_engines, directory, client) if engine_metrics else None
-        app.add_routes(
-            [metrics_route([recorder.metrics, *collectors], callers, scrape), *usage_routes(recorder)]
-        )
-        model_ports = ModelPorts(directory)
-        app.middlewares.extend([model_ports.confine, guarding_store(origins)])
-        app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
-        app.add_routes([*views(directory, gpus, recorder.open, warning), *routes])
-        app.add_routes([*FILE_ROUTES, *BATCH_ROUTES, *response_routes(archive)])
-        if database and archive:
-            app[DATABASE] = database
-            background.push_async_callback(database.close)
-            background.push_async_callback(archive.close)
-            background.callback(asyncio.create_task(keep_sweeping(database)).cancel)
-        await background.enter_async_context(recorder.exporting(database, traces_endpoint))
         if database:
-            app[RUNNER] = Runner(database, directory, callers, dispatcher, recorder)
-            await background.enter_async_context(app[RUNNER].running(shutdown))
-        if origins:
-            allow_origins(app, origins)
-        if shutdown:
-            app.on_response_prepare.append(shutdown.on_response)
-        app.on_response_prepare.append(close_if_crowded)
-        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=DRAIN_SECONDS)
-        await runner.setup()
-        assert runner.server is not None
-        runner.server.request_handler = screening_expect(runner.server.request_handler)
-        runner.server.request_factory = _with_clean_paths(runner.server.request_factory)
-        protocol = partial(
-            DiscreetHandler,
-            runner.server,
-            loop=asyncio.get_running_loop(),
-            access_log=None,  # type: ignore[arg-type]
-            # `BodyReader` inflates a body, as it does for an engine.
-            auto_decompress=False,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        try:
-            # A Pod is ready once its own port answers, so that opens last.
-            async with model_ports.serving(listen, protocol), listen(port, protocol):
-                yield relay.abort
-        finally:
-            await runner.cleanup()
+            app[DATABASE], app[RUNNER] = database, Runner(database, directory, callers, dispatcher, recorder)
+            await parts.enter_async_context(app[RUNNER].running(shutdown))
+
+        relay = Relay(dispatcher, to_replicas)
+        scrape = partial(scrape_engines, directory, client) if engine_metrics else None
+        app.on_response_prepare.extend([return_id, relay.tell_limits])
+        app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
+        app.add_routes([*FILE_ROUTES, *BATCH_ROUTES, *response_routes(archive)])
+        app.add_routes([*views(directory, gpus, recorder.open, warning), *usage_routes(recorder), *routes])
+        app.add_routes([metrics_route([recorder.metrics, *collectors], callers, scrape)])
+        async with listening(app, host, port, model_ports):
+            yield relay.abort
 
 
-def _with_clean_paths(make_request: Callable[..., web.BaseRequest]) -> Callable[..., web.BaseRequest]:
-    """aiohttp routes a request before any middleware sees it, so its path is cleaned as it is made."""
-
-    def make_clean(message: RawRequestMessage, *rest: Any) -> web.BaseRequest:
-        url = message.url
-        if (path := clean_path(url.raw_path)) != url.raw_path:
-            message = message._replace(url=url.with_path(path, encoded=True, keep_query=True))
-        return make_request(message, *rest)
-
-    return make_clean
-
-
-async def _listeners(host: str, port: int) -> list[socket.socket]:
-    """asyncio binds every address that the host stands for. Its server itself never starts."""
-    loop = asyncio.get_running_loop()
-    async with await loop.create_server(asyncio.Protocol, host or None, port, start_serving=False) as server:
-        listeners = [bound.dup() for bound in server.sockets]
-    for listener in listeners:
-        listener.listen(BACKLOG)
-    return listeners
+@contextlib.asynccontextmanager
+async def _storing(database: Database) -> AsyncIterator[Archive]:
+    archive, sweeping = Archive(database), asyncio.create_task(keep_sweeping(database))
+    try:
+        yield archive
+    finally:
+        sweeping.cancel()
+        await archive.close()
+        await database.close()

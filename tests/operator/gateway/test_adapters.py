@@ -13,7 +13,7 @@ from hotseat_operator.policy.lifecycle.inputs import adapter_inputs
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import error_format
 from tests.operator.gateway.fleet import running
-from tests.operator.gateway.test_other_api import ORIGIN, marked
+from tests.operator.gateway.relay.test_other_api import ORIGIN, marked
 from tests.operator.resources import manifest, model
 
 KEYS = [Key.parse(b"all"), Key.parse(b"red namespaces=red")]

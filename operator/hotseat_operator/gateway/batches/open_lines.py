@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from hotseat_operator.gateway.batches.objects import answered
 from hotseat_operator.gateway.batches.schedule import Placement
-from hotseat_operator.gateway.body import Body
-from hotseat_operator.gateway.dispatch import Dispatcher, Exchange
 from hotseat_operator.gateway.keys import Caller, Callers
 from hotseat_operator.gateway.record import Recorder
+from hotseat_operator.gateway.relay.body import Body
+from hotseat_operator.gateway.relay.dispatch import Dispatcher, Exchange
 from hotseat_operator.store.batch_lines import Line, Queue, Result
 from hotseat_shared.backoff import Backoff
 from hotseat_shared.refusal import Refusal

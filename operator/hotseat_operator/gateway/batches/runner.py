@@ -15,10 +15,10 @@ from hotseat_operator.gateway.batches.open_lines import OpenLines
 from hotseat_operator.gateway.batches.outlook import Outlook, placements_of
 from hotseat_operator.gateway.batches.schedule import Allowance, allowances
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.dispatch import Dispatcher
+from hotseat_operator.gateway.http.shutdown import GracefulShutdown
 from hotseat_operator.gateway.keys import Callers
 from hotseat_operator.gateway.record import Recorder
-from hotseat_operator.gateway.shutdown import GracefulShutdown
+from hotseat_operator.gateway.relay.dispatch import Dispatcher
 from hotseat_operator.store import batch_lines, batches
 from hotseat_operator.store.batch_lines import Queue
 from hotseat_operator.store.batches import Batch, ClaimLost, Status

@@ -8,7 +8,7 @@ from aiohttp import web
 from hotseat_operator.gateway.keys import CALLER
 from hotseat_operator.gateway.stored.access import no_store
 from hotseat_operator.gateway.stored.archive import Archive
-from hotseat_operator.gateway.stored.conversations import GONE, RESPONSES_PATH
+from hotseat_operator.gateway.stored.history import GONE, RESPONSES_PATH
 from hotseat_operator.gateway.stored.paging import Paging
 from hotseat_operator.store.responses import StoredResponse
 from hotseat_shared.refusal import Refusal

@@ -1,7 +1,7 @@
 """Leads a model's own Service to the gateways, which are in another namespace.
 
 A selector cannot reach there, so the Service gets an EndpointSlice of ours. That names the gateways' Pods,
-and the port on which they serve this model alone. `gateway/model_ports.py` is the other end.
+and the port on which they serve this model alone. `gateway/http/model_ports.py` is the other end.
 """
 
 import zlib

@@ -10,10 +10,10 @@ from pathlib import Path
 from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.gateway.directory import Directory
+from hotseat_operator.gateway.http.shutdown import GracefulShutdown
 from hotseat_operator.gateway.keys import FolderKeys
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
-from hotseat_operator.gateway.shutdown import GracefulShutdown
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.gateway_key import GatewayKey
 from hotseat_operator.kube.objects.stored import parse_model

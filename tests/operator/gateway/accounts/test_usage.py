@@ -10,9 +10,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from hotseat_operator.gateway import usage as routes
 from hotseat_operator.gateway.accounts import usage_writer
 from hotseat_operator.gateway.record import Recorder
+from hotseat_operator.gateway.views import usage as routes
 from hotseat_operator.simulator.trace import read_trace
 from hotseat_operator.store import usage
 from hotseat_operator.store.database import Database, StoreUnavailable

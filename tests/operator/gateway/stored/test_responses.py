@@ -83,7 +83,7 @@ async def test_a_response_is_its_owners_alone_and_expires(engine, database):
                 with pytest.raises(openai.NotFoundError):
                     await call
             for previous in (first.id, "\0"):
-                with pytest.raises(openai.BadRequestError, match="previous response .* does not exist"):
+                with pytest.raises(openai.BadRequestError, match=r"previous response .* does not exist"):
                     await api.responses.create(input="b", previous_response_id=previous, **SHORT)
 
         await is_unknown_to(bob)

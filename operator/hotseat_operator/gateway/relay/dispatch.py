@@ -23,14 +23,14 @@ from hotseat_engine.contract import (
     key_headers,
 )
 from hotseat_operator.api.conditions import find, holds
-from hotseat_operator.gateway.balancer import Balancer
-from hotseat_operator.gateway.body import Body
 from hotseat_operator.gateway.directory import Addressee, Directory
-from hotseat_operator.gateway.lines import Lines
 from hotseat_operator.gateway.record import Record, Recorder
+from hotseat_operator.gateway.relay.balancer import Balancer
+from hotseat_operator.gateway.relay.body import Body
+from hotseat_operator.gateway.relay.lines import Lines
+from hotseat_operator.gateway.relay.stream import Stream
 from hotseat_operator.gateway.stored.archive import Archive
-from hotseat_operator.gateway.stored.conversations import RESPONSES_PATH, conversation_of
-from hotseat_operator.gateway.stream import Stream
+from hotseat_operator.gateway.stored.history import RESPONSES_PATH, history_of
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.lifecycle.adapters import adapter_status
 from hotseat_operator.policy.lifecycle.status import RESTARTING
@@ -103,7 +103,7 @@ class Exchange:
 
 
 class Dispatcher:
-    """Gets a request answered, whether it comes from `relay.py` or from a batch.
+    """Gets a request answered, whether it comes from `handler.py` or from a batch.
 
     `_from_replicas` picks replicas, and `_pass_on` talks to one. Read `stream.py` next.
     """
@@ -139,13 +139,13 @@ class Dispatcher:
         """Returns the response's body, which is empty if it has gone to the client in parts."""
         if not (self._archive and exchange.path == RESPONSES_PATH):
             return await self._from_replicas(exchange)
-        conversation = await conversation_of(exchange.body.content, self._archive, exchange.record.owner)
-        exchange.count_body(conversation.body[len(exchange.body.content) :])
-        exchange.body = Body.parse(conversation.body)
+        history = await history_of(exchange.body.content, self._archive, exchange.record.owner)
+        exchange.count_body(history.body[len(exchange.body.content) :])
+        exchange.body = Body.parse(history.body)
         if exchange.stream:
-            exchange.stream.before_end = conversation.keep_streamed
+            exchange.stream.before_end = history.keep_streamed
         if whole := await self._from_replicas(exchange):
-            await conversation.keep(whole)
+            await history.keep(whole)
         return whole
 
     async def _from_replicas(self, exchange: Exchange) -> bytes:

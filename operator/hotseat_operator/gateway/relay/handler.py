@@ -6,12 +6,12 @@ from aiohttp import web
 
 from hotseat_operator.gateway.accounts.key_lines import UNLIMITED
 from hotseat_operator.gateway.accounts.rate_limits import RateLimiter
-from hotseat_operator.gateway.body import Body
-from hotseat_operator.gateway.dispatch import Dispatcher, Exchange
 from hotseat_operator.gateway.keys import ANONYMOUS, CALLER
-from hotseat_operator.gateway.lines import Lines
 from hotseat_operator.gateway.record import RECORD
-from hotseat_operator.gateway.stream import Stream
+from hotseat_operator.gateway.relay.body import Body
+from hotseat_operator.gateway.relay.dispatch import Dispatcher, Exchange
+from hotseat_operator.gateway.relay.lines import Lines
+from hotseat_operator.gateway.relay.stream import Stream
 from hotseat_shared.bodies import BodyReader
 from hotseat_shared.limits import Limits
 from hotseat_shared.refusal import Refusal

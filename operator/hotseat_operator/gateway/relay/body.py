@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from hotseat_operator.gateway.conversation import PromptFields
+from hotseat_operator.gateway.relay.conversation import PromptFields
 from hotseat_shared.bodies import json_object
 from hotseat_shared.refusal import Refusal
 

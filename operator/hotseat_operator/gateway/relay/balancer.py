@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hotseat_operator.api.model_deployment import ReplicaStatus
-from hotseat_operator.gateway.conversation import Conversation, PromptFields, conversation_of
 from hotseat_operator.gateway.directory import Addressee
+from hotseat_operator.gateway.relay.conversation import Conversation, PromptFields, conversation_of
 from hotseat_operator.policy.lifecycle.adapters import adapter_status
 from hotseat_operator.policy.lifecycle.status import speed
 

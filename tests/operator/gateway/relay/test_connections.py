@@ -9,7 +9,7 @@ import socket
 import aiohttp
 import pytest
 
-from hotseat_operator.gateway import connections
+from hotseat_operator.gateway.relay import connections
 from hotseat_shared.sockets import Sockets
 
 

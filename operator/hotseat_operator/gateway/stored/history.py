@@ -52,7 +52,7 @@ class _Event(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Conversation:
+class History:
     """One request's body as an engine needs it, and the way to store its response."""
 
     body: bytes
@@ -75,14 +75,14 @@ class Conversation:
                 await self.keep(bytes(event.response))
 
 
-async def conversation_of(body: bytes, archive: Archive, owner: str) -> Conversation:
+async def history_of(body: bytes, archive: Archive, owner: str) -> History:
     try:
         request, fields = decode(body, type=_Request), decode(body, type=dict[str, Raw])
         given = [_said(request.input)] if isinstance(request.input, str) else request.input or []
         references = [decode(item, type=_Item).reference for item in given]
     except (ValueError, RecursionError):
         # The engine names what is wrong with it.
-        return Conversation(body, archive, owner, None)
+        return History(body, archive, owner, None)
     items = await _earlier(archive, owner, request.previous_response_id)
     referred = await _referred(archive, owner, set(filter(None, references)))
     items += [
@@ -94,7 +94,7 @@ async def conversation_of(body: bytes, archive: Archive, owner: str) -> Conversa
     fields.pop("previous_response_id", None)
     store = request.store is not False and archive.has_room
     told = {"previous_response_id": request.previous_response_id or None, "store": store}
-    return Conversation(encode(fields | {STORED_FIELD: told}), archive, owner, items if store else None)
+    return History(encode(fields | {STORED_FIELD: told}), archive, owner, items if store else None)
 
 
 async def _earlier(archive: Archive, owner: str, response_id: str | None) -> list[Raw]:

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.gateway.balancer import Balancer
-from hotseat_operator.gateway.body import Body
-from hotseat_operator.gateway.conversation import conversation_of
 from hotseat_operator.gateway.directory import Addressee
+from hotseat_operator.gateway.relay.balancer import Balancer
+from hotseat_operator.gateway.relay.body import Body
+from hotseat_operator.gateway.relay.conversation import conversation_of
 from tests.operator.gateway.fleet import running
 from tests.operator.resources import manifest
 

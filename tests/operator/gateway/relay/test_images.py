@@ -5,7 +5,7 @@ import yaml
 
 from tests.engine.front.media.pictures import part_of, text, user
 from tests.engine.vision_models import picture, save_vision
-from tests.operator.gateway.test_failover import PACE, busy_front, replicas
+from tests.operator.gateway.relay.test_failover import PACE, busy_front, replicas
 from tests.operator.resources import manifest
 from tests.processes import serving, workers_of
 

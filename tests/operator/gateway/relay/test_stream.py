@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hotseat_engine.contract import MARK, Mark
-from hotseat_operator.gateway.stream import MarkReader
+from hotseat_operator.gateway.relay.stream import MarkReader
 from tests.operator.gateway.fleet import running
 
 RUNS = [

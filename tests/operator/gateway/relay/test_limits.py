@@ -32,7 +32,10 @@ async def status(client, **body):
 
 @pytest.mark.parametrize(
     ("limit", "value"),
-    [("hotseat_operator.gateway.relay.MAX_OPEN_REQUESTS", 2), ("hotseat_shared.limits.MAX_OPEN_BYTES", 30)],
+    [
+        ("hotseat_operator.gateway.relay.handler.MAX_OPEN_REQUESTS", 2),
+        ("hotseat_shared.limits.MAX_OPEN_BYTES", 30),
+    ],
 )
 async def test_what_is_over_a_limit_gets_a_429_and_the_rest_wait_for_their_timeout(monkeypatch, limit, value):
     monkeypatch.setattr(limit, value)

@@ -8,7 +8,7 @@ from aiohttp import web
 from hotseat_operator.api.overview import STATUS_PATH, GpuOverview, ModelOverview, Overview
 from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import CALLER, EVERYWHERE
-from hotseat_operator.gateway.page import page
+from hotseat_operator.gateway.views.page import page
 from hotseat_shared.model_cards import card_for, listing_for
 
 Gpus = Callable[[], Iterable[GpuOverview]]

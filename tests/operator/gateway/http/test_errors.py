@@ -2,7 +2,7 @@ import gc
 import weakref
 from types import SimpleNamespace
 
-from hotseat_operator.gateway.errors import error_responses
+from hotseat_operator.gateway.http.errors import error_responses
 from hotseat_operator.gateway.record import RECORD
 from hotseat_shared.refusal import Refusal
 

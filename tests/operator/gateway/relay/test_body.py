@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hotseat_operator.gateway.body import Body
+from hotseat_operator.gateway.relay.body import Body
 
 LONG = json.dumps({"model": "a", "prompt": "}" * 2**19}).encode()
 
