@@ -61,8 +61,8 @@ def test_each_round_of_bench_swap_is_a_turn(up):
 
 
 def test_the_status_and_bench_swap_know_an_embedder(up):
-    rows = [line.split() for line in hotseat("status", "--url", up.url).stdout.splitlines()[-3:]]
-    assert [(row[0], row[-1]) for row in rows] == [
+    head, *rows = hotseat("status", "--url", up.url).stdout.splitlines()[-4:]
+    assert [(row.split()[0], row[head.index("TASK") :].split()[0]) for row in rows] == [
         ("a", "generate"),
         ("b", "generate"),
         ("embedder", "embed"),
@@ -94,7 +94,7 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_which_gets_turns_only_once_it_
     up, saboteur, window, due
 ):
     """Steps are slowed, so that the chat is never idle and outlasts the batch's slack on any machine."""
-    api, arrivals, done = up.api, [], []
+    api, arrivals, returns, done = up.api, [], [], []
     texts = [f"line {number}" for number in range(8)]
     expected = embed(api, texts, model="embedder")
     saboteur.plan({"model": "/model/", "sleep": 0.05})
@@ -109,9 +109,10 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_which_gets_turns_only_once_it_
             done.append(api.batches.retrieve(batches[0].id).request_counts.completed)
             if done[-1] or (not due and len(done) == 3):
                 saboteur.plan()
+        returns.append(time.monotonic())
 
-    ask(api, 1, model="a", tokens=300 if due else 80, on_chunk=on_chunk)
-    assert max(np.diff(arrivals)) < MAX_WAIT
+    ask(api, 1, model="a", tokens=300, on_chunk=on_chunk)
+    assert max(np.subtract(arrivals[1:], returns[:-1])) < MAX_WAIT
     assert done[-1] if due else done[:3] == [0, 0, 0]
     output, _ = batching.results(api, batching.ended(api, batches[0]))
     rows = {int(line["custom_id"]): line["response"]["body"]["data"][0]["embedding"] for line in output}

@@ -148,10 +148,10 @@ def test_at_its_deadline_a_batch_expires_and_its_lines_fail(world):
 
 def test_a_line_is_tried_again_after_an_error_that_may_pass(world, monkeypatch):
     monkeypatch.setattr(open_lines, "_RETRY", Backoff(0.01, 0.01))
-    plans = [[429, 503, 429, 503, 500], [500] * 3, [404]]
+    plans = [[429, 503, 429, 503, 500], [500] * 3, [400]]
     bodies = [{"model": "a", "prompt": str(plan), "errors": plan} for plan in plans]
     (passed,), failed = results(world.api, ended(world.api, submit(world.api, bodies)))
-    assert [line["response"]["status_code"] for line in (passed, *failed)] == [200, 500, 404]
+    assert [line["response"]["status_code"] for line in (passed, *failed)] == [200, 500, 400]
     assert len(world.replicas.seen) == 6 + 3 + 1
 
 
