@@ -33,6 +33,8 @@ _ON_THE_MACHINE |= {
 }
 # No part talks to a cluster or sends an image's file, and without llvmlite a CPU uses the reference kernels.
 _UNUSED = {"kopf", "kubernetes", "llvmlite", "pillow"}
+# Nor does any reach a bucket, PostgreSQL or a collector of traces.
+_UNUSED |= {"obstore", "psycopg", "opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http"}
 _TEST_TOOLS = ["hypothesis", "openai", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 _FOLDERS = ("gpu_kit", "benchmarks", "tests")
 
