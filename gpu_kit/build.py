@@ -83,9 +83,17 @@ def _fetch_wheels(folder: Path, processor: str) -> list[Path]:
     download += [f"--platform={tag}_{processor}" for tag in tags]
     jobs = [[*download, f"--python-version={python}", f"--dest={folder / python}"] for python in PYTHONS]
     jobs.append(["wheel", "--no-deps", f"--wheel-dir={folder / 'own'}", str(ROOT)])
+    # SQLAlchemy's one wheel in pure Python takes a fifth of the room of its two compiled ones.
+    pure = [
+        "--no-deps",
+        "--platform=any",
+        f"sqlalchemy=={version('sqlalchemy')}",
+        f"--dest={folder / 'pure'}",
+    ]
+    jobs.append(["download", *pure])
     with ThreadPoolExecutor(len(jobs)) as pool:
         list(pool.map(_pip, jobs))
-    return list(folder.glob("*/*.whl"))
+    return [wheel for wheel in folder.glob("*/*.whl") if not wheel.match("sqlalchemy-*-cp3*")]
 
 
 def _pip(arguments: list[str]) -> None:

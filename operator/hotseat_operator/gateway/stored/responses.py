@@ -50,7 +50,12 @@ def response_routes(archive: Archive | None) -> list[web.RouteDef]:
             raise _missing(request)
         return web.json_response({"id": response_id, "object": "response", "deleted": True})
 
+    async def unknown(request: web.Request) -> web.Response:
+        """Clients that try a route such as `/v1/responses/compact` look for a 404, and not a 405."""
+        raise web.HTTPNotFound
+
     return [
+        web.post(RESPONSES_PATH + "/{id}", unknown),
         web.get(RESPONSES_PATH + "/{id}", retrieve),
         web.get(RESPONSES_PATH + "/{id}/input_items", input_items),
         web.delete(RESPONSES_PATH + "/{id}", delete),

@@ -139,6 +139,7 @@ async def test_without_a_store_the_routes_say_how_to_get_one():
             status, text, headers = await fleet.call(path)
             assert (status, headers["x-should-retry"]) == (501, "false")
             assert "store.databaseSecret" in text
+        assert (await fleet.call("/v1/responses/compact", body={}))[0] == 404
 
 
 async def test_models_are_served_while_the_database_is_down(tmp_path):

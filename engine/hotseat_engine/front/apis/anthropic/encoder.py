@@ -12,6 +12,9 @@ from hotseat_engine.front.outputs.events import Delta, Event, Usage
 from hotseat_shared.events import typed_event
 
 _Json = dict[str, Any]
+# Anthropic's schema requires these fields, which tell of what only its own service does.
+_NULL_IN_MESSAGE = dict.fromkeys(["container", "stop_details"])
+_NULL_IN_USAGE = dict.fromkeys(["cache_creation", "inference_geo", "server_tool_use", "service_tier"])
 
 
 class MessagesEncoder:
@@ -65,7 +68,7 @@ class MessagesEncoder:
 
     def _content(self, block: Block, *, done: bool) -> _Json:
         if block.kind == "text":
-            return {"type": "text", "text": block.text}
+            return {"type": "text", "text": block.text, "citations": None}
         if block.kind == "reasoning":
             thinking = "" if self._omits_thinking else block.text
             return {
@@ -74,7 +77,8 @@ class MessagesEncoder:
                 "signature": self._signature(block) if done else "",
             }
         call_id = f"toolu_{self._info.call_id(0, block.index)}"
-        return {"type": "tool_use", "id": call_id, "name": block.name, "input": arguments_of(block)}
+        call = {"id": call_id, "name": block.name, "input": arguments_of(block)}
+        return {"type": "tool_use", **call, "caller": {"type": "direct"}}
 
     def _piece(self, block: Block) -> _Json:
         piece = block.pieces[-1]
@@ -106,6 +110,7 @@ class MessagesEncoder:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
+            **_NULL_IN_MESSAGE,
             "usage": _usage(usage),
         }
 
@@ -121,7 +126,8 @@ class MessagesEncoder:
             )
         else:
             reason = "stop_sequence" if isinstance(finish.stop, str) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": finish.stop if reason == "stop_sequence" else None}
+        stop = finish.stop if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop, **_NULL_IN_MESSAGE}
 
     def _final_usage(self, usage: Usage) -> _Json:
         return _usage(usage) | {
@@ -136,4 +142,6 @@ def _usage(usage: Usage) -> _Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": None,
+        **_NULL_IN_USAGE,
     }
