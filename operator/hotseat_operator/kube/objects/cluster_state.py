@@ -1,5 +1,6 @@
 """The operator's caches of the cluster's objects."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,8 @@ from hotseat_operator.policy.cordon import UNINSTALLED
 
 # This is what stays in the statuses, so an operator that is about to end must say the same.
 WAS_UNINSTALLED = Problem(UNINSTALLED, "Hotseat was uninstalled. This returns when it is installed again.")
+# An uninstall's Lease goes with the operator's Deployment. The operator's Pod ends within this time of that.
+LAST_SECONDS = 60.0
 
 
 class ClusterState:
@@ -29,6 +32,7 @@ class ClusterState:
 
     def __init__(self, settings: Settings) -> None:
         self._namespace = settings.namespace
+        self._uninstalled_until = 0.0
         self._gpus: dict[str, SharedGPU] = {}
         tenants, home = settings.watch_namespaces, [settings.namespace]
         ours = partial(ObjectCache, labels=labels.ROLE, namespaces=tenants, group_by=labels.model_uid)
@@ -42,7 +46,7 @@ class ClusterState:
         self.gateway_slices = ours(kinds.ENDPOINT_SLICES, labels=f"{labels.SLICE_MANAGER}={GROUP}")
         self.budgets = ours(kinds.BUDGETS)
         self.network_policies = ours(kinds.NETWORK_POLICIES)
-        self.leases = ObjectCache(kinds.LEASES, labels=labels.ROLE, namespaces=home)
+        self.leases = ObjectCache(kinds.LEASES, self._note_uninstall, labels=labels.ROLE, namespaces=home)
 
     @property
     def caches(self) -> list[ObjectCache]:
@@ -60,7 +64,7 @@ class ClusterState:
     def uninstall(self) -> Problem | None:
         """Says that Hotseat is being uninstalled, or has been."""
         if (lease := self.leases.objects.get(f"{self._namespace}/{labels.UNINSTALLING}")) is None:
-            return None
+            return WAS_UNINSTALLED if time.monotonic() < self._uninstalled_until else None
         if labels.annotation(lease, labels.ENGINES_ENDED):
             return WAS_UNINSTALLED
         undo = f"If that was called off, delete the Lease {labels.UNINSTALLING} in {self._namespace}."
@@ -76,6 +80,11 @@ class ClusterState:
 
     def gateway_pods(self) -> list[Object]:
         return self.pods.group(f"{self._namespace}/{labels.GATEWAY}/")
+
+    def _note_uninstall(self, lease: Object, gone: bool) -> None:
+        is_ours = lease["metadata"]["name"] == labels.UNINSTALLING
+        if gone and is_ours and labels.annotation(lease, labels.ENGINES_ENDED):
+            self._uninstalled_until = time.monotonic() + LAST_SECONDS
 
     def _parse_gpu(self, body: Object, gone: bool) -> None:
         gpu = SharedGPU.model_validate(body)

@@ -89,6 +89,15 @@ async def test_an_operator_that_outlives_the_uninstall_hook_says_what_the_hook_s
     await until(lambda: "is being uninstalled" in api.all(MODELS)[0]["status"]["message"])
     await api.merge(LEASES, {"metadata": metadata | {"annotations": {labels.ENGINES_ENDED: "true"}}})
     await until(lambda: "was uninstalled" in api.all(MODELS)[0]["status"]["message"])
+    # The garbage collector may take the Lease before the operator's Pod has ended.
+    await api.delete(LEASES, *api.all(LEASES, "uninstalling"))
+    (model,) = api.all(MODELS)
+    await api.set_status(MODELS, model, model["status"] | {"message": ""})
+    await until(lambda: api.all(MODELS)[0]["status"]["message"])
+    assert ("was uninstalled" in api.all(MODELS)[0]["status"]["message"], api.all(PODS, "engine")) == (
+        True,
+        [],
+    )
 
 
 async def test_the_values_that_a_pod_was_made_with_are_put_back_from_a_copy_or_from_the_pod(api):
