@@ -69,6 +69,7 @@ def test_with_the_nri_plugin_only_hotseats_namespace_needs_management_devices(cl
     assert passed, output
 
 
+@pytest.mark.long
 def test_the_released_default_works_with_cdi_off_and_fails_helm_test_with_it_on(cluster, gpu_node, home):
     gpu_node.set(stack="legacy")
     product.install(cluster, product.gpu_pool(cluster) | {"gpu": {"injection": "runtimeClass"}})
@@ -82,6 +83,7 @@ def test_the_released_default_works_with_cdi_off_and_fails_helm_test_with_it_on(
     assert "Set gpu.injection=auto" in output
 
 
+@pytest.mark.long
 def test_an_upgrade_can_leave_auto_and_name_another_runtime_class(cluster, gpu_node, home):
     def agents_class_becomes(name):
         cluster.wait_for(

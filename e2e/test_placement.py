@@ -24,6 +24,7 @@ def home(cluster, tmp_path_factory):
         yield namespace
 
 
+@pytest.mark.long
 def test_a_replica_moves_to_a_device_with_room_and_no_request_is_lost(cluster, home):
     command = [
         "python3",

@@ -102,6 +102,7 @@ def test_the_api_server_is_restarted_in_the_middle_of_a_swap(cluster, pair, text
     assert sum(entry["booking"] for entry in pair.ledger()["replicas"].values()) <= swapping.CAPACITY
 
 
+@pytest.mark.long
 def test_watches_that_die_in_silence_fail_the_liveness_probe_and_reconciles_go_on(cluster, pair, text):
     old = pair.leader()
     leader = main_process(cluster, old)

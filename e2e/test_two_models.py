@@ -134,7 +134,7 @@ def test_kubectl_and_hotseat_status_show_who_holds_the_device(cluster, models):
 
     def states():
         rows = [line.split() for line in cluster.kubectl("get", "hsmd", "-n", models).splitlines()]
-        assert rows[0] == ["NAME", "MODEL", "READY", "STATE", "GPU", "REASON", "AGE"]
+        assert rows[0] == ["NAME", "MODEL", "READY", "STATE", "GPU", "REASON", "ROLLOUT", "AGE"]
         return [row[2:4] for row in rows[1:]]
 
     cluster.wait_for(lambda: states() == [["True", "Awake"], ["True", "Asleep"]], what="the columns")
