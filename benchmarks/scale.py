@@ -144,9 +144,9 @@ def hollow_cluster() -> Iterator[Cluster]:
             ["ip", "route", "replace", "local", str(hollow_nodes.ADDRESSES), "dev", "lo"], check=True
         )
         here = product.on("n1")
-        product.install(
-            cluster, {"pool": {"nodeSelector": hollow_nodes.SELECTOR}, "operator": here, "gateway": here}
-        )
+        # A hollow node runs no probe, so the way to a GPU is given.
+        pool = {"pool": {"nodeSelector": hollow_nodes.SELECTOR}, "gpu": {"injection": "runtimeClass"}}
+        product.install(cluster, pool | {"operator": here, "gateway": here}, agents=False)
         for node in ("n1", "n2"):
             thawing.enter_context(faults.frozen(faults.daemon(cluster, node, "kube-proxy")))
         yield cluster

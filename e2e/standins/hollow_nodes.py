@@ -12,6 +12,7 @@ import msgspec
 from e2e.standins.light_engines import FOOTPRINT, GiB, LightEngine
 from hotseat_engine.contract import DIGEST_VARIABLE, PROTOCOL, ModelSize, Sizing
 from hotseat_operator.api.shared_gpu import gpu_labels, gpu_name
+from hotseat_operator.health.devices import Census
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.heartbeats import heartbeat
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, PODS, Kind, lease_time
@@ -93,7 +94,7 @@ class HollowNodes:
                 "spec": {"renewTime": lease_time()},
             }
             await apply(self._api, LEASES, alive)
-            await apply(self._api, LEASES, heartbeat(self._namespace, name, None, []))
+            await apply(self._api, LEASES, heartbeat(self._namespace, name, None, [], Census(GPUS_EACH, 0)))
             await asyncio.sleep(8)
 
     def _status(self, pod: dict) -> dict:
