@@ -80,14 +80,12 @@ async def test_a_running_replica_takes_adapters_up_to_the_room_that_it_has(tmp_p
         return said["choices"][0]["text"] if answer.ok else said["error"]["code"]
 
     def apply(**folders):
-        new = model(
-            **base, adapters=[{"name": name, "model": str(tmp_path / at)} for name, at in folders.items()]
-        )
-        before = machine.directory.models.get(new.key, new)
-        machine.put_model(new.model_copy(update={"status": before.status}))
+        adapters = [{"name": name, "model": str(tmp_path / at)} for name, at in folders.items()]
+        machine.apply(model(**base, adapters=adapters))
 
     async with Fleet.running(platform := MemoryPlatform()) as fleet, asyncio.TaskGroup() as tasks:
-        machine = Machine(Gpus(devices, HealthSettings(), tmp_path), fleet, platform, tmp_path, lambda: None)
+        gpus = Gpus(devices, HealthSettings(), tmp_path)
+        machine = Machine(gpus, fleet, platform, tmp_path, lambda: None, requested=[], models=[])
         running = tasks.create_task(machine.run())
         async with gateway(machine.directory, "127.0.0.1", port):
             apply()
