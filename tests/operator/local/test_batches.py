@@ -9,7 +9,7 @@ import pytest
 from tests.asking import ask, embed
 from tests.batching import ended, results, submit, when
 from tests.models import write_tiny_model
-from tests.operator.local.machines import status, write
+from tests.operator.local.machines import states, status, write
 from tests.operator.resources import manifest
 from tests.pooling_models import write_embedder
 from tests.processes import ROOT, gone, serving, wait_for
@@ -101,6 +101,7 @@ def test_a_chat_keeps_its_max_wait_beside_a_batch_that_is_behind(up, saboteur):
         warned = when(api, batch, lambda now: now.errors and now.request_counts.completed, seconds=30)
         assert warned.errors.data[0].code == "deadline_at_risk"
         for _ in range(3):
+            up.wait_until(lambda: states(up)[A] != ["Awake"])
             before, done = waited(), api.batches.retrieve(batch.id).request_counts.completed
             ask(api, 1, model=A, tokens=1)
             assert 0 < waited() - before < MAX_WAIT

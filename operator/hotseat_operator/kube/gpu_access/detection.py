@@ -21,17 +21,28 @@ from hotseat_shared.backoff import Backoff
 
 AGENT = "hotseat-agent"
 _BACKOFF = Backoff(2.0, 120.0)
-# The agent's class is applied again at this interval, since a tool that replaces the DaemonSet drops it.
+# The agent's class is checked again at this interval, since a tool that replaces the DaemonSet drops it.
 _AGENT_REVIEW_SECONDS = 60.0
 
 
 async def reconcile_agent(client: Client, settings: Settings, injections: Injections, name: str) -> float:
     """Gives the agent's DaemonSet its runtime class. The chart cannot know whether that exists."""
     runtime_class = "" if settings.pool.cpu_devices else injections.runtime_class
+    if (present := await client.get(DAEMON_SETS, settings.namespace, name)) and _keeps(
+        present, runtime_class
+    ):
+        return _AGENT_REVIEW_SECONDS
     template = {"spec": {"runtimeClassName": runtime_class} if runtime_class else {}}
     body = {"metadata": {"namespace": settings.namespace, "name": name}, "spec": {"template": template}}
     await client.apply(DAEMON_SETS, body, labels.FIELD_MANAGER)
     return _AGENT_REVIEW_SECONDS
+
+
+def _keeps(daemon_set: Object, runtime_class: str) -> bool:
+    """A class that only Helm has set would go at its next upgrade, so the operator has to own it too."""
+    managers = {entry["manager"] for entry in daemon_set["metadata"].get("managedFields", ())}
+    is_ours = labels.FIELD_MANAGER in managers or not runtime_class
+    return is_ours and daemon_set["spec"]["template"]["spec"].get("runtimeClassName", "") == runtime_class
 
 
 @dataclass(frozen=True)
