@@ -9,7 +9,7 @@ Keys and values have the activations' type, or are float8_e4m3fn. In fp8 they ma
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
@@ -18,7 +18,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sequences:
-    """A step's sequences: first `decodes` of one token each, then the prefills. All tensors are int64."""
+    """A step's sequences: first `decodes` of at most `width` tokens each, then the prefills.
+
+    All tensors are int64. A CUDA graph fixes their shapes and the integers here, and replays with any
+    contents. So a sequence may be empty, with no tokens and a length of 0, but every token has a sequence.
+    """
 
     # [sequences]: how many positions each sequence has in the cache, this step's included.
     lengths: Tensor
@@ -28,12 +32,15 @@ class Sequences:
     table_starts: Tensor
     tables: Tensor
     decodes: int
+    # No sequence has more tokens in this step.
     longest_query: int
+    # One token and the most drafts. It is the same in all of a model's steps, since it chooses a kernel.
+    width: int = field(default=1, kw_only=True)
 
     def paging(
         self, block_size: int, block_stride: int, window: int, last_seen: Tensor | None = None
     ) -> "Paging":
-        own = {field.name: getattr(self, field.name) for field in fields(Sequences)}
+        own = {each.name: getattr(self, each.name) for each in fields(Sequences)}
         return Paging(
             **own, block_size=block_size, block_stride=block_stride, window=window, last_seen=last_seen
         )
@@ -49,7 +56,7 @@ class Paging(Sequences):
     window: int = 0
     # [tokens]: the last position that each token sees, in place of its own. For a token of an image that is
     # attended in both directions, it is the image's last position, which must be among the step's. It never
-    # falls along a sequence. The window still counts back from the token's own position.
+    # falls along a sequence, and only prefills look ahead. The window still counts back from the token.
     last_seen: Tensor | None = None
 
 

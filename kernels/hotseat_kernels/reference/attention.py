@@ -5,6 +5,7 @@ It reads the lengths on the host, so no CUDA graph can capture it.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ _KEY_TILE = 1024
 @dataclass(frozen=True)
 class _Decodes:
     # [batch]
-    sequences: Tensor
+    tokens: Tensor
     # [batch * longest]
     rows: Tensor
     # [batch, 1, 1, longest]
@@ -47,12 +48,16 @@ class Attention:
         device = paging.lengths.device
         self._decodes = []
         self._window = window = paging.window
+        counts = [stop - start for start, stop in pairwise(starts)]
         # How many positions each sequence's tokens see, taken together.
         seen = [
-            min(length, window + stop - start - 1) if window else length
-            for length, start, stop in zip(lengths, starts, starts[1:], strict=False)
+            min(length, window + count - 1) if window else length
+            for length, count in zip(lengths, counts, strict=True)
         ]
-        for batch in _batches(seen[: paging.decodes]):
+        # Here a decode with drafts is attended as a prefill is.
+        singles = {i: seen[i] for i, count in enumerate(counts) if count == 1}
+        others = [i for i, count in enumerate(counts) if count > 1]
+        for batch in _batches(singles):
             sequences = torch.tensor(batch, device=device)
             positions = torch.arange(max(seen[i] for i in batch), device=device)
             last = paging.lengths[sequences, None] - 1
@@ -60,7 +65,8 @@ class Attention:
                 positions = positions + (last + 1 - window).clamp(min=0)
             # SDPA masks by adding, which does not hide a NaN. So padding repeats the sequence's own last row.
             rows = _rows(paging, paging.table_starts[sequences, None], positions.minimum(last))
-            self._decodes.append(_Decodes(sequences, rows.flatten(), (positions <= last)[:, None, None]))
+            visible = (positions <= last)[:, None, None]
+            self._decodes.append(_Decodes(paging.query_starts[sequences], rows.flatten(), visible))
         self._prefills = [
             _Prefill(
                 slice(starts[i], starts[i + 1]),
@@ -71,10 +77,10 @@ class Attention:
                 ),
                 _ahead(paging, slice(starts[i], starts[i + 1]), lengths[i]),
             )
-            for i in range(paging.decodes, len(lengths))
+            for i in others
         ]
         # Every tile's causal mask is a lower right corner of this one.
-        width = max(seen[paging.decodes :], default=0)
+        width = max((seen[i] for i in others), default=0)
         self._causal = torch.ones(QUERY_TILE, width, dtype=torch.bool, device=device).tril_(
             width - QUERY_TILE
         )
@@ -100,12 +106,12 @@ class Attention:
         sinks = None if sinks is None else sinks.view(kv_heads, -1)
         for batch in self._decodes:
             # The heads of a group stand in for query positions, so that each key is read once.
-            shape = (batch.sequences.shape[0], -1, kv_heads, head_dim)
+            shape = (batch.tokens.shape[0], -1, kv_heads, head_dim)
             k = _gather(keys, batch.rows, out.dtype).view(shape).transpose(1, 2)
             v = _gather(values, batch.rows, out.dtype).view(shape).transpose(1, 2)
-            q = grouped.index_select(0, batch.sequences)
+            q = grouped.index_select(0, batch.tokens)
             attended = masked_attention(q, k, v, batch.visible, scale, cap, sinks)
-            out.index_copy_(0, batch.sequences, attended)
+            out.index_copy_(0, batch.tokens, attended)
             # Free these before the next gather, since the footprint was measured with one long sequence.
             del k, v
         for prefill in self._prefills:
@@ -197,9 +203,9 @@ def _rows(paging: Paging, table_start: Tensor, positions: Tensor) -> Tensor:
     return blocks * paging.block_stride + positions % paging.block_size
 
 
-def _batches(lengths: list[int]) -> Iterator[list[int]]:
+def _batches(lengths: dict[int, int]) -> Iterator[list[int]]:
     """Groups sequences of similar length, longest first."""
-    order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    order = sorted(lengths, key=lambda i: -lengths[i])
     while order:
         longest = lengths[order[0]]
         # A little padding is cheaper than another call.
