@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
@@ -63,6 +63,8 @@ class HeadShapes:
     scaled: bool = False
     # Whether a prefill has spans whose tokens all see each other, as images have in Gemma.
     spans: bool = False
+    # The most tokens of a decode.
+    width: int = 1
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ class Trials:
 
     def attention(self, shapes: HeadShapes, sequences: Sequence[tuple[int, int]]) -> Trial:
         """`sequences` has each one's number of queries and length, decodes first. Unwritten rows are NaN."""
+        widest = 1 if shapes.spans else shapes.width
         size = shapes.block_size
         counts, lengths = zip(*sequences, strict=True)
         table_starts = list(accumulate((-(-length // size) for length in lengths), initial=0))
@@ -163,8 +166,9 @@ class Trials:
             query_starts=self._integers([0, *accumulate(counts)]),
             table_starts=self._integers(table_starts[:-1]),
             tables=tables.to(self._device),
-            decodes=counts.count(1),
+            decodes=len(list(takewhile(lambda count: count <= widest, counts))),
             longest_query=max(counts),
+            width=shapes.width,
             block_size=size,
             block_stride=shapes.block_stride,
             window=shapes.window,

@@ -42,11 +42,15 @@ def packed(width: int, dtype: torch.dtype) -> Tiles:
     return Tiles(64, 64 if width <= 32 or _is_hopper() else 32, 4, 3)
 
 
-def decode(width: int, dtype: torch.dtype) -> Tiles:
-    """The rows are a group's heads, padded, and the columns are keys. A third stage reads the table ahead."""
+def decode(width: int, dtype: torch.dtype, rows: int = 1) -> Tiles:
+    """A decode has `rows`, a group's heads for each token, and the columns are keys.
+
+    The tile holds as many of the rows as registers allow. A third stage reads the table ahead.
+    """
     if dtype == torch.float32 or width > 256:
         return Tiles(16, 16, 8, 2)
-    return Tiles(16, 64, 4, 3) if width <= 64 else Tiles(16, 32, 4 if width <= 128 else 8, 3)
+    rows = min(padded(rows), 64 if width <= 128 else 32)
+    return Tiles(rows, 64 if width <= 64 else 32, 4 if width <= 128 else 8, 3)
 
 
 def experts(dtype: torch.dtype) -> Tiles:
