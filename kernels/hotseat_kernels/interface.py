@@ -8,6 +8,7 @@ Keys and values have the activations' type, or are float8_e4m3fn. In fp8 they ma
 [2, kv_heads], for keys and for values: a number is divided by its scale as it is stored, and saturates.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol, TypeVar
@@ -235,6 +236,32 @@ class HeadNorms:
     values: bool
 
 
+@dataclass(frozen=True)
+class Draws:
+    """How each row of some logits is sampled."""
+
+    # float64 [rows, 4]: the temperature, which is 0 for greedy, min-p, top-k and top-p. They apply in that
+    # order. Top-k is at most the vocabulary's size. Of equal logits, the lower token ranks first.
+    params: Tensor
+    # int64 [rows]: what seeds each row's noise.
+    keys: Tensor
+    # Whether top-k or top-p cuts any row.
+    cut: bool
+
+
+def race_side(vocab: int) -> int:
+    """Sampling first picks one of this many runs of the vocabulary, and then one of its as many tokens."""
+    return math.isqrt(vocab - 1) + 1
+
+
+class Sample(Protocol):
+    def __call__(self, logits: Tensor, draws: Draws | None) -> Tensor:
+        """Returns int64 [2, rows]: a token for each row, and whether that row is sound. None is all greedy.
+
+        A row is not sound if it has a NaN or no finite maximum. Its token is then any valid one.
+        """
+
+
 class Product(Protocol[_Weight]):
     def __call__(self, x: Tensor, weight: _Weight, bias: Tensor | None = None) -> Tensor:
         """Multiplies [tokens, inputs] by the transpose of [outputs, inputs], giving [tokens, outputs]."""
@@ -369,3 +396,4 @@ class Kernels:
     # step is the learning rate. It adds whole values to the state, and neither norms nor scales C and B.
     selective_scan: Callable[[Recurrence], DeltaRule]
     lora: Callable[[AdapterBatch], AddLora]
+    sample: Sample

@@ -11,6 +11,7 @@ from hotseat_kernels.reference.lora import Lora
 from hotseat_kernels.reference.packed_attention import PackedAttention
 from hotseat_kernels.reference.quantized import quantized_linear
 from hotseat_kernels.reference.rope_write import rope_write
+from hotseat_kernels.reference.sampling import sample
 from hotseat_kernels.reference.selective_scan import SelectiveScan
 
 REFERENCE = Kernels(
@@ -29,4 +30,5 @@ REFERENCE = Kernels(
     delta_rule=DeltaRule,
     selective_scan=SelectiveScan,
     lora=Lora,
+    sample=sample,
 )

@@ -15,6 +15,7 @@ from hotseat_kernels.triton.lora import Lora
 from hotseat_kernels.triton.packed_attention import PackedAttention
 from hotseat_kernels.triton.quantized import quantized_linear
 from hotseat_kernels.triton.rope_write import rope_write
+from hotseat_kernels.triton.sampling import sample
 
 TRITON = replace(
     REFERENCE,
@@ -32,4 +33,5 @@ TRITON = replace(
     delta_rule=DeltaRule,
     selective_scan=SelectiveScan,
     lora=Lora,
+    sample=sample,
 )
