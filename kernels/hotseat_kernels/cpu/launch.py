@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,30 @@ from hotseat_kernels.cpu.thread_pool import ThreadPool
 _POOL = ThreadPool()
 # A call with fewer numbers than this stays on its thread, since another would come too late to help.
 _SHARED_FROM = 2**17
+
+
+class Launches:
+    """Kernel calls in order, with their arguments. Calling it makes them all, in one call of compiled code.
+
+    It holds addresses, and not the tensors that lie there.
+    """
+
+    def __init__(self) -> None:
+        self._calls, self._args, self._helpers = array("q"), list["array[int]"](), 0
+
+    def add(self, function: Compiled, args: "array[int]", helpers: int) -> None:
+        self._calls.extend((function.address, args.buffer_info()[0], helpers))
+        self._args.append(args)
+        self._helpers = max(self._helpers, helpers)
+
+    def __call__(self) -> None:
+        _POOL.run(self._calls, self._helpers)
+
+
+# While `replay.py` records, it is told of each call through this.
+on_launch: ContextVar[Callable[[Compiled, "array[int]", int], None] | None] = ContextVar(
+    "on_launch", default=None
+)
 
 
 class Kernel:
@@ -43,10 +68,13 @@ class Kernel:
         key = (*types, *constants.values())
         if (compiled := self._compiled.get(key)) is None:
             compiled = self._compiled.setdefault(key, Compiled(partial(self._entry, types, constants)))
-        if work < _SHARED_FROM:
-            compiled.call(args.buffer_info()[0])
+        helpers = 0 if work < _SHARED_FROM else torch.get_num_threads() - 1
+        if listener := on_launch.get():
+            listener(compiled, args, helpers)
+        if helpers:
+            _POOL.run(array("q", (compiled.address, args.buffer_info()[0], helpers)), helpers)
         else:
-            _POOL.run(compiled, args.buffer_info()[0], torch.get_num_threads())
+            compiled.call(args.buffer_info()[0])
 
     def _entry(self, types: list[Any], constants: dict[str, Hashable], code: Code) -> None:
         arguments: list[Pointer | Value | None] = []

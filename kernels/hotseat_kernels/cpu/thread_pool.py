@@ -6,14 +6,19 @@ speed of the rest. Here the caller offers tickets, starts working, and waits onl
 
 import ctypes
 import threading
+from array import array
 
+import torch
 from llvmlite import ir
 
 from hotseat_kernels.cpu.compiler import Compiled
-from hotseat_kernels.cpu.language import ADDRESS, INT, WORD, Code, Value, Variable
+from hotseat_kernels.cpu.language import ADDRESS, INT, WORD, Code, Pointer, Value, Variable
 
-# Indices into the int64 array that all threads share: the call, and two semaphores with a cache line each.
-_FUNCTION, _ARGUMENT, _HELPERS, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
+# Indices into the int64 array that all threads share: the calls, how many words they take, the call under
+# way, and two semaphores with a cache line each.
+_CALLS, _CALLS_WORDS, _CALL, _TICKETS, _FINISHED, _WORDS = 0, 1, 2, 8, 16, 24
+# The words of a call.
+_FUNCTION, _ARGUMENT, _HELPERS, _CALL_WORDS = range(4)
 # How often a thread polls before it sleeps. A helper yields its core between polls, and polls for long enough
 # to span the gap between two steps.
 _HELPER_TRIES, _CALLER_TRIES = 2_000, 30_000
@@ -22,7 +27,7 @@ _STACK_BYTES = 16 * 2**20
 
 
 class ThreadPool:
-    """Owns the helper threads, which it starts on demand, and the array through which it hands them a call.
+    """Owns the helper threads, which it starts on demand, and the array through which it hands them calls.
 
     Both sides run as compiled code, so neither needs the GIL. Read `_lead` and `_help` next.
     """
@@ -34,13 +39,17 @@ class ThreadPool:
         self._lead, self._help = Compiled(_lead), Compiled(_help)
         self._lock, self._started = threading.Lock(), 0
 
-    def run(self, function: Compiled, argument: int, threads: int) -> None:
-        """Calls `function` on this thread, and on each helper that wakes before the call has ended."""
+    def run(self, calls: "array[int]", helpers: int) -> None:
+        """Makes the calls in order, each on this thread and on the helpers that wake before it has ended.
+
+        A call is three words: a function's address, that of its arguments, and how many helpers it asks for.
+        None may ask for more than `helpers`.
+        """
         shared = self._shared
         with self._lock:
-            while self._started < threads - 1:
+            while self._started < helpers:
                 self._start_helper()
-            shared[_FUNCTION], shared[_ARGUMENT], shared[_HELPERS] = function.address, argument, threads - 1
+            shared[_CALLS], shared[_CALLS_WORDS] = calls.buffer_info()
             self._lead.call(shared)
 
     def _start_helper(self) -> None:
@@ -54,14 +63,18 @@ class ThreadPool:
 
 
 def _lead(code: Code) -> None:
-    helpers = code.args[_HELPERS]
-    for _ in code.range(0, helpers):
-        _semaphore(code, "sem_post", _TICKETS)
-    _work(code)
-    for _ in code.range(0, helpers):
-        # A ticket is either taken back, or its holder is waited for.
-        with code.when(_semaphore(code, "sem_trywait", _TICKETS) < 0):
-            _take(code, _FINISHED, _CALLER_TRIES, yields=False)
+    for at in code.range(0, code.args[_CALLS_WORDS], _CALL_WORDS):
+        (code.args + _CALL).store(code.args[_CALLS] + at * 8)
+        call = _words(code.args[_CALL])
+        # The count of the tasks that have been taken starts anew, so that a call can be made again.
+        _words(call[_ARGUMENT]).store(code.integer(0))
+        for _ in code.range(0, call[_HELPERS]):
+            _semaphore(code, "sem_post", _TICKETS)
+        _work(code)
+        for _ in code.range(0, call[_HELPERS]):
+            # A ticket is either taken back, or its holder is waited for.
+            with code.when(_semaphore(code, "sem_trywait", _TICKETS) < 0):
+                _take(code, _FINISHED, _CALLER_TRIES, yields=False)
 
 
 def _help(code: Code) -> None:
@@ -72,9 +85,13 @@ def _help(code: Code) -> None:
 
 
 def _work(code: Code) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [ADDRESS])
-    function = code.builder.inttoptr(code.args[_FUNCTION].value, kind.as_pointer())
-    code.builder.call(function, [code.builder.inttoptr(code.args[_ARGUMENT].value, ADDRESS)])
+    call, kind = _words(code.args[_CALL]), ir.FunctionType(ir.VoidType(), [ADDRESS])
+    function = code.builder.inttoptr(call[_FUNCTION].value, kind.as_pointer())
+    code.builder.call(function, [_words(call[_ARGUMENT]).address])
+
+
+def _words(address: Value) -> Pointer:
+    return Pointer(address.code, address.code.builder.inttoptr(address.value, ADDRESS), torch.int64)
 
 
 def _take(code: Code, semaphore: int, tries: int, *, yields: bool) -> None:

@@ -1,0 +1,56 @@
+"""What a recording of CPU kernels replays, and what it refuses to."""
+
+import pytest
+import torch
+
+from hotseat_kernels.cpu.gate import gate
+from hotseat_kernels.cpu.replay import record
+
+
+def numbers(seed):
+    return torch.randn(16, 64, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+
+def test_kernels_and_torchs_arithmetic_are_replayed_in_order_on_new_numbers():
+    x = numbers(0)
+
+    def function():
+        early = gate(x + 1, "silu")
+        # These have the size of `early`, which must keep its buffer while they take turns with theirs.
+        late = [gate(x, "gelu").mul_(2).sin() for _ in range(3)][-1]
+        return gate(gate(x, "relu").add_(late).add_(early), "silu")
+
+    _, replay = record(function)
+    for seed in (1, 2):
+        x.copy_(numbers(seed))
+        assert torch.equal(replay(), function())
+
+
+def test_layers_share_their_buffers():
+    x = numbers(0)
+
+    def function():
+        for _ in range(50):
+            out = gate(x, "silu")
+        return out
+
+    _, replay = record(function)
+    assert len({tensor.data_ptr() for tensor in replay.tensors} - {x.data_ptr()}) == 2
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x * x[0, 0].item(),
+        lambda x: x * x.tolist()[0][0],
+        lambda x: x * (2 if x[0, 0] > 0 else 3),
+        lambda x: x[x[:, 0] > 0],
+        lambda x: x.T.contiguous(),
+    ],
+    ids=["item", "tolist", "branch", "mask", "copy"],
+)
+def test_work_that_may_depend_on_the_numbers_is_done_but_not_recorded(read):
+    x = numbers(0)
+    result, replay = record(lambda: gate(read(x), "silu"))
+    assert replay is None
+    assert torch.equal(result, gate(read(x), "silu"))
