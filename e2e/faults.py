@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from e2e.cluster import Cluster, Manifest
+from tests.processes import workers_of
 
 _ON_NODE = Path(__file__).parent / "harness" / "on_node.sh"
 API_ADDRESS = "10.250.0.1"
@@ -38,6 +39,10 @@ def main_process(cluster: Cluster, pod: Manifest) -> psutil.Process:
             if container in Path(f"/proc/{process.pid}/cgroup").read_text():
                 inside.append(process)
     return inside[0]
+
+
+def worker_process(cluster: Cluster, pod: Manifest) -> psutil.Process:
+    return workers_of(main_process(cluster, pod).pid)[0]
 
 
 @contextmanager

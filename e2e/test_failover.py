@@ -1,12 +1,13 @@
 """Streams through the gateway end whole, whatever becomes of their Pod, its front or its worker."""
 
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from e2e import product
+from e2e import faults, product
 from e2e.product import wait_for_reason
 from tests.asking import ask
 from tests.models import write_tiny_model
@@ -80,6 +81,33 @@ def test_a_pod_is_deleted_under_streams(cluster, home, undisturbed, how):
         "get", "--raw", f"/api/v1/namespaces/{home}/pods/{successor}:8000/proxy/metrics"
     )
     assert f'vllm:request_success_total{{finished_reason="length",model_name="m"}} {STREAMS + 1}.0' in metrics
+
+
+@pytest.mark.long
+def test_a_replica_that_is_leaving_is_shown_with_its_requests_and_none_counts_as_waiting(
+    cluster, home, undisturbed
+):
+    def change(**spec):
+        cluster.kubectl("patch", "hsmd/m", "-n", home, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def draining():
+        shown = " ".join(product.hotseat(cluster, "status").stdout.split())
+        return "Awake, draining" in shown and shown
+
+    def turn_off():
+        with faults.frozen(faults.worker_process(cluster, pod)):
+            change(replicas=0)
+            shown = cluster.wait_for(draining, what="a draining replica")
+        assert f" {STREAMS + 1} generate" in shown
+        assert f"{home}/m (" not in shown
+
+    change(drainTimeout="2m")
+    try:
+        wait_for_reason(cluster, home, "m", "Progressing", "Complete")
+        pod = product.only_engine(cluster, home, "m")
+        assert answers(cluster, turn_off) == undisturbed
+    finally:
+        change(replicas=1, drainTimeout="100ms")
 
 
 def test_a_container_restarts_under_streams(cluster, home, undisturbed):

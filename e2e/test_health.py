@@ -176,6 +176,31 @@ def test_a_lost_gpu_stays_out_through_restarts_and_a_model_with_nowhere_to_go_sa
         assert fleet.hotseat("uncordon", fleet.names[index]).stdout == f"{fleet.names[index]} uncordoned\n"
 
 
+@pytest.mark.long
+def test_a_gpu_that_keeps_relapsing_waits_for_a_person_and_says_so(cluster, fleet):
+    name = fleet.names[6]
+    for relapses in range(3):
+        fleet.set(6, power="ERR!")
+        fleet.wait([6], "Cordoned", status="True")
+        remedy = fleet.gpus()[6]["status"]["remedy"]
+        assert ("It returns" in remedy) == (relapses < 2)
+        fleet.set(6, power=WELL)
+        if relapses < 2:
+            fleet.wait([], "Cordoned", status="True")
+    assert f"stays out until you run `hotseat uncordon {name}`" in remedy
+    cluster.wait_for(lambda: "no longer showing" in condition(fleet.gpus()[6], "Healthy")["message"])
+    assert fleet.having("Cordoned", status="True") == [6]
+    fleet.hotseat("uncordon", name)
+    fleet.wait([], "Cordoned", status="True")
+
+
+@pytest.mark.long
+def test_a_cordon_by_hand_says_who_made_it_and_how_it_ends(fleet):
+    fleet.hotseat("cordon", fleet.names[7])
+    fleet.wait([7], "Cordoned", status="True", message="an administrator has taken it out of service")
+    assert f"`hotseat uncordon {fleet.names[7]}`" in fleet.gpus()[7]["status"]["remedy"]
+
+
 def test_when_every_gpu_turns_faulty_at_once_the_breaker_opens_and_nothing_moves(cluster, fleet):
     pods, everything = product.engines(cluster, fleet.home), list(range(8))
     fleet.set(*everything, power="ERR!")

@@ -163,6 +163,15 @@ def test_a_changed_spec_is_followed_and_a_bad_one_leaves_the_old_pod_serving(clu
 
 
 @pytest.mark.long
+def test_a_min_memory_that_no_request_could_use_is_said_to_be_lowered(cluster, home):
+    deploy(cluster, home, "modest", gpu={"minMemory": "20Mi"}, maxModelLen=16, args=["--max-num-seqs=1"])
+    said = "gpu.minMemory of model modest is lowered from 20Mi"
+    assert said in " ".join(product.hotseat(cluster, "status").stdout.split())
+    events = cluster.get("events", namespace=home)["items"]
+    assert [said in event["message"] for event in events if event["reason"] == "MinMemoryLowered"] == [True]
+
+
+@pytest.mark.long
 def test_hotseat_logs_follows_a_model_from_pod_to_pod_until_it_is_deleted(cluster, home):
     deploy(cluster, home, "logged")
     first = product.only_engine(cluster, home, "logged")

@@ -9,7 +9,7 @@ from tests.chaos.faults import Chaos
     "models", [TEXT_MODELS, pytest.param(OTHER_MODELS, marks=pytest.mark.long)], ids=" ".join
 )
 def test_a_short_chaos_run_loses_nothing(tmp_path, models):
-    outcome = storm.run(tmp_path, requests=100, faults=6, seed=0, models=models)
+    outcome = storm.run(tmp_path, storm.Plan(requests=100, faults=6), models)
     assert outcome.passed, str(outcome)
     assert set(outcome.faults) == set(Chaos.FAULTS)
     assert outcome.turns > 10

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 
 import psutil
 
@@ -16,12 +17,22 @@ class Chaos:
     def __init__(self, up, sabotage):
         self.up = up
         self.sabotage = sabotage
+        self._planning = threading.Lock()
 
     def status(self):
         return json.loads(self.up.http("/status")[1])
 
     def replica(self, model):
         return next(each for each in self.status()["models"] if each["name"] == model)["replicas"][0]
+
+    def sharing(self):
+        """The models that are not alone on their device."""
+        homes = {
+            model["name"]: replica["gpus"]
+            for model in self.status()["models"]
+            for replica in model["replicas"]
+        }
+        return [model for model, home in homes.items() if list(homes.values()).count(home) > 1]
 
     def front(self, model):
         return wait_for(lambda: self.up.descendants(f"--served-model-name={model}"))[0]
@@ -70,8 +81,9 @@ class Chaos:
 
     def kill_mid_load(self, model):
         """A load is over too soon to be hit by chance, so this one is drawn out."""
-        self.sabotage.plan({"when": "start", "sleep": 1})
-        successor = self.worker(model, other_than=self.kill_worker(model))
-        self.sabotage.plan()
+        with self._planning:
+            self.sabotage.plan({"when": "start", "sleep": 1})
+            successor = self.worker(model, other_than=self.kill_worker(model))
+            self.sabotage.plan()
         successor.kill()
         return successor

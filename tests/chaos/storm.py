@@ -28,12 +28,23 @@ from tests.operator.resources import manifest
 from tests.processes import anonymous_memory, gone, serving, wait_for
 from tests.sabotage import Sabotage
 
-# Each model has this many clients.
-CLIENTS = 4
 # One front is never ended, so that a leak in a front has the whole run to show.
 SPARED = "c"
 FLAT_BYTES = 16 * 2**20
-LONGEST_SECONDS = 3600
+LONGEST_SECONDS = 4 * 3600
+# Memory is measured this many times after the start, at even numbers of requests.
+MEASURES = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    requests: int
+    faults: int
+    seed: int = 0
+    # Each model has this many clients.
+    clients: int = 4
+    # This many faults may be under way at once, each in another model.
+    at_once: int = 1
 
 
 @dataclass
@@ -46,19 +57,19 @@ class Outcome:
     wrong: list[str] = field(default_factory=list)
     faults: Counter = field(default_factory=Counter)
     turns: int = 0
-    # For `hotseat up` and the spared front: before and after.
+    # For `hotseat up` and the spared front, from the start to the end.
     memory: dict[str, list[int]] = field(default_factory=dict)
     open_files: dict[str, list[int]] = field(default_factory=dict)
     left_behind: bool = False
 
     @property
     def passed(self):
-        flat = all(after - before < FLAT_BYTES for before, after in self.memory.values())
-        closed = all(after - before <= 2 * self.clients for before, after in self.open_files.values())
+        flat = all(sizes[-1] - sizes[0] < FLAT_BYTES for sizes in self.memory.values())
+        closed = all(counts[-1] - counts[0] <= 2 * self.clients for counts in self.open_files.values())
         return flat and closed and not (self.lost or self.wrong or self.left_behind)
 
 
-def run(folder, *, requests, faults, seed, models=MODELS):
+def run(folder, plan, models=MODELS):
     specs = write_models(folder)
     manifests = [manifest(name, sharing={"maxWait": "300ms"}, **specs[name]) for name in models]
     (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
@@ -66,7 +77,7 @@ def run(folder, *, requests, faults, seed, models=MODELS):
     sabotage = Sabotage(folder)
     with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
         up.wait_until(lambda: f"Ready: {', '.join(models)}." in up.log.read_text())
-        outcome = _storm(up, Chaos(up, sabotage), models, requests, faults, random.Random(seed))
+        outcome = Storm(up, Chaos(up, sabotage), models, plan).run()
         processes = up.descendants()
         up.process.terminate()
         up.process.wait(60)
@@ -76,70 +87,102 @@ def run(folder, *, requests, faults, seed, models=MODELS):
         return outcome
 
 
-def _storm(up, chaos, models, requests, faults, chance):
-    outcome, api = Outcome(CLIENTS * len(models)), up.api.with_options(timeout=300)
-    lock, calm_again, deadline = threading.Lock(), threading.Event(), time.monotonic() + LONGEST_SECONDS
-    watched = {"hotseat up": psutil.Process(up.process.pid)}
-    watched |= {f"front of {SPARED}": chaos.front(SPARED)} if SPARED in models else {}
-    cases = list(itertools.product(models, range(CASES)))
+class Storm:
+    """Threads that ask, that submit batches and that do harm, until the plan's counts are both reached."""
 
-    def measure():
-        for name, process in watched.items():
-            outcome.memory.setdefault(name, []).append(anonymous_memory(process))
-            outcome.open_files.setdefault(name, []).append(process.num_fds())
+    def __init__(self, up, chaos, models, plan):
+        self.chaos, self.models, self.plan = chaos, models, plan
+        self.api = up.api.with_options(timeout=300)
+        self.outcome = Outcome(plan.clients * len(models))
+        self.watched = {"hotseat up": psutil.Process(up.process.pid)}
+        self.watched |= {f"front of {SPARED}": chaos.front(SPARED)} if SPARED in models else {}
+        self.deadline = time.monotonic() + LONGEST_SECONDS
+        self.lock, self.calm_again = threading.Lock(), threading.Event()
+        self.expected, self.being_harmed = {}, set()
 
-    def client(model, chance):
-        # Each keeps to one model, so that a model in trouble does not draw all the load off the others.
-        while (outcome.requests < requests or not calm_again.is_set()) and time.monotonic() < deadline:
+    def run(self):
+        plan, chance = self.plan, random.Random(self.plan.seed)
+        kinds = list(itertools.islice(itertools.cycle(Chaos.FAULTS), plan.faults))
+        chance.shuffle(kinds)
+        faults = [(kind, random.Random(chance.random())) for kind in kinds]
+        with ThreadPoolExecutor(self.outcome.clients + 1) as pool, ThreadPoolExecutor(plan.at_once) as harms:
+            self._ask_calmly(pool)
+            self._measure()
+            clients = [
+                pool.submit(self._keep_asking, model, random.Random(chance.random()))
+                for model in self.models * plan.clients
+            ]
+            clients.append(pool.submit(self._keep_batching))
+            try:
+                self.outcome.faults.update(harms.map(self._harm, faults))
+            finally:
+                self.calm_again.set()
+            for client in clients:
+                client.result()
+        self._measure()
+        self.outcome.turns = sum(gpu["transitions"] for gpu in self.chaos.status()["gpus"])
+        return self.outcome
+
+    def _ask_calmly(self, pool):
+        """Learns the right answers. A first batch loads what it needs before memory is measured."""
+        cases = list(itertools.product(self.models, range(CASES)))
+        first_batch = pool.submit(batch_answers, self.api, batch_cases(self.models)[:1])
+        self.expected = dict(zip(cases, pool.map(lambda case: answer(self.api, *case), cases), strict=True))
+        check_that_answers_differ(self.api, self.models, self.expected)
+        first_batch.result()
+
+    def _measure(self):
+        for name, process in self.watched.items():
+            self.outcome.memory.setdefault(name, []).append(anonymous_memory(process))
+            self.outcome.open_files.setdefault(name, []).append(process.num_fds())
+
+    def _goes_on(self):
+        unfinished = self.outcome.requests < self.plan.requests or not self.calm_again.is_set()
+        return unfinished and time.monotonic() < self.deadline
+
+    def _keep_asking(self, model, chance):
+        """A client keeps to one model, so that a model in trouble does not draw the load off the others."""
+        outcome = self.outcome
+        while self._goes_on():
             case = model, chance.randrange(CASES)
             try:
-                if not same(answer(api, *case, stream=chance.random() < 0.75), expected[case]):
+                if not same(answer(self.api, *case, stream=chance.random() < 0.75), self.expected[case]):
                     outcome.wrong.append(str(case))
             except Exception as error:
                 outcome.lost.append(f"{case}: {error!r}")
-            with lock:
+            with self.lock:
                 outcome.requests += 1
                 outcome.apis[api_of(*case)] += 1
+                if outcome.requests % max(self.plan.requests // MEASURES, 1) == 0:
+                    self._measure()
 
-    def batches():
-        lines = batch_cases(models)
-        while not calm_again.is_set():
+    def _keep_batching(self):
+        outcome, lines = self.outcome, batch_cases(self.models)
+        while self._goes_on():
             try:
-                answers = zip(lines, batch_answers(api, lines), strict=True)
-                outcome.wrong += [
-                    f"{case} in a batch" for case, own in answers if not same(own, expected[case])
-                ]
+                for case, own in zip(lines, batch_answers(self.api, lines), strict=True):
+                    if not same(own, self.expected[case]):
+                        outcome.wrong.append(f"{case} in a batch")
             except Exception as error:
                 outcome.lost.append(f"a batch: {error!r}")
             outcome.batch_lines += len(lines)
 
-    with ThreadPoolExecutor(outcome.clients + 1) as pool:
-        # What a first batch loads is in memory before that is measured.
-        first_batch = pool.submit(batch_answers, api, batch_cases(models)[:1])
-        expected = dict(zip(cases, pool.map(lambda case: answer(api, *case), cases), strict=True))
-        check_that_answers_differ(api, models, expected)
-        first_batch.result()
-        measure()
-        homes = {model: chaos.replica(model)["gpus"] for model in models}
-        sharing = [model for model in models if list(homes.values()).count(homes[model]) > 1]
-        clients = [pool.submit(client, model, random.Random(chance.random())) for model in models * CLIENTS]
-        clients.append(pool.submit(batches))
-        plan = list(itertools.islice(itertools.cycle(Chaos.FAULTS), faults))
-        chance.shuffle(plan)
-        try:
-            for kind in plan:
-                candidates = sharing if kind == "kill_mid_swap" else models
-                model = chance.choice([each for each in candidates if each != SPARED or "front" not in kind])
-                chaos.wait_until_serving(model)
-                time.sleep(chance.uniform(0.2, 1))
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    harmed = getattr(chaos, kind)(model)
-                    wait_for(lambda harmed=harmed: gone([harmed]))
-                outcome.faults[kind] += 1
-        finally:
-            calm_again.set()
-        for each in clients:
-            each.result()
-    measure()
-    outcome.turns = sum(gpu["transitions"] for gpu in chaos.status()["gpus"])
-    return outcome
+    def _harm(self, fault):
+        kind, chance = fault
+        candidates = self.chaos.sharing() if kind == "kill_mid_swap" else self.models
+        candidates = [each for each in candidates if each != SPARED or "front" not in kind]
+        model = wait_for(lambda: self._claim(candidates, chance))
+        self.chaos.wait_until_serving(model)
+        time.sleep(chance.uniform(0.2, 1))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            harmed = getattr(self.chaos, kind)(model)
+            wait_for(lambda: gone([harmed]))
+        self.being_harmed.remove(model)
+        return kind
+
+    def _claim(self, candidates, chance):
+        with self.lock:
+            if free := [each for each in candidates if each not in self.being_harmed]:
+                self.being_harmed.add(model := chance.choice(free))
+                return model
+        return None
