@@ -9,6 +9,7 @@ import typer
 
 from hotseat_operator.cli.console import DEFAULT_PORT, Format, fail
 from hotseat_operator.cli.doctor import show
+from hotseat_operator.cli.garbage import collect_often
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.origins import AllowedOrigins
 from hotseat_operator.cli.tracing import TracesEndpoint
@@ -102,5 +103,6 @@ def hook(which: Hook, settings: SettingsJson) -> None:
 
 
 def _log_as_a_server(log_format: Format) -> None:
+    collect_often()
     unblock_output()
     logs.configure(log_format)

@@ -15,6 +15,7 @@ from hotseat_operator.cli.client import commands as client
 from hotseat_operator.cli.client.usage import usage
 from hotseat_operator.cli.console import Format, Output
 from hotseat_operator.cli.doctor import doctor
+from hotseat_operator.cli.garbage import collect_seldom
 from hotseat_operator.cli.manifests import Files, MoreFiles, read_models
 from hotseat_operator.cli.simulate.command import simulate
 from hotseat_operator.cli.simulate.flags import NoConflicts
@@ -93,9 +94,7 @@ for process in (in_cluster.operator, in_cluster.agent, in_cluster.gateway, in_cl
 
 
 def main() -> None:
-    # Modules are never garbage, and scanning them again and again would take a quarter of a start.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    collect_seldom()
     try:
         app()
     finally:

@@ -20,4 +20,5 @@ async def test_only_the_latest_lines_are_kept_and_the_reader_is_told():
     for number in range(MOST_LINES + 3):
         log.write("a", str(number))
     (text,) = [each async for each in log.read(follow=False)]
-    assert text.splitlines()[:2] == ["[hotseat] 3 earlier lines are no longer kept", "[a] 3"]
+    kept = [f"[a] {number}" for number in range(3, MOST_LINES + 3)]
+    assert text.splitlines() == ["[hotseat] 3 earlier lines are no longer kept", *kept]

@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from hotseat_operator.cli.console import DEFAULT_PORT, fail
+from hotseat_operator.cli.garbage import collect_often
 from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ServerKeys, server_keys
 from hotseat_operator.cli.manifests import AnyFiles, note_cluster_fields
@@ -57,6 +58,7 @@ def up(
     # Whether the output is a terminal can be told only before a pipe takes its place.
     console = Console(force_terminal=Console().is_terminal)
     unblock_output()
+    collect_often()
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
     try:

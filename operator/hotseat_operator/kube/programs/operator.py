@@ -50,7 +50,6 @@ _METRICS_PORT = 8080
 async def run_operator(settings: Settings) -> None:
     allow_many_connections()
     # The caches hold millions of objects and no cycles, and a full collection would stop every swap.
-    gc.freeze()
     gc.set_threshold(20_000, 10, 1000)
     # The election has connections of its own, so that its renewals wait behind nothing.
     async with Client.in_cluster() as client, Client.in_cluster() as voter:
