@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -11,19 +12,20 @@ import torch
 
 from hotseat_engine.memory.host import HostBacking
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
-from hotseat_kernels.cpu import float_linear
+from hotseat_kernels.cpu.attention import packed, paged
 from hotseat_kernels.cpu.kernels import BY_DTYPE, COMPILED, FLOATS
+from hotseat_kernels.cpu.products.linear import candidates
 from hotseat_kernels.interface import PackedHeads, Packing
-from hotseat_kernels.reference import linear as reference_linear
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.kernels.cases import SHAPES, STEPS
 
 CPU = torch.device("cpu")
+# These never choose torch's attention.
+OURS = replace(COMPILED, attention=paged.ByRuns, packed_attention=packed.ByRuns)
 
 
 @pytest.fixture(autouse=True)
-def three_threads_and_no_bfloat16_instructions(monkeypatch):
-    monkeypatch.setattr(reference_linear, "CPU_HAS_BFLOAT16", False)
+def three_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
@@ -42,52 +44,61 @@ def before_a_fault(x):
 @pytest.mark.parametrize("shape", [name for name in SHAPES if name != "delta rule"])
 def test_kernels_match_their_references(shape):
     for index, trial in enumerate(SHAPES[shape](Trials(torch.bfloat16, CPU), torch.bfloat16, CPU)):
-        assert distance(trial(COMPILED), trial(REFERENCE)) < TOLERANCE[torch.bfloat16] / 3, index
+        assert distance(trial(OURS), trial(REFERENCE)) < TOLERANCE[torch.bfloat16] / 3, index
+
+
+def assert_each_attention_matches(shapes, sequences):
+    trial = Trials(torch.float32, CPU).attention(shapes, sequences)
+    expected = trial(REFERENCE)
+    for attention in (paged.ByTokens, paged.ByRuns):
+        assert distance(trial(replace(COMPILED, attention=attention)), expected) < 1e-5, attention
 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_attention_matches_its_reference(step):
-    trial = Trials(torch.float32, CPU).attention(HeadShapes(2, 1, 16, 16, 32), STEPS[step])
-    assert distance(trial(COMPILED), trial(REFERENCE)) < 1e-5
+    assert_each_attention_matches(HeadShapes(2, 1, 16, 16, 32), STEPS[step])
+
+
+def test_attention_is_right_where_a_run_ends_within_a_group_and_a_window_within_a_block():
+    shapes = HeadShapes(6, 2, 20, 6, 12, window=100, cap=3.0, sinks=True, fp8=True, scaled=True, spans=True)
+    assert_each_attention_matches(shapes, [(1, 300), (43, 43), (2, 7), (150, 400)])
 
 
 @pytest.mark.parametrize(
     ("counts", "width", "rows"),
     [
-        (range(10), 48, 25),
-        ([1, 48, 49, 103], 576, 211),
-        # Too wide for a whole batch on the stack.
-        ([33], 16400, 13),
-        # For the reference: no whole vectors, no whole block, and weights that it widens in parts.
-        ([2, 9], 40, 24),
+        (range(27), 48, 37),
+        ([1, 48, 49, 103, 400], 576, 211),
+        # Too wide for a whole batch on the stack, and for one panel.
+        ([33, 101], 16400, 33),
+        # For torch alone: no whole vectors, no whole block, and weights that it widens in parts.
+        ([2, 9], 36, 24),
         ([2], 16, 1),
-        ([9], 520, 2017),
+        ([9], 524, 2017),
     ],
 )
-@pytest.mark.parametrize("biased", [False, True])
-def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors(counts, width, rows, biased):
-    weight, bias = normal(rows, width), before_a_fault(normal(rows)) if biased else None
-    weight = before_a_fault(weight) if weight.nbytes <= 2**21 else weight
+@pytest.mark.parametrize(
+    ("dtype", "biased"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)], ids=str
+)
+def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors(
+    counts, width, rows, dtype, biased
+):
+    weight = before_a_fault(normal(rows, width).to(dtype))
+    bias = before_a_fault(normal(rows).to(dtype)) if biased else None
+    products = candidates(dtype, weight)
+    del products["torch"]
+    assert width % 8 or rows == 1 or {"dots", "outer"} <= set(products)
     for count in counts:
-        x = before_a_fault(normal(count, width))
+        x = before_a_fault(normal(count, width).to(dtype))
         exact = x.double() @ weight.double().T + (bias if biased else 0)
-        torch.testing.assert_close(COMPILED.linear(x, weight, bias), exact.bfloat16(), atol=1e-3, rtol=2**-7)
-
-
-@pytest.mark.parametrize(("width", "rows", "biased"), [(384, 176, True), (3072, 80, False), (260, 256, True)])
-def test_a_float32_product_is_right_and_reads_nothing_beyond_its_tensors(width, rows, biased, monkeypatch):
-    monkeypatch.setattr(float_linear, "CPU_IS_AVX2", True)
-    weight = before_a_fault(normal(rows, width).float())
-    bias = before_a_fault(normal(rows).float()) if biased else None
-    for count in (5, 6, 49, 101):
-        x = before_a_fault(normal(count, width).float())
-        exact = x.double() @ weight.double().T + (bias if biased else 0)
-        assert distance([FLOATS.linear(x, weight, bias)], [exact]) < 1e-5
+        for product in products.values():
+            error = 2**-7 if dtype == torch.bfloat16 else 2e-5
+            torch.testing.assert_close(product(x, weight, bias), exact.to(dtype), atol=1e-3, rtol=error)
 
 
 @pytest.mark.parametrize(
     ("head_dim", "causal", "window", "reach"),
-    [(32, False, 0, 20), (80, False, 65, 0), (8, True, 100, 0), (12, False, 0, 0)],
+    [(32, False, 0, 20), (80, False, 65, 0), (8, True, 100, 0), (10, False, 0, 0)],
 )
 def test_packed_attention_is_right_around_the_end_of_each_panel_block_and_run(
     head_dim, causal, window, reach
@@ -102,8 +113,9 @@ def test_packed_attention_is_right_around_the_end_of_each_panel_block_and_run(
 def test_the_kernels_for_float16_match_their_references():
     trials, kernels = Trials(torch.float16, CPU), BY_DTYPE["float16"]
     x, weight, bias = normal(13, 256).half(), normal(256, 256).half(), normal(256).half()
+    for product in candidates(torch.float16, weight).values():
+        assert distance([product(x, weight, bias)], [REFERENCE.linear(x, weight, bias)]) < 1e-3
     for trial in (
-        lambda each: [each.linear(x, weight, bias)],
         trials.add_layer_norm(100, torch.float16, True),
         trials.activate(72, "exact_gelu"),
         trials.packed_attention(PackedHeads(2, 2, 16, 1.0), pairs=8),

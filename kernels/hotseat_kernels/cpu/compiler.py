@@ -7,19 +7,26 @@ from typing import Protocol
 
 from llvmlite import binding, ir
 
+from hotseat_kernels.cpu import host
 from hotseat_kernels.cpu.language import ADDRESS, Code
 
 binding.check_jit_execution()
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 
+# All that machine code depends on, besides its source.
+TARGET = binding.llvm_version_info, host.TRIPLE, host.NAME, host.FEATURES.flatten()
+
 
 class ObjectCache(Protocol):
-    """Keeps machine code by a digest of all that it was compiled from."""
+    """Keeps machine code, and the choices of `choice.py`, by a digest of all that they depend on."""
 
     def get(self, key: str, /) -> bytes | None: ...
 
     def __setitem__(self, key: str, machine_code: bytes, /) -> None: ...
+
+    def setdefault(self, key: str, content: bytes, /) -> bytes | None:
+        """Returns the first content that any process gave for the key, or None if it cannot keep any."""
 
 
 # A program that wants its kernels to outlive the process puts its own cache here.
@@ -35,10 +42,8 @@ class Compiled:
         write(code)
         code.builder.ret_void()
 
-        text, triple = str(source), binding.get_process_triple()
-        cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-        machine = binding.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
-        key = hashlib.sha256(repr((binding.llvm_version_info, triple, cpu, features, text)).encode())
+        text, machine = str(source), _machine()
+        key = hashlib.sha256(repr((*TARGET, text)).encode())
         if (machine_code := cache.get(key.hexdigest())) is None:
             machine_code = cache[key.hexdigest()] = _compile(text, machine)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
@@ -46,6 +51,11 @@ class Compiled:
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("entry")
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+
+
+def _machine() -> binding.TargetMachine:
+    target = binding.Target.from_triple(host.TRIPLE)
+    return target.create_target_machine(host.NAME, host.FEATURES.flatten(), jit=True)
 
 
 def _compile(text: str, machine: binding.TargetMachine) -> bytes:

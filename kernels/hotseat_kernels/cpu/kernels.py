@@ -6,14 +6,13 @@ An operation that is not named here runs as its reference.
 from dataclasses import replace
 from functools import partial
 
-from hotseat_kernels.cpu import float_linear
 from hotseat_kernels.cpu.add_norm import add_layer_norm, add_norm, layer_norm, norm
-from hotseat_kernels.cpu.attention import attention
+from hotseat_kernels.cpu.attention.packed import PackedAttention
+from hotseat_kernels.cpu.attention.paged import PagedAttention
 from hotseat_kernels.cpu.gate import activate, gate
-from hotseat_kernels.cpu.linear import linear
+from hotseat_kernels.cpu.host import HAS_FLOAT16
 from hotseat_kernels.cpu.lora import lora
-from hotseat_kernels.cpu.packed_attention import PackedAttention
-from hotseat_kernels.cpu.quantized import quantized_linear
+from hotseat_kernels.cpu.products.linear import linear, quantized_linear
 from hotseat_kernels.cpu.rope_write import rope_write
 from hotseat_kernels.reference.experts import experts
 from hotseat_kernels.reference.kernels import REFERENCE
@@ -31,7 +30,7 @@ COMPILED = replace(
     rope_write=rope_write,
     # The reference's loop over experts, with the compiled kernels inside it.
     experts=partial(experts, linear=linear, quantized_linear=quantized_linear, gate=gate),
-    attention=attention,
+    attention=PagedAttention,
     packed_attention=PackedAttention,
     lora=lora,
 )
@@ -42,7 +41,7 @@ UNPACKING = replace(
 # In float32 and float16, torch is fast enough for a decode, but not for the many short texts of an encoder.
 FLOATS = replace(
     UNPACKING,
-    linear=float_linear.linear,
+    linear=linear,
     add_layer_norm=add_layer_norm,
     layer_norm=layer_norm,
     activate=activate,
@@ -51,6 +50,6 @@ FLOATS = replace(
 # An older x86 has no instruction that widens float16.
 BY_DTYPE = {
     "bfloat16": COMPILED,
-    "float16": FLOATS if float_linear.CPU_IS_AVX2 else UNPACKING,
+    "float16": FLOATS if HAS_FLOAT16 else UNPACKING,
     "float32": FLOATS,
 }

@@ -12,6 +12,8 @@ from typing import Any, cast
 import torch
 from llvmlite import ir
 
+from hotseat_kernels.cpu.host import LANES
+
 INT, WORD, HALF_WORD, FLOAT = ir.IntType(64), ir.IntType(32), ir.IntType(16), ir.FloatType()
 BYTE, ADDRESS = ir.IntType(8), ir.PointerType()
 _STORED = {
@@ -23,7 +25,9 @@ _STORED = {
 }
 # Products and sums may fuse. NaN and infinity keep their meaning.
 _FUSING = ("contract",)
-_CHUNK = 64
+_CHUNK = min(8 * LANES, 64)
+# Every CPU moves numbers cheaply within a run of this many lanes, a quad.
+QUAD = 4
 
 
 def _operator(of_ints: str, of_floats: str = "") -> Callable[["Value", "Value | float"], "Value"]:
@@ -79,6 +83,19 @@ class Value:
         picks = ir.Constant(ir.VectorType(WORD, count), list(range(count)))
         return Value(low.code, low.code.builder.shuffle_vector(low.value, high.value, picks))
 
+    def mixed(self, other: "Value", picks: Sequence[int]) -> "Value":
+        """Fills each quad with these picks of the same quad: 0 to 3 in this vector, and 4 to 7 in `other`."""
+        count = self.value.type.count
+        which = [at + pick % QUAD + pick // QUAD * count for at in range(0, count, QUAD) for pick in picks]
+        return Value.joined([self, other]).lanes(which)
+
+    def widened(self, odd: bool) -> "Value":
+        """Returns one of the two bfloat16 numbers that `Pointer.load_pairs` has put in each lane."""
+        builder, words = self.code.builder, ir.VectorType(WORD, self.value.type.count)
+        pairs = builder.bitcast(self.value, words)
+        bits = builder.and_(pairs, words(0xFFFF0000)) if odd else builder.shl(pairs, words(16))
+        return Value(self.code, builder.bitcast(bits, self.value.type))
+
     def unless(self, condition: "Value", other: "Value | float") -> "Value":
         chosen = self.code.builder.select(condition.value, self.like(other).value, self.value)
         return Value(self.code, chosen)
@@ -96,6 +113,21 @@ class Value:
     def sum(self) -> "Value":
         name = f"llvm.vector.reduce.fadd.v{self.value.type.count}f32"
         return Value(self.code, self.code.call(name, FLOAT, FLOAT(-0.0), self.value, flags=("reassoc",)))
+
+    @staticmethod
+    def sums(vectors: Sequence["Value"]) -> "Value":
+        """Returns a quad with the sums of up to four vectors, for half the work of summing each."""
+
+        def pairs(one: Value, other: Value) -> Value:
+            return one.mixed(other, (0, 2, 4, 6)) + one.mixed(other, (1, 3, 5, 7))
+
+        if (count := vectors[0].value.type.count) < QUAD:
+            vectors = [Value.joined([own, *[own.like(0.0)] * (QUAD // count - 1)]) for own in vectors]
+        halves = [pairs(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
+        total = pairs(halves[0], halves[-1])
+        while (half := total.value.type.count // 2) >= QUAD:
+            total = total.lanes(range(half)) + total.lanes(range(half, 2 * half))
+        return total
 
     def max(self) -> "Value":
         name = f"llvm.vector.reduce.fmax.v{self.value.type.count}f32"
@@ -147,12 +179,9 @@ class Pointer:
         builder, words = self.code.builder, ir.VectorType(WORD, lanes)
         return self._floats(builder.shl(builder.zext(read, words), ir.Constant(words, 16)))
 
-    def load_alternate(self, lanes: int, odd: bool) -> Value:
-        """Loads every other one of `2 * lanes` bfloat16 numbers, which takes half the work of `load`."""
-        builder, words = self.code.builder, ir.VectorType(WORD, lanes)
-        read = self.read(words)
-        mask, shift = ir.Constant(words, 0xFFFF0000), ir.Constant(words, 16)
-        return self._floats(builder.and_(read, mask) if odd else builder.shl(read, shift))
+    def load_pairs(self, lanes: int) -> Value:
+        """Loads two bfloat16 numbers into each lane. With `Value.widened` it is half the work of `load`."""
+        return Value(self.code, self.read(ir.VectorType(FLOAT, lanes)))
 
     def store(self, number: Value) -> None:
         """Only a vector can be stored in 16 or 8 bits. It is rounded to the nearest, and a tie to even."""
@@ -255,7 +284,7 @@ class Code:
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return cast(AbstractContextManager[None], self.builder.if_then(condition.value))
 
-    def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         index = Variable(self.integer(start))
         for now in self.loop(lambda: index.now, stop):
             yield now

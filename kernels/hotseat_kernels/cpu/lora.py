@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hotseat_kernels.cpu.host import LANES
 from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, AddLora, Site
@@ -113,8 +114,8 @@ def _expand(code: Code, outs: list[Pointer], low: Pointer, b: Pointer, width: Va
 
 
 def _spans(code: Code, size: Value, tokens: int) -> Iterator[tuple[int, Value, Value]]:
-    """Covers a row with vectors and then single numbers. The tokens' sums fill half of AVX2's registers."""
-    lanes = 32 if tokens <= 2 else 16
+    """Covers a row with vectors and then single numbers. The tokens' sums fill up to eight registers."""
+    lanes = LANES * (4 if tokens <= 2 else 2)
     whole = size - size % lanes
     yield lanes, code.integer(0), whole
     yield 1, whole, size

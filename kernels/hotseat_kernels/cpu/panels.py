@@ -1,40 +1,56 @@
-"""The product that the float32 linear layer and packed attention are made of.
+"""The tile that the product of many rows and attention over many queries are made of.
 
-A panel is float32 [depth, LANES]: that many rows of a matrix, transposed. A tile multiplies a few rows of
-another matrix by it, a number at a time, so it reads those rows where they lie and never sums across lanes.
+A panel is float32 [depth, COLUMNS]: that many rows of a matrix, transposed. A tile multiplies a few rows of
+another matrix by it, a number at a time, so it never sums across lanes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
+import torch
 
-# A tile's sums fill 12 of AVX2's 16 registers.
-ROWS, LANES = 6, 16
-# Numbers are transposed in squares of this side.
-SQUARE = 8
+from hotseat_kernels.cpu.host import LANES, REGISTERS
+from hotseat_kernels.cpu.language import QUAD, Code, Pointer, Value, Variable
+
+# A tile's sums fill three quarters of the registers.
+ROWS, COLUMNS = REGISTERS * 3 // 8, 2 * LANES
 
 
 def pack(
-    code: Code, rows: Sequence[Pointer], panel: Pointer, depth: int, ahead: Pointer | None = None
+    code: Code,
+    rows: Pointer,
+    stride: Value | int,
+    panel: Pointer,
+    depth: Value | int,
+    places: Sequence[int] = (),
 ) -> None:
-    """Makes a panel of `LANES` rows, whose depth `SQUARE` must divide. It prefetches as much `ahead`."""
-    for k in code.range(0, depth, SQUARE):
-        if ahead is not None:
-            for line in range(SQUARE):
-                (ahead + k * LANES + line * LANES).prefetch()
-        for half in range(0, LANES, SQUARE):
-            columns = _transposed([(row + k).load(SQUARE) for row in rows[half : half + SQUARE]])
-            for i, column in enumerate(columns):
-                (panel + k * LANES + (i * LANES + half)).store(column)
+    """Makes a panel of `COLUMNS` rows that are `stride` apart, and whose depth is a number of whole quads.
+
+    In bfloat16 a quad holds eight numbers. If each run of the rows' numbers is out of order, `places` says
+    where in the run they belong.
+    """
+    paired = rows.dtype == torch.bfloat16
+    size = 2 * QUAD if paired else QUAD
+    places = places or range(size)
+    for half in code.range(0, COLUMNS, LANES):
+        for k in code.range(0, depth, len(places)):
+            for at in range(0, len(places), size):
+                starts = [rows + (half + row) * stride + k + at for row in range(LANES)]
+                quads = [start.load_pairs(QUAD) if paired else start.load(QUAD) for start in starts]
+                columns = _transposed([Value.joined(quads[i::QUAD]) for i in range(QUAD)])
+                if paired:
+                    columns = [column.widened(odd) for column in columns for odd in (False, True)]
+                for place, column in zip(places[at:], columns, strict=False):
+                    (panel + k * COLUMNS + half + place * COLUMNS).store(column)
 
 
 def unpack(code: Code, panel: Pointer, rows: Pointer, depth: int) -> None:
-    """Undoes `pack`, into [LANES, depth]."""
-    for half in code.range(0, LANES, SQUARE):
-        for k in code.range(0, depth, SQUARE):
-            columns = [(panel + (k + i) * LANES + half).load(SQUARE) for i in range(SQUARE)]
-            for i, row in enumerate(_transposed(columns)):
-                (rows + (half + i) * depth + k).store(row)
+    """Undoes `pack`, into [COLUMNS, depth]."""
+    for half in code.range(0, COLUMNS, LANES):
+        for k in code.range(0, depth, QUAD):
+            columns = [(panel + (k + i) * COLUMNS + half).load(LANES) for i in range(QUAD)]
+            for i, quads in enumerate(_transposed(columns)):
+                for at in range(0, LANES, QUAD):
+                    (rows + half * depth + k + (at + i) * depth).store(quads.lanes(range(at, at + QUAD)))
 
 
 def multiply(
@@ -45,30 +61,36 @@ def multiply(
     depth: Value | int,
     *,
     stride: int = 1,
-    unroll: int = 1,
+    run: int = 1,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> list[Value]:
     """Returns each float32 row's product with the panel, added to its `first`.
 
-    A row's numbers are `stride` apart. `unroll` must divide the depth.
+    A row's numbers lie in runs of `run`, which must divide the depth, and number `k` begins one at
+    `k * stride`. The code of `meanwhile` goes beside each run's.
     """
     sums = [Variable(vector) for vector in first]
-    for k in code.range(0, depth, unroll):
-        for i in range(unroll):
-            vector = (panel + k * LANES + i * LANES).load(LANES)
+    for k in code.range(0, depth, run):
+        meanwhile()
+        for i in range(run):
+            vector = (panel + k * COLUMNS + i * COLUMNS).load(COLUMNS)
             for total, row in zip(sums, rows, strict=True):
-                total.now += vector * (row + k * stride)[i * stride]
+                total.now += vector * (row + k * stride)[i]
             code.forget_loads()
     return [total.now for total in sums]
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Each round pairs the vectors, and mixes each pair in a way that x86 has instructions for."""
-    for apart, low, offset in (
-        (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
-        (2, (0, 1, 8, 9, 4, 5, 12, 13), 2),
-        (4, (0, 1, 2, 3, 8, 9, 10, 11), 4),
-    ):
-        for i in (i for i in range(SQUARE) if not i & apart):
-            pair = Value.joined([rows[i], rows[i + apart]])
-            rows[i], rows[i + apart] = pair.lanes(low), pair.lanes([lane + offset for lane in low])
-    return [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
+def tiles(code: Code, size: int) -> Iterator[tuple[Value | int, int]]:
+    """Covers `size` rows with tiles, and yields where each begins and how many rows it has."""
+    rows = next((rows for rows in range(ROWS, ROWS // 2, -1) if not size % rows), ROWS)
+    yield from ((first, rows) for first in code.range(0, size - size % rows, rows))
+    if size % rows:
+        yield size - size % rows, size % rows
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Transposes the square that four vectors have in each quad."""
+    low, high = (
+        [vectors[i].mixed(vectors[i + 1], picks) for i in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
+    )
+    return [one.mixed(other, picks) for one, other in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -8,15 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 
+from hotseat_kernels.cpu.host import FAST_SUBNORMALS
 from hotseat_kernels.cpu.language import BYTE, FLOAT, HALF_WORD, WORD, Code, Pointer, Value
 from hotseat_kernels.interface import Encoding
-
-# An x86 from before 2012 would call a library for each float16.
-HAS_FLOAT16: bool = binding.get_host_cpu_features().get("f16c", True)
-# AMD's cores multiply subnormals at full speed, and Intel's take a hundred times as long.
-FAST_SUBNORMALS: bool = binding.get_host_cpu_name().startswith("znver")
 
 
 class Unpacker(NamedTuple):

@@ -1,0 +1,199 @@
+"""Paged attention. Decodes go a token at a time, and prefills as is fastest on this machine."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from hotseat_kernels.cpu.attention.runs import QUERIES, Run, RunAttention
+from hotseat_kernels.cpu.attention.tokens import Layer, attend_tokens
+from hotseat_kernels.cpu.choice import ByRows, choose
+from hotseat_kernels.cpu.language import QUAD, Code, Pointer, Value
+from hotseat_kernels.cpu.launch import Kernel
+from hotseat_kernels.interface import Attend, Paging
+from hotseat_kernels.reference.attention import Attention as TorchAttention
+
+# A layer with fewer numbers in a token's queries is too small to repay the timing.
+LEAST_TIMED = 256
+# A sample's queries follow this many cached tokens.
+_SAMPLE_PAST = 256
+
+_Prepare = Callable[[Paging], Attend]
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """One step's attention. It prepares a candidate when the first layer has chosen it."""
+
+    paging: Paging
+    _prepared: dict[_Prepare, Attend] = field(default_factory=dict)
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor:
+        longest, layer = self.paging.longest_query, _layer(self.paging, queries, keys, scale, cap)
+        # A decode asks too, so that a worker's first step does the timing.
+        chosen = _choose(queries.dtype, keys.dtype, keys.shape[1], layer)
+        prepare = chosen[longest] if longest > 1 else ByTokens
+        if prepare not in self._prepared:
+            self._prepared[prepare] = prepare(self.paging)
+        return self._prepared[prepare](queries, keys, values, scale, cap, sinks, kv_scales)
+
+
+class ByTokens:
+    """Attends a token at a time. For a step of decodes, it reads no tensor's numbers on the host."""
+
+    def __init__(self, paging: Paging) -> None:
+        self._paging = paging
+        # For each token: the length of its sequence up to and including it, and where its block table begins.
+        self._lengths, self._table_starts = paging.lengths, paging.table_starts
+        self._tokens = paging.lengths.shape[0]
+        # Given the size of a group, the runs of the prefills' queries. Each has its first query, its size,
+        # its tokens' lengths less their indices, and where its block table begins.
+        self._runs: Callable[[int], Tensor] | None = None
+        if paging.longest_query > 1:
+            self._take_prefills(paging)
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        cap: float,
+        sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
+    ) -> Tensor:
+        paging, out, (_, heads, dim) = self._paging, torch.empty_like(queries), queries.shape
+        layer = _layer(paging, queries, keys, scale, cap)
+        work = paging.tables.shape[0] * paging.block_size * paging.longest_query * heads * dim
+        operands = (
+            queries, keys, values, sinks, kv_scales, paging.last_seen, paging.tables, out,
+            paging.block_stride, keys.shape[1],
+        )  # fmt: skip
+        if self._tokens:
+            attend_tokens(work, *operands, self._lengths, self._table_starts, self._tokens, layer=layer)
+        if self._runs:
+            runs = self._runs(layer.group)
+            _attend_runs(work, *operands, runs, runs.shape[0], layer=layer)
+        return out
+
+    def _take_prefills(self, paging: Paging) -> None:
+        owners = torch.repeat_interleave(paging.query_starts.diff())
+        self._tokens, self._table_starts = len(owners), paging.table_starts[owners]
+        self._lengths = (paging.lengths - paging.query_starts[1:])[owners] + torch.arange(1, len(owners) + 1)
+
+
+class ByRuns(ByTokens):
+    """Attends a prefill's queries in runs. A run has all heads of a group, token after token."""
+
+    def _take_prefills(self, paging: Paging) -> None:
+        self._tokens = paging.decodes
+        ends = pairwise(paging.query_starts.tolist())
+        prefills = [*zip(ends, paging.lengths.tolist(), paging.table_starts.tolist(), strict=True)]
+
+        @functools.cache
+        def runs(group: int) -> Tensor:
+            # Later queries see more keys, and go first so that the threads end together.
+            return torch.tensor([
+                (first, min(stop * group - first, QUERIES), length - stop + 1, table)
+                for (start, stop), length, table in prefills[paging.decodes :]
+                for first in reversed(range(start * group, stop * group, QUERIES))
+            ])  # fmt: skip
+
+        self._runs = runs
+
+
+def candidates(dim: int) -> dict[str, _Prepare]:
+    return {"torch": TorchAttention, "tokens": ByTokens} | ({} if dim % QUAD else {"runs": ByRuns})
+
+
+def _layer(paging: Paging, queries: Tensor, keys: Tensor, scale: float, cap: float) -> Layer:
+    (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
+    return Layer(heads // kv_heads, dim, paging.block_size, paging.window, scale, cap)
+
+
+@functools.cache
+def _choose(dtype: torch.dtype, kv_dtype: torch.dtype, kv_heads: int, layer: Layer) -> ByRows[_Prepare]:
+    def sample(prepare: _Prepare, count: int) -> tuple[Callable[[], object], int]:
+        length, size = _SAMPLE_PAST + count, layer.block_size
+        paging = Paging(
+            *(torch.tensor(numbers) for numbers in ([length], [0, count], [0], range(length // size + 1))),
+            decodes=int(count == 1), longest_query=count, block_size=size, block_stride=size,
+            window=layer.window,
+        )  # fmt: skip
+        queries = torch.ones(count, layer.group, layer.dim, dtype=dtype)
+        cache = torch.ones(length, 1, layer.dim).to(kv_dtype)
+        return functools.partial(prepare(paging), queries, cache, cache, layer.scale, layer.cap), 1
+
+    found = candidates(layer.dim)
+    if kv_heads * layer.group * layer.dim < LEAST_TIMED or "runs" not in found:
+        return choose(layer, found, ("tokens", "runs" if "runs" in found else "torch"), None)
+    shape = "paged attention", dtype, kv_dtype, layer.group, layer.dim, bool(layer.cap)
+    chosen = choose(shape, found, ("tokens", "runs"), sample)
+    # This compiles now what a prefill would otherwise wait for.
+    if ByRuns in chosen.chosen:
+        sample(ByRuns, 2)[0]()
+    return chosen
+
+
+@Kernel
+def _attend_runs(
+    code: Code,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    sinks: Pointer | None,
+    kv_scales: Pointer | None,
+    last_seen: Pointer | None,
+    tables: Pointer,
+    out: Pointer,
+    block_stride: Value,
+    kv_heads: Value,
+    runs: Pointer,
+    count: Value,
+    *,
+    layer: Layer,
+) -> None:
+    """A task is a run with one KV head."""
+    group, dim, block_size = layer.group, layer.dim, layer.block_size
+
+    def run(fields: Pointer, kv_head: Value) -> Run:
+        first, size, lead, table = (fields[i] for i in range(4))
+
+        def head(index: Value) -> Value:
+            return kv_head * group + (first + index) % group
+
+        def place(index: Value) -> Value:
+            return ((first + index) // group * kv_heads * group + head(index)) * dim
+
+        def query(index: Value) -> Value:
+            scaled = (queries + place(index)).load(dim) * layer.scale
+            return scaled if kv_scales is None else scaled * kv_scales[kv_head]
+
+        def seen(index: Value) -> tuple[Value, Value]:
+            token = (first + index) // group
+            return layer.seen(lead + token, last_seen, token)
+
+        def offset(position: Value) -> Value:
+            row = tables[table + position // block_size] * block_stride + position % block_size
+            return (row * kv_heads + kv_head) * dim
+
+        def store(index: Value, mean: Value) -> None:
+            (out + place(index)).store(mean if kv_scales is None else mean * kv_scales[kv_head + kv_heads])
+
+        return Run(size, query, sinks and (lambda index: sinks[head(index)]), seen, offset, store)
+
+    attend = RunAttention(code, keys, values, dim, layer.cap)
+    for task in code.tasks(count * kv_heads):
+        attend(run(runs + task // kv_heads * 4, task % kv_heads))
