@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from hotseat_operator.api.model_deployment import AdapterStatus
-from hotseat_operator.api.overview import ModelOverview, Overview
+from hotseat_operator.api.views.overview import ModelOverview, Overview
 from hotseat_operator.cli.tables import overview_tables
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hotseat_operator.api.checks import Check
+from hotseat_operator.api.views.checks import Check
 from hotseat_operator.cli.console import Format, Output, check_namespace, fail, note
 
 _MARKS = {"ok": "ok", "warning": "warn", "failed": "FAIL"}

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hotseat_engine.contract import AdapterState, State
-from hotseat_operator.api.overview import ModelOverview, Overview
+from hotseat_operator.api.views.overview import ModelOverview, Overview
 from hotseat_operator.policy.lifecycle.status import ADAPTER_FAILURE
 from hotseat_shared.sizes import format_size
 

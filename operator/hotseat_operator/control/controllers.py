@@ -5,16 +5,16 @@ import asyncio
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.control.admission import Admission
-from hotseat_operator.control.autoscaler import Autoscaler
 from hotseat_operator.control.gpu_controller import GpuController
 from hotseat_operator.control.gpu_pool import GpuPool
-from hotseat_operator.control.idle_sizings import IdleSizings
 from hotseat_operator.control.model_controller import ModelController
 from hotseat_operator.control.queue import FailureHandler, log_failure
 from hotseat_operator.control.rebalancer import Mover, Rebalancer
 from hotseat_operator.control.reclaimer import Reclaimer
 from hotseat_operator.control.runtime import Runtime
-from hotseat_operator.control.scaler import Scaler
+from hotseat_operator.control.scaling.autoscaler import Autoscaler
+from hotseat_operator.control.scaling.idle_sizings import IdleSizings
+from hotseat_operator.control.scaling.scaler import Scaler
 from hotseat_operator.control.triggers import Triggers
 
 

@@ -16,19 +16,19 @@ from hotseat_operator.api.model_deployment import (
     WorkingRevision,
 )
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.control.adapters import AdapterSync
 from hotseat_operator.control.admission import Admission
-from hotseat_operator.control.fallback import Fallback
 from hotseat_operator.control.gpu_pool import GpuPool
-from hotseat_operator.control.placer import Placer
 from hotseat_operator.control.rebalancer import Mover
 from hotseat_operator.control.reclaimer import Reclaimer
-from hotseat_operator.control.replica_facts import Replicas, Revision
-from hotseat_operator.control.rollout import Rollout
+from hotseat_operator.control.replicas.adapters import AdapterSync
+from hotseat_operator.control.replicas.fallback import Fallback
+from hotseat_operator.control.replicas.placer import Placer
+from hotseat_operator.control.replicas.replica_facts import Replicas, Revision
+from hotseat_operator.control.replicas.rollout import Rollout
+from hotseat_operator.control.replicas.sizer import Sizer
+from hotseat_operator.control.replicas.starter import Starter
 from hotseat_operator.control.runtime import Preparation, Runtime
-from hotseat_operator.control.scaler import Scaler, with_count
-from hotseat_operator.control.sizer import Sizer
-from hotseat_operator.control.starter import Starter
+from hotseat_operator.control.scaling.scaler import Scaler, with_count
 from hotseat_operator.policy.lifecycle.adapters import AdapterPlan, without_unusable
 from hotseat_operator.policy.lifecycle.inputs import without_stale_sizing
 from hotseat_operator.policy.lifecycle.revisions import Proven, proof, remember, revision_of, to_fall_back_on

@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.api.overview import replica_name
+from hotseat_operator.api.views.overview import replica_name
 
 WINDOW_SECONDS = 300
 _MAX_PHASES = 1000

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from hotseat_engine.contract import FAST_CAPABILITY, Toolchain
-from hotseat_operator.api.checks import FIRST_DRIVER, Check, driver_check
+from hotseat_operator.api.views.checks import FIRST_DRIVER, Check, driver_check
 from hotseat_operator.health.verdicts import node_remedy
 
 _SMI_SECONDS, _IMPORT_SECONDS = 30, 300

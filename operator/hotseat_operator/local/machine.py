@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from hotseat_operator.api.changes import GIVEN_AS, Outcome
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.model_deployment import ModelDeployment, Status
-from hotseat_operator.api.overview import GpuOverview, ModelOverview, Overview
+from hotseat_operator.api.views.changes import GIVEN_AS, Outcome
+from hotseat_operator.api.views.overview import GpuOverview, ModelOverview, Overview
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.control.admission import Admission
 from hotseat_operator.control.controllers import Controllers

@@ -6,12 +6,12 @@ import socket
 from aiohttp import web
 from pydantic import ValidationError
 
-from hotseat_operator.api.changes import LOGS_PATH, MODELS_PATH, Change, Changes, Outcome
 from hotseat_operator.api.documents import MOST_BYTES
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.manifests import parse_manifests
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.api.overview import GPUS_PATH
+from hotseat_operator.api.views.changes import LOGS_PATH, MODELS_PATH, Change, Changes, Outcome
+from hotseat_operator.api.views.overview import GPUS_PATH
 from hotseat_operator.gateway.keys import CALLER
 from hotseat_operator.local.machine import Machine
 from hotseat_shared.refusal import Refusal

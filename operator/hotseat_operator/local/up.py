@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hotseat_operator.api.fields import seconds
 from hotseat_operator.api.gpu_health import HealthSettings
-from hotseat_operator.api.metrics import GpuMetrics, ModelMetrics
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.api.overview import GpuOverview, Overview
+from hotseat_operator.api.views.metrics import GpuMetrics, ModelMetrics
+from hotseat_operator.api.views.overview import GpuOverview, Overview
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.gateway.keys import Key
 from hotseat_operator.gateway.record import Recorder

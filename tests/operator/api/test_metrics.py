@@ -3,9 +3,9 @@
 from prometheus_client import CollectorRegistry
 
 from hotseat_engine.contract import Demand, Report, State
-from hotseat_operator.api.metrics import GpuMetrics, ModelMetrics
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.api.overview import GpuOverview
+from hotseat_operator.api.views.metrics import GpuMetrics, ModelMetrics
+from hotseat_operator.api.views.overview import GpuOverview
 from tests.operator.resources import manifest
 
 

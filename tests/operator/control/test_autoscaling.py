@@ -4,8 +4,8 @@ import pytest
 
 from hotseat_engine.contract import PROTOCOL, Demand, Problem, Sizing
 from hotseat_operator.api.conditions import holds
-from hotseat_operator.control.idle_sizings import MOST_JOBS
 from hotseat_operator.control.runtime import OverQuota
+from hotseat_operator.control.scaling.idle_sizings import MOST_JOBS
 from hotseat_operator.policy.lifecycle.autoscaling import SUSTAINED_SAMPLES
 from tests.operator.control.memory_runtime import SIZED, MemoryRuntime, Rig
 from tests.operator.control.test_fallback import NO_IMAGE, fail, lose, made_from

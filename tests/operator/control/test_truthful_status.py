@@ -3,7 +3,7 @@
 import pytest
 
 from hotseat_engine.contract import Demand
-from hotseat_operator.api.overview import ModelOverview
+from hotseat_operator.api.views.overview import ModelOverview
 from hotseat_operator.control.runtime import Availability
 from hotseat_operator.policy.lifecycle import progress
 from tests.gitops import argo_cd, verdicts

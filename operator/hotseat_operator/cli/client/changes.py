@@ -2,9 +2,9 @@
 
 from contextlib import AbstractAsyncContextManager
 
-from hotseat_operator.api.changes import Change
 from hotseat_operator.api.fields import GROUP
 from hotseat_operator.api.model_deployment import ModelDeployment
+from hotseat_operator.api.views.changes import Change
 from hotseat_operator.cli.client.up_client import Missing, UpClient
 from hotseat_operator.cli.console import fail, note
 from hotseat_operator.cli.engine_args import judge_args

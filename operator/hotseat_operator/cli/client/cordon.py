@@ -5,7 +5,7 @@ import contextlib
 from contextlib import AbstractAsyncContextManager
 
 from hotseat_operator.api.gpu_health import CordonRequest
-from hotseat_operator.api.overview import GpuOverview
+from hotseat_operator.api.views.overview import GpuOverview
 from hotseat_operator.cli.client.targets import Target
 from hotseat_operator.cli.console import fail
 

@@ -9,7 +9,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from hotseat_operator.api.overview import Overview
+from hotseat_operator.api.views.overview import Overview
 from hotseat_operator.cli.client.targets import Target
 from hotseat_operator.cli.client.up_client import NoAnswer
 from hotseat_operator.cli.console import note

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 
 from hotseat_operator.api.gpu_health import CordonRequest
-from hotseat_operator.api.overview import Overview
+from hotseat_operator.api.views.overview import Overview
 from hotseat_operator.cli.client.up_client import Missing, NoAnswer, UpClient
 from hotseat_operator.cli.console import fail, note
 from hotseat_operator.cli.keys import KEY_VARIABLE, client_key

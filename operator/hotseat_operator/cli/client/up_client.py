@@ -7,10 +7,10 @@ from typing import Any
 
 import aiohttp
 
-from hotseat_operator.api.changes import LOGS_PATH, MODELS_PATH, Change, Changes
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.api.overview import GPUS_PATH, STATUS_PATH, Overview
+from hotseat_operator.api.views.changes import LOGS_PATH, MODELS_PATH, Change, Changes
+from hotseat_operator.api.views.overview import GPUS_PATH, STATUS_PATH, Overview
 from hotseat_operator.cli.console import DEFAULT_PORT, fail
 from hotseat_operator.cli.keys import KEY_VARIABLE, client_key
 

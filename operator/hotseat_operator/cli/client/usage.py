@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import msgspec
 import typer
 
-from hotseat_operator.api.usage import TRACE_PATH, USAGE_PATH, Total, Totals, TracePage
+from hotseat_operator.api.views.usage import TRACE_PATH, USAGE_PATH, Total, Totals, TracePage
 from hotseat_operator.cli.client.commands import InCluster, Url
 from hotseat_operator.cli.console import fail, note
 from hotseat_operator.cli.keys import ClientKey

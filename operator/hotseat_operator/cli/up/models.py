@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from hotseat_operator.api.changes import GIVEN_AS
 from hotseat_operator.api.fields import API_VERSION
 from hotseat_operator.api.manifests import SUFFIXES, absolute_path
 from hotseat_operator.api.model_deployment import ModelDeployment, ServedName
+from hotseat_operator.api.views.changes import GIVEN_AS
 from hotseat_operator.cli.console import fail
 from hotseat_operator.cli.manifests import read_models
 

@@ -9,7 +9,7 @@ from rich.status import Status
 from rich.text import Text
 
 from hotseat_engine.contract import AdapterState
-from hotseat_operator.api.overview import ModelOverview, Overview
+from hotseat_operator.api.views.overview import ModelOverview, Overview
 from hotseat_operator.cli.keys import ExampleKey
 from hotseat_operator.cli.tables import title
 from hotseat_operator.local.start_queue import QUEUED

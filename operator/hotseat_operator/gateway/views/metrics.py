@@ -12,7 +12,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from hotseat_operator.api.overview import replica_name
+from hotseat_operator.api.views.overview import replica_name
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.keys import CALLER, Callers
 

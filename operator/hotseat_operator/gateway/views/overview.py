@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 
 from aiohttp import web
 
-from hotseat_operator.api.overview import STATUS_PATH, GpuOverview, ModelOverview, Overview
+from hotseat_operator.api.views.overview import STATUS_PATH, GpuOverview, ModelOverview, Overview
 from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import CALLER, EVERYWHERE
 from hotseat_operator.gateway.views.page import page

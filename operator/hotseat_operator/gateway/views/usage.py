@@ -7,7 +7,7 @@ import time
 import msgspec
 from aiohttp import web
 
-from hotseat_operator.api.usage import TRACE_PATH, USAGE_PATH, Arrival, Total, Totals, TracePage
+from hotseat_operator.api.views.usage import TRACE_PATH, USAGE_PATH, Arrival, Total, Totals, TracePage
 from hotseat_operator.gateway.keys import CALLER, Caller
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.stored.access import database_of

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hotseat_operator.api.checks import Check
 from hotseat_operator.api.conditions import find, holds
-from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.api.views.checks import Check
+from hotseat_operator.api.views.overview import GpuOverview
 from hotseat_operator.kube.doctor.probes import Prober
 from hotseat_operator.kube.gpu_access import nodes as gpu_nodes
 from hotseat_operator.kube.gpu_access.injection import runtime_class

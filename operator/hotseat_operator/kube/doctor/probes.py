@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 from hotseat_engine.contract import Problem
-from hotseat_operator.api.checks import Check, driver_check
 from hotseat_operator.api.pod_template import merged
+from hotseat_operator.api.views.checks import Check, driver_check
 from hotseat_operator.kube.gpu_access import probe
 from hotseat_operator.kube.gpu_access.injection import candidates
 from hotseat_operator.kube.gpu_access.nodes import agent_advice, platform_advice

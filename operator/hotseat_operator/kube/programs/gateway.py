@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from hotseat_operator.api.overview import GpuOverview
 from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.api.views.overview import GpuOverview
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.http.shutdown import GracefulShutdown
 from hotseat_operator.gateway.keys import FolderKeys

@@ -6,10 +6,10 @@ import time
 
 import aiohttp
 
-from hotseat_operator.api.checks import Check
 from hotseat_operator.api.conditions import STALLED, Condition, find, stamped
 from hotseat_operator.api.model_deployment import BLOCKED, PROGRESSING, STUCK, ModelDeployment
 from hotseat_operator.api.shared_gpu import POOLED, SharedGPU
+from hotseat_operator.api.views.checks import Check
 from hotseat_operator.kube.doctor.checks import check_installation
 from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.objects.cluster_state import WAS_UNINSTALLED

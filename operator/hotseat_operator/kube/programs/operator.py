@@ -7,8 +7,8 @@ import signal
 from functools import partial
 
 from hotseat_operator.api.fields import seconds
-from hotseat_operator.api.metrics import GpuMetrics, ModelMetrics
-from hotseat_operator.api.overview import GpuOverview
+from hotseat_operator.api.views.metrics import GpuMetrics, ModelMetrics
+from hotseat_operator.api.views.overview import GpuOverview
 from hotseat_operator.arbiter.arbiter import Deposed
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.control.admission import Admission

@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 
 from hotseat_operator.api.gpu_health import CordonRequest
-from hotseat_operator.api.overview import GpuOverview, ModelOverview, Overview
 from hotseat_operator.api.shared_gpu import SharedGPU
+from hotseat_operator.api.views.overview import GpuOverview, ModelOverview, Overview
 from hotseat_operator.kube.doctor.installation import installed_settings
 from hotseat_operator.kube.objects.stored import parse_model
 from hotseat_operator.kube.runtime import election

@@ -6,12 +6,12 @@ from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import STUCK, ModelDeployment
 from hotseat_operator.arbiter.fleet import Fleet
 from hotseat_operator.arbiter.platform import ReplicaRecord
-from hotseat_operator.control.fallback import Fallback
 from hotseat_operator.control.gpu_pool import GpuPool
 from hotseat_operator.control.reclaimer import Reclaimer
-from hotseat_operator.control.replica_facts import Replicas
+from hotseat_operator.control.replicas.fallback import Fallback
+from hotseat_operator.control.replicas.replica_facts import Replicas
+from hotseat_operator.control.replicas.starter import RECLAIMED, Starter
 from hotseat_operator.control.runtime import Runtime
-from hotseat_operator.control.starter import RECLAIMED, Starter
 from hotseat_operator.policy.lifecycle.progress import is_observed
 from hotseat_operator.policy.lifecycle.rollout import to_retire, to_start
 from hotseat_operator.policy.lifecycle.status import UNDER_WAY, UPGRADE_QUEUED, desired_replicas

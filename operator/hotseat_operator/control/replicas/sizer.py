@@ -7,7 +7,7 @@ import msgspec
 
 from hotseat_engine.contract import ModelSize, Problem, Sizing
 from hotseat_operator.api.model_deployment import ModelDeployment, SizingStatus
-from hotseat_operator.control.placer import Placer
+from hotseat_operator.control.replicas.placer import Placer
 from hotseat_operator.control.runtime import Runtime, SizingRequest, SizingResult
 from hotseat_operator.policy.lifecycle.inputs import sizing_inputs
 from hotseat_operator.policy.lifecycle.sizing import retry_delay

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from hotseat_engine.contract import Problem
 from hotseat_operator.api.model_deployment import Setback, WorkingRevision
-from hotseat_operator.control.replica_facts import Replicas
+from hotseat_operator.control.replicas.replica_facts import Replicas
+from hotseat_operator.control.replicas.starter import Starter
 from hotseat_operator.control.runtime import OverQuota
-from hotseat_operator.control.starter import Starter
 from hotseat_operator.policy.lifecycle.rollout import to_restore
 from hotseat_operator.policy.lifecycle.status import UNDER_WAY, ReplicaFacts, desired_replicas
 from hotseat_operator.policy.placement.choice import Placement

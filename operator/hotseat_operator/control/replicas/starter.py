@@ -9,10 +9,10 @@ from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.arbiter.platform import ReplicaRecord
 from hotseat_operator.control.gpu_pool import GpuPool
-from hotseat_operator.control.placer import Placer
 from hotseat_operator.control.reclaimer import Reclaim, Reclaimer
+from hotseat_operator.control.replicas.placer import Placer
+from hotseat_operator.control.replicas.sizer import Sizer
 from hotseat_operator.control.runtime import Runtime
-from hotseat_operator.control.sizer import Sizer
 from hotseat_operator.policy.lifecycle.status import MAKING_ROOM, UNDER_WAY, lowered_min_memory
 from hotseat_operator.policy.placement.choice import Placement
 from hotseat_operator.policy.placement.host_pool import REQUEST_UNIT, Budget, Ceiling, Shortage, Verdict

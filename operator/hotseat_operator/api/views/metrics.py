@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from hotseat_engine.contract import Report, State
 from hotseat_operator.api.model_deployment import ModelDeployment
-from hotseat_operator.api.overview import GpuOverview, replica_name
+from hotseat_operator.api.views.overview import GpuOverview, replica_name
 
 
 class GpuMetrics(Collector):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from hotseat_engine.contract import ModelSize, Problem
 from hotseat_operator.api.model_deployment import STUCK, ModelDeployment
-from hotseat_operator.control.autoscaler import Autoscaler
 from hotseat_operator.control.gpu_pool import GpuPool
-from hotseat_operator.control.idle_sizings import IdleSizings
+from hotseat_operator.control.replicas.starter import Starter
 from hotseat_operator.control.runtime import Preparation
-from hotseat_operator.control.starter import Starter
+from hotseat_operator.control.scaling.autoscaler import Autoscaler
+from hotseat_operator.control.scaling.idle_sizings import IdleSizings
 from hotseat_operator.policy.lifecycle.autoscaling import least_replicas
 from hotseat_operator.policy.lifecycle.inputs import without_stale_sizing
 from hotseat_operator.policy.lifecycle.progress import is_observed
