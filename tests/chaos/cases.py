@@ -25,6 +25,8 @@ MODELS = TEXT_MODELS + OTHER_MODELS
 ADAPTERS = {model: [f"{model}{index}" for index in range(4)] for model in ("a", "b")}
 # Each model has this many different requests.
 CASES = 24
+# A later case is larger, and is asked less often, as in real traffic.
+WEIGHTS = [1 / (2 + seed) for seed in range(CASES)]
 # The texts that share a step decide the order of its sums, and so the last bits of their results.
 TOLERANCE = 1e-4
 # Two models fit on a device while their requests are short. This prompt needs a grant that pauses the other.
@@ -73,7 +75,7 @@ def answer(api, model, seed, stream=True):
         return _response(api, name, seed, stream)
     if api_of(model, seed) == "messages":
         return _message(api, name, seed, stream)
-    prompt = f"{LONG_PROMPT} {seed}" if seed % 8 == 2 else None
+    prompt = f"{LONG_PROMPT} {seed}" if seed % 8 == 6 else None
     return ask(api, seed, model=name, tokens=_tokens(seed), stream=stream, prompt=prompt)
 
 
@@ -117,7 +119,7 @@ def _name(model, seed):
 
 
 def _tokens(seed):
-    return 16 + 2 * seed
+    return 4 + 2 * seed
 
 
 def _sampling(seed):

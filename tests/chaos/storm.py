@@ -15,6 +15,7 @@ import yaml
 from tests.chaos.cases import (
     CASES,
     MODELS,
+    WEIGHTS,
     answer,
     api_of,
     batch_answers,
@@ -144,7 +145,7 @@ class Storm:
         """A client keeps to one model, so that a model in trouble does not draw the load off the others."""
         outcome = self.outcome
         while self._goes_on():
-            case = model, chance.randrange(CASES)
+            case = model, chance.choices(range(CASES), WEIGHTS)[0]
             try:
                 if not same(answer(self.api, *case, stream=chance.random() < 0.75), self.expected[case]):
                     outcome.wrong.append(str(case))
