@@ -24,6 +24,8 @@ from hotseat_kernels.triton.kernels import TRITON
 from hotseat_kernels.triton.tiles import Tiles
 
 SIZES, SHOWN = Sizes(), 5
+# These take the same kernels in little memory.
+SMALL = Sizes(tokens=128, sequences=1)
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda")
 # A process that compiles holds a context, and the weights of 512 experts.
 COMPILER_BYTES = 6 * 2**30
@@ -46,16 +48,54 @@ def sweeps(sizes):
     for model, (heads, sequences) in sizes.packed.items():
         load = partial(loads.packed_attention, model, heads, sequences)
         yield "packed", choices((64, 128), (32, 64, 128), (4, 8), (3,)), [load]
-    both = [partial(loads.experts, "Qwen3-Next", count) for count in (sizes.tokens, sizes.sequences)]
-    yield "experts", choices((32, 64, 128), (64, 128), (4, 8), (3,)), both
+    yield from products(loads, sizes)
     both = [
         partial(loads.delta_rule, "Qwen3-Next", *step) for step in ((1, sizes.tokens), (sizes.sequences, 1))
     ]
     yield "delta_rule", choices((4, 8, 16), [1], (1, 2), (1, 3)), both
+
+
+def products(loads, sizes):
+    """A sweep for each range of tokens that has a tile of its own."""
+    few, some, many = (sizes.sequences, 1), (sizes.tokens // 2,), (sizes.tokens,)
+    for scheme, counts, sides in (
+        (None, few, ([16], (32, 64, 128), [4], (3, 5), (128, 256))),
+        (None, some, ((32, 64), (64, 128, 256), [4], (3, 4), [64])),
+        (None, many, ((64, 128), (128, 256), (4, 8), (3, 4), [64])),
+        ("MXFP4", few, ((8, 16), (64, 128), [4], [3], (128, 256))),
+        ("MXFP4", some, ((32, 64), (64, 128), [4], [3], (64, 128))),
+        ("MXFP4", many, ((64, 128), [128], (4, 8), [3], (32, 64))),
+    ):
+        name = f"Qwen3-Next in {scheme or 'bfloat16'}, {' and '.join(map(str, counts))} tokens"
+        makers = [partial(loads.experts, name, count, scheme) for count in counts]
+        yield "quantized_experts" if scheme else "experts", choices(*sides), makers
     for scheme in ("fp8 blocks", "AWQ"):
-        for tokens, rows in ((1, [8]), (sizes.tokens, (64, 128))):
+        for tokens, sides in (
+            (1, ([8], (64, 128), [4], (3, 4), (128, 256))),
+            (32, ([32], (64, 128), [4], [3], (64, 128))),
+            (64, ([64], (64, 128), [4], [3], (64, 128))),
+            (sizes.tokens, ((128, 256), [128], (4, 8), (3, 4), (32, 64))),
+        ):
             load = partial(loads.quantized, f"{scheme}, {tokens} tokens", tokens, scheme)
-            yield "quantized", choices(rows, (64, 128), (4, 8), (3, 4)), [load]
+            yield "quantized", choices(*sides), [load]
+
+
+def selected(sizes, functions, quick):
+    named = (sweep for sweep in sweeps(sizes) if not functions or sweep[0] in functions)
+    return list(itertools.islice(named, 2 if quick else None))
+
+
+def in_use(function, load):
+    """The tile that the load takes today. A load that takes none could not tell the choices apart."""
+    choose, taken = getattr(tiles, function), []
+
+    def noted(*arguments):
+        taken.append(choose(*arguments))
+        return taken[-1]
+
+    with mock.patch.object(tiles, function, noted):
+        load.run(TRITON)
+    return taken[-1]
 
 
 @contextlib.contextmanager
@@ -68,20 +108,20 @@ def choosing(function, choice):
             print(f"{function} {tuple(choice)} is left out: {cause_of(error)}", file=sys.stderr)
 
 
-def compile_some(first, step, count):
+def compile_some(first, step, selection):
     """Fills Triton's cache."""
-    chosen = itertools.islice(sweeps(Sizes(16, 1)), count)
+    chosen = selected(SMALL, *selection)
     every = [(function, each, loads[0]) for function, some, loads in chosen for each in some]
     for function, choice, load in every[first::step]:
         with choosing(function, choice):
             load().run(TRITON)
 
 
-def compile_all(count):
+def compile_all(selection):
     processes = max(min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // COMPILER_BYTES), 1)
     # Unlike multiprocessing's own pool, this one does not wait for ever for a process that has crashed.
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(partial(compile_some, step=processes, count=count), range(processes)))
+        list(pool.map(partial(compile_some, step=processes, selection=selection), range(processes)))
 
 
 def timed(function, some, loads, ceilings):
@@ -90,9 +130,10 @@ def timed(function, some, loads, ceilings):
     def seconds():
         return [do_bench_cudagraph(partial(load.run, TRITON), rep=2) / 1e3 for load in loads]
 
+    tile = in_use(function, loads[0])
     # They are timed on another stream.
     torch.cuda.synchronize()
-    in_use, times = seconds(), {}
+    today, times = seconds(), {}
     for choice in some:
         with choosing(function, choice):
             times[choice] = seconds()
@@ -100,7 +141,8 @@ def timed(function, some, loads, ceilings):
         "kernel": function,
         "shape": loads[0].name,
         "floorSeconds": [ceilings.floor(load) for load in loads],
-        "inUseSeconds": in_use,
+        "inUse": tile._asdict(),
+        "inUseSeconds": today,
         "choices": [each._asdict() | {"seconds": times[each]} for each in sorted(times, key=times.get)],
     }
 
@@ -109,24 +151,31 @@ def line(sweep, most=None):
     def shown(seconds):
         return [round(1e6 * each) for each in seconds]
 
-    cells = [f"floor {shown(sweep['floorSeconds'])}", f"in use {shown(sweep['inUseSeconds'])}"]
-    for choice in sweep["choices"][:most]:
-        cells.append(f"{tuple(choice[side] for side in Tiles._fields)} {shown(choice['seconds'])}")
+    def written(tile):
+        return f"Tiles{tuple(tile[side] for side in Tiles._fields if tile[side])}"
+
+    cells = [f"floor {shown(sweep['floorSeconds'])}"]
+    cells.append(f"in use {written(sweep['inUse'])} {shown(sweep['inUseSeconds'])}")
+    cells += [f"{written(choice)} {shown(choice['seconds'])}" for choice in sweep["choices"][:most]]
     return f"{sweep['kernel']}, {sweep['shape']}: {'; '.join(cells)}"
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only the attention of the first model")
+    parser.add_argument("functions", nargs="*", help="functions of triton/tiles.py; by default all")
+    parser.add_argument("--quick", action="store_true", help="only the first two sweeps")
     parser.add_argument("--json", type=Path, help="also write the times to this file, as they come")
     given = parser.parse_args()
+    known = dict.fromkeys(function for function, _, _ in sweeps(SIZES))
+    if unknown := [function for function in given.functions if function not in known]:
+        parser.error(f"{unknown[0]} has no sweep. Choose from {', '.join(known)}")
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    count, done = 2 if given.quick else None, []
-    compile_all(count)
+    selection, done = (given.functions, given.quick), []
+    compile_all(selection)
     ceilings = Ceilings.of(SIZES, DTYPE, DEVICE)
     print(f"{torch.cuda.get_device_name()}: microseconds for each load. All choices are on standard error.")
-    for function, some, makers in itertools.islice(sweeps(SIZES), count):
+    for function, some, makers in selected(SIZES, *selection):
         done.append(timed(function, some, [make() for make in makers], ceilings))
         print(line(done[-1]), file=sys.stderr)
         print(line(done[-1], SHOWN))

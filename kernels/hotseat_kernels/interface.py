@@ -11,7 +11,7 @@ Keys and values have the activations' type, or are float8_e4m3fn. In fp8 they ma
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -262,6 +262,43 @@ class Sample(Protocol):
         """
 
 
+class Routing(NamedTuple):
+    """How a router's logits become each token's choice of experts. By default the scores are a softmax."""
+
+    top_k: int
+    # True if the shares of the chosen experts are scaled to sum to 1.
+    normalized: bool
+    # The first expert that this rank holds. Choices are counted from it.
+    first: int = 0
+    # The shares are then multiplied by their experts' entries in `scales`, and by `scale`.
+    scales: Tensor | None = None
+    scale: float = 1.0
+    # float32 [experts]. With it the scores are sigmoids, and it is added to them for the choice alone.
+    correction: Tensor | None = None
+    # With a correction, the experts may form equal groups, and a token chooses within its `top_groups` best.
+    # A group's score is the sum of its two highest.
+    groups: int = 1
+    top_groups: int = 1
+
+
+class Choices(NamedTuple):
+    """Each token's experts, which all differ, in any order. One that this rank lacks adds nothing."""
+
+    # int32 and float32 [tokens, top_k]
+    experts: Tensor
+    shares: Tensor
+    # How many tokens an expert gets on average. It changes no result, and only sizes a kernel's tiles.
+    per_expert: float
+
+
+class SharedExpert(NamedTuple):
+    """The `result` of an MLP that every token passes. It counts by the sigmoid of `gate`, if there is one."""
+
+    # [tokens, hidden] and [tokens, 1]
+    result: Tensor
+    gate: Tensor | None = None
+
+
 class Product(Protocol[_Weight]):
     def __call__(self, x: Tensor, weight: _Weight, bias: Tensor | None = None) -> Tensor:
         """Multiplies [tokens, inputs] by the transpose of [outputs, inputs], giving [tokens, outputs]."""
@@ -339,15 +376,14 @@ class Experts(Protocol):
         x: Tensor,
         gate_up: Matrix,
         down: Matrix,
-        chosen: Tensor,
-        shares: Tensor,
+        choices: Choices,
         activation: Activation,
         biases: ExpertBiases | None = None,
+        shared: SharedExpert | None = None,
     ) -> Tensor:
-        """The sum of each token's `chosen` gated MLPs, weighted by `shares`. Both are [tokens, top_k].
+        """The sum of each token's chosen gated MLPs, weighted by their shares, and of the `shared` one.
 
-        The weights are [experts, 2 * inner, hidden] and [experts, hidden, inner]. A choice outside them is
-        another rank's expert, and adds nothing.
+        The weights are [experts, 2 * inner, hidden] and [experts, hidden, inner].
         """
 
 
@@ -387,6 +423,8 @@ class Kernels:
     # Maps [tokens, 2 * inner] to [tokens, inner]: the activation of the first half, times the second.
     gate: Callable[[Tensor, Activation], Tensor]
     rope_write: RopeWrite
+    # Chooses each token's experts by its row of [tokens, experts] logits.
+    route: Callable[[Tensor, Routing], Choices]
     experts: Experts
     # These are called once in a step, and the layers share the function that they return.
     attention: Callable[[Paging], Attend]

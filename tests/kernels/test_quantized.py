@@ -5,13 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
+from hotseat_kernels.checks.experts import EXPERT_STEPS
 from hotseat_kernels.checks.matrices import SCHEMES, Scheme
 from hotseat_kernels.checks.trials import TOLERANCE, Trials, distance
-from hotseat_kernels.interface import Quantized
+from hotseat_kernels.interface import Choices, Quantized
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.standins.cuda_process import in_cuda_process
 
 CPU = torch.device("cpu")
+# The interpreter is slow, so it takes each size of tile with few tokens.
+FEW_STEPS = [(2, 1), (9, 1), (3, 9), (3, 65)]
 FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 EVERY = SCHEMES | {
     "int8 with zeros, in groups of 96": Scheme("int8", 96, torch.float16, zeros=True),
@@ -70,7 +73,8 @@ def experts(name, dtype, device=CPU):
     torch.manual_seed(0)
     gate_up, down = (EVERY[name].random(shape, device) for shape in ((2, 64, 48), (2, 48, 32)))
     biases = tuple(torch.randn(2, size, dtype=dtype, device=device) for size in (64, 48))
-    return Trials(dtype, device).experts(gate_up, down, 2, (1.702, 7.0), biases)
+    steps = FEW_STEPS if device == CPU else EXPERT_STEPS
+    return Trials(dtype, device).experts(gate_up, down, 2, (1.702, 7.0), biases, steps)
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -95,7 +99,7 @@ def test_the_references_experts_add_biases_and_clamp_as_gpt_oss_does():
         gate, up = gate.clamp(max=7), up.clamp(-7, 7)
         inner = (up + 1) * gate * (1.702 * gate).sigmoid()
         exact[token] += shares[token, place] * (down[expert] @ inner + biases[1][expert])
-    result = REFERENCE.experts(x, gate_up, down, chosen, shares, (1.702, 7.0), biases)
+    result = REFERENCE.experts(x, gate_up, down, Choices(chosen.int(), shares, 3), (1.702, 7.0), biases)
     assert distance([result], [exact]) < 1e-5
 
 
@@ -165,7 +169,7 @@ def test_tritons_experts_take_a_plain_matrix_with_a_bias_beside_a_reordered_quan
         (torch.randn(2, 64).half(), torch.randn(2, 24).half()),
     )
     down = replace(SCHEMES["MXFP4"], order=True).random((2, 24, 32), CPU)
-    trial = Trials(torch.float16, CPU).experts(gate_up, down, 2, "silu", biases)
+    trial = Trials(torch.float16, CPU).experts(gate_up, down, 2, "silu", biases, FEW_STEPS[:2])
     assert_matches(TRITON, trial, torch.float16)
 
 

@@ -12,6 +12,7 @@ from hotseat_kernels.checks.lora import random_batch
 from hotseat_kernels.checks.matrices import SCHEMES
 from hotseat_kernels.checks.trials import Trial
 from hotseat_kernels.interface import (
+    Choices,
     DeltaRule,
     Kernels,
     Matrix,
@@ -222,9 +223,10 @@ class Loads:
             self._normal(tokens, hidden),
         )
         shares, chosen = self._normal(tokens, count).topk(sizes.top_k)
+        choices = Choices(chosen.int(), shares.float(), chosen.numel() / count)
         return Load(
             name,
-            lambda kernels: [kernels.experts(x, gate_up, down, chosen, shares, "silu")],
+            lambda kernels: [kernels.experts(x, gate_up, down, choices, "silu")],
             2 * x.nbytes + len(set(chosen.flatten().tolist())) * 3 * down[0].nbytes,
             6 * chosen.numel() * hidden * inner,
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hotseat_kernels.checks.experts import EXPERT_STEPS, experts_trial, route_trial
 from hotseat_kernels.checks.lora import lora_trial
 from hotseat_kernels.interface import (
     Activation,
@@ -24,6 +25,7 @@ from hotseat_kernels.interface import (
     Paging,
     Quantized,
     Recurrence,
+    Routing,
 )
 
 # These allow for a few roundings. A wrong index or mask gives errors near 1.
@@ -216,6 +218,9 @@ class Trials:
         inputs = [self._normal(tokens, weight.shape[1]) for tokens in counts]
         return lambda kernels: [kernels.quantized_linear(x, weight, bias) for x in inputs]
 
+    def route(self, count: int, routing: Routing) -> Trial:
+        return route_trial(self._normal, count, routing)
+
     def experts(
         self,
         gate_up: Matrix,
@@ -223,20 +228,10 @@ class Trials:
         top_k: int,
         activation: Activation,
         biases: ExpertBiases | None = None,
+        steps: Sequence[tuple[int, int]] = EXPERT_STEPS,
     ) -> Trial:
-        """Takes a model's own weights, which are too large to make again. One expert gets every token."""
-        count, tokens = gate_up.shape[0], 70
-        # The choice -1, and those from `count` on, stand for another rank's experts.
-        others = [1 + self._shuffled(count + top_k)[: top_k - 1] for _ in range(tokens)]
-        chosen = torch.cat((torch.zeros(tokens, 1, dtype=torch.int64), torch.stack(others)), dim=1)
-        chosen = chosen.where(chosen != count, -1).to(self._device)
-        x, shares = self._normal(tokens, down.shape[1]), self._normal(tokens, top_k).sigmoid()
-        # Quantized experts have a kernel of their own for a few tokens.
-        sizes = [tokens] if isinstance(gate_up, Tensor) and isinstance(down, Tensor) else [tokens, _TOKENS]
-        return lambda kernels: [
-            kernels.experts(x[:size], gate_up, down, chosen[:size], shares[:size], activation, biases)
-            for size in sizes
-        ]
+        """Takes a model's own weights, which are too large to make again."""
+        return experts_trial(self._normal, gate_up, down, top_k, activation, biases, steps)
 
     def delta_rule(self, shapes: StateShapes) -> Trial:
         return self._recurrent(shapes, lambda kernels, step: kernels.delta_rule(step))

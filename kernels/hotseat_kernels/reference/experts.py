@@ -9,7 +9,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, ExpertBiases, Matrix, Product, Quantized
+from hotseat_kernels.interface import (
+    Activation,
+    Choices,
+    ExpertBiases,
+    Matrix,
+    Product,
+    Quantized,
+    SharedExpert,
+)
 from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.quantized import quantized_linear
@@ -19,10 +27,10 @@ def experts(
     x: Tensor,
     gate_up: Matrix,
     down: Matrix,
-    chosen: Tensor,
-    shares: Tensor,
+    choices: Choices,
     activation: Activation,
     biases: ExpertBiases | None = None,
+    shared: SharedExpert | None = None,
     linear: Product[Tensor] = linear,
     quantized_linear: Product[Quantized] = quantized_linear,
     gate: Callable[[Tensor, Activation], Tensor] = gate,
@@ -30,8 +38,8 @@ def experts(
     def product(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return linear(x, weight, bias) if isinstance(weight, Tensor) else quantized_linear(x, weight, bias)
 
-    tokens, top_k = chosen.shape
-    ranked, order = chosen.flatten().sort()
+    tokens, top_k = choices.experts.shape
+    ranked, order = choices.experts.flatten().sort()
     starts = torch.searchsorted(ranked, torch.arange(gate_up.shape[0] + 1, device=x.device)).tolist()
     rows = x.index_select(0, order // top_k)
     ordered = torch.zeros_like(rows)
@@ -41,4 +49,7 @@ def experts(
             inner = gate(product(rows[start:stop], gate_up[expert], first), activation)
             ordered[start:stop] = product(inner, down[expert], second)
     results = rows.index_copy_(0, order, ordered)
-    return torch.bmm(shares.unsqueeze(1), results.view(tokens, top_k, -1)).squeeze(1)
+    out = torch.bmm(choices.shares.to(x.dtype).unsqueeze(1), results.view(tokens, top_k, -1)).squeeze(1)
+    if shared:
+        out += shared.result if shared.gate is None else shared.result * shared.gate.sigmoid()
+    return out

@@ -11,6 +11,7 @@ from hotseat_kernels.reference.lora import Lora
 from hotseat_kernels.reference.packed_attention import PackedAttention
 from hotseat_kernels.reference.quantized import quantized_linear
 from hotseat_kernels.reference.rope_write import rope_write
+from hotseat_kernels.reference.routing import route
 from hotseat_kernels.reference.sampling import sample
 from hotseat_kernels.reference.selective_scan import SelectiveScan
 
@@ -24,6 +25,7 @@ REFERENCE = Kernels(
     activate=activate,
     gate=gate,
     rope_write=rope_write,
+    route=route,
     experts=experts,
     attention=Attention,
     packed_attention=PackedAttention,

@@ -1,55 +1,64 @@
-"""Grouped expert products. Choices are sorted by expert, and a program takes a tile of one expert's choices.
+"""The experts' gated MLPs, as two grouped products and a sum. `grouping.py` gives the products their tiles.
 
-The grid holds as many tiles as any routing can need, so nothing is read on the host.
+The first product applies the gate to its results. The sum applies the shares, and adds a shared expert.
+The rows of another rank's choices are neither written nor read.
 """
 
-import torch
+from functools import cache, partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, ExpertBiases, Matrix
-from hotseat_kernels.triton import quantized, tiles
-from hotseat_kernels.triton.gate import gate
-from hotseat_kernels.triton.routing import Routing, tile_of
+from hotseat_kernels.interface import Activation, Choices, ExpertBiases, Matrix, SharedExpert
+from hotseat_kernels.triton import gate, quantized, tiles
+from hotseat_kernels.triton.grouping import Groups, position, tile_of
 
 _WIDTH = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _grouped(
     x: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
+    chosen: tl.tensor,
     order: tl.tensor,
-    starts: tl.tensor,
+    owners: tl.tensor,
+    tokens: int,
     EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
     SHARING: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`out[choice] = weights[its expert] @ x[choice // SHARING]`."""
-    # Programs that read the same choices run together, and so share them in the cache.
-    program, across = tl.program_id(0) // tl.cdiv(OUTER, COLUMNS), tl.program_id(0) % tl.cdiv(OUTER, COLUMNS)
-    expert, choices, taken = tile_of(program, order, starts, EXPERTS, ROWS)
-    if expert < EXPERTS:
-        columns = across * COLUMNS + tl.arange(0, COLUMNS)
-        depth = tl.arange(0, DEPTH)
-        left = x + (choices // SHARING)[:, None] * INNER + depth[None, :]
-        right = weights + (expert.to(tl.int64) * OUTER + columns)[None, :] * INNER + depth[:, None]
+    """`out[choice] = weights[its expert] @ x[choice // SHARING]`, gated if there is an `ACTIVATION`."""
+    tile, across = position(tl.cdiv(OUTER, COLUMNS))
+    expert, choices = tile_of(tile, chosen, order, owners, tokens, EXPERTS, TOP_K, ROWS)
+    if expert >= 0:
+        rows = expert.to(tl.int64) * OUTER + gate.weight_rows(across, OUTER, COLUMNS, ACTIVATION)
+        taken, depth = (choices >= 0)[:, None], tl.arange(0, DEPTH)
+        left = x + (choices // SHARING).to(tl.int64)[:, None] * INNER + depth[None, :]
+        right = weights + rows[None, :] * INNER + depth[:, None]
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first in range(0, INNER, DEPTH):
-            a = tl.load(left + first, taken[:, None] & (first + depth < INNER)[None, :], 0.0)
-            b = tl.load(right + first, (columns < OUTER)[None, :] & (first + depth < INNER)[:, None], 0.0)
+            if INNER % DEPTH == 0:
+                a, b = tl.load(left + first, taken, 0.0), tl.load(right + first)
+            else:
+                real = first + depth < INNER
+                a = tl.load(left + first, taken & real[None, :], 0.0)
+                b = tl.load(right + first, real[:, None], 0.0)
             total = tl.dot(a, b, total, input_precision="ieee")
         if bias is not None:
-            total += tl.load(bias + expert * OUTER + columns, columns < OUTER, 0.0).to(tl.float32)[None, :]
-        at = choices[:, None] * OUTER + columns[None, :]
-        tl.store(out + at, total, taken[:, None] & (columns < OUTER)[None, :])
+            total += tl.load(bias + rows).to(tl.float32)[None, :]
+        gate.store_tile(out, total, choices, across, OUTER, ACTIVATION, ALPHA, LIMIT)
 
 
 @triton.jit
@@ -71,37 +80,71 @@ def _reorder(
     tl.store(out + choice * INNER + columns, tl.load(x + choice // SHARING * INNER + sources, real), real)
 
 
+@triton.jit
+def _combine(
+    results: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    shared: tl.tensor | None,
+    shared_gate: tl.tensor | None,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    real, total = columns < HIDDEN, tl.zeros([WIDTH], tl.float32)
+    if shared is not None:
+        total = tl.load(shared + token * HIDDEN + columns, real, 0.0).to(tl.float32)
+    if shared_gate is not None:
+        total *= tl.sigmoid(tl.load(shared_gate + token).to(tl.float32))
+    for k in tl.static_range(TOP_K):
+        choice = token * TOP_K + k
+        expert = tl.load(chosen + choice)
+        result = tl.load(results + choice * HIDDEN + columns, real & (expert >= 0) & (expert < EXPERTS), 0.0)
+        total += tl.load(shares + choice) * result.to(tl.float32)
+    tl.store(out + token * HIDDEN + columns, total, real)
+
+
 def experts(
     x: Tensor,
     gate_up: Matrix,
     down: Matrix,
-    chosen: Tensor,
-    shares: Tensor,
+    choices: Choices,
     activation: Activation,
     biases: ExpertBiases | None = None,
+    shared: SharedExpert | None = None,
 ) -> Tensor:
-    (tokens, top_k), choices = chosen.shape, chosen.flatten()
-    routing = Routing.of(choices, gate_up.shape[0])
+    chosen, (held, hidden, _) = choices.experts, down.shape
+    (tokens, top_k), count = chosen.shape, chosen.numel()
+    # The two products share their groups, unless only one is quantized and so has other tiles.
+    groups_of = cache(partial(Groups.of, chosen, held))
 
-    def product(left: Tensor, weights: Matrix, bias: Tensor | None) -> Tensor:
-        (count, outer, inner), sharing = weights.shape, len(choices) // len(left)
-        # Zeros stay where the expert is another rank's.
-        out = x.new_zeros(len(choices), outer)
+    def product(left: Tensor, weights: Matrix, bias: Tensor | None, gating: Activation | None) -> Tensor:
+        (_, outer, inner), sharing = weights.shape, count // len(left)
+        out = x.new_empty(count, outer // 2 if gating else outer)
         if isinstance(weights, Tensor):
-            tile = tiles.experts(x.dtype)
-            _grouped[(routing.programs(tile.rows) * triton.cdiv(outer, tile.columns),)](
-                left, weights, bias, out, *routing, count, sharing, outer, inner,
-                tile.rows, tile.columns, 128 // x.itemsize, num_warps=tile.warps, num_stages=tile.stages,
+            tile = tiles.experts(choices.per_expert, x.dtype)
+            groups = groups_of(tile.rows)
+            _grouped[(len(groups.owners) * triton.cdiv(outer, tile.columns),)](
+                left, weights, bias, out, *groups, tokens, held, top_k, sharing, outer, inner,
+                *gate.constants(gating), tile.rows, tile.columns, tile.depth,
+                num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
             return out
         if weights.order is not None:
-            source, left = left, x.new_empty(len(choices), inner)
-            grid = len(choices), triton.cdiv(inner, _WIDTH)
-            _reorder[grid](source, left, choices, weights.order, count, sharing, inner, _WIDTH)
-        tile = tiles.quantized_experts(tokens, x.dtype, weights.column_groups is not None)
-        quantized.launch(left, weights, bias, out, tile, routing)
+            source, left = left, x.new_empty(count, inner)
+            grid = count, triton.cdiv(inner, _WIDTH)
+            _reorder[grid](source, left, chosen, weights.order, held, sharing, inner, _WIDTH)
+        tile = tiles.quantized_experts(choices.per_expert, x.dtype, weights.column_groups is not None)
+        quantized.launch(left, weights, bias, out, tile, groups_of(tile.rows), gating)
         return out
 
     first, second = biases or (None, None)
-    results = product(gate(product(x, gate_up, first), activation), down, second)
-    return torch.bmm(shares.unsqueeze(1), results.view(tokens, top_k, -1)).squeeze(1)
+    results = product(product(x, gate_up, first, activation), down, second, None)
+    out = x.new_empty(tokens, hidden)
+    _combine[(tokens, triton.cdiv(hidden, _WIDTH))](
+        results, chosen, choices.shares, *(shared or (None, None)), out, held, top_k, hidden, _WIDTH
+    )
+    return out

@@ -15,6 +15,7 @@ from hotseat_kernels.triton.lora import Lora
 from hotseat_kernels.triton.packed_attention import PackedAttention
 from hotseat_kernels.triton.quantized import quantized_linear
 from hotseat_kernels.triton.rope_write import rope_write
+from hotseat_kernels.triton.routing import route
 from hotseat_kernels.triton.sampling import sample
 
 TRITON = replace(
@@ -27,6 +28,7 @@ TRITON = replace(
     activate=activate,
     gate=gate,
     rope_write=rope_write,
+    route=route,
     experts=experts,
     attention=Attention,
     packed_attention=PackedAttention,

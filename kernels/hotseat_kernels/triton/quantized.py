@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Quantized
-from hotseat_kernels.triton import tiles, unpack
-from hotseat_kernels.triton.routing import Routing, tile_of
+from hotseat_kernels.interface import Activation, Quantized
+from hotseat_kernels.triton import gate, tiles, unpack
+from hotseat_kernels.triton.grouping import Groups, position, tile_of
 
 # A split product aims at this many warps, and gives each program at least this many inputs. Its parts then
 # take at most 32Mi.
@@ -34,6 +34,20 @@ def _spread(by_run: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     return spread
 
 
+@triton.jit
+def _groups_at(
+    step: tl.tensor,
+    column_groups: tl.tensor | None,
+    INNER: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """The group of each run of a step's inputs, as [1, runs]. Runs past the end get the last group."""
+    runs = tl.minimum(step * DEPTH + tl.arange(0, DEPTH // RUN) * RUN, INNER - 1)[None, :]
+    return runs // GROUP if column_groups is None else tl.load(column_groups + runs)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _quantized(
     x: tl.tensor,
@@ -45,13 +59,18 @@ def _quantized(
     zeros: tl.tensor | None,
     row_scales: tl.tensor | None,
     column_groups: tl.tensor | None,
+    chosen: tl.tensor | None,
     order: tl.tensor | None,
-    starts: tl.tensor | None,
+    owners: tl.tensor | None,
     tokens: int,
     outer: int,
     span: int,
     EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
     SHARING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     ENCODING: tl.constexpr,
     E4M3: tl.constexpr,
     INNER: tl.constexpr,
@@ -68,53 +87,52 @@ def _quantized(
     PER_BYTE: tl.constexpr = 2 if ENCODING == "int4" or ENCODING == "fp4" else 1
     UNIT: tl.constexpr = unpack.unit(ENCODING, HALF)
     WHOLE: tl.constexpr = INNER % DEPTH == 0
-    program, across = tl.program_id(0) // tl.cdiv(outer, COLUMNS), tl.program_id(0) % tl.cdiv(outer, COLUMNS)
-    if starts is None:
-        expert = tl.zeros([], tl.int32)
-        choices = (program * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-        taken = choices < tokens
+    tile, across = position(tl.cdiv(outer, COLUMNS))
+    if chosen is None:
+        expert, choices = tl.zeros([], tl.int32), tile * ROWS + tl.arange(0, ROWS)
+        choices = tl.where(choices < tokens, choices, -1)
     else:
-        expert, choices, taken = tile_of(program, order, starts, EXPERTS, ROWS)
-    if expert < EXPERTS:
-        columns = across * COLUMNS + tl.arange(0, COLUMNS)
-        # Outputs past the end read the last row again, so that the loop needs no mask for them.
-        rows = expert.to(tl.int64) * outer + tl.minimum(columns, outer - 1)
+        expert, choices = tile_of(tile, chosen, order, owners, tokens, EXPERTS, TOP_K, ROWS)
+    if expert >= 0:
+        rows = expert.to(tl.int64) * outer + gate.weight_rows(across, outer, COLUMNS, ACTIVATION)
+        taken, sources = (choices >= 0)[None, :], x + (choices // SHARING).to(tl.int64)[None, :] * INNER
         start = tl.program_id(1) * span
+        own_groups = None if column_groups is None else column_groups + expert * INNER
+        # Scales and zeros are too narrow for Triton's pipeline to copy, so the loop loads them a step ahead.
+        own = rows[:, None] * GROUPS + _groups_at(start // DEPTH, own_groups, INNER, GROUP, RUN, DEPTH)
+        next_scale = tl.load(scales + own)
+        if zeros is not None:
+            next_zero = tl.load(zeros + own)
         total = tl.zeros([COLUMNS, ROWS], tl.float32)
         for step in range(start // DEPTH, tl.cdiv(tl.minimum(start + span, INNER), DEPTH)):
+            own = rows[:, None] * GROUPS + _groups_at(step + 1, own_groups, INNER, GROUP, RUN, DEPTH)
             depth = step * DEPTH + tl.arange(0, DEPTH)
             packed = step * (DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)
             at = codes + rows[:, None] * (INNER // PER_BYTE) + packed[None, :]
             stored = tl.load(at) if WHOLE else tl.load(at, (packed < INNER // PER_BYTE)[None, :], 0)
             weights = unpack.values(stored, ENCODING, HALF).to(TYPE)
-            runs = step * DEPTH + tl.arange(0, DEPTH // RUN) * RUN
-            if not WHOLE:
-                runs = tl.minimum(runs, INNER - 1)
-            groups = (
-                runs // GROUP if column_groups is None else tl.load(column_groups + expert * INNER + runs)
-            )
-            own = rows[:, None] * GROUPS + groups[None, :]
             if zeros is not None:
-                weights += _spread((tl.load(zeros + own).to(tl.float32) * -UNIT).to(TYPE), DEPTH)
+                zero, next_zero = next_zero, tl.load(zeros + own)
+                weights += _spread((zero.to(tl.float32) * -UNIT).to(TYPE), DEPTH)
             elif ENCODING == "int4":
                 weights -= tl.full([], 8 * UNIT, TYPE)
             if GROUPS > 1:
-                weights *= _spread((unpack.scales(tl.load(scales + own), E4M3) / UNIT).to(TYPE), DEPTH)
-            real = taken[None, :] if WHOLE else taken[None, :] & (depth < INNER)[:, None]
-            inputs = tl.load(x + (choices // SHARING)[None, :] * INNER + depth[:, None], real, 0.0)
+                scale, next_scale = next_scale, tl.load(scales + own)
+                weights *= _spread((unpack.scales(scale, E4M3) / UNIT).to(TYPE), DEPTH)
+            real = taken if WHOLE else taken & (depth < INNER)[:, None]
+            inputs = tl.load(sources + depth[:, None], real, 0.0)
             total = tl.dot(weights, inputs, total, input_precision="ieee")
         if GROUPS == 1:
-            total *= unpack.scales(tl.load(scales + rows), E4M3)[:, None] / UNIT
+            total *= unpack.scales(next_scale, E4M3) / UNIT
         if row_scales is not None:
             total *= tl.load(row_scales + rows)[:, None]
         if bias is not None:
             total += tl.where(start == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
-        places = (tl.program_id(1) * tokens + choices)[None, :] * outer + columns[:, None]
-        wanted = taken[None, :] & (columns < outer)[:, None]
         if parts is None or tl.num_programs(1) == 1:
-            tl.store(out + places, total, wanted)
+            gate.store_tile(out, total.T, choices, across, outer, ACTIVATION, ALPHA, LIMIT)
         else:
-            tl.store(parts + places, total, wanted)
+            part = parts + tl.program_id(1) * tokens * outer
+            gate.store_tile(part, total.T, choices, across, outer, None, ALPHA, LIMIT)
 
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
@@ -136,7 +154,9 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -
     x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
     tile = tiles.quantized(tokens, x.dtype, weight.column_groups is not None)
     warps = triton.cdiv(tokens, tile.rows) * triton.cdiv(outer, tile.columns) * tile.warps
-    splits = max(min(_WARPS // warps, inner // _LEAST_SPAN), 1)
+    splits, steps = max(min(_WARPS // warps, inner // _LEAST_SPAN), 1), triton.cdiv(inner, tile.depth)
+    # A part is a whole number of steps, so fewer parts may do.
+    splits = triton.cdiv(steps, triton.cdiv(steps, splits))
     # An unsplit product gets parts too, so that both run one compiled kernel.
     parts = x.new_empty((splits, tokens, outer) if splits > 1 else (1,), dtype=torch.float32)
     launch(x, weight, bias, out, tile, parts=parts)
@@ -151,22 +171,28 @@ def launch(
     bias: Tensor | None,
     out: Tensor,
     tile: tiles.Tiles,
-    routing: Routing | None = None,
+    grouped: Groups | None = None,
+    activation: Activation | None = None,
     parts: Tensor | None = None,
 ) -> None:
-    """Writes the product to `out`, or to several `parts`. The columns of `x` are in the weight's order."""
+    """Writes the product to `out`, or to several `parts`. The columns of `x` are in the weight's order.
+
+    A stack of experts takes the `grouped` choices, and gates its results if there is an `activation`.
+    """
     outer, inner = weight.shape[-2:]
     groups, e4m3 = weight.scales.shape[-1], weight.scales.dtype == torch.float8_e4m3fn
     gathers, splits = weight.column_groups is not None, 1 if parts is None else len(parts)
-    depth = tiles.quantized_depth(tile, x.dtype, gathers)
-    run = depth if groups == 1 else 1 if gathers else math.gcd(weight.group, depth)
-    programs = routing.programs(tile.rows) if routing else triton.cdiv(len(x), tile.rows)
-    routed, sharing = routing or (None, None), len(routing.order) // len(x) if routing else 1
+    run = tile.depth if groups == 1 else 1 if gathers else math.gcd(weight.group, tile.depth)
+    if grouped:
+        programs, experts, (tokens, top_k) = len(grouped.owners), weight.shape[0], grouped.chosen.shape
+    else:
+        programs, experts, tokens, top_k = triton.cdiv(len(x), tile.rows), 1, len(x), 1
     # Triton refuses even a pointer to fp8 before sm_89.
     codes, scales = weight.codes.view(torch.uint8), weight.scales.view(torch.uint8) if e4m3 else weight.scales
     _quantized[(programs * triton.cdiv(outer, tile.columns), splits)](
-        x, out, parts, bias, codes, scales, weight.zeros, weight.row_scales, weight.column_groups, *routed,
-        len(x), outer, triton.cdiv(inner, splits * depth) * depth,
-        weight.shape[0] if routing else 1, sharing, weight.encoding, e4m3, inner, weight.group, groups, run,
-        tile.rows, tile.columns, depth, num_warps=tile.warps, num_stages=tile.stages,
+        x, out, parts, bias, codes, scales, weight.zeros, weight.row_scales, weight.column_groups,
+        *(grouped or (None, None, None)), tokens, outer, triton.cdiv(inner, splits * tile.depth) * tile.depth,
+        experts, top_k, tokens * top_k // len(x), *gate.constants(activation),
+        weight.encoding, e4m3, inner, weight.group, groups, run, tile.rows, tile.columns, tile.depth,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

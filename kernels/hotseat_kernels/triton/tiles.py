@@ -16,6 +16,8 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     stages: int
+    # How many inputs a matrix product takes at a time.
+    depth: int = 0
 
 
 def padded(size: int) -> int:
@@ -53,30 +55,31 @@ def decode(width: int, dtype: torch.dtype, rows: int = 1) -> Tiles:
     return Tiles(rows, 64 if width <= 64 else 32, 4 if width <= 128 else 8, 3)
 
 
-def experts(dtype: torch.dtype) -> Tiles:
-    """The rows are the tokens that chose one expert, and the columns are that expert's outputs."""
-    return Tiles(16 if dtype == torch.float32 else 64, 64, 4, 3)
+def experts(tokens: float, dtype: torch.dtype) -> Tiles:
+    """The rows are the tokens that chose one expert, `tokens` on average, and the columns are its outputs."""
+    if dtype == torch.float32:
+        return Tiles(16, 64, 4, 3, 32)
+    # Few tokens are bound by memory, so their tile keeps many weights in flight.
+    if tokens <= 16:
+        return Tiles(16, 64, 4, 4, 128)
+    if tokens <= 64:
+        return Tiles(64, 128, 4, 3, 64)
+    return Tiles(128, 256 if _is_hopper() else 128, 8, 3, 64)
 
 
-def quantized(tokens: int, dtype: torch.dtype, gathers: bool) -> Tiles:
+def quantized(tokens: float, dtype: torch.dtype, gathers: bool) -> Tiles:
     """The rows are tokens, and the columns are outputs. A product `gathers` the scale of each weight."""
     if dtype == torch.float32:
-        return Tiles(16, 32, 4, 2)
+        return Tiles(16, 32, 4, 2, 32)
     if tokens <= 64 or gathers:
-        return Tiles(8 if tokens <= 8 else 32 if tokens <= 32 else 64, 64, 4, 3)
-    return Tiles(128, 128, 8 if _is_hopper() else 4, 3)
+        rows, depth = (8, 256) if tokens <= 8 else (32, 128) if tokens <= 32 else (64, 64)
+        return Tiles(rows, 64, 4, 3, 32 if gathers else depth)
+    return Tiles(128, 128, 8, 3, 64) if _is_hopper() else Tiles(128, 128, 4, 3, 32)
 
 
-def quantized_experts(tokens: int, dtype: torch.dtype, gathers: bool) -> Tiles:
-    """Each expert gets only some of the tokens, so its tiles are smaller."""
-    return quantized(8 if tokens <= 64 else 64, dtype, gathers)
-
-
-def quantized_depth(tile: Tiles, dtype: torch.dtype, gathers: bool) -> int:
-    """How many inputs a quantized product takes at a time."""
-    if gathers or dtype == torch.float32 or tile.rows * tile.columns > 2048 * tile.warps:
-        return 32
-    return 256 if tile.rows <= 8 else 128 if tile.rows <= 32 else 64
+def quantized_experts(tokens: float, dtype: torch.dtype, gathers: bool) -> Tiles:
+    """An expert gets `tokens` on average. Each size of tile lengthens a first start, so 32 is left out."""
+    return quantized(tokens if tokens <= 8 else max(tokens, 64), dtype, gathers)
 
 
 def delta_rule() -> Tiles:

@@ -11,20 +11,18 @@ from transformers.modeling_layers import MtpLayer
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.messages import Resize
-from hotseat_engine.models.feed_forward.router import build_router
+from hotseat_engine.models.feed_forward.router import Router
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.reference.kernels import REFERENCE
-from hotseat_kernels.triton.kernels import TRITON
 from tests.engine.models.test_decoder import CUTS, PROMPT, logits_at_cuts
 from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, on_ranks, setup_of
 from tests.engine.worker.inprocess import worker_of
 from tests.models import write_tokenizer
 from tests.quantized import LAYERS, compress, scheme
-from tests.standins.launches import CaptureRules
 
 WITH_EXPERTS = ["qwen3.5 moe", "mixtral", "glm4 moe", "gpt-oss"]
 
@@ -125,27 +123,20 @@ def glm_router(folder, weight, correction):
     dtypes = {each.name: each.dtype for each in spec.weights()}
     tensors = {"layers.1.float_router": weight, "layers.1.router_correction": correction}
     assert {dtypes[name] for name in tensors} == {"float32"}
-    return build_router(spec.layers[1].experts, Builder(spec, tensors, {}, None).for_layer(1))
+    return Router(spec.layers[1].experts, Builder(spec, tensors, {}, None).for_layer(1))
 
 
 @torch.inference_mode()
 def test_a_16_bit_glm_routes_in_float32_as_transformers_does(saved):
     folder, reference = saved("glm4 moe")
     gate, x = reference.model.layers[1].mlp.gate, torch.randn(500, 48).bfloat16()
-    chosen, shares = glm_router(folder, gate.weight, gate.e_score_correction_bias)(x, REFERENCE)
+    choices = glm_router(folder, gate.weight, gate.e_score_correction_bias)(x, REFERENCE)
+    chosen, shares = choices.experts.long(), choices.shares
     _, their_shares, their_choice = gate(x)
     ours, theirs = (
         torch.zeros(500, 12).scatter(1, *each) for each in ((chosen, shares), (their_choice, their_shares))
     )
     torch.testing.assert_close(ours, theirs)
-
-
-def test_routing_by_groups_can_be_captured(saved):
-    x, weight, correction = (torch.empty(shape, device="meta") for shape in ((8, 48), (12, 48), (12,)))
-    router = glm_router(saved("glm4 moe")[0], weight, correction)
-    with CaptureRules("meta"):
-        chosen, shares = router(x.bfloat16(), TRITON)
-    assert chosen.shape == shares.shape == (8, 3)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ class MlpNames(msgspec.Struct, frozen=True, kw_only=True):
     # Either gate and up, or one module that holds both.
     gate_up: tuple[str, ...]
     down: str
-    # A sigmoid gate on the MLP's output, if it has one.
+    # A sigmoid gate on the output of a shared expert, if it has one.
     output_gate: str | None = None
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hotseat_engine.models.tensors import DType, Matrix, MatrixSlice, Wanted, Weight
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Activation, Kernels
+from hotseat_kernels.interface import Activation, Choices, Kernels, SharedExpert
 
 
 class Tensors(dict[str, Tensor]):
@@ -50,11 +50,8 @@ class Linear(Product, Protocol):
 
 
 class FusedExperts(Product, Protocol):
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, kernels: Kernels) -> Tensor:
-        """Sums the gated MLPs of each token's `chosen` experts, weighted by `shares`.
-
-        Both are [tokens, top_k]. A choice outside this rank's experts adds nothing.
-        """
+    def __call__(self, x: Tensor, choices: Choices, shared: SharedExpert | None, kernels: Kernels) -> Tensor:
+        """Sums the gated MLPs of each token's `choices`, weighted by their shares, and the `shared` one."""
 
 
 class LinearMethod(Protocol):

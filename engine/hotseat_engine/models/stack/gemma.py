@@ -56,6 +56,8 @@ class Gemma4Layer(SandwichLayer):
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
         yield from super().checks(trials, max_model_len)
+        if self._experts:
+            yield from self._experts.checks(trials)
         if self._embedding:
             yield from self._embedding.checks(trials)
 
@@ -78,6 +80,9 @@ class _NormedExperts:
         router_input = self._router_norm(x, kernels).mul_(x.shape[1] ** -0.5)
         sparse = self._all_reduce(self._experts.routed(self._experts_norm(x, kernels), router_input, kernels))
         return self._after_mlp(dense, kernels).add_(self._after_experts(sparse, kernels))
+
+    def checks(self, trials: Trials) -> Iterator[Check]:
+        return self._experts.checks(trials)
 
 
 class _LayerEmbedding:

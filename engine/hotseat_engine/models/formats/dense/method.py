@@ -10,7 +10,7 @@ from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.interface import FusedExperts, Linear, Tensors
 from hotseat_engine.models.tensors import Matrix
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Activation, ExpertBiases, Kernels, Quantized
+from hotseat_kernels.interface import Activation, Choices, ExpertBiases, Kernels, Quantized, SharedExpert
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class StackedExperts:
     activation: Activation
     biases: ExpertBiases | None
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.experts(x, self.gate_up, self.down, chosen, shares, self.activation, self.biases)
+    def __call__(self, x: Tensor, choices: Choices, shared: SharedExpert | None, kernels: Kernels) -> Tensor:
+        return kernels.experts(x, self.gate_up, self.down, choices, self.activation, self.biases, shared)
 
     def checks(self, trials: Trials) -> Iterable[Check]:
         settings = (self.top_k, self.activation, self.biases)
