@@ -43,6 +43,16 @@ def spans(trials, dtype, device):
     ]
 
 
+def drafts(trials, dtype, device):
+    """The rows fill two tiles. A window begins, and a sequence ends, between one token and the next."""
+    wide = HeadShapes(17, 1, 8, 16, 32, width=4)
+    odd = HeadShapes(6, 2, 24, 16, 32, window=140, cap=1.5, sinks=True, fp8=True, scaled=True, width=4)
+    return [
+        trials.attention(wide, [(4, 514 if dtype == torch.float16 else 130), (1, 20)]),
+        trials.attention(odd, [(3, 3), (0, 0), (4, 200), (5, 9), (0, 0), (1, 2)]),
+    ]
+
+
 def experts(trials, dtype, device):
     random = torch.Generator().manual_seed(0)
     gate_up, down = (torch.randn(5, *shape, generator=random) / 8 for shape in ((80, 72), (72, 40)))
@@ -77,6 +87,7 @@ SHAPES = {
         trials.rope_write(HeadShapes(2, 1, 16, 16, 32, pairs=8, norms=torch.float32, writes=False))
     ],
     "spans of images": spans,
+    "drafts and empty slots": drafts,
     "LayerNorm and plain activations": encoder,
     "packed, heads of 72": packed(1, 1, 72),
     "packed, a window, rope and biases": packed(2, 2, 32, window=9, pairs=16, reach=5),
@@ -109,6 +120,6 @@ def _assert_match(trials, dtype):
 # Each sequence's queries and length.
 STEPS = {
     "decodes around a block's and a tile's end": [(1, n) for n in (15, 16, 17, 64, 65)],
-    "a decode with several tiles in each split": [(1, 4200)],
+    "a decode with more splits than are merged at once": [(1, 4200)],
     "decodes beside prefills": [(1, 40), (1, 2), (64, 64), (65, 200), (2, 129), (129, 150)],
 }

@@ -125,6 +125,9 @@ def inspect(
         found = opened(drafter, drafter_revision, lambda source: _inspect_drafter(source, spec))
         checkpoint = changed(checkpoint, drafter=found, converted=checkpoint.converted or found.converted)
         spec = replace(spec, drafter=found.spec)
+    if spec.drafter:
+        # It catches up on the accepted drafts in one decode.
+        spec = replace(spec, drafter=replace(spec.drafter, draft_tokens=draft_tokens))
     return changed(checkpoint, spec=sharded(_with_kv_dtype(spec, kv_dtype), ranks, experts=experts))
 
 

@@ -1,8 +1,11 @@
-"""Paged attention with grouped heads: one kernel for prefills, and a split-KV pair for decodes.
+"""Paged attention with grouped heads: one kernel for prefills, and one for decodes with their drafts.
 
-Both run the loop of `softmax.py`. Whatever changes from step to step is read from a tensor or marked
-`do_not_specialize`, so a model compiles each kernel once. The prefill has one more variant for images' spans.
+Both run the loop of `softmax.py`, and `splits.py` divides the decodes' keys. A grid follows only the numbers
+of tokens and sequences, so a CUDA graph can hold it. Whatever changes from step to step is read from a tensor
+or marked `do_not_specialize`, so a model compiles each kernel once, and the prefill once more for images.
 """
+
+from functools import cache, partial
 
 import torch
 import triton
@@ -11,17 +14,35 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from hotseat_kernels.interface import Paging
-from hotseat_kernels.triton import tiles
+from hotseat_kernels.triton import splits, tiles
 from hotseat_kernels.triton.kv_numbers import launchable
 from hotseat_kernels.triton.softmax import LOG2_E, nothing_yet, scan
+from hotseat_kernels.triton.splits import SPLIT_FIELDS
 
-# Decodes are split along their keys until there are about this many programs, a few for each SM.
-_PROGRAMS = 512
-# Even a large batch is split, or its longest sequence would be left running on its own.
-_LEAST_SPLITS, _MOST_SPLITS = 4, 32
+# A program looks for its tile among this many prefills at a time.
+_PREFILLS = tl.constexpr(256)
 
 
-@triton.jit(do_not_specialize=["decodes"])
+@triton.jit
+def _find_tile(
+    query_starts: tl.tensor, decodes: tl.tensor, sequences: tl.tensor, tile: tl.tensor, QUERIES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the prefill that has this tile of the step, and the tile's first query within that prefill.
+
+    The tiles of prefill `i` begin at `i + tokens before it // QUERIES`, so at most one of them is empty.
+    """
+    origin, sequence = tl.load(query_starts + decodes), decodes - 1
+    for first in range(decodes, sequences, _PREFILLS):
+        each = first + tl.arange(0, _PREFILLS)
+        before = (tl.load(query_starts + each, each < sequences, origin) - origin).to(tl.int32)
+        sequence += tl.sum(
+            ((each - decodes + before // QUERIES <= tile) & (each < sequences)).to(tl.int32), 0
+        )
+    own_before = (tl.load(query_starts + sequence) - origin).to(tl.int32)
+    return sequence, (tile - (sequence - decodes) - own_before // QUERIES) * QUERIES
+
+
+@triton.jit(do_not_specialize=["decodes", "sequences"])
 def _prefill(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -35,6 +56,7 @@ def _prefill(
     tables: tl.tensor,
     last_seen: tl.tensor,
     decodes: tl.int32,
+    sequences: tl.int32,
     scale: tl.float32,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -48,8 +70,8 @@ def _prefill(
     KEYS: tl.constexpr,
 ) -> None:
     """A program takes one head and one tile of a sequence's queries. The slowest, last tiles go first."""
-    head, sequence = tl.program_id(0), decodes + tl.program_id(2)
-    first = (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERIES
+    head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    sequence, first = _find_tile(query_starts, decodes, sequences, tile, QUERIES)
     first_token = tl.load(query_starts + sequence)
     count = (tl.load(query_starts + sequence + 1) - first_token).to(tl.int32)
     if first < count:
@@ -96,10 +118,11 @@ def _decode(
     keys: tl.tensor,
     values: tl.tensor,
     kv_scales: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
     partials: tl.tensor,
     sizes: tl.tensor,
-    lengths: tl.tensor,
-    table_starts: tl.tensor,
+    work: tl.tensor,
     tables: tl.tensor,
     scale: tl.float32,
     CAP: tl.constexpr,
@@ -110,68 +133,59 @@ def _decode(
     WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
-    MEMBERS: tl.constexpr,
+    ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """A program takes one sequence, KV head and split. A group's heads are the rows of one product."""
-    sequence, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(2)
-    length = tl.load(lengths + sequence).to(tl.int32)
-    oldest = tl.maximum(length - WINDOW, 0) if WINDOW else 0
-    span = tl.cdiv(length - oldest, splits * KEYS) * KEYS
-    stop = tl.minimum(oldest + (split + 1) * span, length)
-    members = tl.arange(0, MEMBERS)
-    heads = (sequence * KV_HEADS + kv_head) * GROUP + members
-    dims = tl.arange(0, WIDTH)[None, :]
-    real = (members[:, None] < GROUP) & (dims < DIM)
-    q = tl.load(queries + heads[:, None] * DIM + dims, real, 0.0)
-    if kv_scales is not None:
-        scale *= tl.load(kv_scales + kv_head)
-    weighted, top, mass = scan(
-        nothing_yet(q), q, stop - 1, stop - 1, keys + kv_head * DIM, values + kv_head * DIM,
-        tables + tl.load(table_starts + sequence), oldest + split * span, stop, scale,
-        CAP, 0, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
-    )  # fmt: skip
-    # A split past the sequence's end has no mass and the lowest top, and so stores zeros that weigh nothing.
-    mass = tl.where(mass == 0, 1.0, mass)
-    if kv_scales is not None:
-        weighted *= tl.load(kv_scales + KV_HEADS + kv_head)
-    parts = heads * splits + split
-    tl.store(partials + parts[:, None] * DIM + dims, weighted / mass[:, None], real)
-    tl.store(sizes + parts, top + tl.log2(mass), members < GROUP)
+    """A program takes one split, one KV head and one tile of rows, which are each token's group of heads."""
+    kv_head, first_row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
+    split = work + tl.program_id(1) * SPLIT_FIELDS
+    count = tl.load(split).to(tl.int32)
+    if first_row < count * GROUP:
+        first_token, length, table = tl.load(split + 1), tl.load(split + 2), tables + tl.load(split + 3)
+        start, stop = tl.load(split + 4).to(tl.int32), tl.load(split + 5).to(tl.int32)
+        rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+        own, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+        at = ((first_token + own) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims
+        real = (own < count)[:, None] & (dims < DIM)
+        q, position = tl.load(queries + at, real, 0.0), length.to(tl.int32) - count + own[:, None]
+        if kv_scales is not None:
+            scale *= tl.load(kv_scales + kv_head)
+        # Only the last split ends within a tile, and no token sees beyond that.
+        weighted, top, mass = scan(
+            nothing_yet(q), q, position, position, keys + kv_head * DIM, values + kv_head * DIM,
+            table, start, stop, scale,
+            CAP, WINDOW, KV_HEADS * DIM, DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, True,
+        )  # fmt: skip
+        # A row that sees none of the split has no mass and the lowest top, so its zeros weigh nothing.
+        mass = tl.where(mass == 0, 1.0, mass)
+        if kv_scales is not None:
+            weighted *= tl.load(kv_scales + KV_HEADS + kv_head)
+        siblings = tl.load(split + 7).to(tl.int32)
+        if siblings > 1:
+            parts = (tl.load(split + 6).to(tl.int32) + own * siblings) * KV_HEADS * GROUP + heads
+            tl.store(partials + parts[:, None] * DIM + dims, weighted / mass[:, None], real)
+            tl.store(sizes + parts, top + tl.log2(mass), own < count)
+        else:
+            if sinks is not None:
+                # A spare row may have the lowest top, which would overflow.
+                mass += tl.exp2(tl.load(sinks + heads) * LOG2_E - tl.where(own < count, top, 0.0))
+            tl.store(out + at, weighted / mass[:, None], real)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    partials: tl.tensor,
-    sizes: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
-    splits: tl.int32,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    """A program takes one head of one sequence, and averages its splits with the weights 2 ** size."""
-    head = tl.program_id(0).to(tl.int64)
-    dims, split = tl.arange(0, WIDTH), tl.arange(0, SPLITS)
-    parts, used = head * splits + split, split < splits
-    size = tl.load(sizes + parts, used, float("-inf"))
-    top = tl.max(size, 0)
-    weights = tl.exp2(size - top)
-    mass = tl.sum(weights, 0)
-    if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + head % HEADS) * LOG2_E - top)
-    partial = tl.load(
-        partials + parts[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0.0
-    )
-    tl.store(out + head * DIM + dims, tl.sum(partial * weights[:, None], 0) / mass, dims < DIM)
+def decode_tiles(queries: Tensor, kv_heads: int, width: int) -> tuple[int, tiles.Tiles]:
+    """The decode kernel's programs for each split, and its tile. A decode has up to `width` tokens."""
+    _, heads, dim = queries.shape
+    rows = heads // kv_heads * width
+    tile = tiles.decode(tiles.padded(dim), queries.dtype, rows)
+    return kv_heads * triton.cdiv(rows, tile.rows), tile
 
 
 class Attention:
+    """The attention of one step. Its layers share the plan of the decodes' splits, which the first makes."""
+
     def __init__(self, paging: Paging) -> None:
         self._paging = paging
+        self._plan = cache(partial(splits.plan, paging))
 
     def __call__(
         self,
@@ -184,45 +198,42 @@ class Attention:
         kv_scales: Tensor | None = None,
     ) -> Tensor:
         paging, out = self._paging, torch.empty_like(queries)
-        (_, heads, dim), kv_heads = queries.shape, keys.shape[1]
-        decodes, prefills = paging.decodes, len(paging.lengths) - paging.decodes
-        cache, fp8 = (launchable(keys), launchable(values), kv_scales), keys.dtype == torch.float8_e4m3fn
-        group, width = heads // kv_heads, tiles.padded(dim)
+        (tokens, heads, dim), kv_heads = queries.shape, keys.shape[1]
+        operands = (queries, launchable(keys), launchable(values), kv_scales, sinks, out)
+        width, fp8 = tiles.padded(dim), keys.dtype == torch.float8_e4m3fn
         shape = (
             cap * LOG2_E.value,
             paging.window,
             kv_heads,
-            group,
+            heads // kv_heads,
             dim,
             width,
             paging.block_size,
             paging.block_stride,
         )
         scale *= LOG2_E.value
-        if decodes:
-            tile = tiles.decode(width, queries.dtype)
-            splits = min(max(triton.cdiv(_PROGRAMS, decodes * kv_heads), _LEAST_SPLITS), _MOST_SPLITS)
-            partials = queries.new_empty(decodes, heads, splits, dim, dtype=torch.float32)
-            sizes = queries.new_empty(decodes, heads, splits, dtype=torch.float32)
-            where = (paging.lengths, paging.table_starts, paging.tables)
+        if paging.decodes:
+            programs, tile = decode_tiles(queries, kv_heads, paging.width)
+            plan = self._plan(programs, tile)
+            partials = queries.new_empty(plan.slots, heads, dim, dtype=torch.float32)
+            sizes = partials.new_empty(plan.slots, heads)
             # For sm_100, ptxas spills float32 and wide heads in fp8, unless it may use all registers.
             spills = queries.dtype == torch.float32 or (fp8 and width == 256 and cuda_capability_geq(10))
-            registers = 255 if spills else None
-            _decode[(decodes, kv_heads, splits)](
-                queries, *cache, partials, sizes, *where, scale, *shape,
-                max(tiles.padded(group), tile.rows), tile.columns,
-                num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+            _decode[(programs, len(plan.splits))](
+                *operands, partials, sizes, plan.splits, paging.tables, scale, *shape,
+                tile.rows, tile.columns,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=255 if spills else None,
             )  # fmt: skip
-            _merge[(decodes * heads,)](partials, sizes, sinks, out, splits, heads, dim, width, _MOST_SPLITS)
-        if prefills:
+            splits.merge(plan, partials, sizes, sinks, out)
+        if prefills := len(paging.lengths) - paging.decodes:
             # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
             tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
             if fp8 and tile.rows * width > 2**14:
                 # The largest tile leaves registers to widen only this many keys.
                 tile = tile._replace(columns=16)
-            _prefill[(heads, triton.cdiv(paging.longest_query, tile.rows), prefills)](
-                queries, *cache, sinks, out, paging.lengths, paging.query_starts, paging.table_starts,
-                paging.tables, paging.last_seen, decodes, scale, *shape, tile.rows, tile.columns,
+            _prefill[(heads, tokens // tile.rows + prefills)](
+                *operands, paging.lengths, paging.query_starts, paging.table_starts, paging.tables,
+                paging.last_seen, paging.decodes, len(paging.lengths), scale, *shape, tile.rows, tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
             )  # fmt: skip
         return out

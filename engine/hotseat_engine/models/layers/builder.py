@@ -12,6 +12,7 @@ from hotseat_engine.models.formats.interface import FusedExperts, Linear, Produc
 from hotseat_engine.models.layers.adapted import AdaptedLinear, SlotViews
 from hotseat_engine.models.layers.norm import LayerNorm, Norm
 from hotseat_engine.models.scope import CommonSpec
+from hotseat_kernels.interface import HeadNorms
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class Builder:
         return LayerNorm(
             self.tensor(name), self.tensors.get(self._named(f"{name}.bias")), self.model.norm_eps
         )
+
+    def head_norms(self, head_dim: int, *, values: bool) -> HeadNorms:
+        return HeadNorms(self.tensor("head_norms").view(-1, head_dim), self.model.norm_eps, values)
 
     def linear(self, name: str) -> Linear:
         bias = self.tensors.get(self._named(f"{name}.bias"))

@@ -1,4 +1,4 @@
-"""Attention with sinks, and over KV in fp8, compiles for real GPUs."""
+"""Attention with sinks, with drafts, and over KV in fp8, compiles for real GPUs."""
 
 import re
 from dataclasses import replace
@@ -24,6 +24,8 @@ TARGETS = [
     pytest.param(QWEN3_NEXT, 90, id="qwen3-next-90", marks=pytest.mark.long),
     pytest.param(QWEN3_NEXT, 100, id="qwen3-next-100", marks=pytest.mark.long),
     pytest.param(GEMMA_FULL, 89, id="gemma-89", marks=pytest.mark.long),
+    pytest.param(replace(LLAMA, width=33), 120, id="llama-drafts-120", marks=pytest.mark.long),
+    pytest.param(replace(QWEN3_NEXT, width=33), 100, id="qwen3-next-drafts-100", marks=pytest.mark.long),
 ]
 
 
@@ -32,8 +34,9 @@ def test_attention_compiles_within_shared_memory_and_without_spills(shapes, capa
     trials = Trials(torch.bfloat16, torch.device("cpu"))
     with compiled_for(capability) as kernels:
         trials.rope_write(shapes)(TRITON)
-        trials.attention(shapes, [(1, 5), (3, 3)])(TRITON)
-    assert {kernel.name for kernel in kernels.values()} == {"_rope_write", "_prefill", "_decode", "_merge"}
+        trials.attention(shapes, [(1, 5), (40, 40)])(TRITON)
+    names = {kernel.name for kernel in kernels.values()}
+    assert names == {"_rope_write", "_prefill", "_plan", "_decode", "_merge"}
     for kernel in kernels.values():
         used, ptx = resources(kernel, tmp_path), kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name

@@ -13,10 +13,12 @@ from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.tensors import Shape
 from hotseat_kernels.checks.trials import Check, HeadShapes, Trials
-from hotseat_kernels.interface import Attend, HeadNorms, Rotation
+from hotseat_kernels.interface import Attend, Rotation
 
 # The short checks reach this length, in a layer without a window.
 _SHORT = 150
+# A slot that a graph's step leaves unused.
+_EMPTY = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,12 @@ class AttentionLayer:
         self._rotation_key = ("rotation", *map(id, self._frequencies), spec.rope and spec.rope.magnitude)
         writer = builder if spec.reads is None else builder.for_layer(spec.reads)
         self._kv_scales = writer.tensors.get(f"layers.{writer.layer}.kv_scales")
-        self._norms = None
-        if spec.qk_norm:
-            self._norms = HeadNorms(
-                builder.tensor("head_norms").view(-1, spec.head_dim), model.norm_eps, spec.v_norm
-            )
+        self._norms = builder.head_norms(spec.head_dim, values=spec.v_norm) if spec.qk_norm else None
         self._qkv, self._out = builder.linear("qkv"), builder.linear("out")
         self._gates = builder.linear("head_gates") if spec.gated else None
         self._sees_tiles = spec.whole_tiles and builder.takes_images
         self._sinks = builder.tensor("sinks") if spec.sinks else None
+        self._width = 1 + model.draft_tokens
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         spec, pages, kernels = self._spec, self._pages, step.kernels
@@ -105,11 +104,12 @@ class AttentionLayer:
             norms=self._norms.weights.dtype if self._norms else None,
             norm_values=self._spec.v_norm,
             writes=self._spec.reads is None,
+            width=self._width,
         )
         yield "rope_write", partial(trials.rope_write, shapes)
-        for name, sequences in _checked_steps(self._window, max_model_len):
+        for name, sequences in _checked_steps(self._window, self._width, max_model_len):
             yield name, partial(trials.attention, shapes, sequences)
-            if self._sees_tiles and sequences[0][0] > 1:
+            if self._sees_tiles and sequences[0][0] > self._width:
                 yield f"{name} over images", partial(trials.attention, replace(shapes, spans=True), sequences)
 
     def _rotation(self, step: Step) -> Rotation | None:
@@ -139,17 +139,21 @@ class AttentionLayer:
         return step.kernels.attention(paging)
 
 
-def _checked_steps(window: int, longest: int) -> Iterator[tuple[str, tuple[tuple[int, int], ...]]]:
+def _checked_steps(
+    window: int, width: int, longest: int
+) -> Iterator[tuple[str, tuple[tuple[int, int], ...]]]:
     """The steps on which attention is checked. Each sequence is given as its queries and its length."""
     # The sequences are longer than the window, unless the reference kernel would need much memory for that.
     past = min(window, 4096) + 20
-    yield "decode attention", ((1, 1), (1, past + 130), (1, 32))
-    yield "prefill attention", ((70, past + 70), (3, 3))
+    yield "decode attention", ((1, 1), _EMPTY, (width, past + 130), (1, 32))
+    yield "prefill attention", ((70, past + 70), _EMPTY, (3, 3))
     # These steps take the kernels' loops round more often than their pipelines have stages.
     if longest > _SHORT:
         length = min(900, longest)
         # Most of a long prompt's work is in the loop without masks, over the keys before its queries.
         yield "long prefill attention", ((length // 3, length),)
-        # A single decode is split into the most parts along its keys, and a large batch into the fewest.
-        yield "long decode attention", ((1, min(4200, longest)),)
-        yield "crowded decode attention", tuple((1, min(1100, longest) - 8 * (i % 8)) for i in range(32))
+        # A single decode has the most splits to merge.
+        yield "long decode attention", ((width, min(4200, longest)),)
+        # A large batch has the longest splits. With empty slots, it is more than their plan reads at once.
+        crowd = [(1, min(1100, longest) - 8 * (i % 8)) for i in range(64)]
+        yield "crowded decode attention", (*crowd[:32], *[_EMPTY] * 256, *crowd[32:])

@@ -106,7 +106,12 @@ class Attention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         scored = max_model_len if self.cap else min(max_model_len, 1024) * self.sinks
         scores = scored * model.shard.count(self.heads) * (1536 + 6 * self.head_dim)
         row = model.shard.count(self.kv_heads) * self.head_dim * ITEM_SIZE[model.dtype]
-        return max_model_len * (3 * row + 1024) + scores
+        return max(max_model_len * (3 * row + 1024) + scores, self.split_scratch(model))
+
+    def split_scratch(self, model: CommonSpec) -> int:
+        """What the GPU's decode kernel needs in its place: a float32 tile for each of 1,024 programs."""
+        rows = model.shard.count(self.heads) // model.shard.count(self.kv_heads) * (1 + model.draft_tokens)
+        return 1024 * 4 * min(rows * (self.head_dim + 1), 64 * 129)
 
     def _qkv(self, scope: Scope) -> list[MatrixSlice]:
         names, dim = self.names, self.head_dim
