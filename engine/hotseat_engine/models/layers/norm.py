@@ -18,8 +18,15 @@ class Norm:
     def __call__(self, x: Tensor, kernels: Kernels) -> Tensor:
         return kernels.norm(x, self.weight, self.eps)
 
+    def of_sum(self, x: Tensor, update: Tensor, scale: float, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        """Returns `x + scale * update` and its norm."""
+        return kernels.add_norm(x, update, scale, self.weight, self.eps)
+
     def check(self, trials: Trials) -> Check:
         return "norm", partial(trials.norm, len(self.weight), self.weight.dtype)
+
+    def check_of_sum(self, trials: Trials) -> Check:
+        return "add_norm", partial(trials.add_norm, len(self.weight), self.weight.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from hotseat_engine.models.layers.packed import PackedInputs, State
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.stack.spec import Layer, Sandwich
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import HeadNorms, Kernels, PackedHeads
+from hotseat_kernels.interface import Kernels, PackedHeads
 
 
 class PackedStack:
@@ -32,10 +32,10 @@ class PackedStack:
 
     def hidden(self, state: State, kernels: Kernels) -> Tensor:
         x, update = state
-        return kernels.add_norm(x, update, self._residual_scale, self._norm.weight, self._norm.eps)[1]
+        return self._norm.of_sum(x, update, self._residual_scale, kernels)[1]
 
     def checks(self, trials: Trials) -> Iterator[Check]:
-        yield "add_norm", partial(trials.add_norm, len(self._norm.weight), self._norm.weight.dtype)
+        yield self._norm.check_of_sum(trials)
         for layer in self.layers:
             yield from layer.checks(trials)
 
@@ -56,9 +56,9 @@ class _Layer:
 
     def __call__(self, state: State, inputs: PackedInputs, kernels: Kernels) -> State:
         x, update = state
-        x, normed = kernels.add_norm(x, update, self._scale, self._mixer_norm.weight, self._mixer_norm.eps)
+        x, normed = self._mixer_norm.of_sum(x, update, self._scale, kernels)
         update = self._summed(self._attention(normed, inputs, kernels), self._after_mixer, kernels)
-        x, normed = kernels.add_norm(x, update, self._scale, self._feed_norm.weight, self._feed_norm.eps)
+        x, normed = self._feed_norm.of_sum(x, update, self._scale, kernels)
         parts = [self._feed_forward(part, kernels) for part in torch.split(normed, FEED_TOKENS)]
         return x, self._summed(torch.cat(parts) if parts[1:] else parts[0], self._after_feed, kernels)
 
@@ -84,10 +84,7 @@ class _Attention:
         self._window = spec.window + 1 if spec.window and not causal else spec.window
         self._qkv, self._out = builder.linear("qkv"), builder.linear("out")
         self._sinks = builder.tensor("sinks") if spec.sinks else None
-        self._norms = None
-        if spec.qk_norm:
-            weights = builder.tensor("head_norms").view(-1, spec.head_dim)
-            self._norms = HeadNorms(weights, builder.model.norm_eps, spec.v_norm)
+        self._norms = builder.head_norms(spec.head_dim, values=spec.v_norm) if spec.qk_norm else None
 
     def __call__(self, x: Tensor, inputs: PackedInputs, kernels: Kernels) -> Tensor:
         rope = self._spec.rope

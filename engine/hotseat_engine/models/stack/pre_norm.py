@@ -33,9 +33,7 @@ class ResidualStream:
         self._update, self._scale = update, self._residual_scale
 
     def normed(self, norm: Norm) -> Tensor:
-        self.value, normed = self._kernels.add_norm(
-            self.value, self._update, self._scale, norm.weight, norm.eps
-        )
+        self.value, normed = norm.of_sum(self.value, self._update, self._scale, self._kernels)
         return normed
 
     def summed(self) -> Tensor:

@@ -2,7 +2,6 @@
 
 import pkgutil
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -37,6 +36,6 @@ class Stack:
         return x.normed(self._norm)
 
     def checks(self, trials: Trials, max_model_len: int) -> Iterator[Check]:
-        yield "add_norm", partial(trials.add_norm, len(self._norm.weight), self._norm.weight.dtype)
+        yield self._norm.check_of_sum(trials)
         for layer in self._layers:
             yield from layer.checks(trials, max_model_len)

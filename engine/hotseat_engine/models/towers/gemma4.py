@@ -20,7 +20,7 @@ from hotseat_engine.models.towers.tower import (
     own_heads,
 )
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import HeadNorms, Kernels, Rotation
+from hotseat_kernels.interface import Kernels, Rotation
 
 # The unified kind's LayerNorms have torch's default, whatever its config says.
 _LAYER_NORM_EPS = 1e-5
@@ -55,7 +55,7 @@ class _Block:
         )
         self._mlp_norm, self._after_mlp = builder.norm("mlp_norm"), builder.norm("after_mlp")
         self._heads = own_heads(spec, builder, scale=1.0)
-        self._head_norms = HeadNorms(builder.tensor("head_norms"), spec.norm_eps, values=True)
+        self._head_norms = builder.head_norms(spec.blocks.head_dim, values=True)
         self._activation, self._inner = spec.blocks.activation, builder.model.shard.count(spec.blocks.inner)
 
     def __call__(self, x: Tensor, rotation: Rotation, kernels: Kernels) -> Tensor:
