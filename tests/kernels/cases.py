@@ -56,7 +56,9 @@ def drafts(trials, dtype, device):
 def experts(trials, dtype, device):
     random = torch.Generator().manual_seed(0)
     gate_up, down = (torch.randn(5, *shape, generator=random) / 8 for shape in ((80, 72), (72, 40)))
-    return [trials.experts(gate_up.to(device, dtype), down.to(device, dtype), 3, "silu")]
+    # Too few tokens to be ordered, and then enough for two tiles.
+    steps = [(2, 1), (17, 1)]
+    return [trials.experts(gate_up.to(device, dtype), down.to(device, dtype), 3, "silu", None, steps)]
 
 
 def delta_rule(trials, dtype, device):
