@@ -131,7 +131,7 @@ def part_times(worker):
 def device_time(worker):
     """Of a step's work alone: the GPU is kept busy until all of it has been launched."""
     runner, times = worker.loop.runner, []
-    with mock.patch.object(runner, "launch", wraps=runner.launch) as launch:
+    with mock.patch.object(runner, "forward", wraps=runner.forward) as launch:
         while not launch.called:
             worker.loop.step()
     chunks = launch.call_args.args[0]
@@ -139,7 +139,7 @@ def device_time(worker):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(40_000_000)
         start.record()
-        runner.launch(chunks)
+        runner.sample(runner.forward(chunks))
         stop.record()
         stop.synchronize()
         times.append(start.elapsed_time(stop))

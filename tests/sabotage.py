@@ -1,9 +1,10 @@
 """Faults for a real engine's workers, planned from outside while it runs.
 
 A fault says `when`: in the spawner's "import", in the "probe" for GPUs, at a worker's "start", in its "read"
-of the weights, in its "first steps", in a "step", at a layer of its "tower", or in the "growth" of its
-arena. standins/cuda_worker.py adds the places of a GPU's load.
-A step may be narrowed to one with a request of this `seed`, a chunk at this
+of the weights, in its "first steps", in a "step", at a layer of its "tower", in the "growth" of its
+arena, or as it looks whether a step's "tokens" have arrived, which may be `late`.
+standins/cuda_worker.py adds the places of a GPU's load.
+A step may be narrowed to one that is `fed`, or has a request of this `seed`, a chunk at this
 `position`, or at least these `tokens` or `drafts`; and a pooling model's to one `holding` this token.
 
 It happens so many `times`, or always, and is a `sleep`, an `error`, a `segfault`, a `signal`, a wrong

@@ -19,7 +19,9 @@ _SERVING_TOKENS = 2048
 CUDA_CONTEXT = 1024 * MiB
 # A CPU device counts the arena only. One page is booked all the same, so that on every device a grant
 # of zero means no worker.
-_OVERHEAD: dict[DeviceKind, int] = {"cpu": 4096, "cuda": CUDA_CONTEXT + 512 * MiB}
+_CPU_OVERHEAD = 4096
+# A step of more tokens keeps the GPU busy for longer than its launches take, and so gets no CUDA graph.
+GRAPH_TOKENS = 512
 # NCCL's ring takes 12Mi for each of some 32 channels, and its kernels need their code and stacks.
 NCCL: dict[DeviceKind, int] = {"cpu": 0, "cuda": 1024 * MiB}
 
@@ -30,8 +32,9 @@ def estimate(
     """The footprint of each rank."""
     weights = layout(spec).size
     activations = _pooling_activations if spec.pooler else _activations
+    on_gpu = CUDA_CONTEXT + _resident(spec, max_model_len, max_num_seqs, max_batch_tokens)
     footprint = Footprint(
-        overhead=_OVERHEAD[kind] + NCCL[kind] * (spec.shard.ranks > 1),
+        overhead=(_CPU_OVERHEAD if kind == "cpu" else on_gpu) + NCCL[kind] * (spec.shard.ranks > 1),
         activations=0 if kind == "cpu" else activations(spec, max_model_len, max_num_seqs, max_batch_tokens),
         weights=weights,
         block_bytes=0,
@@ -62,6 +65,26 @@ def _chunk(weights: int) -> int:
     return min(max(1 << (weights // 128).bit_length(), 2 * MiB), 256 * MiB)
 
 
+def _resident(spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_batch_tokens: int) -> int:
+    """What torch's allocator keeps on a GPU through a sleep: the graphs' memory, and cuBLAS's workspaces."""
+    graphs = 0
+    if not spec.pooler:
+        tokens, plan = min(max_batch_tokens, GRAPH_TOKENS), block_plan(spec, BLOCK_SIZE)
+        # They share one pool, which holds the activations of the largest. Their buffers have its result, and
+        # the block tables of a full batch.
+        pool = tokens * _numbers_per_token(spec) * ITEM_SIZE[spec.dtype]
+        output = tokens * spec.hidden_size * ITEM_SIZE[spec.dtype]
+        tables = 8 * min(tokens, max_num_seqs) * (max_model_len // BLOCK_SIZE + plan.state_blocks)
+        graphs = pool + output + tables
+    return max(graphs + 256 * MiB, 512 * MiB)
+
+
+def _numbers_per_token(model: ModelSpec) -> int:
+    """The most activations that a pass through this model's layers holds at once, for each token."""
+    widest = max(layer.numbers_per_token(model) for layer in set(model.layers))
+    return widest + 4 * len(model.layers) * model.layer_embedding_size
+
+
 def _activations(spec: ModelSpec, max_model_len: int, max_num_seqs: int, max_batch_tokens: int) -> int:
     if not spec.tower:
         return _decoder_activations(spec, max_model_len, max_num_seqs, max_batch_tokens)
@@ -79,8 +102,7 @@ def _decoder_activations(
     item = ITEM_SIZE[spec.dtype]
     models = [spec, spec.drafter] if spec.drafter else [spec]
     layers = [(model, layer) for model in models for layer in set(model.layers)]
-    per_token = max(layer.numbers_per_token(model) for model, layer in layers)
-    per_token += 4 * len(spec.layers) * spec.layer_embedding_size
+    per_token = max(map(_numbers_per_token, models))
     # A worker whose fast kernels fail serves on the reference kernels, within the same footprint.
     scratch = max(
         layer.mixer.reference_scratch(model, max_model_len, max_num_seqs) for model, layer in layers

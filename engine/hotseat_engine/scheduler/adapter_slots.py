@@ -18,6 +18,10 @@ class AdapterSlots:
         self._users: Counter[str] = Counter()
         self._loads: list[AdapterLoad] = []
 
+    @property
+    def has_loads(self) -> bool:
+        return bool(self._loads)
+
     def has_room_for(self, adapter: str) -> bool:
         return not adapter or adapter in self._users or len(self._users) < self._count
 

@@ -2,9 +2,16 @@
 
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hotseat_engine.ipc.messages import Logprobs, Pixels, SamplingParams
+
+if TYPE_CHECKING:
+    Blocks = Sequence[int]
+    MutableBlocks = MutableSequence[int]
+else:
+    # Block tables reach the other ranks as bytes, which msgspec decodes only for a field of any type.
+    Blocks = MutableBlocks = Any
 
 
 class WindowTable(NamedTuple):
@@ -13,7 +20,7 @@ class WindowTable(NamedTuple):
     # The index in the sequence of the first block's positions.
     first: int
     # For each block's positions from there on, one block for each of the model's window tables.
-    blocks: MutableSequence[int]
+    blocks: MutableBlocks
 
 
 class TileSpan(NamedTuple):
@@ -53,7 +60,7 @@ class ScheduledChunk:
     tokens: list[int]
     start: int
     # The sequence's blocks for full attention, in order, covering at least `start + len(tokens)` positions.
-    blocks: Sequence[int]
+    blocks: Blocks
     # This is None while more of the prompt is to come, so that no token is sampled.
     sampling: SamplingParams | None
     # If the prompt is scored, these are the tokens to score: `targets[i]` is the one after `tokens[i]`.
@@ -61,7 +68,7 @@ class ScheduledChunk:
     # How many of the last `tokens` are drafts. The next chunk may start at any of them, or after them all.
     drafts: int = 0
     # The blocks of the sequence's recurrent state, if the model has one.
-    state: Sequence[int] = ()
+    state: Blocks = ()
     # The slot of the sequence's LoRA adapter, or 0 for the base model.
     adapter: int = 0
     # This is None unless the model keeps only the windows of some layers.
@@ -93,7 +100,7 @@ class DraftInput:
     tokens: list[int]
     start: int
     # The blocks have room for the new drafts too.
-    blocks: Sequence[int]
+    blocks: Blocks
     sampling: SamplingParams
     # How many drafts to make, which may be none.
     wanted: int

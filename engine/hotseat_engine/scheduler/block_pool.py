@@ -52,8 +52,9 @@ class BlockPool:
         return self._host.slots
 
     @property
-    def has_copies(self) -> bool:
-        return bool(self._copies)
+    def has_transfers(self) -> bool:
+        """Whether a copy is due that the host has to wait for, which is any but a clone."""
+        return any(copy.kind != "clone" for copy in self._copies)
 
     def has(self, key: bytes) -> bool:
         return key in self._block_of or key in self._host

@@ -64,6 +64,12 @@ class KVCacheManager:
                     return True
         return False
 
+    def would_share(self, sequence: Sequence, other: Sequence, start: int) -> bool:
+        """Whether a waiting sequence has use for a block that the other has filled from position `start`."""
+        index = start // self._block_size
+        is_full = index < min(other.computed, sequence.most_cached) // self._block_size
+        return is_full and self._prefixes.key(sequence, index) == self._prefixes.key(other, index)
+
     def admit(self, sequence: Sequence, prefix: Prefix) -> None:
         """Gives a waiting sequence the blocks of its prefix, and those of its recurrent state."""
         pool, keys = self._pool, prefix.keys

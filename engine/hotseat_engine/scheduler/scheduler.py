@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Container
 from dataclasses import replace
 
 from hotseat_engine.contract import Windows
@@ -68,6 +69,8 @@ class Scheduler:
         self._kept_chunk = False
         # Whether the sequences ahead of an isolated one get the next step.
         self._others_are_next = True
+        # From `schedule_ahead` until `record`, the step on the device. Its sequences are past their chunks.
+        self._in_flight: Batch = []
 
     @property
     def idle(self) -> bool:
@@ -106,107 +109,65 @@ class Scheduler:
         self.features.clear_jobs()
         self._restart_outgrown()
         self._make_room()
-        if self.queue.contended:
-            self._admit_ahead(min(max_tokens, max_work))
-        batch: Batch = []
-        running, budget, work, turn = self._running, max_tokens, max_work, 0
-        has_prompts = False
-        # A sequence that is admitted before its time would miss the prefix that those ahead of it compute.
-        while budget and (turn < len(running) or (work > 0 and self._admit())):
-            sequence, turn = running[turn], turn + 1
-            if len(sequence.tokens) < sequence.request.isolate_until:
-                # A sequence that is suspected of killing workers runs alone, in turn with the others.
-                self._others_are_next = not (batch and self._others_are_next)
-                if not self._others_are_next:
-                    return batch
-                return self._alone(sequence, self._chunk_size(sequence, max_tokens, max_work)) or batch
-            if len(sequence.tokens) == sequence.computed + 1:
-                chunk = self._with_drafts(sequence, budget, max_tokens)
-            elif work > 0:
-                # Each of the later sequences may be decoding, and so is left a token.
-                share = max(budget - (len(running) - turn), 1)
-                size = self._chunk_size(sequence, share, work, may_overrun=not has_prompts)
-                # Only a tile that cannot be split is larger than its share, and it gets a step of its own.
-                if size > share and (alone := self._alone(sequence, size)):
-                    return alone
-                if not 0 < size <= share:
-                    work = 0
-                    continue
-                chunk, has_prompts = self._with_drafts(sequence, size, max_tokens), True
-                stopped_at_tile = self._whole_tiles and sequence.spans and not chunk.sampling
-                work = 0 if stopped_at_tile else work - self._work_of(chunk)
-            else:
-                continue
-            if not chunk.spans or self.features.require(sequence, chunk.spans):
-                batch.append((sequence, chunk))
-            budget -= len(chunk.tokens)
-        return batch
+        return self._choose(max_tokens, max_work)
+
+    def schedule_ahead(
+        self, before: Batch, max_tokens: int, max_work: float = math.inf
+    ) -> tuple[Batch, list[int]]:
+        """Chooses the step after `before`, whose tokens are not known yet. It preempts nobody.
+
+        The batch begins with the decodes of those tokens. With it comes, for each of these, the place of its
+        token among those that `before` samples. The batch is empty if the step has to wait for `before` to be
+        recorded. It need not be run, since `schedule` may always choose anew.
+        """
+        if self.features.next_job() or any(self._must_end_first(*entry) for entry in before):
+            return [], []
+        self._slide_windows()
+        self._advance(before)
+        self._in_flight = before
+        sampling = [sequence for sequence, chunk in before if chunk.sampling]
+        rows = {sequence: row for row, sequence in enumerate(sampling) if sequence.may_go_on}
+        # While the step is chosen, a 0 stands in for each token that the device will put in its place.
+        for sequence in rows:
+            sequence.tokens.append(0)
+        batch = self._choose(max_tokens, max_work) if self._has_room_ahead(before, rows) else []
+        for sequence in rows:
+            sequence.tokens.pop()
+        # The host waits for these copies and for a prompt's scores, and so would delay the tokens before.
+        if self.pool.has_transfers or self.adapters.has_loads or any(chunk.targets for _, chunk in batch):
+            return [], []
+        batch.sort(key=lambda entry: rows.get(entry[0], len(sampling)))
+        return batch, [rows[sequence] for sequence, _ in batch if sequence in rows]
 
     def prompt_work(self, batch: Batch) -> float:
         """Returns the work of the batch's prompt chunks. Its unit is one token at a prompt's start."""
         return sum([self._work_of(chunk) for _, chunk in batch if len(chunk.tokens) - chunk.drafts > 1])
 
-    def schedule_ahead(self, before: Batch) -> tuple[Batch, list[int]]:
-        """Chooses the step after `before`, whose tokens are not known yet.
-
-        Returns the batch, and for each chunk the row of `before` whose token it is to be fed. The batch is
-        empty unless that step would only decode the same sequences, and would neither admit nor preempt one.
-        """
-        self._slide_windows()
-        batch: Batch = []
-        rows, running = [], 0
-        for row, (sequence, chunk) in enumerate(before):
-            if sequence.finished:
-                continue
-            running += 1
-            request, length = sequence.request, len(sequence.tokens)
-            if chunk.sampling is None or length < request.isolate_until or length == self._longest_short:
-                return [], []
-            if length + 1 < request.limit:
-                if not self._cache.grow(sequence, length + 1):
-                    return [], []
-                batch.append((sequence, sequence.chunk_ahead()))
-                rows.append(row)
-        first = self.queue.first()
-        admits = first and (len(batch) < running or self._next_admission() or self._victims_for(first))
-        return ([], []) if admits or running < len(self._running) else (batch, rows)
-
     def record(self, batch: Batch, sampled: list[int | None], launched: Batch | None = None) -> list[Token]:
         """Advances each sequence past its chunk, but for the drafts, and appends its token if it sampled.
 
-        `launched` is the next step, if that is on the device already. Its sequences keep their blocks until
-        it has been recorded too, even if they end here.
+        `launched` is the next step, if that is on the device already. Its sequences keep their blocks for
+        it, even if they end here.
         """
-        results = []
-        tokens = iter(sampled)
-        for sequence, chunk in batch:
-            count = len(chunk.tokens) - chunk.drafts
-            self._computed += count
-            token = next(tokens) if chunk.sampling else None
-            sequence.computed += count
+        if not self._in_flight:
+            self._advance(batch)
+        self._in_flight, results = [], []
+        for (sequence, chunk), token in zip(
+            [each for each in batch if each[1].sampling], sampled, strict=True
+        ):
             if sequence.finished:
-                # This step ran ahead, and the step before it has ended the sequence.
-                self._cache.release(sequence)
                 continue
-            if sequence.pinned:
-                self.features.release(sequence)
-            if sequence.computed > sequence.most_computed:
-                sequence.most_computed = sequence.computed
-                # A pause saves the oldest sequence first.
-                if not chunk.sampling and sequence is self._running[0]:
-                    self._kept_chunk = self._cache.fits_on_host(sequence)
-            if token is not None or not chunk.sampling:
+            if token is not None:
                 self._cache.cache_computed(sequence, chunk.start)
-            if chunk.sampling:
-                finish = sequence.append(token)
-                self.queue.charge(sequence, _OUTPUT_WEIGHT)
-                results.append(Token(sequence.id, token, finish, sequence.cached_tokens or 0, sequence.began))
-                if finish:
-                    self._end(sequence)
-                    if not any(sequence is other for other, _ in launched or ()):
-                        self._cache.release(sequence)
-                elif len(sequence.tokens) > self._longest_short and not sequence.long:
-                    self._outgrown.append(sequence)
+            finish = sequence.append(token)
+            self.queue.charge(sequence, _OUTPUT_WEIGHT)
+            results.append(Token(sequence.id, token, finish, sequence.cached_tokens or 0, sequence.began))
+            if finish:
+                self._end(sequence)
+                if not any(sequence is other for other, _ in launched or ()):
+                    self._cache.release(sequence)
+            elif len(sequence.tokens) > self._longest_short and not sequence.long:
+                self._outgrown.append(sequence)
         return results
 
     def record_layer(self, job: TileJob) -> bool:
@@ -241,6 +202,89 @@ class Scheduler:
         self._preemptions, self._computed, self._kept_chunk = 0, 0, False
         return stats
 
+    def _choose(self, max_tokens: int, max_work: float) -> Batch:
+        """Fills a step, once the running sequences have the blocks that they need."""
+        if self.queue.contended:
+            self._admit_contended(min(max_tokens, max_work))
+        batch: Batch = []
+        running, budget, work, turn = self._running, max_tokens, max_work, 0
+        has_prompts = False
+        # A sequence that is admitted before its time would miss the prefix that those ahead of it compute.
+        while budget and (turn < len(running) or (work > 0 and self._admit())):
+            sequence, turn = running[turn], turn + 1
+            if len(sequence.tokens) < sequence.request.isolate_until:
+                # A sequence that is suspected of killing workers runs alone, in turn with the others.
+                if self._in_flight:
+                    return []
+                self._others_are_next = not (batch and self._others_are_next)
+                if not self._others_are_next:
+                    return batch
+                return self._alone(sequence, self._chunk_size(sequence, max_tokens, max_work)) or batch
+            if len(sequence.tokens) == sequence.computed + 1:
+                chunk = self._with_drafts(sequence, budget, max_tokens)
+            elif work > 0 and sequence.uncomputed:
+                # Each of the later sequences may be decoding, and so is left a token.
+                share = max(budget - (len(running) - turn), 1)
+                size = self._chunk_size(sequence, share, work, may_overrun=not has_prompts)
+                # Only a tile that cannot be split is larger than its share, and it gets a step of its own.
+                if size > share and (alone := self._alone(sequence, size)):
+                    return alone
+                if not 0 < size <= share:
+                    work = 0
+                    continue
+                chunk, has_prompts = self._with_drafts(sequence, size, max_tokens), True
+                stopped_at_tile = self._whole_tiles and sequence.spans and not chunk.sampling
+                work = 0 if stopped_at_tile else work - self._work_of(chunk)
+            else:
+                continue
+            if not chunk.spans or self.features.require(sequence, chunk.spans):
+                batch.append((sequence, chunk))
+            budget -= len(chunk.tokens)
+        return batch
+
+    def _advance(self, batch: Batch) -> None:
+        """Does the part of `record` that needs no token, which it may as soon as the step is launched."""
+        for sequence, chunk in batch:
+            count = len(chunk.tokens) - chunk.drafts
+            self._computed += count
+            sequence.computed += count
+            if sequence.finished:
+                # This step ran ahead, and the step before it has ended the sequence.
+                self._cache.release(sequence)
+                continue
+            if sequence.pinned:
+                self.features.release(sequence)
+            if sequence.computed > sequence.most_computed:
+                sequence.most_computed = sequence.computed
+                # A pause saves the oldest sequence first.
+                if not chunk.sampling and sequence is self._running[0]:
+                    self._kept_chunk = self._cache.fits_on_host(sequence)
+            if not chunk.sampling:
+                self._cache.cache_computed(sequence, chunk.start)
+
+    def _must_end_first(self, sequence: Sequence, chunk: ScheduledChunk) -> bool:
+        """Whether no step may follow this chunk yet: its request is a suspect, or is about to start over."""
+        length = len(sequence.tokens)
+        return length < sequence.request.isolate_until or (
+            length == self._longest_short and bool(chunk.sampling)
+        )
+
+    def _has_room_ahead(self, before: Batch, fed: Container[Sequence]) -> bool:
+        """Gives the running sequences their blocks. Returns False if any has to give way to another."""
+        for sequence, chunk in before:
+            # The windows of a chunk that samples have yet to be cached.
+            if not chunk.sampling:
+                self._cache.slide(sequence)
+        for sequence in self._running:
+            if not (
+                self._cache.grow(sequence, len(sequence.tokens))
+                if sequence in fed
+                else self._cache.reserve(sequence)
+            ):
+                return False
+        first = self.queue.first()
+        return not (first and self._victims_for(first) and not self._prefix_to_start(first))
+
     def _next_admission(self) -> tuple[Sequence, Prefix] | None:
         """Returns the next waiting sequence and its cached prefix, or None if it cannot start now."""
         if len(self._running) >= self._max_num_seqs or (sequence := self.queue.first()) is None:
@@ -256,6 +300,10 @@ class Scheduler:
         has_slots = len(self._running) < self._max_num_seqs and self.adapters.has_room_for(sequence.adapter)
         if not has_slots or not self.pool.size or self._cache.awaits(sequence, self._running):
             return None
+        # The last chunk of a prompt is cached only once its token has proved to be a number.
+        last_chunks = [entry for entry in self._in_flight if entry[1].sampling and len(entry[1].tokens) > 1]
+        if any(self._cache.would_share(sequence, other, chunk.start) for other, chunk in last_chunks):
+            return None
         return self._cache.admissible_prefix(sequence)
 
     def _admit(self) -> bool:
@@ -263,7 +311,7 @@ class Scheduler:
             self._start(*admission, len(self._running))
         return admission is not None
 
-    def _admit_ahead(self, tokens: float) -> None:
+    def _admit_contended(self, tokens: float) -> None:
         """Starts the sequences that will get some of a step's `tokens`, if need be in the place of others."""
         running, places = self._running, self.queue.places
         while sequence := self.queue.first():
@@ -276,7 +324,7 @@ class Scheduler:
 
     def _make_way(self, sequence: Sequence) -> Prefix | None:
         """Preempts as few as it takes for a sequence to start, and returns its prefix. None if it cannot."""
-        for victim in self._victims_for(sequence):
+        for victim in () if self._in_flight else self._victims_for(sequence):
             self._preemptions += 1
             self._preempt(victim)
             if prefix := self._prefix_to_start(sequence):

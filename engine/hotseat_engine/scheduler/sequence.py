@@ -75,6 +75,11 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def may_go_on(self) -> bool:
+        """Whether its limit leaves room for a step after the one that samples its next token."""
+        return not self.finished and len(self.tokens) + 1 < self.request.limit
+
+    @property
     def held(self) -> int:
         """How many blocks it holds, alone or with others."""
         return len(self.blocks) + len(self.state) + (len(self.window.blocks) if self.window else 0)
@@ -108,14 +113,6 @@ class Sequence:
             self.slot,
             self.window,
             self.long,
-        )
-        return self._with_spans(chunk) if self.spans else chunk
-
-    def chunk_ahead(self) -> ScheduledChunk:
-        """Returns a decode of the token that is still being sampled. The device puts it in place of the 0."""
-        start, sampling = len(self.tokens), self.request.sampling
-        chunk = ScheduledChunk(
-            [0], start, self.blocks, sampling, (), 0, self.state, self.slot, self.window, self.long
         )
         return self._with_spans(chunk) if self.spans else chunk
 

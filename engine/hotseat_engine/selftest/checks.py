@@ -62,7 +62,9 @@ class Checks:
         model.kernels = kernels
         yield self._close("model against the plain path", distance([fused], [plain]))
         if model.graphs is not None:
-            error = graph_error(model, footprint.max_num_seqs, footprint.max_model_len)
+            error = max(
+                graph_error(model, shape, footprint.max_model_len) for shape in model.graphs.step.shapes
+            )
             yield self._close("graph against eager", error)
 
     def _paging(self) -> Iterator[Row]:

@@ -5,7 +5,7 @@ swap, start at `loop.py`, where `WorkerLoop.step` is schedule, run, record. Then
 the tensors, `execution/` for the forward pass, and `sampling/` for the tokens. `speculation/`, `distributed/`
 and `devices/` add draft tokens, several GPUs, and what differs between the CPU and CUDA.
 A model that embeds or reranks has `pooling_loop.py` and `pooling_runner.py` in place of those first two. Both
-runners load, pause and wake through `base_runner.py`.
+loops obey messages through `base_loop.py`, and both runners load, pause and wake through `base_runner.py`.
 `pacing.py` and `budget.py` limit a step's size, by time and by memory. `tower_steps.py` runs images.
 Before any worker, `image_writer.py` makes the weight image in a process of its own.
 """

@@ -29,6 +29,8 @@ class Pacer:
         self._work = self._seconds = self._prompt_seconds = 0.0
         # What the vision tower has taken since the last step with a prompt.
         self._tower_seconds = 0.0
+        # What the last step took, if the next was queued behind it.
+        self._seconds_before = 0.0
         self._told = Pace()
 
     @property
@@ -42,8 +44,10 @@ class Pacer:
         seconds = max(self.limit - self._decode_seconds, self._decode_seconds)
         return seconds * self._work / self._prompt_seconds
 
-    def note_step(self, prompt_work: float, seconds: float) -> None:
-        self._step_seconds = max(seconds, _STEP_FADE * self._step_seconds)
+    def note_step(self, prompt_work: float, seconds: float, *, followed: bool = False) -> None:
+        """A step is `followed` if the next was launched behind it, so that a pause could wait for both."""
+        self._step_seconds = max(self._seconds_before + seconds, _STEP_FADE * self._step_seconds)
+        self._seconds_before = seconds if followed else 0.0
         if prompt_work:
             self._work = _FADE * self._work + prompt_work
             self._seconds = _FADE * self._seconds + seconds + self._tower_seconds

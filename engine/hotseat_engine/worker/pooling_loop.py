@@ -4,34 +4,19 @@ import math
 import time
 from typing import Any
 
-import msgspec
 import zmq
 
-from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, HeartbeatWriter, Phase
-from hotseat_engine.ipc.messages import (
-    Abort,
-    LimitSteps,
-    Loaded,
-    Pool,
-    Pooled,
-    Resize,
-    SetSleepLevel,
-    SleepLevelSet,
-    Stats,
-    Stepped,
-    ToFront,
-    ToWorker,
-)
+from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
+from hotseat_engine.ipc.messages import Generate, Loaded, Pool, Pooled, Resized, Stats, Stepped
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.scheduler.text_queue import TextQueue, TextStep
-from hotseat_engine.worker.budget import TokenBudget
-from hotseat_engine.worker.devices.faults import is_out_of_memory
-from hotseat_engine.worker.pacing import Pacer, attention_span
+from hotseat_engine.worker.base_loop import BaseLoop
+from hotseat_engine.worker.pacing import attention_span
 from hotseat_engine.worker.pooling_runner import PoolingRunner
 
 
-class PoolingLoop:
-    """The main loop of rank 0. It owns the socket to the front, and the queue of texts.
+class PoolingLoop(BaseLoop[PoolingRunner]):
+    """The loop for a model that pools. It owns the queue of texts.
 
     Start at `step`. From there, `scheduler/text_queue.py` chooses the texts, and `pooling_runner.py` runs
     them. There is no KV, so a pause has nothing to preempt: the loop only takes no step until it wakes.
@@ -40,32 +25,19 @@ class PoolingLoop:
     def __init__(
         self, socket: zmq.Socket[Any], setup: WorkerSetup, runner: PoolingRunner, heartbeat: HeartbeatWriter
     ) -> None:
-        self.runner = runner
-        self._socket = socket
-        self._decoder: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-        self._heartbeat = heartbeat
+        super().__init__(socket, setup, runner, heartbeat)
         self._queue = TextQueue(
             layers=len(runner.model.layers),
             max_texts=setup.footprint.max_num_seqs,
             attention_span=attention_span(setup),
         )
-        self._budget = TokenBudget(setup.max_batch_tokens)
-        self._pacer = Pacer()
-        self._alone = setup.ranks == 1
         self._awake = False
         # A fault that any step would meet shows here, and blames no request.
         heartbeat.enter(Phase.FIRST_STEPS)
         runner.run(runner.model.sample([1, min(setup.footprint.max_model_len, 2)]), runner.model.layers)
         self._send(Loaded(runner.footprint, runner.problem, runner.checksum))
 
-    def run(self) -> None:
-        while True:
-            if not self.step():
-                self._report([], Stats())
-                self._wait_for_message()
-
     def step(self) -> bool:
-        """Takes one step to its end: schedule, run, record. Returns False if there was nothing to run."""
         self._handle_messages()
         if not self._awake or not self._queue:
             return False
@@ -78,8 +50,7 @@ class PoolingLoop:
         self._pacer.note_step(step.work, time.monotonic() - began)
         computed = step.tokens if results else 0
         self._report(results, Stats(running=len(step.ends), computed=computed, kept_chunk=not results))
-        if pace := self._pacer.take_news():
-            self._send(pace)
+        self._report_pace()
         return True
 
     def _run(self, step: TextStep, now: float) -> bytes | None:
@@ -92,47 +63,30 @@ class PoolingLoop:
         # The watchdog allows time by the tokens, and a text that is cut passes only some of the layers.
         tokens = math.ceil(step.tokens * len(step.layers) / len(self.runner.model.layers))
         self._heartbeat.beat("stepping", requests, tokens, max(batch.lengths), list(step.ends.values()))
-        try:
-            rows = self.runner.run(batch, step.layers)
-        except Exception as error:
-            # Any other error may have poisoned the CUDA context, and other ranks are left in a collective.
-            if not is_out_of_memory(error) or not self._alone or self._budget.exhausted:
-                raise
+        rows = self._attempt(lambda: self.runner.run(batch, step.layers))
+        if rows is None:
             self._queue.rewind(step)
             self._budget.note_out_of_memory(step.tokens, least=batch.lengths[0])
-            return None
-        # A cut text starts again after a failure, so its first layers prove nothing.
-        if rows:
+        elif rows:
+            # A cut text starts again after a failure, so its first layers prove nothing.
             self._budget.note_success()
         return rows
 
-    def _handle_messages(self) -> None:
-        while self._socket.poll(0):
-            match self._decoder.decode(self._socket.recv()):
-                case Pool() as request:
-                    self._queue.add(request)
-                case Abort(request_id):
-                    self._queue.remove(request_id)
-                case Resize(grant):
-                    self._heartbeat.beat("resizing")
-                    resized = self.runner.fill(grant)
-                    self._awake = resized.grant >= self.runner.footprint.serving
-                    self._send(resized)
-                case LimitSteps(seconds):
-                    self._pacer.limit = seconds
-                case SetSleepLevel(level):
-                    self._heartbeat.beat("resizing")
-                    self._send(SleepLevelSet(self.runner.set_sleep_level(level)))
+    def _rest(self) -> None:
+        self._report([], Stats())
+        self._wait_for_message(has_requests=bool(self._queue))
 
-    def _wait_for_message(self) -> None:
-        # With no request, the watchdog expects no beat, so an idle worker costs nothing.
-        beat = int(BEAT_SECONDS * 1000) if self._queue else None
-        self._heartbeat.beat("idle")
-        while not self._socket.poll(beat):
-            self._heartbeat.beat("idle")
+    def _add(self, request: Generate | Pool) -> None:
+        assert isinstance(request, Pool)
+        self._queue.add(request)
+
+    def _abort(self, request_id: int) -> None:
+        self._queue.remove(request_id)
+
+    def _resize(self, grant: int) -> Resized:
+        resized = self.runner.fill(grant)
+        self._awake = resized.grant >= self.runner.footprint.serving
+        return resized
 
     def _report(self, results: list[Pooled], stats: Stats) -> None:
         self._send(Stepped([], stats, self.runner.model.take_copies(), [], results))
-
-    def _send(self, message: ToFront) -> None:
-        self._socket.send(msgspec.msgpack.encode(message))

@@ -4,10 +4,11 @@ import contextlib
 from typing import Any, NoReturn
 
 import msgspec
+import torch
 import zmq
 from llguidance import LLTokenizer
 
-from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
+from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import Load, Resize, SetSleepLevel, WriteImage
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.worker.distributed.broadcast import (
@@ -75,13 +76,18 @@ def _follow(receiver: Receiver, runner: Runner | PoolingRunner, heartbeat: Heart
                 runner.run(batch, range(start, stop))
             case call if isinstance(runner, Runner):
                 _repeat(call, runner)
+                # To wait at once would keep this rank from running ahead. But if no call follows, rank 0
+                # may be stuck on a fault of this device, which shows only in a call to it.
+                if isinstance(call, Forward) and not receiver.poll(BEAT_SECONDS):
+                    runner.synchronize()
 
 
 def _repeat(call: Call, runner: Runner) -> None:
     """Makes one of the calls that only a model which generates has."""
     match call:
-        case Forward(chunks):
-            runner.forward(chunks)
+        case Forward(chunks, fed):
+            memory = runner.model.arena.memory
+            runner.forward(chunks, fed=memory.new_zeros(fed, dtype=torch.int64) if fed else None)
         case Draft(draft_inputs):
             runner.draft(draft_inputs)
         case RunTower(layer):

@@ -1,6 +1,7 @@
 """The tensor side of a worker that generates."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,11 +30,20 @@ from hotseat_engine.worker.sampling.pipeline import PendingStep, sample_step, sc
 from hotseat_engine.worker.speculation.drafter import draft
 
 
+class ForwardPass(NamedTuple):
+    """The model's part of a step. Its logits may still be in the making on the device."""
+
+    chunks: list[ScheduledChunk]
+    logits: Tensor
+    # By request, the scores of the prompt tokens that were to be scored.
+    prompt_scores: dict[int, list[Logprobs]]
+
+
 class Runner(BaseRunner[LoadedModel]):
     """Runs the steps of a model that generates, and moves its KV, its adapters and its image features.
 
-    A step enters at `launch`, and goes on in `execution/model.py`. Loading, a pause and a wake are in
-    `base_runner.py`.
+    A step is `forward`, which goes on in `execution/model.py`, and then `sample`. Loading, a pause and a wake
+    are in `base_runner.py`.
     """
 
     def _model_in(
@@ -77,22 +87,9 @@ class Runner(BaseRunner[LoadedModel]):
             self._broadcaster.send(DropFeatures(keys))
         self._features.drop(keys)
 
-    def launch(
-        self,
-        chunks: list[ScheduledChunk],
-        processors: Sequence[LogitsProcessor | None] = (),
-        fed: Tensor | None = None,
-    ) -> PendingStep:
-        """Starts one step: the model, and then the sampler. The result's `finish` gives its `StepOutput`.
-
-        `processors` is empty, or has an entry for each chunk. `fed` is as for `LoadedModel.logits`.
-        """
-        logits, prompt_scores = self.forward(chunks, processors, fed)
-        return sample_step(logits, chunks, processors, prompt_scores)
-
     def run(self, chunks: list[ScheduledChunk]) -> list[int | None]:
         """Runs one step to its end, outside the loop. Returns a token for each chunk that samples."""
-        return self.launch(chunks).finish().tokens if chunks else []
+        return self.sample(self.forward(chunks)).finish().tokens if chunks else []
 
     @torch.inference_mode()
     def forward(
@@ -100,13 +97,17 @@ class Runner(BaseRunner[LoadedModel]):
         chunks: list[ScheduledChunk],
         processors: Sequence[LogitsProcessor | None] = (),
         fed: Tensor | None = None,
-    ) -> tuple[Tensor, dict[int, list[Logprobs]]]:
-        """Runs the model, which is the part of a step that every rank takes. Only rank 0 goes on to sample.
+    ) -> ForwardPass:
+        """Launches the model, which is the part of a step that every rank takes.
 
-        Returns the logits, and by request the scores of the prompt tokens that were to be scored.
+        `processors` is empty, or has an entry for each chunk. `fed` is as for `LoadedModel.logits`. Only its
+        length counts on the other ranks, which get rank 0's tokens from device to device.
         """
         if self._broadcaster:
-            self._broadcaster.send(Forward(chunks))
+            self._broadcaster.send(Forward(chunks, 0 if fed is None else len(fed)))
+        if fed is not None and self._peers.count > 1:
+            # A broadcast would have NCCL load one more kernel, and the logits are gathered in any case.
+            fed = self.model.decoder.collectives.all_gather(fed)[0]
         prompt_scores: dict[int, list[Logprobs]] = {}
 
         def score(hidden: Tensor) -> None:
@@ -114,10 +115,15 @@ class Runner(BaseRunner[LoadedModel]):
 
         scoring = any(chunk.targets for chunk in chunks)
         logits = self.model.logits(chunks, score=score if scoring else None, fed=fed)
-        # If nothing will be sampled, nothing else waits for the device, and a fault would show a step late.
-        if self._peers.rank or not len(logits):
-            self._device.synchronize()
-        return logits, prompt_scores
+        return ForwardPass(chunks, logits, prompt_scores)
+
+    def sample(self, forward: ForwardPass, processors: Sequence[LogitsProcessor | None] = ()) -> PendingStep:
+        """Launches the sampler, which only rank 0 does. The result's `finish` gives the step's output."""
+        return sample_step(forward.logits, forward.chunks, processors, forward.prompt_scores)
+
+    def synchronize(self) -> None:
+        """Waits for the device, and raises any fault that its work has met."""
+        self._device.synchronize()
 
     @torch.inference_mode()
     def draft(self, draft_inputs: list[DraftInput]) -> list[list[int]]:

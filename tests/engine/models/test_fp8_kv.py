@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from hotseat_engine.errors import Unservable
 from hotseat_engine.scheduler.batch import ScheduledChunk
+from hotseat_engine.worker.execution.shapes import Shape
 from hotseat_engine.worker.execution.warmup import graph_error
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
@@ -120,7 +121,7 @@ def test_a_block_halves_and_goes_to_the_host_and_back(tmp_path):
     runner, starts = Runner(with_host_kv(setup, 2)), prompts(30)
     assert [next_after_a_sleep(runner, starts[0])] == generate(runner, starts, 1, chunk=16)
     runner.resize(runner.footprint.maximum)
-    assert graph_error(runner.model, 8, 256) == 0
+    assert graph_error(runner.model, Shape(8, 8), 256) == 0
 
 
 @pytest.mark.parametrize("name", ["qwen3-next", "gemma 4"])

@@ -71,7 +71,7 @@ def test_its_step_can_be_captured_and_fixes_nothing_that_varies(inspected):
     # By then each has had every kind of layer.
     decoder = meta_model(replace(spec, layers=spec.layers[:6], drafter=None)).decoder
     drafts, state = spec.draft_tokens, [7] * decoder.plan.state_blocks
-    step = PaddedStep(decoder, TRITON, 8, 4096, 1 + drafts)
+    step = PaddedStep(decoder, TRITON, 8, 4096)
     blocks, windows = list(range(1, 257)), decoder.plan.windows
     held = {"state": state, "window": WindowTable(0, blocks * windows.tables) if windows else None}
     chunks = [

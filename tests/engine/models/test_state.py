@@ -1,5 +1,6 @@
 """A recurrent state: drafts are taken back, padding leaves it alone, and it moves like any blocks."""
 
+import dataclasses
 import random
 from itertools import cycle
 
@@ -10,13 +11,12 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.messages import Generate
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
-from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
-from hotseat_kernels.reference.kernels import REFERENCE
 from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, generate, on_ranks, prompts, setup_of, with_host_kv
 from tests.engine.worker.inprocess import worker_of
+from tests.standins.graphs import Uncaptured
 
 DRAFTS = 3
 
@@ -63,10 +63,10 @@ def test_any_number_of_drafts_is_taken_back_and_the_rest_count(ranks, hybrid):
     assert max(on_ranks(setup_of(folder, ranks=ranks, draft_tokens=DRAFTS), speculate)) < 1e-4
 
 
-@pytest.mark.parametrize("width", [1, 3])
-def test_padding_changes_no_state_on_either_side_of_every_size(width, hybrid):
+@pytest.mark.parametrize(("drafts", "prompt"), [(0, 0), (2, 0), (1, 9)])
+def test_padding_changes_no_state_on_either_side_of_every_size(drafts, prompt, hybrid):
     def compare(model):
-        step, own = PaddedStep(model.decoder, REFERENCE, 20, 64, width), [places(model, i) for i in range(20)]
+        graphs, own = Uncaptured(model, 20), [places(model, i) for i in range(20)]
 
         def chunks(count, first, drafts):
             return [
@@ -84,16 +84,21 @@ def test_padding_changes_no_state_on_either_side_of_every_size(width, hybrid):
         model.logits(chunks(20, 0, 2))
         cache = model.decoder.cache[1:].view(torch.int32)
         before = cache.clone()
-        for count in sorted({size + side for size in step.sizes for side in (-1, 0, 1)} - {0, 21}):
-            padded, later = chunks(count, 1, width - 1), chunks(count, 1 + width, 0)
+        for count in (1, 3, 4, 5, 11, 16, 17, 20):
+            padded, later = chunks(count, 1, drafts), chunks(count, 2 + drafts, 0)
+            if prompt:
+                padded[0] = dataclasses.replace(padded[0], tokens=[5] * prompt, drafts=0)
+                later[0].start = 1 + prompt
             cache.copy_(before)
+            model.graphs = None
             expected = [model.logits(padded), model.logits(later)]
             cache.copy_(before)
-            step.compute(step.load(padded, min(size for size in step.sizes if size >= count), model.blocks))
-            results = [model.decoder.logits(step.output[: count * width]), model.logits(later)]
+            model.graphs = graphs
+            results = [model.logits(padded), model.logits(later, eager=True)]
             assert distance(results, expected) < 1e-4
             others = count * (4 + model.decoder.plan.state_blocks)
             assert torch.equal(cache[others:], before[others:])
+        assert {shape.prefills > 0 for shape in graphs.replayed} == {prompt > 0}
 
     on_ranks(setup_of(hybrid[0], limits={"max_num_seqs": 20, "max_model_len": 64}, draft_tokens=2), compare)
 

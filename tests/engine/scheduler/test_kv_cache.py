@@ -1,6 +1,7 @@
 """The scheduler, over toy models with windows or a recurrent state, which check all that they read."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -46,6 +47,8 @@ class Machine:
         )
         self.budget, self.drafts, self.device, self.host = budget, drafts, {}, {}
         self.made, self.cached, self.batches, self.offloaded = {}, {}, [], 0
+        # Counts the chunks that ran ahead, by whether they were a prompt's.
+        self.ahead = Counter()
         self.resize(blocks)
 
     @property
@@ -80,15 +83,17 @@ class Machine:
             content = (self.host if kind == "restore" else self.device).get(source, {})
             (self.host if kind == "offload" else self.device)[target] = dict(content)
 
-    def step(self, *, fails=False, ahead=False):
-        """With `ahead`, the next step is launched before this one is recorded, and only that one `fails`."""
-        batch, following_batch = self.scheduler.schedule(self.budget), []
-        picked = self.run(batch, [sequence.tokens[: chunk.start] + chunk.tokens for sequence, chunk in batch])
-        if ahead and not self.drafts:
-            following_batch, rows = self.scheduler.schedule_ahead(batch)
-            later = self.run(following_batch, [[*batch[row][0].tokens, picked[row]] for row in rows])
-            self.record(batch, picked, following_batch)
-            batch, picked = following_batch, later
+    def step(self, *, fails=False, ahead=0):
+        """Up to `ahead` more steps follow, each launched ahead of the one before. Only the last `fails`."""
+        batch = self.scheduler.schedule(self.budget)
+        picked = self.run(batch)
+        while batch and ahead and not self.drafts:
+            launched, rows = self.scheduler.schedule_ahead(batch, self.budget)
+            assert not launched or not self.scheduler.pool.has_transfers
+            later = self.run(launched, [picked[row] for row in rows]) if launched else []
+            self.ahead.update(len(chunk.tokens) > 1 for _, chunk in launched)
+            self.record(batch, picked, launched)
+            batch, picked, ahead = launched, later, ahead - 1
         if fails:
             self.scheduler.rewind(batch)
         else:
@@ -112,7 +117,10 @@ class Machine:
             right = undisturbed(sequence.tokens, self.scheduler.room_for_drafts(sequence))
             sequence.drafts = [token + (at % 3 == 0) for at, token in enumerate(right, len(sequence.tokens))]
 
-    def run(self, batch, texts):
+    def run(self, batch, fed=()):
+        texts = [sequence.tokens[: chunk.start] + chunk.tokens for sequence, chunk in batch]
+        for text, token in zip(texts, fed, strict=False):
+            text[-1] = token
         self.move()
         self.batches += [[len(chunk.tokens) for _, chunk in batch]] * bool(batch)
         assert sum(len(chunk.tokens) for _, chunk in batch) <= self.budget
@@ -183,9 +191,9 @@ def disturb(model, draw):
             most += len(prompt) + count - 1
         elif event == "step":
             for _ in range(draw.randint(1, 6)):
-                machine.step(ahead=draw.random() < 0.5)
+                machine.step(ahead=draw.choice([0, 0, 1, 3]))
         elif event == "fail":
-            failed |= machine.step(fails=True, ahead=draw.random() < 0.5)
+            failed |= machine.step(fails=True, ahead=draw.choice([0, 0, 1, 3]))
         elif event == "resize":
             machine.resize(int(least * draw.choice([0, 0.6, 1, 1.3, 4])))
         else:
@@ -196,15 +204,24 @@ def disturb(model, draw):
     assert {request: machine.made[request] for request in expected} == expected
     assert machine.scheduler.pool.available == least - 1, "a block has leaked"
     assert host < 900 or failed or drafts or machine.computed <= most, "a token was computed twice"
-    return sum(machine.cached.values())
+    return sum(machine.cached.values()), machine.ahead[True], machine.ahead[False]
 
 
 @each_model
 @pytest.mark.parametrize("runs", [50, pytest.param(600, marks=pytest.mark.long)])
 def test_whatever_happens_each_chunk_finds_its_windows_and_its_state(model, runs):
-    assert sum(disturb(model, random.Random(seed)) for seed in range(runs)) > 10 * runs, (
-        "the cache was of use"
-    )
+    counts = zip(*(disturb(model, random.Random(seed)) for seed in range(runs)), strict=True)
+    cached, prompts_ahead, decodes_ahead = map(sum, counts)
+    assert cached > 10 * runs, "the cache was of use"
+    assert min(prompts_ahead, decodes_ahead) > runs
+
+
+@pytest.mark.parametrize("model", ["windows", "only windows"])
+def test_a_request_does_not_start_ahead_of_the_chunk_that_gives_it_a_prefix(model):
+    machine = Machine(model, 99, budget=14)
+    first, second = machine.add(text(14), 5), machine.add(text(14), 5)
+    machine.step(ahead=3)
+    assert (machine.cached[first], machine.cached[second]) == (0, 14 // BLOCK * BLOCK)
 
 
 @each_model

@@ -22,8 +22,8 @@ from tests.engine.tiny import GREEDY
 from tests.engine.worker.execution.test_graphs import captured
 from tests.engine.worker.inprocess import worker_of
 from tests.engine.worker.shapes import meta_model
-from tests.engine.worker.test_loop import Uncaptured
 from tests.processes import engine_alone
+from tests.standins.graphs import Uncaptured
 
 PLAIN = ["--disable-hybrid-kv-cache-manager", "--no-enable-prefix-caching"]
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -124,7 +124,7 @@ def test_padded_steps_find_each_sequences_windows_and_pass_the_warm_up(model, ch
 
         eager, loaded.graphs = tokens(), Uncaptured(loaded)
         assert tokens() == eager
-        assert graph_error(loaded, 4, 64) < 1e-4
+        assert max(graph_error(loaded, shape, 64) for shape in loaded.graphs.step.shapes[2:4]) < 1e-4
         with mock.patch("torch.cuda.synchronize"), torch.inference_mode():
             rehearse(worker.setup, loaded, lambda: None)
 
@@ -138,7 +138,8 @@ def test_a_graph_fixes_nothing_that_varies_with_the_windows():
         ScheduledChunk([7], 1000 * i + 95, list(range(1, 257)), GREEDY, window=window) for i in range(5)
     ]
     assert captured(step, chunks, 5) == captured(step, [], 5)
-    inputs = step.load(chunks, 5, blocks=1000)
+    assert captured(step, chunks, 5, prefills=2) == captured(step, [], 5, prefills=2)
+    inputs = step.load(pack(chunks, decoder, 1000, shape=step.shape_for(chunks)))
     # Triton would compile a kernel anew for a pointer that is not a multiple of 16 bytes.
     assert [inputs.through(table).table_starts.storage_offset() % 2 for table in range(6)] == [0] * 6
 

@@ -24,7 +24,7 @@ from tests.engine.references import SIZES, save_assistant
 from tests.engine.tiny import setup_of, with_host_kv
 from tests.engine.vision_models import IMAGE_TOKEN, VISION_MODELS, reference_tokens, save_vision
 from tests.engine.worker.inprocess import worker_of, worker_with
-from tests.engine.worker.test_loop import Uncaptured
+from tests.standins.graphs import Uncaptured
 
 COUNT = 6
 QUICK = ["qwen3-vl", "gemma 3"]

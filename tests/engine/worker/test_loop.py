@@ -5,12 +5,11 @@ import itertools
 import math
 import random
 from collections import Counter, defaultdict
-from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from llguidance import LLMatcher
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
@@ -19,11 +18,12 @@ from hotseat_engine.ipc.messages import Abort, LogitsParams, Resize, SamplingPar
 from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
-from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep
 from hotseat_engine.worker.execution.model import LoadedModel
+from hotseat_engine.worker.pacing import Pacer
 from tests.engine.references import save_tiny
 from tests.engine.tiny import setup_of, tiny_setup, with_host_kv
-from tests.engine.worker.inprocess import worker_with
+from tests.engine.worker.inprocess import worker_of, worker_with
+from tests.standins.graphs import Uncaptured
 
 POISON = 13
 
@@ -46,18 +46,6 @@ def recurrent(tmp_path_factory):
     return with_host_kv(setup, 3 + setup.footprint.state_blocks)
 
 
-class Uncaptured(DecodeGraphs):
-    """Each size computes from the inputs that a capture would have fixed."""
-
-    def __init__(self, model, max_model_len=64):
-        step = PaddedStep(model.decoder, model.kernels, 4, max_model_len)
-        self.steps = {1: step}
-        self._graphs = {
-            (1, size): SimpleNamespace(replay=partial(step.compute, step.load([], size, blocks=1)))
-            for size in step.sizes
-        }
-
-
 @contextlib.contextmanager
 def with_graphs(setup):
     with worker_with(setup) as worker:
@@ -67,16 +55,20 @@ def with_graphs(setup):
 
 @contextlib.contextmanager
 def watched(worker, arrived, fails=lambda: False):
-    """Gives a log of launches, as `fed` or `run`, and of each `wait` for tokens.
+    """Gives a log of launches, as `ahead` or `run`, and of each `wait` for tokens.
 
     Also the logits by seed and position, which show a wrong state or block that the tokens might hide.
     """
     log, computed, logits, wait = [], {}, LoadedModel.logits, Download.wait
 
     def launch(model, chunks, **options):
-        log.append("run" if options["fed"] is None else "fed")
-        assert len(read_heartbeat(worker.heartbeat_fd).requests) >= len(chunks)
-        assert not worker.loop._scheduler.pool.has_copies
+        scheduler = worker.loop._scheduler
+        log.append("ahead" if scheduler._in_flight else "run")
+        if scheduler._in_flight and any(len(chunk.tokens) > 1 for chunk in chunks):
+            log[-1:] = ["prompt", "ahead"]
+        named = read_heartbeat(worker.heartbeat_fd).requests
+        assert len(named) >= len(chunks) and {each.id for each, _ in scheduler._in_flight} <= set(named)
+        assert not scheduler.pool.take_copies()
         rows = logits(model, chunks, **options)
         if fails():
             # As late as can be, when states have been advanced.
@@ -111,7 +103,8 @@ def random_orders(worker, draw):
     for seed in range(6):
         prompt = shared[: draw.choice([0, 17, 20])] + draw.choices(range(POISON), k=draw.randint(1, 14))
         sampling = SamplingParams(draw.choice([0, 1, 2]), draw.choice([1, 0.9]), seed=seed)
-        logits_params = LogitsParams(len(prompt), frequency_penalty=1.0) if draw.random() < 0.1 else None
+        penalties = LogitsParams(len(prompt), frequency_penalty=1.0, min_tokens=draw.choice([0, 5]))
+        logits_params = penalties if draw.random() < 0.4 else None
         stop = draw.sample(range(vocabulary), draw.choice([0, vocabulary // 12]))
         orders.append(
             worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, logits_params=logits_params)
@@ -160,17 +153,17 @@ def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model
             assert all(found[at].allclose(right[at], atol=1e-4) for at in found.keys() & right.keys())
             assert worker.stats.kv_usage == 0, "a block has leaked"
             seen.update([*itertools.pairwise(log), *(answer[-1][1] for answer in answers)])
-    assert seen["fed", "wait"] > 5 * seeds
-    assert seen.keys() >= {("fed", "failed"), "stop", "length", None}
+    assert seen["ahead", "wait"] > 5 * seeds and seen["prompt", "ahead"] > seeds
+    assert seen.keys() >= {("ahead", "failed"), "stop", "length", None}
     assert model == "recurrent" or seen["error"]
 
 
 @pytest.mark.parametrize(
     ("start", "arrived", "expected"),
     [
-        (with_graphs, False, "run fed wait fed wait wait"),
-        (with_graphs, True, "run wait fed wait fed wait"),
-        (worker_with, False, "run wait fed wait fed wait"),
+        (with_graphs, False, "run ahead wait ahead wait wait"),
+        (with_graphs, True, "run wait run wait run wait"),
+        (worker_with, False, "run wait run wait run wait"),
     ],
     ids=["a device that is still busy", "one that has finished", "one without graphs"],
 )
@@ -180,14 +173,57 @@ def test_a_step_is_launched_before_a_wait_for_tokens_unless_that_delays_them(pla
     assert log == expected.split()
 
 
-def test_no_step_is_launched_past_a_message(plain):
+def test_a_new_request_and_each_chunk_of_its_prompt_go_ahead(plain):
+    with with_graphs(plain) as worker, watched(worker, lambda: False) as (log, _):
+        worker.send(worker.order([1, 2], 6))
+        worker.loop.step()
+        worker.answers([worker.order([3] * 40, 2)])
+    assert (log.count("run"), log.count("prompt")) == (1, 2)
+
+
+@pytest.mark.parametrize(("max_work", "ahead"), [(60, 2), (30, 1), (20, 0)])
+def test_two_steps_on_the_device_have_no_more_prompt_work_than_one_may(plain, max_work, ahead):
+    with (
+        with_graphs(replace(plain, max_batch_tokens=20)) as worker,
+        watched(worker, lambda: False) as (log, _),
+        mock.patch.object(Pacer, "max_work", max_work),
+    ):
+        # Its chunks have 20, 20 and 5 tokens.
+        worker.answers([worker.order([3] * 45, 1)])
+    assert log.count("ahead") == ahead
+
+
+def test_a_suspect_shares_the_device_with_no_other_step(plain):
+    with with_graphs(plain) as worker, watched(worker, lambda: False) as (log, _):
+        worker.answers([worker.order([1, 2], 4), replace(worker.order([3] * 30, 4), isolate_until=34)])
+    assert "ahead" not in log
+
+
+def test_a_grammars_mask_follows_the_forward_pass_that_ran_ahead(tiny_model):
+    with worker_of(tiny_model, "--max-model-len=64", "--max-num-seqs=4") as worker:
+        wanted = LogitsParams(2, grammar=LLMatcher.grammar_from_regex("(ab|c[de])+"), logprobs=1)
+
+        def answer():
+            (tokens,) = worker.answers([worker.order([1, 2], 9, SamplingParams(1.0), logits_params=wanted)])
+            return [
+                (token.token, token.error, pytest.approx(token.score.logprob, abs=1e-4)) for token in tokens
+            ]
+
+        expected = answer()
+        worker.loop.runner.model.graphs = Uncaptured(worker.loop.runner.model)
+        with watched(worker, lambda: False) as (log, _):
+            assert answer() == expected
+    assert (len(expected), log.count("ahead")) == (9, 8)
+
+
+def test_no_step_is_launched_past_a_resize(plain):
     with with_graphs(plain) as worker, watched(worker, lambda: False) as (log, _):
         worker.send(worker.order([1, 2], 9))
         worker.loop.step()
         worker.send(Resize(worker.footprint.overhead))
         while worker.loop.step():
             pass
-        assert (log, len(worker.tokens())) == (["run", "fed", "wait", "wait"], 2)
+        assert (log, len(worker.tokens())) == (["run", "ahead", "wait", "wait"], 2)
         assert worker.loop.runner.model.arena.size == 0
 
 
@@ -219,4 +255,7 @@ def test_a_prompts_scores_arrive_whole_with_its_first_token_however_it_was_chunk
 
 def test_a_pending_step_keeps_no_logits_unless_it_has_drafts(plain):
     with worker_with(plain) as worker:
-        assert worker.loop.runner.launch([ScheduledChunk([1, 2], 0, [1], SamplingParams())]).logits is None
+        runner = worker.loop.runner
+        assert (
+            runner.sample(runner.forward([ScheduledChunk([1, 2], 0, [1], SamplingParams())])).logits is None
+        )

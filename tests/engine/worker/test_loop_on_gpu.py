@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hotseat_engine.ipc.messages import SamplingParams
+from hotseat_engine.ipc.messages import LogitsParams, SamplingParams
 from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.scheduler import Scheduler
 from tests.engine.tiny import prompts, tiny_setup
@@ -13,7 +13,7 @@ from tests.engine.worker.inprocess import worker_with
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"vocab": 5000, "hidden": 512, "inner": 1024, "layers": 4, "heads": 8, "kv_heads": 2, "head_dim": 64}
-LIMITS = {"max_model_len": 128, "max_num_seqs": 8, "max_batch_tokens": 256}
+LIMITS = {"max_model_len": 128, "max_num_seqs": 8, "max_batch_tokens": 32}
 SAMPLINGS = [
     SamplingParams(),
     SamplingParams(1.0, seed=1),
@@ -28,11 +28,12 @@ def tokens_of(worker, between_steps=lambda: None):
     """The sequences end one after another."""
     starts = zip(prompts(40, 1, 13, 7), SAMPLINGS, strict=True)
     orders = [worker.order(start, 20 + 7 * i, sampling) for i, (start, sampling) in enumerate(starts)]
+    orders.append(worker.order([3] * 70, 9, logits_params=LogitsParams(70, frequency_penalty=1.0)))
     return [[token.token for token in answer] for answer in worker.answers(orders, between_steps)]
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
-def test_decoding_never_synchronizes_and_gives_the_tokens_of_a_loop_that_does(eager, tmp_path):
+def test_steps_never_synchronize_and_give_the_tokens_of_a_loop_that_does(eager, tmp_path):
     setup = tiny_setup(
         tmp_path, "cuda:0", shape=SHAPE, limits=LIMITS, enforce_eager=eager, prefix_caching=False
     )
@@ -55,7 +56,7 @@ def test_decoding_never_synchronizes_and_gives_the_tokens_of_a_loop_that_does(ea
         try:
             with (
                 mock.patch.object(Download, "wait", noting),
-                mock.patch.object(runner, "launch", wraps=runner.launch) as launches,
+                mock.patch.object(runner, "forward", wraps=runner.forward) as launches,
             ):
                 assert tokens_of(worker, keep_busy) == expected
         finally:

@@ -41,6 +41,13 @@ def test_one_frozen_step_does_not_lengthen_the_next():
     assert pacer.max_work <= before
 
 
+def test_the_front_hears_of_both_steps_that_a_pause_may_wait_for():
+    pacer = Pacer()
+    for seconds, followed in [(0.3, False), (0.2, True), (0.3, True), (0.1, False), (0.4, False)]:
+        pacer.note_step(0, seconds, followed=followed)
+    assert pacer.take_news().step_seconds == pytest.approx(0.5 * 0.95**2)
+
+
 def test_the_front_hears_only_of_a_pace_that_has_changed_much():
     pacer, _ = settled(0.5, decode=0.04, rate=400)
     assert pacer.take_news().prefill_rate == pytest.approx(400 * 0.46 / 0.5, rel=0.01)

@@ -22,7 +22,7 @@ _GIVEN = {
 }
 
 
-def _take(when, chunks=(), texts=None):
+def _take(when, chunks=(), texts=None, fed=None):
     """The planned fault that is due now, if any."""
     file = Path(os.environ["SABOTAGE"])
     for fault in json.loads(file.read_text()):
@@ -33,6 +33,7 @@ def _take(when, chunks=(), texts=None):
             and fault.get("rank", 0) in (_WORKER["rank"], "all")
             and fault.get("model", "") in _WORKER["files"]
             and ("given" not in fault or _GIVEN[fault["given"]]())
+            and ("fed" not in fault or fed is not None)
             and ("seed" not in fault or fault["seed"] in seeds)
             and ("position" not in fault or any(chunk.start == fault["position"] for chunk in chunks))
             and max((chunk.drafts for chunk in chunks), default=0) >= fault.get("drafts", 0)
@@ -78,6 +79,7 @@ def _before(when, owner, name):
 
 def _wrap():
     from hotseat_engine.memory.arena import OutOfMemory
+    from hotseat_engine.memory.transfers import Download
     from hotseat_engine.models import weights
     from hotseat_engine.worker import ranks
     from hotseat_engine.worker.base_runner import BaseRunner
@@ -99,9 +101,15 @@ def _wrap():
         _WORKER.update(rank=setup.rank, files=" ".join(setup.weight_files))
         _strike(_take("start"))
         start(self, setup, *arguments, **options)
+        if "STANDIN_GRAPHS" in os.environ:
+            from tests.standins.graphs import Uncaptured
+
+            self.model.graphs = Uncaptured(
+                self.model, setup.footprint.max_num_seqs, setup.footprint.max_model_len
+            )
 
     def sabotaged_logits(self, chunks, **options):
-        fault = _take("step", chunks)
+        fault = _take("step", chunks, fed=options.get("fed"))
         _strike(fault)
         if "token" in fault:
             chunks = [
@@ -133,6 +141,8 @@ def _wrap():
         sabotaged_resize,
     )
     ranks.write_image = sabotaged_write_image
+    arrived = Download.arrived
+    Download.arrived = lambda download: "late" not in _take("tokens") and arrived(download)
     _before("read", weights, "_runs")
     _before("first steps", Runner, "run")
     _before("tower", Runner, "run_tower")

@@ -1,6 +1,7 @@
 """Carries the calls of rank 0's runner to the other ranks, which make the same calls in the same order."""
 
 import os
+from array import array
 from typing import Any
 
 import msgspec
@@ -8,11 +9,14 @@ import zmq
 
 from hotseat_engine.ipc.messages import Resize, SetSleepLevel, StoredAdapter
 from hotseat_engine.scheduler.batch import BlockCopy, DraftInput, ScheduledChunk, TowerLayer
+from hotseat_engine.scheduler.sequence import block_table
 from hotseat_engine.scheduler.text_queue import TextBatch
 
 
 class Forward(msgspec.Struct, frozen=True, tag=True):
     chunks: list[ScheduledChunk]
+    # How many of the first chunks get their token from rank 0's device.
+    fed: int
 
 
 class Draft(msgspec.Struct, frozen=True, tag=True):
@@ -71,8 +75,7 @@ class Broadcaster:
             socket.bind(f"{address}-{rank}")
 
     def send(self, call: Call) -> None:
-        # Block tables are arrays, which msgspec cannot encode by itself.
-        data = msgspec.msgpack.encode(call, enc_hook=list)
+        data = msgspec.msgpack.encode(call, enc_hook=_table_as_bytes)
         for socket in self._sockets:
             socket.send(data)
 
@@ -83,10 +86,25 @@ class Receiver:
     def __init__(self, address: str, rank: int) -> None:
         self._socket = _socket()
         self._socket.connect(f"{address}-{rank}")
-        self._decoder: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call)
+        self._decoder: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(Call, ext_hook=_table_of)
+
+    def poll(self, seconds: float) -> bool:
+        """Returns whether a call has come within this time."""
+        return bool(self._socket.poll(int(seconds * 1000)))
 
     def receive(self) -> Call:
         return self._decoder.decode(self._socket.recv())
+
+
+def _table_as_bytes(table: "array[int]") -> msgspec.msgpack.Ext:
+    """Block tables are most of a step's call. As bytes, they need no Python object for each block."""
+    return msgspec.msgpack.Ext(0, table.tobytes())
+
+
+def _table_of(_code: int, data: memoryview) -> "array[int]":
+    table = block_table()
+    table.frombytes(data)
+    return table
 
 
 def _socket() -> zmq.Socket[Any]:

@@ -7,12 +7,14 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hotseat_engine.contract import Windows
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.step import Inputs
 from hotseat_engine.scheduler.batch import ScheduledChunk, TileSpan
+from hotseat_engine.worker.execution.shapes import Shape
 
 
 class FeatureRows(NamedTuple):
@@ -36,12 +38,13 @@ class _TileRun(NamedTuple):
 class Packed:
     """A step's `Inputs` while they are still on the host."""
 
-    # All fields one after another, as int64. The block tables come last, since their length varies.
+    # All fields one after another, as int64. Those whose length varies within a shape come last.
     data: np.ndarray
     # Where each field lies in `data`.
     fields: dict[str, slice]
     decodes: int
     longest_query: int
+    width: int
     adapted: bool
     # Where each chunk's tokens begin among the step's.
     firsts: list[int]
@@ -49,26 +52,41 @@ class Packed:
     features: list[FeatureRows]
 
     def inputs(self, data: Tensor, fed: Tensor | None = None) -> Inputs:
-        """Returns views of `data`, the copy on the device. Steps with the same counts get the same views.
+        """Returns views of `data`, the copy on the device. Steps of the same shape get the same views.
 
         `fed` holds tokens that were sampled on the device, and overwrites the step's first tokens.
         """
         fields = {name: data[where] for name, where in self.fields.items()}
         if fed is not None:
             fields["tokens"][: len(fed)].copy_(fed)
-        return Inputs(**fields, decodes=self.decodes, longest_query=self.longest_query, adapted=self.adapted)
+        sizes = {"decodes": self.decodes, "longest_query": self.longest_query, "width": self.width}
+        return Inputs(**fields, **sizes, adapted=self.adapted)
 
 
-def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter: bool = False) -> Packed:
+def pack(
+    chunks: list[ScheduledChunk],
+    decoder: Decoder,
+    blocks: int,
+    *,
+    drafter: bool = False,
+    shape: Shape | None = None,
+) -> Packed:
     """Packs the chunks, with decodes first. `blocks` is the number of blocks that are mapped.
 
     `logit_rows` keeps the order of `chunks`: first the tokens to sample from, and then those with `targets`.
-    A chunk that samples has a row for the token before its drafts, and one for each draft.
+    A chunk that samples has a row for the token before its drafts, and one for each draft. With a graph's
+    `shape`, the step is padded to that.
     """
     size, state_blocks = decoder.block_size, 0 if drafter else decoder.plan.state_blocks
-    windows = decoder.plan.windows
+    windows, width = decoder.plan.windows, 1 + decoder.spec.draft_tokens
     has_full = not (windows and windows.only)
-    order = np.argsort([len(chunk.tokens) > 1 for chunk in chunks], kind="stable")
+    # Only a prefill's tokens can see those after them, as an image's may.
+    is_prefill = [len(chunk.tokens) > (1 if chunk.spans else width) for chunk in chunks]
+    if shape:
+        padding = shape.padding(sum([len(chunk.tokens) for chunk in chunks]), width)
+        chunks = chunks + [ScheduledChunk([0] * count, 0, [0] * count, None) for count in padding]
+        is_prefill += [shape.prefills > 0] * len(padding)
+    order, decodes = np.argsort(is_prefill, kind="stable"), is_prefill.count(False)
     tokens, tables, states = array("q"), array("q"), array("q")
     counts, lengths, table_starts = [], [], []
     for chunk in (ordered := [chunks[i] for i in order.tolist()]):
@@ -86,33 +104,45 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         tables.extend(chunk.blocks[: -(-length // size)])
         tokens.fromlist(chunk.tokens)
 
+    def in_slots(values: ArrayLike) -> np.ndarray:
+        """Takes a value or a row for each sequence, and gives a graph's empty slots zeros."""
+        own = np.asarray(values)
+        if not shape:
+            return own
+        slots = np.zeros((shape.decodes + shape.prefills, *own.shape[1:]), np.int64)
+        slots[:decodes], slots[shape.decodes :][: len(own) - decodes] = own[:decodes], own[decodes:]
+        return slots
+
     block_ids = _checked(tables, blocks, "block")
     query_starts = np.array(list(accumulate(counts, initial=0)))
     # For each token, the index of its chunk in `ordered`.
     owners = np.arange(len(chunks)).repeat(counts)
     positions = np.arange(len(tokens)) + (lengths - query_starts[1:])[owners]
     firsts = query_starts[order.argsort()].tolist()
-    slots = [chunk.adapter for chunk in ordered]
+    adapters = [chunk.adapter for chunk in ordered]
     arrays: dict[str, list[int] | np.ndarray] = {
         "tokens": _checked(tokens, decoder.spec.vocab_size, "token"),
         "positions": positions,
         "blocks": block_ids[np.array(table_starts)[owners] + positions // size] if has_full else [],
-        "adapters": np.array(slots)[owners],
+        "adapters": np.array(adapters)[owners],
         "long": np.array([chunk.long for chunk in ordered])[owners],
-        "logit_rows": _logit_rows(chunks, firsts),
-        "lengths": lengths,
-        "query_starts": query_starts,
-        "table_starts": table_starts,
-        "drafts": [chunk.drafts for chunk in ordered] if states else [],
-        "state_tables": _checked(states, blocks, "block") if states else [],
+        "lengths": in_slots(lengths),
+        "query_starts": np.append(0, in_slots(counts).cumsum()) if shape else query_starts,
+        "table_starts": in_slots(table_starts),
+        "drafts": [],
+        "state_tables": [],
     }
+    if states:
+        arrays["drafts"] = in_slots([chunk.drafts for chunk in ordered])
+        arrays["state_tables"] = in_slots(_checked(states, blocks, "block").reshape(-1, state_blocks)).ravel()
     if windows:
         entries, offsets = _window_entries(ordered, windows, size)
         # These tables come after that of full attention, one after another.
         by_table = _checked(entries, blocks, "block").reshape(-1, windows.tables).T
         bases = len(block_ids) + np.arange(windows.tables)[:, None] * by_table.shape[1]
         arrays["window_blocks"] = by_table[:, np.array(offsets)[owners] + positions // size].ravel()
-        arrays["window_starts"] = (bases + (offsets + [0] * (len(offsets) % 2))).ravel()
+        in_table = in_slots(offsets)
+        arrays["window_starts"] = (bases + np.append(in_table, np.zeros(len(in_table) % 2, np.int64))).ravel()
         block_ids = np.concatenate((block_ids, by_table.ravel()))
     runs = _tile_runs(chunks, firsts) if decoder.spec.tower else []
     if decoder.spec.has_mrope:
@@ -124,7 +154,28 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
         arrays["image_rows"] = np.concatenate([np.r_[run.rows] for run in runs])
         if decoder.spec.whole_tiles:
             arrays["last_seen"] = _last_seen(runs, positions)
-    arrays["tables"] = block_ids
+    arrays["tables"], arrays["logit_rows"] = block_ids, _logit_rows(chunks, firsts)
+    longest = max(counts)
+    if shape:
+        decodes, longest = shape.decodes, shape.tokens if shape.prefills else width
+    return Packed(*_joined(arrays), decodes, longest, width, any(adapters), firsts, features)
+
+
+def packed_size(decoder: Decoder, shape: Shape, max_model_len: int) -> int:
+    """The most numbers that `pack` needs for a step of this shape, or of a smaller one."""
+    plan, size, slots = decoder.plan, decoder.block_size, shape.decodes + shape.prefills
+    fields, entries = 11 + 3 * decoder.spec.has_mrope, -(-max_model_len // size)
+    per_slot = plan.state_blocks
+    if windows := plan.windows:
+        fields += 3 * windows.tables
+        per_slot += windows.tables * (windows.behind + 2)
+    # A field has a number for each token or for each slot, and may have one more, and one of padding. The
+    # tables of the padding, and what chunks add to their windows, count as such fields.
+    return fields * (max(shape.tokens, slots) + 2) + shape.decodes * entries + slots * per_slot
+
+
+def _joined(arrays: dict[str, list[int] | np.ndarray]) -> tuple[np.ndarray, dict[str, slice]]:
+    """Puts the arrays one after another, and says where each lies."""
     # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
     starts = list(accumulate((len(each) + len(each) % 2 for each in arrays.values()), initial=0))
     data = np.zeros(starts.pop(), dtype=np.int64)
@@ -132,19 +183,9 @@ def pack(chunks: list[ScheduledChunk], decoder: Decoder, blocks: int, *, drafter
     for (name, values), start in zip(arrays.items(), starts, strict=True):
         fields[name] = slice(start, start + len(values))
         data[fields[name]] = values
-    fields["tables"] = slice(starts[-1], None)
-    return Packed(data, fields, counts.count(1), max(counts), any(slots), firsts, features)
-
-
-def packed_size(decoder: Decoder, sequences: int, width: int, max_model_len: int) -> int:
-    """The most numbers that `pack` needs for a step in which each sequence has `width` tokens."""
-    plan, size = decoder.plan, decoder.block_size
-    fields, entries = 10 + 3 * decoder.spec.has_mrope, -(-max_model_len // size) + plan.state_blocks
-    if windows := plan.windows:
-        fields += 2 * windows.tables
-        entries += windows.tables * (windows.behind + width // size + 2)
-    # A field may have one more number than there are tokens, and one of padding.
-    return fields * (sequences * width + 2) + sequences * entries + 2
+    # A graph keeps this view for steps whose tables are longer.
+    fields["tables"] = slice(fields["tables"].start, None)
+    return data, fields
 
 
 def _logit_rows(chunks: list[ScheduledChunk], firsts: list[int]) -> list[int]:

@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,12 +17,9 @@ from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.worker.execution.block_runs import block_runs
 from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.features import TileFeatures
+from hotseat_engine.worker.execution.graphs import Graphs
 from hotseat_engine.worker.execution.inputs import pack
-
-
-class Graphs(Protocol):
-    def hidden(self, chunks: list[ScheduledChunk], blocks: int, fed: Tensor | None) -> Tensor | None:
-        """Returns the final hidden states of a step, or None if no graph fits it."""
+from hotseat_engine.worker.execution.shapes import Shape
 
 
 class LoadedModel(DeviceModel):
@@ -77,7 +73,10 @@ class LoadedModel(DeviceModel):
             self.features.probe(self.kernels)
 
     def copy_blocks(self, copies: list[BlockCopy], host_pool: Tensor) -> None:
-        """Copies KV blocks, as if in order. A block is one run of bytes, so a GPU needs no scratch space."""
+        """Copies KV blocks, as if in order. A block is one run of bytes, so a GPU needs no scratch space.
+
+        It waits for the device, unless all are clones, which may therefore be queued between two steps.
+        """
         size = self._block_bytes
         device = self.arena.memory[self.weights : self.weights + self.blocks * size]
         ends = {"offload": (device, host_pool), "restore": (host_pool, device)}
@@ -88,9 +87,12 @@ class LoadedModel(DeviceModel):
             for piece in pinned_pieces(first, first + count * size, size):
                 done, length = piece.start - first, piece.stop - piece.start
                 part = source.narrow(0, copy.source * size + done, length)
-                target.narrow(0, copy.target * size + done, length).copy_(part, non_blocking=True)
+                target.narrow(0, copy.target * size + done, length).copy_(
+                    part, non_blocking=source is not target
+                )
             self.copied[copy.kind] += count * size
-        self._synchronize()
+        if any(copy.kind != "clone" for copy in copies):
+            self._synchronize()
 
     def load_adapter(self, adapter: StoredAdapter, slot: int) -> None:
         """Copies this rank's part of an adapter from the front's file into a slot, counted from 1."""
@@ -108,28 +110,31 @@ class LoadedModel(DeviceModel):
         chunks: list[ScheduledChunk],
         *,
         eager: bool = False,
+        shape: Shape | None = None,
         score: Callable[[Tensor], None] | None = None,
         fed: Tensor | None = None,
     ) -> Tensor:
         """Runs one step, and returns a row for each chunk that has a `sampling`, and for each of its drafts.
 
         `score` is called with the hidden states for the chunks' targets, whose logits would not all fit.
-        `fed` has a token on the device for each chunk of a decode step, and replaces that chunk's own.
+        `fed` has the tokens of the first chunks, which are decodes, on the device. It replaces their own.
+        The step is padded to `shape`, or without one to the cheapest graph that holds it.
         """
         self._states = None
-        graphs = None if eager or score else self.graphs
-        hidden = graphs.hidden(chunks, self.blocks, fed) if graphs else None
-        if hidden is None:
-            packed = pack(chunks, self.decoder, self.blocks)
+        graphs = None if eager else self.graphs
+        shape = shape or (graphs.step.shape_for(chunks) if graphs else None)
+        packed = pack(chunks, self.decoder, self.blocks, shape=shape)
+        if graphs and shape:
+            inputs = graphs.step.load(packed, fed)
+            every = graphs.replay(shape)
+        else:
             inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
             if self.features and packed.features:
                 inputs = replace(inputs, image_features=self.features.on_device(packed.features))
-            every, firsts = self.decoder.hidden(inputs, self.kernels), packed.firsts
-            hidden = every.index_select(0, inputs.logit_rows)
-        else:
-            every, firsts = hidden, list(range(0, len(hidden), len(chunks[0].tokens)))
+            every = self.decoder.hidden(inputs, self.kernels)
+        hidden = every.index_select(0, inputs.logit_rows)
         if (drafter := self.decoder.spec.drafter) and drafter.role != "model":
-            self._states = every, chunks, firsts
+            self._states = every, chunks, packed.firsts
         if score:
             sampled = sum(1 + chunk.drafts for chunk in chunks if chunk.sampling is not None)
             score(hidden[sampled:])

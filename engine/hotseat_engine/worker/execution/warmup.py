@@ -16,10 +16,11 @@ from hotseat_engine.scheduler.batch import ScheduledChunk, TileSpan, TowerLayer,
 from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.features import stripes
-from hotseat_engine.worker.execution.graphs import DecodeGraphs, PaddedStep, padding, warm_stream
+from hotseat_engine.worker.execution.graphs import Graphs, PaddedStep, warm_stream
 from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.execution.pooling import LoadedPoolingModel
+from hotseat_engine.worker.execution.shapes import Shape
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import sample_rows
 from hotseat_kernels.checks.lora import fill_slot
@@ -45,14 +46,15 @@ def enable_fast_paths(setup: WorkerSetup, model: DeviceModel, heartbeat: Heartbe
     except Exception as error:
         return _without_kernels(model, error)
     model.kernels = kernels
-    # Only a decode step is short enough to gain from a graph.
+    # A pooling model's steps are too long to gain from a graph.
     if setup.enforce_eager or not isinstance(model, LoadedModel):
         return None
     # If a graph's buffer were cut from a trial's cached segment, a sleeping model would keep all of that.
     torch.cuda.empty_cache()
+    sequences, longest = setup.footprint.max_num_seqs, setup.footprint.max_model_len
     try:
-        steps = _padded_steps(setup, model)
-        stream = warm_stream(steps, heartbeat.tick)
+        step = PaddedStep(model.decoder, kernels, sequences, longest, setup.max_batch_tokens)
+        stream = warm_stream(step, heartbeat.tick)
     except Exception as error:
         if setup.ranks > 1:
             # The other ranks are left waiting in the step's collectives.
@@ -62,15 +64,14 @@ def enable_fast_paths(setup: WorkerSetup, model: DeviceModel, heartbeat: Heartbe
     heartbeat.enter(Phase.GRAPHS)
     try:
         with _on_every_rank(model):
-            model.graphs = DecodeGraphs(steps, stream, heartbeat.tick)
+            model.graphs = Graphs(step, stream, heartbeat.tick)
     except Exception as error:
         return _without_graphs(model, error)
     try:
-        for step in steps:
-            for size in step.sizes:
-                off = graph_error(model, size, setup.footprint.max_model_len, step.width)
-                _require(f"the graph for {size} of width {step.width}", off, model)
-                heartbeat.tick()
+        for shape in step.shapes:
+            name = f"the graph for {shape.tokens} tokens" + (" with prefills" if shape.prefills else "")
+            _require(name, graph_error(model, shape, longest), model)
+            heartbeat.tick()
     except Exception as error:
         # All ranks get the same logits, and so the same verdicts. Any other error may be this rank's alone.
         if setup.ranks > 1 and not isinstance(error, Mismatch):
@@ -92,23 +93,6 @@ def _without_graphs(model: LoadedModel, error: Exception) -> Problem:
     return fall_back(GRAPHS_FAILED, "serving without CUDA graphs", error)
 
 
-def _padded_steps(setup: WorkerSetup, model: LoadedModel) -> list[PaddedStep]:
-    footprint, budget = setup.footprint, setup.max_batch_tokens
-    # Padding must fit in its one block.
-    widest = min(footprint.block_size, footprint.max_model_len, budget)
-    return [
-        PaddedStep(
-            model.decoder,
-            model.kernels,
-            min(footprint.max_num_seqs, budget // width),
-            footprint.max_model_len,
-            width,
-        )
-        for width in {1, 1 + setup.spec.draft_tokens}
-        if width <= widest
-    ]
-
-
 @contextmanager
 def _on_every_rank(model: DeviceModel) -> Iterator[None]:
     """Raises on all ranks if its body did on any, since their steps must take the same path."""
@@ -126,40 +110,46 @@ def _on_every_rank(model: DeviceModel) -> Iterator[None]:
         raise Mismatch("another rank's check failed, and its log says why")
 
 
-def graph_error(model: LoadedModel, size: int, max_model_len: int, width: int = 1) -> float:
-    """Returns how far a graph's decode of `size` sequences is from the eager one. It overwrites KV blocks.
+def graph_error(model: LoadedModel, shape: Shape, max_model_len: int) -> float:
+    """Returns how far the graph of this shape is from the eager step of that shape. It overwrites KV blocks.
 
     Only sequences with blocks of their own count, and the rest is padding. Those that share a block race to
     write it, with values that a ring's sum has rounded differently, and that can change a choice of experts.
     """
-    decoder = model.decoder
+    decoder, width = model.decoder, 1 + model.decoder.spec.draft_tokens
+    # A chunk's tokens have to fit in its one block.
+    longest = min(decoder.block_size, max_model_len)
+    prompt = [min(longest, shape.tokens // 2)] if shape.prefills else []
+    decode = min(longest, width, shape.tokens - sum(prompt))
+    slot = _random_adapter(model)
+
+    def checked(count: int, length: int, block: int) -> ScheduledChunk:
+        chunk = _chunk(model, _tokens(model, shape.tokens + block, count), length, block)
+        return replace(chunk, drafts=count - 1 if count <= width else 0, adapter=slot * (block % 2))
+
     if state := list(range(2, 2 + decoder.plan.state_blocks)):
-        # There may be room for just one state.
-        chunks = [replace(_chunk(model, _tokens(model, size + 2, width), 2 + width, 1), state=state)]
+        # There may be room for just one state, so a prompt and a decode take turns.
+        steps = [[replace(checked(count, 2 + count, 1), state=state)] for count in (*prompt, decode)]
     else:
-        own = range(1, min(model.blocks, 9, size + 1))
+        counts = prompt + [decode] * ((shape.tokens - sum(prompt)) // decode)
+        own = range(1, 1 + min(len(counts), shape.decodes, model.blocks - 1, 8))
         # Without this bit of each byte the numbers are below 2, even to a layer that reads them as fp8.
         decoder.cache[: own.stop].normal_().view(torch.uint8).bitwise_and_(0xBF)
-        chunks = [
-            _chunk(model, _tokens(model, size + block, width), min(37 * block, max_model_len), block)
-            for block in own
-        ]
-    slot = _random_adapter(model)
-    chunks[::2] = [replace(chunk, adapter=slot) for chunk in chunks[::2]]
-    padded = [padding(width)] * (size - len(chunks)) + [replace(chunk, drafts=width - 1) for chunk in chunks]
+        steps = [[checked(counts[block - 1], min(37 * block, max_model_len), block) for block in own]]
     # A sequence's tables share its one block, so in a step one layer overwrites what another has read.
-    before = decoder.cache[: 1 + len(chunks)].clone() if decoder.plan.windows else None
+    before = decoder.cache[: 1 + len(steps[0])].clone() if decoder.plan.windows else None
 
-    def step(*, eager: bool) -> Tensor:
+    def run(chunks: list[ScheduledChunk], *, eager: bool) -> Tensor:
         if before is not None:
             decoder.cache[: len(before)].copy_(before)
         if state:
             # The recurrent state is made again for each run, since a step advances it.
-            model.logits([replace(_chunk(model, _tokens(model, size, 2), 2, 1), sampling=None, state=state)])
-        return model.logits(padded, eager=eager)[-len(chunks) * width :].clone()
+            first = replace(_chunk(model, _tokens(model, 0, 2), 2, 1), sampling=None, state=state)
+            model.logits([first], eager=True)
+        return model.logits(chunks, eager=eager, shape=shape)
 
     # The graph goes first, so that it cannot lean on what the eager step has written.
-    return distance([step(eager=False)], [step(eager=True)])
+    return max(distance([run(chunks, eager=False)], [run(chunks, eager=True)]) for chunks in steps)
 
 
 @contextmanager
@@ -200,7 +190,7 @@ def _rehearse_generation(setup: WorkerSetup, model: LoadedModel, progress: Calla
         for plain in _largest_steps(setup, model):
             chunks = [replace(chunk, adapter=slot, spans=_filled(chunk, tile)) for chunk in plain]
             # Recurrent states and KV overwrite each other in block 0, so the logits may not be numbers.
-            logits = model.logits(chunks).nan_to_num_(0, 0, 0)
+            logits = model.logits(chunks, eager=True).nan_to_num_(0, 0, 0)
             decode = ScheduledChunk([0], 0, [0], request.sampling)
             sample_rows(logits, [decode] * len(logits), [processor] * len(logits)).finish()
             if drafter := setup.spec.drafter:

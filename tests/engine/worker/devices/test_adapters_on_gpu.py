@@ -113,3 +113,4 @@ def test_one_graph_serves_every_mix_of_adapters():
     # The embedding, and four linear layers in each of two layers.
     assert [launch[0] for launch in launches].count("_expand") == 9
     assert captured(step, mixed, 8) == with_padding_alone
+    assert captured(step, mixed, 8, prefills=2) == captured(step, [], 8, prefills=2)

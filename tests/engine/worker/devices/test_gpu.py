@@ -18,6 +18,7 @@ from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.memory.cuda import CudaBacking, enter_context
 from hotseat_engine.memory.kv_pool import KvPool
+from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.batch import BlockCopy, ScheduledChunk
 from hotseat_engine.worker.devices import gpu
 from hotseat_engine.worker.execution.copy_rate import CopyRate
@@ -35,6 +36,7 @@ from tests.engine.tiny import (
     tiny_setup,
     with_host_kv,
 )
+from tests.engine.worker.inprocess import worker_with
 from tests.standins import libcuda
 from tests.standins.cuda_process import exit_code, in_cuda_process
 from tests.standins.cuda_runtime import CONTEXT, PEAK, RESIDENT, UUIDS, Graph, MiB, cuda_runtime
@@ -65,14 +67,21 @@ def test_a_model_generates_through_the_kernels_and_graphs_what_it_does_on_the_cp
     )
     starts = prompts(14, 1, 8)
     expected = on_the_cpu(setup, starts, 5)
-    with cuda_runtime() as runtime:
-        runner = Runner(setup)
-        assert (runner.problem, runtime.device, runner.model.graphs.steps[1].sizes) == (None, 1, [1, 2, 4])
+    with cuda_runtime() as runtime, worker_with(setup) as worker:
+        runner = worker.loop.runner
+        assert (runner.problem, runtime.device) == (None, 1)
+        assert [shape.tokens for shape in runner.model.graphs.step.shapes] == [1, 2, 4, 16, 18]
         assert runner.model.kernels is not REFERENCE
         runtime.replays = 0
-        assert generate(runner, starts, 5) == expected
-        # Three sequences padded to four, then two, then one.
-        assert runtime.replays == 4
+        with (
+            mock.patch.object(Download, "arrived", lambda _: False),
+            mock.patch.object(runner, "forward", wraps=runner.forward) as forward,
+        ):
+            answers = worker.answers([worker.order(start, 5) for start in starts])
+        assert [[token.token for token in answer] for answer in answers] == expected
+        # Every step replays a graph, and all but the first run ahead. The second has the end of a prompt.
+        assert runtime.replays == worker.steps == 6
+        assert [call.args[2] is not None for call in forward.call_args_list] == [False] + [True] * 5
 
 
 def speculate(runner):

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from hotseat_engine.memory.arena import OutOfMemory
 from hotseat_engine.models.sharding import sharded
+from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.selftest.random_model import llama_shaped, setup_for, write_weights
 from hotseat_engine.worker.distributed.peers import Peers
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.asking import at_once
-from tests.engine.tiny import TINY, generate, prompts
+from tests.engine.tiny import GREEDY, TINY, generate, prompts
 from tests.processes import engine_alone
 from tests.standins.cuda_process import exit_codes
 from tests.standins.cuda_runtime import CONTEXT, RESIDENT, UUIDS, MiB, cuda_runtime
@@ -49,6 +50,9 @@ def be_rank(rank, folder, files, expected):
         )
         assert CONTEXT + RESIDENT + max(BUFFERS) < runner.footprint.overhead < setup.footprint.overhead
         assert generate(runner, prompts(5, 2), 3) == expected
+        # Only rank 0 knows the token that a step is fed.
+        fed = runner.forward([ScheduledChunk([0], 0, [1], GREEDY)], fed=torch.tensor([0 if rank else 9]))
+        assert torch.equal(fed.logits, runner.forward([ScheduledChunk([9], 0, [1], GREEDY)]).logits)
 
         runner.resize(runner.footprint.overhead)
         resize = runner.model.resize if rank == 0 else mock.Mock(side_effect=[OutOfMemory("taken"), None])

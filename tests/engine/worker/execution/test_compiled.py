@@ -8,7 +8,7 @@ import torch
 import triton
 
 from hotseat_engine.scheduler.batch import ScheduledChunk
-from hotseat_engine.worker.execution.graphs import PaddedStep, graph_sizes
+from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.execution.kernel_checks import trials_of
 from hotseat_kernels.triton.kernels import TRITON
 from tests.engine.tiny import GREEDY
@@ -46,9 +46,9 @@ def test_kernels_compile_within_shared_memory_and_without_spills(name, capabilit
     with compiled_for(capability) as kernels:
         warm_up(meta_model(SPECS[name]))
     dense = {"_add_norm", "_decode", "_gate", "_merge", "_prefill", "_rope_write"}
-    sparse = {"_delta_rule", "_grouped"} if name == "qwen3-next" else set()
+    sparse = {"_delta_rule", "_route", "_order", "_grouped", "_combine"} if name == "qwen3-next" else set()
     assert {kernel.name for kernel in kernels.values()} == dense | sparse
-    assert len(kernels) == {"qwen3-next": 10, "gemma-4-31b": 13}.get(name, len(dense))
+    assert len(kernels) == {"qwen3-next": 19, "gemma-4-31b": 13}.get(name, len(dense))
     for kernel in kernels.values():
         used = resources(kernel, tmp_path)
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name
@@ -65,8 +65,8 @@ def test_a_warmed_model_compiles_nothing_while_it_serves(name):
         warmed = set(kernels)
         step = PaddedStep(model.decoder, TRITON, 512, 8208)
         state = [1] * model.decoder.plan.state_blocks
-        for size in graph_sizes(512):
-            step.compute(step.load([], size, blocks=1))
+        for shape in step.shapes:
+            step.compute(step.load_padding(shape))
         # Triton treats 1 and multiples of 16 specially, in numbers and in addresses.
         for decodes in (0, 1, 3, 16):
             for prefills in ([], [2], [16, 33], [2048]):
