@@ -45,10 +45,10 @@ def resources(kernel, folder):
 def test_kernels_compile_within_shared_memory_and_without_spills(name, capability, tmp_path):
     with compiled_for(capability) as kernels:
         warm_up(meta_model(SPECS[name]))
-    dense = {"_add_norm", "_decode", "_gate", "_merge", "_prefill", "_rope_write"}
+    dense = {"_add_norm", "_decode", "_gate", "_merge", "_plan", "_prefill", "_rope_write"}
     sparse = {"_delta_rule", "_route", "_order", "_grouped", "_combine"} if name == "qwen3-next" else set()
     assert {kernel.name for kernel in kernels.values()} == dense | sparse
-    assert len(kernels) == {"qwen3-next": 19, "gemma-4-31b": 13}.get(name, len(dense))
+    assert len(kernels) == {"qwen3-next": 20, "gemma-4-31b": 14}.get(name, len(dense))
     for kernel in kernels.values():
         used = resources(kernel, tmp_path)
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name
