@@ -22,6 +22,7 @@ from hotseat_engine.worker.devices.object_cache import ObjectFolder
 from hotseat_engine.worker.distributed.collectives import Gloo
 from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
+from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_kernels.reference.kernels import REFERENCE
 
 
@@ -79,7 +80,8 @@ class CpuDevice:
 def _compile_kernels(model: DeviceModel, cache: str | None) -> Problem | None:
     """Gives the model the compiled kernels, or says why not: a sandbox may refuse to run new code."""
     try:
-        # This is imported late, so that no other worker loads LLVM.
+        # These are imported late, so that no other worker loads LLVM.
+        from hotseat_engine.worker.execution.replays import DecodeReplays
         from hotseat_kernels.cpu import compiler
         from hotseat_kernels.cpu.kernels import BY_DTYPE
 
@@ -89,6 +91,8 @@ def _compile_kernels(model: DeviceModel, cache: str | None) -> Problem | None:
         # A rank that gave up in mid-step would leave the others in a collective.
         if model.network.spec.shard.ranks == 1:
             model.use_kernels()
+            if isinstance(model, LoadedModel):
+                model.replays = DecodeReplays(model.decoder, model.kernels)
     except Exception as error:
         model.kernels = REFERENCE
         return fall_back(KERNELS_FAILED, "serving with plain torch, without compiled kernels", error)

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,15 +19,20 @@ from hotseat_engine.worker.execution.block_runs import block_runs
 from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.features import TileFeatures
 from hotseat_engine.worker.execution.graphs import Graphs
-from hotseat_engine.worker.execution.inputs import pack
+from hotseat_engine.worker.execution.inputs import Packed, pack
 from hotseat_engine.worker.execution.shapes import Shape
+
+
+class Replays(Protocol):
+    def hidden(self, packed: Packed) -> Tensor | None:
+        """Returns a step's final hidden states, until the next call, or None if it has to run eagerly."""
 
 
 class LoadedModel(DeviceModel):
     """A decoder, whose KV blocks lie behind its weights in the arena.
 
-    It starts without graphs. A device's warm-up sets those that pass its checks. From `logits`, a step goes
-    on to `inputs.py` and `models/decoder.py`.
+    It starts without graphs. A GPU's warm-up sets those that pass its checks, and the CPU's sets `replays`.
+    From `logits`, a step goes on to `inputs.py` and `models/decoder.py`.
     """
 
     def __init__(
@@ -41,6 +47,7 @@ class LoadedModel(DeviceModel):
         super().__init__(decoder, arena, image, weights, synchronize, progress)
         self.decoder = decoder
         self.graphs: Graphs | None = None
+        self.replays: Replays | None = None
         self.features = TileFeatures(decoder.tower, arena.memory.device) if decoder.tower else None
         self._block_bytes = decoder.plan.size
         # If the drafter needs them: the last step's hidden states, its chunks, and the first row of each.
@@ -56,7 +63,7 @@ class LoadedModel(DeviceModel):
         super().resize(size)
 
     def close(self) -> None:
-        self.graphs = None
+        self.graphs = self.replays = None
         super().close()
 
     def probe(self) -> Tensor:
@@ -131,7 +138,8 @@ class LoadedModel(DeviceModel):
             inputs = packed.inputs(upload(packed.data, self.arena.memory.device), fed)
             if self.features and packed.features:
                 inputs = replace(inputs, image_features=self.features.on_device(packed.features))
-            every = self.decoder.hidden(inputs, self.kernels)
+            replayed = self.replays.hidden(packed) if self.replays and not eager else None
+            every = self.decoder.hidden(inputs, self.kernels) if replayed is None else replayed
         hidden = every.index_select(0, inputs.logit_rows)
         if (drafter := self.decoder.spec.drafter) and drafter.role != "model":
             self._states = every, chunks, packed.firsts
