@@ -6,8 +6,10 @@ import json
 import os
 import signal
 import subprocess
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 
@@ -27,6 +29,19 @@ class Subject:
     server: Server
     # The models that it says could answer without a load or a wake.
     loaded: Callable[[], list[str]]
+
+
+@contextlib.contextmanager
+def side_by_side(starters):
+    """Starts each server in a folder of its own. `starters` has pairs of a name and a function below."""
+    with contextlib.ExitStack() as stack:
+        subjects = {
+            name: stack.enter_context(start(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+            for name, start in starters
+        }
+        # Or their copies of the weights would be on their way to the disk meanwhile.
+        os.sync()
+        yield subjects
 
 
 def _get(server, path):

@@ -2,11 +2,8 @@
 
 import argparse
 import asyncio
-import contextlib
 import functools
-import os
 import statistics
-import tempfile
 from pathlib import Path
 
 from benchmarks import servers
@@ -16,6 +13,10 @@ from hotseat_operator.bench.swap import Asking, time_switches
 
 # The servers take turns of this many switches, so that a drift in the machine's speed meets them all.
 ROUNDS = 6
+# Each turn has its own question, and each request its own number, so that no prompt is ever sent twice.
+QUESTIONS = [f"What is a {thing}?" for thing in ("GPU", "kernel", "cache", "token", "thread", "queue")]
+# How many times as long as Hotseat's a peer's switch should take.
+TARGETS = {"llama.cpp": 5, "Ollama": 8}
 
 
 async def measure(subject, asking):
@@ -49,23 +50,24 @@ def main():
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server")
     parser.add_argument("--ollama", type=Path, help="Ollama's program")
     parser.add_argument("--gguf", type=Path, nargs=2, help="the model in bf16, twice, under two model names")
-    parser.add_argument("--turns", type=int, default=5, help=f"of {ROUNDS} switches, for each server")
+    parser.add_argument(
+        "--turns",
+        type=int,
+        default=5,
+        choices=range(1, 1 + len(QUESTIONS)),
+        help=f"of {ROUNDS} switches each",
+    )
     parser.add_argument("--completions", dest="chat", action="store_false", help="use no chat template")
     given = parser.parse_args()
     if (given.llama_server or given.ollama) and not given.gguf:
         parser.error("the peers need --gguf")
 
-    asking = Asking("What is a GPU?", max_tokens=2, chat=given.chat)
-    with contextlib.ExitStack() as stack:
-        subjects = {
-            name: stack.enter_context(start(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-            for name, start in starters(given)
-        }
-        # Or their copies of the weights would be on their way to the disk meanwhile.
-        os.sync()
+    with servers.side_by_side(starters(given)) as subjects:
         results = {name: [] for name in subjects}
-        for name in list(subjects) * given.turns:
-            results[name].append(asyncio.run(measure(subjects[name], asking)))
+        for question in QUESTIONS[: given.turns]:
+            asking = Asking(question, max_tokens=2, chat=given.chat)
+            for name, subject in subjects.items():
+                results[name].append(asyncio.run(measure(subject, asking)))
 
     print(f"{given.turns * ROUNDS} switches each, on {servers.THREADS} threads")
     switches = {
@@ -73,9 +75,10 @@ def main():
     }
     for name, switch in switches.items():
         warm = statistics.median(turn.warm_seconds.p50 for turn in results[name])
+        target = f" (the target is {TARGETS[name]})" if name in TARGETS else ""
         print(
             f"{name:<16} p50 {switch.p50 * 1e3:6.1f} ms, p99 {switch.p99 * 1e3:6.1f} ms, "
-            f"{switch.p50 / switches['Hotseat'].p50:4.1f} times Hotseat's; "
+            f"{switch.p50 / switches['Hotseat'].p50:4.1f} times Hotseat's{target}; "
             f"with no switch {warm * 1e3:5.1f} ms; {results[name][0].prompt_tokens} prompt tokens"
         )
 

@@ -1,48 +1,116 @@
-"""Tokens a second over HTTP, for 1 and for 16 streams: Hotseat, and the peers that are named.
+"""Tokens a second over HTTP, for prompts and for streams: Hotseat, and the peers that are named.
 
-A round sends its streams at once, and lasts until the last one ends. So it includes their prompts.
+A round sends its requests at once, and lasts until the last one ends. So a stream's time includes its prompt.
 """
 
 import argparse
 import asyncio
-import contextlib
 import functools
-import os
+import random
 import statistics
-import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 from benchmarks import servers
 from hotseat_operator.bench.client import connected
+from hotseat_operator.bench.prompts import random_prompts
+from tests.models import SMOL_135M
+from tests.quantized import SCHEMES, compress
 
-# Streams, and a server's rounds in each of its turns.
-LOADS = {1: 3, 16: 1}
-SLOTS = max(LOADS)
-TOKENS = 64
+ANSWER_TOKENS, PROMPT_TOKENS = 64, 1000
+# What the chat template and the user's message add to the words of a long prompt.
+FRAME_TOKENS = 17
 
 
-async def measure(subject, streams, number):
-    """Servers get the same prompts, and never one twice. Tokens are counted as the server reports them."""
-    prompts = [
-        f"{number * SLOTS + stream}. Write a long story about a lighthouse keeper."
-        for stream in range(streams)
-    ]
+@dataclass(frozen=True)
+class Load:
+    # Hotseat's rate should be at least this many times the faster peer's.
+    target: float
+    streams: int = 1
+    # How many rounds a server takes in each of its turns.
+    rounds: int = 1
+    int4: bool = False
+    # Whether the tokens that count are those of a long prompt, and not those of the answer.
+    prefill: bool = False
+
+
+LOADS = {
+    "prompt": Load(1.0, prefill=True),
+    "1-stream": Load(1.0, rounds=3),
+    "16-streams": Load(1.5, streams=16),
+    "int4": Load(0.8, rounds=3, int4=True),
+}
+
+
+async def ask(client, load, number):
+    """Returns the tokens that count, as the server reports them. No two numbers give the same prompt."""
+    model = servers.NAMES[0]
+    if not load.prefill:
+        prompt = f"{number}. Write a long story about a lighthouse keeper."
+        return (await client.stream(model, prompt, max_tokens=ANSWER_TOKENS, chat=True)).output_tokens
+    # The words replace the template's system message, so that no cache has seen even the prompt's opening.
+    words = next(random_prompts(PROMPT_TOKENS - FRAME_TOKENS, random.Random(number))).content
+    messages = [{"role": "system", "content": words}, {"role": "user", "content": "Go on."}]
+    return (await client.stream(model, messages, max_tokens=1, chat=True)).prompt_tokens
+
+
+async def measure(subject, load, number):
+    """Returns a round's tokens and seconds. All servers get the same prompts in the round of one number."""
     async with connected(subject.server.url, api_key=None, timeout=120) as client:
-        began = time.perf_counter()
-        answers = await asyncio.gather(
-            *(client.stream(servers.NAMES[0], prompt, max_tokens=TOKENS, chat=True) for prompt in prompts)
-        )
-        return sum(answer.output_tokens for answer in answers), time.perf_counter() - began
+        began, first = time.perf_counter(), number * load.streams
+        tokens = await asyncio.gather(*(ask(client, load, first + stream) for stream in range(load.streams)))
+        return sum(tokens), time.perf_counter() - began
 
 
-def starters(given):
-    yield "Hotseat", functools.partial(servers.hotseat, names=servers.NAMES[:1], device="cpu:1Gi")
-    peer = {"ggufs": [given.gguf], "slots": SLOTS, "threads": given.peer_threads}
+def hotseat(folder, *, int4):
+    """Its int4 has a scale for each 32 weights, as Q4_0 does."""
+    model = SMOL_135M
+    if int4:
+        plain = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        model = str(compress(plain, folder / "int4", SCHEMES["int4"]))
+    return servers.hotseat(folder, servers.NAMES[:1], "cpu:1Gi", model=model)
+
+
+def starters(given, load):
+    """A peer gets as many slots as there are streams, since what spare slots keep would slow it."""
+    yield "Hotseat", functools.partial(hotseat, int4=load.int4)
+    gguf = given.q4_0 if load.int4 else given.gguf
+    peer = {"ggufs": [gguf], "slots": load.streams, "threads": given.peer_threads}
     if given.llama_server:
         yield "llama.cpp", functools.partial(servers.llama_cpp_alone, program=given.llama_server, **peer)
     if given.ollama:
         yield "Ollama", functools.partial(servers.ollama, program=given.ollama, chat=True, **peer)
+
+
+def compare(given, load):
+    """Returns each server's rounds. They take turns, so that a drift in the machine's speed meets all."""
+    with servers.side_by_side(starters(given, load)) as subjects:
+        for subject in subjects.values():
+            asyncio.run(measure(subject, load, 0))
+        rounds = {name: [] for name in subjects}
+        for name, done in list(rounds.items()) * given.turns:
+            for _ in range(load.rounds):
+                done.append(asyncio.run(measure(subjects[name], load, 1 + len(done))))
+    return rounds
+
+
+def report(title, load, rounds):
+    medians = {}
+    for name, done in rounds.items():
+        rates = [tokens / seconds for tokens, seconds in done]
+        medians[name] = statistics.median(rates)
+        length = statistics.mean(tokens for tokens, _ in done) / load.streams
+        print(
+            f"{title:<10} {name:<10} {medians[name]:6.1f} ({min(rates):.0f} to {max(rates):.0f}); "
+            f"{length:.1f} tokens a request"
+        )
+    own = medians.pop("Hotseat")
+    if medians:
+        times = own / max(medians.values())
+        print(f"{title:<10} {times:.2f} times the faster peer; the target is {load.target}")
 
 
 def main():
@@ -50,37 +118,19 @@ def main():
     parser.add_argument("--llama-server", type=Path, help="llama.cpp's server")
     parser.add_argument("--ollama", type=Path, help="Ollama's program")
     parser.add_argument("--gguf", type=Path, help="the model in bf16")
+    parser.add_argument("--q4-0", type=Path, help="the model in Q4_0")
     parser.add_argument("--peer-threads", type=int, default=servers.THREADS)
-    parser.add_argument("--turns", type=int, default=4, help="for each server")
+    parser.add_argument("--turns", type=int, default=3, help="for each server")
+    parser.add_argument("--only", choices=LOADS, action="append", help="default: all")
     given = parser.parse_args()
-    if (given.llama_server or given.ollama) and not given.gguf:
-        parser.error("the peers need --gguf")
+    loads = {title: LOADS[title] for title in given.only or LOADS}
+    for title, load in loads.items():
+        if (given.llama_server or given.ollama) and not (given.q4_0 if load.int4 else given.gguf):
+            parser.error(f"for {title}, the peers need {'--q4-0' if load.int4 else '--gguf'}")
 
-    with contextlib.ExitStack() as stack:
-        subjects = {
-            name: stack.enter_context(start(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-            for name, start in starters(given)
-        }
-        for subject in subjects.values():
-            asyncio.run(measure(subject, 2, 0))
-        os.sync()
-        rounds = {(streams, name): [] for streams in LOADS for name in subjects}
-        # They take turns, so that a drift in the machine's speed meets them all.
-        for (streams, name), done in list(rounds.items()) * given.turns:
-            for _ in range(LOADS[streams]):
-                done.append(asyncio.run(measure(subjects[name], streams, 100 * streams + len(done))))
-
-    print(
-        f"at most {TOKENS} tokens an answer; tokens a second as the median (lowest to highest) of the rounds"
-    )
-    rates = {key: [tokens / seconds for tokens, seconds in done] for key, done in rounds.items()}
-    for (streams, name), own in rates.items():
-        rate, hotseat = statistics.median(own), statistics.median(rates[streams, "Hotseat"])
-        length = statistics.mean(tokens for tokens, _ in rounds[streams, name]) / streams
-        print(
-            f"{streams:2} at once, {name:<10} {rate:6.1f} ({min(own):.0f} to {max(own):.0f}), "
-            f"Hotseat has {hotseat / rate:.2f} times that; {length:.1f} tokens an answer"
-        )
+    print(f"tokens a second on {servers.THREADS} threads, as the median (lowest to highest) of the rounds")
+    for title, load in loads.items():
+        report(title, load, compare(given, load))
 
 
 if __name__ == "__main__":
