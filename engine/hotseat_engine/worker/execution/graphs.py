@@ -31,9 +31,9 @@ class PaddedStep:
         self._kernels = kernels
         self._width = 1 + decoder.spec.draft_tokens
         self.shapes = graph_shapes(max_num_seqs, min(max_tokens, max_num_seqs * max_model_len), self._width)
-        largest = self.shapes[-1]
-        self._data = decoder.cache.new_zeros(packed_size(decoder, largest, max_model_len), dtype=torch.int64)
-        self.output = decoder.cache.new_zeros(largest.tokens, decoder.spec.hidden_size)
+        numbers = max(packed_size(decoder, shape, max_model_len) for shape in self.shapes)
+        self._data = decoder.cache.new_zeros(numbers, dtype=torch.int64)
+        self.output = decoder.cache.new_zeros(self.shapes[-1].tokens, decoder.spec.hidden_size)
 
     def shape_for(self, chunks: list[ScheduledChunk]) -> Shape | None:
         """Returns the cheapest shape that holds the chunks, if any does. None has room for image features."""

@@ -162,7 +162,7 @@ def pack(
 
 
 def packed_size(decoder: Decoder, shape: Shape, max_model_len: int) -> int:
-    """The most numbers that `pack` needs for a step of this shape, or of a smaller one."""
+    """The most numbers that `pack` needs for a step of this shape."""
     plan, size, slots = decoder.plan, decoder.block_size, shape.decodes + shape.prefills
     fields, entries = 11 + 3 * decoder.spec.has_mrope, -(-max_model_len // size)
     per_slot = plan.state_blocks

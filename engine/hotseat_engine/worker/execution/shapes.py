@@ -6,7 +6,7 @@ longer chunk is a *prefill*. A graph has a number of slots for each kind, and th
 
 from typing import NamedTuple
 
-from hotseat_engine.models.footprint import BLOCK_SIZE, GRAPH_TOKENS
+from hotseat_engine.models.footprint import GRAPH_TOKENS
 from hotseat_engine.scheduler.batch import ScheduledChunk
 
 # Up to 64 tokens a step is bound by memory, so its padding costs next to nothing.
@@ -14,6 +14,8 @@ _DECODE_SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, GRAPH_TOKENS, 32))
 _MIXED_SIZES = (16, 32, *range(64, GRAPH_TOKENS, 64))
 # Every slot for a prefill costs scratch memory and idle programs, in every step that replays the graph.
 _MOST_PREFILLS = 16
+# With drafts a full batch may fall short of its size, and so a graph of decodes has these slots to spare.
+_PADDING_SLOTS = 16
 
 
 class Shape(NamedTuple):
@@ -46,14 +48,15 @@ class Shape(NamedTuple):
 def graph_shapes(max_num_seqs: int, max_tokens: int, width: int) -> list[Shape]:
     """Returns the shapes of a model's graphs, from the cheapest on. Mixed steps have those with prefills."""
     largest = min(max_tokens, GRAPH_TOKENS)
-    # The check of a graph has one block for each sequence's tokens.
-    decoded = min(largest, max_num_seqs * min(width, BLOCK_SIZE))
-    shapes = [Shape(tokens, min(tokens, max_num_seqs)) for tokens in _up_to(decoded, _DECODE_SIZES)]
+    shapes = [
+        Shape(tokens, min(tokens, max_num_seqs + _PADDING_SLOTS))
+        for tokens in _up_to(min(largest, max_num_seqs * width), _DECODE_SIZES)
+    ]
     for tokens in _up_to(largest, _MIXED_SIZES):
         if prefills := min(tokens // (width + 1), max_num_seqs, _MOST_PREFILLS):
             # One more slot is for the padding.
             shapes.append(Shape(tokens, min(tokens, max_num_seqs), prefills + 1))
-    return sorted(shapes)
+    return sorted(shapes, key=lambda shape: (shape.tokens, shape.prefills))
 
 
 def _up_to(largest: int, sizes: tuple[int, ...]) -> list[int]:

@@ -44,6 +44,7 @@ def test_every_step_of_up_to_512_tokens_and_16_prefills_has_a_graph_that_adds_un
         least = decodes + prefills * (width + 1)
         step = Shape(draw.randint(least, 512 if prefills else min(decodes * width, 512)), decodes, prefills)
         shape = next(shape for shape in graph_shapes(sequences, 8192, width) if shape.holds(step, width))
+        assert bool(shape.prefills) == bool(prefills)
         assert 0 <= sum(shape.padding(step.tokens, width)) == shape.tokens - step.tokens <= 64
 
 
@@ -55,7 +56,7 @@ def test_padding_changes_no_result_and_no_block_on_either_side_of_every_size(tmp
     cache, steps = model.decoder.cache[1 : model.blocks].normal_(), []
     for shape, side in itertools.product(graphs.step.shapes, (-1, 0)):
         tokens = shape.tokens + side
-        prompts = [tokens // 17 + 2] * min(shape.prefills - 1, tokens // 8) if shape.prefills else []
+        prompts = [tokens // 20 + 2] * min(shape.prefills - 1, tokens // 8) if shape.prefills else []
         steps.append([1] * max(min(tokens - sum(prompts), 240 if prompts else 256), 0) + prompts)
     for counts in filter(None, steps):
         # Those of the largest batch have the longest tables.
