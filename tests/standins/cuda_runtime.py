@@ -174,7 +174,7 @@ def cuda_runtime():
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(pynvml, **nvml),
         # A GPU runs a decode's splits side by side, and the interpreter one after another.
-        mock.patch("hotseat_kernels.triton.attention._MOST_SPLITS", 2),
+        mock.patch("hotseat_kernels.triton.splits._PROGRAMS", 2),
         mock.patch.object(torch.backends.cuda, "is_built", lambda: True),
         mock.patch.object(
             torch._C,
