@@ -57,6 +57,12 @@ async def ask(client, load, number):
     return (await client.stream(model, messages, max_tokens=1, chat=True)).prompt_tokens
 
 
+async def warm_up(subject):
+    """A peer loads its model at its first request."""
+    async with connected(subject.server.url, api_key=None, timeout=120) as client:
+        await client.stream(servers.NAMES[0], "Count to twenty.", max_tokens=8, chat=True)
+
+
 async def measure(subject, load, number):
     """Returns a round's tokens and seconds. All servers get the same prompts in the round of one number."""
     async with connected(subject.server.url, api_key=None, timeout=120) as client:
@@ -89,11 +95,11 @@ def compare(given, load):
     """Returns each server's rounds. They take turns, so that a drift in the machine's speed meets all."""
     with servers.side_by_side(starters(given, load)) as subjects:
         for subject in subjects.values():
-            asyncio.run(measure(subject, load, 0))
+            asyncio.run(warm_up(subject))
         rounds = {name: [] for name in subjects}
         for name, done in list(rounds.items()) * given.turns:
             for _ in range(load.rounds):
-                done.append(asyncio.run(measure(subjects[name], load, 1 + len(done))))
+                done.append(asyncio.run(measure(subjects[name], load, len(done))))
     return rounds
 
 
