@@ -7,7 +7,8 @@ import torch
 from msgspec import structs
 
 from hotseat_engine.selftest.random_model import llama_shaped
-from hotseat_kernels.checks.trials import HeadShapes, Trials
+from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
+from hotseat_kernels.reference.kernels import REFERENCE
 from tests.standins.cuda_process import in_cuda_process
 from tests.standins.launches import diverted
 
@@ -78,3 +79,21 @@ def test_drafts_go_through_the_decode_kernel_for_any_group(heads, width):
     with diverted(lambda kernel, *_: launched.append(kernel.fn.__name__)):
         trial(TRITON)
     assert launched == ["_plan", "_decode", "_merge"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1, 4, 33])
+def test_a_graph_of_one_long_request_among_short_ones_is_right_and_repeats_bit_for_bit(width):
+    from hotseat_kernels.triton.kernels import TRITON
+
+    sequences = [(width, 100_000), (0, 0), *((1 + i % width, 100 + i) for i in range(127))]
+    shapes = HeadShapes(32, 8, 128, 16, 32, sinks=True, width=width)
+    trial = Trials(torch.bfloat16, torch.device("cuda")).attention(shapes, sequences)
+    (eager,) = trial(TRITON)
+    assert distance([eager], trial(REFERENCE)) <= TOLERANCE[torch.bfloat16]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        (replayed,) = trial(TRITON)
+    for _ in range(3):
+        replayed.zero_()
+        graph.replay()
+        assert torch.equal(replayed, eager)

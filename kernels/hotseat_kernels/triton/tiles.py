@@ -51,7 +51,7 @@ def decode(width: int, dtype: torch.dtype, rows: int = 1) -> Tiles:
     """
     if dtype == torch.float32 or width > 256:
         return Tiles(16, 16, 8, 2)
-    rows = min(padded(rows), 64 if width <= 128 else 32)
+    rows = min(padded(rows), 64 if width <= (128 if _is_hopper() else 64) else 32)
     return Tiles(rows, 64 if width <= 64 else 32, 4 if width <= 128 else 8, 3)
 
 
