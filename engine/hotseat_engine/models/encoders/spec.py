@@ -1,16 +1,13 @@
 """An encoder's sizes and tensors. The ranks divide its heads, its inner columns and its vocabulary."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 import msgspec
 
+from hotseat_engine.models.activations import Nonlinearity
 from hotseat_engine.models.rope import Rope
 from hotseat_engine.models.scope import CommonSpec, Scope
 from hotseat_engine.models.tensors import ALL, Weight
-
-# These are the kernels' names, in which "gelu" is the approximation by tanh.
-Activation = Literal["exact_gelu", "gelu", "relu", "silu"]
 
 
 class EncoderNames(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,7 +42,7 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
     layers: tuple[EncoderLayer, ...]
     heads: int
     inner: int
-    activation: Activation
+    activation: Nonlinearity
     # BERT has a norm after each branch's sum. ModernBERT has one before each branch, and one at the end.
     pre_norm: bool = False
     # True if the activation of one half of `up` multiplies the other half.

@@ -9,23 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from hotseat_engine.errors import Unservable
-from hotseat_engine.models.encoders.spec import Activation, Encoder, EncoderLayer, EncoderNames
+from hotseat_engine.models.activations import nonlinearity
+from hotseat_engine.models.encoders.spec import Encoder, EncoderLayer, EncoderNames
 from hotseat_engine.models.heads.spec import LayerNorm, Mode, Pooler, Projection, Stage
 from hotseat_engine.models.rope import rope_from
 from hotseat_engine.models.scope import Naming
 from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.tensors import DType
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "exact_gelu",
-    "gelu_python": "exact_gelu",
-    "gelu_new": "gelu",
-    "gelu_fast": "gelu",
-    "gelu_pytorch_tanh": "gelu",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
 # These are old checkpoints' counters, and the heads of other tasks.
 _UNREAD = (
     r".*\.(position|token_type)_ids",
@@ -104,7 +95,7 @@ def distilbert(config: Any, dtype: DType) -> ModelSpec:
         layers=(EncoderLayer(),) * config.n_layers,
         heads=config.n_heads,
         inner=config.hidden_dim,
-        activation=_activation(config.activation),
+        activation=nonlinearity(config.activation),
         positions=config.max_position_embeddings,
     )
     dense, last = _classifier(config, "pre_classifier", "classifier")
@@ -126,7 +117,7 @@ def modernbert(config: Any, dtype: DType) -> ModelSpec:
         layers=tuple(layers),
         heads=config.num_attention_heads,
         inner=config.intermediate_size,
-        activation=_activation(config.hidden_activation),
+        activation=nonlinearity(config.hidden_activation),
         pre_norm=True,
         gated=True,
         attention_bias=config.attention_bias,
@@ -135,7 +126,7 @@ def modernbert(config: Any, dtype: DType) -> ModelSpec:
     )
     head = (
         Projection(
-            "head.dense", hidden, hidden, config.classifier_bias, _activation(config.classifier_activation)
+            "head.dense", hidden, hidden, config.classifier_bias, nonlinearity(config.classifier_activation)
         ),
         LayerNorm("head.norm", hidden, config.norm_eps, config.norm_bias),
         Projection("classifier", hidden, 1),
@@ -174,7 +165,7 @@ def _encoder(config: Any) -> Encoder:
         layers=(EncoderLayer(),) * config.num_hidden_layers,
         heads=config.num_attention_heads,
         inner=config.intermediate_size,
-        activation=_activation(config.hidden_act),
+        activation=nonlinearity(config.hidden_act),
         positions=config.max_position_embeddings,
         token_types=getattr(config, "type_vocab_size", 0),
     )
@@ -184,12 +175,6 @@ def _bucket(distance: int) -> int:
     """Each side has 16 buckets: one for each of the 8 nearest distances, and then two for each doubling."""
     bucket = abs(distance) if abs(distance) < 8 else 7 + (distance**2 // 64).bit_length()
     return bucket + 16 * (distance > 0)
-
-
-def _activation(name: str) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise Unservable("UnsupportedArchitecture", f"the activation {name} is not supported")
-    return _ACTIVATIONS[name]
 
 
 def _classifier(config: Any, dense: str, last: str) -> tuple[Projection, Projection]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hotseat_engine.errors import Unservable
+from hotseat_engine.models.activations import nonlinearity
 from hotseat_engine.models.towers.spec import (
     AnyTower,
     Blocks,
@@ -16,7 +16,6 @@ from hotseat_engine.models.towers.spec import (
     Gemma4Embedder,
     Gemma4Tower,
     Idefics3Tower,
-    Nonlinearity,
     QwenTower,
     VitNames,
 )
@@ -25,13 +24,6 @@ from hotseat_engine.models.towers.spec import (
 _QWEN_TOKENS = 4096
 # The default of Gemma 4's processor.
 _GEMMA_4_TOKENS = 280
-_ACTIVATIONS: dict[str, Nonlinearity] = {
-    "gelu_pytorch_tanh": "gelu",
-    "gelu_new": "gelu",
-    "gelu": "exact_gelu",
-    "silu": "silu",
-    "relu": "relu",
-}
 _SIGLIP = VitNames(
     patches="embeddings.patch_embedding",
     positions="embeddings.position_embedding",
@@ -147,13 +139,11 @@ def _siglip(config: Any, merge: int) -> dict[str, Any]:
 
 
 def _blocks(vision: Any, count: int, heads: int, activation: str) -> Blocks:
-    if activation not in _ACTIVATIONS:
-        raise Unservable("UnsupportedArchitecture", f"the activation {activation} is not supported")
     return Blocks(
         count=count,
         heads=heads,
         kv_heads=heads,
         head_dim=vision.hidden_size // heads,
         inner=vision.intermediate_size,
-        activation=_ACTIVATIONS[activation],
+        activation=nonlinearity(activation),
     )

@@ -8,13 +8,14 @@ from typing import Literal
 
 import msgspec
 
+from hotseat_engine.models.activations import Nonlinearity
 from hotseat_engine.models.tensors import Part, Shape, Weight
 
 # A decoder's feed-forward takes this many tokens at a time, so that a long text needs little memory for it.
 FEED_TOKENS = 8192
 # These are sentence-transformers' names.
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-Function = Literal["identity", "tanh", "sigmoid", "relu", "exact_gelu", "gelu", "silu"]
+Function = Nonlinearity | Literal["identity", "tanh", "sigmoid"]
 
 
 class Projection(msgspec.Struct, frozen=True, tag=True):
@@ -25,7 +26,7 @@ class Projection(msgspec.Struct, frozen=True, tag=True):
     inputs: int
     outputs: int
     bias: bool = True
-    activation: Function = "identity"
+    activation: Function = Nonlinearity | Literal["identity", "tanh", "sigmoid"]
 
     def weights(self, name: str) -> Iterator[Weight]:
         yield _whole(name, f"{self.module}.weight", (self.outputs, self.inputs))

@@ -4,18 +4,18 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace as changed
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import msgspec
 from msgspec.structs import replace
 
+from hotseat_engine.models.activations import Nonlinearity
 from hotseat_engine.models.formats import Format
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.scope import CommonSpec, Scope
 from hotseat_engine.models.tensors import ITEM_SIZE, MatrixSlice, Part, Shard, Weight
 
 CHANNELS = 3
-Nonlinearity = Literal["silu", "gelu", "exact_gelu", "relu"]
 
 
 class Blocks(msgspec.Struct, frozen=True, kw_only=True):

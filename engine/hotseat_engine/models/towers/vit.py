@@ -6,8 +6,9 @@ from functools import partial
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from hotseat_engine.models.activations import Nonlinearity
 from hotseat_engine.models.layers.builder import Builder
-from hotseat_engine.models.towers.spec import Nonlinearity, QwenTower, Vit
+from hotseat_engine.models.towers.spec import QwenTower, Vit
 from hotseat_engine.models.towers.tower import (
     Size,
     State,
