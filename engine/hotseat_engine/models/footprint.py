@@ -53,7 +53,7 @@ def estimate(
 
 
 def sampled_together(vocab_size: int, kind: DeviceKind) -> int:
-    """How many rows of logits the sampler takes at once, which bounds its scratch space."""
+    """How many rows of logits the reference's sampler takes at once, which bounds all samplers' scratch."""
     return max((2**20 if kind == "cpu" else 2**23) // vocab_size, 1)
 
 
@@ -110,7 +110,7 @@ def _decoder_activations(
     if any(not isinstance(model.format, Dense) for model in models):
         # A quantized product may unpack rows, reorder its input, and join the results of a fused layer.
         scratch += 16 * MiB + max_batch_tokens * per_token * item // 2
-    # Sampling sorts float32 scores, with int64 indices, float64 sums and scratch space for each.
+    # The reference's sampling sorts scores, with int64 indices, float64 sums and scratch space for each.
     rows = min(max_num_seqs * (1 + spec.draft_tokens), max_batch_tokens)
     sorted_rows = min(rows, sampled_together(spec.vocab_size, "cuda"))
     # The ranks' logits are gathered, and then put side by side.

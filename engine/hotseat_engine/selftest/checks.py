@@ -79,7 +79,8 @@ class Checks:
     def _sampler(self) -> Iterator[Row]:
         draws, odds = 4000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
         logits = odds.log().to(self._model.arena.memory.device).expand(draws, -1)
-        tokens = sample(logits, [SamplingParams(temperature=1.0, top_p=0.8)] * draws, list(range(draws)))
+        samplings = [SamplingParams(temperature=1.0, top_p=0.8)] * draws
+        tokens = sample(logits, samplings, list(range(draws)), self._model.kernels)
         expected = [0.0, 0.4 / 0.85, 0.0, 0.3 / 0.85, 0.15 / 0.85]
         error = max(abs(tokens.count(token) / draws - share) for token, share in enumerate(expected))
         yield Row("sampled shares against top-p's", f"off by {error:.3f}", error < 0.03)

@@ -119,7 +119,9 @@ class Runner(BaseRunner[LoadedModel]):
 
     def sample(self, forward: ForwardPass, processors: Sequence[LogitsProcessor | None] = ()) -> PendingStep:
         """Launches the sampler, which only rank 0 does. The result's `finish` gives the step's output."""
-        return sample_step(forward.logits, forward.chunks, processors, forward.prompt_scores)
+        return sample_step(
+            forward.logits, forward.chunks, processors, forward.prompt_scores, self.model.kernels
+        )
 
     def synchronize(self) -> None:
         """Waits for the device, and raises any fault that its work has met."""

@@ -14,12 +14,16 @@ from hotseat_kernels.interface import Draws, race_side
 
 # The CPU ranks rows as short as this together, since a row's own calls of NumPy would take longer.
 _SHORT_ROW = 1024
-# A score's bucket is its exponent and the first 6 bits of its fraction.
-_BUCKET_SHIFT = 17
+# A logit's bucket is its distance from the best one, with no sign and with 6 bits of fraction.
+_BUCKET_SHIFT, _BUCKET_MASK = 17, 2**14 - 1
 
 
 def sample(logits: Tensor, draws: Draws | None) -> Tensor:
-    best, tokens = logits.max(dim=1)
+    # NumPy's search is vectorized, and torch's is not. Both take NaN for the maximum.
+    tokens = (
+        torch.from_numpy(logits.float().numpy().argmax(axis=1)) if logits.is_cpu else logits.argmax(dim=1)
+    )
+    best = logits.gather(1, tokens.unsqueeze(1)).squeeze(1)
     sound = best.isfinite()
     if draws is not None and len(rows := (sound & (draws.params[:, 0] > 0)).nonzero()[:, 0]):
         own = logits if len(rows) == len(logits) else logits[rows]
@@ -48,31 +52,32 @@ def _cut_by_buckets(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tenso
     """As `_cut_by_rank`, on the CPU. It ranks only the tokens of the bucket in which a cut falls."""
     cuts = zip(top_k.flatten().tolist(), top_p.flatten().tolist(), strict=True)
     for row, own, (k, p) in zip(logits, weights.numpy(), cuts, strict=True):
-        if k == len(row) and p >= 1:
-            continue
-        values = row.float().numpy()
-        # The bits of floats without a sign are in the order of their values.
-        with np.errstate(over="ignore"):
-            buckets = (np.abs(values - values.max()).view(np.int32) >> _BUCKET_SHIFT).astype(np.intp)
+        values, left = row.float().numpy(), own
         if k < len(row):
-            last, members, before = _bucket_at(k, np.bincount(buckets).cumsum(), buckets, values)
-            own *= buckets <= last
-            own[members[k - int(before) :]] = 0.0
+            tokens = np.flatnonzero(_fewest(values, None, k))
+            values, left = values[tokens], own[tokens]
         if p < 1:
-            mass = np.bincount(buckets, own).cumsum()
-            last, members, before = _bucket_at(goal := p * mass[-1], mass, buckets, values)
-            needed = 1 + np.searchsorted(own[members].cumsum(dtype=np.float64), goal - before)
-            own *= buckets <= last
-            own[members[needed:]] = 0.0
+            left *= _fewest(values, left, p)
+        if k < len(row):
+            own.fill(0.0)
+            own[tokens] = left
 
 
-def _bucket_at(
-    goal: float, totals: np.ndarray, buckets: np.ndarray, values: np.ndarray
-) -> tuple[int, np.ndarray, float]:
-    """Returns the bucket in which the totals reach the goal, its tokens by rank, and the total before it."""
+def _fewest(values: np.ndarray, weights: np.ndarray | None, goal: float) -> np.ndarray:
+    """Marks the best `goal` values. With `weights`, it marks the fewest that have that share of them."""
+    # The bits of floats without a sign are in the order of their values.
+    with np.errstate(over="ignore"):
+        buckets = (values.max() - values).view(np.int32) >> _BUCKET_SHIFT & _BUCKET_MASK
+    totals = np.bincount(buckets, weights).cumsum()
+    goal *= 1 if weights is None else totals[-1]
     last = int(np.searchsorted(totals, goal))
     members = np.flatnonzero(buckets == last)
-    return last, members[np.argsort(-values[members], kind="stable")], totals[last - 1] if last else 0
+    members = members[np.argsort(-values[members], kind="stable")]
+    sizes = np.ones(len(members)) if weights is None else weights[members]
+    needed = 1 + np.searchsorted(sizes.cumsum(dtype=np.float64), goal - (totals[last - 1] if last else 0))
+    marked: np.ndarray = buckets < last
+    marked[members[:needed]] = True
+    return marked
 
 
 def _race(weights: Tensor, keys: Tensor) -> Tensor:

@@ -54,10 +54,10 @@ def _note(figures: tl.tensor, which: tl.constexpr, figure: tl.tensor) -> None:
 
 @triton.jit
 def _draw(
-    params: tl.tensor, peaks: tl.tensor, VOCAB: tl.constexpr, PARTS: tl.constexpr
+    settings: tl.tensor, peaks: tl.tensor, VOCAB: tl.constexpr, PARTS: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Returns what `_weigh` needs, the row's top-k and top-p, whether it is random, and whether it is cut."""
-    best, own = tl.max(_by_part(peaks, 0, -_INFINITY, PARTS), 0), params + 4 * _row()
+    best, own = tl.max(_by_part(peaks, 0, -_INFINITY, PARTS), 0), settings + 4 * _row()
     temperature, top_k, top_p = tl.load(own).to(tl.float32), tl.load(own + 2), tl.load(own + 3)
     random = (temperature > 0) & (tl.abs(best) < _INFINITY)
     scale = best, 1 / tl.where(random, temperature, 1.0), tl.load(own + 1).to(tl.float32)
@@ -113,7 +113,7 @@ def _narrowed(
 @triton.jit(do_not_specialize=["turn"])
 def _tally(
     logits: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     peaks: tl.tensor,
     tallies: tl.tensor,
     turn: tl.int32,
@@ -121,7 +121,7 @@ def _tally(
     PART: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    scale, top_k, top_p, _random, cut = _draw(params, peaks, VOCAB, PARTS)
+    scale, top_k, top_p, _random, cut = _draw(settings, peaks, VOCAB, PARTS)
     if cut:
         if turn == 0:
             low, high = tl.min(_by_part(peaks, 2, _INFINITY, PARTS), 0), scale[0]
@@ -142,7 +142,7 @@ def _tally(
 @triton.jit
 def _collect(
     logits: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     peaks: tl.tensor,
     tallies: tl.tensor,
     shortlist: tl.tensor,
@@ -152,7 +152,7 @@ def _collect(
     PARTS: tl.constexpr,
 ) -> None:
     """A part's shortlist begins where its logits do. It notes the length, and the tally of what is above."""
-    scale, top_k, top_p, _random, cut = _draw(params, peaks, VOCAB, PARTS)
+    scale, top_k, top_p, _random, cut = _draw(settings, peaks, VOCAB, PARTS)
     if cut:
         low, high, _goal = _narrowed(tallies, _TALLIES - 1, top_k, top_p, VOCAB, PARTS)
         # After top-k, top-p may cut anywhere above.
@@ -213,7 +213,7 @@ def _bisect(
 
 @triton.jit
 def _cut(
-    params: tl.tensor,
+    settings: tl.tensor,
     peaks: tl.tensor,
     tallies: tl.tensor,
     shortlist: tl.tensor,
@@ -224,7 +224,7 @@ def _cut(
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    scale, top_k, top_p, _random, cut = _draw(params, peaks, VOCAB, PARTS)
+    scale, top_k, top_p, _random, cut = _draw(settings, peaks, VOCAB, PARTS)
     if cut:
         lists = shortlist + _row() * VOCAB + tl.arange(0, triton.next_power_of_2(PARTS)) * PART
         lengths = _by_part(collected, 0, 0.0, PARTS).to(tl.int32)
@@ -254,7 +254,7 @@ def _cut_of(cuts: tl.tensor, cut: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _weigh_runs(
     logits: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     peaks: tl.tensor,
     cuts: tl.tensor,
     runs: tl.tensor,
@@ -264,7 +264,7 @@ def _weigh_runs(
     RUNS: tl.constexpr,
 ) -> None:
     """Notes each run's weight above the threshold, and how many of its tokens equal that."""
-    scale, _top_k, _top_p, random, cut = _draw(params, peaks, VOCAB, PARTS)
+    scale, _top_k, _top_p, random, cut = _draw(settings, peaks, VOCAB, PARTS)
     if random:
         threshold, _spare = _cut_of(cuts, cut)
         own, members = (
@@ -292,7 +292,7 @@ def _winner(weights: tl.tensor, key: tl.tensor, numbers: tl.tensor) -> tl.tensor
 @triton.jit
 def _pick(
     logits: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     keys: tl.tensor,
     peaks: tl.tensor,
     cuts: tl.tensor,
@@ -305,8 +305,8 @@ def _pick(
     tops = _by_part(peaks, 0, -_INFINITY, PARTS)
     best = tl.max(tops, 0)
     token = tl.min(tl.where(tops == best, _by_part(peaks, 1, VOCAB, PARTS), VOCAB), 0).to(tl.int32)
-    if params is not None:
-        scale, _top_k, _top_p, random, cut = _draw(params, peaks, VOCAB, PARTS)
+    if settings is not None:
+        scale, _top_k, _top_p, random, cut = _draw(settings, peaks, VOCAB, PARTS)
         if random:
             threshold, spare = _cut_of(cuts, cut)
             key, places = tl.load(keys + _row()), tl.arange(0, triton.next_power_of_2(SIDE))
@@ -339,18 +339,20 @@ def sample(logits: Tensor, draws: Draws | None) -> Tensor:
     if draws is None:
         _pick[(rows,)](None, None, None, peaks, None, None, picks, vocab, parts, side)
         return picks
-    params, cuts, runs = draws.params, scratch(rows, 2), scratch(rows, 2, side)
+    settings, cuts, runs = draws.params, scratch(rows, 2), scratch(rows, 2, side)
     if draws.cut:
         sizes, tallies = (vocab, part, parts), scratch(rows, _TALLIES.value, parts + 1, _PROBES.value)
         shortlist, collected = torch.empty_like(logits), scratch(2, rows, parts)
         for turn in range(_TALLIES.value):
-            _tally[rows, parts](logits, params, peaks, tallies, turn, *sizes, num_warps=_WARPS)
-        _collect[rows, parts](logits, params, peaks, tallies, shortlist, collected, *sizes, num_warps=_WARPS)
+            _tally[rows, parts](logits, settings, peaks, tallies, turn, *sizes, num_warps=_WARPS)
+        _collect[rows, parts](
+            logits, settings, peaks, tallies, shortlist, collected, *sizes, num_warps=_WARPS
+        )
         width = max(part // triton.next_power_of_2(parts), 1)
-        _cut[(rows,)](params, peaks, tallies, shortlist, collected, cuts, *sizes, width, num_warps=_WARPS)
+        _cut[(rows,)](settings, peaks, tallies, shortlist, collected, cuts, *sizes, width, num_warps=_WARPS)
     together = max(part // triton.next_power_of_2(side), 1)
     _weigh_runs[rows, triton.cdiv(side, together)](
-        logits, params, peaks, cuts, runs, vocab, parts, side, together, num_warps=_WARPS
+        logits, settings, peaks, cuts, runs, vocab, parts, side, together, num_warps=_WARPS
     )
-    _pick[(rows,)](logits, params, draws.keys, peaks, cuts, runs, picks, vocab, parts, side)
+    _pick[(rows,)](logits, settings, draws.keys, peaks, cuts, runs, picks, vocab, parts, side)
     return picks

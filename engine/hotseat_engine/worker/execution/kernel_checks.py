@@ -4,8 +4,10 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
+from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.worker.execution.device_model import Network
+from hotseat_kernels.checks.sampling import sampling_trial
 from hotseat_kernels.checks.trials import Trial, Trials
 from hotseat_kernels.interface import Quantized
 
@@ -21,6 +23,13 @@ def trials_of(network: Network, device: torch.device, max_model_len: int) -> Ite
         if key not in seen:
             seen.add(key)
             yield name, make()
+
+
+def sampling_trials(spec: ModelSpec, device: torch.device) -> Iterator[tuple[str, Trial]]:
+    """The sampler gets logits in the model's type, and in float32 from logits processors."""
+    if spec.task == "generate":
+        for dtype in dict.fromkeys((TORCH_DTYPES[spec.dtype], torch.float32)):
+            yield "sampling", sampling_trial(spec.vocab_size, dtype, device)
 
 
 def _without_numbers(argument: Hashable) -> Hashable:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.features import stripes
 from hotseat_engine.worker.execution.graphs import Graphs, PaddedStep, warm_stream
-from hotseat_engine.worker.execution.kernel_checks import trials_of
+from hotseat_engine.worker.execution.kernel_checks import sampling_trials, trials_of
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_engine.worker.execution.pooling import LoadedPoolingModel
 from hotseat_engine.worker.execution.shapes import Shape
@@ -182,8 +183,7 @@ def rehearse(setup: WorkerSetup, model: DeviceModel, progress: Callable[[], None
 def _rehearse_generation(setup: WorkerSetup, model: LoadedModel, progress: Callable[[], None]) -> None:
     """Its steps also take each of the sampler's paths."""
     model.decoder.cache[0].zero_()
-    # The distribution is nearly flat, so that top-p must sort the whole vocabulary.
-    request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1e3, top_p=0.99, min_p=1e-9))
+    request = Generate(0, [0, 0], 3, frozenset([0]), SamplingParams(temperature=1.0, top_p=0.99, min_p=1e-9))
     processor = LogitsProcessor(request, LogitsParams(1, {0: 1.0}, 1.0, 1.0, 2.0, min_tokens=2, logprobs=20))
     slot = _random_adapter(model)
     with _largest_tile(model, progress) as tile, _layer_by_layer(model, progress):
@@ -192,7 +192,7 @@ def _rehearse_generation(setup: WorkerSetup, model: LoadedModel, progress: Calla
             # Recurrent states and KV overwrite each other in block 0, so the logits may not be numbers.
             logits = model.logits(chunks, eager=True).nan_to_num_(0, 0, 0)
             decode = ScheduledChunk([0], 0, [0], request.sampling)
-            sample_rows(logits, [decode] * len(logits), [processor] * len(logits)).finish()
+            sample_rows(logits, [decode] * len(logits), [processor] * len(logits), model.kernels).finish()
             if drafter := setup.spec.drafter:
                 states = (
                     None
@@ -270,7 +270,9 @@ def _chunk(model: LoadedModel, tokens: list[int], length: int, block: int) -> Sc
 def _checked_kernels(setup: WorkerSetup, model: DeviceModel, progress: Callable[[], None]) -> Kernels:
     from hotseat_kernels.triton.kernels import TRITON
 
-    for name, trial in trials_of(model.network, model.arena.memory.device, setup.footprint.max_model_len):
+    device = model.arena.memory.device
+    trials = trials_of(model.network, device, setup.footprint.max_model_len)
+    for name, trial in chain(trials, sampling_trials(setup.spec, device)):
         _require(name, distance(trial(TRITON), trial(REFERENCE)), model)
         progress()
     return TRITON

@@ -25,7 +25,7 @@ def draft(model: LoadedModel, draft_inputs: list[DraftInput]) -> list[list[int]]
         # It uses the target's seed and position, so a drafter with the same logits samples the same tokens.
         samplings = [draft_inputs[index].sampling for index in drafting]
         positions = [draft_inputs[index].end + len(drafts[index]) for index in drafting]
-        for index, token in zip(drafting, sample(logits, samplings, positions), strict=True):
+        for index, token in zip(drafting, sample(logits, samplings, positions, model.kernels), strict=True):
             # Where the logits are not numbers, any real token is as good a guess.
             drafts[index].append(token or 0)
         rows = [row for row, index in enumerate(drafting) if len(drafts[index]) < draft_inputs[index].wanted]

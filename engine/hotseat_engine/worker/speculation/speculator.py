@@ -61,7 +61,8 @@ class Speculator:
         }:
             confirmed = [(sequence, sequence.chunk(1)) for sequence, _ in by_row.values()]
             chunks, processors = [chunk for _, chunk in confirmed], self._processors.of(confirmed)
-            yield confirmed, sample_rows(pending.logits[list(by_row)], chunks, processors).finish()
+            logits = pending.logits[list(by_row)]
+            yield confirmed, sample_rows(logits, chunks, processors, pending.kernels).finish()
 
     def propose(self, batch: Batch) -> None:
         """Gives the batch's sequences their drafts for the next step."""

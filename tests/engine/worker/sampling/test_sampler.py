@@ -4,11 +4,14 @@ import math
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from hotseat_engine.ipc.messages import SamplingParams
-from hotseat_engine.worker.sampling.sampler import draw, exponentials, sample
+from hotseat_engine.worker.sampling.sampler import draw, sample
+from hotseat_kernels.reference.sampling import exponentials
+from tests.kernels.test_sampling import hard_rows
 
 
 def normal(*shape):
@@ -37,11 +40,9 @@ def distribution(row, sampling):
         (600, SamplingParams(1.5, top_k=7)),
         (600, SamplingParams(0.5, top_p=0.7)),
         (600, SamplingParams(1.0, top_p=0.6, top_k=20)),
-        # These cut beyond the shortlist.
         (600, SamplingParams(4.0, top_p=0.8)),
         (600, SamplingParams(4.0, top_k=300)),
-        (600, SamplingParams(4.0, top_k=256)),
-        (600, SamplingParams(4.0, top_p=0.3, top_k=400)),
+        (1100, SamplingParams(4.0, top_p=0.3, top_k=400)),
     ],
 )
 def test_draws_follow_the_distribution(vocab, sampling):
@@ -74,30 +75,23 @@ def test_a_pick_does_not_depend_on_the_rest_of_the_batch():
     ]
     alone = [sample(logits[i : i + 1], [samplings[i]], [i])[0] for i in range(48)]
     assert sample(logits, samplings, list(range(48))) == alone
-    # As on a GPU, which has no shortlist.
-    with mock.patch("hotseat_engine.worker.sampling.sampler._SHORTLIST", math.inf):
-        assert sample(logits, samplings, list(range(48))) == alone
-
-
-@pytest.mark.parametrize(
-    "cut", [{}, {"top_p": 0.9}, {"top_k": 900}, {"top_k": 5, "top_p": 0.5, "min_p": 0.1}]
-)
-def test_a_draw_reads_nothing_back_from_a_device(cut):
-    """On the meta device a read raises."""
-    picks = draw(
-        torch.empty(3, 5000, device="meta"), [SamplingParams(), *[SamplingParams(1.0, **cut)] * 2], [0, 1, 2]
-    )
-    assert picks.on_device([0, 2]).shape == (2,)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_gpus_way_to_cut_gives_the_cpus_picks(dtype):
-    logits = torch.randn(60, 3000, generator=torch.Generator().manual_seed(0)).to(dtype)
-    cuts = [{"top_p": 0.9}, {"top_p": 0.05}, {"top_k": 700}, {"top_k": 20, "top_p": 0.5}, {}]
-    samplings = [SamplingParams(1.0, seed=row, **cuts[row % len(cuts)]) for row in range(60)]
-    expected = sample(logits, samplings, [0] * 60)
-    with mock.patch.object(torch.Tensor, "is_cpu", new=False):
-        assert sample(logits, samplings, [0] * 60) == expected
+def test_the_cpu_ranks_a_small_part_of_a_row_and_picks_as_if_it_had_ranked_all(dtype):
+    logits, samplings, positions = hard_rows(80, 3001, dtype)
+    with mock.patch("hotseat_kernels.reference.sampling._SHORT_ROW", math.inf):
+        expected = sample(logits, samplings, positions)
+    assert sample(logits, samplings, positions) == expected
+    with mock.patch("numpy.argsort", wraps=np.argsort) as ranked:
+        sample(normal(1, 50_000).to(dtype), [SamplingParams(1.0, top_p=0.9, top_k=30_000)], [0])
+    assert 0 < sum(len(call.args[0]) for call in ranked.call_args_list) < 5000
+
+
+def test_a_seed_picks_what_it_did_in_the_first_release():
+    cuts = [{}, {"top_p": 0.9}, {"top_k": 40}, {"top_k": 900, "top_p": 0.5}, {"min_p": 0.2}]
+    samplings = [SamplingParams(0.8, seed=seed, **cut) for seed, cut in enumerate(cuts)]
+    assert sample(normal(5, 5000).bfloat16(), samplings, [7] * 5) == [427, 351, 1878, 2362, 4341]
 
 
 def test_rounding_in_the_logits_does_not_change_picks():
