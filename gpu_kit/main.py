@@ -39,7 +39,7 @@ def arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="run",
         description="Checks and times Hotseat on this machine, with $PYTHON or else python3.",
-        epilog="parts:\n" + "\n".join(f"  {part.name:<14}{part.summary}" for part in PARTS.values()),
+        epilog="parts:\n" + "\n".join(f"  {part.name:<15}{part.summary}" for part in PARTS.values()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     flag = parser.add_argument

@@ -71,8 +71,25 @@ def _serving(benchmark: str, context: Context) -> list[str]:
 
 
 def _tiles(context: Context) -> list[str]:
-    flags = [f"--json={context.result}", *["--quick"] * context.quick] if context.on_gpu else ["--help"]
-    return ["python", "-m", "benchmarks.tiles", *flags]
+    return _benchmark("tiles", [f"--json={context.result}", *["--quick"] * context.quick], context)
+
+
+def _benchmark(name: str, flags: list[str], context: Context) -> list[str]:
+    return ["python", "-m", f"benchmarks.{name}", *(flags if context.on_gpu else ["--help"])]
+
+
+def _step(context: Context) -> list[str]:
+    flags = [f"--device={context.device}", f"--json={context.result}"]
+    return _benchmark("gpu_step", flags + ["--model=Llama-3-8B"] * context.quick, context)
+
+
+def _running_ahead(context: Context) -> list[str]:
+    return _benchmark("host_work", [f"--device={context.device}"], context)
+
+
+def _printed_table(output: str, _: str) -> object:
+    """The cells of each line of a Markdown table, from its headings on."""
+    return [line.split(" | ") for line in re.findall(r"^\| (?!---)(.*) \|$", output, re.MULTILINE)]
 
 
 def _printed_json(output: str, _: str) -> object:
@@ -144,6 +161,14 @@ PARTS = {
             "all other gpu tests",
             partial(_pytest, f"not ({_KERNEL_TESTS} or {_SELFTEST})", parallel=False),
             _test_outcomes,
+            needs_gpu=True,
+        ),
+        Part("step", "layers and the sampler, each beside its floor", _step, _written_json, needs_gpu=True),
+        Part(
+            "running-ahead",
+            "the time from step to step, beside the GPU's own",
+            _running_ahead,
+            _printed_table,
             needs_gpu=True,
         ),
         Part("tiles", "the time of each kernel's possible tiles", _tiles, _written_json, needs_gpu=True),

@@ -23,6 +23,11 @@ def test_the_selftests_rows_are_read_and_its_other_lines_are_not():
     assert [Row(**row) for row in figures] == rows
 
 
+def test_a_printed_table_is_read_among_other_lines():
+    output = "loading | it\n| Prompt | A step, ms |\n| --- | --- |\n| 256 | 1.50 |\n"
+    assert PARTS["running-ahead"].figures(output, "") == [["Prompt", "A step, ms"], ["256", "1.50"]]
+
+
 def test_the_doctors_json_is_read_among_warnings():
     assert PARTS["doctor"].figures('a {warning}\n{\n  "checks": [\n    {}\n  ]\n}\nbye\n', "") == {
         "checks": [{}]
