@@ -84,7 +84,7 @@ class LoadedModel(DeviceModel):
 
         It waits for the device, unless all are clones, which may therefore be queued between two steps.
         """
-        size = self._block_bytes
+        size, waits = self._block_bytes, any(copy.kind != "clone" for copy in copies)
         device = self.arena.memory[self.weights : self.weights + self.blocks * size]
         ends = {"offload": (device, host_pool), "restore": (host_pool, device)}
         for copy, count in block_runs(copies):
@@ -94,11 +94,9 @@ class LoadedModel(DeviceModel):
             for piece in pinned_pieces(first, first + count * size, size):
                 done, length = piece.start - first, piece.stop - piece.start
                 part = source.narrow(0, copy.source * size + done, length)
-                target.narrow(0, copy.target * size + done, length).copy_(
-                    part, non_blocking=source is not target
-                )
+                target.narrow(0, copy.target * size + done, length).copy_(part, non_blocking=waits)
             self.copied[copy.kind] += count * size
-        if any(copy.kind != "clone" for copy in copies):
+        if waits:
             self._synchronize()
 
     def load_adapter(self, adapter: StoredAdapter, slot: int) -> None:

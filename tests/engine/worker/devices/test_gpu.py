@@ -63,14 +63,14 @@ def with_kernels(**replaced):
 @in_cuda_process
 def test_a_model_generates_through_the_kernels_and_graphs_what_it_does_on_the_cpu(tmp_path):
     setup = tiny_setup(
-        tmp_path, UUIDS[1], shape={"heads": 2}, limits={"max_model_len": 32, "max_batch_tokens": 18}
+        tmp_path, UUIDS[1], shape={"heads": 2}, limits={"max_model_len": 32, "max_batch_tokens": 16}
     )
     starts = prompts(14, 1, 8)
     expected = on_the_cpu(setup, starts, 5)
     with cuda_runtime() as runtime, worker_with(setup) as worker:
         runner = worker.loop.runner
         assert (runner.problem, runtime.device) == (None, 1)
-        assert [shape.tokens for shape in runner.model.graphs.step.shapes] == [1, 2, 4, 16, 18]
+        assert [shape.tokens for shape in runner.model.graphs.step.shapes] == [1, 2, 4, 16]
         assert runner.model.kernels is not REFERENCE
         runtime.replays = 0
         with (
@@ -121,7 +121,7 @@ def test_a_recurrent_model_with_experts_checks_drafts_through_the_kernels_and_a_
     }
     save_tiny("qwen3-next", tmp_path, **least, layer_types=["linear_attention", "full_attention"])
     add_mtp(tmp_path)
-    limits = {"max_model_len": 8, "max_num_seqs": 4, "max_batch_tokens": 12}
+    limits = {"max_model_len": 8, "max_num_seqs": 4, "max_batch_tokens": 10}
     setup = setup_of(tmp_path, device="cuda:0", limits=limits, draft_tokens=2, mtp=True)
     assert exit_code(assert_speculates_as_on_the_cpu, setup=setup) == 0
 
@@ -439,8 +439,8 @@ def test_a_load_beats_for_each_piece_trial_graph_and_layer_and_no_copy_spans_two
         assert torch.equal(blocks, saved)
     assert loaded[Phase.PINNING] > (footprint.weights + footprint.host_kv) // (3 * 4096)
     assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk
-    # Five trials and two sizes; each size's capture and check; and three norms in two eager steps.
-    assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [7, 4, 6]
+    # Five trials and three shapes; each shape's capture and check; and three norms in two eager steps.
+    assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [8, 6, 6]
 
 
 @in_cuda_process

@@ -11,6 +11,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from hotseat_engine.models.footprint import CUDA_CONTEXT, estimate
 from hotseat_engine.models.sharding import sharded
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.graphs import Graphs, PaddedStep, warm_stream
@@ -96,6 +97,17 @@ def test_a_rank_whose_capture_fails_has_run_every_step_that_the_others_will():
     ):
         Graphs(step, warm_stream(step, lambda: None), lambda: None)
     assert step.compute.call_count == len(step.shapes)
+
+
+def test_the_estimated_overhead_has_room_for_the_largest_graphs_activations_and_the_buffers():
+    spec, limits = SPECS["gemma-4-31b"], {"max_model_len": 2**18, "max_num_seqs": 512}
+    short, full, long = (
+        estimate(spec, "cuda", **limits, max_batch_tokens=tokens).overhead for tokens in (16, 512, 8192)
+    )
+    step = PaddedStep(meta_model(spec).decoder, TRITON, **limits)
+    widest = max(layer.numbers_per_token(spec) for layer in spec.layers)
+    held = 2 * 512 * widest + step.output.nbytes + step._data.nbytes
+    assert short < full == long and full > CUDA_CONTEXT + held
 
 
 def captured(step, chunks, sequences, prefills=0):
