@@ -26,7 +26,7 @@ class Projection(msgspec.Struct, frozen=True, tag=True):
     inputs: int
     outputs: int
     bias: bool = True
-    activation: Function = Nonlinearity | Literal["identity", "tanh", "sigmoid"]
+    activation: Function = "identity"
 
     def weights(self, name: str) -> Iterator[Weight]:
         yield _whole(name, f"{self.module}.weight", (self.outputs, self.inputs))
