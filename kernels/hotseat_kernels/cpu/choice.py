@@ -29,8 +29,8 @@ _FEW = 16
 # The usual candidate stays unless another takes less than this share of its time, so that machines of one
 # kind mostly agree.
 _MARGIN = 0.95
-# Candidates within this factor of the fastest are timed for more rounds, until a class has taken so long.
-_CLOSE, _ROUNDS, _SECONDS = 1.3, 5, 0.4
+# Candidates within this factor of the fastest are timed for more rounds, for so many seconds in all.
+_CLOSE, _ROUNDS, _SECONDS = 1.3, 5, 0.15
 _LOCK = threading.Lock()
 
 
@@ -71,7 +71,7 @@ def fastest(seconds: Mapping[str, float], usual: str) -> str:
 
 def _race(candidates: Mapping[str, Candidate], usual: Sequence[str], sample: Sample[Candidate]) -> list[str]:
     """It times one thread, so that neither busy cores nor a worker's number of threads decides."""
-    threads, deadline = torch.get_num_threads(), time.monotonic() + _SECONDS
+    threads, left = torch.get_num_threads(), _SECONDS
     # Each candidate's latest time for a weight. More rows take no less, so it may rule the candidate out.
     latest, winners = dict.fromkeys(candidates, 0.0), []
     torch.set_num_threads(1)
@@ -85,8 +85,9 @@ def _race(candidates: Mapping[str, Candidate], usual: Sequence[str], sample: Sam
                     best[name] = min(_seconds(*samples[name]) for _ in range(2))
             for _ in range(_ROUNDS):
                 close = [name for name in best if best[name] <= _CLOSE * min(best.values())]
-                for name in close if len(close) > 1 and time.monotonic() < deadline else ():
+                for name in close if len(close) > 1 and left > 0 else ():
                     best[name] = min(best[name], _seconds(*samples[name]))
+                    left -= best[name] * samples[name][1]
             latest |= best
             winners.append(fastest(best, favourite))
     finally:

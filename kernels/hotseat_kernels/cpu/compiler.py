@@ -37,12 +37,7 @@ class Compiled:
     """Owns one function's machine code. `call` takes the address of `code.args`, and releases the GIL."""
 
     def __init__(self, write: Callable[[Code], None]) -> None:
-        source = ir.Module()
-        code = Code(ir.Function(source, ir.FunctionType(ir.VoidType(), [ADDRESS]), "entry"))
-        write(code)
-        code.builder.ret_void()
-
-        text, machine = str(source), _machine()
+        text, machine = source_of(write), target_machine()
         key = hashlib.sha256(repr((*TARGET, text)).encode())
         if (machine_code := cache.get(key.hexdigest())) is None:
             machine_code = cache[key.hexdigest()] = _compile(text, machine)
@@ -53,12 +48,24 @@ class Compiled:
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
 
-def _machine() -> binding.TargetMachine:
+def source_of(write: Callable[[Code], None]) -> str:
+    source = ir.Module()
+    code = Code(ir.Function(source, ir.FunctionType(ir.VoidType(), [ADDRESS]), "entry"))
+    write(code)
+    code.builder.ret_void()
+    return str(source)
+
+
+def target_machine() -> binding.TargetMachine:
     target = binding.Target.from_triple(host.TRIPLE)
     return target.create_target_machine(host.NAME, host.FEATURES.flatten(), jit=True)
 
 
 def _compile(text: str, machine: binding.TargetMachine) -> bytes:
+    return bytes(machine.emit_object(optimized(text, machine)))
+
+
+def optimized(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     module = binding.parse_assembly(text)
     module.verify()
     # The loops are written as they should run, so this only moves variables to registers and tidies up.
@@ -68,4 +75,4 @@ def _compile(text: str, machine: binding.TargetMachine) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    return bytes(machine.emit_object(module))
+    return module

@@ -10,17 +10,19 @@ from hotseat_kernels.interface import Activation, Nonlinearity
 
 # Abramowitz and Stegun's formula 26.2.17 gives the normal distribution's tail to within 7.5e-8.
 _TAIL_SCALE, _TAIL_SERIES = 0.2316419, (0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429)
+# A number takes as long as this many of a product.
+_WORK = 8
 
 
 def activate(x: Tensor, function: Nonlinearity) -> Tensor:
-    _activate(x.numel(), x, len(x), inner=x.shape[1], function=function)
+    _activate(_WORK * x.numel(), x, len(x), inner=x.shape[1], function=function)
     return x
 
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     tokens, width = gate_up.shape
     out = gate_up.new_empty(tokens, width // 2)
-    _gate(tokens * width, gate_up, out, tokens, inner=width // 2, activation=activation)
+    _gate(_WORK * tokens * width, gate_up, out, tokens, inner=width // 2, activation=activation)
     return out
 
 

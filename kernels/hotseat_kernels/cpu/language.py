@@ -69,9 +69,12 @@ class Value:
     def as_float(self) -> "Value":
         return Value(self.code, self.code.builder.sitofp(self.value, FLOAT))
 
-    def lanes(self, which: Sequence[int]) -> "Value":
+    def lanes(self, which: Sequence[int], following: "Value | None" = None) -> "Value":
+        """Picks lanes. Those of `following` count on from this vector's."""
         picks = ir.Constant(ir.VectorType(WORD, len(which)), list(which))
-        return Value(self.code, self.code.builder.shuffle_vector(self.value, self.value, picks))
+        return Value(
+            self.code, self.code.builder.shuffle_vector(self.value, (following or self).value, picks)
+        )
 
     @staticmethod
     def joined(vectors: Sequence["Value"]) -> "Value":
@@ -79,15 +82,13 @@ class Value:
         if len(vectors) == 1:
             return vectors[0]
         low, high = Value.joined(vectors[: len(vectors) // 2]), Value.joined(vectors[len(vectors) // 2 :])
-        count = 2 * low.value.type.count
-        picks = ir.Constant(ir.VectorType(WORD, count), list(range(count)))
-        return Value(low.code, low.code.builder.shuffle_vector(low.value, high.value, picks))
+        return low.lanes(range(2 * low.value.type.count), high)
 
     def mixed(self, other: "Value", picks: Sequence[int]) -> "Value":
         """Fills each quad with these picks of the same quad: 0 to 3 in this vector, and 4 to 7 in `other`."""
         count = self.value.type.count
         which = [at + pick % QUAD + pick // QUAD * count for at in range(0, count, QUAD) for pick in picks]
-        return Value.joined([self, other]).lanes(which)
+        return self.lanes(which, other)
 
     def widened(self, odd: bool) -> "Value":
         """Returns one of the two bfloat16 numbers that `Pointer.load_pairs` has put in each lane."""

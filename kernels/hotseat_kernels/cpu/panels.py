@@ -31,8 +31,8 @@ def pack(
     paired = rows.dtype == torch.bfloat16
     size = 2 * QUAD if paired else QUAD
     places = places or range(size)
-    for half in code.range(0, COLUMNS, LANES):
-        for k in code.range(0, depth, len(places)):
+    for k in code.range(0, depth, len(places)):
+        for half in code.range(0, COLUMNS, LANES):
             for at in range(0, len(places), size):
                 starts = [rows + (half + row) * stride + k + at for row in range(LANES)]
                 quads = [start.load_pairs(QUAD) if paired else start.load(QUAD) for start in starts]
@@ -56,7 +56,8 @@ def unpack(code: Code, panel: Pointer, rows: Pointer, depth: int) -> None:
 def multiply(
     code: Code,
     first: Sequence[Value],
-    rows: Sequence[Pointer],
+    rows: Pointer,
+    apart: int,
     panel: Pointer,
     depth: Value | int,
     *,
@@ -66,16 +67,17 @@ def multiply(
 ) -> list[Value]:
     """Returns each float32 row's product with the panel, added to its `first`.
 
-    A row's numbers lie in runs of `run`, which must divide the depth, and number `k` begins one at
-    `k * stride`. The code of `meanwhile` goes beside each run's.
+    The rows begin `apart`. A row's numbers lie in runs of `run`, which must divide the depth, and number `k`
+    begins one at `k * stride`. The code of `meanwhile` goes beside each run's.
     """
     sums = [Variable(vector) for vector in first]
     for k in code.range(0, depth, run):
+        numbers, vectors = rows + k * stride, panel + k * COLUMNS
         meanwhile()
         for i in range(run):
-            vector = (panel + k * COLUMNS + i * COLUMNS).load(COLUMNS)
-            for total, row in zip(sums, rows, strict=True):
-                total.now += vector * (row + k * stride)[i]
+            vector = (vectors + i * COLUMNS).load(COLUMNS)
+            for row, total in enumerate(sums):
+                total.now += vector * numbers[row * apart + i]
             code.forget_loads()
     return [total.now for total in sums]
 

@@ -109,8 +109,8 @@ class RunAttention:
     def _score(self, panel: _Panel, keys: Pointer, count: Value) -> None:
         code, dim = self._code, self._dim
         for key in code.range(0, count, ROWS):
-            rows = [keys + key * dim + row * dim for row in range(ROWS)]
-            totals = multiply(code, [code.full(0.0, COLUMNS)] * ROWS, rows, panel.queries, dim, run=QUAD)
+            zeros = [code.full(0.0, COLUMNS)] * ROWS
+            totals = multiply(code, zeros, keys + key * dim, dim, panel.queries, dim, run=QUAD)
             for row, total in enumerate(totals):
                 (self._scores + (key + row) * COLUMNS).store(total)
 
@@ -144,8 +144,7 @@ class RunAttention:
         for first, size in tiles(code, self._dim):
             sums = [panel.weighted + (first + row) * COLUMNS for row in range(size)]
             faded = [total.load(COLUMNS) * fade for total in sums]
-            columns = [values + first + row for row in range(size)]
-            totals = multiply(code, faded, columns, scores, count, stride=self._dim)
+            totals = multiply(code, faded, values + first, 1, scores, count, stride=self._dim)
             for target, total in zip(sums, totals, strict=True):
                 target.store(total)
 

@@ -15,13 +15,14 @@ from torch import Tensor
 from hotseat_kernels.cpu.host import LANES, REGISTERS
 from hotseat_kernels.cpu.language import QUAD, Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
+from hotseat_kernels.cpu.products.parts import count_parts, span
 
 # A block is multiplied by every tile of inputs while it is in the L1 cache.
 PIECE = 3
 BLOCK = QUAD * PIECE
 # Inputs are widened in batches of at most this many, and this many numbers, since they go on the stack.
 _BATCH, _BATCH_NUMBERS = 48, 2**18
-_PARTS_PER_THREAD, _LINE_BYTES = 2, 64
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Two quads must divide the width, and there must be a whole block."""
     (count, width), rows = x.shape, weight.shape[0]
     out, lanes = x.new_empty(count, rows), math.gcd(width // 2, LANES)
-    _dots(count * width * rows, x.contiguous(), weight, bias, out, count, width, rows, parts(), lanes=lanes)
+    _dots(
+        count * width * rows,
+        x.contiguous(),
+        weight,
+        bias,
+        out,
+        count,
+        width,
+        rows,
+        count_parts(),
+        lanes=lanes,
+    )
     return out
-
-
-def parts() -> int:
-    """How many parts the threads share a matrix in."""
-    return _PARTS_PER_THREAD * torch.get_num_threads()
 
 
 @Kernel
@@ -111,8 +118,8 @@ def product(
                 tile, held = wide + at * matrix.length, (inputs - at).at_most(most)
                 matrix.widen(x + (first + i) * width, tile, i - at, held)
             widened.now = first + inputs
-        start, tiles = blocks * part // parts, (inputs + most - 1) // most
-        own = blocks * (part + 1) // parts - start
+        (start, stop), tiles = span(part, parts, blocks), (inputs + most - 1) // most
+        own = stop - start
         # The last part may overlap the one before.
         top, alone = (start * BLOCK).at_most(rows - own * BLOCK), tiles.equals(1)
         step, apart = code.integer(BLOCK).unless(alone, PIECE), code.integer(PIECE).unless(alone, own * PIECE)

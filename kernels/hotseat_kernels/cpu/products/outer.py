@@ -8,27 +8,22 @@ from torch import Tensor
 from hotseat_kernels.cpu.language import QUAD, Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.cpu.panels import COLUMNS, ROWS, multiply, pack
+from hotseat_kernels.cpu.products.parts import count_parts, span
 
-# A panel is at most this deep, so that it stays in the L2 cache. It is cut at multiples of `_CUT`.
-DEPTH, _CUT = 768, 128
+# A panel is at most this deep, so that it stays in the L2 cache. It is cut at multiples of `CUT`.
+_DEPTH, CUT = 768, 128
 # A batch of tiles shares each panel. It has about this many numbers, within these counts of tiles.
 _BATCH_NUMBERS, _LEAST_TILES, _MOST_TILES = 2**17, 96 // ROWS, 384 // ROWS
 # The last tiles may have this many fewer rows, so that few rows are padding.
 _FEWER = ROWS // 3
-_PARTS_PER_THREAD = 4
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Two quads must divide the width, and there must be a whole panel."""
     (count, width), rows = x.shape, weight.shape[0]
     out = x.new_empty(count, rows)
-    _outer(count * width * rows, tiled(x), weight, bias, out, count, width, rows, parts())
+    _outer(count * width * rows, tiled(x), weight, bias, out, count, width, rows, count_parts())
     return out
-
-
-def parts() -> int:
-    """How many parts the threads share a matrix in."""
-    return _PARTS_PER_THREAD * torch.get_num_threads()
 
 
 def tiled(x: Tensor) -> Tensor:
@@ -84,17 +79,17 @@ def product(
     serve only to prefetch.
     """
     code, all_tiles, panels = out.code, (count + (ROWS - 1)) // ROWS, (rows + (COLUMNS - 1)) // COLUMNS
-    panel, sums = code.scratch(DEPTH * COLUMNS), code.scratch(_MOST_TILES * ROWS * COLUMNS)
+    panel, sums = code.scratch(_DEPTH * COLUMNS), code.scratch(_MOST_TILES * ROWS * COLUMNS)
     most = (code.integer(_BATCH_NUMBERS // ROWS) // width).at_least(_LEAST_TILES).at_most(_MOST_TILES)
-    batches, cuts = (all_tiles + most - 1) // most, (width + (DEPTH - 1)) // DEPTH
-    deepest = (width + cuts * _CUT - 1) // (cuts * _CUT) * _CUT
+    batches, cuts = (all_tiles + most - 1) // most, (width + (_DEPTH - 1)) // _DEPTH
+    deepest = (width + cuts * CUT - 1) // (cuts * CUT) * CUT
     for task in code.tasks(batches * parts):
         batch, part = task // parts, task % parts
         first, stop = all_tiles * batch // batches, all_tiles * (batch + 1) // batches
         # The next panel's weights are prefetched evenly, twice for each quad of this one's tiles.
         turns = (stop - first) * width * 2 // QUAD
         pace = (stride * COLUMNS + turns - 1) // turns
-        for index in code.range(panels * part // parts, panels * (part + 1) // parts):
+        for index in code.range(*span(part, parts, panels)):
             # The last panel may overlap the one before.
             row = (index * COLUMNS).at_most(rows - COLUMNS)
             start = code.full(0.0, COLUMNS) if bias is None else (bias + row).load(COLUMNS)
@@ -128,8 +123,9 @@ def _add(
     for count in (ROWS, ROWS - _FEWER):
         with code.when(size.equals(count)):
             before = [(sums + i * COLUMNS).load(COLUMNS) for i in range(count)]
-            rows = [tile + i * QUAD for i in range(count)]
-            after = multiply(code, before, rows, panel, depth, stride=ROWS, run=QUAD, meanwhile=prefetch)
+            after = multiply(
+                code, before, tile, QUAD, panel, depth, stride=ROWS, run=QUAD, meanwhile=prefetch
+            )
             for i, total in enumerate(after):
                 (sums + i * COLUMNS).store(total)
 

@@ -17,6 +17,7 @@ from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.cpu.panels import COLUMNS, pack
 from hotseat_kernels.cpu.products import dots, outer, unpack
 from hotseat_kernels.cpu.products.dots import BLOCK, PIECE, Block
+from hotseat_kernels.cpu.products.parts import count_parts
 from hotseat_kernels.interface import Encoding, Quantized
 
 _LONGEST_STEP, _SHORTEST_RUN = max(8 * LANES, 64), 16
@@ -82,11 +83,11 @@ def can_read(weight: Quantized) -> bool:
 
 
 def dots_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
-    return _launch(_dots, x, _ordered(x, weight), weight, bias, dots.parts())
+    return _launch(_dots, x, _ordered(x, weight), weight, bias)
 
 
 def outer_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
-    return _launch(_outer, x, outer.tiled(_ordered(x, weight)), weight, bias, outer.parts())
+    return _launch(_outer, x, outer.tiled(_ordered(x, weight)), weight, bias)
 
 
 def _group(weight: Quantized) -> int:
@@ -97,14 +98,13 @@ def _ordered(x: Tensor, weight: Quantized) -> Tensor:
     return x.contiguous() if weight.order is None else x.index_select(1, weight.order)
 
 
-def _launch(
-    kernel: Kernel, x: Tensor, inputs: Tensor, weight: Quantized, bias: Tensor | None, parts: int
-) -> Tensor:
+def _launch(kernel: Kernel, x: Tensor, inputs: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     (count, width), (rows, groups) = x.shape, weight.scales.shape
     out = x.new_empty(count, rows)
     kernel(
         count * width * rows, inputs, weight.codes, weight.scales, weight.zeros, weight.row_scales, groups,
-        bias, out, count, width, rows, parts, plan=_plan(weight.encoding, width, _group(weight), x.dtype),
+        bias, out, count, width, rows, count_parts(),
+        plan=_plan(weight.encoding, width, _group(weight), x.dtype),
     )  # fmt: skip
     return out
 
@@ -150,14 +150,17 @@ def _outer(
     plan: _Plan,
 ) -> None:
     matrix = _Matrix(plan, COLUMNS, _Row(codes, scales, zeros), row_scales, width, groups)
-    floats, per_lane = code.scratch(COLUMNS * outer.DEPTH), len(plan.unpacker.factors)
+    floats, per_lane = code.scratch(COLUMNS * outer.CUT), len(plan.unpacker.factors)
     places = [lane * per_lane + i for i in range(per_lane) for lane in range(plan.lanes)]
 
     def packed(row: Value, k: Value, depth: Value, panel: Pointer) -> None:
         with code.when(k.equals(0)):
             matrix.widen_scales(row, COLUMNS, 0)
-        matrix.unpack(row, k, depth, floats)
-        pack(code, floats, outer.DEPTH, panel, depth, places)
+        # A cut at a time, the floats stay in the L1 cache.
+        for at in code.range(0, depth, outer.CUT):
+            size = (depth - at).at_most(outer.CUT)
+            matrix.unpack(row, k + at, size, floats)
+            pack(code, floats, outer.CUT, panel + at * COLUMNS, size, places)
 
     outer.product(packed, codes, width // plan.unpacker.per_byte, tiles, bias, out, count, width, rows, parts)
 
@@ -244,7 +247,7 @@ class _Matrix:
         return sums * (self._row_scales + row).load(count) if self._row_scales else sums
 
     def unpack(self, top: Value, k: Value, depth: Value, floats: Pointer) -> None:
-        """Writes these columns' weights as [rows, DEPTH], each step in the order of the codes' vectors."""
+        """Writes these columns' weights as [rows, CUT], each step in the order of the codes' vectors."""
         code, plan, unpacker = self._code, self._plan, self._plan.unpacker
         for index in code.range(0, self._size):
             row = self._row(top + index, index)
@@ -252,7 +255,7 @@ class _Matrix:
                 codes, scale = row.codes + step * plan.step_bytes, plan.by_lane(row.scales, step)
                 if self._row_scales:
                     scale *= self._row_scales[top + index]
-                target = floats + index * outer.DEPTH + (step * plan.step - k)
+                target = floats + index * outer.CUT + (step * plan.step - k)
                 for at, (first, i) in enumerate(plan.vectors()):
                     value = unpacker.column(codes + first // unpacker.per_byte, plan.lanes, i)
                     value *= unpacker.factors[i] * unpacker.rest

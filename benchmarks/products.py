@@ -1,0 +1,71 @@
+"""The CPU's chosen product, beside our two and beside torch's with weights that are already in float32.
+
+The candidates take turns, and each one's fastest call counts. Weights come from memory, as in a model.
+"""
+
+import argparse
+import itertools
+import time
+
+import torch
+
+from hotseat_kernels.cpu import host
+from hotseat_kernels.cpu.products import dots, outer
+from hotseat_kernels.cpu.products.linear import linear
+
+# Outputs and inputs: SmolLM2-135M's matrices, and one of a model of 1B.
+SHAPES = ((576, 576), (3072, 576), (576, 1536), (2048, 2048))
+ROWS = (1, 2, 4, 8, 16, 22, 40, 100, 512, 1000)
+TORCH = "torch, float32"
+
+
+def rates(count, weights, floats, seconds):
+    """Each candidate's GFLOP/s. `weights` and `floats` yield copies of one matrix, in the two types."""
+    rows, width = next(weights).shape
+    x = torch.randn(count, width).to(next(weights).dtype)
+    calls = {
+        "chosen": (linear, x, weights),
+        "dots": (dots.linear, x, weights),
+        "outer": (outer.linear, x, weights),
+        TORCH: (torch.nn.functional.linear, x.float(), floats),
+    }
+    times, end = {name: [] for name in calls}, time.perf_counter() + seconds
+    while len(times[TORCH]) < 8 or time.perf_counter() < end:
+        for name, (product, inputs, copies) in calls.items():
+            # The first call wakes its threads, and lets those of the candidate before fall asleep.
+            for weight in itertools.islice(copies, 2):
+                began = time.perf_counter()
+                product(inputs, weight)
+                times[name].append(time.perf_counter() - began)
+    return {name: 2 * count * rows * width / min(own) / 1e9 for name, own in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each line")
+    parser.add_argument("--cached", action="store_true", help="use one copy, which stays in the caches")
+    given = parser.parse_args()
+    torch.set_num_threads(given.threads)
+    print(f"{host.NAME}: {host.REGISTERS} registers of {host.LANES} lanes, and {given.threads} threads")
+    print(f"outputs inputs rows  GFLOP/s: chosen, dots, outer, {TORCH}; chosen over the best")
+    ratios = []
+    for shape in SHAPES:
+        weight = torch.randn(shape)
+        count = 1 if given.cached else 2**26 // weight.numel()
+        weights, floats = (
+            itertools.cycle([weight.to(dtype, copy=True) for _ in range(count)])
+            for dtype in (getattr(torch, given.dtype), torch.float32)
+        )
+        for rows in ROWS:
+            chosen, *others = rates(rows, weights, floats, given.seconds).values()
+            ratios.append(chosen / max(others))
+            figures = "".join(f"{rate:7.1f}" for rate in (chosen, *others))
+            print(f"{shape[0]:7}{shape[1]:7}{rows:5}{figures}{ratios[-1]:7.2f}", flush=True)
+    ratios.sort()
+    print(f"chosen over the best: {ratios[len(ratios) // 2]:.2f} at the median, and {ratios[0]:.2f} at least")
+
+
+if __name__ == "__main__":
+    main()
