@@ -1,12 +1,17 @@
 """The CPU's chosen product, beside our two and beside torch's with weights that are already in float32.
 
-The candidates take turns, and each one's fastest call counts. Weights come from memory, as in a model.
+The candidates take turns in a random order, and each one's median counts. Weights come from memory, as in a model.
 """
 
 import argparse
 import itertools
+import random
 import time
+from statistics import median
 
+import hotseat_engine.worker  # noqa: F401 - torch's threads must wait for work as they do in a worker
+
+# isort: split
 import torch
 
 from hotseat_kernels.cpu import host
@@ -30,21 +35,22 @@ def rates(count, weights, floats, seconds):
         TORCH: (torch.nn.functional.linear, x.float(), floats),
     }
     times, end = {name: [] for name in calls}, time.perf_counter() + seconds
-    while len(times[TORCH]) < 8 or time.perf_counter() < end:
-        for name, (product, inputs, copies) in calls.items():
+    while len(times[TORCH]) < 12 or time.perf_counter() < end:
+        for name in random.sample(list(calls), len(calls)):
+            product, inputs, copies = calls[name]
             # The first call wakes its threads, and lets those of the candidate before fall asleep.
-            for weight in itertools.islice(copies, 2):
-                began = time.perf_counter()
-                product(inputs, weight)
-                times[name].append(time.perf_counter() - began)
-    return {name: 2 * count * rows * width / min(own) / 1e9 for name, own in times.items()}
+            product(inputs[:16], next(copies))
+            weight, began = next(copies), time.perf_counter()
+            product(inputs, weight)
+            times[name].append(time.perf_counter() - began)
+    return {name: 2 * count * rows * width / median(own) / 1e9 for name, own in times.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each line")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each line")
     parser.add_argument("--cached", action="store_true", help="use one copy, which stays in the caches")
     given = parser.parse_args()
     torch.set_num_threads(given.threads)
@@ -63,8 +69,7 @@ def main():
             ratios.append(chosen / max(others))
             figures = "".join(f"{rate:7.1f}" for rate in (chosen, *others))
             print(f"{shape[0]:7}{shape[1]:7}{rows:5}{figures}{ratios[-1]:7.2f}", flush=True)
-    ratios.sort()
-    print(f"chosen over the best: {ratios[len(ratios) // 2]:.2f} at the median, and {ratios[0]:.2f} at least")
+    print(f"chosen over the best: {median(ratios):.2f} at the median, and {min(ratios):.2f} at least")
 
 
 if __name__ == "__main__":

@@ -30,17 +30,17 @@ _chosen: dict[Hashable, ByRows[Product[Any]]] = {}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     key = x.dtype, weight.dtype, weight.shape
-    if key not in _chosen:
-        _chosen[key] = _choose(x, weight, bias, weight.dtype, candidates(x.dtype, weight))
-    return _chosen[key][x.shape[0]](x, weight, bias)
+    if (chosen := _chosen.get(key)) is None:
+        chosen = _chosen[key] = _choose(x, weight, bias, weight.dtype, candidates(x.dtype, weight))
+    return chosen[x.shape[0]](x, weight, bias)
 
 
 def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
     kind = weight.encoding, weight.scales.shape[1] > 1 and weight.group, weight.column_groups is None
     key = x.dtype, kind, weight.codes.shape
-    if key not in _chosen:
-        _chosen[key] = _choose(x, weight, bias, kind, quantized_candidates(x.dtype, weight))
-    return _chosen[key][x.shape[0]](x, weight, bias)
+    if (chosen := _chosen.get(key)) is None:
+        chosen = _chosen[key] = _choose(x, weight, bias, kind, quantized_candidates(x.dtype, weight))
+    return chosen[x.shape[0]](x, weight, bias)
 
 
 def candidates(dtype: torch.dtype, weight: Tensor) -> dict[str, Product[Tensor]]:

@@ -20,7 +20,7 @@ from hotseat_kernels.cpu.products.dots import BLOCK, PIECE, Block
 from hotseat_kernels.cpu.products.parts import count_parts
 from hotseat_kernels.interface import Encoding, Quantized
 
-_LONGEST_STEP, _SHORTEST_RUN = max(8 * LANES, 64), 16
+_LONGEST_STEP, _SHORTEST_RUN = 8 * LANES, 16
 
 
 class _Row(NamedTuple):
@@ -210,7 +210,7 @@ class _Matrix:
     def widen_scales(self, row: Value, rows: int, slot: Value | int) -> None:
         """Puts the scales and zeros of these rows in the slots from `slot` on."""
         source, target, count = row * self._groups, self._groups * slot, self._groups * rows
-        wide = max(rows, BLOCK)
+        wide = rows * -(-BLOCK // rows)
         whole = count - count % wide
         for start, stop, lanes in ((0, whole, wide), (whole, count, rows))[: 1 + (rows < wide)]:
             for at in self._code.range(start, stop, lanes):
