@@ -94,6 +94,7 @@ class Recurrence:
 
     A state never takes in a draft token, so a rejection has nothing to undo. Accepted drafts are replayed
     before the next step's tokens. A sequence's replays are the inputs from `tokens + sequence * spare` on.
+    A sequence without tokens has no replays either, and its state is left alone.
     """
 
     # [sequences + 1]: where each one's tokens begin among the step's.
@@ -106,8 +107,23 @@ class Recurrence:
     # [sequences, blocks]
     tables: Tensor
     tokens: int
+    # No sequence has more tokens than this.
+    longest_query: int
     spare: int
+    # The convolution spans this many positions.
+    taps: int
     block_stride: int
+
+    @property
+    def recent(self) -> int:
+        """How many positions' inputs a layer keeps, for its convolution and for replays."""
+        return self.taps - 1 + self.spare
+
+    def places(self) -> tuple[Tensor, Tensor]:
+        """Each token's sequence, and how far it is from that sequence's first token in the step."""
+        tokens = torch.arange(self.tokens, device=self.tables.device)
+        owners = torch.searchsorted(self.query_starts[1:], tokens, right=True)
+        return owners, tokens - self.query_starts[owners]
 
     def rows(self, first: int, count: int) -> Tensor:
         """Where each sequence's `count` rows from `first` lie in the cache, as [sequences, count]."""
@@ -122,6 +138,37 @@ class Recurrence:
             [*range(spare := self.tokens + i * self.spare, spare + replays), *range(starts[i], starts[i + 1])]
             for i, replays in enumerate(self.replays.tolist())
         ]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Convolution:
+    """The weights that make a scan's operands from a recurrent layer's inputs. All are float32."""
+
+    # [channels, taps], and [channels].
+    taps: Tensor
+    bias: Tensor | None = None
+    # The first channels are this many heads of `key_dim`, which are scaled to unit length after the SiLU.
+    unit_heads: int = 0
+    # Each [heads]. A time step is `softplus(its input + step_bias)` within the bounds, and over it the state
+    # decays by `exp(-step * exp(log_decay))`.
+    log_decay: Tensor
+    step_bias: Tensor
+    least_step: float = 0.0
+    most_step: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class GatedNorm:
+    """The RMS norm of each group of `size` numbers that a scan has read, and a gate by `silu(z)`."""
+
+    # It covers one group, or all of them.
+    weight: Tensor
+    eps: float
+    size: int
+    # True if the gate comes before the norm, and otherwise it comes after.
+    gate_first: bool
+    # For ranks that share a group: maps this rank's means of squares, [tokens, groups], to the group's.
+    across_ranks: Callable[[Tensor], Tensor] | None = None
 
 
 # The cosines and sines of a step's rotary angles, each float32 [tokens, pairs]. The pairs are the two halves
@@ -387,13 +434,40 @@ class Experts(Protocol):
         """
 
 
+class Convolve(Protocol):
+    def __call__(
+        self,
+        entered: Tensor,
+        rates_and_steps: Tensor | None,
+        layer: Convolution,
+        states: Tensor,
+        first_row: int,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns a scan's `qkv` and `gates`, and stores the inputs that the next step will need.
+
+        A row of `entered` begins with the channels. `rates_and_steps` is [tokens, 2 * heads]: the logits of
+        DeltaNet's learning rates, and the inputs of its time steps. Without it the steps' inputs follow the
+        channels, and a step is its own rate, as in Mamba-2. A sequence's recent inputs begin at its
+        `first_row`. Each position has its channels and then its gates' inputs, padded to whole rows.
+        """
+
+
 class DeltaRule(Protocol):
-    def __call__(self, qkv: Tensor, gates: Tensor, states: Tensor, first_row: int, key_heads: int) -> Tensor:
+    def __call__(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        states: Tensor,
+        first_row: int,
+        key_heads: int,
+        skip: Tensor | None = None,
+    ) -> Tensor:
         """Runs the gated delta rule over a step, and returns [tokens, heads, value_dim].
 
-        `qkv` is [inputs, 2 * key_heads * key_dim + heads * value_dim], and `gates` is float32
-        [inputs, 2, heads]: each head's decay factor and learning rate. `states` is [rows, key_dim].
-        Each head has `value_dim` rows, and those of the first head begin at a sequence's `first_row`.
+        `qkv` is [inputs, 2 * key_heads * key_dim + heads * value_dim], with keys of unit length. `gates` is
+        float32 [inputs, 2, heads]: the logarithm of each head's decay, and its learning rate. `states` is
+        [rows, key_dim]. Each head has `value_dim` rows, and those of the first head begin at a sequence's
+        `first_row`. `skip` is float32 [heads]: the share of a token's own value that is added to its result.
         """
 
 
@@ -426,12 +500,15 @@ class Kernels:
     # Chooses each token's experts by its row of [tokens, experts] logits.
     route: Callable[[Tensor, Routing], Choices]
     experts: Experts
+    # Takes what a scan has read, [tokens, inner], and a tensor whose last `inner` columns are z.
+    gated_norm: Callable[[Tensor, Tensor, GatedNorm], Tensor]
     # These are called once in a step, and the layers share the function that they return.
     attention: Callable[[Paging], Attend]
     packed_attention: Callable[[Packing], AttendPacked]
+    convolution: Callable[[Recurrence], Convolve]
     delta_rule: Callable[[Recurrence], DeltaRule]
     # Mamba-2's recurrence, over the delta rule's operands: C and B are the queries and keys, and the time
-    # step is the learning rate. It adds whole values to the state, and neither norms nor scales C and B.
+    # step is the learning rate. It adds whole values, takes keys of any length, and scales no query.
     selective_scan: Callable[[Recurrence], DeltaRule]
     lora: Callable[[AdapterBatch], AddLora]
     sample: Sample

@@ -2,7 +2,8 @@
 
 import torch
 
-from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, StateShapes, Trials, distance
+from hotseat_kernels.checks.recurrent import StateShapes
+from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
 from hotseat_kernels.interface import PackedHeads
 from hotseat_kernels.reference.kernels import REFERENCE
 
@@ -61,12 +62,11 @@ def experts(trials, dtype, device):
     return [trials.experts(gate_up.to(device, dtype), down.to(device, dtype), 3, "silu", None, steps)]
 
 
-def delta_rule(trials, dtype, device):
-    # A head's rows span blocks, and neither of its sides is a power of two.
-    return [
-        trials.delta_rule(StateShapes(2, 4, 12, 20, 5, 18, 2)),
-        trials.delta_rule(StateShapes(1, 1, 8, 8, 1, 9, 0)),
-        trials.selective_scan(StateShapes(2, 4, 12, 20, 5, 18, 2)),
+def recurrent(shapes, shared=False):
+    return lambda trials, dtype, device: [
+        trials.recurrent.convolution(shapes),
+        trials.recurrent.scan(shapes),
+        trials.recurrent.gated_norm(shapes, dtype if shapes.delta else torch.float32, shared),
     ]
 
 
@@ -97,7 +97,11 @@ SHAPES = {
         2, 1, 16, 1.5, causal=True, norms=torch.float32, sinks=True
     ),
     "experts": experts,
-    "delta rule and selective scan": delta_rule,
+    # A head's rows span blocks, and neither of its sides is a power of two.
+    "DeltaNet": recurrent(StateShapes(1, 2, 12, 7, 9, 10, spare=2, delta=True)),
+    "Mamba-2": recurrent(
+        StateShapes(1, 1, 24, 8, 2, 9, spare=0, delta=False, taps=3, biased=True), shared=True
+    ),
 }
 
 

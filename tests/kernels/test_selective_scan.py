@@ -19,12 +19,13 @@ def test_chunks_give_what_one_token_after_another_does(strength):
     ).T
     tokens, sequences = int(counts.sum()), torch.arange(len(counts))
     query_starts = torch.cat((counts.new_zeros(1), counts.cumsum(0)))
+    tables = sequences.unsqueeze(1)
     step = Recurrence(
-        query_starts, sequences % 73, replays, drafts, sequences.unsqueeze(1), tokens, SPARE, HEADS * VALUES
+        query_starts, sequences % 73, replays, drafts, tables, tokens, 150, SPARE, 4, HEADS * VALUES
     )
     qkv = torch.randn(tokens + len(counts) * SPARE, 2 * GROUPS * KEYS + HEADS * VALUES)
     gates = torch.rand(len(qkv), 2, HEADS)
-    gates[:, 0] = (-strength * gates[:, 0] ** 4).exp()
+    gates[:, 0] = -strength * gates[:, 0] ** 4
     states = torch.randn(len(counts), HEADS, VALUES, KEYS)
 
     reads, kept = torch.empty(len(qkv), HEADS, VALUES), torch.empty_like(states)
@@ -32,8 +33,8 @@ def test_chunks_give_what_one_token_after_another_does(strength):
         state = states[sequence].double() * bool(step.starts[sequence])
         for at in inputs:
             q, k = qkv[at, : 2 * GROUPS * KEYS].view(2, GROUPS, 1, KEYS).repeat_interleave(2, dim=1)
-            keep, rate = gates[at].view(2, HEADS, 1, 1)
-            state = keep * state + rate * qkv[at, 2 * GROUPS * KEYS :].view(HEADS, VALUES, 1) * k
+            log_decay, rate = gates[at].view(2, HEADS, 1, 1)
+            state = log_decay.exp() * state + rate * qkv[at, 2 * GROUPS * KEYS :].view(HEADS, VALUES, 1) * k
             reads[at] = (state * q).sum(2)
             if at == inputs[-1 - drafts[sequence]]:
                 kept[sequence] = state

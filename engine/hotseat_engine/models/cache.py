@@ -63,9 +63,12 @@ class StatePlan:
         """How many positions' inputs each layer keeps."""
         return self.cache.window - 1 + self.spare
 
-    def first_state_row(self, layer: int) -> int:
+    def first_recent_row(self, layer: int) -> int:
         """`layer` counts only the layers that have a state."""
-        return 1 + self.layers * self.recent * self.cache.input_rows + layer * self.cache.state_rows
+        return 1 + layer * self.recent * self.cache.input_rows
+
+    def first_state_row(self, layer: int) -> int:
+        return self.first_recent_row(self.layers) + layer * self.cache.state_rows
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from hotseat_engine.models.footprint import BLOCK_SIZE
 from hotseat_kernels.checks.lora import random_batch
@@ -253,7 +254,10 @@ class Loads:
         starts = torch.arange(sequences + 1, device=self._device)
         rows, tokens = heads.count * heads.size, sequences * new_tokens
         qkv = self._normal(tokens, 2 * heads.kv * key_dim + rows)
+        unit = qkv[:, :-rows].view(tokens, -1, key_dim)
+        unit.copy_(normalize(unit, dim=2))
         gates = self._normal(tokens, 2, heads.count).float().sigmoid()
+        gates[:, 0].log_()
         states = self._normal(sequences * rows, key_dim).float()
         step = Recurrence(
             query_starts=starts * new_tokens,
@@ -262,7 +266,9 @@ class Loads:
             drafts=starts.new_zeros(sequences),
             tables=self._shuffled(sequences).unsqueeze(1),
             tokens=tokens,
+            longest_query=new_tokens,
             spare=0,
+            taps=4,
             block_stride=rows,
         )
         return Load(

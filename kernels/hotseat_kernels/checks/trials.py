@@ -8,13 +8,12 @@ from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from hotseat_kernels.checks.experts import EXPERT_STEPS, experts_trial, route_trial
 from hotseat_kernels.checks.lora import lora_trial
+from hotseat_kernels.checks.recurrent import RecurrentTrials
 from hotseat_kernels.interface import (
     Activation,
-    DeltaRule,
     ExpertBiases,
     HeadNorms,
     Kernels,
@@ -24,7 +23,6 @@ from hotseat_kernels.interface import (
     Packing,
     Paging,
     Quantized,
-    Recurrence,
     Routing,
 )
 
@@ -69,19 +67,6 @@ class HeadShapes:
     width: int = 1
 
 
-@dataclass(frozen=True)
-class StateShapes:
-    """The shapes of a layer with a recurrent state."""
-
-    key_heads: int
-    heads: int
-    key_dim: int
-    value_dim: int
-    blocks: int
-    block_stride: int
-    spare: int
-
-
 class Trials:
     """Makes a `Trial` for each operation. It owns a seeded generator, so a start-up check is repeatable."""
 
@@ -89,6 +74,7 @@ class Trials:
         self._dtype = dtype
         self._device = device
         self._random = torch.Generator().manual_seed(0)
+        self.recurrent = RecurrentTrials(self._normal)
 
     def add_norm(self, hidden: int, weight_type: torch.dtype) -> Trial:
         residual, update = self._normal(_TOKENS, hidden), self._normal(_TOKENS, hidden)
@@ -232,46 +218,6 @@ class Trials:
     ) -> Trial:
         """Takes a model's own weights, which are too large to make again."""
         return experts_trial(self._normal, gate_up, down, top_k, activation, biases, steps)
-
-    def delta_rule(self, shapes: StateShapes) -> Trial:
-        return self._recurrent(shapes, lambda kernels, step: kernels.delta_rule(step))
-
-    def selective_scan(self, shapes: StateShapes) -> Trial:
-        return self._recurrent(shapes, lambda kernels, step: kernels.selective_scan(step))
-
-    def _recurrent(self, shapes: StateShapes, kernel: Callable[[Kernels, Recurrence], DeltaRule]) -> Trial:
-        """The step has a decode, a sequence with the most replays and drafts, and a new one over NaN."""
-        spare, counts = shapes.spare, [1, 1 + shapes.spare, 7]
-        rows = shapes.heads * shapes.value_dim
-        first_row = shapes.blocks * shapes.block_stride - rows
-        # The trial stands for the last layer, and allocates only the blocks that this layer reaches.
-        blocks = shapes.blocks - first_row // shapes.block_stride
-        tables = pad(self._shuffled(3 * blocks).view(3, -1), (shapes.blocks - blocks, 0)).to(self._device)
-        step = Recurrence(
-            query_starts=self._integers([0, *accumulate(counts)]),
-            starts=self._integers([9, 5, 0]),
-            replays=self._integers([spare // 2, spare, 0]),
-            drafts=self._integers([0, spare, 0]),
-            tables=tables,
-            tokens=sum(counts),
-            spare=spare,
-            block_stride=shapes.block_stride,
-        )
-        inputs = sum(counts) + 3 * spare
-        qkv = self._normal(inputs, 2 * shapes.key_heads * shapes.key_dim + rows)
-        gates = self._normal(inputs, 2, shapes.heads).float().sigmoid()
-        state_rows = step.rows(first_row, rows)
-        before = self._normal(2 * rows, shapes.key_dim).float()
-
-        def trial(kernels: Kernels) -> list[Tensor]:
-            states = before.new_full((3 * blocks * shapes.block_stride, shapes.key_dim), math.nan)
-            states[state_rows[:2].flatten()] = before
-            return [
-                kernel(kernels, step)(qkv, gates, states, first_row, shapes.key_heads),
-                states[state_rows],
-            ]
-
-        return trial
 
     def lora(self, inputs: int, outputs: int, widths: tuple[int, ...], one_hot: bool) -> Trial:
         return lora_trial(self._normal, inputs, outputs, widths, one_hot=one_hot)

@@ -32,7 +32,7 @@ class DeltaRule:
     def __init__(self, recurrence: Recurrence) -> None:
         self._recurrence = step = recurrence
         inputs, drafts, device = step.inputs(), step.drafts.tolist(), step.tables.device
-        order = sorted(range(len(inputs)), key=lambda i: -len(inputs[i]))
+        order = sorted((i for i, own in enumerate(inputs) if own), key=lambda i: -len(inputs[i]))
         self._batches = []
         for first in range(0, len(order), BATCH):
             members = order[first : first + BATCH]
@@ -51,7 +51,15 @@ class DeltaRule:
                 )
             )
 
-    def __call__(self, qkv: Tensor, gates: Tensor, states: Tensor, first_row: int, key_heads: int) -> Tensor:
+    def __call__(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        states: Tensor,
+        first_row: int,
+        key_heads: int,
+        skip: Tensor | None = None,
+    ) -> Tensor:
         step, heads, key_dim = self._recurrence, gates.shape[2], states.shape[1]
         value_dim = (qkv.shape[1] - 2 * key_heads * key_dim) // heads
         state_rows = step.rows(first_row, heads * value_dim)
@@ -59,16 +67,11 @@ class DeltaRule:
         for batch in self._batches:
             x, rows = qkv[batch.inputs].float(), state_rows[batch.sequences]
             qk = x[:, : 2 * key_heads * key_dim].view(len(x), 2, key_heads, 1, key_dim)
-            qk = qk * (qk.square().sum(4, keepdim=True) + 1e-6).rsqrt()
             # Each [inputs, heads, 1, key_dim], against states of [sequences, heads, value_dim, key_dim].
             queries, keys = qk.repeat_interleave(heads // key_heads, dim=2).unbind(1)
             values = x[:, 2 * key_heads * key_dim :].view(len(x), heads, value_dim, 1)
-            operands = (
-                queries.mT * key_dim**-0.5,
-                keys,
-                values,
-                *gates[batch.inputs, :, :, None, None].unbind(1),
-            )
+            log_decay, rates = gates[batch.inputs, :, :, None, None].unbind(1)
+            operands = (queries.mT * key_dim**-0.5, keys, values, log_decay.exp(), rates)
             state = states.index_select(0, rows.flatten()).view(-1, heads, value_dim, key_dim)
             state.masked_fill_(step.starts[batch.sequences].view(-1, 1, 1, 1) == 0, 0)
             reads = []
@@ -78,5 +81,8 @@ class DeltaRule:
                 reads.append(state.addcmul_((v - state @ k.mT) * rate, k) @ q)
                 if (done := batch.stores.get(index)) is not None:
                     states.index_copy_(0, rows[done].flatten(), state[done].view(-1, key_dim))
-            out[batch.inputs] = torch.cat(reads).squeeze(3).to(out.dtype)
+            read = torch.cat(reads)
+            if skip is not None:
+                read.addcmul_(values, skip.view(-1, 1, 1))
+            out[batch.inputs] = read.squeeze(3).to(out.dtype)
         return out[: step.tokens]

@@ -3,9 +3,11 @@
 from hotseat_kernels.interface import Kernels
 from hotseat_kernels.reference.add_norm import add_layer_norm, add_norm, layer_norm, norm
 from hotseat_kernels.reference.attention import Attention
+from hotseat_kernels.reference.convolution import Convolve
 from hotseat_kernels.reference.delta_rule import DeltaRule
 from hotseat_kernels.reference.experts import experts
 from hotseat_kernels.reference.gate import activate, gate
+from hotseat_kernels.reference.gated_norm import gated_norm
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.lora import Lora
 from hotseat_kernels.reference.packed_attention import PackedAttention
@@ -27,8 +29,10 @@ REFERENCE = Kernels(
     rope_write=rope_write,
     route=route,
     experts=experts,
+    gated_norm=gated_norm,
     attention=Attention,
     packed_attention=PackedAttention,
+    convolution=Convolve,
     delta_rule=DeltaRule,
     selective_scan=SelectiveScan,
     lora=Lora,

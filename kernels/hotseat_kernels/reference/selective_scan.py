@@ -37,7 +37,8 @@ class SelectiveScan:
         inputs, device = step.inputs(), step.tables.device
         alike = defaultdict(list)
         for sequence, drafts in enumerate(step.drafts.tolist()):
-            alike[len(inputs[sequence]), drafts].append(sequence)
+            if inputs[sequence]:
+                alike[len(inputs[sequence]), drafts].append(sequence)
         self._batches = []
         for (count, drafts), sequences in alike.items():
             for members in torch.split(torch.tensor(sequences), max(CHUNK // count, 1)):
@@ -46,7 +47,15 @@ class SelectiveScan:
                 new = step.starts[chosen].view(-1, 1, 1, 1) == 0
                 self._batches.append(_Batch(chosen, new, torch.split(own[:, :kept], CHUNK, 1), own[:, kept:]))
 
-    def __call__(self, qkv: Tensor, gates: Tensor, states: Tensor, first_row: int, key_heads: int) -> Tensor:
+    def __call__(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        states: Tensor,
+        first_row: int,
+        key_heads: int,
+        skip: Tensor | None = None,
+    ) -> Tensor:
         step, heads, key_dim = self._recurrence, gates.shape[2], states.shape[1]
         values = qkv.shape[1] - 2 * key_heads * key_dim
         state_rows = step.rows(first_row, values)
@@ -56,16 +65,15 @@ class SelectiveScan:
             state = states.index_select(0, rows).view(-1, key_heads, values // key_heads, key_dim)
             state.masked_fill_(batch.new, 0)
             for chunk in batch.chunks:
-                out[chunk] = _advance(state, qkv[chunk].float(), gates[chunk]).to(out.dtype)
+                out[chunk] = _advance(state, qkv[chunk].float(), gates[chunk], skip).to(out.dtype)
             states.index_copy_(0, rows, state.view(-1, key_dim))
             if batch.drafts.numel():
-                out[batch.drafts] = _advance(state, qkv[batch.drafts].float(), gates[batch.drafts]).to(
-                    out.dtype
-                )
+                read = _advance(state, qkv[batch.drafts].float(), gates[batch.drafts], skip)
+                out[batch.drafts] = read.to(out.dtype)
         return out[: step.tokens]
 
 
-def _advance(state: Tensor, qkv: Tensor, gates: Tensor) -> Tensor:
+def _advance(state: Tensor, qkv: Tensor, gates: Tensor, skip: Tensor | None) -> Tensor:
     """Takes a chunk into `state`, and returns what its tokens read, as [sequences, tokens, heads, value_dim].
 
     A token reads the state from before the chunk, and attends to the chunk's tokens up to itself.
@@ -76,18 +84,18 @@ def _advance(state: Tensor, qkv: Tensor, gates: Tensor) -> Tensor:
         2, 0, 3, 1, 4
     )
     # Each [sequences, groups, heads of a group, tokens, 1], and then the values in that order too.
-    keep, rate = gates.view(sequences, tokens, 2, groups, -1, 1).permute(2, 0, 3, 4, 1, 5)
-    values = (
-        torch.unflatten(qkv[..., 2 * groups * key_dim :], 2, (groups, heads // groups, -1)).movedim(1, 3)
-        * rate
-    )
+    log_decay, rate = gates.view(sequences, tokens, 2, groups, -1, 1).permute(2, 0, 3, 4, 1, 5)
+    plain = torch.unflatten(qkv[..., 2 * groups * key_dim :], 2, (groups, heads // groups, -1)).movedim(1, 3)
+    values = plain * rate
 
     # The sums grow large, so their differences need float64.
-    decays = keep.log().clamp_(min=_LEAST_LOG_DECAY).double().cumsum(3).contiguous()
+    decays = log_decay.clamp(min=_LEAST_LOG_DECAY).double().cumsum(3).contiguous()
     since_start = decays.float().clamp_(min=_LEAST_LOG_DECAY).exp_()
     between = (decays - decays.mT).float().clamp_(_LEAST_LOG_DECAY, 0).exp_()
     read: Tensor = (between * (queries @ keys.mT).tril_().unsqueeze(2)) @ values
     read.addcmul_(torch.unflatten(queries @ state.mT, 3, (heads // groups, -1)).transpose(2, 3), since_start)
+    if skip is not None:
+        read.addcmul_(plain, skip.view(groups, -1, 1, 1))
 
     torch.unflatten(state, 2, (heads // groups, -1)).mul_(since_start[..., -1:, :])
     written = (values * between[..., -1:, :].mT).mT.reshape(sequences * groups, -1, tokens)

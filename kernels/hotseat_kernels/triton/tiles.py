@@ -87,6 +87,20 @@ def delta_rule() -> Tiles:
     return Tiles(8, 1, 1, 3)
 
 
+def chunks(width: int, dtype: torch.dtype) -> Tiles:
+    """The rows are a head's values, and the columns are a chunk's inputs, for keys of this width."""
+    if dtype == torch.float32:
+        return Tiles(16, 16, 8, 1)
+    if width > 128:
+        return Tiles(16, 16, 16, 2)
+    if _is_hopper():
+        return Tiles(32, 64, 4, 3)
+    # With two warps, sm_100's products stay out of tensor memory, for which Triton 3.6 is known to miss a
+    # barrier in such a loop (triton-lang/triton#9871).
+    has_tensor_memory = 100 <= triton.runtime.driver.active.get_current_target().arch < 120
+    return Tiles(16, 32, 2, 3) if has_tensor_memory else Tiles(32, 32, 4, 3)
+
+
 def _is_hopper() -> bool:
     """Triton's interpreter has no GPU to ask, and counts as Hopper."""
     return bool(

@@ -46,9 +46,10 @@ def test_kernels_compile_within_shared_memory_and_without_spills(name, capabilit
     with compiled_for(capability) as kernels:
         warm_up(meta_model(SPECS[name]))
     dense = {"_add_norm", "_decode", "_gate", "_merge", "_plan", "_prefill", "_rope_write"}
-    sparse = {"_delta_rule", "_route", "_order", "_grouped", "_combine"} if name == "qwen3-next" else set()
+    recurrent = {"_convolve", "_prepare_chunks", "_scan_chunks", "_scan_tokens", "_gated_norm"}
+    sparse = recurrent | {"_route", "_order", "_grouped", "_combine"} if name == "qwen3-next" else set()
     assert {kernel.name for kernel in kernels.values()} == dense | sparse
-    assert len(kernels) == {"qwen3-next": 20, "gemma-4-31b": 14}.get(name, len(dense))
+    assert len(kernels) == {"qwen3-next": 23, "gemma-4-31b": 14}.get(name, len(dense))
     for kernel in kernels.values():
         used = resources(kernel, tmp_path)
         assert kernel.metadata.shared <= SHARED_MEMORY[capability] * 1024, kernel.name

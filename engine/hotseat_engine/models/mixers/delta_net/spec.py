@@ -80,11 +80,12 @@ class DeltaNet(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         )
 
     def width(self, model: CommonSpec) -> int:
-        # The convolution and the reference kernel work in float32, so each number counts twice.
+        # The reference kernels work in float32, so each number counts twice. That also leaves room for the
+        # chunks' inverses on a GPU, which take 64 numbers for each head.
         return 2 * self.channels(model.shard)
 
     def reference_scratch(self, model: CommonSpec, max_model_len: int, max_num_seqs: int) -> int:
-        """The layer copies every sequence's recent inputs, and the reference kernel a batch of states."""
+        """The reference kernels copy every sequence's recent inputs, and a batch of states."""
         recent = 16 * (self.taps + model.draft_tokens) * self.channels(model.shard)
         state = 12 * model.shard.count(self.heads) * self.key_dim * self.value_dim
         return max_num_seqs * recent + min(max_num_seqs, 64) * state

@@ -104,13 +104,13 @@ class Mamba(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         )
 
     def width(self, model: CommonSpec) -> int:
-        # The convolution and the norm work in float32, so each number counts twice.
+        # The reference kernels work in float32, so each number counts twice.
         return 2 * self.channels(model.shard)
 
     def reference_scratch(self, model: CommonSpec, max_model_len: int, max_num_seqs: int) -> int:
-        """The layer copies every sequence's recent inputs.
+        """The reference convolution copies every sequence's recent inputs.
 
-        The reference kernel copies up to 64 states, and holds the decays between each two of 64 tokens.
+        The reference scan copies up to 64 states, and holds the decays between each two of 64 tokens.
         """
         heads = model.shard.count(self.heads)
         recent = 16 * (self.taps + model.draft_tokens) * self.channels(model.shard)
