@@ -8,7 +8,9 @@ import torch
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.cpu.launch import Kernel
-from tests.engine.tiny import GREEDY, prompts, tiny_setup
+from tests.engine.references import save_tiny
+from tests.engine.tiny import GREEDY, prompts, setup_of, tiny_setup
+from tests.engine.worker.inprocess import worker_with
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +52,19 @@ def test_a_replay_holds_through_a_sleep(runner):
     runner.resize(runner.footprint.overhead)
     runner.resize(runner.footprint.maximum)
     assert torch.equal(runner.model.logits(first), before)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["phi-4-mini", "gemma 3", "gemma 4", "mixtral", "granite 4 hybrid"])
+def test_a_family_answers_the_same_with_replays_as_without(name, tmp_path):
+    """The last two cannot be recorded."""
+    save_tiny(name, tmp_path)
+
+    def answers(*, replayed):
+        with worker_with(setup_of(tmp_path, "bfloat16")) as worker:
+            if not replayed:
+                worker.loop.runner.model.replays = None
+            orders = [worker.order(list(range(3, 3 + length)), 70 - length) for length in (5, 30, 60)]
+            return [[token.token for token in answer] for answer in worker.answers(orders)]
+
+    assert answers(replayed=True) == answers(replayed=False)
