@@ -12,8 +12,11 @@ from hotseat_kernels.cpu import choice, compiler
 from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.cpu.products import linear
 
-NAMES = {name: name for name in ("few", "many", "torch")}
-USUAL = ("few", "many")
+NAMES = {"few": "few", "many": "many", "torch in float32": "torch"}
+
+
+def usual(rows):
+    return "few" if rows <= 16 else "many"
 
 
 class Machine:
@@ -30,7 +33,7 @@ class Machine:
             self.calls.append(name)
             self.now += 1e-6 * seconds.get(name, lambda rows: 9 * rows)(rows)
 
-        chosen = choice.choose(shape, NAMES, USUAL, lambda name, rows: (lambda: call(name, rows), 1))
+        chosen = choice.choose(shape, NAMES, usual, lambda name, rows: (lambda: call(name, rows), 1))
         return [chosen[rows] for rows in (0, 1, 16, 17, 128, 129, 10**6)]
 
 

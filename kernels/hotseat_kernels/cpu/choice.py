@@ -23,9 +23,7 @@ Candidate = TypeVar("Candidate")
 Sample = Callable[[Candidate, int], tuple[Callable[[], object], int]]
 
 # Rows are classed as 1, 2, up to 4, up to 8 and so on, and then all above 128. Each class is timed at these.
-ROWS = (1, 2, 4, 7, 13, 26, 52, 104, 384)
-# The usual candidate changes after this many rows.
-_FEW = 16
+ROWS = (1, 2, 4, 6, 12, 23, 45, 90, 384)
 # The usual candidate stays unless another takes less than this share of its time, so that machines of one
 # kind mostly agree.
 _MARGIN = 0.95
@@ -36,32 +34,32 @@ _LOCK = threading.Lock()
 
 @dataclass(frozen=True)
 class ByRows(Generic[Candidate]):
-    """A candidate for each class of rows."""
+    """A candidate for each class of rows. The last also has all further classes."""
 
     chosen: Sequence[Candidate]
 
     def __getitem__(self, rows: int) -> Candidate:
-        return self.chosen[min(max(rows - 1, 0).bit_length(), len(ROWS) - 1)]
+        return self.chosen[min(max(rows - 1, 0).bit_length(), len(self.chosen) - 1)]
 
 
 def choose(
     shape: Hashable,
     candidates: Mapping[str, Candidate],
-    usual: tuple[str, str],
+    usual: Callable[[int], str],
     sample: Sample[Candidate] | None,
 ) -> ByRows[Candidate]:
     """Returns the choice for a class of shape, whose `repr` must be the same in every process.
 
-    `usual` names the candidates for few rows and for many. They serve if there is no `sample`, and also if
+    `usual` names a candidate for any number of rows. Those serve if there is no `sample`, and also if
     the cache cannot keep a choice, since the next process might then time its way to another.
     """
-    names = [usual[rows > _FEW] for rows in ROWS]
+    names = [usual(rows) for rows in ROWS]
     if sample and len(candidates) > 1:
         key = hashlib.sha256(repr((_software(), shape, *candidates)).encode()).hexdigest()
         with _LOCK:
             if (kept := compiler.cache.get(key)) is None:
-                kept = compiler.cache.setdefault(key, " ".join(_race(candidates, names, sample)).encode())
-        names = kept.decode().split() if kept else names
+                kept = compiler.cache.setdefault(key, "\n".join(_race(candidates, names, sample)).encode())
+        names = kept.decode().splitlines() if kept else names
     return ByRows([candidates[name] for name in names])
 
 

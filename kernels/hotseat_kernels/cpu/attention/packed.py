@@ -97,7 +97,7 @@ def _choose(dtype: torch.dtype, heads: PackedHeads, causal: bool, window: int) -
         found["runs"] = ByRuns
     usual, timed = [*found][-1], heads.heads * heads.head_dim >= LEAST_TIMED
     shape = "packed attention", dtype, heads, causal, window
-    return choose(shape, found, (usual, usual), sample if timed else None)
+    return choose(shape, found, lambda _: usual, sample if timed else None)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from hotseat_kernels.cpu.language import QUAD
 from hotseat_kernels.cpu.panels import COLUMNS
 from hotseat_kernels.cpu.products import dots, outer, quantized
 from hotseat_kernels.interface import Product, Quantized
+from hotseat_kernels.reference.linear import linear as reference_linear
 from hotseat_kernels.reference.linear import widened_linear
 from hotseat_kernels.reference.quantized import quantized_linear as reference_quantized_linear
 
@@ -21,6 +22,8 @@ _Weight = TypeVar("_Weight", Tensor, Quantized)
 
 # A matrix with a shorter side is too small to repay the timing.
 _LEAST_SIDE = 128
+# Up to this many inputs, `dots.py` is the usual candidate.
+_FEW = 64
 # A sample has about this many weights for one input, so that Python's share is small, and an eighth of them
 # for many. It has at least this many rows, unless the matrix has fewer.
 _SAMPLE_WEIGHTS, _SAMPLE_ROWS = 2**22, 256
@@ -31,7 +34,9 @@ _chosen: dict[Hashable, ByRows[Product[Any]]] = {}
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     key = x.dtype, weight.dtype, weight.shape
     if (chosen := _chosen.get(key)) is None:
-        chosen = _chosen[key] = _choose(x, weight, bias, weight.dtype, candidates(x.dtype, weight))
+        chosen = _chosen[key] = _choose(
+            x, weight, bias, weight.dtype, candidates(x.dtype, weight), reference_linear
+        )
     return chosen[x.shape[0]](x, weight, bias)
 
 
@@ -39,7 +44,9 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -
     kind = weight.encoding, weight.scales.shape[1] > 1 and weight.group, weight.column_groups is None
     key = x.dtype, kind, weight.codes.shape
     if (chosen := _chosen.get(key)) is None:
-        chosen = _chosen[key] = _choose(x, weight, bias, kind, quantized_candidates(x.dtype, weight))
+        chosen = _chosen[key] = _choose(
+            x, weight, bias, kind, quantized_candidates(x.dtype, weight), reference_quantized_linear
+        )
     return chosen[x.shape[0]](x, weight, bias)
 
 
@@ -67,16 +74,22 @@ def _ours(rows: int, few: Product[_Weight], many: Product[_Weight]) -> dict[str,
 
 
 def _choose(
-    x: Tensor, weight: _Weight, bias: Tensor | None, kind: Hashable, found: Mapping[str, Product[_Weight]]
+    x: Tensor,
+    weight: _Weight,
+    bias: Tensor | None,
+    kind: Hashable,
+    found: Mapping[str, Product[_Weight]],
+    plain: Product[_Weight],
 ) -> ByRows[Product[_Weight]]:
-    (rows, width), few = weight.shape, "dots" if "dots" in found else "torch"
+    rows, width = weight.shape
     if min(rows, width) < _LEAST_SIDE or "outer" not in found:
         # Only bfloat16 and codes are so slow in torch that a small matrix repays the compiling.
-        slow = kind not in (torch.float32, torch.float16)
-        many = few if "dots" in found else [*found][-1]
-        return choose(kind, found, (few, many) if slow else ("torch", "torch"), None)
+        small = found.get("dots", plain) if kind not in (torch.float32, torch.float16) else plain
+        return ByRows([small])
     shape = "product", x.dtype, kind, width.bit_length(), rows < _SAMPLE_ROWS
-    chosen = choose(shape, found, ("dots", "outer"), partial(_sample, x.dtype, weight))
+    chosen = choose(
+        shape, found, lambda count: "dots" if count <= _FEW else "outer", partial(_sample, x.dtype, weight)
+    )
     # This compiles now what a prefill would otherwise wait for.
     if found["outer"] in chosen.chosen:
         head = None if bias is None else bias[:COLUMNS]

@@ -65,6 +65,10 @@ class _Plan(NamedTuple):
     def by_lane(self, by_group: Pointer, step: Value) -> Value:
         """Gives each lane of a step the number of its group."""
         runs, per_group = self.step // self.run, self.group // self.run
+        if per_group == 1 and runs > 1:
+            return (
+                (by_group + step * runs).load(runs).lanes([i * runs // self.lanes for i in range(self.lanes)])
+            )
         numbers = [by_group[(step * runs + run) // per_group if per_group else 0] for run in range(runs)]
         return Value.joined([step.code.full(0.0, self.lanes // runs).like(number) for number in numbers])
 
@@ -214,10 +218,8 @@ class _Matrix:
         whole = count - count % wide
         for start, stop, lanes in ((0, whole, wide), (whole, count, rows))[: 1 + (rows < wide)]:
             for at in self._code.range(start, stop, lanes):
-                (self._first.scales + source + at + count * QUAD).prefetch()
                 (self._scales + target + at).store(unpack.scales(self._first.scales + source + at, lanes))
                 if zeros := self._first.zeros:
-                    (zeros + source + at + count * QUAD).prefetch()
                     signed = self._plan.encoding == "int8"
                     (self._zeros + target + at).store(
                         unpack.integers(zeros + source + at, lanes, signed=signed)
@@ -225,14 +227,14 @@ class _Matrix:
 
     def multiply(self, block: Block, tile: Pointer, inputs: int, sums: Pointer) -> None:
         # Each sum takes two registers here, so more inputs leave room for fewer rows.
-        code, plan, count = self._code, self._plan, max(REGISTERS // 16 + 3 - inputs, 1)
+        code, plan, count = self._code, self._plan, min(REGISTERS // 4 // inputs, QUAD)
         ahead = self._width * BLOCK // plan.unpacker.per_byte
         for top in code.range(0, BLOCK, count):
             indices = [top + row for row in range(count)]
             rows = [self._row(block.row(i), i % QUAD * PIECE + i // QUAD) for i in indices]
             totals = [[Variable(code.full(0.0, plan.lanes)) for _ in rows] for _ in range(inputs)]
             for step in code.range(0, self._width // plan.step):
-                for row in rows:
+                for row in rows if inputs > 1 else ():
                     (row.codes + step * plan.step_bytes + ahead).prefetch()
                 own = [tile + (step * inputs + i) * plan.pitch for i in range(inputs)]
                 partial = _step(plan, own, rows, step)
