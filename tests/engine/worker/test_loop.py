@@ -119,7 +119,7 @@ def disturbed(worker, orders, draw):
         chance = draw.random()
         if chance < 0.2 and unsent:
             worker.send(unsent.pop(0))
-        elif 0.2 < chance < 0.21 and made:
+        elif 0.2 < chance < 0.225 and made:
             ended.add(request := draw.choice(list(made)))
             worker.send(Abort(request))
         elif 0.3 < chance < 0.35:
