@@ -40,7 +40,10 @@ class Graph(CaptureRules):
     def passed(self, operation, args, kwargs, result):
         def node():
             for fresh, kept in zip(tree_leaves(operation(*args, **kwargs)), tree_leaves(result), strict=True):
-                if fresh.data_ptr() != kept.data_ptr():
+                if isinstance(fresh, torch.ScriptObject):
+                    # A collective, which gloo runs in a thread of its own.
+                    torch.distributed.Work.unbox(fresh).wait()
+                elif fresh.data_ptr() != kept.data_ptr():
                     kept.copy_(fresh)
 
         self._nodes.append(node)

@@ -1,7 +1,10 @@
 """A stand-in for CUDA graphs, for a worker whose device is the CPU."""
 
+import contextlib
 import os
+from unittest import mock
 
+from hotseat_engine.memory.transfers import Download
 from hotseat_engine.worker.execution.graphs import Graphs, PaddedStep
 from tests.sabotage import SABOTEUR
 
@@ -10,6 +13,20 @@ def environment(sabotage):
     """Has the saboteur give real workers these graphs, so that they run ahead whenever tokens are `late`."""
     path = os.pathsep.join([sabotage.environment["PYTHONPATH"], str(SABOTEUR.parents[2])])
     return sabotage.environment | {"STANDIN_GRAPHS": "1", "PYTHONPATH": path}
+
+
+@contextlib.contextmanager
+def running_ahead(worker):
+    """Gives a worker graphs, and tokens that are slow to arrive. Some step must then be fed."""
+    runner, footprint = worker.loop.runner, worker.footprint
+    graphs = Uncaptured(runner.model, footprint.max_num_seqs, footprint.max_model_len)
+    with (
+        mock.patch.object(runner.model, "graphs", graphs),
+        mock.patch.object(Download, "arrived", lambda _: False),
+        mock.patch.object(runner, "forward", wraps=runner.forward) as forward,
+    ):
+        yield
+    assert any(call.args[2] is not None for call in forward.call_args_list)
 
 
 class Uncaptured(Graphs):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from hotseat_engine.contract import Footprint, Windows
-from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams
+from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, Standing
 from hotseat_engine.scheduler.scheduler import Scheduler
 from tests.engine.scheduler.test_scheduler import BLOCK, following, undisturbed
 
@@ -55,9 +55,12 @@ class Machine:
     def computed(self):
         return sum(map(sum, self.batches))
 
-    def add(self, prompt, count, stop=(END,)):
+    def add(self, prompt, count, stop=(END,), key=""):
         self.made[request := len(self.made)] = []
-        self.scheduler.add(Generate(request, prompt, len(prompt) + count, frozenset(stop), SamplingParams()))
+        limit, standing = len(prompt) + count, Standing(key)
+        self.scheduler.add(
+            Generate(request, prompt, limit, frozenset(stop), SamplingParams(), standing=standing)
+        )
         return request
 
     def ask(self, prompt, count=1):
@@ -186,7 +189,7 @@ def disturb(model, draw):
             count, stop = draw.randint(1, 10), draw.choice([(), (2,)])
             answer = undisturbed(prompt, count)
             answer = answer[: answer.index(2) + 1] if stop and 2 in answer else answer
-            expected[machine.add(prompt, count, stop)] = answer
+            expected[machine.add(prompt, count, stop, draw.choice("aab"))] = answer
             texts.append(prompt + answer)
             most += len(prompt) + count - 1
         elif event == "step":

@@ -12,6 +12,7 @@ from tests.engine.adapted import greedy, save_adapter, with_adapters
 from tests.engine.references import save_tiny
 from tests.engine.tiny import prompts, setup_of, with_host_kv
 from tests.engine.worker.inprocess import worker_with
+from tests.standins.graphs import running_ahead
 
 (PROMPT,) = prompts(40)
 LLAMA = "llama3 rope, wide heads"
@@ -50,7 +51,9 @@ def ids(made):
 def test_more_adapters_than_slots_each_give_pefts_tokens_and_share_kv_only_with_themselves(saved, truth):
     setup = setup_of(saved[0], limits={"max_num_seqs": 8})
     with with_adapters(setup, saved[1], "--max-loras=2") as (setup, stored), worker_with(setup) as worker:
-        first, again = answers(worker, [None, *stored]), answers(worker, [None, *stored])
+        first = answers(worker, [None, *stored])
+        with running_ahead(worker):
+            again = answers(worker, [None, *stored])
     assert ids(first) == ids(again) == truth
     assert [{tokens[0].cached for tokens in made} for made in (first, again)] == [{0}, {32}]
 

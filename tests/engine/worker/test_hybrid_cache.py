@@ -23,7 +23,7 @@ from tests.engine.worker.execution.test_graphs import captured
 from tests.engine.worker.inprocess import worker_of
 from tests.engine.worker.shapes import meta_model
 from tests.processes import engine_alone
-from tests.standins.graphs import Uncaptured
+from tests.standins.graphs import running_ahead
 
 PLAIN = ["--disable-hybrid-kv-cache-manager", "--no-enable-prefix-caching"]
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -122,9 +122,10 @@ def test_padded_steps_find_each_sequences_windows_and_pass_the_warm_up(model, ch
             orders = [worker.order(list(range(length)), 14, SamplingParams(1.0)) for length in (50, 3, 37)]
             return [[token.token for token in answer] for answer in worker.answers(orders)]
 
-        eager, loaded.graphs = tokens(), Uncaptured(loaded)
-        assert tokens() == eager
-        assert max(graph_error(loaded, shape, 64) for shape in loaded.graphs.step.shapes[2:4]) < 1e-4
+        eager = tokens()
+        with running_ahead(worker):
+            assert tokens() == eager
+            assert max(graph_error(loaded, shape, 64) for shape in loaded.graphs.step.shapes[2:4]) < 1e-4
         with mock.patch("torch.cuda.synchronize"), torch.inference_mode():
             rehearse(worker.setup, loaded, lambda: None)
 

@@ -24,7 +24,7 @@ from tests.engine.references import SIZES, save_assistant
 from tests.engine.tiny import setup_of, with_host_kv
 from tests.engine.vision_models import IMAGE_TOKEN, VISION_MODELS, reference_tokens, save_vision
 from tests.engine.worker.inprocess import worker_of, worker_with
-from tests.standins.graphs import Uncaptured
+from tests.standins.graphs import running_ahead
 
 COUNT = 6
 QUICK = ["qwen3-vl", "gemma 3"]
@@ -84,9 +84,7 @@ def tokens_of(answer):
 def test_chunks_beside_a_chat_and_graphs_give_the_numbers_of_transformers(chats, name):
     chat = chats(name)
     scored = LogitsParams(len(chat.tokens), logprobs=0, score_prompt=True)
-    with worker_with(chat.setup()) as worker, tower_layers() as layers:
-        model = worker.loop.runner.model
-        model.graphs = Uncaptured(model, max_model_len=256)
+    with worker_with(chat.setup()) as worker, tower_layers() as layers, running_ahead(worker):
         (alone,) = worker.answers([worker.order([1, 2, 3], 12)])
         beside, answer = worker.answers(
             [worker.order([1, 2, 3], 12), chat.order(worker, logits_params=scored)]
@@ -97,7 +95,6 @@ def test_chunks_beside_a_chat_and_graphs_give_the_numbers_of_transformers(chats,
             expected.tolist(), abs=1e-3
         )
 
-        # Without a logits processor, its steps also run ahead.
         (again,) = worker.answers([chat.order(worker)])
         assert tokens_of(again) == chat.answer
         assert again[0].cached > chat.sent[0].stop and len(layers) == chat.layers

@@ -7,6 +7,7 @@ from hotseat_engine.ipc.messages import Resize
 from tests.engine.references import PHI_4_MINI, save_tiny
 from tests.engine.tiny import prompts
 from tests.engine.worker.inprocess import worker_of
+from tests.standins.graphs import running_ahead
 
 SWITCH = 40
 # They share a prefix. One stays short, two outgrow the switch, and two start beyond it.
@@ -46,8 +47,8 @@ def test_a_batch_and_the_prefix_cache_change_no_token(phi):
     with worker_of(folder, "--max-num-batched-tokens=24") as worker:
         assert answers(worker, starts)[0] == expected
         assert answers(worker, starts) == (expected, [16, 32, 32, 32, 64])
-        # Alone, each step is scheduled ahead of the last one's token.
-        assert answers(worker, starts[1:2])[0] == expected[1:2]
+        with running_ahead(worker):
+            assert answers(worker, starts)[0] == expected
 
 
 def test_a_pause_after_every_step_changes_no_token(phi):

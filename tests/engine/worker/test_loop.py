@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from hotseat_engine.ipc.heartbeat import read_heartbeat
-from hotseat_engine.ipc.messages import Abort, LogitsParams, Resize, SamplingParams
+from hotseat_engine.ipc.messages import Abort, LogitsParams, Resize, SamplingParams, Standing
 from hotseat_engine.memory.transfers import Download
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.scheduler.scheduler import Scheduler
@@ -98,7 +98,7 @@ def now_and_then(draw, chance):
 
 
 def random_orders(worker, draw):
-    """Some share a prefix, and they end by their length, by a stop token or by NaN."""
+    """They have two keys, and some share a prefix. They end by their length, by a stop token or by NaN."""
     shared, vocabulary, orders = draw.choices(range(POISON), k=20), worker.setup.spec.vocab_size, []
     for seed in range(6):
         prompt = shared[: draw.choice([0, 17, 20])] + draw.choices(range(POISON), k=draw.randint(1, 14))
@@ -106,9 +106,8 @@ def random_orders(worker, draw):
         penalties = LogitsParams(len(prompt), frequency_penalty=1.0, min_tokens=draw.choice([0, 5]))
         logits_params = penalties if draw.random() < 0.4 else None
         stop = draw.sample(range(vocabulary), draw.choice([0, vocabulary // 12]))
-        orders.append(
-            worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, logits_params=logits_params)
-        )
+        order = worker.order(prompt, draw.randint(1, 24), sampling, stop=stop, logits_params=logits_params)
+        orders.append(replace(order, standing=Standing(draw.choice("aab"))))
     return orders
 
 
@@ -151,7 +150,7 @@ def test_whatever_happens_tokens_are_those_of_a_loop_that_never_runs_ahead(model
             for answer, whole in zip(answers, expected, strict=True):
                 assert answer == whole[: len(answer)]
             assert all(found[at].allclose(right[at], atol=1e-4) for at in found.keys() & right.keys())
-            assert worker.stats.kv_usage == 0, "a block has leaked"
+            assert worker.loop._scheduler.pool.used == 0, "a block has leaked"
             seen.update([*itertools.pairwise(log), *(answer[-1][1] for answer in answers)])
     assert seen["ahead", "wait"] > 5 * seeds and seen["prompt", "ahead"] > seeds
     assert seen.keys() >= {("ahead", "failed"), "stop", "length", None}

@@ -137,6 +137,21 @@ async def test_ranks_whose_first_collective_hangs_connect_without_peer_to_peer(
     assert saboteur.struck == [2, 0], "no weights are pinned before the ranks have connected"
 
 
+@pytest.mark.long
+async def test_ranks_replay_mixed_graphs_and_run_ahead_and_a_fault_of_the_second_ends_both(
+    two_ranks, spawner, saboteur, expected
+):
+    fed = {"fed": True, "rank": 1}
+    saboteur.plan({"when": "tokens", "late": True}, fed)
+    async with supervised(two_ranks, spawner) as replica:
+        assert await replica.generate(PROMPT, 3) == expected
+        assert (replica.workers.problem, replica.crashes, saboteur.struck[1]) == (None, [], 2)
+        saboteur.plan({"when": "tokens", "late": True}, fed | POISON | {"times": 1})
+        assert await replica.generate(PROMPT, 3) == expected
+        await replica.until(lambda: replica.crashes)
+        assert replica.crashes[0].startswith("ProgramFault: rank 1")
+
+
 async def test_one_ranks_error_among_collectives_ends_all_ranks_and_they_fall_back(
     two_ranks, spawner, saboteur, expected
 ):
