@@ -110,6 +110,11 @@ async def _run(replica: Replica) -> int:
         except* Unservable as errors:
             print(f"hotseat-engine: error: {_first(errors)}", file=sys.stderr)
             status = 1
+        except* Exception as errors:
+            # A model's status quotes the log's end, and a group's traceback ends with a rule.
+            log.exception("the front has failed")
+            print(f"hotseat-engine: error: the front has failed: {_first(errors)!r}", file=sys.stderr)
+            status = 1
     return status
 
 
