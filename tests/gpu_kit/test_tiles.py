@@ -20,4 +20,4 @@ def test_every_function_that_chooses_a_tile_is_swept_on_loads_that_take_its_tile
             assert all(bool(choice.depth) == bool(tile.depth) for choice in choices)
             swept.add(function)
     functions = inspect.getmembers(tiles, inspect.isfunction)
-    assert swept == {name for name, each in functions if each.__annotations__["return"] is tiles.Tiles}
+    assert swept == {name for name, each in functions if each.__annotations__.get("return") is tiles.Tiles}

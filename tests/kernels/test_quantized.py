@@ -126,8 +126,9 @@ def test_tritons_product_matches_the_reference_in_the_interpreter_with_a_short_l
 def test_tritons_product_matches_the_reference_in_the_interpreter_when_split_and_with_each_tile():
     from hotseat_kernels.triton.kernels import TRITON
 
-    assert_matches(TRITON, product("AWQ", (70, 1280), torch.float16, [3]), torch.float16)
+    assert_matches(TRITON, product("AWQ", (70, 1280), torch.float16, [3, 2]), torch.float16)
     assert_matches(TRITON, product("int4", (20, 128), torch.float16, [21, 50, 130]), torch.float16)
+    assert_matches(TRITON, product("fp8", (20, 1024), torch.float16, [70]), torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -182,6 +183,16 @@ def test_tritons_kernels_match_the_reference_on_a_gpu(name, dtype):
     gpu = torch.device("cuda")
     assert_matches(TRITON, product(name, (200, 1040), dtype, device=gpu), dtype)
     assert_matches(TRITON, experts(name, dtype, gpu), dtype)
+
+
+@pytest.mark.gpu
+def test_a_split_product_matches_the_reference_and_repeats_bit_for_bit_on_a_gpu():
+    from hotseat_kernels.triton.kernels import TRITON
+
+    trial = product("AWQ", (2048, 8192), torch.bfloat16, device=torch.device("cuda"))
+    assert_matches(TRITON, trial, torch.bfloat16)
+    first = trial(TRITON)
+    assert all(all(map(torch.equal, trial(TRITON), first)) for _ in range(500))
 
 
 @pytest.mark.gpu

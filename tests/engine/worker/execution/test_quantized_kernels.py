@@ -71,9 +71,11 @@ def test_one_tokens_product_loads_16_bytes_at_once_and_runs_on_tensor_cores(name
             TRITON
         )
     ptx = {kernel.name: kernel.asm["ptx"] for kernel in kernels.values()}
-    assert set(ptx) == {"_quantized", "_add_splits"}
+    assert set(ptx) == {"_quantized"}
     assert re.search(r"cp\.async\.cg.*0x10", ptx["_quantized"])
     assert "mma.sync" in ptx["_quantized"]
+    # The unpacked weights would take 32Ki more, if they passed through shared memory.
+    assert all(kernel.metadata.shared <= 41 * 1024 for kernel in kernels.values())
     assert_fit(kernels, capability, tmp_path)
 
 
@@ -85,9 +87,8 @@ def test_one_tokens_product_loads_16_bytes_at_once_and_runs_on_tensor_cores(name
 def test_each_tile_compiles_within_shared_memory_and_without_spills(name, capability, tmp_path):
     with compiled_for(capability) as kernels:
         launch_each_tile(name)
-    # Reordered inputs are copied for each choice, so both of an expert's products are then the same kernel.
-    expected = 6 if SCHEMES[name].order else 8
-    assert sum(kernel.name == "_quantized" for kernel in kernels.values()) == expected
+    # There are four tiles for the matrix, and three for each of the experts' two products.
+    assert sum(kernel.name == "_quantized" for kernel in kernels.values()) == 10
     assert_fit(kernels, capability, tmp_path)
 
 
@@ -109,7 +110,7 @@ def test_a_warmed_model_compiles_nothing_while_it_serves_and_its_step_can_be_cap
         ScheduledChunk([7 + i], 1000 * i + 5, list(range(1, 257)), GREEDY, state=state) for i in range(3)
     ]
     launches, _ = with_padding_alone = captured(step, [], 8)
-    assert {"_quantized", "_add_splits"} <= {name for name, *_ in launches}
+    assert "_quantized" in {name for name, *_ in launches}
     assert captured(step, chunks, 8) == with_padding_alone
 
 
