@@ -49,10 +49,13 @@ def sweeps(sizes):
         load = partial(loads.packed_attention, model, heads, sequences)
         yield "packed", choices((64, 128), (32, 64, 128), (4, 8), (3,)), [load]
     yield from products(loads, sizes)
+    decodes = partial(loads.delta_rule, "Qwen3-Next", sizes.sequences, 1)
+    yield "delta_rule", choices((4, 8, 16), [1], (1, 2), (1, 3)), [decodes]
     both = [
-        partial(loads.delta_rule, "Qwen3-Next", *step) for step in ((1, sizes.tokens), (sizes.sequences, 1))
+        partial(loads.delta_rule, "Qwen3-Next, then Granite 4", 1, sizes.tokens),
+        partial(loads.selective_scan, "Granite 4", 1, sizes.tokens),
     ]
-    yield "delta_rule", choices((4, 8, 16), [1], (1, 2), (1, 3)), both
+    yield "chunks", choices((16, 32, 64), (32, 64), (2, 4), (2, 3)), both
 
 
 def products(loads, sizes):
