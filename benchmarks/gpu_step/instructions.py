@@ -23,7 +23,7 @@ def instructions_of(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "--print-raw", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
         return instructions_in(subprocess.run(command, check=True, capture_output=True, text=True).stdout)
 
 

@@ -50,6 +50,7 @@ def test_the_cpu_passes(capsys):
         "selective_scan, prefill",
         "ok    sleep",
         "top-p decode of 16",
+        "prefill of 56 and decode of 8",
         "times the plain copy",
         "All checks passed",
     ):
@@ -99,6 +100,7 @@ def test_every_row_for_a_gpu_passes_on_the_stand_ins_and_a_missing_gpu_fails():
         "packed attention",
         "add_layer_norm",
         "graph against eager",
+        "sampled tokens against the plain path",
         "a sleeper's residue",
     ):
         assert f"ok    {row}" in table

@@ -15,6 +15,8 @@ BLOCK_SIZE = 16
 MiB = 2**20
 # The least grant that serves has KV for an ordinary request, so that few requests have to ask for more.
 _SERVING_TOKENS = 2048
+# The reference's sampling sorts, with int64 indices and float64 sums. It takes this many bytes for a logit.
+SORT_SCRATCH = 96
 # What a process holds on a GPU outside torch's allocator: its context, kernels' code and graphs.
 CUDA_CONTEXT = 1024 * MiB
 # A CPU device counts the arena only. One page is booked all the same, so that on every device a grant
@@ -110,12 +112,11 @@ def _decoder_activations(
     if any(not isinstance(model.format, Dense) for model in models):
         # A quantized product may unpack rows, reorder its input, and join the results of a fused layer.
         scratch += 16 * MiB + max_batch_tokens * per_token * item // 2
-    # The reference's sampling sorts scores, with int64 indices, float64 sums and scratch space for each.
     rows = min(max_num_seqs * (1 + spec.draft_tokens), max_batch_tokens)
     sorted_rows = min(rows, sampled_together(spec.vocab_size, "cuda"))
     # The ranks' logits are gathered, and then put side by side.
     copies = 3 if spec.shard.ranks > 1 else 1
-    sampling = spec.vocab_size * (copies * rows * item + sorted_rows * 96)
+    sampling = spec.vocab_size * (copies * rows * item + sorted_rows * SORT_SCRATCH)
     return max_batch_tokens * per_token * item + scratch + sampling + 128 * MiB
 
 

@@ -80,10 +80,14 @@ class Checks:
         draws, odds = 4000, torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
         logits = odds.log().to(self._model.arena.memory.device).expand(draws, -1)
         samplings = [SamplingParams(temperature=1.0, top_p=0.8)] * draws
-        tokens = sample(logits, samplings, list(range(draws)), self._model.kernels)
+        tokens = sample(logits, samplings, list(range(draws)))
         expected = [0.0, 0.4 / 0.85, 0.0, 0.3 / 0.85, 0.15 / 0.85]
         error = max(abs(tokens.count(token) / draws - share) for token, share in enumerate(expected))
         yield Row("sampled shares against top-p's", f"off by {error:.3f}", error < 0.03)
+        if (kernels := self._model.kernels).sample is not REFERENCE.sample:
+            rows = min(self._setup.footprint.max_num_seqs, draws)
+            own = sample(logits[:rows], samplings[:rows], list(range(rows)), kernels)
+            yield Row("sampled tokens against the plain path", f"{rows} draws", own == tokens[:rows])
 
     def _speed(self) -> Iterator[Row]:
         model, most = self._model, self._setup.footprint.max_num_seqs
@@ -96,18 +100,26 @@ class Checks:
             yield self._decode_speed("decode", count, SamplingParams())
         # A random model's logits are nearly flat, which is the sampler's worst case.
         yield self._decode_speed("top-p decode", most, SamplingParams(temperature=1.0, top_p=0.9))
+        prefill = self._length // 2 - most // 2
+        yield self._decode_speed(f"prefill of {prefill} and decode", most // 2, SamplingParams(), prefill)
 
-    def _decode_speed(self, name: str, count: int, sampling: SamplingParams) -> Row:
+    def _decode_speed(self, name: str, count: int, sampling: SamplingParams, prefill: int = 0) -> Row:
         chunks = [ScheduledChunk([i], self._length - 1, self._table(i), sampling) for i in range(count)]
+        if prefill:
+            chunks.append(ScheduledChunk(self._prompt[:prefill], 0, self._table(count), sampling))
         seconds = self._median(lambda: self._runner.run(chunks))
-        result = f"{duration(seconds)}, {count / seconds:.0f} tokens/s"
+        result = f"{duration(seconds)}, {(count + prefill) / seconds:.0f} tokens/s"
         if self._model.graphs is not None and not sampling.temperature:
             result += f"; eager {duration(self._median(lambda: self._model.logits(chunks, eager=True)))}"
         footprint, spec = self._setup.footprint, self._setup.spec
-        # Only the embedding is not read whole.
-        weights = footprint.weights - spec.vocab_size * spec.hidden_size * self._model.decoder.cache.itemsize
-        moved = weights + count * footprint.blocks_for(self._length) * footprint.block_bytes
-        result += f", floor {duration(moved / self._ceilings.moved)}"
+        item, head = self._model.decoder.cache.itemsize, spec.vocab_size * spec.hidden_size
+        # The embedding is as large as the head, and is hardly read.
+        layers = footprint.weights // item - 2 * head
+        moved = (layers + head) * item + count * footprint.blocks_for(self._length) * footprint.block_bytes
+        operations = 2 * ((count + prefill) * layers + len(chunks) * head)
+        result += (
+            f", floor {duration(max(moved / self._ceilings.moved, operations / self._ceilings.operations))}"
+        )
         return Row(f"{name} of {count} at length {self._length}", result)
 
     def _sleep(self) -> Iterator[Row]:

@@ -349,7 +349,10 @@ def sample(logits: Tensor, draws: Draws | None) -> Tensor:
             logits, settings, peaks, tallies, shortlist, collected, *sizes, num_warps=_WARPS
         )
         width = max(part // triton.next_power_of_2(parts), 1)
-        _cut[(rows,)](settings, peaks, tallies, shortlist, collected, cuts, *sizes, width, num_warps=_WARPS)
+        # Left to itself, ptxas spills a little to fit in more programs, of which there are few.
+        _cut[(rows,)](
+            settings, peaks, tallies, shortlist, collected, cuts, *sizes, width, num_warps=_WARPS, maxnreg=128
+        )
     together = max(part // triton.next_power_of_2(side), 1)
     _weigh_runs[rows, triton.cdiv(side, together)](
         logits, settings, peaks, cuts, runs, vocab, parts, side, together, num_warps=_WARPS

@@ -13,7 +13,7 @@ from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.logprobs import PendingLogprobs
-from hotseat_engine.worker.sampling.sampler import SampledTokens, draw, rows_together
+from hotseat_engine.worker.sampling.sampler import COPIES_SCRATCH, SampledTokens, draw, rows_together
 from hotseat_kernels.interface import Kernels
 
 
@@ -91,7 +91,7 @@ def sample_rows(
         for row, processor in enumerate(processors)
         if processor and (count := processor.logits_params.logprobs) is not None
     ]
-    logprobs, together = [], rows_together(logits.shape[1], logits)
+    logprobs, together = [], rows_together(logits.shape[1], logits, COPIES_SCRATCH)
     for first in range(0, len(scored), together):
         rows, requests, counts = map(list, zip(*scored[first : first + together], strict=True))
         own = upload(rows, logits.device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.memory.transfers import Download, upload
-from hotseat_engine.models.footprint import sampled_together
+from hotseat_engine.models.footprint import SORT_SCRATCH, sampled_together
 from hotseat_engine.worker.sampling.adjustments import adjusted
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_kernels.interface import Draws, Kernels
@@ -21,6 +21,8 @@ from hotseat_kernels.reference.kernels import REFERENCE
 
 # Below the first temperature, sampling is greedy. Above the second, float32 would overflow.
 _COLDEST, _HOTTEST = 1e-6, 1e30
+# The bytes that a logit takes while processors change it, or while its logprob is computed.
+COPIES_SCRATCH = 12
 
 
 class SampledTokens:
@@ -63,10 +65,12 @@ def draw(
     """Launches the sampling of each row. `processors` is empty, or has an entry for each row."""
     if not len(logits):
         return SampledTokens(logits.new_empty(2, 0, dtype=torch.int64))
-    picks, together = [], rows_together(logits.shape[1], logits)
-    if kernels.sample is not REFERENCE.sample:
-        # The reference needs 96 bytes for a logit. A kernel needs one copy of it, and processors 12 bytes.
-        together *= 8 if any(processors) else 64 // logits.itemsize
+    # Without processors, a kernel's scratch space is one copy of the logits and a little more.
+    scratch = COPIES_SCRATCH if any(processors) else logits.itemsize * 3 // 2
+    together = rows_together(
+        logits.shape[1], logits, SORT_SCRATCH if kernels.sample is REFERENCE.sample else scratch
+    )
+    picks = []
     for first in range(0, len(logits), together):
         some = slice(first, first + together)
         own = adjusted(logits[some].contiguous(), processors[some])
@@ -74,9 +78,14 @@ def draw(
     return SampledTokens(torch.cat(picks, dim=1) if len(picks) > 1 else picks[0])
 
 
-def rows_together(vocabulary: int, like: Tensor) -> int:
-    """Returns how many rows of logits the footprint has room for torch to work on at once."""
-    return sampled_together(vocabulary, "cpu" if like.is_cpu else "cuda")
+def rows_together(vocabulary: int, like: Tensor, scratch: int = SORT_SCRATCH) -> int:
+    """Returns how many rows to work on at once, if each logit takes `scratch` bytes.
+
+    On a GPU, that is as many as the footprint has room for. A CPU takes few, which stay in its cache.
+    """
+    if like.is_cpu:
+        return sampled_together(vocabulary, "cpu")
+    return sampled_together(vocabulary, "cuda") * (SORT_SCRATCH // scratch)
 
 
 def _draws(samplings: list[SamplingParams], positions: list[int], logits: Tensor) -> Draws | None:

@@ -439,8 +439,8 @@ def test_a_load_beats_for_each_piece_trial_graph_and_layer_and_no_copy_spans_two
         assert torch.equal(blocks, saved)
     assert loaded[Phase.PINNING] > (footprint.weights + footprint.host_kv) // (3 * 4096)
     assert loaded[Phase.COPYING] > footprint.weights // footprint.chunk
-    # Five trials and three shapes; each shape's capture and check; and three norms in two eager steps.
-    assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [8, 6, 6]
+    # Six trials and three shapes; each shape's capture and check; and three norms in three eager steps.
+    assert [loaded[phase] - 1 for phase in (Phase.KERNELS, Phase.GRAPHS, Phase.REHEARSING)] == [9, 6, 9]
 
 
 @in_cuda_process

@@ -64,4 +64,4 @@ def test_more_rows_with_processors_take_no_more_launches_and_read_nothing_back()
             sample_step(logits, decodes(rows, temperature=1.0, top_p=0.9), [everything] * rows, {}, TRITON)
         return [launch.name for launch in launched]
 
-    assert launches(64) == launches(1)
+    assert launches(256) == launches(1)
