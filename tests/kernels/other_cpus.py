@@ -59,6 +59,7 @@ def assembly():
             "outer": lambda: outer.linear(x, weight),
             "int4 dots": lambda: quantized.dots_linear(x, codes),
             "int4 outer": lambda: quantized.outer_linear(x, codes),
+            "fp8 outer": lambda: quantized.outer_linear(x, SCHEMES["fp8"].random((64, 128), cpu)),
             "runs": lambda: attend(mock.Mock(attention=paged.ByRuns)),
         }
         machine = compiler.target_machine()

@@ -38,7 +38,7 @@ COMPILED = replace(
 UNPACKING = replace(
     REFERENCE, quantized_linear=quantized_linear, experts=partial(experts, quantized_linear=quantized_linear)
 )
-# In float32 and float16, torch is fast enough for a decode, but not for the many short texts of an encoder.
+# In float32 and float16, torch's small operations are fast enough for a decode, but not for an encoder.
 FLOATS = replace(
     UNPACKING,
     linear=linear,

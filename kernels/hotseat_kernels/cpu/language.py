@@ -25,6 +25,7 @@ _STORED = {
 }
 # Products and sums may fuse. NaN and infinity keep their meaning.
 _FUSING = ("contract",)
+_HOT_ROUNDS = 2**16
 _CHUNK = min(8 * LANES, 64)
 # Every CPU moves numbers cheaply within a run of this many lanes, a quad.
 QUAD = 4
@@ -285,9 +286,11 @@ class Code:
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return cast(AbstractContextManager[None], self.builder.if_then(condition.value))
 
-    def range(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    def range(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1, *, hot: bool = False
+    ) -> Iterator[Value]:
         index = Variable(self.integer(start))
-        for now in self.loop(lambda: index.now, stop):
+        for now in self.loop(lambda: index.now, stop, hot=hot):
             yield now
             index.now = now + step
 
@@ -312,14 +315,21 @@ class Code:
         function = module.globals.get(name) or ir.Function(module, kind, name)
         return self.builder.call(function, arguments, fastmath=flags)
 
-    def loop(self, following: Callable[[], Value], stop: Value | int) -> Iterator[Value]:
-        """A loop that continues while the value of `following()` is below `stop`."""
+    def loop(
+        self, following: Callable[[], Value], stop: Value | int, *, hot: bool = False
+    ) -> Iterator[Value]:
+        """A loop that continues while the value of `following()` is below `stop`.
+
+        LLVM gives registers to the most deeply nested loop first, unless another is said to be `hot`.
+        """
         builder = self.builder
         head, body, end = (builder.append_basic_block() for _ in "hbe")
         builder.branch(head)
         builder.position_at_end(head)
         index = following()
-        builder.cbranch((index < stop).value, body, end)
+        branch = builder.cbranch((index < stop).value, body, end)
+        if hot:
+            branch.set_weights([_HOT_ROUNDS, 1])
         builder.position_at_end(body)
         yield index
         builder.branch(head)

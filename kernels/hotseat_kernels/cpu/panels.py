@@ -71,7 +71,7 @@ def multiply(
     begins one at `k * stride`. The code of `meanwhile` goes beside each run's.
     """
     sums = [Variable(vector) for vector in first]
-    for k in code.range(0, depth, run):
+    for k in code.range(0, depth, run, hot=True):
         numbers, vectors = rows + k * stride, panel + k * COLUMNS
         meanwhile()
         for i in range(run):

@@ -18,8 +18,8 @@ from hotseat_kernels.reference.attention import Attention as TorchAttention
 
 # A layer with fewer numbers in a token's queries is too small to repay the timing.
 LEAST_TIMED = 256
-# Up to this many queries usually go a token at a time.
-_FEW = 16
+# Up to this many queries usually go a token at a time. In a small layer, only many repay more compiling.
+_FEW, _FEW_IF_SMALL = 16, 128
 # A sample's queries follow this many cached tokens.
 _SAMPLE_PAST = 256
 
@@ -138,14 +138,14 @@ def _choose(dtype: torch.dtype, kv_dtype: torch.dtype, kv_heads: int, layer: Lay
         cache = torch.ones(length, 1, layer.dim).to(kv_dtype)
         return functools.partial(prepare(paging), queries, cache, cache, layer.scale, layer.cap), 1
 
-    def usual(count: int) -> str:
-        return "tokens" if count <= _FEW else "runs" if "runs" in found else "torch"
+    def usual(few: int, count: int) -> str:
+        return "tokens" if count <= few else "runs" if "runs" in found else "torch"
 
     found = candidates(layer.dim)
     if kv_heads * layer.group * layer.dim < LEAST_TIMED:
-        return choose(layer, found, usual, None)
+        return choose(layer, found, functools.partial(usual, _FEW_IF_SMALL), None)
     shape = "paged attention", dtype, kv_dtype, layer.group, layer.dim, bool(layer.cap)
-    chosen = choose(shape, found, usual, sample)
+    chosen = choose(shape, found, functools.partial(usual, _FEW), sample)
     # This compiles now what a prefill would otherwise wait for.
     if ByRuns in chosen.chosen:
         sample(ByRuns, 2)[0]()

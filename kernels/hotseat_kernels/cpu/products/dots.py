@@ -31,6 +31,8 @@ class Block:
 
     top: Value
     apart: Value
+    # How many rows further on the next block begins.
+    step: Value
     # How many tiles of inputs it is multiplied by.
     tiles: Value
 
@@ -124,7 +126,7 @@ def product(
         top, alone = (start * BLOCK).at_most(rows - own * BLOCK), tiles.equals(1)
         step, apart = code.integer(BLOCK).unless(alone, PIECE), code.integer(PIECE).unless(alone, own * PIECE)
         for index in code.range(0, own):
-            matrix.begin(block := Block(top + index * step, apart, tiles))
+            matrix.begin(block := Block(top + index * step, apart, step, tiles))
             for at in code.range(0, inputs, most):
                 held = (inputs - at).at_most(most)
                 for size in range(1, most + 1):
@@ -169,7 +171,7 @@ class _Floats:
                 (tile + k * held + (index * 2 + int(odd)) * self._lanes).store(self._vector(x + k, odd))
 
     def begin(self, block: Block) -> None:
-        self._ahead.now = (block.top + BLOCK).unless(block.tiles.equals(1), block.top) * self.length
+        self._ahead.now = (block.top + block.step) * self.length
 
     def multiply(self, block: Block, tile: Pointer, inputs: int, sums: Pointer) -> None:
         code, lanes, width, step = self._code, self._lanes, self.length, 2 * self._lanes
@@ -179,7 +181,7 @@ class _Floats:
         for first in code.range(0, BLOCK, count):
             rows = [self._weight + block.row(first + row) * width for row in range(count)]
             totals = [[Variable(code.full(0.0, lanes)) for _ in rows] for _ in range(inputs)]
-            for k in code.range(0, width, step):
+            for k in code.range(0, width, step, hot=True):
                 for line in range(0, count * step, _LINE_BYTES // self._weight.dtype.itemsize):
                     (self._weight + self._ahead.now + line).prefetch()
                 self._ahead.now += pace

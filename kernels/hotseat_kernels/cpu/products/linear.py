@@ -22,7 +22,7 @@ _Weight = TypeVar("_Weight", Tensor, Quantized)
 
 # A matrix with a shorter side is too small to repay the timing.
 _LEAST_SIDE = 128
-# Up to this many inputs, `dots.py` is the usual candidate.
+# Up to this many inputs, `dots.py` is the usual candidate. For more it is the last one found.
 _FEW = 64
 # A sample has about this many weights for one input, so that Python's share is small, and an eighth of them
 # for many. It has at least this many rows, unless the matrix has fewer.
@@ -34,9 +34,10 @@ _chosen: dict[Hashable, ByRows[Product[Any]]] = {}
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     key = x.dtype, weight.dtype, weight.shape
     if (chosen := _chosen.get(key)) is None:
-        chosen = _chosen[key] = _choose(
-            x, weight, bias, weight.dtype, candidates(x.dtype, weight), reference_linear
-        )
+        found = candidates(x.dtype, weight)
+        # Of floats, only bfloat16 is so slow in torch that a small matrix repays the compiling.
+        small = found.get("dots", reference_linear) if x.dtype == torch.bfloat16 else found["torch"]
+        chosen = _chosen[key] = _choose(x, weight, bias, weight.dtype, found, small)
     return chosen[x.shape[0]](x, weight, bias)
 
 
@@ -44,9 +45,8 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -
     kind = weight.encoding, weight.scales.shape[1] > 1 and weight.group, weight.column_groups is None
     key = x.dtype, kind, weight.codes.shape
     if (chosen := _chosen.get(key)) is None:
-        chosen = _chosen[key] = _choose(
-            x, weight, bias, kind, quantized_candidates(x.dtype, weight), reference_quantized_linear
-        )
+        found = quantized_candidates(x.dtype, weight)
+        chosen = _chosen[key] = _choose(x, weight, bias, kind, found, found.get("dots", found["torch"]))
     return chosen[x.shape[0]](x, weight, bias)
 
 
@@ -79,19 +79,20 @@ def _choose(
     bias: Tensor | None,
     kind: Hashable,
     found: Mapping[str, Product[_Weight]],
-    plain: Product[_Weight],
+    small: Product[_Weight],
 ) -> ByRows[Product[_Weight]]:
+    """`small` serves a matrix that is too small to time."""
+
+    def usual(count: int) -> str:
+        return [*found][-1] if count > _FEW else "dots" if "dots" in found else "torch"
+
     rows, width = weight.shape
-    if min(rows, width) < _LEAST_SIDE or "outer" not in found:
-        # Only bfloat16 and codes are so slow in torch that a small matrix repays the compiling.
-        small = found.get("dots", plain) if kind not in (torch.float32, torch.float16) else plain
+    if min(rows, width) < _LEAST_SIDE:
         return ByRows([small])
     shape = "product", x.dtype, kind, width.bit_length(), rows < _SAMPLE_ROWS
-    chosen = choose(
-        shape, found, lambda count: "dots" if count <= _FEW else "outer", partial(_sample, x.dtype, weight)
-    )
+    chosen = choose(shape, found, usual, partial(_sample, x.dtype, weight))
     # This compiles now what a prefill would otherwise wait for.
-    if found["outer"] in chosen.chosen:
+    if found.get("outer") in chosen.chosen:
         head = None if bias is None else bias[:COLUMNS]
         found["outer"](x.new_zeros(1, width), _repeated(weight, COLUMNS), head)
     return chosen

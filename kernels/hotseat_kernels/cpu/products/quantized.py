@@ -227,13 +227,14 @@ class _Matrix:
 
     def multiply(self, block: Block, tile: Pointer, inputs: int, sums: Pointer) -> None:
         # Each sum takes two registers here, so more inputs leave room for fewer rows.
-        code, plan, count = self._code, self._plan, min(REGISTERS // 4 // inputs, QUAD)
-        ahead = self._width * BLOCK // plan.unpacker.per_byte
+        code, plan, count = self._code, self._plan, max(3 + REGISTERS // 16 - inputs, 1)
+        ahead = self._width * block.step // plan.unpacker.per_byte
         for top in code.range(0, BLOCK, count):
             indices = [top + row for row in range(count)]
             rows = [self._row(block.row(i), i % QUAD * PIECE + i // QUAD) for i in indices]
             totals = [[Variable(code.full(0.0, plan.lanes)) for _ in rows] for _ in range(inputs)]
-            for step in code.range(0, self._width // plan.step):
+            for step in code.range(0, self._width // plan.step, hot=True):
+                # One input's rows come in streams, which the CPU prefetches by itself.
                 for row in rows if inputs > 1 else ():
                     (row.codes + step * plan.step_bytes + ahead).prefetch()
                 own = [tile + (step * inputs + i) * plan.pitch for i in range(inputs)]
@@ -277,9 +278,11 @@ def _step(plan: _Plan, inputs: list[Pointer], rows: list[_Row], step: Value) -> 
     if plan.has_zeros(rows[0]):
         sums = [[(x + plan.step).load(lanes) * plan.zero(row, step) for row in rows] for x in inputs]
     if plan.integers:
-        for x, own in zip(inputs, sums, strict=True):
-            for r, start in enumerate(codes):
+        for r, start in enumerate(codes):
+            for x, own in zip(inputs, sums, strict=True):
                 own[r] += unpack.int4_dot(start, x, lanes) * (x + plan.step + lanes).load(lanes)
+            if len(inputs) > 1:
+                step.code.forget_loads()
         return sums
     for at, (first, i) in enumerate(plan.vectors()):
         weights = [unpacker.column(start + first // unpacker.per_byte, lanes, i) for start in codes]
