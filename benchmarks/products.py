@@ -1,6 +1,6 @@
 """The CPU's chosen product, beside our two and beside torch's with weights that are already in float32.
 
-The candidates take turns in a random order, and each one's median counts. Weights come from memory, as in a model.
+The candidates take turns in a random order, and each one's median counts. Weights come from memory.
 """
 
 import argparse

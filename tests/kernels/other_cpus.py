@@ -60,7 +60,7 @@ def assembly():
             "int4 dots": lambda: quantized.dots_linear(x, codes),
             "int4 outer": lambda: quantized.outer_linear(x, codes),
             "fp8 outer": lambda: quantized.outer_linear(x, SCHEMES["fp8"].random((64, 128), cpu)),
-            "runs": lambda: attend(mock.Mock(attention=paged.ByRuns)),
+            "runs": lambda: attend(mock.Mock(attention=paged.by_runs)),
         }
         machine = compiler.target_machine()
         machine.set_asm_verbosity(True)

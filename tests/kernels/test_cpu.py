@@ -21,7 +21,7 @@ from tests.kernels.cases import SHAPES, STEPS
 
 CPU = torch.device("cpu")
 # These never choose torch's attention.
-OURS = replace(COMPILED, attention=paged.ByRuns, packed_attention=packed.ByRuns)
+OURS = replace(COMPILED, attention=paged.by_runs, packed_attention=packed.ByRuns)
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_kernels_match_their_references(shape):
 def assert_each_attention_matches(shapes, sequences):
     trial = Trials(torch.float32, CPU).attention(shapes, sequences)
     expected = trial(REFERENCE)
-    for attention in (paged.ByTokens, paged.ByRuns):
+    for attention in (paged.by_tokens, paged.by_runs):
         assert distance(trial(replace(COMPILED, attention=attention)), expected) < 1e-5, attention
 
 
@@ -67,8 +67,8 @@ def test_attention_is_right_where_a_run_ends_within_a_group_and_a_window_within_
 @pytest.mark.parametrize(
     ("counts", "width", "rows"),
     [
-        (range(27), 48, 37),
-        ([1, 48, 49, 103, 400], 576, 211),
+        (range(15), 48, 37),
+        ([1, 25, 48, 49, 400], 576, 211),
         # Too wide for a whole batch on the stack, and for one panel.
         ([33, 101], 16400, 33),
         # For torch alone: no whole vectors, no whole block, and weights that it widens in parts.

@@ -144,11 +144,11 @@ def _attend(
         return Run(
             size=(end - first).at_most(QUERIES),
             query=lambda i: (queries + (first + i) * query_row + head * dim).load(dim) * shape.heads.scale,
-            sink=sinks and (lambda _: sinks[head]),
+            sink=(lambda _: sinks[head]) if sinks else None,
             seen=lambda i: shape.seen(first + i, start, end),
             offset=lambda key: key * key_row + kv_head * dim,
             store=lambda i, mean: (out + ((first + i) * heads + head) * dim).store(mean),
-            biases=biases and functools.partial(biased, biases),
+            biases=functools.partial(biased, biases) if biases else None,
         )
 
     attend = RunAttention(code, keys, values, dim, shape.heads.cap)

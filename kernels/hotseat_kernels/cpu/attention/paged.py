@@ -43,28 +43,26 @@ class PagedAttention:
         sinks: Tensor | None = None,
         kv_scales: Tensor | None = None,
     ) -> Tensor:
-        longest, layer = self.paging.longest_query, _layer(self.paging, queries, keys, scale, cap)
+        paging = self.paging
+        layer = _layer(paging, queries, keys, scale, cap)
         # A decode asks too, so that a worker's first step does the timing.
         chosen = _choose(queries.dtype, keys.dtype, keys.shape[1], layer)
-        prepare = chosen[longest] if longest > 1 else ByTokens
+        prepare = chosen[paging.longest_query] if paging.longest_query > paging.width else by_tokens
         if prepare not in self._prepared:
-            self._prepared[prepare] = prepare(self.paging)
+            self._prepared[prepare] = prepare(paging)
         return self._prepared[prepare](queries, keys, values, scale, cap, sinks, kv_scales)
 
 
-class ByTokens:
-    """Attends a token at a time. For a step of decodes, it reads no tensor's numbers on the host."""
+class _Ours:
+    """Attends a token at a time, except for prefills if they go `by_runs`.
 
-    def __init__(self, paging: Paging) -> None:
-        self._paging = paging
-        # For each token: the length of its sequence up to and including it, and where its block table begins.
-        self._lengths, self._table_starts = paging.lengths, paging.table_starts
-        self._tokens = paging.lengths.shape[0]
-        # Given the size of a group, the runs of the prefills' queries. Each has its first query, its size,
-        # its tokens' lengths less their indices, and where its block table begins.
-        self._runs: Callable[[int], Tensor] | None = None
-        if paging.longest_query > 1:
-            self._take_prefills(paging)
+    If every sequence has one token, it reads no tensor's numbers on the host, so the step can be replayed.
+    """
+
+    def __init__(self, paging: Paging, *, by_runs: bool) -> None:
+        self._paging, self._runs = paging, dict[int, Tensor]()
+        # This many sequences go a token at a time.
+        self._first = paging.decodes if by_runs else paging.lengths.shape[0]
 
     def __call__(
         self,
@@ -83,41 +81,42 @@ class ByTokens:
             queries, keys, values, sinks, kv_scales, paging.last_seen, paging.tables, out,
             paging.block_stride, keys.shape[1],
         )  # fmt: skip
-        if self._tokens:
-            attend_tokens(work, *operands, self._lengths, self._table_starts, self._tokens, layer=layer)
-        if self._runs:
-            runs = self._runs(layer.group)
+        single = paging.longest_query == 1 and queries.shape[0] == self._first == paging.lengths.shape[0]
+        lengths, table_starts = (paging.lengths, paging.table_starts) if single else self._by_token
+        if tokens := lengths.shape[0]:
+            attend_tokens(work, *operands, lengths, table_starts, tokens, layer=layer)
+        if tokens < queries.shape[0]:
+            if (runs := self._runs.get(layer.group)) is None:
+                runs = self._runs[layer.group] = self._runs_of(layer.group)
             _attend_runs(work, *operands, runs, runs.shape[0], layer=layer)
         return out
 
-    def _take_prefills(self, paging: Paging) -> None:
-        owners = torch.repeat_interleave(paging.query_starts.diff())
-        self._tokens, self._table_starts = len(owners), paging.table_starts[owners]
-        self._lengths = (paging.lengths - paging.query_starts[1:])[owners] + torch.arange(1, len(owners) + 1)
+    @functools.cached_property
+    def _by_token(self) -> tuple[Tensor, Tensor]:
+        """For each token: its sequence's length up to and including it, and where its block table begins."""
+        paging = self._paging
+        owners = torch.repeat_interleave(paging.query_starts[: self._first + 1].diff())
+        lengths = (paging.lengths - paging.query_starts[1:])[owners] + torch.arange(1, len(owners) + 1)
+        return lengths, paging.table_starts[owners]
 
+    def _runs_of(self, group: int) -> Tensor:
+        """A run has all heads of a group, token after token.
 
-class ByRuns(ByTokens):
-    """Attends a prefill's queries in runs. A run has all heads of a group, token after token."""
-
-    def _take_prefills(self, paging: Paging) -> None:
-        self._tokens = paging.decodes
+        It holds its first query, its size, its tokens' lengths less their indices, and its table's start.
+        """
+        paging = self._paging
         ends = pairwise(paging.query_starts.tolist())
-        prefills = [*zip(ends, paging.lengths.tolist(), paging.table_starts.tolist(), strict=True)]
-
-        @functools.cache
-        def runs(group: int) -> Tensor:
-            # Later queries see more keys, and go first so that the threads end together.
-            return torch.tensor([
-                (first, min(stop * group - first, QUERIES), length - stop + 1, table)
-                for (start, stop), length, table in prefills[paging.decodes :]
-                for first in reversed(range(start * group, stop * group, QUERIES))
-            ])  # fmt: skip
-
-        self._runs = runs
+        sequences = [*zip(ends, paging.lengths.tolist(), paging.table_starts.tolist(), strict=True)]
+        # Later queries see more keys, and go first so that the threads end together.
+        return torch.tensor([
+            (first, min(stop * group - first, QUERIES), length - stop + 1, table)
+            for (start, stop), length, table in sequences[self._first :]
+            for first in reversed(range(start * group, stop * group, QUERIES))
+        ])  # fmt: skip
 
 
-def candidates(dim: int) -> dict[str, _Prepare]:
-    return {"torch": TorchAttention, "tokens": ByTokens} | ({} if dim % QUAD else {"runs": ByRuns})
+by_tokens: _Prepare = functools.partial(_Ours, by_runs=False)
+by_runs: _Prepare = functools.partial(_Ours, by_runs=True)
 
 
 def _layer(paging: Paging, queries: Tensor, keys: Tensor, scale: float, cap: float) -> Layer:
@@ -129,11 +128,10 @@ def _layer(paging: Paging, queries: Tensor, keys: Tensor, scale: float, cap: flo
 def _choose(dtype: torch.dtype, kv_dtype: torch.dtype, kv_heads: int, layer: Layer) -> ByRows[_Prepare]:
     def sample(prepare: _Prepare, count: int) -> tuple[Callable[[], object], int]:
         length, size = _SAMPLE_PAST + count, layer.block_size
-        paging = Paging(
-            *(torch.tensor(numbers) for numbers in ([length], [0, count], [0], range(length // size + 1))),
-            decodes=int(count == 1), longest_query=count, block_size=size, block_stride=size,
-            window=layer.window,
-        )  # fmt: skip
+        lengths, starts, tables = (
+            torch.tensor(own) for own in ([length], [0, count], range(length // size + 1))
+        )
+        paging = Paging(lengths, starts, starts[:1], tables, int(count == 1), count, size, size, layer.window)
         queries = torch.ones(count, layer.group, layer.dim, dtype=dtype)
         cache = torch.ones(length, 1, layer.dim).to(kv_dtype)
         return functools.partial(prepare(paging), queries, cache, cache, layer.scale, layer.cap), 1
@@ -141,14 +139,16 @@ def _choose(dtype: torch.dtype, kv_dtype: torch.dtype, kv_heads: int, layer: Lay
     def usual(few: int, count: int) -> str:
         return "tokens" if count <= few else "runs" if "runs" in found else "torch"
 
-    found = candidates(layer.dim)
+    found: dict[str, _Prepare] = {"torch": TorchAttention, "tokens": by_tokens}
+    if not layer.dim % QUAD:
+        found["runs"] = by_runs
     if kv_heads * layer.group * layer.dim < LEAST_TIMED:
         return choose(layer, found, functools.partial(usual, _FEW_IF_SMALL), None)
     shape = "paged attention", dtype, kv_dtype, layer.group, layer.dim, bool(layer.cap)
     chosen = choose(shape, found, functools.partial(usual, _FEW), sample)
     # This compiles now what a prefill would otherwise wait for.
-    if ByRuns in chosen.chosen:
-        sample(ByRuns, 2)[0]()
+    if by_runs in chosen.chosen:
+        sample(by_runs, 2)[0]()
     return chosen
 
 
@@ -197,7 +197,7 @@ def _attend_runs(
         def store(index: Value, mean: Value) -> None:
             (out + place(index)).store(mean if kv_scales is None else mean * kv_scales[kv_head + kv_heads])
 
-        return Run(size, query, sinks and (lambda index: sinks[head(index)]), seen, offset, store)
+        return Run(size, query, (lambda index: sinks[head(index)]) if sinks else None, seen, offset, store)
 
     attend = RunAttention(code, keys, values, dim, layer.cap)
     for task in code.tasks(count * kv_heads):
