@@ -302,6 +302,11 @@ class AdapterStatus(Observed):
     """Why a replica cannot load it."""
     message: str | None = None
 
+    @property
+    def cause(self) -> str:
+        """The message, for a sentence that names the adapter already."""
+        return (self.message or "").removeprefix(f"adapter {self.name}: ")
+
 
 class SizingStatus(Observed):
     inputs: str

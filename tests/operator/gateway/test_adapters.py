@@ -29,14 +29,16 @@ def apply(fleet, key, *names, seen="main", unready=((),), state="Ready", reason=
     namespace, name = key.split("/")
     adapters = [{"name": each, "model": "org/lora"} for each in names]
     (then,) = model(adapters=[{"name": "any", "model": "org/lora", "revision": seen}]).spec.adapters
-    entry = {"state": state, "inputs": adapter_inputs(then), "reason": reason, "message": "it uses DoRA"}
+    entry = {"state": state, "inputs": adapter_inputs(then), "reason": reason}
     replicas = [
         {"pod": f"{name}{index}", "gpus": ["g"], "state": "Awake", "unreadyAdapters": list(lacking)}
         | {"url": f"{fleet.replicas_url}/{namespace}/{name}{index}"}
         for index, lacking in enumerate(unready)
     ]
     status = {"replicas": replicas, "conditions": [{"type": "Ready", "status": "True", "reason": "Ready"}]}
-    status["adapters"] = [entry | {"name": each} for each in names]
+    status["adapters"] = [
+        entry | {"name": each, "message": f"adapter {each}: it uses DoRA"} for each in names
+    ]
     fleet.put("ModelDeployment", manifest(name, namespace, adapters=adapters, **spec) | {"status": status})
 
 

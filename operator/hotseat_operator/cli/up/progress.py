@@ -97,7 +97,7 @@ class Progress:
             self._say(f"{title(model)}: {news}", None if is_well else "red")
         for adapter in model.adapters:
             who = f"{title(model)}: adapter {adapter.name}"
-            news = adapter.message or adapter.state.lower()
+            news = adapter.cause or adapter.state.lower()
             if (adapter.message or adapter.state == AdapterState.READY) and news != self._said_of.get(who):
                 self._said_of[who] = news
                 self._say(f"{who}: {news}", "red" if adapter.message else None)

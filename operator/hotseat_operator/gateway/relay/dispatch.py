@@ -285,7 +285,7 @@ def _refuse_if_hopeless(addressee: Addressee, exchange: Exchange) -> None:
     model, waited = addressee.model, time.monotonic() - exchange.since
     adapter = adapter_status(model, addressee.adapter) if addressee.adapter else None
     if adapter and adapter.state == AdapterState.FAILED:
-        message = f"adapter {adapter.name} of model {model.metadata.name} is not available: {adapter.message}"
+        message = f"adapter {adapter.name} of model {model.metadata.name} is not available: {adapter.cause}"
         raise Refusal(503, message, code=ADAPTER_FAILED, lasting=adapter.reason in _LASTING)
     ready = find(model.status.conditions, "Ready")
     name, cause = model.metadata.name, ready.message if ready and not ready.holds else "no replica answers"
