@@ -59,8 +59,13 @@ class Packed:
         fields = {name: data[where] for name, where in self.fields.items()}
         if fed is not None:
             fields["tokens"][: len(fed)].copy_(fed)
-        sizes = {"decodes": self.decodes, "longest_query": self.longest_query, "width": self.width}
-        return Inputs(**fields, **sizes, adapted=self.adapted)
+        return Inputs(
+            **fields,
+            decodes=self.decodes,
+            longest_query=self.longest_query,
+            width=self.width,
+            adapted=self.adapted,
+        )
 
 
 def pack(

@@ -141,12 +141,14 @@ async def test_ranks_whose_first_collective_hangs_connect_without_peer_to_peer(
 async def test_ranks_replay_mixed_graphs_and_run_ahead_and_a_fault_of_the_second_ends_both(
     two_ranks, spawner, saboteur, expected
 ):
-    fed = {"fed": True, "rank": 1}
-    saboteur.plan({"when": "tokens", "late": True}, fed)
+    late, fed = {"when": "tokens", "late": True}, {"fed": True, "rank": 1}
     async with supervised(two_ranks, spawner) as replica:
+        # The first request comes among the messages of a load, past which no step runs ahead.
+        assert await replica.generate(PROMPT, 3) == expected
+        saboteur.plan(late, fed)
         assert await replica.generate(PROMPT, 3) == expected
         assert (replica.workers.problem, replica.crashes, saboteur.struck[1]) == (None, [], 2)
-        saboteur.plan({"when": "tokens", "late": True}, fed | POISON | {"times": 1})
+        saboteur.plan(late, fed | POISON | {"times": 1})
         assert await replica.generate(PROMPT, 3) == expected
         await replica.until(lambda: replica.crashes)
         assert replica.crashes[0].startswith("ProgramFault: rank 1")
