@@ -142,6 +142,7 @@ async def test_ranks_replay_mixed_graphs_and_run_ahead_and_a_fault_of_the_second
     two_ranks, spawner, saboteur, expected
 ):
     late, fed = {"when": "tokens", "late": True}, {"fed": True, "rank": 1}
+    saboteur.plan()
     async with supervised(two_ranks, spawner) as replica:
         # The first request comes among the messages of a load, past which no step runs ahead.
         assert await replica.generate(PROMPT, 3) == expected

@@ -100,7 +100,8 @@ def speculate(runner):
 
 def assert_speculates_as_on_the_cpu(setup):
     expected = speculate(Runner(replace(setup, device="cpu")))
-    with cuda_runtime() as runtime:
+    # The interpreter is slow, so there are only the largest graphs: one for drafts, and one for mixed steps.
+    with cuda_runtime() as runtime, mock.patch("hotseat_engine.worker.execution.shapes._DECODE_SIZES", ()):
         runner = Runner(setup)
         assert runner.problem is None
         runtime.replays = 0
