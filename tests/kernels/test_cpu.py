@@ -92,7 +92,7 @@ def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors
         x = before_a_fault(normal(count, width).to(dtype))
         exact = x.double() @ weight.double().T + (bias if biased else 0)
         for product in products.values():
-            error = 2**-7 if dtype == torch.bfloat16 else 2e-5
+            error = 2**-7 if dtype == torch.bfloat16 else 1e-5
             torch.testing.assert_close(product(x, weight, bias), exact.to(dtype), atol=1e-3, rtol=error)
 
 

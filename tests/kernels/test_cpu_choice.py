@@ -50,6 +50,12 @@ def test_each_class_of_rows_goes_to_the_fastest_even_if_it_was_far_behind_with_f
     assert torch.get_num_threads() == threads
 
 
+def test_a_candidate_that_compiles_only_for_several_rows_can_still_win(machine):
+    compiling = [1e5]
+    chosen = machine.choose(torch=lambda rows: compiling.pop() if rows > 1 and compiling else rows)
+    assert chosen == ["torch"] * 7
+
+
 def test_a_near_tie_goes_to_the_usual_candidate_and_a_hopeless_one_is_seldom_timed(machine):
     assert machine.choose(few=float, many=lambda rows: 1.03 * rows) == ["few"] * 3 + ["many"] * 4
     assert machine.calls.count("torch") < len(choice.ROWS)

@@ -29,7 +29,7 @@ ROWS = (1, 2, 4, 6, 12, 23, 45, 90, 384)
 _MARGIN = 0.95
 # Candidates within this factor of the fastest are timed for more rounds, for so many seconds in all.
 _CLOSE, _ROUNDS, _SECONDS = 1.3, 5, 0.15
-_SHORT_SECONDS = 0.04
+_LONG_SECONDS = 0.02
 _LOCK = threading.Lock()
 
 
@@ -80,10 +80,9 @@ def _race(candidates: Mapping[str, Candidate], usual: Sequence[str], sample: Sam
             for name in sorted(latest, key=latest.__getitem__):
                 if latest[name] <= _CLOSE * min(best.values(), default=math.inf):
                     samples[name] = sample(candidates[name], rows)
-                    best[name] = _seconds(*samples[name])
-                    # A first call compiles, and a short one is mostly torch's preparing for the shape.
-                    if rows == 1 or best[name] * samples[name][1] < _SHORT_SECONDS:
-                        best[name] = min(best[name], _seconds(*samples[name]))
+                    # A first call may compile or prepare, which counts for little only in a long one.
+                    calls = 2 if latest[name] * samples[name][1] < _LONG_SECONDS else 1
+                    best[name] = min(_seconds(*samples[name]) for _ in range(calls))
             for _ in range(_ROUNDS):
                 close = [name for name in best if best[name] <= _CLOSE * min(best.values())]
                 for name in close if len(close) > 1 and left > 0 else ():

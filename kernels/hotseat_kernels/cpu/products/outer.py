@@ -122,12 +122,11 @@ def _add(
     code = sums.code
     for count in (ROWS, ROWS - _FEWER):
         with code.when(size.equals(count)):
-            before = [(sums + i * COLUMNS).load(COLUMNS) for i in range(count)]
-            after = multiply(
-                code, before, tile, QUAD, panel, depth, stride=ROWS, run=QUAD, meanwhile=prefetch
-            )
+            # Summing each panel from zero keeps the rounding error of a wide row small.
+            zeros = [code.full(0.0, COLUMNS)] * count
+            after = multiply(code, zeros, tile, QUAD, panel, depth, stride=ROWS, run=QUAD, meanwhile=prefetch)
             for i, total in enumerate(after):
-                (sums + i * COLUMNS).store(total)
+                (sums + i * COLUMNS).store(total + (sums + i * COLUMNS).load(COLUMNS))
 
 
 def _first_row(tile: Value, count: Value) -> Value:
