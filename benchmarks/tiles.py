@@ -17,8 +17,9 @@ from triton.errors import TritonError
 from triton.testing import do_bench_cudagraph
 
 from hotseat_engine.selftest.kernel_rows import Ceilings
-from hotseat_engine.selftest.loads import Loads, Sizes
+from hotseat_engine.selftest.loads import Load, Loads, Sizes
 from hotseat_engine.worker.execution.fallback import cause_of
+from hotseat_kernels.interface import Draws
 from hotseat_kernels.triton import tiles
 from hotseat_kernels.triton.kernels import TRITON
 from hotseat_kernels.triton.tiles import Tiles
@@ -45,6 +46,9 @@ def sweeps(sizes):
         yield "prefill", choices(rows, keys, (4, 8), (2, 3)), [partial(attention, 1, sizes.tokens)]
         both = [partial(attention, count, 1) for count in (sizes.sequences, 1)]
         yield "decode", choices([16], keys, (2, 4) if small else (4, 8), (2, 3)), both
+    model, heads = next(iter(sizes.heads.items()))
+    drafting = partial(loads.attention, f"{model}, 7 drafts", heads, sizes.sequences, 8)
+    yield "decode", choices((16, 32, 64), (32, 64), (4, 8), (2, 3)), [drafting]
     for model, (heads, sequences) in sizes.packed.items():
         load = partial(loads.packed_attention, model, heads, sequences)
         yield "packed", choices((64, 128), (32, 64, 128), (4, 8), (3,)), [load]
@@ -56,6 +60,15 @@ def sweeps(sizes):
         partial(loads.selective_scan, "Granite 4", 1, sizes.tokens),
     ]
     yield "chunks", choices((16, 32, 64), (32, 64), (2, 4), (2, 3)), both
+    both = [partial(top_p, count) for count in (sizes.sequences, 1)]
+    yield "sampling", choices([1], (2048, 4096, 8192), (4, 8, 16), [1]), both
+
+
+def top_p(rows, vocab=128256):
+    logits = 3 * torch.randn(rows, vocab, dtype=DTYPE, device=DEVICE)
+    params = torch.tensor([(0.6, 0.0, vocab, 0.9)] * rows, dtype=torch.float64, device=DEVICE)
+    draws = Draws(params, torch.arange(rows, device=DEVICE), cut=True)
+    return Load("Llama 3, top-p", lambda kernels: [kernels.sample(logits, draws)], logits.nbytes)
 
 
 def products(loads, sizes):

@@ -154,8 +154,9 @@ class Loads:
         )
 
     def attention(self, name: str, heads: Heads, sequences: int, new_tokens: int) -> Load:
-        """Attention for the last `new_tokens` of each sequence."""
+        """Attention for the last `new_tokens` of each sequence. Fewer than all are a decode, with drafts."""
         length = self._sizes.tokens
+        decoding = new_tokens < length
         blocks, starts = -(-length // BLOCK_SIZE), torch.arange(sequences + 1, device=self._device)
         cache = self._normal(sequences * blocks * 2 * BLOCK_SIZE, heads.kv, heads.size)
         cache = cache.to(torch.float8_e4m3fn) if heads.fp8 else cache
@@ -165,7 +166,8 @@ class Loads:
             query_starts=starts * new_tokens,
             table_starts=starts[:-1] * blocks,
             tables=self._shuffled(sequences * blocks),
-            decodes=sequences if new_tokens == 1 else 0,
+            decodes=sequences if decoding else 0,
+            width=new_tokens if decoding else 1,
             longest_query=new_tokens,
             block_size=BLOCK_SIZE,
             block_stride=2 * BLOCK_SIZE,

@@ -1,6 +1,6 @@
 """The sizes that kernels are compiled with. `benchmarks/tiles.py` times the choices on a GPU.
 
-None outgrows shared memory, from sm_80 to sm_120. docs/internals/kernels.md names the one that spills.
+They are chosen to fit in registers and shared memory, from sm_80 to sm_120.
 """
 
 from typing import NamedTuple
@@ -99,6 +99,11 @@ def chunks(width: int, dtype: torch.dtype) -> Tiles:
     # barrier in such a loop (triton-lang/triton#9871).
     has_tensor_memory = 100 <= triton.runtime.driver.active.get_current_target().arch < 120
     return Tiles(16, 32, 2, 3) if has_tensor_memory else Tiles(32, 32, 4, 3)
+
+
+def sampling() -> Tiles:
+    """The row is one token's logits, and the columns are the most of them that a program holds at a time."""
+    return Tiles(1, 4096, 8, 1)
 
 
 def _is_hopper() -> bool:

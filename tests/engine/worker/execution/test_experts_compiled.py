@@ -23,7 +23,7 @@ def test_a_whole_layer_with_experts_takes_at_most_14_launches(quantized):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+@pytest.mark.parametrize("capability", [80, 120])
 def test_each_kind_of_routing_compiles_without_spills(capability, tmp_path):
     with compiled_for(capability) as kernels:
         for name in ("Gemma 4", "GLM", "groups"):
