@@ -27,7 +27,7 @@ def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:
     """Rules out the experts of the other groups."""
     if routing.top_groups == routing.groups:
         return merits
-    grouped = merits.unflatten(1, (routing.groups, -1))
+    grouped = merits.view(-1, routing.groups, merits.shape[1] // routing.groups)
     totals = grouped.topk(2, sorted=False).values.sum(2)
     best = totals.topk(routing.top_groups, sorted=False).indices
     ruled_out = torch.ones_like(totals, dtype=torch.bool).scatter_(1, best, False)

@@ -20,7 +20,7 @@ SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # sm_86 and sm_89 take sm_80's instructions in sm_120's shared memory, so each gets one of the hardest models.
 ONLY = {86: "gemma-4-31b", 89: "qwen3-next"}
 # Compiling is slow, so the quick tests take every model for Hopper, and one model for three other kinds.
-QUICK = {("qwen3-next", 80), ("granite-8b", 100), ("capped-heads-of-80", 120)}
+QUICK = {("granite-8b", 80), ("granite-8b", 100), ("capped-heads-of-80", 120)}
 TARGETS = [
     pytest.param(name, each, marks=[] if each == 90 or (name, each) in QUICK else pytest.mark.long)
     for name in SPECS
