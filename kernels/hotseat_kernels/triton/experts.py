@@ -27,6 +27,7 @@ def _grouped(
     order: tl.tensor,
     owners: tl.tensor,
     tokens: int,
+    stop: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SHARING: tl.constexpr,
@@ -48,7 +49,8 @@ def _grouped(
         left = x + (choices // SHARING).to(tl.int64)[:, None] * INNER + depth[None, :]
         right = weights + rows[None, :] * INNER + depth[:, None]
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first in range(0, INNER, DEPTH):
+        # `stop` is `INNER`. As a constant, it lets ptxas unroll the loop until the largest tile spills.
+        for first in range(0, stop, DEPTH):
             if INNER % DEPTH == 0:
                 a, b = tl.load(left + first, taken, 0.0), tl.load(right + first)
             else:
@@ -128,7 +130,7 @@ def experts(
             tile = tiles.experts(choices.per_expert, x.dtype)
             groups = groups_of(tile.rows)
             _grouped[(len(groups.owners) * triton.cdiv(outer, tile.columns),)](
-                left, weights, bias, out, *groups, tokens, held, top_k, sharing, outer, inner,
+                left, weights, bias, out, *groups, tokens, inner, held, top_k, sharing, outer, inner,
                 *gate.constants(gating), tile.rows, tile.columns, tile.depth,
                 num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
