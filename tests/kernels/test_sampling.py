@@ -11,6 +11,7 @@ from hotseat_engine.ipc.messages import SamplingParams
 from hotseat_engine.worker.sampling.sampler import draw, sample
 from hotseat_kernels.checks.sampling import sampling_trial
 from hotseat_kernels.triton.kernels import TRITON
+from hotseat_kernels.triton.tiles import Tiles
 from tests.standins.counting import counted
 from tests.standins.cuda_process import in_cuda_process
 from tests.standins.launches import compiled_for, specializations
@@ -58,7 +59,7 @@ def edge_rows():
 @in_cuda_process
 def test_rows_of_several_parts_get_the_references_tokens():
     # Smaller tiles take a small vocabulary through every loop.
-    with mock.patch("hotseat_kernels.triton.sampling._TILE", 256):
+    with mock.patch("hotseat_kernels.triton.tiles.sampling", lambda: Tiles(1, 256, 8, 1)):
         assert_picks_as_the_reference(*hard_rows(10, 601, torch.float16))
 
 

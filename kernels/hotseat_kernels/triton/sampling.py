@@ -19,9 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hotseat_kernels.interface import Draws, race_side
+from hotseat_kernels.triton import tiles
 
-# The most logits that a program holds at a time.
-_TILE, _WARPS = 4096, 8
 _PROBES, _TALLIES = tl.constexpr(16), tl.constexpr(2)
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -327,15 +326,15 @@ def _pick(
 
 
 def sample(logits: Tensor, draws: Draws | None) -> Tensor:
-    rows, vocab = logits.shape
-    part, side = min(triton.next_power_of_2(vocab), _TILE), race_side(vocab)
+    (rows, vocab), tile = logits.shape, tiles.sampling()
+    part, side = min(triton.next_power_of_2(vocab), tile.columns), race_side(vocab)
     parts = triton.cdiv(vocab, part)
 
     def scratch(*shape: int) -> Tensor:
         return logits.new_empty(shape, dtype=torch.float32)
 
     peaks, picks = scratch(3, rows, parts), logits.new_empty(2, rows, dtype=torch.int64)
-    _peaks[rows, parts](logits, peaks, vocab, part, num_warps=_WARPS)
+    _peaks[rows, parts](logits, peaks, vocab, part, num_warps=tile.warps)
     if draws is None:
         _pick[(rows,)](None, None, None, peaks, None, None, picks, vocab, parts, side)
         return picks
@@ -344,18 +343,19 @@ def sample(logits: Tensor, draws: Draws | None) -> Tensor:
         sizes, tallies = (vocab, part, parts), scratch(rows, _TALLIES.value, parts + 1, _PROBES.value)
         shortlist, collected = torch.empty_like(logits), scratch(2, rows, parts)
         for turn in range(_TALLIES.value):
-            _tally[rows, parts](logits, settings, peaks, tallies, turn, *sizes, num_warps=_WARPS)
+            _tally[rows, parts](logits, settings, peaks, tallies, turn, *sizes, num_warps=tile.warps)
         _collect[rows, parts](
-            logits, settings, peaks, tallies, shortlist, collected, *sizes, num_warps=_WARPS
+            logits, settings, peaks, tallies, shortlist, collected, *sizes, num_warps=tile.warps
         )
         width = max(part // triton.next_power_of_2(parts), 1)
         # Left to itself, ptxas spills a little to fit in more programs, of which there are few.
         _cut[(rows,)](
-            settings, peaks, tallies, shortlist, collected, cuts, *sizes, width, num_warps=_WARPS, maxnreg=128
-        )
+            settings, peaks, tallies, shortlist, collected, cuts, *sizes, width,
+            num_warps=tile.warps, maxnreg=128,
+        )  # fmt: skip
     together = max(part // triton.next_power_of_2(side), 1)
     _weigh_runs[rows, triton.cdiv(side, together)](
-        logits, settings, peaks, cuts, runs, vocab, parts, side, together, num_warps=_WARPS
+        logits, settings, peaks, cuts, runs, vocab, parts, side, together, num_warps=tile.warps
     )
     _pick[(rows,)](logits, settings, draws.keys, peaks, cuts, runs, picks, vocab, parts, side)
     return picks
