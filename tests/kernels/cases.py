@@ -98,7 +98,7 @@ SHAPES = {
     ),
     "experts": experts,
     # A head's rows span blocks, and neither of its sides is a power of two.
-    "DeltaNet": recurrent(StateShapes(1, 2, 12, 7, 9, 10, spare=2, delta=True)),
+    "DeltaNet": recurrent(StateShapes(1, 2, 6, 7, 9, 10, spare=2, delta=True)),
     "Mamba-2": recurrent(
         StateShapes(1, 1, 24, 8, 2, 9, spare=0, delta=False, taps=3, biased=True), shared=True
     ),

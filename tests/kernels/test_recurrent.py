@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from unittest import mock
 
 import torch
 from torch.nn.functional import normalize
@@ -43,10 +44,15 @@ def assert_matches(name, dtype, q, k, v, gates, state):
 
 @in_cuda_process
 def test_the_solve_holds_when_keys_repeat_and_nothing_decays():
+    from hotseat_kernels.triton import tiles
+
     _, k, v, gates, state = operands()
     gates[:, 0], gates[:, 1] = 0, 1
     same = k[:1].expand_as(k)
-    assert_matches("delta_rule", torch.float16, same, same, v, gates, state)
+    # Hopper's chunks have 64 inputs, and other GPUs' have 32.
+    for chunk in (64, 32):
+        with mock.patch.object(tiles, "chunks", return_value=tiles.Tiles(16, chunk, 4, 3)):
+            assert_matches("delta_rule", torch.float16, same, same, v, gates, state)
 
 
 @in_cuda_process

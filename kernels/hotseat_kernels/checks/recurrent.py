@@ -13,7 +13,7 @@ from hotseat_kernels.interface import Convolution, GatedNorm, Kernels, Recurrenc
 
 _Trial = Callable[[Kernels], Sequence[Tensor]]
 # A sequence's first position, and how many replays, tokens and drafts it has.
-Extent = tuple[int, int, int, int]
+_Extent = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,12 @@ class RecurrentTrials:
 
         return trial
 
-    def scan(self, shapes: StateShapes, extents: Sequence[Extent] = ()) -> _Trial:
-        """By default the step has every kind of sequence, and more prefills than run side by side."""
+    def scan(self, shapes: StateShapes) -> _Trial:
+        """The step has every kind of sequence, and more prefills than run side by side."""
         spare, heads, keys = shapes.spare, shapes.heads, 2 * shapes.key_heads * shapes.key_dim
         # The longest takes the loop over chunks round more often than its pipeline has stages.
         longest, least = 37 if self._normal(1).dtype == torch.float32 else 200, 2 + spare
-        extents = extents or [
+        extents = [
             (9 + spare, spare // 2, 1, 0),
             (0, 0, 0, 0),
             (5 + spare, spare, 1 + spare, spare),
@@ -128,14 +128,17 @@ class _Cache:
     """A step, and `count` rows of each sequence's state. They are its last, so it needs no other blocks."""
 
     def __init__(
-        self, shapes: StateShapes, extents: Sequence[Extent], count: int, normal: Callable[..., Tensor]
+        self, shapes: StateShapes, extents: Sequence[_Extent], count: int, normal: Callable[..., Tensor]
     ) -> None:
         self.first_row = shapes.blocks * shapes.block_stride - count
         blocks = shapes.blocks - self.first_row // shapes.block_stride
         shuffled = normal(len(extents) * blocks).argsort(stable=True).view(-1, blocks)
         starts, replays, tokens, drafts = zip(*extents, strict=True)
         self.step = Recurrence(
-            *map(shuffled.new_tensor, ([0, *accumulate(tokens)], starts, replays, drafts)),
+            query_starts=shuffled.new_tensor([0, *accumulate(tokens)]),
+            starts=shuffled.new_tensor(starts),
+            replays=shuffled.new_tensor(replays),
+            drafts=shuffled.new_tensor(drafts),
             tables=pad(shuffled, (shapes.blocks - blocks, 0)),
             tokens=sum(tokens),
             longest_query=max(tokens),

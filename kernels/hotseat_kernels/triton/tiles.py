@@ -95,10 +95,12 @@ def chunks(width: int, dtype: torch.dtype) -> Tiles:
         return Tiles(16, 16, 16, 2)
     if _is_hopper():
         return Tiles(32, 64, 4, 3)
+    arch = triton.runtime.driver.active.get_current_target().arch
+    if arch < 100:
+        return Tiles(32, 32, 4, 3)
     # With two warps, sm_100's products stay out of tensor memory, for which Triton 3.6 is known to miss a
     # barrier in such a loop (triton-lang/triton#9871).
-    has_tensor_memory = 100 <= triton.runtime.driver.active.get_current_target().arch < 120
-    return Tiles(16, 32, 2, 3) if has_tensor_memory else Tiles(32, 32, 4, 3)
+    return Tiles(16, 32, 2 if arch < 120 else 4, 3)
 
 
 def sampling() -> Tiles:

@@ -32,7 +32,7 @@ _LANES = 4
 
 @triton.jit
 def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Multiplies a tile in the activations' type by one in float32, which may be outside float16's range."""
+    """Multiplies a tile of any type by one in float32, which may be outside float16's range."""
     if a.dtype == tl.float16:
         scales = tl.maximum(tl.max(tl.abs(b), 0), 1e-30)[None, :]
         product = tl.dot(a, (b * (1 / scales)).to(a.dtype)) * scales
@@ -105,12 +105,9 @@ def _prepare_chunks(
         tl.store(scores + square, between * tl.dot(q, tl.trans(k), input_precision="ieee"), real[:, None])
         if solved is not None:
             a = rate[:, None] * between * tl.dot(k, tl.trans(k), input_precision="ieee")
-            a = tl.where(own[:, None] > own[None, :], a, 0.0)
-            # Keys have unit length and rates are at most 1, so no entry of A or of the inverse is much above
-            # 1. That suits float16, which has three more bits than bfloat16.
-            if k.dtype != tl.float32:
-                a = a.to(tl.float16)
-            tl.store(solved + square, _inverse(a, CHUNK, LEVELS) * rate[None, :], real[:, None])
+            a = tl.where(own[:, None] > own[None, :], a, 0.0).to(solved.dtype.element_ty)
+            inverse = _inverse(a, CHUNK, LEVELS)
+            tl.store(solved + square, inverse * rate[None, :], real[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "first_row", "sequences"])
@@ -154,11 +151,9 @@ def _scan_chunks(
         sequence = tl.load(prefills + prefill)
         extent = extent_of(sequence, query_starts, replays, drafts, tokens, SPARE)
         table, own_rows = tables + sequence * BLOCKS, first_row + head * VALUE_DIM + run[None, :]
-        in_state = is_key[:, None] & is_value[None, :]
-        stored = (
-            states + cache_row(table, own_rows, is_value[None, :], BLOCK_STRIDE) * KEY_DIM + dims[:, None]
-        )
-        state = tl.load(stored, in_state & (tl.load(starts + sequence) > 0), 0.0)
+        in_state, has_state = is_key[:, None] & is_value[None, :], tl.load(starts + sequence) > 0
+        rows = cache_row(table, own_rows, is_value[None, :], BLOCK_STRIDE)
+        state = tl.load(states + rows * KEY_DIM + dims[:, None], in_state & has_state, 0.0)
 
         for first in tl.range(0, extent.kept, CHUNK, num_stages=STAGES):
             index = first + own
@@ -180,20 +175,17 @@ def _scan_chunks(
                 read *= KEY_DIM**-0.5
             if skip is not None:
                 read += tl.load(skip + head) * v
-            tl.store(
-                out + place * VALUE_DIM + run[None, :], read, in_values & (index >= extent.replays)[:, None]
-            )
+            is_token = index[:, None] >= extent.replays
+            tl.store(out + place * VALUE_DIM + run[None, :], read, in_values & is_token)
 
             # The keys are loaded again, since Triton would keep them in registers to transpose them.
             columns = tl.load(keys + source[None, :] + dims[:, None], is_key[:, None] & real[None, :], 0.0)
             written *= tl.load(decays + 2 * place + 1, real[:, None], 0.0)
             last = input_row(extent, tl.minimum(first + CHUNK, extent.kept) - 1)
             state = state * tl.load(decays + 2 * (last * HEADS + head)) + _times(columns, written)
-        # The addresses are found again, since the loop has no registers to spare for them.
-        stored = (
-            states + cache_row(table, own_rows, is_value[None, :], BLOCK_STRIDE) * KEY_DIM + dims[:, None]
-        )
-        tl.store(stored, state, in_state)
+        # The rows are found again, since the loop has no registers to spare for them.
+        rows = cache_row(table, own_rows, is_value[None, :], BLOCK_STRIDE)
+        tl.store(states + rows * KEY_DIM + dims[:, None], state, in_state)
 
 
 class Prefills:
@@ -224,7 +216,11 @@ class Prefills:
         """
         step, tile, heads, chunk = self._step, self._tile, gates.shape[2], self._tile.columns
         scores = qkv.new_empty(len(qkv), heads, chunk)
-        prepared = scores, torch.empty_like(scores) if delta else None, gates.new_empty(len(qkv), heads, 2)
+        # Keys have unit length and rates are at most 1, so no entry of A or of the inverse is much above 1.
+        # That suits float16. bfloat16's rounding errors would add up along a chunk whose keys repeat.
+        precise = torch.float16 if qkv.dtype == torch.bfloat16 else qkv.dtype
+        solved = torch.empty_like(scores, dtype=precise) if delta else None
+        prepared = scores, solved, gates.new_empty(len(qkv), heads, 2)
         _prepare_chunks[(heads, triton.cdiv(step.tokens, chunk))](
             qkv, gates, *prepared, step.query_starts, step.replays, step.drafts, *self._chunks,
             step.tokens, self._sequences, step.spare, qkv.shape[1], key_heads, heads, key_dim,

@@ -1,4 +1,4 @@
-"""The short convolution and the gates. A program takes as many columns as one row of the cache holds.
+"""The short convolution and the gates. A program takes the columns that a few rows of the cache hold.
 
 A sequence's recent inputs are both read and replaced. So one program takes them, with the replays and the
 first tokens, which are all that read them. Further programs take the rest of the prefills' tokens.
@@ -14,7 +14,9 @@ from hotseat_kernels.interface import Convolution, Recurrence
 from hotseat_kernels.triton.recurrent.addressing import cache_row, extent_of, input_row
 
 # A program takes this many inputs at a time, and this many of the prefills' tokens in all.
-_ROWS, _PREFILL_TOKENS = tl.constexpr(4), tl.constexpr(32)
+_INPUTS, _PREFILL_TOKENS = tl.constexpr(4), tl.constexpr(32)
+# It takes this many rows of each input, and has a warp for each.
+_ROWS = tl.constexpr(4)
 
 
 @triton.jit
@@ -54,18 +56,22 @@ def _convolve(
     CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
     GATE_INPUTS: tl.constexpr,
+    INPUT_ROWS: tl.constexpr,
     UNIT_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     FIRST_TOKENS: tl.constexpr,
 ) -> None:
-    program, row = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    dims, own = tl.arange(0, WIDTH)[None, :], tl.arange(0, _ROWS)[:, None]
+    # A tile is [inputs, rows, dims].
+    program, own = tl.program_id(0).to(tl.int64), tl.arange(0, _INPUTS)[:, None, None]
+    row = tl.program_id(1) * _ROWS + tl.arange(0, _ROWS)[None, :, None]
+    # If a thread takes four numbers of any type, tiles need not pass through shared memory to be added.
+    dims = tl.multiple_of(tl.max_contiguous(tl.arange(0, WIDTH), min(WIDTH, 4)), 4)[None, None, :]
     columns = row * KEY_DIM + dims
     is_channel = (dims < KEY_DIM) & (columns < CHANNELS)
     is_gate = (dims < KEY_DIM) & (columns >= CHANNELS) & (columns < CHANNELS + GATE_INPUTS)
-    has_gates = (row + 1) * KEY_DIM > CHANNELS
+    has_gates = (tl.program_id(1) + 1) * _ROWS * KEY_DIM > CHANNELS
     if rates_and_steps is None:
         gate_inputs, gate_stride = entered + columns, ENTERED
     else:
@@ -78,12 +84,12 @@ def _convolve(
         return
     table, start = tables + sequence * BLOCKS, tl.load(starts + sequence).to(tl.int32)
     # The recent inputs begin `TAPS - 1` before the first replay.
-    recent, stride = first_row + row + (TAPS - 1) * tl.num_programs(1), tl.num_programs(1)
+    recent, is_row = first_row + row + (TAPS - 1) * INPUT_ROWS, row < INPUT_ROWS
     if has_sequence:
         count = extent.replays + tl.minimum(extent.tokens, FIRST_TOKENS)
     else:
         count = tl.minimum(tokens - (program - sequences) * _PREFILL_TOKENS, _PREFILL_TOKENS).to(tl.int32)
-    for first in range(0, count, _ROWS):
+    for first in range(0, count, _INPUTS):
         index = first + own
         # An offset counts from the sequence's first token, and is negative for its recent inputs.
         if has_sequence:
@@ -92,21 +98,21 @@ def _convolve(
             at = (program - sequences) * _PREFILL_TOKENS + index
             offset = tl.load(offsets + at, index < count, 0).to(tl.int32)
             real = offset >= FIRST_TOKENS
-        x = tl.zeros((_ROWS, WIDTH), tl.float32)
-        total = tl.zeros((_ROWS, WIDTH), tl.float32)
+        total = tl.zeros((_INPUTS, _ROWS, WIDTH), tl.float32)
         for back in tl.static_range(TAPS - 1, -1, -1):
             is_new = real & (offset >= back)
             x = tl.load(entered + (at - back) * ENTERED + columns, is_new & is_channel, 0.0).to(tl.float32)
             if has_sequence:
-                is_old = real & (offset < back) & (start + offset >= back)
-                old = cache_row(table, recent + (index - back) * stride, is_old, BLOCK_STRIDE)
+                is_old = real & (offset < back) & (start + offset >= back) & is_row
+                old = cache_row(table, recent + (index - back) * INPUT_ROWS, is_old, BLOCK_STRIDE)
                 x += tl.load(states + old * KEY_DIM + dims, is_old & (is_channel | is_gate), 0.0)
             total += x * tl.load(taps + columns * TAPS + (TAPS - 1 - back), is_channel, 0.0)
         if bias is not None:
             total += tl.load(bias + columns, is_channel, 0.0)
         total = tl.where(is_channel, total * tl.sigmoid(total), 0.0)
-        if row < UNIT_HEADS:
-            total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
+        if tl.program_id(1) * _ROWS < UNIT_HEADS:
+            squares = tl.sum(total * total, 2, keep_dims=True)
+            total *= tl.where(row < UNIT_HEADS, tl.rsqrt(squares + 1e-6), 1.0)
         tl.store(qkv + at * CHANNELS + columns, total, real & is_channel)
 
         if has_gates:
@@ -122,18 +128,18 @@ def _convolve(
             tl.store(rates, rate, real & is_gate & (columns < CHANNELS + HEADS))
 
     # Each recent input is replaced by a later one, so none is overwritten before it has been read.
-    for first in range(1 - TAPS, tl.where(has_sequence, SPARE, 1 - TAPS), _ROWS):
+    for first in range(1 - TAPS, tl.where(has_sequence, SPARE, 1 - TAPS), _INPUTS):
         index = first + own
-        offset, real = extent.kept + index - extent.replays, index < SPARE
+        offset, real = extent.kept + index - extent.replays, (index < SPARE) & is_row
         is_new = real & (offset >= 0) & (offset < extent.tokens)
         is_old, at = real & (offset < 0) & (start + offset >= 0), extent.first_token.to(tl.int64) + offset
-        old = cache_row(table, recent + (extent.kept + index) * stride, is_old, BLOCK_STRIDE)
+        old = cache_row(table, recent + (extent.kept + index) * INPUT_ROWS, is_old, BLOCK_STRIDE)
         x = tl.load(states + old * KEY_DIM + dims, is_old & (is_channel | is_gate), 0.0)
         x += tl.load(entered + at * ENTERED + columns, is_new & is_channel, 0.0).to(tl.float32)
         if has_gates:
             x += tl.load(gate_inputs + at * gate_stride, is_new & is_gate, 0.0).to(tl.float32)
         tl.debug_barrier()
-        new = cache_row(table, recent + index * stride, real, BLOCK_STRIDE)
+        new = cache_row(table, recent + index * INPUT_ROWS, real, BLOCK_STRIDE)
         tl.store(states + new * KEY_DIM + dims, x, real & (dims < KEY_DIM))
 
 
@@ -151,28 +157,23 @@ class Convolve:
         states: Tensor,
         first_row: int,
     ) -> tuple[Tensor, Tensor]:
-        step, channels, heads, key_dim = (
-            self._recurrence,
-            len(layer.taps),
-            len(layer.log_decay),
-            states.shape[1],
-        )
-        sequences, blocks = step.tables.shape
-        inputs, gate_inputs = (
-            step.tokens + sequences * step.spare,
-            heads * (1 + (rates_and_steps is not None)),
-        )
+        step, key_dim = self._recurrence, states.shape[1]
+        (sequences, blocks), channels, heads = step.tables.shape, len(layer.taps), len(layer.log_decay)
+        gate_inputs = heads if rates_and_steps is None else 2 * heads
+        inputs, rows = step.tokens + sequences * step.spare, triton.cdiv(channels + gate_inputs, key_dim)
         qkv, gates = entered.new_empty(inputs, channels), states.new_empty(inputs, 2, heads)
         first_tokens = max(step.taps - 1, 1 + step.spare)
         further = triton.cdiv(step.tokens, _PREFILL_TOKENS.value) if step.longest_query > first_tokens else 0
-        _convolve[(sequences + further, triton.cdiv(channels + gate_inputs, key_dim))](
+        _convolve[(sequences + further, triton.cdiv(rows, _ROWS.value))](
             entered, rates_and_steps, layer.taps, layer.bias, layer.log_decay, layer.step_bias, states,
             qkv, gates, step.query_starts, step.starts, step.replays, step.drafts, step.tables,
             # Only the further programs read the offsets.
             self._offsets if further else step.query_starts,
             step.tokens, sequences, first_row, layer.least_step, layer.most_step,
-            step.spare, blocks, step.block_stride, entered.shape[1], channels, heads, gate_inputs,
-            layer.unit_heads, key_dim, triton.next_power_of_2(key_dim), step.taps, first_tokens, num_warps=1,
+            step.spare, blocks, step.block_stride, entered.shape[1], channels, heads, gate_inputs, rows,
+            layer.unit_heads, key_dim, triton.next_power_of_2(key_dim), step.taps, first_tokens,
+            # Left to itself, ptxas stops at 128 registers for sm_100, and spills.
+            num_warps=_ROWS.value, maxnreg=168,
         )  # fmt: skip
         return qkv, gates
 

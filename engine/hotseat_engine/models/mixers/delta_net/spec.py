@@ -81,7 +81,7 @@ class DeltaNet(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     def width(self, model: CommonSpec) -> int:
         # The reference kernels work in float32, so each number counts twice. That also leaves room for the
-        # chunks' inverses on a GPU, which take 64 numbers for each head.
+        # chunks' two matrices on a GPU, each of which takes 64 numbers for a token's head.
         return 2 * self.channels(model.shard)
 
     def reference_scratch(self, model: CommonSpec, max_model_len: int, max_num_seqs: int) -> int:
