@@ -156,7 +156,7 @@ def test_a_graph_fixes_nothing_that_varies_with_the_windows():
 )
 def test_no_stray_window_reaches_a_kernel(window, message):
     plan = SimpleNamespace(state_blocks=0, windows=Windows(tables=1, behind=2, blocks=4))
-    decoder = SimpleNamespace(block_size=16, plan=plan, spec=SimpleNamespace(vocab_size=9))
+    decoder = SimpleNamespace(block_size=16, plan=plan, spec=SimpleNamespace(vocab_size=9, draft_tokens=0))
     with pytest.raises(ValueError, match=message):
         pack([ScheduledChunk([1], 40, [3, 4, 5], GREEDY, window=window)], decoder, 9)
 
