@@ -71,7 +71,4 @@ def _tokens(
         text = prompts.render_chat(prepared, prompt, left)
         return prompts.tokenize_chat(prepared, prompt, text, pictures, _ALWAYS_TOKENIZED)[0]
     (raw,) = prompt.prompts
-    if not isinstance(raw, str):
-        return raw
-    text, special = prepared.tokenizer.literal(raw), prompt.add_special_tokens
-    return prompts.tokenize(prepared, text, prompt.param, special=special, always_up_to=_ALWAYS_TOKENIZED)
+    return prompts.tokenize_raw(prepared, prompt, raw, _ALWAYS_TOKENIZED)

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -17,7 +16,7 @@ from hotseat_engine.front.apis.openapi import takes
 from hotseat_engine.front.http.failover import MarkedEncoder
 from hotseat_engine.front.http.responses import StreamedResponse, WholeResponse
 from hotseat_engine.front.inputs.grammars import GrammarChecker, grammar_of
-from hotseat_engine.front.inputs.prompts import TokenizedPrompts, tokenize, tokenize_prompts
+from hotseat_engine.front.inputs.prompts import TokenizedPrompts, tokenize_prompts, tokenize_raw
 from hotseat_engine.front.inputs.sequences import Sequences, check_settings, max_tokens_after, sequences_for
 from hotseat_engine.front.media.loader import ImageLoader
 from hotseat_engine.front.media.processors import Picture
@@ -149,11 +148,10 @@ async def _tokenized(
     check_settings(prepared, request, len(source.prompts) if isinstance(source, RawPrompts) else 1)
     if isinstance(source, RawPrompts) and source.prompts[1:]:
         # Each text of a list is a step of its own. The longest goes first, as the likeliest to be refused.
-        encode = partial(tokenize, prepared, param=source.param, special=source.add_special_tokens)
         listed = list(source.prompts)
         for index, prompt in sorted(enumerate(listed), key=lambda entry: -len(entry[1])):
             if isinstance(prompt, str):
-                listed[index] = await in_thread(len(prompt), encode, prompt)
+                listed[index] = await in_thread(len(prompt), tokenize_raw, prepared, source, prompt)
             max_tokens_after(prepared, request, len(listed[index]))
         request = replace(request, prompt=replace(source, prompts=listed))
     prompts = await in_thread(size, tokenize_prompts, prepared, request, left, pictures)

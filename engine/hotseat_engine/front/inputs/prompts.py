@@ -12,7 +12,7 @@ from hotseat_engine.front.inputs.render_limit import render_limit
 from hotseat_engine.front.media.processors import Picture
 from hotseat_engine.front.outputs.parsers.interface import PlainText, ReplyFormat
 from hotseat_engine.front.prepare import Prepared
-from hotseat_engine.front.requests.request import Chat, GenerationRequest
+from hotseat_engine.front.requests.request import Chat, GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import Tile
 
@@ -42,10 +42,18 @@ def tokenize_prompts(
         reply_format = prepared.chat_format.reply_format(text, request.tool_use)
         tokens, tiles = tokenize_chat(prepared, source, text, pictures)
         return TokenizedPrompts([tokens], reply_format, continued=False, tiles=tiles)
-    literal = prepared.tokenizer.literal
-    encode = partial(tokenize, prepared, param=source.param, special=source.add_special_tokens)
-    prompts = [encode(literal(prompt)) if isinstance(prompt, str) else prompt for prompt in source.prompts]
+    prompts = [tokenize_raw(prepared, source, prompt) for prompt in source.prompts]
     return TokenizedPrompts(prompts, PlainText(), continued=True)
+
+
+def tokenize_raw(
+    prepared: Prepared, source: RawPrompts, prompt: str | list[int], always_up_to: int = 0
+) -> list[int]:
+    """The tokens of one of the source's prompts. Token ids pass as they are."""
+    if not isinstance(prompt, str):
+        return prompt
+    text, special = prepared.tokenizer.literal(prompt), source.add_special_tokens
+    return _tokenize(prepared, text, source.param, special=special, always_up_to=always_up_to)
 
 
 def render_chat(prepared: Prepared, chat: Chat, left: threading.Event) -> str:
@@ -58,14 +66,14 @@ def tokenize_chat(
 ) -> tuple[list[int], tuple[Tile, ...]]:
     """`text` is what `render_chat` has made of the chat."""
     encode = partial(
-        tokenize, prepared, param=chat.param, special=chat.add_special_tokens, always_up_to=always_up_to
+        _tokenize, prepared, param=chat.param, special=chat.add_special_tokens, always_up_to=always_up_to
     )
     if isinstance(prepared.image_processor, str):
         return encode(text), ()
     return tokens_with_tiles(text, pictures, prepared.image_processor, prepared.tokenizer, encode)
 
 
-def tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int = 0) -> list[int]:
+def _tokenize(prepared: Prepared, text: str, param: str, *, special: bool, always_up_to: int) -> list[int]:
     """Refuses a text that cannot fit the context, unless it has at most `always_up_to` characters.
 
     Tokenizing megabytes takes seconds and gigabytes, so a hopeless text is refused without that.

@@ -14,7 +14,7 @@ from hotseat_engine.front.tokenizer import Tokenizer
 from tests.engine.front.chat.agent import Model
 from tests.engine.front.chat.loops import run_loop
 from tests.engine.front.chat.test_call_grammars import GOOD, HI, WRONG, Held
-from tests.engine.front.http.scripted import prepared_model
+from tests.engine.front.http.scripted import doors, prepared_model
 from tests.engine.front.tekken.files import SPECIAL_TOKENS, write_tekken
 from tests.models import write_tiny_model, write_tokenizer
 
@@ -44,7 +44,7 @@ def test_a_required_call_is_held_by_a_grammar(tmp_path):
     assert [held.allows(held.write([call])) for call in (GOOD, WRONG[0])] == [True, False]
 
 
-def test_the_file_is_the_checkpoints_tokenizer_even_with_a_byte_order_mark(tmp_path):
+async def test_the_file_is_the_checkpoints_tokenizer_even_with_a_byte_order_mark(tmp_path):
     folder = write_tekken(write_tiny_model(tmp_path), 11)
     for file in folder.glob("tokenizer*"):
         file.unlink()
@@ -54,6 +54,11 @@ def test_the_file_is_the_checkpoints_tokenizer_even_with_a_byte_order_mark(tmp_p
         request = GenerationRequest(None, RawPrompts("prompt", ["hi", "<s>"]))
         spelled = [SPECIAL_TOKENS + byte for byte in b"<s>"]
         assert tokenize_prompts(prepared, request, threading.Event()).tokens == [[1, HI_TOKEN], [1, *spelled]]
+        async with doors(prepared, tmp_path / "state") as both:
+            for prompt, tokens in [("hi", 2), ("<s>", 4), (["hi", "<s>"], 6)]:
+                _, answer = await both.post("/v1/completions", model="m", prompt=prompt, max_tokens=1)
+                # A text that spells a special token stays text, alone and in a list.
+                assert answer["usage"]["prompt_tokens"] == tokens
         assert 2 in prepared.end_tokens
 
 
