@@ -13,15 +13,15 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from gpu_kit.install import ROOT
+from gpu_kit.install import FROM_THE_MACHINE, ROOT
 
 PYTHONS = ("3.11", "3.12")
 LARGEST = 60 * 2**20
 # llguidance has no wheel for an earlier glibc than 2.31.
 _GLIBC_MINORS = range(17, 32)
-# The machine has the first three, which bring the others.
-_ON_THE_MACHINE = {"torch", "triton", "transformers"}
-_ON_THE_MACHINE |= {
+# The machine has torch, triton and transformers, which bring the others.
+_ON_THE_MACHINE = {
+    *FROM_THE_MACHINE,
     "filelock",
     "huggingface-hub",
     "jinja2",

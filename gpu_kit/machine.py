@@ -17,6 +17,7 @@ from packaging.version import Version
 
 from gpu_kit.install import FROM_THE_MACHINE
 from hotseat_engine.errors import Unservable
+from hotseat_shared.host_memory import physical_memory
 
 
 def versions() -> dict[str, str | None]:
@@ -63,7 +64,7 @@ def host() -> dict[str, object]:
     return {
         "processor": next(names, platform.machine()),
         "cores": len(os.sched_getaffinity(0)),
-        "memoryBytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "memoryBytes": physical_memory(),
         "kernel": platform.release(),
     }
 

@@ -31,7 +31,7 @@ def unblock_output() -> None:
         if (stream := getattr(sys, name)) is None or stream is not getattr(sys, f"__{name}__"):
             continue
         descriptor = stream.fileno()
-        raw = _Forgiving(descriptor, "w", closefd=False)
+        raw = _LossyFile(descriptor, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True))
         # A file takes or refuses a write at once. It is written directly, so a crash loses no line.
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -52,7 +52,7 @@ def flush_output() -> None:
         pump.flush()
 
 
-class _Forgiving(io.FileIO):
+class _LossyFile(io.FileIO):
     """A file that drops what a full disk refuses."""
 
     def write(self, data: bytes) -> int:  # type: ignore[override]

@@ -90,7 +90,7 @@ def with_adapters(size: ModelSize, spec: ModelSpec, options: Options) -> ModelSi
 
     with ThreadPoolExecutor(8) as pool:
         needs = list(filter(None, pool.map(need, options.lora_modules)))
-    rank, largest = map(max, zip((0, 0), *needs, strict=True)) if needs else (0, 0)
+    rank, largest = map(max, zip((0, 0), *needs, strict=True))
     slots = wanted_slots(layout, options, weights, rank=rank, size=largest, listed=len(options.lora_modules))
     now = slots if needs or options.enable_lora else NO_SLOTS
     return replace(

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from hotseat_engine.config.adapter_flags import listing_fault
 from hotseat_engine.config.options import Options, add_flags
-from hotseat_engine.config.vllm_flags import add_idle_flags, refusal
+from hotseat_engine.config.vllm_flags import add_ignored_flags, refusal
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _STRAY_VALUE = "a value has no flag before it: there is one MODEL, and a flag with = takes one value"
@@ -96,7 +96,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     size = commands.add_parser("size", help="print a model's footprint, as JSON", allow_abbrev=False)
     for command in (serve, size):
         add_flags(command)
-        add_idle_flags(command)
+        add_ignored_flags(command)
     size.add_argument("--output", type=Path, help="also write the JSON to this file")
     selftest = commands.add_parser("selftest", help="check and time this machine's device")
     selftest.add_argument("--device", help="cuda:N, a GPU's UUID or cpu (default: cuda:0, else the CPU)")

@@ -1,35 +1,19 @@
 """The flags of `serve` and `size`. They take vLLM's names where the feature is the same."""
 
 import argparse
-import contextlib
-import json
 import os
-import re
 from dataclasses import dataclass, field
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from hotseat_engine.checkpoint.quantization import INSTEAD, METHODS
+from hotseat_engine.config import flag_values as values
 from hotseat_engine.config.adapter_flags import lora_module
 from hotseat_engine.config.media_flags import add_media_flags
-from hotseat_engine.config.speculation import Speculation, speculation_from
-from hotseat_engine.contract import MOST_ADAPTERS, Adapter
-from hotseat_shared.cors import parse_origin
-from hotseat_shared.sizes import parse_size
-from hotseat_shared.tracing import ENDPOINT_VARIABLE, parse_endpoint
+from hotseat_engine.config.speculation import Speculation
+from hotseat_engine.contract import Adapter
+from hotseat_shared.tracing import ENDPOINT_VARIABLE
 
 STEP_TIMEOUT, LOAD_TIMEOUT = 20.0, 120.0
-_MOST_RANKS = 64
-SAMPLING_KEYS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "max_tokens",
-    "max_new_tokens",
-)
 TOOL_CALL_PARSERS = (
     "hermes",
     "granite4",
@@ -57,7 +41,6 @@ REASONING_PARSERS = (
 _DTYPES = {"half": "float16", "float": "float32"}
 # The values of `--task`, which is what vLLM called `--runner` before.
 _RUNNERS = dict.fromkeys(("embed", "embedding", "score"), "pooling")
-_MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
 @dataclass(frozen=True)
@@ -143,16 +126,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     dtypes = ["auto", "bfloat16", "float16", "float32"]
     flag("--dtype", default="auto", type=lambda text: _DTYPES.get(text, text), choices=dtypes)
-    flag("--quantization", "-q", type=_quantization, help="fp8 quantizes 16-bit weights as they load")
-    flag("--kv-cache-dtype", default="auto", type=_kv_dtype, help="fp8 halves KV (default: as --dtype)")
-    flag("--hf-overrides", type=_object, default={}, metavar="JSON", help="merged into its config.json")
-    flag("--max-model-len", type=_length, help="default: the model's own, lowered to fit the device")
+    flag("--quantization", "-q", type=values.quantization, help="fp8 quantizes 16-bit weights as they load")
+    flag("--kv-cache-dtype", default="auto", type=values.kv_dtype, help="fp8 halves KV (default: as --dtype)")
+    flag(
+        "--hf-overrides",
+        type=values.json_object,
+        default={},
+        metavar="JSON",
+        help="merged into its config.json",
+    )
+    flag(
+        "--max-model-len",
+        type=values.model_length,
+        help="default: the model's own, lowered to fit the device",
+    )
 
     flag = parser.add_argument_group("answers").add_argument
     flag("--chat-template", help="a Jinja file, or its text (default: the model's own)")
     flag(
         "--default-chat-template-kwargs",
-        type=_template_variables,
+        type=values.template_variables,
         default={},
         metavar="JSON",
         help="variables for the template, unless a request sets them",
@@ -163,7 +156,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--generation-config", choices=["auto", "vllm"], default="auto", help="vllm: ignore the model's own")
     flag(
         "--override-generation-config",
-        type=_sampling,
+        type=values.sampling_defaults,
         default={},
         metavar="JSON",
         help="defaults for sampling",
@@ -187,24 +180,28 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=PATH",
         help="adapters to serve, each from a folder or the hub",
     )
-    flag("--max-loras", type=_slots, help="different adapters in a step (default: up to 8)")
-    flag("--max-lora-rank", type=_count, help="the slots' rank (default: the highest that is listed)")
+    flag("--max-loras", type=values.slot_count, help="different adapters in a step (default: up to 8)")
+    flag("--max-lora-rank", type=values.count, help="the slots' rank (default: the highest that is listed)")
     flag(
         "--max-cpu-loras",
-        type=_count,
+        type=values.count,
         help="adapters in host memory; others wait on disk (default: up to 128)",
     )
 
     flag = parser.add_argument_group("batching").add_argument
-    flag("--max-num-seqs", type=_count, default=128, help="sequences in a step (default: 128)")
-    flag("--max-num-batched-tokens", type=_tokens, help="tokens in a step (default: 4096, on the CPU 512)")
+    flag("--max-num-seqs", type=values.count, default=128, help="sequences in a step (default: 128)")
+    flag(
+        "--max-num-batched-tokens",
+        type=values.token_count,
+        help="tokens in a step (default: 4096, on the CPU 512)",
+    )
     flag(
         "--scheduling-policy",
         choices=["fcfs", "priority"],
         default="priority",
         help="the order of one key's requests; fcfs ignores their priority (default: priority)",
     )
-    flag("--num-gpu-blocks-override", type=_count, help="use at most this many KV blocks, of 16 tokens")
+    flag("--num-gpu-blocks-override", type=values.count, help="use at most this many KV blocks, of 16 tokens")
     flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
     flag(
         "--disable-hybrid-kv-cache-manager",
@@ -213,34 +210,50 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="keep all KV in layers with a sliding window",
     )
     flag(
-        "--speculative-config", type=_speculation, metavar="JSON", help="check several guessed tokens a step"
+        "--speculative-config",
+        type=values.speculation,
+        metavar="JSON",
+        help="check several guessed tokens a step",
     )
     flag(
         "--kv-offloading-size",
-        type=_gibibytes,
+        type=values.gibibytes,
         metavar="GIB",
         help="host memory to keep KV in; 0 for none (default: up to 64K tokens)",
     )
     flag(
         "--step-timeout",
-        type=_positive,
+        type=values.positive,
         default=STEP_TIMEOUT,
         metavar="SECONDS",
         help="when a decode step is stuck",
     )
     flag(
-        "--load-timeout", type=_positive, metavar="SECONDS", help="when a load that gets no further is stuck"
+        "--load-timeout",
+        type=values.positive,
+        metavar="SECONDS",
+        help="when a load that gets no further is stuck",
     )
 
     flag = parser.add_argument_group("device").add_argument
     flag(
         "--device",
-        type=_devices,
+        type=values.devices,
         action="extend",
         help="cuda:N, a GPU's UUID or cpu:SIZE, once for each rank (default: the first GPUs, else the CPU)",
     )
-    flag("--gpu-memory-utilization", type=_share, help="its share when alone (default: 0.9, on the CPU 1)")
-    flag("--tensor-parallel-size", "-tp", type=_ranks, default=1, help="how many devices share the model")
+    flag(
+        "--gpu-memory-utilization",
+        type=values.share,
+        help="its share when alone (default: 0.9, on the CPU 1)",
+    )
+    flag(
+        "--tensor-parallel-size",
+        "-tp",
+        type=values.rank_count,
+        default=1,
+        help="how many devices share the model",
+    )
     flag(
         "--enable-expert-parallel",
         "-ep",
@@ -253,172 +266,52 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     flag("--kernels", choices=["auto", "reference"], default="auto", help="reference: serve with plain torch")
     flag("--enable-sleep-mode", action="store_true", help="serve /sleep, /wake_up and /is_sleeping")
-    flag("--wake-timeout", type=_positive, default=30.0, metavar="SECONDS", help="time to wait for memory")
+    flag(
+        "--wake-timeout",
+        type=values.positive,
+        default=30.0,
+        metavar="SECONDS",
+        help="time to wait for memory",
+    )
     flag(
         "--sleep-level", type=int, choices=[1, 2], default=1, help="weights wait in 1: host memory, 2: a file"
     )
-    flag("--resident-overhead", type=_size, metavar="SIZE", help="replaces the estimate of a sleeper's bytes")
+    flag(
+        "--resident-overhead",
+        type=values.size,
+        metavar="SIZE",
+        help="replaces the estimate of a sleeper's bytes",
+    )
 
     flag = parser.add_argument_group("server").add_argument
     flag("--host", default="127.0.0.1", help="empty for every address, IPv4 and IPv6 (default: 127.0.0.1)")
-    flag("--port", type=_port, default=8000)
-    flag("--control-port", type=_port, help="take grants from an arbiter that dials this port")
+    flag("--port", type=values.port, default=8000)
+    flag("--control-port", type=values.port, help="take grants from an arbiter that dials this port")
     flag("--served-model-name", nargs="+", action="extend", help="default: MODEL")
-    flag("--api-key", nargs="+", action="extend", type=_key, help="bearer tokens (default: $VLLM_API_KEY)")
-    flag("--allowed-origins", type=_origins, default=[], metavar="JSON", help="for CORS (default: none)")
+    flag(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        type=values.api_key,
+        help="bearer tokens (default: $VLLM_API_KEY)",
+    )
+    flag(
+        "--allowed-origins", type=values.origins, default=[], metavar="JSON", help="for CORS (default: none)"
+    )
     flag(
         "--otlp-traces-endpoint",
-        type=_endpoint,
+        type=values.endpoint,
         default=os.environ.get(ENDPOINT_VARIABLE) or None,
         metavar="URL",
         help=f"send each request's spans there, over HTTP (default: ${ENDPOINT_VARIABLE})",
     )
-    flag("--max-open-requests", type=_count, default=4096, help="more get a 429 (default: 4096)")
+    flag("--max-open-requests", type=values.count, default=4096, help="more get a 429 (default: 4096)")
     state_home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
     flag("--state-dir", type=Path, default=state_home / "hotseat" / "engine", help="for locks and the image")
     flag(
-        "--drain-timeout", type=_positive, default=300.0, metavar="SECONDS", help="time to finish on SIGTERM"
+        "--drain-timeout",
+        type=values.positive,
+        default=300.0,
+        metavar="SECONDS",
+        help="time to finish on SIGTERM",
     )
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
-def _tokens(text: str) -> int:
-    """As in vLLM, 4k is 4,000 and 4K is 4,096."""
-    short = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kKmM])", text)
-    return _count(str(int(Decimal(short[1]) * _MULTIPLES[short[2]])) if short else text)
-
-
-def _length(text: str) -> int | None:
-    return None if text in ("auto", "-1") else _tokens(text)
-
-
-def _quantization(text: str) -> str | None:
-    if text.lower() not in (*METHODS, "none"):
-        raise argparse.ArgumentTypeError(f"{text} is not supported. {INSTEAD.removesuffix('.')}")
-    return text.lower() if text.lower() in METHODS else None
-
-
-def _kv_dtype(text: str) -> str:
-    if text not in ("auto", "fp8", "fp8_e4m3", "bfloat16", "float16", "float32"):
-        raise argparse.ArgumentTypeError(
-            f"{text} is not supported; use auto, or fp8, which is e4m3 and runs on every GPU and on the CPU"
-        )
-    return text.removesuffix("_e4m3")
-
-
-def _key(text: str) -> str:
-    if not text.strip():
-        raise argparse.ArgumentTypeError("a key is empty; leave the flag out to serve without one")
-    return text.strip()
-
-
-def _object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
-
-
-def _sampling(text: str) -> dict[str, Any]:
-    if unknown := (given := _object(text)).keys() - SAMPLING_KEYS:
-        raise argparse.ArgumentTypeError(f"it has {min(unknown)}, and takes: {', '.join(SAMPLING_KEYS)}")
-    return given
-
-
-def _template_variables(text: str) -> dict[str, Any]:
-    if taken := (given := _object(text)).keys() & {
-        "chat_template",
-        "conversation",
-        "messages",
-        "tokenize",
-        "tools",
-    }:
-        raise argparse.ArgumentTypeError(f"it has {min(taken)}, which the engine sets itself; leave that out")
-    return given
-
-
-def _origins(text: str) -> list[str]:
-    origins = None
-    with contextlib.suppress(ValueError):
-        origins = json.loads(text)
-    if not isinstance(origins, list):
-        raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON list, like '["https://example.com"]'""")
-    try:
-        return [parse_origin(str(origin)) for origin in origins]
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _endpoint(text: str) -> str:
-    try:
-        return parse_endpoint(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _speculation(text: str) -> Speculation:
-    try:
-        return speculation_from(_object(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _ranks(text: str) -> int:
-    if _count(text) > _MOST_RANKS:
-        raise argparse.ArgumentTypeError(
-            f"a replica runs on one machine, and on at most {_MOST_RANKS} devices"
-        )
-    return int(text)
-
-
-def _slots(text: str) -> int:
-    if _count(text) > MOST_ADAPTERS:
-        raise argparse.ArgumentTypeError(f"a model has at most {MOST_ADAPTERS} adapters")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    if _count(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text} is not a port")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text) or float(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-    return float(text)
-
-
-def _share(text: str) -> float:
-    if _positive(text) > 1:
-        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
-    return float(text)
-
-
-def _gibibytes(text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < 2**20:
-            return int(float(text) * 2**30)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB; write it like 4 or 0.5")
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _devices(text: str) -> list[str]:
-    names = text.split(",")
-    for name in names:
-        if name.startswith("cpu:"):
-            _size(name.removeprefix("cpu:"))
-        elif not re.fullmatch(r"cpu|cuda(:\d+)?|GPU-[0-9a-fA-F-]{36}", name):
-            raise argparse.ArgumentTypeError(f"{name!r} is not cuda:N, a GPU's UUID or cpu:SIZE")
-    return names

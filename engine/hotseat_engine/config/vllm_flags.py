@@ -92,7 +92,7 @@ class _Ignore(argparse.Action):
         parsed.notes = [*parsed.notes, f"{flag} has no effect: {ignored.why}"]
 
 
-def add_idle_flags(parser: argparse.ArgumentParser) -> None:
+def add_ignored_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that the engine ignores. Each one that is given adds a line to `notes`."""
     for flags, ignored in _IGNORED.items():
         settings: dict[str, Any] = {"nargs": None if ignored.values else 0, "const": ignored, "default": []}

@@ -53,6 +53,9 @@ class Metrics:
         def counter(name: str, meaning: str) -> Counter:
             return Counter(name, meaning, ["model_name"], registry=registry).labels(model)
 
+        def counter_by(label: str, name: str, meaning: str) -> Counter:
+            return Counter(name, meaning, ["model_name", label], registry=registry)
+
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
             return Histogram(name, meaning, ["model_name"], registry=registry, buckets=buckets).labels(model)
 
@@ -61,9 +64,7 @@ class Metrics:
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of mapped KV blocks in use, 0 to 1")
         self._preemptions = counter("vllm:num_preemptions", "Requests that gave way when KV ran out")
         self._computed = counter("hotseat_computed_tokens", "Tokens run through the model, repeats included")
-        self._copied = Counter(
-            "hotseat_copied_bytes", "Weights and KV copied", ["model_name", "kind"], registry=registry
-        )
+        self._copied = counter_by("kind", "hotseat_copied_bytes", "Weights and KV copied")
         self._cache = Gauge(
             "vllm:cache_config_info", "The KV cache", ["block_size", "num_gpu_blocks"], registry=registry
         )
@@ -88,20 +89,15 @@ class Metrics:
         self._drafts = counter("vllm:spec_decode_num_drafts", "Times that a request's drafts were checked")
         self._drafted = counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted")
         self._accepted = counter("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right")
-        self._accepted_at = Counter(
+        self._accepted_at = counter_by(
+            "position",
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "The same, by their place among the drafts",
-            ["model_name", "position"],
-            registry=registry,
         )
         self.wakes = histogram("hotseat_wake_seconds", "From a grant that wakes to the first progress")
         self._gpu_waits = histogram("hotseat_gpu_wait_seconds", "Each time that a request waited for the GPU")
-        self._swaps = Counter(
-            "hotseat_swaps", "Turns begun and ended", ["model_name", "direction"], registry=registry
-        )
-        self._deaths = Counter(
-            "hotseat_worker_deaths", "Workers lost to a fault", ["model_name", "reason"], registry=registry
-        )
+        self._swaps = counter_by("direction", "hotseat_swaps", "Turns begun and ended")
+        self._deaths = counter_by("reason", "hotseat_worker_deaths", "Workers lost to a fault")
         self._adapters = Gauge(
             "hotseat_adapters", "LoRA adapters in each state", ["model_name", "state"], registry=registry
         )
@@ -115,9 +111,7 @@ class Metrics:
         self._held = gauge("hotseat_held_bytes", "Device memory held")
         self._degraded = gauge("hotseat_degraded", "1 while it serves worse than it should; the log says why")
         self._state = Gauge("hotseat_state", "1 for its state", ["model_name", "state"], registry=registry)
-        self._finished = Counter(
-            "vllm:request_success", "Finished requests", ["model_name", "finished_reason"], registry=registry
-        )
+        self._finished = counter_by("finished_reason", "vllm:request_success", "Finished requests")
         self._stats = Stats()
 
     def stepped(self, stats: Stats) -> None:
@@ -192,7 +186,7 @@ class Metrics:
         self._prompt_tokens.inc(timing.prompt_tokens)
         self._prompt_lengths.observe(timing.prompt_tokens)
 
-    def adapted(
+    def set_adapters(
         self, reports: Sequence[AdapterReport], slots: int, running: list[str], waiting: list[str]
     ) -> None:
         """Sets the gauges of a model that has adapters. Routers read vLLM's to choose a replica."""

@@ -81,7 +81,7 @@ class Replica:
     def _choose_grant_source(self, state_dir: StateDir) -> GrantSource:
         options = self.options
         if self.managed:
-            workers_lock = state_dir.outlast_predecessors()
+            workers_lock = state_dir.wait_for_earlier_engine()
             return ArbiterGrants(options.names[0], options.tensor_parallel_size, workers_lock, self._on_grant)
         return StandaloneGrants(options, state_dir, self.journal, self.until, self._on_grant)
 

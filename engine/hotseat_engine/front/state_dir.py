@@ -29,7 +29,7 @@ class StateDir:
         except OtherFormat as error:
             raise Unservable("StateDirUnusable", str(error)) from error
 
-    def outlast_predecessors(self) -> int:
+    def wait_for_earlier_engine(self) -> int:
         """Waits until an earlier front of this replica and all its workers are gone.
 
         Returns the lock, for workers to inherit: the kernel frees it only when its last holder ends.

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from hotseat_engine import cli
-from hotseat_engine.config.options import SAMPLING_KEYS
+from hotseat_engine.config.flag_values import SAMPLING_KEYS
 from hotseat_engine.front.requests.defaults import Defaults
 
 

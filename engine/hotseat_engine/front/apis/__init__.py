@@ -6,4 +6,5 @@ adds. `http/app.py` registers them, and `openapi.py` describes their bodies.
 
 The APIs share `unions.py` (objects told apart by their type), `transcript.py` (messages from items),
 `tools.py` (the rules about tools), `blocks.py` (items from events) and `tokenizing.py` (counting a prompt).
+All that generate also take the sampling fields of `openai/protocol.py`, which `openai/parser.py` reads.
 """

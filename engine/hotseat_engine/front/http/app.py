@@ -112,7 +112,7 @@ def application(replica: Replica, sockets: Sockets) -> FastAPI:
             entries = replica.journal.choices
             running = adapters.names_of(entry.request.adapter for entry in entries if entry.made)
             waiting = adapters.names_of(entry.request.adapter for entry in entries if not entry.made)
-            replica.metrics.adapted(adapters.reports, adapters.slots.count, running, waiting)
+            replica.metrics.set_adapters(adapters.reports, adapters.slots.count, running, waiting)
         text = replica.metrics.scrape(
             replica.state,
             replica.report().footprint,

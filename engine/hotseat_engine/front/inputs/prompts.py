@@ -15,6 +15,7 @@ from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import Chat, GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import Tile
+from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def tokenize_prompts(
         if cannot_fit(source, prepared.chat_format, longest):
             count = len(source.messages)
             message = f"{count} messages are over this model's maximum context length, {longest} tokens"
-            raise invalid(source.param, message, "context_length_exceeded")
+            raise invalid(source.param, message, CONTEXT_LENGTH_EXCEEDED)
         text = render_chat(prepared, source, left)
         reply_format = prepared.chat_format.reply_format(text, request.tool_use)
         tokens, tiles = tokenize_chat(prepared, source, text, pictures)
@@ -81,7 +82,7 @@ def _tokenize(prepared: Prepared, text: str, param: str, *, special: bool, alway
     longest = prepared.setup.footprint.max_model_len
     if len(text) > always_up_to and far_over(text, longest, prepared.tokenizer):
         message = f"{len(text)} characters are far over this model's maximum context length, {longest} tokens"
-        raise invalid(param, message, "context_length_exceeded")
+        raise invalid(param, message, CONTEXT_LENGTH_EXCEEDED)
     return prepared.tokenizer.encode(text, special=special)
 
 

@@ -14,7 +14,7 @@ from hotseat_engine.front.requests.intake import in_thread
 from hotseat_engine.front.requests.pooling import PoolingRequest, Truncation
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import TOKEN_BYTES, Texts
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED, Refusal
 
 # A query counts once for each document, so the body's size does not bound a request's tokens.
 MAX_TOKENS = 2**25
@@ -232,7 +232,7 @@ class _InputTokenizer:
             f"{'with its query, ' * bool(queries)}it has {count} tokens, and this model's maximum context "
             f"length is {self._limit} tokens. Shorten it, or set truncate_prompt_tokens to -1."
         )
-        return invalid(self._name(index), message, "context_length_exceeded")
+        return invalid(self._name(index), message, CONTEXT_LENGTH_EXCEEDED)
 
     def _name(self, index: int) -> str:
         return f"{self._request.param}.{index}"

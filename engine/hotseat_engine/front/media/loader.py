@@ -18,6 +18,7 @@ from hotseat_engine.front.requests.intake import in_thread
 from hotseat_engine.front.requests.request import ImageUrl
 from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import invalid
+from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED
 from hotseat_shared.sizes import format_size
 
 # Pillow releases the GIL as it decodes and resizes. That takes up to 16 bytes a pixel, so pictures larger
@@ -83,7 +84,7 @@ class ImageLoader:
                         f"up to this one, the images take {tokens} tokens, and this model's maximum context "
                         f"length is {max_tokens}. Send fewer images, or smaller ones."
                     )
-                    raise invalid(file.param, message, "context_length_exceeded")
+                    raise invalid(file.param, message, CONTEXT_LENGTH_EXCEEDED)
         return pictures
 
     def _checked(self, processor: ImageProcessor | str, images: list[ImageUrl]) -> ImageProcessor:

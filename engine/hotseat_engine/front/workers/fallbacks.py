@@ -17,7 +17,7 @@ from hotseat_engine.ipc.worker_setup import WorkerSetup
 
 # The deaths that a worker's own work may have caused, unlike a signal or a lack of memory. CUDA reports
 # some faults of kernels in the same words as a sick GPU's.
-_OWN_DOING = (PROGRAM_FAULT, GPU_FAULT, DIED, STUCK, WORKER_FAILED)
+_WORKER_FAULTS = (PROGRAM_FAULT, GPU_FAULT, DIED, STUCK, WORKER_FAILED)
 _KERNEL_PHASES = (Phase.KERNELS, Phase.REHEARSING, Phase.FIRST_STEPS)
 
 
@@ -33,7 +33,7 @@ class Fallback:
 
 def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetup]) -> Fallback | None:
     """The fallback for this death, or None if no optional feature is likely to have caused it."""
-    setup, own_doing = setups[0], fault.reason in _OWN_DOING
+    setup, workers_fault = setups[0], fault.reason in _WORKER_FAULTS
     on_gpu = setup.device != "cpu"
 
     def problem(reason: str, outcome: str, advice: str = "Restart the replica to try it again.") -> Problem:
@@ -43,14 +43,14 @@ def fallback_after(fault: Problem, heartbeat: Heartbeat, setups: list[WorkerSetu
     if heartbeat.activity == "stepping" and setup.speculation:
         plain = [replace(each, speculation=None) for each in setups]
         return Fallback(problem("SpeculationOff", "without speculation"), plain, remeasure=False)
-    if own_doing and heartbeat.phase == Phase.CONNECTING and on_gpu and setup.peer_to_peer:
+    if workers_fault and heartbeat.phase == Phase.CONNECTING and on_gpu and setup.peer_to_peer:
         advice = "NCCL's first collective hangs where PCIe ACS or the IOMMU is in the way. Check those."
         through_host = [replace(each, peer_to_peer=False) for each in setups]
         return Fallback(problem("PeerToPeerOff", "with NCCL_P2P_DISABLE=1", advice), through_host)
-    if own_doing and heartbeat.phase == Phase.GRAPHS:
+    if workers_fault and heartbeat.phase == Phase.GRAPHS:
         eager = [replace(each, enforce_eager=True) for each in setups]
         return Fallback(problem(GRAPHS_FAILED, "without CUDA graphs"), eager)
-    in_warm_up = own_doing and heartbeat.phase in _KERNEL_PHASES
+    in_warm_up = workers_fault and heartbeat.phase in _KERNEL_PHASES
     in_service = on_gpu and fault.reason == PROGRAM_FAULT and heartbeat.activity != "loading"
     if setup.fast_kernels and (in_warm_up or in_service):
         reference = [replace(each, reference_kernels=True) for each in setups]

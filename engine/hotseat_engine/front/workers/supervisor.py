@@ -12,7 +12,6 @@ from hotseat_engine.contract import Crash, Problem
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.front.workers.channel import new_address
-from hotseat_engine.front.workers.images import empty_images, move_images_to_disk
 from hotseat_engine.front.workers.ranks import Ranks
 from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.state import Refit, WorkerPhase, WorkerState
@@ -41,6 +40,7 @@ from hotseat_engine.front.workers.state_machine import (
     transition,
 )
 from hotseat_engine.front.workers.watchdog import STUCK, Timeouts, last_heartbeat, until_stuck
+from hotseat_engine.front.workers.weight_images import empty_images, move_images_to_disk
 from hotseat_engine.ipc.heartbeat import Heartbeat, write_heartbeat
 from hotseat_engine.ipc.messages import (
     WORKER_FAILED,
@@ -136,7 +136,7 @@ class Supervisor:
                 if any(self.workers.unwritten):
                     # A writer that was killed could not give back the memory or the disk that it had filled.
                     await asyncio.to_thread(empty_images, self.workers.setups)
-            self._handle(self._investigate(fault, rank) if fault else Exited())
+            self._handle(self._report_crash(fault, rank) if fault else Exited())
 
     async def _move_image(self, level: int) -> Problem | None:
         problem = None
@@ -228,7 +228,7 @@ class Supervisor:
             if not self.workers.wants_fork:
                 return None, None
             async with Ranks.running(spawner, len(self.workers.setups)) as self._ranks:
-                await self._attend(self._ranks)
+                await self._monitor(self._ranks)
                 return self._ranks.fault, self._ranks.culprit
         except OSError as error:
             reason = STUCK if isinstance(error, TimeoutError) else WORKER_FAILED
@@ -238,7 +238,7 @@ class Supervisor:
             self._reply_to_sleep_level(None)
             self._metrics.stepped(Stats())
 
-    async def _attend(self, ranks: Ranks) -> None:
+    async def _monitor(self, ranks: Ranks) -> None:
         """Listens to the workers and watches their heartbeats, until one of them has ended."""
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._watch(ranks))]
@@ -262,7 +262,7 @@ class Supervisor:
         moves_image = self._sleep_level_reply is not None and not self._sleep_level_reply.done()
         return self.workers.has_requests or self.workers.phase is not WorkerPhase.RUNNING or moves_image
 
-    def _investigate(self, fault: Problem, rank: int | None) -> Crashed:
+    def _report_crash(self, fault: Problem, rank: int | None) -> Crashed:
         """Finds out what the dead workers were doing, and has the journal suspect their last requests."""
         heartbeat = last_heartbeat(self._spawner.heartbeat_fds, rank)
         who = "all ranks" if rank is None else f"rank {rank}"

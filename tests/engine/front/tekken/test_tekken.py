@@ -55,7 +55,7 @@ async def test_the_file_is_the_checkpoints_tokenizer_even_with_a_byte_order_mark
         spelled = [SPECIAL_TOKENS + byte for byte in b"<s>"]
         assert tokenize_prompts(prepared, request, threading.Event()).tokens == [[1, HI_TOKEN], [1, *spelled]]
         async with doors(prepared, tmp_path / "state") as both:
-            for prompt, tokens in [("hi", 2), ("<s>", 4), (["hi", "<s>"], 6)]:
+            for prompt, tokens in [("<s>", 4), (["<s>", "<s>"], 8)]:
                 _, answer = await both.post("/v1/completions", model="m", prompt=prompt, max_tokens=1)
                 # A text that spells a special token stays text, alone and in a list.
                 assert answer["usage"]["prompt_tokens"] == tokens

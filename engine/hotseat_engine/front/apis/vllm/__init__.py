@@ -1,1 +1,1 @@
-"""The routes that vLLM adds to OpenAI's: `tokenize.py` and `sleep.py`."""
+"""The routes that vLLM adds to OpenAI's: `tokenize.py`, `sleep.py`, and `scores.py` for rerankers."""

@@ -51,7 +51,7 @@ class JsonCalls:
                 yield from stream_arguments(cursor, sink)
                 # Mistral's object goes on with an id.
                 cursor.unread("{")
-                yield from _object(cursor, _Scan())
+                yield from _skip_object(cursor)
                 return None
             if scan.advance(cursor.text) or cursor.ended:
                 break
@@ -144,7 +144,8 @@ class _Scan:
         return False
 
 
-def _object(cursor: Cursor, scan: _Scan) -> Reading[None]:
+def _skip_object(cursor: Cursor) -> Reading[None]:
+    scan = _Scan()
     while not scan.advance(cursor.text) and not cursor.ended:
         yield
     cursor.cut(scan.at)
