@@ -54,7 +54,8 @@ class Database:
             creator=connect,
             poolclass=sa.QueuePool,
             pool_size=connections,
-            pool_pre_ping=True,
+            # A server may have closed an idle connection, and a file cannot.
+            pool_pre_ping=dialect != "sqlite",
             hide_parameters=True,
         )
         sa.event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql(begin))
