@@ -1,8 +1,8 @@
 """A request's body at the gateway, which reads a few of its fields and passes it on byte for byte."""
 
 import re
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -45,6 +45,11 @@ class Body:
         if not isinstance(model, str | None):
             raise Refusal(400, "model must be a string", param="model")
         return cls(content, model or "", stream is True, fields)
+
+    def rewritten(self, fields: Mapping[str, msgspec.Raw]) -> "Body":
+        """A body for the same model, with these fields in place of its own."""
+        prompt = {name: fields[name] for name in PromptFields.__struct_fields__ if name in fields}
+        return replace(self, content=msgspec.json.encode(fields), prompt=PromptFields(**prompt))
 
     def overridden(self, fields: dict[str, object]) -> tuple[bytes | AsyncIterator[memoryview], int]:
         """The data to send, and its length. `fields` go last, since an engine takes a name's last value."""

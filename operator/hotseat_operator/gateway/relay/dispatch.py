@@ -139,9 +139,10 @@ class Dispatcher:
         """Returns the response's body, which is empty if it has gone to the client in parts."""
         if not (self._archive and exchange.path == RESPONSES_PATH):
             return await self._from_replicas(exchange)
-        history = await history_of(exchange.body.content, self._archive, exchange.record.owner)
-        exchange.count_body(history.body[len(exchange.body.content) :])
-        exchange.body = Body.parse(history.body)
+        sent = exchange.body
+        history = await history_of(sent.content, self._archive, exchange.record.owner)
+        exchange.body = sent.rewritten(history.fields)
+        exchange.count_body(exchange.body.content[len(sent.content) :])
         if exchange.stream:
             exchange.stream.before_end = history.keep_streamed
         if whole := await self._from_replicas(exchange):
@@ -210,11 +211,8 @@ class Dispatcher:
         if exchange.route.streams:
             ours[RESUME_FIELD] = stream and stream.resume
         data, length = body.overridden(ours)
-        headers, tally = (
-            {"Content-Length": str(length), **self._headers(exchange, model.key)},
-            exchange.record.tally,
-        )
-        timeout = _STREAMED if stream else _WHOLE
+        headers = {"Content-Length": str(length), **self._headers(exchange, model.key)}
+        tally, timeout = exchange.record.tally, _STREAMED if stream else _WHOLE
         async with self._client.post(
             url + exchange.path, data=data, headers=headers, timeout=timeout
         ) as answer:

@@ -10,10 +10,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Raw
 from msgspec.json import decode, encode
+from pydantic_core import to_json
 
 from hotseat_engine.contract import STORED_FIELD
 from hotseat_operator.gateway.stored.archive import Archive
 from hotseat_operator.store.responses import KEPT_SECONDS, StoredResponse
+from hotseat_shared.bodies import json_object
 from hotseat_shared.events import data_of
 from hotseat_shared.limits import check_size
 from hotseat_shared.refusal import Refusal
@@ -21,13 +23,9 @@ from hotseat_shared.refusal import Refusal
 RESPONSES_PATH = "/v1/responses"
 GONE = f"does not exist; it was deleted, not stored, or is over {KEPT_SECONDS // 86400} days old"
 _MOST_REFERENCES = 10000
-
-
-class _Request(msgspec.Struct):
-    # An engine takes no more items than this, and reading many more would hold up the event loop.
-    input: str | Annotated[list[Raw], msgspec.Meta(max_length=2**15)] | None = None
-    previous_response_id: str | None = None
-    store: bool | None = None
+# An engine takes no more items than this, and reading many more would hold up the event loop.
+_inputs = msgspec.json.Decoder(str | Annotated[list[Raw], msgspec.Meta(max_length=2**15)] | None)
+_NULL = Raw(b"null")
 
 
 class _Item(msgspec.Struct):
@@ -53,13 +51,13 @@ class _Event(msgspec.Struct):
 
 @dataclass(frozen=True)
 class History:
-    """One request's body as an engine needs it, and the way to store its response."""
+    """One request's fields as an engine needs them, and the way to store its response."""
 
-    body: bytes
+    fields: dict[str, Raw]
     archive: Archive
     owner: str
     # None if the response is not to be stored.
-    items: list[Raw] | None
+    items: list[Raw] | Raw | None
 
     async def keep(self, response: bytes) -> None:
         if self.items is not None:
@@ -76,25 +74,38 @@ class History:
 
 
 async def history_of(body: bytes, archive: Archive, owner: str) -> History:
+    fields = _fields_of(body)
     try:
-        request, fields = decode(body, type=_Request), decode(body, type=dict[str, Raw])
-        given = [_said(request.input)] if isinstance(request.input, str) else request.input or []
+        previous = decode(fields.get("previous_response_id", _NULL), type=str | None)
+        given = _inputs.decode(fields.get("input", _NULL))
+        given = [_user_message(given)] if isinstance(given, str) else given or []
         references = [decode(item, type=_Item).reference for item in given]
     except (ValueError, RecursionError):
         # The engine names what is wrong with it.
-        return History(body, archive, owner, None)
-    items = await _earlier(archive, owner, request.previous_response_id)
+        return History(fields, archive, owner, None)
+    items = await _earlier(archive, owner, previous)
     referred = await _referred(archive, owner, set(filter(None, references)))
     items += [
         referred[reference] if reference else item for item, reference in zip(given, references, strict=True)
     ]
     check_size(sum(map(len, items)))
-    if request.previous_response_id or referred:
-        fields["input"] = Raw(encode(items))
+    kept: list[Raw] | Raw = items
+    if previous or referred:
+        kept = fields["input"] = Raw(encode(items))
     fields.pop("previous_response_id", None)
-    store = request.store is not False and archive.has_room
-    told = {"previous_response_id": request.previous_response_id or None, "store": store}
-    return History(encode(fields | {STORED_FIELD: told}), archive, owner, items if store else None)
+    store = bytes(fields.get("store", _NULL)) in (b"null", b"true") and archive.has_room
+    fields[STORED_FIELD] = Raw(encode({"previous_response_id": previous or None, "store": store}))
+    return History(fields, archive, owner, kept if store else None)
+
+
+def _fields_of(body: bytes) -> dict[str, Raw]:
+    try:
+        return decode(body, type=dict[str, Raw])
+    except (ValueError, RecursionError):
+        # Python's clients write NaN and Infinity. They stay for the engine to judge, except in the input,
+        # where they become null, since its items are stored as JSON.
+        fields = json_object(body).items()
+        return {name: Raw(encode(value) if name == "input" else to_json(value)) for name, value in fields}
 
 
 async def _earlier(archive: Archive, owner: str, response_id: str | None) -> list[Raw]:
@@ -121,5 +132,5 @@ def _by_id(items: list[Raw]) -> dict[str, Raw]:
     return {item_id: item for item in items if (item_id := decode(item, type=_Item).id)}
 
 
-def _said(text: str) -> Raw:
+def _user_message(text: str) -> Raw:
     return Raw(encode({"type": "message", "role": "user", "content": text}))

@@ -1,6 +1,8 @@
 """Gateways with a store, before a real engine."""
 
 import contextlib
+import json
+import math
 import time
 
 import openai
@@ -118,6 +120,18 @@ async def test_an_earlier_conversation_counts_among_the_open_bodies(engine, tmp_
         monkeypatch.setattr(limits, "MAX_OPEN_BYTES", 2000)
         with pytest.raises(openai.RateLimitError, match="open requests already hold"):
             await api.responses.create(input="b", previous_response_id=first.id, **SHORT)
+
+
+async def test_a_conversation_goes_on_with_the_infinity_that_pythons_json_writes(engine, tmp_path):
+    async with gateway_to(engine, Database.sqlite(tmp_path / "store")) as fleet:
+        api = client(fleet, "bob")
+        first = await api.responses.create(input="a", **SHORT)
+        body = SHORT | {"input": [said("b") | {"note": math.nan}], "previous_response_id": first.id}
+        status, text, _ = await fleet.call("/v1/responses", "bob", body | {"budget": math.inf})
+        assert status == 200, text
+        assert (await api.responses.retrieve(json.loads(text)["id"])).previous_response_id == first.id
+        status, text, _ = await fleet.call("/v1/responses", "bob", body | {"temperature": math.inf})
+        assert (status, json.loads(text)["error"]["param"]) == (400, "temperature")
 
 
 @pytest.mark.parametrize("fields", [{"input": 5}, {"input": [5]}, {"input": "a", "previous_response_id": 5}])
