@@ -1,6 +1,5 @@
 """What `bench serve` asks: random words, or the lines of a JSONL file."""
 
-import itertools
 import json
 import random
 import sys
@@ -52,7 +51,7 @@ def read_prompts(path: Path, *, chat: bool) -> list[Prompt]:
     except UnicodeError:
         raise Failure(f"{path} is not Unicode text; save it as UTF-8") from None
     prompts = []
-    for number, line in zip(itertools.count(1), lines):
+    for number, line in enumerate(lines, 1):
         try:
             prompts += [_prompt(msgspec.json.decode(line), chat=chat)] if line.strip() else []
         except (ValueError, RecursionError) as error:

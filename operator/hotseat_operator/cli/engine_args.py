@@ -8,7 +8,7 @@ _HELP = ("-h", "--help")
 
 
 def judge_args(spec: Spec) -> tuple[list[str], list[str]]:
-    """Returns what the engine would refuse, and what it would pass over."""
+    """Returns what the engine would refuse, and what it would ignore."""
     faults = [f"{flag} would end the engine; leave it out" for flag in _HELP if flag in spec.args]
     # Only a Pod knows the value of a variable.
     judged = [arg for arg in spec.args if arg not in _HELP and not _takes_a_variable(arg)]

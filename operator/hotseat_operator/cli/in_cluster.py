@@ -10,9 +10,7 @@ import typer
 from hotseat_operator.cli.console import DEFAULT_PORT, Format, fail
 from hotseat_operator.cli.doctor import show
 from hotseat_operator.cli.garbage import collect_often
-from hotseat_operator.cli.health_flags import Health, health_settings
-from hotseat_operator.cli.origins import AllowedOrigins
-from hotseat_operator.cli.tracing import TracesEndpoint
+from hotseat_operator.cli.server_flags import AllowedOrigins, Health, TracesEndpoint, health_settings
 from hotseat_shared import logs
 from hotseat_shared.output import unblock_output
 

@@ -28,7 +28,7 @@ def read_models(
 
 
 def note_cluster_fields(models: Iterable[ModelDeployment]) -> None:
-    """Tells of the fields that `hotseat up` passes over."""
+    """Warns of the fields that `hotseat up` ignores."""
     for model in models:
         spec = model.spec
         if spec.pod_template or spec.hf_token_secret_ref or spec.source_secret_ref:

@@ -89,7 +89,7 @@ class ModelController:
         self._scaler = scaler
         self._placing = asyncio.Lock()
         # For each model, the nodes that could not take its replica, and until when they are passed over.
-        self._shunned: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        self._excluded: defaultdict[str, dict[str, float]] = defaultdict(dict)
         # For each model, until when its last working revision starts no replica.
         self._paused: dict[str, float] = {}
         self._outcomes: dict[str, _Outcome] = {}
@@ -103,7 +103,7 @@ class ModelController:
         runtime, fleet, pool = self._runtime, self._fleet, self._pool
         self._reclaimer.review()
         if (stored := self._admission.models.get(key)) is None:
-            self._shunned.pop(key, None)
+            self._excluded.pop(key, None)
             self._paused.pop(key, None)
             self._outcomes.pop(key, None)
             return None
@@ -186,7 +186,7 @@ class ModelController:
         self, revision: Revision, prepared: Preparation, outdated: Callable[[], set[str]]
     ) -> Starter:
         model, runtime, pool, reclaimer = revision.model, revision.runtime, self._pool, self._reclaimer
-        placer = Placer(model, pool, self._mover, reclaimer, prepared.restrict, self._shunned[model.key])
+        placer = Placer(model, pool, self._mover, reclaimer, prepared.restrict, self._excluded[model.key])
         sizer = Sizer(model, runtime, placer)
         return Starter(
             model, runtime, pool, sizer, placer, reclaimer, self._placing, outdated, prepared.obstacle

@@ -14,8 +14,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from hotseat_operator.gateway.accounts.key_lines import UNLIMITED, RateLimits, digest_of, names_of
-from hotseat_operator.gateway.accounts.key_lines import Key as Key
+from hotseat_operator.gateway.accounts.key_lines import UNLIMITED, Key, RateLimits, digest_of, names_of
 from hotseat_shared.refusal import Refusal
 
 log = logging.getLogger(__name__)

@@ -138,10 +138,8 @@ class Recorder:
     @contextlib.contextmanager
     def batch_line(self, route: str, owner: str) -> Iterator[Record]:
         """The record of one try of a batch's line, which ends with the `with`."""
-        record, status = (
-            Record(id_for(None), route, owner=owner, batch=True, span=self._tracer.begin({})),
-            500,
-        )
+        record = Record(id_for(None), route, owner=owner, batch=True, span=self._tracer.begin({}))
+        status = 500
         try:
             yield record
             status = 200
@@ -229,6 +227,6 @@ def _log(record: Record, status: int, code: str | None, seconds: float) -> None:
     )
 
 
-async def return_id(request: web.Request, response: web.StreamResponse) -> None:
+async def add_id_header(request: web.Request, response: web.StreamResponse) -> None:
     if record := request.get(RECORD):
         response.headers[REQUEST_ID_HEADER] = record.id

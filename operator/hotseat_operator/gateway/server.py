@@ -17,7 +17,7 @@ from hotseat_operator.gateway.http.listening import listening
 from hotseat_operator.gateway.http.model_ports import ModelPorts
 from hotseat_operator.gateway.http.shutdown import GracefulShutdown
 from hotseat_operator.gateway.keys import Callers, Keys, requiring
-from hotseat_operator.gateway.record import Recorder, return_id
+from hotseat_operator.gateway.record import Recorder, add_id_header
 from hotseat_operator.gateway.relay.connections import replica_client
 from hotseat_operator.gateway.relay.dispatch import Dispatcher
 from hotseat_operator.gateway.relay.handler import Relay
@@ -92,7 +92,7 @@ async def gateway(
 
         relay = Relay(dispatcher, to_replicas)
         scrape = partial(scrape_engines, directory, client) if engine_metrics else None
-        app.on_response_prepare.extend([return_id, relay.tell_limits])
+        app.on_response_prepare.extend([add_id_header, relay.add_limit_headers])
         app.add_routes(web.post(path, relay.handle) for path in MODEL_ROUTES)
         app.add_routes([*FILE_ROUTES, *BATCH_ROUTES, *response_routes(archive)])
         app.add_routes([*views(directory, gpus, recorder.open, warning), *usage_routes(recorder), *routes])

@@ -25,15 +25,8 @@ class Device:
 
     @classmethod
     def stored_in(cls, status: Status) -> "Device":
-        facts = (
-            status.index,
-            status.uuid,
-            status.product,
-            status.memory,
-            status.capacity_bytes,
-            status.bus_id,
-        )
-        return cls(status.device_kind, *facts)
+        sizes = status.memory, status.capacity_bytes
+        return cls(status.device_kind, status.index, status.uuid, status.product, *sizes, status.bus_id)
 
     def facts(self, node: str) -> dict[str, object]:
         """The fields of a SharedGPU's status that describe this device."""

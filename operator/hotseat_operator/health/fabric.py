@@ -34,11 +34,7 @@ _HEALTH = (
     (Field.FABRIC_BANDWIDTH, "degraded", _DEGRADED),
     (Field.FABRIC_ROUTE_RECOVERY, "true", _DEGRADED),
     (Field.FABRIC_TIMEOUT_RECOVERY, "true", _DEGRADED),
-    (
-        Field.FABRIC_CONFIGURATION,
-        _MISCONFIGURED,
-        _DEGRADED,
-    ),
+    (Field.FABRIC_CONFIGURATION, _MISCONFIGURED, _DEGRADED),
 )
 
 

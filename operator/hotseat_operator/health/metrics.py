@@ -32,10 +32,8 @@ class HealthMetrics(Collector):
         faults = CounterMetricFamily("hotseat_gpu_faults", "Times that it turned faulty", labels=_LABELS)
         stuck = GaugeMetricFamily("hotseat_gpu_needs_person", "It will not return by itself", labels=_LABELS)
         for gpu in gpus:
-            labels, health = (
-                [gpu.metadata.name, gpu.status.node, gpu.status.uuid],
-                gpu.status.health or Health(),
-            )
+            labels = [gpu.metadata.name, gpu.status.node, gpu.status.uuid]
+            health = gpu.status.health or Health()
             for verdict in ("healthy", "degraded", "faulty", "unknown"):
                 verdicts.add_metric([*labels, verdict], verdict == gpu.verdict)
             cordoned.add_metric(labels, holds(gpu.status.conditions, "Cordoned"))

@@ -51,10 +51,11 @@ def verdict(found: list[Finding]) -> Verdict:
 
 
 def node_remedy(fault: str) -> str:
+    install = "Install NVIDIA's driver. In a container, check how it is given its GPUs."
     remedies = {
         "mismatch": "The driver was upgraded while loaded. Reboot the node.",
-        "not installed": "Install NVIDIA's driver. In a container, check how it is given its GPUs.",
-        "library is missing": "Install NVIDIA's driver. In a container, check how it is given its GPUs.",
+        "not installed": install,
+        "library is missing": install,
         "not running": "Load or reinstall NVIDIA's driver. The kernel's log says why it did not start.",
         "lost GPU": "Ask for the others with nvidia-smi -i, and reboot the node to get the lost one back.",
         "NVML: Unknown Error": "A container may have lost its devices. Restart it, and try on the host.",

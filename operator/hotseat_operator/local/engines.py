@@ -19,7 +19,8 @@ from hotseat_shared.lineage import die_with
 
 HOST = "127.0.0.1"
 _EXIT_SECONDS = 5.0
-_promised: set[int] = set()
+# The ports of the engines that run or are about to.
+_reserved_ports: set[int] = set()
 
 
 @contextlib.asynccontextmanager
@@ -74,10 +75,10 @@ def free_ports(count: int) -> Iterator[list[int]]:
     ports: list[int] = []
     while len(ports) < count:
         with socket.create_server((HOST, 0)) as probe:
-            if (port := probe.getsockname()[1]) not in _promised:
-                _promised.add(port)
+            if (port := probe.getsockname()[1]) not in _reserved_ports:
+                _reserved_ports.add(port)
                 ports.append(port)
     try:
         yield ports
     finally:
-        _promised.difference_update(ports)
+        _reserved_ports.difference_update(ports)

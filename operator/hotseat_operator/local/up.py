@@ -15,7 +15,7 @@ from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.views.metrics import GpuMetrics, ModelMetrics
 from hotseat_operator.api.views.overview import GpuOverview, Overview
 from hotseat_operator.arbiter.fleet import Fleet
-from hotseat_operator.gateway.keys import Key
+from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.server import gateway
 from hotseat_operator.health.metrics import HealthMetrics

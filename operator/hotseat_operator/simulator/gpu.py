@@ -92,7 +92,7 @@ Peers = dict[str, Gpu]
 class InOrderGpu(Gpu):
     """A GPU behind one queue. No request is let in while an earlier one waits for its model's turn."""
 
-    def __init__(self, name: str, clock: Clock, costs: Costs, leases: Leases, peers: "Peers") -> None:
+    def __init__(self, name: str, clock: Clock, costs: Costs, leases: Leases, peers: Peers) -> None:
         super().__init__(name, clock, costs, leases, peers)
         self._queue: deque[tuple[Engine, Job]] = deque()
         # The replica whose turn the queue is waiting for.

@@ -130,10 +130,8 @@ class _Replay:
         for model in self._scenario.models.values():
             for _ in range(model.deployment.spec.replicas):
                 self._cluster.place(model)
-        replicas, free = (
-            self._cluster.replicas.values(),
-            dict.fromkeys(self._gpus, self._scenario.costs.gpu_memory),
-        )
+        replicas = self._cluster.replicas.values()
+        free = dict.fromkeys(self._gpus, self._scenario.costs.gpu_memory)
         for replica in replicas:
             self._run.placements.setdefault(replica.model.name, replica.placement)
         for replica in sorted(replicas, key=lambda each: not each.bounds.always_awake):

@@ -101,9 +101,8 @@ def as_svg(stretch: Timeline) -> str:
             x, length = margin + (span.start - stretch.start) * scale, (span.end - span.start) * scale
             bar = add("rect", x=f"{x:.1f}", y=row * pitch - 4, width=f"{length:.1f}", height=pitch - 4)
             bar.set("fill", span.doing.value[1])
-            ElementTree.SubElement(
-                bar, "title"
-            ).text = f"{span.doing.name.lower()} {span.end - span.start:.2f}s"
+            title = ElementTree.SubElement(bar, "title")
+            title.text = f"{span.doing.name.lower()} {span.end - span.start:.2f}s"
     for place, doing in enumerate(Doing):
         add("rect", x=margin + 100 * place, y=bottom + 6, width=12, height=12, fill=doing.value[1])
         add("text", doing.name.lower(), x=margin + 100 * place + 16, y=bottom + pitch)

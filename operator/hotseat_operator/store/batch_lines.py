@@ -26,7 +26,7 @@ _TOKENS = [each.name for each in fields(Totals) if each.name.endswith("_tokens")
 class Line:
     number: int
     model: str
-    # It is in JSON.
+    # The id is encoded as JSON.
     custom_id: str
     # The request's body, until the line has its result.
     content: bytes

@@ -46,7 +46,7 @@ class ClaimLost(Exception):
 class Batch:
     id: str
     owner: str
-    # Those that the key which made it reaches. None means all.
+    # The namespaces that the key which made it may use. None means all.
     namespaces: list[str] | None
     endpoint: str
     input_file_id: str

@@ -74,7 +74,7 @@ batches = sa.Table(
     _required("endpoint", sa.Text),
     _required("input_file_id", sa.Text),
     _required("completion_window", sa.Text),
-    # The reach of the key that made it, if that was limited.
+    # The namespaces that the key which made it may use, if that was limited.
     sa.Column("namespaces", sa.JSON),
     sa.Column("metadata", sa.JSON),
     sa.Column("output_seconds", sa.Integer),

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from hotseat_engine.contract import RESUME_FIELD
 from hotseat_operator.gateway import directory
-from hotseat_operator.gateway.keys import Key
+from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.policy.lifecycle.inputs import adapter_inputs
 from hotseat_shared.refusal import Refusal
 from hotseat_shared.routes import error_format

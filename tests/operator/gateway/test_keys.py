@@ -12,8 +12,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from hotseat_operator.api.model_deployment import ReplicaStatus
+from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.keys import FolderKeys, Key
+from hotseat_operator.gateway.keys import FolderKeys
 from hotseat_operator.gateway.server import gateway
 from tests.operator.resources import model
 from tests.processes import free_port

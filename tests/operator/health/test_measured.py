@@ -6,7 +6,7 @@ import aiohttp
 
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.health.measured import MeasuredWatch
-from hotseat_operator.kube.runtime.exporter import exporting
+from hotseat_operator.kube.runtime.side_ports import exporting
 from tests.operator.health.test_watch import until
 from tests.processes import free_port
 from tests.standins.machine import GpuMachine

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from hotseat_operator.cli.keys import client_key, server_keys
-from hotseat_operator.gateway.keys import Key
+from hotseat_operator.gateway.accounts.key_lines import Key
 from tests.asking import ask
 from tests.collector import collecting
 from tests.flood import assert_passes_a_flood

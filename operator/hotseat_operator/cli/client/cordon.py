@@ -16,13 +16,11 @@ _MOST_NAMED = 20
 
 async def set_cordon(chosen: AbstractAsyncContextManager[Target], name: str, request: CordonRequest) -> None:
     async with chosen as target:
-        gpu = _named((await target.overview()).gpus, name)
+        gpu = await _find(target, name)
         await target.set_cordon(gpu.name, request)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):
-                while (
-                    gpu := _named((await target.overview()).gpus, gpu.name)
-                ).cordoned != request.unschedulable:
+                while (gpu := await _find(target, gpu.name)).cordoned != request.unschedulable:
                     await asyncio.sleep(0.2)
     if request.unschedulable:
         print(f"{gpu.name} cordoned")
@@ -34,8 +32,9 @@ async def set_cordon(chosen: AbstractAsyncContextManager[Target], name: str, req
         print(f"{gpu.name} uncordoned")
 
 
-def _named(gpus: list[GpuOverview], name: str) -> GpuOverview:
+async def _find(target: Target, name: str) -> GpuOverview:
     """Finds a GPU by its name, by its UUID, or by the start of its UUID."""
+    gpus = (await target.overview()).gpus
     found = [gpu for gpu in gpus if gpu.name == name]
     if name.upper().startswith("GPU-"):
         found = found or [gpu for gpu in gpus if gpu.uuid.lower().startswith(name.lower())]

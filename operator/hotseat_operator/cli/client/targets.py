@@ -12,6 +12,7 @@ from rich.console import Console
 
 from hotseat_operator.api.gpu_health import CordonRequest
 from hotseat_operator.api.views.overview import Overview
+from hotseat_operator.cli.client.target_flags import TargetFlags, UpFlags
 from hotseat_operator.cli.client.up_client import Missing, NoAnswer, UpClient
 from hotseat_operator.cli.console import fail, note
 from hotseat_operator.cli.keys import KEY_VARIABLE, client_key
@@ -35,28 +36,22 @@ def names_a_cluster(kubeconfig: str | None, context: str | None) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def chosen(
-    url: str | None,
-    key: str | None,
-    kubeconfig: str | None,
-    context: str | None,
-    namespace: str | None = None,
-) -> AsyncIterator[Target]:
+async def chosen(flags: TargetFlags, namespace: str | None = None) -> AsyncIterator[Target]:
     """Yields the target, and names it on standard error. If it cannot be reached, the command fails."""
-    if url and (kubeconfig or context):
+    if flags.url and (flags.kubeconfig or flags.context):
         fail("--url names a `hotseat up`, and --kubeconfig or --context a cluster; give one of them")
-    cluster = not url and names_a_cluster(kubeconfig, context)
-    async with _cluster(kubeconfig, context, namespace, key) if cluster else _up(url, key) as target:
+    cluster = not flags.url and names_a_cluster(flags.kubeconfig, flags.context)
+    async with _cluster(flags, namespace) if cluster else _up(flags) as target:
         with _talking_to(target.name):
             yield target
 
 
 @contextlib.asynccontextmanager
-async def only_up(url: str | None, key: str | None, verb: str) -> AsyncIterator[UpClient]:
-    """Is `chosen` for the commands that kubectl has too."""
-    if not url and names_a_cluster(None, None):
+async def only_up(flags: UpFlags, verb: str) -> AsyncIterator[UpClient]:
+    """Works like `chosen`, for the commands that a cluster leaves to kubectl."""
+    if not flags.url and names_a_cluster(None, None):
         fail(f"use `kubectl {verb}` for a cluster, or --url for a `hotseat up`")
-    async with contextlib.aclosing(UpClient(url, key)) as up:
+    async with contextlib.aclosing(UpClient(flags.url, flags.api_key)) as up:
         with _talking_to(up.title):
             yield up
 
@@ -71,15 +66,13 @@ def _talking_to(name: str) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def _up(url: str | None, key: str | None) -> AsyncIterator[Target]:
-    async with contextlib.aclosing(UpClient(url, key)) as up:
+async def _up(flags: UpFlags) -> AsyncIterator[Target]:
+    async with contextlib.aclosing(UpClient(flags.url, flags.api_key)) as up:
         yield Target(up.title, up.overview, up.set_cordon, up.logs, up.get)
 
 
 @contextlib.asynccontextmanager
-async def _cluster(
-    kubeconfig: str | None, context: str | None, namespace: str | None, key: str | None
-) -> AsyncIterator[Target]:
+async def _cluster(flags: TargetFlags, namespace: str | None) -> AsyncIterator[Target]:
     # These are imported late, since the Kubernetes client takes a second to load.
     from hotseat_operator.kube.programs.gateway_proxy import ask_gateway
     from hotseat_operator.kube.programs.logs import find_model, model_log
@@ -87,7 +80,7 @@ async def _cluster(
     from hotseat_operator.kube.runtime.client import ApiError, Client
 
     try:
-        async with await Client.from_kubeconfig(kubeconfig, context) as client:
+        async with await Client.from_kubeconfig(flags.kubeconfig, flags.context) as client:
 
             async def overview() -> Overview:
                 try:
@@ -113,7 +106,7 @@ async def _cluster(
 
             async def get(path: str, query: dict[str, str]) -> bytes:
                 try:
-                    status, body = await ask_gateway(client, path, query, client_key(key))
+                    status, body = await ask_gateway(client, path, query, client_key(flags.api_key))
                 except ApiError as error:
                     fail(f"cannot reach the gateway: {error}. {_GATEWAY_ADVICE}")
                 if status != 200:

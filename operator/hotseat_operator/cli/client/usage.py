@@ -16,9 +16,8 @@ import msgspec
 import typer
 
 from hotseat_operator.api.views.usage import TRACE_PATH, USAGE_PATH, Total, Totals, TracePage
-from hotseat_operator.cli.client.commands import InCluster, Url
+from hotseat_operator.cli.client.target_flags import TargetFlags, with_target_flags
 from hotseat_operator.cli.console import fail, note
-from hotseat_operator.cli.keys import ClientKey
 
 if TYPE_CHECKING:
     from hotseat_operator.cli.client.targets import Target
@@ -43,15 +42,13 @@ class Format(enum.StrEnum):
     CSV = "csv"
 
 
+@with_target_flags
 def usage(
+    flags: TargetFlags,
     since: Annotated[str, typer.Option(help="How far back to go, like 30m, 12h or 7d.")] = "7d",
     by: Annotated[By | None, typer.Option(help="Default: a row for each key and model.")] = None,
     output: Annotated[Format | None, typer.Option("--output", "-o", help="Default: text.")] = None,
     trace: Annotated[bool, typer.Option("--trace", help="Print a CSV of requests, for `simulate`.")] = False,
-    url: Url = None,
-    api_key: ClientKey = None,
-    kubeconfig: InCluster = None,
-    context: InCluster = None,
 ) -> None:
     """Show the requests and tokens of each key and model. A limited key sees only its own."""
     from hotseat_operator.cli.client.targets import chosen
@@ -72,7 +69,7 @@ def usage(
         if not totals:
             note(f"there was no request in the last {since}")
 
-    asyncio.run(run(chosen(url, api_key, kubeconfig, context)))
+    asyncio.run(run(chosen(flags)))
 
 
 def _seconds(since: str) -> float:

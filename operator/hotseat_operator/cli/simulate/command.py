@@ -29,7 +29,7 @@ def _machine(parser: Any, help: str) -> Any:
 
 
 def _model(metavar: str, help: str) -> Any:
-    """A flag for all models, or for one. `simulate_flags.by_model` reads it."""
+    """A flag for all models, or for one. `flags.by_model` reads it."""
     return typer.Option(metavar=f"[MODEL=]{metavar}", help=help, rich_help_panel="Models")
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from hotseat_engine.contract import ModelSize
 from hotseat_operator.api.engine_flags import claim_of
-from hotseat_operator.api.manifests import read_manifests
 from hotseat_operator.api.model_deployment import ModelDeployment, Spec
 from hotseat_operator.cli.console import fail, note
+from hotseat_operator.cli.manifests import read_models
 from hotseat_operator.cli.simulate.flags import ALL, by_model, flag_of
 from hotseat_operator.local.engines import SharedSizings
 from hotseat_operator.simulator.models import DEFAULT_FOOTPRINT, Manifest, Model, Names, Settings, describe
@@ -28,7 +28,7 @@ def read_inputs(
         fail("standard input can be read only once; save the trace or the manifests to a file", status=2)
     # A mistyped flag is reported before any file is read.
     by_model(params)
-    deployments = _deployments(files)
+    deployments = read_models(files) if files else []
     names = Names(deployments)
     try:
         requests = read_trace(sys.stdin.buffer.read() if str(trace) == "-" else trace.read_bytes(), time_unit)
@@ -67,17 +67,6 @@ def read_inputs(
 
 def _weights(model: Model) -> int:
     return model.size.cuda.weights
-
-
-def _deployments(files: list[Path]) -> list[ModelDeployment]:
-    if not files:
-        return []
-    manifests = read_manifests(files)
-    for message in manifests.notes:
-        note(message)
-    if manifests.errors:
-        fail(*manifests.errors)
-    return manifests.models
 
 
 def _with_offload(for_all: dict[str, Any], kv_offload: bool | None) -> dict[str, Any]:

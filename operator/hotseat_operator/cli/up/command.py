@@ -11,11 +11,9 @@ from rich.console import Console
 
 from hotseat_operator.cli.console import DEFAULT_PORT, fail
 from hotseat_operator.cli.garbage import collect_often
-from hotseat_operator.cli.health_flags import Health, health_settings
 from hotseat_operator.cli.keys import ServerKeys, server_keys
 from hotseat_operator.cli.manifests import AnyFiles, note_cluster_fields
-from hotseat_operator.cli.origins import AllowedOrigins
-from hotseat_operator.cli.tracing import TracesEndpoint
+from hotseat_operator.cli.server_flags import AllowedOrigins, Health, TracesEndpoint, health_settings
 from hotseat_shared import logs
 from hotseat_shared.output import unblock_output
 from hotseat_shared.tracing import ENDPOINT_VARIABLE

@@ -38,31 +38,32 @@ class Progress:
         self._console = console
         self._spinner = spinner
         self._url = url
-        self._said: dict[str, tuple[str, float]] = {}
-        self._said_of: dict[str, str] = {}
+        # The last line about each model, with its time, and about each adapter.
+        self._model_lines: dict[str, tuple[str, float]] = {}
+        self._adapter_lines: dict[str, str] = {}
         self._turns: dict[str, int] = {}
-        self._invited = False
+        self._examples_shown = False
 
     def show(self, overview: Overview) -> None:
         if not self._turns:
             devices = ", ".join(f"{gpu.name} ({format_size(gpu.capacity_bytes)})" for gpu in overview.gpus)
-            self._say(f"Hotseat is at {self._url}, on {devices}. Ctrl-C stops it.")
+            self._print(f"Hotseat is at {self._url}, on {devices}. Ctrl-C stops it.")
             for gpu in (gpu for gpu in overview.gpus if gpu.cordoned):
                 advice = gpu.remedy or f"`hotseat uncordon {gpu.name}` puts it back."
-                self._say(f"{gpu.name} is cordoned: {gpu.message}. {advice}", "red")
+                self._print(f"{gpu.name} is cordoned: {gpu.message}. {advice}", "red")
             if not overview.models:
-                self._say(f"It has no models yet. Add some with `hotseat apply -f FILE --url {self._url}`.")
-        for gone in sorted(self._said.keys() - set(map(title, overview.models))):
-            del self._said[gone]
-            self._said_of = {
-                who: news for who, news in self._said_of.items() if not who.startswith(f"{gone}: ")
+                self._print(f"It has no models yet. Add some with `hotseat apply -f FILE --url {self._url}`.")
+        for gone in sorted(self._model_lines.keys() - set(map(title, overview.models))):
+            del self._model_lines[gone]
+            self._adapter_lines = {
+                who: news for who, news in self._adapter_lines.items() if not who.startswith(f"{gone}: ")
             }
-            self._say(f"{gone}: deleted")
+            self._print(f"{gone}: deleted")
         for model in (each for each in overview.models if each.reason != "Unreconciled"):
-            self._tell_of(model)
+            self._show_model(model)
         for gpu in overview.gpus:
-            if self._invited and gpu.transitions != self._turns.get(gpu.name):
-                self._say(f"{gpu.name}: turn {gpu.transitions} goes to {gpu.holder}")
+            if self._examples_shown and gpu.transitions != self._turns.get(gpu.name):
+                self._print(f"{gpu.name}: turn {gpu.transitions} goes to {gpu.holder}")
             self._turns[gpu.name] = gpu.transitions
         starting = [model for model in overview.models if not model.ready and model.reason in _PASSING]
         adapting = [model for model in overview.models if model.ready and _loading(model)]
@@ -75,10 +76,10 @@ class Progress:
             self._spinner.start()
         else:
             self._spinner.stop()
-            if not self._invited:
-                self._invite(overview.models)
+            if not self._examples_shown:
+                self._show_examples(overview.models)
 
-    def _tell_of(self, model: ModelOverview) -> None:
+    def _show_model(self, model: ModelOverview) -> None:
         # An adapter that has failed gets a line of its own.
         sound = model.reason in ("Ready", ADAPTER_FAILURE)
         news = f"ready, for up to {model.max_model_len} tokens" if sound else model.message
@@ -88,36 +89,36 @@ class Progress:
             news = model.message
         elif model.ready and model.rollout == "Stuck":
             news = f"its change is stuck, and the last working revision serves: {model.message}"
-        said, when = self._said.get(title(model), ("", 0.0))
+        said, when = self._model_lines.get(title(model), ("", 0.0))
         more_download = news.startswith("downloading") and said.startswith("downloading")
         hold_back = more_download and (self._console.is_terminal or time.monotonic() < when + _LINE_SECONDS)
         if news != said and not hold_back:
-            self._said[title(model)] = (news, time.monotonic())
+            self._model_lines[title(model)] = (news, time.monotonic())
             is_well = (model.ready and model.rollout != "Stuck") or model.reason in _PASSING
-            self._say(f"{title(model)}: {news}", None if is_well else "red")
+            self._print(f"{title(model)}: {news}", None if is_well else "red")
         for adapter in model.adapters:
             who = f"{title(model)}: adapter {adapter.name}"
             news = adapter.cause or adapter.state.lower()
-            if (adapter.message or adapter.state == AdapterState.READY) and news != self._said_of.get(who):
-                self._said_of[who] = news
-                self._say(f"{who}: {news}", "red" if adapter.message else None)
+            is_settled = adapter.message or adapter.state == AdapterState.READY
+            if is_settled and news != self._adapter_lines.get(who):
+                self._adapter_lines[who] = news
+                self._print(f"{who}: {news}", "red" if adapter.message else None)
 
-    def _invite(self, models: list[ModelOverview]) -> None:
-        if names := [title(model) for model in models if model.ready]:
-            self._invited = True
+    def _show_examples(self, models: list[ModelOverview]) -> None:
+        if ready := [model for model in models if model.ready]:
+            self._examples_shown = True
             reach = self._key.namespaces if self._key else None
-            ready = [model for model in models if model.ready]
             reached = [model for model in ready if model.namespace in (reach or ())] or ready
-            self._say(f"\nReady: {', '.join(names)}. Try:\n", "green")
+            self._print(f"\nReady: {', '.join(map(title, ready))}. Try:\n", "green")
             header = "-H 'Content-Type: application/json'"
             header += f' -H "Authorization: Bearer {self._key.expression}"' if self._key else ""
             for task, (path, fields) in _EXAMPLES.items():
                 if model := next((each for each in reached if (each.task or "generate") == task), None):
                     body = json.dumps({"model": title(model)} | fields)
-                    self._say(f"  curl {self._url}{path} {header} -d {shlex.quote(body)}\n")
-            self._say(f"Or open {self._url}/ in a browser.\n")
+                    self._print(f"  curl {self._url}{path} {header} -d {shlex.quote(body)}\n")
+            self._print(f"Or open {self._url}/ in a browser.\n")
 
-    def _say(self, line: str, style: str | None = None) -> None:
+    def _print(self, line: str, style: str | None = None) -> None:
         self._console.print(Text(line), style=style, soft_wrap=True)
 
 

@@ -17,7 +17,7 @@ from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_operator.policy.placement.host_pool import Shortage
 
 # A node that could not take a model's replica is passed over for this long.
-_SHUN_SECONDS = 600.0
+_EXCLUDED_SECONDS = 600.0
 _NO_MEMORY_FOR_IMAGES = (
     "there is no host memory for its vision tower and its images. For images, give it more on its node, in "
     "its quota or in podTemplate, and replace the replica"
@@ -35,7 +35,7 @@ class Placer:
     # See `Preparation.restrict`.
     restrict: Callable[[list[GpuLoad]], list[GpuLoad] | Problem]
     # Until when each node is passed over. The model controller keeps this between reconciles.
-    shunned: dict[str, float]
+    excluded: dict[str, float]
     _sheds_tower: bool = field(default=False, init=False)
 
     def nodes(self) -> list[str] | Problem:
@@ -53,7 +53,7 @@ class Placer:
         insist: bool = False,
         beside: bool = False,
     ) -> Placement | Problem:
-        """Tries the GPUs `near`, then those on nodes that are not shunned, and then any.
+        """Tries the GPUs `near`, then those on nodes that are not excluded, and then any.
 
         It never takes the node that it is `avoiding`. It counts on the room of the `outdated` replicas,
         unless the new one is to run `beside` them. With `insist`, a lack of host memory is no reason to look
@@ -63,14 +63,14 @@ class Placer:
         place = partial(
             self.mover.place, model, self.as_placed(size), moving=any(map(self.mover.moves, outdated))
         )
-        shunned = {node for node, until in self.shunned.items() if until > time.monotonic()}
+        excluded = {node for node, until in self.excluded.items() if until > time.monotonic()}
         usable = self._usable(pool.loads(without=() if beside else outdated))
         if isinstance(usable, Problem):
             problem = usable
         else:
-            welcome = [load for load in usable if load.node not in {avoiding, *shunned}]
-            attempts = [[load for load in welcome if load.name in near]] if near else []
-            for loads in [*attempts, welcome, *([usable] if shunned and avoiding is None else [])]:
+            allowed = [load for load in usable if load.node not in {avoiding, *excluded}]
+            attempts = [[load for load in allowed if load.name in near]] if near else []
+            for loads in [*attempts, allowed, *([usable] if excluded and avoiding is None else [])]:
                 if isinstance(choice := place(loads), Placement):
                     return replace(choice, text_only=_NO_MEMORY_FOR_IMAGES) if self._sheds_tower else choice
                 if insist and loads is attempts[0] and isinstance(choice, Shortage):
@@ -111,8 +111,8 @@ class Placer:
     def as_placed(self, size: ModelSize) -> ModelSize:
         return (self._sheds_tower and size.text_only) or size
 
-    def shun(self, node: str) -> None:
-        self.shunned[node] = time.monotonic() + _SHUN_SECONDS
+    def exclude(self, node: str) -> None:
+        self.excluded[node] = time.monotonic() + _EXCLUDED_SECONDS
 
     def _usable(self, loads: list[GpuLoad]) -> list[GpuLoad] | Problem:
         usable = eligible(self.model, loads)

@@ -71,7 +71,7 @@ class Rollout:
         if defect and not defect.of_node:
             return defect.why
         if defect and starter.fits_elsewhere(node):
-            starter.placer.shun(node)
+            starter.placer.exclude(node)
             return defect.why
         if not report and self.pool.availability(replica.gpus[0]).cut_off and starter.fits_elsewhere(node):
             return f"node {node} is not ready, and the engine does not answer"
@@ -82,7 +82,7 @@ class Rollout:
         for replica in facts:
             if replica.evicted and replica.closed_gpu:
                 # A lost GPU can keep containers from starting anywhere on its node.
-                self.starter.placer.shun(self.pool.gpus[replica.closed_gpu].status.node)
+                self.starter.placer.exclude(self.pool.gpus[replica.closed_gpu].status.node)
         starters = [self.starter, *([self.fallback.starter] if self.fallback else [])]
         movable = any(each.closed_gpu for each in facts) and any(each.fits_elsewhere() for each in starters)
         reclaim = self.reclaimer.of(self.model)

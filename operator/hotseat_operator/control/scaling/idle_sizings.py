@@ -52,7 +52,7 @@ class IdleSizings:
             return nodes
         inputs = (sizing_inputs(model), request.commit, model.status.keeps_generating, self._runtime.release)
         kind, now = (model.metadata.namespace, *inputs), time.monotonic()
-        self._jobs = {each: job for each, job in self._jobs.items() if self._stands(job, now)}
+        self._jobs = {each: job for each, job in self._jobs.items() if self._is_valid(job, now)}
         job = self._jobs.get(kind)
         if job and isinstance(job.answer, SizingResult):
             if job.answer.job != request.last_job:
@@ -67,10 +67,10 @@ class IdleSizings:
         self._jobs[kind] = replace(job, answer=answer)
         if isinstance(answer, SizingResult):
             self._jobs[kind] = replace(job, answer=answer, until=time.monotonic() + _SECONDS)
-            self._call_up(kind)
+            self._queue_waiting(kind)
         return answer
 
-    def _stands(self, job: _Job, now: float) -> bool:
+    def _is_valid(self, job: _Job, now: float) -> bool:
         """A model that is deleted and made again is sized afresh."""
         model = self._models.get(job.model)
         return now < job.until and model is not None and model.metadata.uid == job.uid and model.is_at_zero
@@ -78,7 +78,7 @@ class IdleSizings:
     def _running(self) -> int:
         return sum(not isinstance(job.answer, SizingResult) for job in self._jobs.values())
 
-    def _call_up(self, finished: Hashable) -> None:
+    def _queue_waiting(self, finished: Hashable) -> None:
         """Queues the models that can have this result, and those that are next for a job."""
         unstarted = (kind for kind in self._waiting if kind not in self._jobs)
         for kind in [finished, *itertools.islice(unstarted, max(MOST_JOBS - self._running(), 0))]:

@@ -49,13 +49,13 @@ class Scaler:
 
     async def at_zero(self, starter: Starter, fallback: Starter | None) -> tuple[Idle | None, Problem | None]:
         """Returns what a request would get, if anything, and why it would not get the present revision."""
-        present = await self._foresee(starter)
+        present = await self._predict(starter)
         if isinstance(present, Idle):
             return present, None
-        earlier = await self._foresee(fallback) if fallback else None
+        earlier = await self._predict(fallback) if fallback else None
         return earlier if isinstance(earlier, Idle) else None, present
 
-    async def _foresee(self, starter: Starter) -> Idle | Problem:
+    async def _predict(self, starter: Starter) -> Idle | Problem:
         """An earlier release's size will do, so an upgrade starts no Pod for a model at zero.
 
         It will not do once that upgrade is stuck, since the status would then hide the failure.

@@ -29,7 +29,7 @@ _HALF_CHARACTER = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IG
 class Request:
     # Its line in the file, as an editor counts them.
     number: int
-    # It is in JSON, as the results repeat it.
+    # The id is encoded as JSON, as the results repeat it.
     custom_id: str
     model: str
     body: bytes

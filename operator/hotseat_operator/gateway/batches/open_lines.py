@@ -124,7 +124,7 @@ class OpenLines:
         return {namespace} if namespace in caller.reach else ()
 
     def _may_pass(self, refusal: Refusal, name: str) -> bool:
-        """A lasting 503 is about the model. Any other lasting error is the line's own, like a poison's."""
+        """A lasting 503 is about the model. Any other lasting error is the line's own."""
         if (refusal.lasting and refusal.status == 503) or refusal.code == "model_not_found":
             return time.monotonic() - self._absent.setdefault(name, time.monotonic()) < ABSENT_SECONDS
         return not refusal.lasting and refusal.status in (429, 500, 502, 503)

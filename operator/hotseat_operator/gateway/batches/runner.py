@@ -132,9 +132,8 @@ class Runner:
                 await self._database.run(batch_lines.renew, lines.queue, self._name, list(lines.sizes))
                 lines.renewed = time.monotonic()
             if lines.results or lines.seconds:
-                await self._database.run(
-                    batch_lines.record, lines.queue, done := lines.results[:], lines.seconds
-                )
+                done = lines.results[:]
+                await self._database.run(batch_lines.record, lines.queue, done, lines.seconds)
                 lines.stored(done)
 
     async def _fill(self, queue: Queue, batch: Batch, allowance: Allowance, most_bytes: int) -> None:

@@ -76,14 +76,14 @@ async def validate(database: Database, batch: Batch, directory: Directory) -> No
 async def finalize(database: Database, batch: Batch) -> None:
     """Writes each line's result, in the order of the input, to the output file or the error file."""
     output, errors = files.Draft(database, batch.owner), files.Draft(database, batch.owner)
-    cut_short = Status.CANCELLED if batch.status == Status.CANCELLING else Status.EXPIRED
-    ending, last = Status.CANCELLED if batch.status == Status.CANCELLING else Status.COMPLETED, 0
+    cancelled = batch.status == Status.CANCELLING
+    ending, last = Status.CANCELLED if cancelled else Status.COMPLETED, 0
     while batch.in_progress_at and (page := await _claimed(database, batch, batch_lines.page, last)):
         for line in page:
             if line.state in (COMPLETED, FAILED):
                 await (output if line.state == COMPLETED else errors).write(line.content)
             else:
-                ending = cut_short
+                ending = Status.CANCELLED if cancelled else Status.EXPIRED
                 await errors.write(unanswered(line, ending))
         last = page[-1].number
 

@@ -16,7 +16,7 @@ _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 _Outermost = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
-class DiscreetHandler(web.RequestHandler):
+class RedactingHandler(web.RequestHandler):
     """aiohttp's answer to a malformed request, and its log, quote the line at fault, which may be a key."""
 
     def handle_error(

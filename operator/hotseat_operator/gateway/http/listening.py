@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import RawRequestMessage
 
-from hotseat_operator.gateway.http.errors import DiscreetHandler, screening_expect
+from hotseat_operator.gateway.http.errors import RedactingHandler, screening_expect
 from hotseat_operator.gateway.http.model_ports import ModelPorts
 from hotseat_operator.gateway.http.shutdown import DRAIN_SECONDS, close_after
 from hotseat_shared.routes import clean_path
@@ -41,7 +41,7 @@ async def listening(
     runner.server.request_handler = screening_expect(runner.server.request_handler)
     runner.server.request_factory = _with_clean_paths(runner.server.request_factory)
     protocol = partial(
-        DiscreetHandler,
+        RedactingHandler,
         runner.server,
         loop=asyncio.get_running_loop(),
         access_log=None,  # type: ignore[arg-type]

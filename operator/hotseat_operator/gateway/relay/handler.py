@@ -36,7 +36,7 @@ class Relay:
         for task in self._handlers:
             task.cancel()
 
-    async def tell_limits(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def add_limit_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if (caller := request.get(CALLER)) and caller.rates != UNLIMITED and request.path in MODEL_ROUTES:
             response.headers.update(self._rates.headers(caller.name, caller.rates))
 

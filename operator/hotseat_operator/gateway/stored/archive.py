@@ -12,7 +12,7 @@ from hotseat_operator.store.responses import StoredResponse
 log = logging.getLogger(__name__)
 
 # The end of a response waits this long for its row, so that the client's next request finds it anywhere.
-_PATIENCE_SECONDS = 1.0
+_WRITE_WAIT_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
 # The most that waits in memory for the database.
 MAX_UNWRITTEN_BYTES = 64 * 2**20
@@ -40,16 +40,14 @@ class Archive:
         self._unwritten_items |= dict.fromkeys(item_ids, stored)
         self._unwritten_bytes += _size(stored)
         if not behind:
-            await asyncio.wait([writing], timeout=_PATIENCE_SECONDS)
+            await asyncio.wait([writing], timeout=_WRITE_WAIT_SECONDS)
 
     async def find(self, owner: str, response_id: str) -> StoredResponse | None:
         if (unwritten := self._unwritten.get(response_id)) and unwritten[0].owner == owner:
             return unwritten[0]
-        return (
-            await self._database.run(responses.find, owner, response_id)
-            if response_id.isprintable()
-            else None
-        )
+        if not response_id.isprintable():
+            return None
+        return await self._database.run(responses.find, owner, response_id)
 
     async def with_items(self, owner: str, item_ids: Collection[str]) -> list[bytes]:
         """The responses that have any of these items in their output."""

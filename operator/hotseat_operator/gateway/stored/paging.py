@@ -18,11 +18,9 @@ class Paging:
     @classmethod
     def of(cls, request: web.Request, *, default: int, most: int) -> Self:
         query = request.query
-        after, limit, order = (
-            query.get("after", ""),
-            query.get("limit", str(default)),
-            query.get("order", "desc"),
-        )
+        after = query.get("after", "")
+        limit = query.get("limit", str(default))
+        order = query.get("order", "desc")
         if not (limit.isdecimal() and len(limit) < 10 and 1 <= int(limit) <= most):
             raise Refusal(400, f"limit must be a whole number from 1 to {most}", param="limit")
         if order not in ("asc", "desc"):

@@ -31,10 +31,8 @@ def response_routes(archive: Archive | None) -> list[web.RouteDef]:
         return web.json_response(body=(await named(request)).response)
 
     async def input_items(request: web.Request) -> web.Response:
-        paging, stem = (
-            Paging.of(request, default=20, most=100),
-            request.match_info["id"].removeprefix("resp_"),
-        )
+        paging = Paging.of(request, default=20, most=100)
+        stem = request.match_info["id"].removeprefix("resp_")
         given = json.loads((await named(request)).input)
         items = [_in_full(item, f"item_{stem}_{number}") for number, item in enumerate(given)]
         items = items[::-1] if paging.newest_first else items

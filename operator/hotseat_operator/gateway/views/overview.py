@@ -30,9 +30,8 @@ def views(
         return web.json_response(listing_for(request.headers, cards))
 
     async def one_model(request: web.Request) -> web.Response:
-        name = request.match_info["name"]
-        name = name if directory.find(name, request[CALLER].reach) else name.strip("/")
-        reach = request[CALLER].reach
+        name, reach = request.match_info["name"], request[CALLER].reach
+        name = name if directory.find(name, reach) else name.strip("/")
         return web.json_response(card_for(request.headers, card(name, directory.resolve(name, reach), reach)))
 
     async def health(request: web.Request) -> web.Response:

@@ -95,7 +95,7 @@ def _to_probe(nodes: list[Object]) -> list[Object]:
 
 
 def _nodes(survey: Survey) -> Iterator[Check]:
-    selector = ",".join(f"{name}={value}" for name, value in survey.settings.pool.node_selector.items())
+    selector = labels.selector(survey.settings.pool.node_selector)
     if not survey.nodes:
         others = [node for node in survey.every_node if gpu_nodes.has_gpus(node)]
         advice = (

@@ -91,10 +91,8 @@ class PoolHold:
     async def _run_agents(self, nodes: list[str]) -> None:
         daemon_set = await self.client.get(DAEMON_SETS, self.namespace, AGENT) if nodes else None
         pods = [self._agent(daemon_set, node) for node in nodes] if daemon_set else []
-        missing, writer = (
-            {pod["metadata"]["name"]: pod for pod in pods},
-            PodWriter(self.client, self.state.pods),
-        )
+        missing = {pod["metadata"]["name"]: pod for pod in pods}
+        writer = PodWriter(self.client, self.state.pods)
         for pod in list(self.state.pods.objects.values()):
             if (pod["metadata"]["namespace"], labels.label(pod, labels.ROLE)) != (self.namespace, "agent"):
                 continue

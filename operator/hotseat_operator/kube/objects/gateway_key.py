@@ -1,6 +1,6 @@
 """The secret with which gateways vouch for a request's key. The operator keeps it, and gateways read it.
 
-It opens nothing. While the two disagree, engines only count all requests from gateways as one key's.
+It gives no access. While a gateway has another than the operator, engines count its requests as one key's.
 """
 
 import asyncio

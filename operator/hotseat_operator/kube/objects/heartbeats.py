@@ -45,10 +45,8 @@ class Heartbeats:
 
     def hear(self, lease: Object) -> bool:
         """Takes in a Lease. Returns whether it says more than that the agent is still alive."""
-        node, fault = (
-            labels.annotation(lease, labels.NODE),
-            labels.annotation(lease, labels.NODE_FAULT) or None,
-        )
+        node = labels.annotation(lease, labels.NODE)
+        fault = labels.annotation(lease, labels.NODE_FAULT) or None
         known = node in self.faults
         news = node not in self._renewing or self.patience(node) <= 0 or fault != self.faults[node]
         self._heard[node], self.faults[node] = time.monotonic(), fault

@@ -50,6 +50,10 @@ def annotation(body: Object, name: str) -> str:
     return str(body["metadata"].get("annotations", {}).get(name, ""))
 
 
+def selector(wanted: dict[str, str]) -> str:
+    return ",".join(f"{name}={value}" for name, value in wanted.items())
+
+
 def on_node(node: str, role: str, name: str, owner: Object) -> Object:
     """Returns the metadata of a Pod that belongs to a node, and to no model."""
     return {

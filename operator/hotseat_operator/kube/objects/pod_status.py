@@ -38,8 +38,7 @@ def base_url(pod: Object, port: int) -> str | None:
 
 
 def termination(pod: Object, container: str) -> Object | None:
-    states = {each["name"]: each.get("state", {}) for each in _containers(pod)}
-    ended: Object | None = states.get(container, {}).get("terminated")
+    ended: Object | None = _container(pod, container).get("state", {}).get("terminated")
     return ended
 
 
@@ -78,26 +77,26 @@ def _shortage(pod: Object, reason: str, message: str) -> Shortage:
 
 
 def was_oom_killed(pod: Object, name: str) -> bool:
-    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    container = _container(pod, name)
     states = (container.get(field, {}) for field in ("state", "lastState"))
     return any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)
 
 
 def waiting_trouble(pod: Object, name: str) -> Problem | None:
     """Returns why this container waits, where that takes more than a moment to pass."""
-    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    container = _container(pod, name)
     waiting = container.get("state", {}).get("waiting", {})
     if not waiting.get("reason") or waiting["reason"] in _PASSING:
         return None
-    last_words = container.get("lastState", {}).get("terminated", {}).get("message", "").strip()[-500:]
+    last_log = container.get("lastState", {}).get("terminated", {}).get("message", "").strip()[-500:]
     return Problem(
-        waiting["reason"], f"Pod {pod['metadata']['name']}: {last_words or waiting.get('message', '')}"
+        waiting["reason"], f"Pod {pod['metadata']['name']}: {last_log or waiting.get('message', '')}"
     )
 
 
 def failed_starts(pod: Object, name: str) -> int:
     """Counts the tries to start this container, if the last one failed. Otherwise it returns 0."""
-    container = next((each for each in _containers(pod) if each["name"] == name), {})
+    container = _container(pod, name)
     state = container.get("state", {})
     last = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
     reasons = {state.get("waiting", {}).get("reason"), last.get("reason")}
@@ -109,6 +108,10 @@ def conditions_of(body: Object) -> list[Condition]:
         Condition.model_validate({"reason": ""} | each)
         for each in body.get("status", {}).get("conditions", [])
     ]
+
+
+def _container(pod: Object, name: str) -> Object:
+    return next((each for each in _containers(pod) if each["name"] == name), {})
 
 
 def _containers(pod: Object) -> list[Object]:

@@ -3,6 +3,7 @@
 import asyncio
 
 from hotseat_engine.contract import Problem
+from hotseat_operator.kube.objects import labels
 from hotseat_operator.kube.runtime.cache import Listener, ObjectCache, key_of
 from hotseat_operator.kube.runtime.client import NODES, Object
 
@@ -14,7 +15,7 @@ class PoolNodes:
     """
 
     def __init__(self, selector: dict[str, str]) -> None:
-        self.selector = ",".join(f"{name}={value}" for name, value in selector.items())
+        self.selector = labels.selector(selector)
         self.matching = ObjectCache(NODES, self._watched, labels=self.selector or None)
         self.objects: dict[str, Object] = {}
         # It says why the pool is held, while it is.

@@ -245,7 +245,7 @@ class PodRuntime:
         return await guard(self._client, self._state, self._settings, model, replicas)
 
     async def publish(self, model: ModelDeployment, status: Status, *, exposed: bool) -> None:
-        selector = ",".join(f"{name}={value}" for name, value in builders.engine_selector(model).items())
+        selector = labels.selector(builders.engine_selector(model))
         url = f"http://{model.service_name}.{model.metadata.namespace}.svc/v1" if exposed else None
         addresses = {"url": url, "gateway_port": self._services.routes.port_of(model), "selector": selector}
         await self._status.write(model, status.model_copy(update=addresses))

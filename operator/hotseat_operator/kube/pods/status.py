@@ -27,7 +27,7 @@ class StatusWriter:
         state.pods.subscribe(self._pod_changed)
 
     async def write(self, model: ModelDeployment, status: Status) -> None:
-        if _gist(status) == _gist(model.status):
+        if _without_counts(status) == _without_counts(model.status):
             return
         self.take_own_write(await self._client.set_status(MODELS, _reference(model), status.dump()))
         news = {}
@@ -42,10 +42,8 @@ class StatusWriter:
 
     def take_own_write(self, body: Object) -> None:
         """Takes in a model whose status the operator has written, without making it due again."""
-        before, model = (
-            self._admission.models.get(key_of(body)),
-            None if is_leaving(body) else parse_model(body),
-        )
+        before = self._admission.models.get(key_of(body))
+        model = None if is_leaving(body) else parse_model(body)
         if not (before and model and before.metadata == model.metadata):
             # Somebody else has changed the model meanwhile.
             self._state.model_objects.put(body)
@@ -77,9 +75,9 @@ def _reference(model: ModelDeployment) -> Object:
     return {"apiVersion": model.api_version, "kind": model.kind, "metadata": metadata}
 
 
-def _gist(status: Status) -> Object:
+def _without_counts(status: Status) -> Object:
     """Returns a status without the counts that change with every request, and are not worth a write."""
-    gist = status.dump()
-    for replica in gist["replicas"]:
+    fields = status.dump()
+    for replica in fields["replicas"]:
         replica["requests"] = bool(replica["requests"])
-    return gist
+    return fields

@@ -16,7 +16,7 @@ from hotseat_operator.kube.objects.heartbeats import heartbeat
 from hotseat_operator.kube.programs.processes import without_processes
 from hotseat_operator.kube.runtime.cache import ObjectCache
 from hotseat_operator.kube.runtime.client import GPUS, LEASES, NODES, ApiError, Client, Object
-from hotseat_operator.kube.runtime.exporter import exporting
+from hotseat_operator.kube.runtime.side_ports import exporting
 from hotseat_operator.kube.runtime.watch import watching
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Agent:
         self._watch = MeasuredWatch(settings, self._due.set)
         self._beat_seconds = seconds(settings.agent_timeout) / _BEATS_IN_A_TIMEOUT
         # When the last heartbeat was, and what it said.
-        self._beaten: tuple[float, object] = (-math.inf, None)
+        self._last_heartbeat: tuple[float, object] = (-math.inf, None)
         # Since when each departed Pod has had no process.
         self._quiet_since: dict[str, float] = {}
 
@@ -107,11 +107,11 @@ class Agent:
 
     async def _beat(self) -> None:
         """Renews the agent's Lease. It comes last, so it also says that the statuses are current."""
-        (last, told), fault, census = self._beaten, self._watch.node_fault, self._watch.census
+        (last, told), fault, census = self._last_heartbeat, self._watch.node_fault, self._watch.census
         if time.monotonic() >= last + self._beat_seconds or (fault, census) != told:
             lease = heartbeat(self._namespace, self._node, fault, await self._owners(), census)
             await self._client.apply(LEASES, lease, _FIELD_MANAGER)
-            self._beaten = (time.monotonic(), (fault, census))
+            self._last_heartbeat = (time.monotonic(), (fault, census))
 
     def _attest(self, departed: list[str]) -> set[str]:
         """Returns the Pods that have had no process for two rounds.

@@ -29,7 +29,7 @@ from hotseat_operator.kube.runtime.client import (
     Object,
 )
 from hotseat_operator.kube.runtime.election import LeaderWatch
-from hotseat_operator.kube.runtime.exporter import exporting
+from hotseat_operator.kube.runtime.side_ports import exporting
 from hotseat_operator.kube.runtime.watch import watching
 from hotseat_operator.store.database import Database
 

@@ -39,8 +39,7 @@ from hotseat_operator.kube.programs.changes import Changes
 from hotseat_operator.kube.runtime import metrics
 from hotseat_operator.kube.runtime.client import DEPLOYMENTS, ApiError, Client, Object
 from hotseat_operator.kube.runtime.election import Election
-from hotseat_operator.kube.runtime.exporter import exporting
-from hotseat_operator.kube.runtime.liveness import answering_probes
+from hotseat_operator.kube.runtime.side_ports import answering_probes, exporting
 from hotseat_operator.kube.runtime.watch import watching
 from hotseat_shared.host import allow_many_connections
 
@@ -64,7 +63,7 @@ async def run_operator(settings: Settings) -> None:
         client.may_write = election.leads
         metrics.LEADER.set_function(election.leads)
 
-        async def stand() -> None:
+        async def run_for_leader() -> None:
             await election.win()
             async with asyncio.TaskGroup() as tasks:
                 keeping = tasks.create_task(election.keep())
@@ -73,7 +72,7 @@ async def run_operator(settings: Settings) -> None:
                 keeping.cancel()
 
         async with answering_probes(state.caches), exporting(metrics.OWN, port=_METRICS_PORT):
-            running = asyncio.create_task(stand())
+            running = asyncio.create_task(run_for_leader())
             # Once it leads, `watching` takes this signal over.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
             await asyncio.wait([running])

@@ -3,5 +3,5 @@
 `status` has the facts of a replica and the conditions that follow from them, and `progress` judges whether a
 rollout is stuck. `rollout` says which replicas to start and retire, `inputs` which are outdated, `revisions`
 what to fall back on, and `sizing` when to size again. `autoscaling` says how many replicas there should be,
-and `caps` has the limits of a namespace.
+`adapters` what each should load, and `caps` has the limits of a namespace.
 """

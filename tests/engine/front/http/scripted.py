@@ -15,8 +15,8 @@ from hotseat_engine.front.prepare import prepare
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.ipc.messages import Generate, Pool, Pooled, Token
 from hotseat_operator.api.model_deployment import ReplicaStatus
+from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.gateway.directory import Directory
-from hotseat_operator.gateway.keys import Key
 from hotseat_operator.gateway.server import gateway
 from tests.engine.worker.inprocess import options_of
 from tests.operator.resources import model

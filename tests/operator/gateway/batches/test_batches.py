@@ -9,8 +9,8 @@ import openai
 import pytest
 import sqlalchemy as sa
 
+from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.gateway.batches import open_lines, runner, schedule
-from hotseat_operator.gateway.keys import Key
 from hotseat_operator.store import batches, retention, tables
 from hotseat_operator.store.database import Database
 from hotseat_shared.backoff import Backoff

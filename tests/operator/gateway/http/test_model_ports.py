@@ -7,7 +7,7 @@ import socket
 import aiohttp
 import pytest
 
-from hotseat_operator.gateway.keys import Key
+from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.policy.lifecycle.inputs import adapter_inputs
 from tests.operator.gateway.fleet import running
 from tests.operator.resources import manifest, model
