@@ -1,5 +1,6 @@
 """Counts the machine instructions of a compiled Triton kernel."""
 
+import math
 import re
 import subprocess
 import tempfile
@@ -28,9 +29,13 @@ def instructions_of(kernel):
 
 
 def instructions_in(listing):
-    """A loop runs from the target of a backward branch to that branch."""
+    """A loop runs from the target of a backward branch to that branch.
+
+    Rare paths also branch back. They lie behind the last exit that has no condition, if there is one.
+    """
     code = [(int(at, 16), text) for at, text in _INSTRUCTION.findall(listing) if not text.startswith("NOP")]
-    jumps = [at - int(branch[1], 16) for at, text in code if (branch := _BRANCH.search(text))]
+    end = max([at for at, text in code if text.startswith("EXIT")], default=math.inf)
+    jumps = [at - int(branch[1], 16) for at, text in code if at < end and (branch := _BRANCH.search(text))]
     return Instructions(
         len(code), max([back // _INSTRUCTION_BYTES + 1 for back in jumps if back > 0], default=0)
     )

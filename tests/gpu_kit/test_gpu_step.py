@@ -53,10 +53,11 @@ def test_a_decodes_floor_is_the_weights_that_are_active():
     assert floor == pytest.approx((2 * 3e9, 2 * 3e9), rel=0.02)
 
 
-def test_a_loop_ends_at_its_backward_branch():
-    texts = ["MOV R1, R2", "FADD R1, R1, R1", "@P1 BRA 0x40", "@P0 BRA 0x10", "EXIT", "BRA 0x50", "NOP"]
+def test_a_loop_ends_at_a_backward_branch_before_the_exit():
+    texts = ["MOV R1, R2", "FADD R1, R1, R1", "@P1 BRA 0x40", "@P0 BRA 0x10", "EXIT", "BRA 0x0", "NOP"]
     listing = "".join(f"        /*{16 * at:04x}*/    {text} ;\n" for at, text in enumerate(texts))
     assert instructions_in(listing) == (6, 3)
+    assert instructions_in(listing.replace("EXIT", "@P2 EXIT")) == (6, 6)
 
 
 def test_each_kind_of_layer_is_timed_on_random_weights():

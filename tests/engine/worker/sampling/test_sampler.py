@@ -42,7 +42,7 @@ def distribution(row, sampling):
         (600, SamplingParams(1.0, top_p=0.6, top_k=20)),
         (600, SamplingParams(4.0, top_p=0.8)),
         (600, SamplingParams(4.0, top_k=300)),
-        (1100, SamplingParams(4.0, top_p=0.3, top_k=400)),
+        (600, SamplingParams(4.0, top_p=0.3, top_k=400)),
     ],
 )
 def test_draws_follow_the_distribution(vocab, sampling):
