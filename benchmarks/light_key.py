@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 from hotseat_operator.bench.client import connected
-from hotseat_shared.host import allow_many_connections
+from hotseat_shared.http.sockets import allow_many_connections
 from tests.models import SMOL_135M
 from tests.operator.resources import manifest
 from tests.processes import serving, total

@@ -30,7 +30,7 @@ from e2e.standins import hollow_nodes
 from e2e.standins.hollow_nodes import HollowNodes, apply, events
 from e2e.standins.light_engines import control_ports
 from hotseat_operator.kube.runtime.client import MODELS
-from hotseat_shared.host import allow_many_connections
+from hotseat_shared.http.sockets import allow_many_connections
 from tests.operator.resources import manifest
 
 GPUS = 128

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from hotseat_shared.lineage import die_with
+from hotseat_shared.linux.lineage import die_with
 
 _CORE, _OURS = "/api/v1", "/apis/hotseat.dev/v1alpha1"
 # By kubectl's names for them: the kinds that tests wait on.

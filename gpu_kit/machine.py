@@ -17,7 +17,7 @@ from packaging.version import Version
 
 from gpu_kit.install import FROM_THE_MACHINE
 from hotseat_engine.errors import Unservable
-from hotseat_shared.host_memory import physical_memory
+from hotseat_shared.linux.host_memory import physical_memory
 
 
 def versions() -> dict[str, str | None]:

@@ -13,7 +13,7 @@ import psutil
 from gpu_kit.install import Installation
 from gpu_kit.parts import Context, Part
 from gpu_kit.results import GOOD, Results
-from hotseat_shared.lineage import adopt_orphans
+from hotseat_shared.linux.lineage import adopt_orphans
 
 # With the time to end its processes, a part takes under eight minutes.
 PART_SECONDS = 445.0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from hotseat_shared.host import allow_many_connections
+from hotseat_shared.http.sockets import allow_many_connections
 from tests.processes import wait_for
 
 

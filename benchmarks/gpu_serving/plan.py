@@ -12,7 +12,7 @@ from hotseat_engine.selftest.loads import Sizes
 from hotseat_engine.selftest.random_model import llama_shaped
 from hotseat_engine.selftest.report import ON_CPU, ON_GPU
 from hotseat_operator.local.devices import choose_devices
-from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.linux.host_memory import default_cpu_memory
 
 _PROBE_SECONDS = 60
 _TINY = llama_shaped(

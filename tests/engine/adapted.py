@@ -14,7 +14,7 @@ from hotseat_engine.contract import Adapter, Adapters
 from hotseat_engine.front.adapters.registry import AdapterRegistry
 from hotseat_engine.front.adapters.store import AdapterStore
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from tests.engine.worker.inprocess import options_of
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotseat_shared import bodies
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http import bodies
+from hotseat_shared.http.refusal import Refusal
 
 TEXTS = st.text('a"\\{[:,', max_size=6)
 VALUES = st.recursive(

@@ -1,6 +1,6 @@
 import pytest
 
-from hotseat_shared.cors import parse_origin
+from hotseat_shared.http.cors import parse_origin
 
 
 @pytest.mark.parametrize(

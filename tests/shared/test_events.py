@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from hotseat_shared import events
-from hotseat_shared.events import WAITING, EventWriter
+from hotseat_shared.http import events
+from hotseat_shared.http.events import WAITING, EventWriter
 
 
 @pytest.fixture

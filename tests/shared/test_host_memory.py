@@ -1,6 +1,6 @@
 import pytest
 
-from hotseat_shared.host_memory import available_memory
+from hotseat_shared.linux.host_memory import available_memory
 
 MiB = 2**20
 V1_STAT = f"rss 1\ntotal_cache {500 * MiB}\ntotal_rss {100 * MiB}\ntotal_shmem 0\n"

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from hotseat_shared.limits import MAX_BODY_BYTES, MAX_OPEN_BYTES, Limits
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.limits import MAX_BODY_BYTES, MAX_OPEN_BYTES, Limits
+from hotseat_shared.http.refusal import Refusal
 
 
 def fill(stack, limits, key, body=b""):

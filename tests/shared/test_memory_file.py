@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 
 
 def test_it_holds_bytes_has_no_name_and_is_not_inherited():

@@ -11,7 +11,8 @@ LINES = 5000
 # It writes 5 MB, in each of the ways that a server's processes have, and ends when its input does.
 SERVER = f"""
 import logging, os, subprocess, sys
-from hotseat_shared import logs, output
+from hotseat_shared import logs
+from hotseat_shared import output
 
 logs.configure(text="%(message)s")
 output.unblock_output()

@@ -11,7 +11,7 @@ from typing import Any
 from hotseat_engine.checkpoint.quantization import INSTEAD, METHODS
 from hotseat_engine.config.speculation import Speculation, speculation_from
 from hotseat_engine.contract import MOST_ADAPTERS
-from hotseat_shared.cors import parse_origin
+from hotseat_shared.http.cors import parse_origin
 from hotseat_shared.sizes import parse_size
 from hotseat_shared.tracing import parse_endpoint
 

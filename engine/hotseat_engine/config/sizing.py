@@ -12,7 +12,7 @@ from hotseat_engine.config.options import Options
 from hotseat_engine.contract import DeviceKind, Footprint, ModelSize, default_host_kv, rank_memory
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.footprint import estimate
-from hotseat_shared.host_memory import available_memory, physical_memory
+from hotseat_shared.linux.host_memory import available_memory, physical_memory
 from hotseat_shared.sizes import format_size
 
 # A step is not interrupted, so its length bounds how late a sleep begins.

@@ -13,7 +13,7 @@ from hotseat_engine.contract import DeviceKind
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.workers.stall import Stall
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
-from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.linux.host_memory import default_cpu_memory
 from hotseat_shared.sizes import parse_size
 
 log = logging.getLogger(__name__)

@@ -30,7 +30,7 @@ from hotseat_engine.front.state_dir import kernel_cache
 from hotseat_engine.front.tokenizer import Tokenizer
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)

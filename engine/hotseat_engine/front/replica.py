@@ -42,7 +42,7 @@ from hotseat_engine.front.workers.watchdog import Timeouts
 from hotseat_engine.ipc.messages import Standing, StoredAdapter
 from hotseat_engine.models.adapters import Slots
 from hotseat_shared.backoff import Backoff
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from hotseat_shared.tracing import Tracer
 
 _PREPARE_BACKOFF = Backoff(first=5, longest=300, factor=4)

@@ -22,7 +22,7 @@ from hotseat_engine.checkpoint.pretrained import (
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.tekken.chat import TekkenChat
 from hotseat_engine.front.tekken.vocabulary import BYTE_NAMES, Tekken
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _FEW_TOKENS = 1024
 _TEKKEN = "tekken.json"

@@ -5,7 +5,7 @@ import os
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 
 
 class Vocabulary(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ from hotseat_engine.contract import keeps_image_on_disk
 from hotseat_engine.errors import Unservable
 from hotseat_engine.ipc.worker_setup import WorkerSetup
 from hotseat_engine.memory.host import HUGE_PAGE, near
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
 # Offsets in the image, each with its bytes.

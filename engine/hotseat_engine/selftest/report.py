@@ -20,7 +20,7 @@ from hotseat_engine.selftest.random_model import llama_shaped, random_parts, set
 from hotseat_engine.selftest.swap import swap_rows
 from hotseat_engine.selftest.table import Row
 from hotseat_engine.worker.runner import Runner
-from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.linux.host_memory import default_cpu_memory
 from hotseat_shared.sizes import format_size
 
 

@@ -24,7 +24,7 @@ from hotseat_engine.ipc.messages import Failing
 from hotseat_engine.ipc.vocabulary import read_vocabulary
 from hotseat_engine.worker.devices.faults import diagnose, is_lost_peer
 from hotseat_shared import logs
-from hotseat_shared.lineage import die_with, name_process
+from hotseat_shared.linux.lineage import die_with, name_process
 
 # A rank that loses a peer waits this long to report it, so that the front blames the rank that failed first.
 _BYSTANDER_SECONDS = 2.0

@@ -30,7 +30,7 @@ from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_engine.worker.pooling_loop import PoolingLoop
 from hotseat_engine.worker.pooling_runner import PoolingRunner
 from hotseat_engine.worker.runner import Runner
-from hotseat_shared.lineage import name_process
+from hotseat_shared.linux.lineage import name_process
 
 
 def run_rank(socket: zmq.Socket[Any], vocabulary: LLTokenizer | None) -> None:

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from hotseat_operator.api.gpu_health import HealthSettings
 from hotseat_operator.cli.console import fail
-from hotseat_shared.cors import parse_origin
+from hotseat_shared.http.cors import parse_origin
 from hotseat_shared.tracing import ENDPOINT_VARIABLE, parse_endpoint
 
 

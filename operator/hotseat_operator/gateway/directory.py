@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.gateway.timeline import Timeline
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 # When a namespace gives up a name, requests for it wait this long before they go to another namespace's
 # model, because the first model may be coming back.

@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from hotseat_operator.gateway.accounts.key_lines import UNLIMITED, Key, RateLimits, digest_of, names_of
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from hotseat_operator.gateway.accounts.tally import Tally
 from hotseat_operator.gateway.accounts.usage_writer import UsageWriter
 from hotseat_operator.store import usage
 from hotseat_operator.store.database import Database
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import MODEL_ROUTES
 from hotseat_shared.logs import REQUEST_ID_HEADER, id_for, request_id
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import MODEL_ROUTES
 from hotseat_shared.tracing import Span, Tracer
 
 log = logging.getLogger(__name__)

@@ -31,9 +31,8 @@ from hotseat_operator.gateway.views.page import signing_in
 from hotseat_operator.gateway.views.usage import usage_routes
 from hotseat_operator.store.database import Database
 from hotseat_operator.store.retention import keep_sweeping
-from hotseat_shared.host import allow_many_connections
-from hotseat_shared.routes import MODEL_ROUTES
-from hotseat_shared.sockets import Sockets
+from hotseat_shared.http.routes import MODEL_ROUTES
+from hotseat_shared.http.sockets import Sockets, allow_many_connections
 
 
 @contextlib.asynccontextmanager

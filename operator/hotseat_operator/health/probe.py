@@ -12,7 +12,7 @@ from dataclasses import replace
 from hotseat_operator.health.formats import paste
 from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.reading import Field, Reading, Sighting, merged
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 
 _POLL_SECONDS = 0.02
 _MOST_BYTES = 16 * 2**20

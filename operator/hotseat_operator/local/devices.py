@@ -11,7 +11,7 @@ from hotseat_operator.health.formats.lines import NOT_INSTALLED
 from hotseat_operator.health.probe import Prober
 from hotseat_operator.health.reading import Field
 from hotseat_operator.local.errors import CannotStart
-from hotseat_shared.host import default_cpu_memory
+from hotseat_shared.linux.host_memory import default_cpu_memory
 from hotseat_shared.sizes import parse_size
 
 

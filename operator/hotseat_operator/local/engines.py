@@ -15,7 +15,7 @@ from hotseat_engine.contract import Sizing
 from hotseat_operator.api.engine_flags import size_flags
 from hotseat_operator.api.model_deployment import Spec
 from hotseat_operator.policy.lifecycle.sizing import sizing_from
-from hotseat_shared.lineage import die_with
+from hotseat_shared.linux.lineage import die_with
 
 HOST = "127.0.0.1"
 _EXIT_SECONDS = 5.0

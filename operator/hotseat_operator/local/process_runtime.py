@@ -29,7 +29,7 @@ from hotseat_operator.policy.lifecycle.status import ReplicaFacts, desired_repli
 from hotseat_operator.policy.placement.choice import Bounds, Placement, eligible, host_needs
 from hotseat_operator.policy.placement.gpu_load import GpuLoad
 from hotseat_operator.policy.placement.host_pool import Ceiling
-from hotseat_shared.host_memory import available_memory
+from hotseat_shared.linux.host_memory import available_memory
 
 log = logging.getLogger(__name__)
 

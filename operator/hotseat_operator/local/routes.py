@@ -14,7 +14,7 @@ from hotseat_operator.api.views.changes import LOGS_PATH, MODELS_PATH, Change, C
 from hotseat_operator.api.views.overview import GPUS_PATH
 from hotseat_operator.gateway.keys import CALLER
 from hotseat_operator.local.machine import Machine
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _MOST_NAMED = 20
 

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from hotseat_operator.store import files
 from hotseat_operator.store.tables import batch_models, batches
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 # A claim on a batch or a line lasts this long after it was last renewed.
 CLAIM_SECONDS = 15.0

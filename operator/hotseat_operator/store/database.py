@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from hotseat_operator.store.migrations import NewerSchema, migrate
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from hotseat_operator.store.database import Database
 from hotseat_operator.store.tables import batches, file_chunks, files
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 # A file is removed after this long, unless it was given less.
 KEPT_SECONDS = 30 * 86400

@@ -21,7 +21,7 @@ from hotseat_engine.front.workers.spawner import Spawner
 from hotseat_engine.front.workers.supervisor import Supervisor
 from hotseat_engine.ipc.messages import Generate
 from hotseat_engine.ipc.vocabulary import Vocabulary, write_vocabulary
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from tests.engine.tiny import GREEDY
 
 _SET_CHILD_SUBREAPER = 36

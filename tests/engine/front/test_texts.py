@@ -11,7 +11,7 @@ import transformers
 from hotseat_engine.front.inputs.texts import tokenize_texts
 from hotseat_engine.front.requests.pooling import PoolingRequest, Truncation
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.http.scripted import prepared_model
 from tests.pooling_models import GRANITE_EMBEDDING, MS_MARCO, write_reranker
 

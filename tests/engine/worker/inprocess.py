@@ -18,7 +18,7 @@ from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_engine.worker.pooling_loop import PoolingLoop
 from hotseat_engine.worker.pooling_runner import PoolingRunner
 from hotseat_engine.worker.runner import Runner
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 
 
 class Worker:

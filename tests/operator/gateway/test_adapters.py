@@ -10,8 +10,8 @@ from hotseat_engine.contract import RESUME_FIELD
 from hotseat_operator.gateway import directory
 from hotseat_operator.gateway.accounts.key_lines import Key
 from hotseat_operator.policy.lifecycle.inputs import adapter_inputs
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import error_format
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import error_format
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.relay.test_other_api import ORIGIN, marked
 from tests.operator.resources import manifest, model

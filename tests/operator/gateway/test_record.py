@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hotseat_operator.cli.main import app
-from hotseat_shared import events
+from hotseat_shared.http import events
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.test_keys import keyed
 from tests.processes import total

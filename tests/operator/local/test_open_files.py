@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from hotseat_shared.host import allow_many_connections
+from hotseat_shared.http.sockets import allow_many_connections
 from tests.operator.resources import manifest
 from tests.processes import BIN, serving
 

@@ -12,7 +12,7 @@ import numpy as np
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.adapters.packing import Packed
 from hotseat_engine.ipc.messages import StoredAdapter
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from hotseat_shared.sizes import format_size
 
 # FALLOC_FL_KEEP_SIZE and FALLOC_FL_PUNCH_HOLE. Python has no call that takes them.

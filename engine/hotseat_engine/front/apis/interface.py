@@ -1,7 +1,7 @@
 """What an API that generates text consists of: a parser of its requests, and an encoder of its responses.
 
 A new one is listed in `GENERATION_APIS`, in `http/app.py`. Its path and its error format go in
-`hotseat_shared/routes.py`, which is what the gateway reads.
+`hotseat_shared/http/routes.py`, which is what the gateway reads.
 """
 
 import hashlib

@@ -16,7 +16,7 @@ from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.intake import Intake, in_thread, while_connected
 from hotseat_engine.front.requests.request import Chat, RawPrompts
 from hotseat_engine.front.requests.validation import ModelRequest
-from hotseat_shared.routes import check_task
+from hotseat_shared.http.routes import check_task
 
 # Clients ask in order to learn whether a text fits, so this many characters are taken whatever the context.
 _ALWAYS_TOKENIZED = 2**20

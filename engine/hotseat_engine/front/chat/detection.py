@@ -23,7 +23,7 @@ from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply
 from hotseat_engine.front.requests.request import ToolUse
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _HERMES = CALL_FORMATS["hermes"]
 _ARGUMENTS = conversation("u c")[1]["tool_calls"][0]["function"]["arguments"]

@@ -23,7 +23,7 @@ from hotseat_engine.front.outputs.parsers.reply import MarkedReply, unparsable
 from hotseat_engine.front.requests.request import Chat, ImageMarker, ToolUse
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 @dataclass(frozen=True)

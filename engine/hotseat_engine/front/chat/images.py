@@ -16,7 +16,7 @@ from hotseat_engine.front.outputs.parsers.json_calls import HERMES
 from hotseat_engine.front.requests.request import IMAGE_MARK, PART_BREAK, ImageMarker, image_mark
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 # While the template runs, this stands for a placeholder that the client has spelled.
 _SPELLED = secrets.token_hex(12)

@@ -11,7 +11,7 @@ from hotseat_engine.front.chat.history import Accepts, Message, fitted
 from hotseat_engine.front.outputs.parsers.json_calls import HERMES
 from hotseat_engine.front.requests.request import Function
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _PARAMETERS = {"place": {"type": "string", "description": "A place."}}
 FUNCTION = Function(

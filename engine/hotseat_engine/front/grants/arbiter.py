@@ -12,7 +12,7 @@ from hotseat_engine.front.grants.fence import Fence
 from hotseat_engine.front.grants.source import DEFAULT_PATIENCE_SECONDS
 from hotseat_engine.front.workers.state import WorkerState
 from hotseat_engine.front.workers.supervisor import Supervisor
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

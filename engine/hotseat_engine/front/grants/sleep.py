@@ -12,7 +12,7 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.front.grants.local_grant import LocalGrant
 from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.front.workers.supervisor import Supervisor
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from hotseat_engine.errors import Unservable
 from hotseat_engine.front.device import Device
 from hotseat_engine.front.workers.state import WorkerState
 from hotseat_engine.front.workers.supervisor import Supervisor
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 DEFAULT_PATIENCE_SECONDS = 600.0
 

@@ -15,7 +15,7 @@ from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.front.state_dir import StateDir
 from hotseat_engine.front.workers.state import WorkerState
 from hotseat_engine.front.workers.supervisor import Supervisor
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 class StandaloneGrants:

@@ -15,10 +15,10 @@ from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.standing import request_standing
 from hotseat_engine.ipc.messages import Standing
-from hotseat_shared.bodies import BodyReader
-from hotseat_shared.limits import Limits, check_expect
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import MODEL_ROUTES
+from hotseat_shared.http.bodies import BodyReader
+from hotseat_shared.http.limits import Limits, check_expect
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import MODEL_ROUTES
 
 # Every other path needs a key, so a new route is closed.
 _OPEN_PATHS = frozenset({"/health", "/livez", "/metrics", "/openapi.json"})

@@ -35,10 +35,10 @@ from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.media.loader import ImageLoader
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.validation import Body
-from hotseat_shared import cors
-from hotseat_shared.limits import Limits
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.sockets import Sockets
+from hotseat_shared.http import cors
+from hotseat_shared.http.limits import Limits
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.sockets import Sockets
 
 GENERATION_APIS: list[GenerationApi[Any]] = [
     GenerationApi("chat", "/v1/chat/completions", ChatRequest, parse_chat, ChatEncoder),

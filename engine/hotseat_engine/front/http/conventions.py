@@ -5,8 +5,8 @@ from email.utils import formatdate
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hotseat_shared.routes import clean_path
-from hotseat_shared.sockets import Sockets
+from hotseat_shared.http.routes import clean_path
+from hotseat_shared.http.sockets import Sockets
 
 
 class Conventions:

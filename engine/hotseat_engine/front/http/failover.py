@@ -13,9 +13,9 @@ from hotseat_engine.contract import MARK, TRY_ELSEWHERE, Mark, Origin, Receipt
 from hotseat_engine.front.apis.interface import Encoder
 from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.outputs.events import Delta, Usage
-from hotseat_shared.error_formats import ErrorFormat
-from hotseat_shared.events import WAITING, SentEvents
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.error_formats import ErrorFormat
+from hotseat_shared.http.events import WAITING, SentEvents
+from hotseat_shared.http.refusal import Refusal
 
 _encode = msgspec.json.Encoder().encode
 

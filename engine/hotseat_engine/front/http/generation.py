@@ -35,7 +35,7 @@ from hotseat_engine.front.requests.intake import (
 from hotseat_engine.front.requests.request import Chat, GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import B, invalid
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared.routes import check_task, error_format
+from hotseat_shared.http.routes import check_task, error_format
 
 
 async def generate(

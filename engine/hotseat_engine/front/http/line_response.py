@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 from hotseat_engine.contract import LAST_LINE, WEIGHTS_HEADER
 from hotseat_engine.front.http.responses import error_response
 from hotseat_engine.front.requests.intake import while_connected
-from hotseat_shared.events import UNREAD_SECONDS
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.events import UNREAD_SECONDS
+from hotseat_shared.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.intake import Intake, in_thread_unless_small, parsed, while_connected
 from hotseat_engine.ipc.messages import Standing, Texts
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import check_task
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import check_task
 
 POOLING_BODIES = (EmbeddingRequest, RerankRequest, ScoreRequest)
 _PAIR_ROUTES: dict[str, type[PairsBody]] = {

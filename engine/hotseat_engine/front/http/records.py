@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hotseat_engine.contract import DECODE, GPU_WAIT, PREFILL, QUEUE, RECEIPT_HEADER, Receipt
 from hotseat_engine.front.meter import Meter, request_meter
 from hotseat_engine.front.replica import Replica
+from hotseat_shared.http.routes import MODEL_ROUTES
 from hotseat_shared.logs import REQUEST_ID_HEADER, id_for, request_id
-from hotseat_shared.routes import MODEL_ROUTES
 
 log = logging.getLogger(__name__)
 

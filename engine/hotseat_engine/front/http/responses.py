@@ -15,9 +15,9 @@ from hotseat_engine.front.http.failover import MarkedEncoder
 from hotseat_engine.front.outputs.event_stream import EventStream
 from hotseat_engine.front.outputs.events import Delta, Event, Logprob
 from hotseat_engine.front.requests.intake import while_connected
-from hotseat_shared.events import HEADERS, UNREAD_SECONDS, EventWriter
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import error_format
+from hotseat_shared.http.events import HEADERS, UNREAD_SECONDS, EventWriter
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import error_format
 
 _HEADERS = [(name.lower().encode(), value.encode()) for name, value in HEADERS.items()]
 # More log probabilities than this are encoded in a thread, so that other streams go on.

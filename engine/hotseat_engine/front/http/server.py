@@ -19,9 +19,8 @@ from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.http.app import application
 from hotseat_engine.front.replica import Replica
-from hotseat_shared.host import allow_many_connections
+from hotseat_shared.http.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets, allow_many_connections
 from hotseat_shared.output import flush_output, unblock_output
-from hotseat_shared.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
 
 log = logging.getLogger(__name__)
 

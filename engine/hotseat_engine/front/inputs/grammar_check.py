@@ -16,7 +16,7 @@ import llguidance
 import msgspec
 
 from hotseat_engine.ipc.vocabulary import compiled, read_vocabulary
-from hotseat_shared.lineage import die_with, name_process
+from hotseat_shared.linux.lineage import die_with, name_process
 
 SECONDS = 10
 _MORE_BYTES = 2**30

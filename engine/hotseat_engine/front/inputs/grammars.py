@@ -17,7 +17,7 @@ from hotseat_engine.front.outputs.parsers.lark import MarkerId, with_fixed_spaci
 from hotseat_engine.front.requests.request import StructuredOutput, ToolUse
 from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import invalid
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 # llguidance tokenizes the text that it forces, so forced text that spells a special token would become one.
 _OPTIONS = '%llguidance {"no_forcing": true}'

@@ -15,7 +15,7 @@ from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import Chat, GenerationRequest, RawPrompts
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import Tile
-from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED
+from hotseat_shared.http.refusal import CONTEXT_LENGTH_EXCEEDED
 
 
 @dataclass(frozen=True)

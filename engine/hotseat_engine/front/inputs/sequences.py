@@ -16,7 +16,7 @@ from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.request import MAX_CHOICES, Chat, GenerationRequest, Sampling, Stopping
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import Generate, LogitsParams, SamplingParams, Standing, StoredAdapter, Tile
-from hotseat_shared.refusal import ContextOverflow, Refusal
+from hotseat_shared.http.refusal import ContextOverflow, Refusal
 
 # The most tokens, with their alternatives, that one response may echo.
 _MAX_ECHOED = 2**19

@@ -14,7 +14,7 @@ from hotseat_engine.front.requests.intake import in_thread
 from hotseat_engine.front.requests.pooling import PoolingRequest, Truncation
 from hotseat_engine.front.requests.validation import invalid
 from hotseat_engine.ipc.messages import TOKEN_BYTES, Texts
-from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED, Refusal
+from hotseat_shared.http.refusal import CONTEXT_LENGTH_EXCEEDED, Refusal
 
 # A query counts once for each document, so the body's size does not bound a request's tokens.
 MAX_TOKENS = 2**25

@@ -7,7 +7,7 @@ import aiohttp
 from yarl import URL
 
 from hotseat_engine.front.media.urls import BadImage, check_bytes
-from hotseat_shared.limits import MAX_BODY_BYTES
+from hotseat_shared.http.limits import MAX_BODY_BYTES
 from hotseat_shared.sizes import format_size
 
 SECONDS = 10.0

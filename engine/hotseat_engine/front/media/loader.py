@@ -18,7 +18,7 @@ from hotseat_engine.front.requests.intake import in_thread
 from hotseat_engine.front.requests.request import ImageUrl
 from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import invalid
-from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED
+from hotseat_shared.http.refusal import CONTEXT_LENGTH_EXCEEDED
 from hotseat_shared.sizes import format_size
 
 # Pillow releases the GIL as it decodes and resizes. That takes up to 16 bytes a pixel, so pictures larger

@@ -10,7 +10,7 @@ from hotseat_engine.front.outputs.choice_decoder import ChoiceDecoder
 from hotseat_engine.front.outputs.events import Delta, Usage
 from hotseat_engine.front.requests.journal import Entry, Journal, Unread
 from hotseat_engine.ipc.messages import Generate, Token
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 @dataclass(frozen=True)

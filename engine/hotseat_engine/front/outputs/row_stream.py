@@ -13,7 +13,7 @@ from hotseat_engine.front.meter import current_meter
 from hotseat_engine.front.metrics import Metrics, Timing
 from hotseat_engine.front.requests.journal import Journal, PoolEntry, Unread
 from hotseat_engine.ipc.messages import TOKEN_BYTES, Pooled, Standing, Texts
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 # The results of one part of a request have at most this many numbers, which take 64Mi.
 _PART_NUMBERS = 2**24

@@ -10,7 +10,7 @@ from hotseat_engine.checkpoint.inspect import Checkpoint
 from hotseat_engine.config.options import Options
 from hotseat_engine.errors import Unservable
 from hotseat_engine.front.requests.validation import Body, parse
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

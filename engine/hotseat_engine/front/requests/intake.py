@@ -19,7 +19,7 @@ from starlette.types import Receive
 
 from hotseat_engine.front.requests.standing import FairSemaphore
 from hotseat_engine.front.requests.validation import B, validate
-from hotseat_shared.bodies import json_object
+from hotseat_shared.http.bodies import json_object
 
 _SMALL_BYTES, _LARGE_BYTES = 2**15, 2**20
 # Small work goes to the event loop's own threads. Large work has one thread, because it mostly needs the GIL.

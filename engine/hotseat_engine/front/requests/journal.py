@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from hotseat_engine.contract import REACH_TOKENS, Problem, reach
 from hotseat_engine.front.requests.poison import CrashRecord
 from hotseat_engine.ipc.messages import Abort, Generate, Pool, Pooled, Standing, Texts, Token, ToWorker
-from hotseat_shared.limits import FairBound
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.limits import FairBound
+from hotseat_shared.http.refusal import Refusal
 
 Result = TypeVar("Result", Token, Pooled)
 

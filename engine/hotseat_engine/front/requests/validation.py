@@ -7,8 +7,8 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hotseat_engine.contract import RESUME_FIELD, Resume
-from hotseat_shared.bodies import json_object
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.bodies import json_object
+from hotseat_shared.http.refusal import Refusal
 
 T = TypeVar("T")
 # A list whose validation stops at the first error. Describing a megabyte of errors would take a gigabyte.

@@ -11,8 +11,8 @@ import sys
 from hotseat_engine.contract import DeviceKind
 from hotseat_engine.front.workers.stall import Stall
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS
-from hotseat_shared.lineage import adopt_orphans
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.lineage import adopt_orphans
+from hotseat_shared.linux.memory_file import memory_file
 
 
 class Spawner:

@@ -80,7 +80,7 @@ def serve(
     from hotseat_operator.bench.prompts import random_prompts, read_prompts
     from hotseat_operator.bench.serve import Load, put_under_load, warm_up
     from hotseat_operator.cli.bench.tables import show_served
-    from hotseat_shared.host import allow_many_connections
+    from hotseat_shared.http.sockets import allow_many_connections
 
     if not 0 <= temperature < math.inf:
         fail(f"--temperature is {temperature:g}; give a number from 0 up")

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 from hotseat_operator.gateway.accounts.key_lines import RateLimits
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _WINDOW_SECONDS = 60.0
 # What is counted within this time expires together, which bounds a window's memory.

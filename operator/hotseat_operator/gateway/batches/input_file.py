@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from hotseat_shared.limits import MAX_BODY_BYTES
-from hotseat_shared.routes import clean_path
+from hotseat_shared.http.limits import MAX_BODY_BYTES
+from hotseat_shared.http.routes import clean_path
 from hotseat_shared.sizes import format_size
 
 MAX_LINES = 50_000

@@ -14,8 +14,8 @@ from hotseat_operator.gateway.relay.body import Body
 from hotseat_operator.gateway.relay.dispatch import Dispatcher, Exchange
 from hotseat_operator.store.batch_lines import Line, Queue, Result
 from hotseat_shared.backoff import Backoff
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import error_format
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import error_format
 
 log = logging.getLogger(__name__)
 

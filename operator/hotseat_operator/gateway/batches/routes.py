@@ -17,9 +17,9 @@ from hotseat_operator.gateway.stored.access import database_of
 from hotseat_operator.gateway.stored.paging import Paging
 from hotseat_operator.store import batches, files
 from hotseat_operator.store.batches import Batch, Status
-from hotseat_shared.bodies import BodyReader
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import clean_path
+from hotseat_shared.http.bodies import BodyReader
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import clean_path
 
 RUNNER = web.AppKey("runner", Runner)
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")

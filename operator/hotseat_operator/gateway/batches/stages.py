@@ -22,8 +22,8 @@ from hotseat_operator.store import batch_lines, batches, files
 from hotseat_operator.store.batch_lines import COMPLETED, FAILED, Line
 from hotseat_operator.store.batches import Batch, Status
 from hotseat_operator.store.database import Database
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import check_task
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import check_task
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from hotseat_shared.cors import ANY_ORIGIN, EXPOSED_HEADERS, MAX_AGE_SECONDS, METHODS
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.cors import ANY_ORIGIN, EXPOSED_HEADERS, MAX_AGE_SECONDS, METHODS
+from hotseat_shared.http.refusal import Refusal
 
 _PREFLIGHT_VARIES = "Origin, Access-Control-Request-Method, Access-Control-Request-Headers"
 # A POST under one of these paths writes to the store.

@@ -8,9 +8,9 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from hotseat_operator.gateway.record import RECORD
-from hotseat_shared.limits import check_expect
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import error_format
+from hotseat_shared.http.limits import check_expect
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import error_format
 
 _MALFORMED = (HttpProcessingError, web.RequestPayloadError)
 _Outermost = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]

@@ -13,8 +13,8 @@ from aiohttp.http import RawRequestMessage
 from hotseat_operator.gateway.http.errors import RedactingHandler, screening_expect
 from hotseat_operator.gateway.http.model_ports import ModelPorts
 from hotseat_operator.gateway.http.shutdown import DRAIN_SECONDS, close_after
-from hotseat_shared.routes import clean_path
-from hotseat_shared.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
+from hotseat_shared.http.routes import clean_path
+from hotseat_shared.http.sockets import BACKLOG, MAX_HEADER_BYTES, Sockets
 
 
 @contextlib.asynccontextmanager

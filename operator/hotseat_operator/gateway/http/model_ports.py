@@ -17,8 +17,8 @@ from aiohttp.typedefs import Handler
 
 from hotseat_operator.gateway.directory import Directory, OneModel
 from hotseat_operator.gateway.keys import CALLER
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import MODEL_ROUTES
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import MODEL_ROUTES
 
 log = logging.getLogger(__name__)
 

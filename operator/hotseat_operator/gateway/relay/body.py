@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from hotseat_operator.gateway.relay.conversation import PromptFields
-from hotseat_shared.bodies import json_object
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.bodies import json_object
+from hotseat_shared.http.refusal import Refusal
 
 # A larger body goes to its replica in parts of this size, between which other streams go on.
 _WRITE_BYTES = 2**18

@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from aiohttp.connector import Connection
 
-from hotseat_shared.sockets import Sockets
+from hotseat_shared.http.sockets import Sockets
 
 # How long a replica may acknowledge nothing while the gateway connects, and once it is connected.
 CONNECT_MILLISECONDS = 3_000

@@ -34,11 +34,11 @@ from hotseat_operator.gateway.stored.history import RESPONSES_PATH, history_of
 from hotseat_operator.policy.cordon import NO_GPU_IN_SERVICE
 from hotseat_operator.policy.lifecycle.adapters import adapter_status
 from hotseat_operator.policy.lifecycle.status import RESTARTING
-from hotseat_shared.events import KEEP_ALIVE_SECONDS
+from hotseat_shared.http.events import KEEP_ALIVE_SECONDS
+from hotseat_shared.http.refusal import SHOULD_RETRY_HEADER, Refusal
+from hotseat_shared.http.routes import MODEL_ROUTES, ModelRoute, check_task
+from hotseat_shared.http.sockets import Sockets
 from hotseat_shared.logs import REQUEST_ID_HEADER
-from hotseat_shared.refusal import SHOULD_RETRY_HEADER, Refusal
-from hotseat_shared.routes import MODEL_ROUTES, ModelRoute, check_task
-from hotseat_shared.sockets import Sockets
 
 _RETRY_SECONDS = 0.25
 # A request is given up after this many lost replicas with no token between, since it may be the cause.

@@ -12,11 +12,11 @@ from hotseat_operator.gateway.relay.body import Body
 from hotseat_operator.gateway.relay.dispatch import Dispatcher, Exchange
 from hotseat_operator.gateway.relay.lines import Lines
 from hotseat_operator.gateway.relay.stream import Stream
-from hotseat_shared.bodies import BodyReader
-from hotseat_shared.limits import Limits
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import MODEL_ROUTES
-from hotseat_shared.sockets import Sockets
+from hotseat_shared.http.bodies import BodyReader
+from hotseat_shared.http.limits import Limits
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import MODEL_ROUTES
+from hotseat_shared.http.sockets import Sockets
 
 MAX_OPEN_REQUESTS = 16384
 

@@ -9,8 +9,8 @@ from aiohttp import web
 
 from hotseat_engine.contract import LAST_LINE, LINES_HEADER, WEIGHTS_HEADER
 from hotseat_operator.gateway.record import CLIENT_GONE, RECORD
-from hotseat_shared.events import UNREAD_SECONDS
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.events import UNREAD_SECONDS
+from hotseat_shared.http.refusal import Refusal
 
 
 class Lines:

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from hotseat_engine.contract import MARK, Mark, Origin, Progress, Resume
 from hotseat_operator.gateway.record import CLIENT_GONE, RECORD
-from hotseat_shared.events import HEADERS, EventWriter, SentEvents
+from hotseat_shared.http.events import HEADERS, EventWriter, SentEvents
 
 _MARKED = b"\n\n" + MARK
 _marks = msgspec.json.Decoder(Mark)

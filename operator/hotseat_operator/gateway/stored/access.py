@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from hotseat_operator.store.database import Database
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 DATABASE = web.AppKey("database", Database)
 

@@ -12,8 +12,8 @@ from hotseat_operator.gateway.stored.access import database_of
 from hotseat_operator.gateway.stored.paging import Paging
 from hotseat_operator.store import files
 from hotseat_operator.store.database import StoreUnavailable
-from hotseat_shared.limits import in_time
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.limits import in_time
+from hotseat_shared.http.refusal import Refusal
 
 # OpenAI's limit for a batch's file is 200 MB, which this covers in either sense.
 MAX_FILE_BYTES = 200 * 2**20

@@ -15,10 +15,10 @@ from pydantic_core import to_json
 from hotseat_engine.contract import STORED_FIELD
 from hotseat_operator.gateway.stored.archive import Archive
 from hotseat_operator.store.responses import KEPT_SECONDS, StoredResponse
-from hotseat_shared.bodies import json_object
-from hotseat_shared.events import data_of
-from hotseat_shared.limits import check_size
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.bodies import json_object
+from hotseat_shared.http.events import data_of
+from hotseat_shared.http.limits import check_size
+from hotseat_shared.http.refusal import Refusal
 
 RESPONSES_PATH = "/v1/responses"
 GONE = f"does not exist; it was deleted, not stored, or is over {KEPT_SECONDS // 86400} days old"

@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 from aiohttp import web
 
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hotseat_operator.gateway.stored.archive import Archive
 from hotseat_operator.gateway.stored.history import GONE, RESPONSES_PATH
 from hotseat_operator.gateway.stored.paging import Paging
 from hotseat_operator.store.responses import StoredResponse
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 def response_routes(archive: Archive | None) -> list[web.RouteDef]:

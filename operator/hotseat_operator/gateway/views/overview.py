@@ -9,7 +9,7 @@ from hotseat_operator.api.views.overview import STATUS_PATH, GpuOverview, ModelO
 from hotseat_operator.gateway.directory import Addressee, Directory
 from hotseat_operator.gateway.keys import CALLER, EVERYWHERE
 from hotseat_operator.gateway.views.page import page
-from hotseat_shared.model_cards import card_for, listing_for
+from hotseat_shared.http.model_cards import card_for, listing_for
 
 Gpus = Callable[[], Iterable[GpuOverview]]
 

@@ -12,7 +12,7 @@ from hotseat_operator.gateway.keys import CALLER, Caller
 from hotseat_operator.gateway.record import Recorder
 from hotseat_operator.gateway.stored.access import database_of
 from hotseat_operator.store import usage
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 PAGE_ROWS = 2000
 _DAY_SECONDS = 86400

@@ -41,7 +41,7 @@ from hotseat_operator.kube.runtime.client import DEPLOYMENTS, ApiError, Client, 
 from hotseat_operator.kube.runtime.election import Election
 from hotseat_operator.kube.runtime.side_ports import answering_probes, exporting
 from hotseat_operator.kube.runtime.watch import watching
-from hotseat_shared.host import allow_many_connections
+from hotseat_shared.http.sockets import allow_many_connections
 
 _METRICS_PORT = 8080
 

@@ -10,7 +10,7 @@ from hotseat_engine.front.apis.openai.other_fields import HARMLESS, UNSUPPORTED
 from hotseat_engine.front.apis.openai.parser import parse_chat
 from hotseat_engine.front.apis.openai.protocol import ChatRequest, CompletionRequest
 from hotseat_engine.front.requests.validation import parse
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 def chat(**fields):

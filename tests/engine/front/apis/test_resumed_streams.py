@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from hotseat_engine.contract import DRAINING, MARKS_HEADER, RESUME_FIELD
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.apis.scripted_model import CITY, call, events_of, served
 
 REPLY = "<think>Hm</think>é" + call("f", {"input": "a\n"})

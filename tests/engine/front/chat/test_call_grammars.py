@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 
 from hotseat_engine.front.inputs.grammars import grammar_of
 from hotseat_engine.ipc.vocabulary import Vocabulary, compiled, read_vocabulary, write_vocabulary
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.chat.agent import (
     CALLS,
     MARKERS,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.chat.agent import CALLS, Model, template, write_vocabulary_with
 
 HI = [{"role": "user", "content": "hi"}]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.chat.agent import TEMPLATES, TOOLS, Model, template
 
 NAMES = sorted(file.stem for file in TEMPLATES.iterdir())

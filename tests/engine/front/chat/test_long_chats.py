@@ -6,7 +6,7 @@ import pytest
 
 from hotseat_engine.front.inputs import render_limit
 from hotseat_engine.front.inputs.overlong_chat import cannot_fit
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.chat.agent import Model, template
 from tests.engine.front.chat.test_history import ASK, NAMES, calling, result, says
 

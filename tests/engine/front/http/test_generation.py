@@ -18,7 +18,7 @@ from hotseat_engine.front.replica import Replica
 from hotseat_engine.front.requests.request import GenerationRequest, RawPrompts, Stopping
 from hotseat_engine.front.requests.validation import ModelRequest, resume_of
 from hotseat_engine.ipc.messages import Generate, Token
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.worker.inprocess import options_of
 
 # The tiny model's tokens are bytes, so the second character takes two.

@@ -9,7 +9,7 @@ from hotseat_engine.front.outputs.parsers.formats import CALL_FORMATS, DETECTED_
 from hotseat_engine.front.outputs.parsers.reasoning import THINK
 from hotseat_engine.front.outputs.parsers.reply import MarkedReply
 from hotseat_engine.front.requests.request import Function, ToolUse
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.chat.loops import parts_of
 
 PROPERTIES = {

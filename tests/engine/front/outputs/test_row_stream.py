@@ -7,7 +7,7 @@ from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.outputs.row_stream import RowStream, pack_texts
 from hotseat_engine.front.requests.journal import Journal
 from hotseat_engine.ipc.messages import Pooled, Standing
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 TEXTS = [[number] * (1 + number % 3) for number in range(11)]
 # Two rows of this width fill a part.

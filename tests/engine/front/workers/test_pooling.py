@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from hotseat_engine.front.metrics import Metrics
 from hotseat_engine.front.outputs.row_stream import RowStream, pack_texts
 from hotseat_engine.ipc.messages import Standing
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.engine.front.supervised import spawner_with, supervised
 from tests.engine.worker.pooling import each_alone, setup_of, texts_of
 from tests.pooling_models import write_embedder

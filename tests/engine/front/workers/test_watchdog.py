@@ -8,7 +8,7 @@ from hotseat_engine.contract import Problem
 from hotseat_engine.front.workers.restarts import Restarts
 from hotseat_engine.front.workers.watchdog import Timeouts, last_heartbeat, time_allowed, until_stuck
 from hotseat_engine.ipc.heartbeat import BEAT_SECONDS, Heartbeat, HeartbeatWriter, Phase
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from tests.engine.tiny import tiny_setup
 from tests.engine.worker.inprocess import options_of
 

@@ -26,7 +26,7 @@ from hotseat_engine.worker.execution.graphs import PaddedStep
 from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.reference.kernels import REFERENCE
-from hotseat_shared.memory_file import memory_file
+from hotseat_shared.linux.memory_file import memory_file
 from tests.engine.tiny import (
     GREEDY,
     generate,

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from hotseat_operator.gateway.accounts.key_lines import RateLimits
 from hotseat_operator.gateway.accounts.rate_limits import RateLimiter
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.test_keys import keyed
 

@@ -17,7 +17,7 @@ from hotseat_operator.simulator.trace import read_trace
 from hotseat_operator.store import usage
 from hotseat_operator.store.database import Database, StoreUnavailable
 from hotseat_operator.store.retention import sweep
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from tests.operator.commands import hotseat
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.test_keys import keyed

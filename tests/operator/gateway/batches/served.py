@@ -15,8 +15,8 @@ from hotseat_engine.contract import DEADLINE_HEADER
 from hotseat_operator.gateway.batches import runner
 from hotseat_operator.store import batch_lines, batches
 from hotseat_operator.store.database import Database
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import error_format
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import error_format
 from tests.operator.gateway.fleet import running
 
 MODELS = ("team/a", "team/b", "other/c")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from hotseat_operator.gateway.http.errors import error_responses
 from hotseat_operator.gateway.record import RECORD
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 
 class Request(dict):

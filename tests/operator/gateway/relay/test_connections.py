@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from hotseat_operator.gateway.relay import connections
-from hotseat_shared.sockets import Sockets
+from hotseat_shared.http.sockets import Sockets
 
 
 async def test_a_replica_that_cannot_be_dialled_is_given_up_and_one_that_is_slow_is_not(monkeypatch):

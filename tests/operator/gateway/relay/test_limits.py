@@ -8,7 +8,7 @@ import pytest
 
 from hotseat_operator.gateway.directory import Directory
 from hotseat_operator.gateway.server import gateway
-from hotseat_shared import limits
+from hotseat_shared.http import limits
 from tests.operator.gateway.fleet import running
 from tests.operator.resources import manifest, model
 from tests.processes import free_port
@@ -34,7 +34,7 @@ async def status(client, **body):
     ("limit", "value"),
     [
         ("hotseat_operator.gateway.relay.handler.MAX_OPEN_REQUESTS", 2),
-        ("hotseat_shared.limits.MAX_OPEN_BYTES", 30),
+        ("hotseat_shared.http.limits.MAX_OPEN_BYTES", 30),
     ],
 )
 async def test_what_is_over_a_limit_gets_a_429_and_the_rest_wait_for_their_timeout(monkeypatch, limit, value):

@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 
 from hotseat_engine.contract import DRAINING, RESUME_FIELD
-from hotseat_shared.refusal import Refusal
-from hotseat_shared.routes import MODEL_ROUTES, ModelRoute
+from hotseat_shared.http.refusal import Refusal
+from hotseat_shared.http.routes import MODEL_ROUTES, ModelRoute
 from tests.operator.gateway.fleet import running
 from tests.operator.resources import manifest
 

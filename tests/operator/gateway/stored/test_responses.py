@@ -11,7 +11,7 @@ import pytest
 from hotseat_operator.gateway.stored import archive
 from hotseat_operator.store.database import Database
 from hotseat_operator.store.retention import sweep
-from hotseat_shared import limits
+from hotseat_shared.http import limits
 from tests.operator.gateway.fleet import running
 from tests.operator.gateway.stored.clients import KEYS, client
 from tests.operator.resources import manifest

@@ -9,7 +9,7 @@ from hotseat_engine.front.apis.anthropic.protocol import InputSchemaTool, Messag
 from hotseat_engine.front.apis.blocks import Block, Blocks, arguments_of, packed
 from hotseat_engine.front.apis.interface import ResponseInfo
 from hotseat_engine.front.outputs.events import Delta, Event, Usage
-from hotseat_shared.events import typed_event
+from hotseat_shared.http.events import typed_event
 
 _Json = dict[str, Any]
 # Anthropic's schema requires these fields, which tell of what only its own service does.

@@ -19,7 +19,7 @@ from hotseat_engine.front.outputs.events import (
     Usage,
 )
 from hotseat_engine.front.tokenizer import Tokenizer
-from hotseat_shared import events as sse
+from hotseat_shared.http import events as sse
 
 _ROLE = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 _encode = msgspec.json.Encoder().encode

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hotseat_engine.front.replica import Replica
-from hotseat_shared.model_cards import card_for, listing_for
+from hotseat_shared.http.model_cards import card_for, listing_for
 
 
 def model_routes(replica: Replica) -> APIRouter:

@@ -14,7 +14,7 @@ from hotseat_engine.front.apis.responses.toolbox import ClientTool, is_hosted, t
 from hotseat_engine.front.outputs.events import Delta, Event, Usage
 from hotseat_engine.front.requests.request import Function
 from hotseat_engine.front.requests.validation import Body
-from hotseat_shared.events import typed_event
+from hotseat_shared.http.events import typed_event
 
 
 class ResponsesEncoder:

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from hotseat_engine.front.grants.sleep import TAGS, Mode
 from hotseat_engine.front.grants.standalone import StandaloneGrants
 from hotseat_engine.front.replica import Replica
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _LARGEST_BODY = 4096
 _LEVELS, _MODES, _TAGS = (1, 2), get_args(Mode), sorted(TAGS)

@@ -15,7 +15,7 @@ from hotseat_engine.front.prepare import Prepared
 from hotseat_engine.front.requests.intake import in_thread, parsed, while_connected
 from hotseat_engine.front.requests.request import Chat, RawPrompts
 from hotseat_engine.front.requests.validation import Many, ModelRequest, invalid, validate
-from hotseat_shared.bodies import json_object
+from hotseat_shared.http.bodies import json_object
 
 
 class TokenizeText(ModelRequest):

@@ -12,7 +12,7 @@ from hotseat_engine.front.outputs.parsers.lark import LarkWriter, MarkerId
 from hotseat_engine.front.outputs.parsers.reasoning import ReasoningFormat
 from hotseat_engine.front.outputs.parsers.schema import Schema, held_by_grammar, schemas_of
 from hotseat_engine.front.requests.request import ToolUse
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 
 _BETWEEN_CALLS = SPACE + "[],;"
 _PYTHONIC = "pythonic (a call written as Python)"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import TypeVar
 
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.refusal import Refusal
 from hotseat_shared.sizes import format_size
 
 log = logging.getLogger(__name__)

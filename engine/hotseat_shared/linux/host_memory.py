@@ -19,6 +19,11 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(min([int(kibibytes) * 1024, *_left_in_cgroups(root)]), 0)
 
 
+def default_cpu_memory() -> int:
+    """The size of a CPU device that was given none: half of the available memory, in whole mebibytes."""
+    return available_memory() // 2**21 * 2**20
+
+
 def _left_in_cgroups(root: Path) -> Iterator[int]:
     """Yields what is left under the limit of this process's cgroup, and of each above it that has one."""
     try:

@@ -7,8 +7,8 @@
 import re
 from dataclasses import dataclass
 
-from hotseat_shared.error_formats import AnthropicErrors, ErrorFormat, OpenAiErrors, ResponsesErrors
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.error_formats import AnthropicErrors, ErrorFormat, OpenAiErrors, ResponsesErrors
+from hotseat_shared.http.refusal import Refusal
 
 
 @dataclass(frozen=True)

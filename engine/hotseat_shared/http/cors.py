@@ -2,8 +2,8 @@
 
 import re
 
+from hotseat_shared.http.refusal import SHOULD_RETRY_HEADER
 from hotseat_shared.logs import REQUEST_ID_HEADER
-from hotseat_shared.refusal import SHOULD_RETRY_HEADER
 
 ANY_ORIGIN = "*"
 # PATCH is left out, so that no page can cordon a GPU of `hotseat up`.

@@ -4,8 +4,8 @@ from typing import Protocol
 
 import msgspec
 
-from hotseat_shared.events import SentEvents, data_of, event, typed_event
-from hotseat_shared.refusal import CONTEXT_LENGTH_EXCEEDED, ContextOverflow, Refusal
+from hotseat_shared.http.events import SentEvents, data_of, event, typed_event
+from hotseat_shared.http.refusal import CONTEXT_LENGTH_EXCEEDED, ContextOverflow, Refusal
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from hotseat_shared.limits import check_size, in_time
-from hotseat_shared.refusal import Refusal
+from hotseat_shared.http.limits import check_size, in_time
+from hotseat_shared.http.refusal import Refusal
 
 # Decoding JSON is one call that holds the GIL, and so every stream. Its time follows from the number of
 # values, among which numbers are the cheapest.

@@ -17,6 +17,12 @@ _RETRY_SECONDS = 0.1
 _Protocol = Callable[[], asyncio.BaseProtocol]
 
 
+def allow_many_connections() -> None:
+    """Raises the limit on open files. The usual 1,024 would refuse clients long before our own limits do."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 class _CountedSocket(socket.socket):
     on_close: Callable[[], None] | None = None
 

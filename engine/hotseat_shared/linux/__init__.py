@@ -1,0 +1,1 @@
+"""What Linux offers and Python's library does not: memory limits, ties between processes, memory files."""
