@@ -30,7 +30,7 @@ def inner_loops(assembly):
 @pytest.mark.parametrize("cpu", ["skylake-avx512", "neoverse-n1"])
 def test_another_cpus_tiles_give_the_right_numbers(cpu):
     files = ["tests/kernels/test_cpu.py", "tests/kernels/test_cpu_quantized.py"]
-    tests = "(exact_one and (bfloat16-True or int4 or NVFP4)) or attention_is_right"
+    tests = "(exact_one and (bfloat16-True or int4 or NVFP4)) or attention_is_right or every_code"
     as_on(cpu, "-q", "-m", "not long", "-k", tests, *files)
 
 

@@ -47,10 +47,11 @@ def written_out(weight):
 
 
 def assert_every_code_is_exact(kernels, dtype, device="cpu", tokens=64):
-    codes = torch.arange(256, dtype=torch.uint8).repeat(2).view(16, 32)
+    # The rows fill the widest panel of any CPU.
+    codes = torch.arange(256, dtype=torch.uint8).repeat(4).view(32, 32)
     for encoding in ("fp8", "int8", "int4", "fp4"):
         finite = codes.where(codes & 127 != 127, 0) if encoding == "fp8" else codes
-        weight = Quantized(encoding, finite, torch.ones(16, 1), 64)
+        weight = Quantized(encoding, finite, torch.ones(32, 1), 64)
         identity, moved = (
             torch.eye(weight.shape[1], dtype=dtype, device=device),
             weight.map(lambda each: each.to(device)),
