@@ -26,16 +26,19 @@ def test_kernels_and_torchs_arithmetic_are_replayed_in_order_on_new_numbers():
         assert torch.equal(replay(), function())
 
 
-def test_layers_share_their_buffers():
-    x = numbers(0)
+def test_layers_share_their_buffers_also_where_torch_multiplies():
+    x, weight = numbers(0), numbers(1).view(64, 16) / 4
 
     def function():
+        out = x
         for _ in range(50):
-            out = gate(x, "silu")
+            out = torch.nn.functional.linear(gate(out, "silu")[:, 16:], weight).add_(x).sin()
         return out
 
     _, replay = record(function)
-    assert len({tensor.data_ptr() for tensor in replay.tensors} - {x.data_ptr()}) == 2
+    assert len({tensor.data_ptr() for tensor in replay.tensors} - {x.data_ptr()}) == 4
+    x.copy_(numbers(2))
+    assert torch.equal(replay(), function())
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _FACTS = {"__get__", "__len__", "dim", "element_size", "is_contiguous", "numel",
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 _VIEWS = {"__getitem__", "contiguous", "flatten", "narrow", "select", "unsqueeze", "view"}
 _ARITHMETIC = {"add", "clamp", "cos", "embedding", "gt", "mul", "remainder", "sigmoid", "sin", "sub", "where"}
-_ARITHMETIC |= {f"{name}_" for name in _ARITHMETIC} | {"zeros_like"}
+_ARITHMETIC |= {f"{name}_" for name in _ARITHMETIC} | {"linear", "zeros_like"}
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class _Recorder(TorchFunctionMode):
         self.actions: list[Callable[[], None]] = []
         self.tensors: list[Tensor] = []
         self.replayable = True
-        # The addresses of all buffers, and the free buffers by their size.
-        self._buffers: set[int] = set()
+        # All buffers by their address, and the free ones by their size.
+        self._buffers: dict[int, Tensor] = {}
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def note_launch(self, function: Compiled, args: "array[int]", helpers: int) -> None:
@@ -83,27 +83,38 @@ class _Recorder(TorchFunctionMode):
         result, name = func(*args, **kwargs or {}), func.__name__
         if name in _FACTS or not self.replayable:
             return result
-        if name in _ALLOCATIONS and result.is_contiguous() and result.numel():
+        if name in _ALLOCATIONS:
             return self._buffer_like(result)
         if name == "data_ptr":
             if _storage(args[0]) not in self._buffers:
                 self.tensors.append(args[0])
         elif name in _ARITHMETIC:
-            self.actions.append(partial(_repeat, partial(func, *args, **kwargs or {}), result))
+            if result is not args[0]:
+                result = self._buffer_like(result).copy_(result)
+            operation = partial(func, *map(self._without_lease, args), **kwargs or {})
+            self.actions.append(partial(_repeat, operation, self._without_lease(result)))
         else:
             indexed = any(isinstance(argument, Tensor) for argument in args[1:])
             self.replayable = name in _VIEWS and not indexed and _storage(result) == _storage(args[0])
         return result
 
     def _buffer_like(self, tensor: Tensor) -> Tensor:
+        if not (tensor.is_contiguous() and tensor.numel()):
+            return tensor
         if not (free := self._free[tensor.nbytes]):
             free.append(tensor.view(-1).view(torch.uint8))
             self.tensors.append(tensor)
-            self._buffers.add(tensor.data_ptr())
+            self._buffers[tensor.data_ptr()] = free[0]
         # This array lives exactly as long as the tensor that is made of it, or any view of that.
         lease = (buffer := free.pop()).numpy()
         weakref.finalize(lease, free.append, buffer)
         return torch.from_numpy(lease).view(tensor.dtype).view(tensor.shape)
+
+    def _without_lease(self, value: Any) -> Any:
+        """Returns the same numbers, in a form that an action may keep while their buffer serves others."""
+        if not isinstance(value, Tensor) or (buffer := self._buffers.get(_storage(value))) is None:
+            return value
+        return buffer.view(value.dtype).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
 def _storage(tensor: Tensor) -> int:
@@ -111,5 +122,4 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _repeat(operation: Callable[[], Tensor], result: Tensor) -> None:
-    if (fresh := operation()) is not result:
-        result.copy_(fresh)
+    result.copy_(operation())

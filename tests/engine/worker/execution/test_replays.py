@@ -7,7 +7,9 @@ import torch
 
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.runner import Runner
+from hotseat_kernels.cpu.choice import ByRows
 from hotseat_kernels.cpu.launch import Kernel
+from hotseat_kernels.cpu.products import linear
 from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, prompts, setup_of, tiny_setup
 from tests.engine.worker.inprocess import worker_with
@@ -37,6 +39,15 @@ def test_a_replay_gives_the_eager_steps_bits_and_launches_only_the_head_from_pyt
             replayed = runner.model.logits(decodes(count, position))
         assert launch.call_count == 1
         assert torch.equal(replayed, runner.model.logits(decodes(count, position), eager=True))
+
+
+def test_a_step_is_replayed_where_torchs_product_is_the_fastest(runner, monkeypatch):
+    monkeypatch.setattr(linear, "_chosen", {})
+    monkeypatch.setattr(linear, "_choose", lambda *_: ByRows([torch.nn.functional.linear]))
+    runner.model.logits(decodes(2, 5))
+    with mock.patch.object(Kernel, "__call__", side_effect=AssertionError("a launch from Python")):
+        replayed = runner.model.logits(decodes(2, 17))
+    assert torch.equal(replayed, runner.model.logits(decodes(2, 17), eager=True))
 
 
 def test_block_tables_may_outgrow_those_that_were_recorded(runner):
