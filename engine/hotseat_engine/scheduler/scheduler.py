@@ -133,8 +133,10 @@ class Scheduler:
         batch = self._choose(max_tokens, max_work) if self._has_room_ahead(before, rows) else []
         for sequence in rows:
             sequence.tokens.pop()
-        # The host waits for these copies and for a prompt's scores, and so would delay the tokens before.
-        if self.pool.has_transfers or self.adapters.has_loads or any(chunk.targets for _, chunk in batch):
+        # The host waits while blocks, adapters, image features or a prompt's scores are copied, and so would
+        # delay the tokens before.
+        has_copies = self.pool.has_transfers or self.adapters.has_loads
+        if has_copies or any(chunk.spans or chunk.targets for _, chunk in batch):
             return [], []
         batch.sort(key=lambda entry: rows.get(entry[0], len(sampling)))
         return batch, [rows[sequence] for sequence, _ in batch if sequence in rows]

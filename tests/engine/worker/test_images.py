@@ -100,6 +100,23 @@ def test_chunks_beside_a_chat_and_graphs_give_the_numbers_of_transformers(chats,
         assert again[0].cached > chat.sent[0].stop and len(layers) == chat.layers
 
 
+def test_a_step_that_copies_features_to_the_device_does_not_run_ahead(chats):
+    chat, behind, on_device = chats("qwen3-vl"), [], TileFeatures.on_device
+
+    def copy(features, wanted):
+        behind.append(worker.loop._scheduler._in_flight)
+        return on_device(features, wanted)
+
+    with (
+        worker_with(chat.setup(budget=4)) as worker,
+        running_ahead(worker),
+        mock.patch.object(TileFeatures, "on_device", copy),
+    ):
+        (answer,) = worker.answers([chat.order(worker)])
+    assert tokens_of(answer) == chat.answer
+    assert len(behind) > 1 and not any(behind)
+
+
 @pytest.mark.parametrize("name", [*QUICK, pytest.param("qwen3.5", marks=pytest.mark.long)])
 def test_a_sleep_after_every_step_loses_no_layer_of_the_tower(chats, name):
     chat = chats(name)

@@ -19,7 +19,7 @@ _CACHED_GRAMMARS, _COPIES_A_STEP = 16, 8
 
 
 class LogitsProcessor:
-    """Owns one request's token counts and grammar matcher, which `pipeline.py` applies to its logits.
+    """Owns one request's token counts and grammar matcher, which `adjustments.py` applies to its logits.
 
     All of that follows from the request's tokens, so a restarted worker rebuilds the same processor.
     """
@@ -84,7 +84,7 @@ class LogitsProcessors:
     """Owns the processor of each request that has one, and a small cache of compiled grammars.
 
     A grammar compiles in a thread while other requests go on, and its request is scheduled only afterwards.
-    `pipeline.py` applies the processors to logits.
+    `adjustments.py` applies the processors to logits.
     """
 
     def __init__(self, vocabulary: LLTokenizer | None) -> None:
