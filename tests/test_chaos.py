@@ -14,4 +14,5 @@ def test_a_short_chaos_run_loses_nothing(tmp_path, models):
     assert set(outcome.faults) == set(Chaos.FAULTS)
     assert outcome.turns > 10
     assert outcome.batch_lines
+    assert outcome.steps_ahead or storm.RUNS_AHEAD not in models
     assert models != TEXT_MODELS or set(outcome.apis) == {"completions", "chat", "responses", "messages"}

@@ -19,6 +19,7 @@ def main():
     print(f"{outcome.requests} requests in {time.monotonic() - began:.0f} s, over {outcome.turns} turns")
     print(f"{outcome.batch_lines} lines of batches; requests by API: {dict(outcome.apis)}")
     print(f"{outcome.faults.total()} faults: {dict(outcome.faults)}")
+    print(f"{outcome.steps_ahead} steps ran ahead")
     print(
         f"{len(outcome.lost)} lost, {len(outcome.wrong)} wrong",
         *outcome.lost[:10],

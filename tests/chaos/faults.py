@@ -7,6 +7,10 @@ import threading
 import psutil
 
 from tests.processes import gone, wait_for, workers_of
+from tests.standins.graphs import LATE
+
+# These are in every plan. The second does no harm: it counts steps, and its id keeps the count between plans.
+_LASTING = (LATE, {"fed": True, "id": "fed"})
 
 
 class Chaos:
@@ -18,6 +22,11 @@ class Chaos:
         self.up = up
         self.sabotage = sabotage
         self._planning = threading.Lock()
+        sabotage.plan(*_LASTING)
+
+    def steps_ahead(self):
+        """How many steps have been fed tokens that had not reached the host."""
+        return self.sabotage.struck[1]
 
     def status(self):
         return json.loads(self.up.http("/status")[1])
@@ -82,8 +91,8 @@ class Chaos:
     def kill_mid_load(self, model):
         """A load is over too soon to be hit by chance, so this one is drawn out."""
         with self._planning:
-            self.sabotage.plan({"when": "start", "sleep": 1})
+            self.sabotage.plan(*_LASTING, {"when": "start", "sleep": 1})
             successor = self.worker(model, other_than=self.kill_worker(model))
-            self.sabotage.plan()
+            self.sabotage.plan(*_LASTING)
         successor.kill()
         return successor

@@ -28,9 +28,12 @@ from tests.chaos.faults import Chaos
 from tests.operator.resources import manifest
 from tests.processes import anonymous_memory, gone, serving, wait_for
 from tests.sabotage import Sabotage
+from tests.standins import graphs
 
 # One front is never ended, so that a leak in a front has the whole run to show.
 SPARED = "c"
+# One model has a stand-in for CUDA graphs, so that faults and pauses also find two steps in flight.
+RUNS_AHEAD = "a"
 FLAT_BYTES = 16 * 2**20
 LONGEST_SECONDS = 4 * 3600
 # Memory is measured this many times after the start, at even numbers of requests.
@@ -58,6 +61,7 @@ class Outcome:
     wrong: list[str] = field(default_factory=list)
     faults: Counter = field(default_factory=Counter)
     turns: int = 0
+    steps_ahead: int = 0
     # For `hotseat up` and the spared front, from the start to the end.
     memory: dict[str, list[int]] = field(default_factory=dict)
     open_files: dict[str, list[int]] = field(default_factory=dict)
@@ -76,7 +80,8 @@ def run(folder, plan, models=MODELS):
     (folder / "models.yaml").write_text(yaml.safe_dump_all(manifests))
     arguments = ["up", "-f", folder / "models.yaml", "--device=cpu:9Mi", "--device=cpu:9Mi"]
     sabotage = Sabotage(folder)
-    with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **sabotage.environment) as up:
+    environment = graphs.environment(sabotage, model=f"{folder / RUNS_AHEAD}/")
+    with serving(folder, "hotseat", *arguments, OMP_NUM_THREADS="1", **environment) as up:
         up.wait_until(lambda: f"Ready: {', '.join(models)}." in up.log.read_text())
         outcome = Storm(up, Chaos(up, sabotage), models, plan).run()
         processes = up.descendants()
@@ -122,6 +127,7 @@ class Storm:
                 client.result()
         self._measure()
         self.outcome.turns = sum(gpu["transitions"] for gpu in self.chaos.status()["gpus"])
+        self.outcome.steps_ahead = self.chaos.steps_ahead()
         return self.outcome
 
     def _ask_calmly(self, pool):

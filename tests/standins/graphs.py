@@ -8,11 +8,14 @@ from hotseat_engine.memory.transfers import Download
 from hotseat_engine.worker.execution.graphs import Graphs, PaddedStep
 from tests.sabotage import SABOTEUR
 
+# Under this fault, a worker that has graphs runs ahead whenever it may.
+LATE = {"when": "tokens", "late": True}
 
-def environment(sabotage):
-    """Has the saboteur give real workers these graphs, so that they run ahead whenever tokens are `late`."""
+
+def environment(sabotage, model=""):
+    """Has the saboteur give real workers these graphs, if their model has `model` in its path."""
     path = os.pathsep.join([sabotage.environment["PYTHONPATH"], str(SABOTEUR.parents[2])])
-    return sabotage.environment | {"STANDIN_GRAPHS": "1", "PYTHONPATH": path}
+    return sabotage.environment | {"STANDIN_GRAPHS": model, "PYTHONPATH": path}
 
 
 @contextlib.contextmanager

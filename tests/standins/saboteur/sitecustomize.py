@@ -101,7 +101,7 @@ def _wrap():
         _WORKER.update(rank=setup.rank, files=" ".join(setup.weight_files))
         _strike(_take("start"))
         start(self, setup, *arguments, **options)
-        if "STANDIN_GRAPHS" in os.environ:
+        if "STANDIN_GRAPHS" in os.environ and os.environ["STANDIN_GRAPHS"] in _WORKER["files"]:
             from tests.standins.graphs import Uncaptured
 
             self.model.graphs = Uncaptured(

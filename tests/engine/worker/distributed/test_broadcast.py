@@ -14,7 +14,6 @@ from tests.asking import ask
 from tests.processes import engine_alone
 from tests.standins import graphs
 
-LATE = {"when": "tokens", "late": True}
 SCHEMA = {"name": "answer", "schema": {"type": "array", "items": {"type": "integer"}, "minItems": 9}}
 
 
@@ -56,8 +55,8 @@ def test_ranks_that_run_ahead_give_the_same_answers_and_blame_only_a_poison_requ
     with engine_alone(tmp_path, tiny_model, *flags, **graphs.environment(saboteur)) as engine:
         expected = outcomes(engine)
         assert not any(isinstance(outcome, str | None) for outcome in expected)
-        saboteur.plan(LATE, {"fed": True, "tokens": 5, "rank": 1}, {"fed": True, "rank": 1})
+        saboteur.plan(graphs.LATE, {"fed": True, "tokens": 5, "rank": 1}, {"fed": True, "rank": 1})
         assert outcomes(engine) == expected
         assert min(saboteur.struck) > 0, "the other rank was fed tokens, with and without a prompt's chunk"
-        saboteur.plan(LATE, {"seed": 5, "rank": 1, "segfault": True})
+        saboteur.plan(graphs.LATE, {"seed": 5, "rank": 1, "segfault": True})
         assert outcomes(engine) == [*expected[:5], "poison", *expected[6:]]
