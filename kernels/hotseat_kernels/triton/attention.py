@@ -217,8 +217,10 @@ class Attention:
             plan = self._plan(programs, tile)
             partials = queries.new_empty(plan.slots, heads, dim, dtype=torch.float32)
             sizes = partials.new_empty(plan.slots, heads)
-            # For sm_100, ptxas spills float32 and wide heads in fp8, unless it may use all registers.
-            spills = queries.dtype == torch.float32 or (fp8 and width == 256 and cuda_capability_geq(10))
+            # Unless it may use all registers, ptxas spills narrow heads in fp8, and for sm_100 also float32
+            # and wide heads in fp8.
+            tight = width <= 64 or (width == 256 and cuda_capability_geq(10))
+            spills = queries.dtype == torch.float32 or (fp8 and tight)
             _decode[(programs, len(plan.splits))](
                 *operands, partials, sizes, plan.splits, paging.tables, scale, *shape,
                 tile.rows, tile.columns,
