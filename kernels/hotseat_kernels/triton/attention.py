@@ -230,8 +230,8 @@ class Attention:
         if prefills := len(paging.lengths) - paging.decodes:
             # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
             tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
-            if fp8 and tile.rows * width > 2**14:
-                # The largest tile leaves registers to widen only this many keys.
+            if fp8 and tile.rows * width > (2**14 if tile.warps == 8 else 2**12):
+                # The largest tiles for their warps leave registers to widen only this many keys.
                 tile = tile._replace(columns=16)
             _prefill[(heads, tokens // tile.rows + prefills)](
                 *operands, paging.lengths, paging.query_starts, paging.table_starts, paging.tables,
