@@ -180,6 +180,15 @@ def decode_tiles(queries: Tensor, kv_heads: int, width: int) -> tuple[int, tiles
     return kv_heads * triton.cdiv(rows, tile.rows), tile
 
 
+def _decode_spills(width: int, dtype: torch.dtype, fp8: bool) -> bool:
+    """Whether ptxas spills a few bytes to fit more programs on an SM, unless it may use all registers."""
+    if dtype == torch.float32:
+        return True
+    if fp8:
+        return width <= 64 or (width == 256 and cuda_capability_geq(10))
+    return width >= 256 and not cuda_capability_geq(9)
+
+
 class Attention:
     """The attention of one step. Its layers share the plan of the decodes' splits, which the first makes."""
 
@@ -217,14 +226,11 @@ class Attention:
             plan = self._plan(programs, tile)
             partials = queries.new_empty(plan.slots, heads, dim, dtype=torch.float32)
             sizes = partials.new_empty(plan.slots, heads)
-            # Unless it may use all registers, ptxas spills narrow heads in fp8, and for sm_100 also float32
-            # and wide heads in fp8.
-            tight = width <= 64 or (width == 256 and cuda_capability_geq(10))
-            spills = queries.dtype == torch.float32 or (fp8 and tight)
             _decode[(programs, len(plan.splits))](
                 *operands, partials, sizes, plan.splits, paging.tables, scale, *shape,
                 tile.rows, tile.columns,
-                num_warps=tile.warps, num_stages=tile.stages, maxnreg=255 if spills else None,
+                num_warps=tile.warps, num_stages=tile.stages,
+                maxnreg=255 if _decode_spills(width, queries.dtype, fp8) else None,
             )  # fmt: skip
             splits.merge(plan, partials, sizes, sinks, out)
         if prefills := len(paging.lengths) - paging.decodes:
