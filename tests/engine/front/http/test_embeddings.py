@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import time
 
@@ -159,6 +160,15 @@ async def test_the_task_the_routes_and_the_requests_are_shown(both):
     assert total(await get(both.gateway, "/metrics"), "hotseat_gateway_requests_total", code="200") == 1
 
 
+@pytest.fixture
+def frozen_heap():
+    """A real front freezes its imports. Here a collection would scan all that earlier tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("frozen_heap")
 async def test_100000_texts_are_one_request_and_leave_the_event_loop_free(prepared, tmp_path):
     async def longest_turn():
         """In processor time, which other programs on the machine do not lengthen."""
