@@ -70,6 +70,8 @@ def test_bfloat16_is_served_with_compiled_kernels_or_else_with_the_references(tm
 
 def test_a_later_worker_loads_the_kernels_that_an_earlier_one_compiled_unless_they_are_damaged(tmp_path):
     setup = tiny_setup(tmp_path, dtype="bfloat16", kernel_cache=str(tmp_path / "kernels"))
+    # A server that an earlier test ran in this process may have frozen the kernels, which hides them.
+    gc.unfreeze()
 
     def logits_and_compilations():
         with contextlib.ExitStack() as stack:
