@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from hotseat_engine.contract import AdapterReport, Crash, Problem, Report, State
+from hotseat_engine.contract import AdapterReport, Crash, Problem, Report
 from hotseat_operator.api.model_deployment import ModelDeployment
 from hotseat_operator.api.shared_gpu import SharedGPU
 from hotseat_operator.arbiter.fleet import Fleet
@@ -15,8 +15,6 @@ from hotseat_operator.policy.cordon import eviction
 
 # Status follows a swap this much later, so that it is off the swap's path and a burst makes one write.
 STATUS_DELAY_SECONDS = 0.5
-# A status that is to follow at once still waits this long for a wake to end, whose cores it would take.
-_WAKE_SECONDS = 0.1
 
 
 class _Fitness(NamedTuple):
@@ -42,7 +40,7 @@ class Triggers:
     """
 
     def __init__(self, fleet: Fleet, pool: GpuPool, admission: Admission, *, batch_writes: bool) -> None:
-        """With `batch_writes`, a status follows a swap after a delay. Without it, it follows at its end."""
+        """With `batch_writes`, a status follows a swap after a delay. Without it, it follows at once."""
         self.model_queue, self.gpu_queue = WorkQueue(), WorkQueue()
         # Models whose status is to follow a swap at once. It stays empty with `batch_writes`.
         self.status_queue = WorkQueue()
@@ -53,8 +51,6 @@ class Triggers:
         # Each GPU and each replica's fitness as last seen, to tell what has changed.
         self._gpus: dict[str, SharedGPU] = {}
         self._fitness: dict[str, _Fitness] = {}
-        # By GPU, the models whose status waits for a wake to end.
-        self._held: dict[str, set[str]] = {}
         self._review: asyncio.TimerHandle | None = None
         fleet.subscribe(self._fleet_changed)
 
@@ -132,19 +128,11 @@ class Triggers:
             if now == before and (self._delay or now.loaded):
                 self.model_queue.add_routine(replica.model, STATUS_DELAY_SECONDS)
                 if not self._delay:
-                    self._held.setdefault(gpu, set()).add(replica.model)
+                    self.status_queue.add(replica.model)
             else:
                 self.model_queue.add(replica.model, self._delay)
             for suspect in replica.gpus if now.crashes != before.crashes else ():
                 self.gpu_queue.add(suspect, self._delay)
-        if gpu in self._held:
-            waking = self._awaits_wake(gpu)
-            for model in self._held[gpu] if waking else self._held.pop(gpu):
-                self.status_queue.add(model, _WAKE_SECONDS if waking else 0.0)
-
-    def _awaits_wake(self, gpu: str) -> bool:
-        reports = (self._fleet.report(replica.name) for replica in self._fleet.replicas_on(gpu))
-        return any(each and each.demand.interactive and each.state == State.ASLEEP for each in reports)
 
 
 def _besides_turns(gpu: SharedGPU) -> object:
