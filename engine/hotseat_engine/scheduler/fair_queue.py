@@ -15,11 +15,14 @@ from hotseat_engine.ipc.messages import Standing
 
 Item = TypeVar("Item", bound=Hashable)
 
+# Once this many of a key's requests have ended while its due lines got nothing, one of those stops yielding.
+_PATIENCE = 8
+
 
 class Rank(NamedTuple):
     """Orders the requests of one share. The lowest goes first."""
 
-    # True for a batch's line, which even when it is due goes after its own key's interactive requests.
+    # True for a batch's line, which goes after its own key's interactive requests until it is `overdue`.
     line: bool
     priority: int
     arrival: int
@@ -34,6 +37,9 @@ class Share(Generic[Item]):
     # Those that wait, by their rank, and the count of those that run.
     waiting: list[tuple[Rank, Item]] = field(default_factory=list)
     running: int = 0
+    # How many requests have ended since a line was last served, and the one line that ranks as they do.
+    passed: int = 0
+    overdue: Item | None = None
 
     def turn(self) -> tuple[bool, float, int, int]:
         """Orders the shares that wait. The lowest goes first."""
@@ -84,7 +90,12 @@ class FairQueue(Generic[Item]):
     def remove(self, item: Item) -> None:
         self._leave_share(item)
         self._deferred.pop(item, None)
-        self._lines -= self.places.pop(item).rank.line
+        place = self.places.pop(item)
+        self._lines -= place.rank.line
+        if place.share.overdue == item:
+            place.share.overdue = None
+        elif not place.rank.line:
+            self._pass_lines(place.share)
 
     def start(self, item: Item) -> None:
         self._leave_share(item)
@@ -98,7 +109,10 @@ class FairQueue(Generic[Item]):
         self.places[item].share.running -= 1
 
     def charge(self, item: Item, tokens: float) -> None:
-        self.places[item].share.served += tokens
+        place = self.places[item]
+        place.share.served += tokens
+        if place.standing.due is not None:
+            place.share.passed = 0
 
     def promote(self, now: float) -> None:
         """Moves the lines that have become due into their keys' own shares."""
@@ -126,6 +140,18 @@ class FairQueue(Generic[Item]):
 
     def waiting(self) -> Iterator[Item]:
         return (item for share in self.shares() for _, item in share.waiting)
+
+    def _pass_lines(self, share: Share[Item]) -> None:
+        """Counts a request that has ended ahead of its key's due lines, so that those cannot starve."""
+        first_line = bisect_left(share.waiting, ((True,),))
+        if first_line == len(share.waiting) or share.overdue is not None:
+            return
+        share.passed += 1
+        if share.passed >= _PATIENCE:
+            rank, line = share.waiting.pop(first_line)
+            share.passed, share.overdue, self.places[line].rank = 0, line, rank._replace(line=False)
+            insort(share.waiting, (self.places[line].rank, line))
+            self._lines -= 1
 
     def _backlogged(self) -> list[Share[Item]]:
         return [share for share in self._shares.values() if share.waiting]

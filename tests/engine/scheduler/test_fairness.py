@@ -119,6 +119,24 @@ def test_a_keys_own_chat_preempts_its_lines_even_when_they_are_due():
     assert steps_until_a_token(bench, bench.add([1] * 4, 4, standing=HEAVY)) == 1
 
 
+@pytest.mark.parametrize("seqs", [1, 4])
+def test_due_lines_do_not_starve_behind_their_keys_chats_and_pass_them_one_at_a_time(seqs):
+    bench = Bench(200, seqs=seqs, budget=32)
+    lines, chats = flood(bench, LINE, 3, output=12), flood(bench, HEAVY, 120, output=2)
+    bench.scheduler.queue.promote(100.0)
+    while not all(map(bench.finishes.get, lines)):
+        assert bench.step()
+        assert sum(0 < len(bench.made[line]) < 12 for line in lines) <= 1
+    assert 3 * 8 <= sum(bool(bench.finishes.get(chat)) for chat in chats) < len(chats)
+
+
+def test_lines_that_are_not_due_never_pass_their_keys_chats():
+    bench = Bench(200, seqs=1)
+    lines, chats = flood(bench, LINE, 3), flood(bench, HEAVY, 30, output=2)
+    steps_until_a_token(bench, chats[-1])
+    assert made_by(bench, lines) == 0
+
+
 def test_lines_give_up_the_only_adapter_slot():
     bench = Bench(0)
     bench.scheduler = Scheduler(block_size=4, max_num_seqs=4, adapter_slots=1)
