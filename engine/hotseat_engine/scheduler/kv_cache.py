@@ -133,6 +133,8 @@ class KVCacheManager:
         filled = range(start // self._block_size, sequence.computed // self._block_size)
         keys = [self._prefixes.key(sequence, index) for index in filled]
         self._pool.cache_blocks(sequence.blocks[filled.start : filled.stop], keys)
+        if filled.start == (sequence.cached_tokens or 0) // self._block_size:
+            self._prefixes.note_fork(sequence, filled.start)
         if window := sequence.window:
             skipped = (filled.start - window.first) * self._windows.tables
             self._pool.cache_blocks(window.blocks[skipped:], self._prefixes.window_keys(keys))

@@ -6,6 +6,8 @@ position, so a prompt keeps them at a few *resume points*.
 """
 
 import itertools
+import operator
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from hotseat_engine.scheduler.sequence import Sequence
 _DISTANCES = (8, 64, 512)
 # A resume point that would save fewer blocks than this is not worth having.
 _LEAST_GAP = 2
+# This many forks are remembered. A block is not worth copying for less than this share of its tokens.
+_FORKS, _LEAST_SHARED = 256, 1 / 4
 
 
 class Prefix(NamedTuple):
@@ -36,7 +40,7 @@ class Prefix(NamedTuple):
 
 
 class PrefixCache:
-    """Names blocks by all that has shaped them, and looks those names up in the pool. It keeps no state."""
+    """Names blocks by all that has shaped them, and looks those names up in the pool."""
 
     def __init__(
         self, pool: BlockPool, block_size: int, state_blocks: int, windows: Windows | None, *, shared: bool
@@ -47,6 +51,8 @@ class PrefixCache:
         self._has_full = not (windows and windows.only)
         self._window_tables, self._behind = (windows.tables, windows.behind) if windows else (0, 0)
         self._shared = shared
+        # After the keys at which prompts have lately left the cache, the tokens of the block that came next.
+        self._forks: OrderedDict[bytes, list[int]] = OrderedDict()
 
     def longest(self, sequence: Sequence) -> Prefix:
         """Returns the longest prefix of a waiting sequence that needs no computing."""
@@ -78,6 +84,18 @@ class PrefixCache:
             keys.append(_extended(parent, sequence, start, start + size))
         return keys[index]
 
+    def note_fork(self, sequence: Sequence, index: int) -> None:
+        """Remembers the first block that a sequence has filled itself, since others may begin it alike.
+
+        A system prompt ends within a block. A window or a state could not go on from there.
+        """
+        if index and not (sequence.window or sequence.state or sequence.spans):
+            parent, start = self.key(sequence, index - 1), index * self._block_size
+            self._forks[parent] = sequence.tokens[start : start + self._block_size]
+            self._forks.move_to_end(parent)
+            if len(self._forks) > _FORKS:
+                self._forks.popitem(last=False)
+
     def window_keys(self, keys: list[bytes]) -> list[bytes]:
         return [b"%b window %d" % (key, table) for key in keys for table in range(self._window_tables)]
 
@@ -100,6 +118,8 @@ class PrefixCache:
     def _cached_prefixes(self, sequence: Sequence) -> Iterator[Prefix]:
         """Yields the prefixes that the cache has for any sequence, from the longest to the empty one."""
         size, count = self._block_size, self._known_blocks(sequence)
+        if forked := self._into_fork(sequence, count):
+            yield forked
         # A sequence that ends leaves its state where it is, which may be within a block.
         within = range(min((count + 1) * size - 1, sequence.most_cached), count * size, -1)
         for tokens in within if self._state_blocks else ():
@@ -115,6 +135,19 @@ class PrefixCache:
             else:
                 break
         yield self.at(sequence, count * size)
+
+    def _into_fork(self, sequence: Sequence, count: int) -> Prefix | None:
+        """Returns `count` known blocks and the start of the fork's block after them, if there is one."""
+        if not count or sequence.spans or not (theirs := self._forks.get(self.key(sequence, count - 1))):
+            return None
+        start = count * self._block_size
+        own = sequence.tokens[start : min(start + self._block_size, sequence.most_cached)]
+        shared = sum(itertools.takewhile(bool, map(operator.eq, own, theirs)))
+        key = block_key(sequence.keys[count - 1], theirs)
+        # The pool gives the block itself away when it has no room for a copy, so nobody may be using it.
+        if shared < _LEAST_SHARED * self._block_size or not self._pool.has(key) or self._pool.in_use(key):
+            return None
+        return Prefix(start + shared, [*sequence.keys[:count], key], [], [], [key])
 
     def _known_blocks(self, sequence: Sequence) -> int:
         """Returns for how many of the sequence's first blocks full attention lacks no KV."""

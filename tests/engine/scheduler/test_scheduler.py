@@ -136,6 +136,38 @@ def test_a_shared_prefix_is_computed_once():
         assert bench.cached[second] == cached
 
 
+def ask_after_one_opening(bench, question):
+    prompt = [1] * 6 + [question] * 4
+    request = bench.add(prompt, 2)
+    bench.finish()
+    assert bench.made[request] == undisturbed(prompt, 2)
+    return bench.cached[request]
+
+
+@pytest.mark.parametrize("blocks", [20, 4], ids=["copied", "with no room for a copy"])
+def test_prompts_that_keep_parting_within_a_block_get_its_start_from_the_cache(blocks):
+    bench = Bench(blocks)
+    assert [ask_after_one_opening(bench, question) for question in (2, 3, 4, 5)] == [0, 4, 6, 6]
+
+
+def test_the_start_of_a_block_comes_back_from_the_host_too():
+    bench = Bench(20, host=8)
+    for question in (2, 3):
+        ask_after_one_opening(bench, question)
+    bench.resize(0)
+    bench.resize(20)
+    assert ask_after_one_opening(bench, 4) == 6
+
+
+def test_a_block_that_another_request_uses_is_not_taken_for_its_start():
+    bench = Bench(6, budget=16)
+    ask_after_one_opening(bench, 2)
+    running = bench.add([1] * 6 + [3] * 4, 6)
+    bench.step()
+    assert ask_after_one_opening(bench, 4) == 4
+    assert bench.made[running] == undisturbed([1] * 6 + [3] * 4, 6)
+
+
 def test_a_wholly_cached_prompt_still_computes_its_last_token():
     bench = Bench(20)
     for _ in range(2):
