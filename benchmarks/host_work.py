@@ -19,7 +19,6 @@ import torch
 from msgspec.structs import replace
 
 from hotseat_engine.ipc.messages import Abort, SamplingParams
-from hotseat_engine.memory.host import trim_heap
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.models.layers.linear import Head
 from hotseat_engine.scheduler.scheduler import Scheduler
@@ -29,6 +28,7 @@ from hotseat_engine.worker import runner as runner_module
 from hotseat_engine.worker.loop import WorkerLoop
 from hotseat_engine.worker.runner import Runner
 from hotseat_engine.worker.sampling.pipeline import PendingStep
+from hotseat_shared.linux.heap import trim_heap
 from tests.engine.worker.inprocess import worker_with
 
 SEQUENCES, BATCH_TOKENS = 128, 8192

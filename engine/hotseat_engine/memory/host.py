@@ -84,12 +84,6 @@ class HostBacking:
         """Does nothing, since the addresses are released with the last tensor that views them."""
 
 
-def trim_heap() -> None:
-    """Hands the pages of freed activations back to the kernel. Only glibc needs this, or offers it."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
 def _check(result: int) -> None:
     if result != 0:
         code = ctypes.get_errno()

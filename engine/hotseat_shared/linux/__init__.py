@@ -1,1 +1,1 @@
-"""What Linux offers and Python's library does not: memory limits, ties between processes, memory files."""
+"""What Python lacks of Linux: memory limits, the C heap, ties between processes, and memory files."""

@@ -2,6 +2,10 @@
 
 import gc
 
+from hotseat_shared.linux.heap import trim_heap
+
+_OLDEST = 2
+
 
 def collect_seldom() -> None:
     """Modules are never garbage, and scanning them again and again would take a quarter of a start."""
@@ -10,6 +14,17 @@ def collect_seldom() -> None:
 
 
 def collect_often() -> None:
-    """Each request leaves a few cycles behind, and a server's memory would grow by what they hold."""
+    """Each request leaves a few cycles behind, and a server's memory would grow by what they hold.
+
+    Under load a request lives long enough to reach the oldest generation, so that is scanned often too.
+    Python still waits until it has grown by a quarter.
+    """
     gc.freeze()
-    gc.set_threshold(2_000)
+    gc.set_threshold(2_000, 2, 2)
+    gc.callbacks.append(_trim_after_full_collection)
+
+
+def _trim_after_full_collection(phase: str, details: dict[str, int]) -> None:
+    """Each read of a socket takes 256 KiB and keeps a little of it, which leaves the heap full of holes."""
+    if phase == "stop" and details["generation"] == _OLDEST:
+        trim_heap()

@@ -14,7 +14,7 @@ from hotseat_engine.contract import Problem
 from hotseat_engine.ipc.heartbeat import HeartbeatWriter, Phase
 from hotseat_engine.ipc.messages import KERNELS_FAILED
 from hotseat_engine.ipc.worker_setup import WorkerSetup
-from hotseat_engine.memory.host import HostBacking, host_memory, trim_heap
+from hotseat_engine.memory.host import HostBacking, host_memory
 from hotseat_engine.memory.image import FileImage, Image, MappedImage
 from hotseat_engine.memory.image_file import ImageFile, ImageFiles
 from hotseat_engine.worker.devices.interface import Fingerprint, ImageStore, WarmUp
@@ -24,6 +24,7 @@ from hotseat_engine.worker.execution.device_model import DeviceModel
 from hotseat_engine.worker.execution.fallback import fall_back
 from hotseat_engine.worker.execution.model import LoadedModel
 from hotseat_kernels.reference.kernels import REFERENCE
+from hotseat_shared.linux.heap import trim_heap
 
 
 @dataclass
