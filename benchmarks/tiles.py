@@ -19,7 +19,7 @@ from triton.testing import do_bench_cudagraph
 from hotseat_engine.selftest.kernel_rows import Ceilings
 from hotseat_engine.selftest.loads import Load, Loads, Sizes
 from hotseat_engine.worker.execution.fallback import cause_of
-from hotseat_kernels.interface import Draws
+from hotseat_kernels.interface.sampling import Draws
 from hotseat_kernels.triton import tiles
 from hotseat_kernels.triton.kernels import TRITON
 from hotseat_kernels.triton.tiles import Tiles

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from hotseat_kernels.interface import Paging
+from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.triton import splits
 from hotseat_kernels.triton.attention import decode_tiles
 

@@ -4,7 +4,7 @@ import torch
 
 from hotseat_kernels.checks.recurrent import StateShapes
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
-from hotseat_kernels.interface import PackedHeads
+from hotseat_kernels.interface.attention import PackedHeads
 from hotseat_kernels.reference.kernels import REFERENCE
 
 DECODES, PREFILLS = [(1, 1), (1, 150), (1, 32)], [(70, 90), (3, 3)]

@@ -15,7 +15,7 @@ from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distanc
 from hotseat_kernels.cpu.attention import packed, paged
 from hotseat_kernels.cpu.kernels import BY_DTYPE, COMPILED, FLOATS
 from hotseat_kernels.cpu.products.linear import candidates
-from hotseat_kernels.interface import PackedHeads, Packing
+from hotseat_kernels.interface.attention import PackedHeads, Packing
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.kernels.cases import SHAPES, STEPS
 

@@ -7,7 +7,7 @@ import torch
 
 from hotseat_kernels.checks.experts import EXPERT_STEPS
 from hotseat_kernels.checks.trials import TOLERANCE, Trials, distance
-from hotseat_kernels.interface import Routing
+from hotseat_kernels.interface.feed_forward import Routing
 from hotseat_kernels.reference.kernels import REFERENCE
 from hotseat_kernels.triton import tiles
 from hotseat_kernels.triton.grouping import Groups

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hotseat_kernels.interface import Paging
+from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.standins.cuda_process import in_cuda_process
 

@@ -7,7 +7,7 @@ import torch
 
 from hotseat_engine.memory.host import host_memory
 from hotseat_kernels.checks.trials import distance
-from hotseat_kernels.interface import Paging
+from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.kernels.cases import SHAPES, STEPS, assert_attention_matches, assert_match_references
 from tests.standins.cuda_process import in_cuda_process

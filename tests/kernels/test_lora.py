@@ -8,7 +8,7 @@ import torch
 
 from hotseat_kernels.checks.lora import random_batch
 from hotseat_kernels.checks.trials import TOLERANCE, Trials, distance
-from hotseat_kernels.interface import LORA_FIELDS, Site
+from hotseat_kernels.interface.linear import LORA_FIELDS, Site
 from hotseat_kernels.reference.kernels import REFERENCE
 from hotseat_kernels.reference.lora import token_tiles
 from tests.standins.cuda_process import in_cuda_process

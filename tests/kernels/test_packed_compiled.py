@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hotseat_kernels.checks.trials import HeadShapes, Trials
-from hotseat_kernels.interface import PackedHeads
+from hotseat_kernels.interface.attention import PackedHeads
 from hotseat_kernels.triton.kernels import TRITON
 from tests.engine.worker.execution.test_compiled import SHARED_MEMORY, resources
 from tests.standins.launches import compiled_for, specializations

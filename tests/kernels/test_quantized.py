@@ -8,7 +8,8 @@ import torch
 from hotseat_kernels.checks.experts import EXPERT_STEPS
 from hotseat_kernels.checks.matrices import SCHEMES, Scheme
 from hotseat_kernels.checks.trials import TOLERANCE, Trials, distance
-from hotseat_kernels.interface import Choices, Quantized
+from hotseat_kernels.interface.feed_forward import Choices
+from hotseat_kernels.interface.linear import Quantized
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.standins.cuda_process import in_cuda_process
 

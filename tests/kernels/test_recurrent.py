@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import normalize
 
 from hotseat_kernels.checks.trials import TOLERANCE, distance
-from hotseat_kernels.interface import Recurrence
+from hotseat_kernels.interface.recurrence import Recurrence
 from hotseat_kernels.reference.kernels import REFERENCE
 from tests.standins.cuda_process import in_cuda_process
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotseat_kernels.checks.trials import HeadShapes, Trials, distance
-from hotseat_kernels.interface import PackedHeads
+from hotseat_kernels.interface.attention import PackedHeads
 from hotseat_kernels.reference.attention import BATCH_ROWS
 from hotseat_kernels.reference.kernels import REFERENCE
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hotseat_kernels.checks.trials import distance
-from hotseat_kernels.interface import Recurrence
+from hotseat_kernels.interface.recurrence import Recurrence
 from hotseat_kernels.reference.kernels import REFERENCE
 
 GROUPS, HEADS, KEYS, VALUES, SPARE = 2, 4, 6, 5, 2

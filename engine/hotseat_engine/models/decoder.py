@@ -23,7 +23,8 @@ from hotseat_engine.models.tensors import Weight
 from hotseat_engine.models.towers.tower import Tower, build_tower
 from hotseat_engine.models.weights import TORCH_DTYPES, views
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels, Site
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import Site
 from hotseat_kernels.reference.kernels import REFERENCE
 
 

@@ -13,7 +13,7 @@ from hotseat_engine.models.layers.step import Inputs, Step
 from hotseat_engine.models.spec import Role
 from hotseat_engine.models.stack.stack import Stack
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class Drafter(Protocol):

@@ -15,7 +15,7 @@ from hotseat_engine.models.spec import ModelSpec
 from hotseat_engine.models.stack.packed import PackedStack
 from hotseat_engine.models.weights import views
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class Stack(Protocol):

@@ -12,17 +12,11 @@ from hotseat_engine.models.footprint import BLOCK_SIZE
 from hotseat_kernels.checks.lora import random_batch
 from hotseat_kernels.checks.matrices import SCHEMES
 from hotseat_kernels.checks.trials import Trial
-from hotseat_kernels.interface import (
-    Choices,
-    DeltaRule,
-    Kernels,
-    Matrix,
-    PackedHeads,
-    Packing,
-    Paging,
-    Recurrence,
-    Site,
-)
+from hotseat_kernels.interface.attention import PackedHeads, Packing, Paging
+from hotseat_kernels.interface.feed_forward import Choices
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import Matrix, Site
+from hotseat_kernels.interface.recurrence import DeltaRule, Recurrence
 
 _ADAPTERS, _LORA_RANK = 8, 16
 

@@ -5,15 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import (
-    Activation,
-    Choices,
-    ExpertBiases,
-    Kernels,
-    Matrix,
-    Routing,
-    SharedExpert,
-)
+from hotseat_kernels.interface.feed_forward import Activation, Choices, ExpertBiases, Routing, SharedExpert
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import Matrix
 
 # A step's tokens, and how many of them an expert is said to get on average, which decides the size of tile.
 # The first step fits in one tile and is not ordered. The others fill more than one tile of each size.

@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, Kernels, Site
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import LORA_FIELDS, AdapterBatch, Site
 
 # Slot 2 is never filled. Slot 3 has more tokens than a tile, and slot 1's ranks fill no whole step of a loop.
 _SLOTS = [3, 0, 1, 3, 1, 0, 1, 4, 5, 5, *[3] * 17]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hotseat_kernels.interface import Encoding, Quantized
+from hotseat_kernels.interface.linear import Encoding, Quantized
 
 # The size of a typical code, less its zero.
 _TYPICAL = {"fp8": 140, "int8": 74, "int4": 5, "fp4": 3}

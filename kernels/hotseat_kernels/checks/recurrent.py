@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from hotseat_kernels.interface import Convolution, GatedNorm, Kernels, Recurrence
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.recurrence import Convolution, GatedNorm, Recurrence
 
 _Trial = Callable[[Kernels], Sequence[Tensor]]
 # A sequence's first position, and how many replays, tokens and drafts it has.

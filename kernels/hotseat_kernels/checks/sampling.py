@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hotseat_kernels.checks.trials import Trial
-from hotseat_kernels.interface import Draws, Kernels
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.sampling import Draws
 
 
 def sampling_trial(vocab: int, dtype: torch.dtype, device: torch.device) -> Trial:

@@ -12,19 +12,10 @@ from torch import Tensor
 from hotseat_kernels.checks.experts import EXPERT_STEPS, experts_trial, route_trial
 from hotseat_kernels.checks.lora import lora_trial
 from hotseat_kernels.checks.recurrent import RecurrentTrials
-from hotseat_kernels.interface import (
-    Activation,
-    ExpertBiases,
-    HeadNorms,
-    Kernels,
-    Matrix,
-    Nonlinearity,
-    PackedHeads,
-    Packing,
-    Paging,
-    Quantized,
-    Routing,
-)
+from hotseat_kernels.interface.attention import HeadNorms, PackedHeads, Packing, Paging
+from hotseat_kernels.interface.feed_forward import Activation, ExpertBiases, Nonlinearity, Routing
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import Matrix, Quantized
 
 # These allow for a few roundings. A wrong index or mask gives errors near 1.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hotseat_kernels.cpu.language import Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
-from hotseat_kernels.interface import Activation, Nonlinearity
+from hotseat_kernels.interface.feed_forward import Activation, Nonlinearity
 
 # Abramowitz and Stegun's formula 26.2.17 gives the normal distribution's tail to within 7.5e-8.
 _TAIL_SCALE, _TAIL_SERIES = 0.2316419, (0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429)

@@ -9,7 +9,7 @@ from torch import Tensor
 from hotseat_kernels.cpu.host import LANES
 from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
-from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, AddLora, Site
+from hotseat_kernels.interface.linear import LORA_FIELDS, AdapterBatch, AddLora, Site
 from hotseat_kernels.reference.lora import token_tiles
 
 _ROWS = 4

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotseat_kernels.cpu.language import Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
-from hotseat_kernels.interface import HeadNorms, Rotation
+from hotseat_kernels.interface.attention import HeadNorms, Rotation
 
 
 def rope_write(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hotseat_kernels.interface import Paging
+from hotseat_kernels.interface.attention import Paging
 
 # Decodes are attended in batches of at most this many cache rows, padding included, or else alone.
 BATCH_ROWS = 8192

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from hotseat_kernels.interface import Convolution, Recurrence
+from hotseat_kernels.interface.recurrence import Convolution, Recurrence
 
 
 class Convolve:

@@ -9,7 +9,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import Recurrence
+from hotseat_kernels.interface.recurrence import Recurrence
 
 # The states of this many sequences are copied at once.
 BATCH = 64

@@ -9,15 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import (
-    Activation,
-    Choices,
-    ExpertBiases,
-    Matrix,
-    Product,
-    Quantized,
-    SharedExpert,
-)
+from hotseat_kernels.interface.feed_forward import Activation, Choices, ExpertBiases, SharedExpert
+from hotseat_kernels.interface.linear import Matrix, Product, Quantized
 from hotseat_kernels.reference.gate import gate
 from hotseat_kernels.reference.linear import linear
 from hotseat_kernels.reference.quantized import quantized_linear

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
-from hotseat_kernels.interface import Activation, Nonlinearity
+from hotseat_kernels.interface.feed_forward import Activation, Nonlinearity
 
 
 def activate(x: Tensor, function: Nonlinearity) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hotseat_kernels.interface import GatedNorm
+from hotseat_kernels.interface.recurrence import GatedNorm
 
 
 def gated_norm(read: Tensor, entered: Tensor, norm: GatedNorm) -> Tensor:

@@ -1,6 +1,6 @@
 """The reference kernels. They run on any device, and every other kernel is checked against them."""
 
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 from hotseat_kernels.reference.add_norm import add_layer_norm, add_norm, layer_norm, norm
 from hotseat_kernels.reference.attention import Attention
 from hotseat_kernels.reference.convolution import Convolve

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, Site
+from hotseat_kernels.interface.linear import LORA_FIELDS, AdapterBatch, Site
 
 # This many tokens are updated at a time, which bounds the scratch space.
 _AT_ONCE = 128

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import HeadNorms, PackedHeads, Packing, RopeWrite, Rotation
+from hotseat_kernels.interface.attention import HeadNorms, PackedHeads, Packing, RopeWrite, Rotation
 from hotseat_kernels.reference.attention import QUERY_TILE, masked_attention
 from hotseat_kernels.reference.rope_write import rope_write
 

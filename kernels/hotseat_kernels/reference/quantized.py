@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import Quantized
+from hotseat_kernels.interface.linear import Quantized
 from hotseat_kernels.reference.linear import linear
 
 _UNPACK_AT_ONCE = 2**20

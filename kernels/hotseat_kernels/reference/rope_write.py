@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import HeadNorms, Rotation
+from hotseat_kernels.interface.attention import HeadNorms, Rotation
 
 
 def rope_write(

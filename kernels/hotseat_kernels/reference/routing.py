@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import Choices, Routing
+from hotseat_kernels.interface.feed_forward import Choices, Routing
 
 
 def route(logits: Tensor, routing: Routing) -> Choices:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hotseat_kernels.interface import Draws, race_side
+from hotseat_kernels.interface.sampling import Draws, race_side
 
 # The CPU ranks rows as short as this together, since a row's own calls of NumPy would take longer.
 _SHORT_ROW = 1024

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hotseat_kernels.interface import Recurrence
+from hotseat_kernels.interface.recurrence import Recurrence
 
 # This many inputs are taken at once: a chunk of one long sequence, or all those of several short ones.
 CHUNK = 64

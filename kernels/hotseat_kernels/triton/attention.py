@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from hotseat_kernels.interface import Paging
+from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.triton import splits, tiles
 from hotseat_kernels.triton.kv_numbers import launchable
 from hotseat_kernels.triton.softmax import LOG2_E, nothing_yet, scan

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, Choices, ExpertBiases, Matrix, SharedExpert
+from hotseat_kernels.interface.feed_forward import Activation, Choices, ExpertBiases, SharedExpert
+from hotseat_kernels.interface.linear import Matrix
 from hotseat_kernels.triton import gate, quantized, tiles
 from hotseat_kernels.triton.grouping import Groups, position, tile_of
 

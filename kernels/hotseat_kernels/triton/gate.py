@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, Nonlinearity
+from hotseat_kernels.interface.feed_forward import Activation, Nonlinearity
 
 _WIDTH = 1024
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import LORA_FIELDS, AdapterBatch, Site
+from hotseat_kernels.interface.linear import LORA_FIELDS, AdapterBatch, Site
 from hotseat_kernels.reference.lora import token_tiles
 
 # A program's tokens, the part of the rank that it takes at a time, and its outputs or bytes of inputs.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import HeadNorms, PackedHeads, Packing, Rotation
+from hotseat_kernels.interface.attention import HeadNorms, PackedHeads, Packing, Rotation
 from hotseat_kernels.reference.packed_attention import split_heads
 from hotseat_kernels.triton import tiles
 from hotseat_kernels.triton.rope_write import rope_write

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Activation, Quantized
+from hotseat_kernels.interface.feed_forward import Activation
+from hotseat_kernels.interface.linear import Quantized
 from hotseat_kernels.triton import gate, tiles, unpack
 from hotseat_kernels.triton.grouping import Groups, position, tile_of
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import HeadNorms, Rotation
+from hotseat_kernels.interface.attention import HeadNorms, Rotation
 from hotseat_kernels.triton.kv_numbers import launchable, store_kv
 
 _RUN_ELEMENTS = 1024

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Choices, Routing
+from hotseat_kernels.interface.feed_forward import Choices, Routing
 
 
 @triton.jit

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Draws, race_side
+from hotseat_kernels.interface.sampling import Draws, race_side
 from hotseat_kernels.triton import tiles
 
 _PROBES, _TALLIES = tl.constexpr(16), tl.constexpr(2)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Paging
+from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.triton.softmax import LOG2_E
 from hotseat_kernels.triton.tiles import Tiles
 

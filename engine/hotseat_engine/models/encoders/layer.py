@@ -12,7 +12,8 @@ from hotseat_engine.models.layers.builder import Builder
 from hotseat_engine.models.layers.linear import Embedding
 from hotseat_engine.models.layers.packed import PackedInputs, State
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels, PackedHeads
+from hotseat_kernels.interface.attention import PackedHeads
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class EncoderStack:

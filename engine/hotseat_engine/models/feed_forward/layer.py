@@ -9,7 +9,8 @@ from hotseat_engine.models.feed_forward.router import Router
 from hotseat_engine.models.feed_forward.spec import Experts, Mlp
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels, SharedExpert
+from hotseat_kernels.interface.feed_forward import SharedExpert
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class MlpLayer:

@@ -8,7 +8,8 @@ from torch import Tensor
 from hotseat_engine.models.feed_forward.spec import Experts
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Choices, Kernels, Routing
+from hotseat_kernels.interface.feed_forward import Choices, Routing
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class Router:

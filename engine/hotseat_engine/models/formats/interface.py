@@ -12,7 +12,8 @@ from torch import Tensor
 
 from hotseat_engine.models.tensors import DType, Matrix, MatrixSlice, Wanted, Weight
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Activation, Choices, Kernels, SharedExpert
+from hotseat_kernels.interface.feed_forward import Activation, Choices, SharedExpert
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class Tensors(dict[str, Tensor]):

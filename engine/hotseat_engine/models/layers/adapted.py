@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hotseat_engine.models.formats.interface import Linear
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import AdapterBatch, AddLora, Kernels, Site
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import AdapterBatch, AddLora, Site
 
 
 class SlotViews:

@@ -12,7 +12,7 @@ from hotseat_engine.models.formats.interface import FusedExperts, Linear, Produc
 from hotseat_engine.models.layers.adapted import AdaptedLinear, SlotViews
 from hotseat_engine.models.layers.norm import LayerNorm, Norm
 from hotseat_engine.models.scope import CommonSpec
-from hotseat_kernels.interface import HeadNorms
+from hotseat_kernels.interface.attention import HeadNorms
 
 
 @dataclass(frozen=True)

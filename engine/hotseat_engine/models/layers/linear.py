@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 from hotseat_engine.models.layers.adapted import lora_check
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 from hotseat_kernels.reference.kernels import REFERENCE
 
 

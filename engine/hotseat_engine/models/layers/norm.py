@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 @dataclass(frozen=True, eq=False)

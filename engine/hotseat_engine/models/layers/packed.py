@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from hotseat_kernels.interface import AttendPacked, Kernels, Packing, Rotation
+from hotseat_kernels.interface.attention import AttendPacked, Packing, Rotation
+from hotseat_kernels.interface.kernels import Kernels
 
 # What passes from one layer to the next. Each tensor is [tokens, hidden].
 State = tuple[Tensor, ...]

@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from hotseat_kernels.interface import Kernels, Sequences
+from hotseat_kernels.interface.attention import Sequences
+from hotseat_kernels.interface.kernels import Kernels
 
 Shared = TypeVar("Shared")
 

@@ -15,7 +15,7 @@ from hotseat_engine.models.layers.builder import LayerCache
 from hotseat_engine.models.layers.step import Step
 from hotseat_kernels.checks.recurrent import StateShapes
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Convolution, GatedNorm, Recurrence
+from hotseat_kernels.interface.recurrence import Convolution, GatedNorm, Recurrence
 
 
 class RecurrentCore:

@@ -15,7 +15,7 @@ from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.stack.pre_norm import PreNormLayer, ResidualStream
 from hotseat_engine.models.stack.spec import Gemma4, Sandwich
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class SandwichLayer(PreNormLayer):

@@ -15,7 +15,8 @@ from hotseat_engine.models.layers.packed import PackedInputs, State
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.stack.spec import Layer, Sandwich
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels, PackedHeads
+from hotseat_kernels.interface.attention import PackedHeads
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class PackedStack:

@@ -12,7 +12,7 @@ from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.mixers.interface import build_mixer
 from hotseat_engine.models.stack.spec import PreNorm
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class ResidualStream:

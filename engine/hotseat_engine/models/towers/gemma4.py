@@ -20,7 +20,8 @@ from hotseat_engine.models.towers.tower import (
     own_heads,
 )
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels, Rotation
+from hotseat_kernels.interface.attention import Rotation
+from hotseat_kernels.interface.kernels import Kernels
 
 # The unified kind's LayerNorms have torch's default, whatever its config says.
 _LAYER_NORM_EPS = 1e-5

@@ -10,7 +10,8 @@ from torch import Tensor
 from hotseat_engine.models.layers.builder import Builder
 from hotseat_engine.models.towers.spec import TowerSpec
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import AttendPacked, Kernels, PackedHeads, Packing, Rotation
+from hotseat_kernels.interface.attention import AttendPacked, PackedHeads, Packing, Rotation
+from hotseat_kernels.interface.kernels import Kernels
 
 # A tile on its way through a tower: its patches' hidden states, and then any features that are complete.
 State = list[Tensor]

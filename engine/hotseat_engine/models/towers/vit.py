@@ -19,7 +19,8 @@ from hotseat_engine.models.towers.tower import (
     own_heads,
 )
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Kernels, Rotation
+from hotseat_kernels.interface.attention import Rotation
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class _Mlp:

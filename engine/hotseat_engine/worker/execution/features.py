@@ -11,7 +11,7 @@ from hotseat_engine.ipc.messages import Pixels
 from hotseat_engine.models.towers.tower import Tower
 from hotseat_engine.scheduler.batch import TowerLayer
 from hotseat_engine.worker.execution.inputs import FeatureRows
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 def stripes(size: tuple[int, int]) -> Pixels:

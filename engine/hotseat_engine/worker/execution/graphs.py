@@ -13,7 +13,7 @@ from hotseat_engine.models.layers.step import Inputs
 from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_engine.worker.execution.inputs import Packed, pack, packed_size
 from hotseat_engine.worker.execution.shapes import Shape, graph_shapes
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 class PaddedStep:

@@ -9,7 +9,7 @@ from hotseat_engine.models.weights import TORCH_DTYPES
 from hotseat_engine.worker.execution.device_model import Network
 from hotseat_kernels.checks.sampling import sampling_trial
 from hotseat_kernels.checks.trials import Trial, Trials
-from hotseat_kernels.interface import Quantized
+from hotseat_kernels.interface.linear import Quantized
 
 
 def trials_of(network: Network, device: torch.device, max_model_len: int) -> Iterator[tuple[str, Trial]]:

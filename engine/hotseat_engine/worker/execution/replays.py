@@ -8,7 +8,7 @@ from torch import Tensor
 from hotseat_engine.models.decoder import Decoder
 from hotseat_engine.worker.execution.inputs import Packed
 from hotseat_kernels.cpu.replay import Replay, record
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 # In a step of more sequences, the arithmetic takes so long that Python's share no longer counts.
 _LARGEST = 16

@@ -26,7 +26,7 @@ from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import sample_rows
 from hotseat_kernels.checks.lora import fill_slot
 from hotseat_kernels.checks.trials import TOLERANCE, distance
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 from hotseat_kernels.reference.kernels import REFERENCE
 
 

@@ -14,7 +14,7 @@ from hotseat_engine.scheduler.batch import ScheduledChunk, StepOutput
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.logprobs import PendingLogprobs
 from hotseat_engine.worker.sampling.sampler import COPIES_SCRATCH, SampledTokens, draw, rows_together
-from hotseat_kernels.interface import Kernels
+from hotseat_kernels.interface.kernels import Kernels
 
 
 @dataclass(frozen=True, slots=True)

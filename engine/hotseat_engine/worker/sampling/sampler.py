@@ -16,7 +16,8 @@ from hotseat_engine.memory.transfers import Download, upload
 from hotseat_engine.models.footprint import SORT_SCRATCH, sampled_together
 from hotseat_engine.worker.sampling.adjustments import adjusted
 from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
-from hotseat_kernels.interface import Draws, Kernels
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.sampling import Draws
 from hotseat_kernels.reference.kernels import REFERENCE
 
 # Below the first temperature, sampling is greedy. Above the second, float32 would overflow.

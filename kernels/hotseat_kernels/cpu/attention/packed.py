@@ -16,7 +16,7 @@ from hotseat_kernels.cpu.language import QUAD, Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.cpu.panels import COLUMNS
 from hotseat_kernels.cpu.rope_write import rope_write
-from hotseat_kernels.interface import AttendPacked, HeadNorms, PackedHeads, Packing, Rotation
+from hotseat_kernels.interface.attention import AttendPacked, HeadNorms, PackedHeads, Packing, Rotation
 from hotseat_kernels.reference import packed_attention as reference
 
 _Prepare = Callable[[Packing], AttendPacked]

@@ -13,7 +13,7 @@ from hotseat_kernels.cpu.attention.tokens import Layer, attend_tokens
 from hotseat_kernels.cpu.choice import ByRows, choose
 from hotseat_kernels.cpu.language import QUAD, Code, Pointer, Value
 from hotseat_kernels.cpu.launch import Kernel
-from hotseat_kernels.interface import Attend, Paging
+from hotseat_kernels.interface.attention import Attend, Paging
 from hotseat_kernels.reference.attention import Attention as TorchAttention
 
 # A layer with fewer numbers in a token's queries is too small to repay the timing.

@@ -13,7 +13,7 @@ from hotseat_kernels.cpu.host import HAS_FLOAT16
 from hotseat_kernels.cpu.language import QUAD
 from hotseat_kernels.cpu.panels import COLUMNS
 from hotseat_kernels.cpu.products import dots, outer, quantized
-from hotseat_kernels.interface import Product, Quantized
+from hotseat_kernels.interface.linear import Product, Quantized
 from hotseat_kernels.reference.linear import linear as reference_linear
 from hotseat_kernels.reference.linear import widened_linear
 from hotseat_kernels.reference.quantized import quantized_linear as reference_quantized_linear

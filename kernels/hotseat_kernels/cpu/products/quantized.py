@@ -18,7 +18,7 @@ from hotseat_kernels.cpu.panels import COLUMNS, pack
 from hotseat_kernels.cpu.products import dots, outer, unpack
 from hotseat_kernels.cpu.products.dots import BLOCK, PIECE, Block
 from hotseat_kernels.cpu.products.parts import count_parts
-from hotseat_kernels.interface import Encoding, Quantized
+from hotseat_kernels.interface.linear import Encoding, Quantized
 
 _LONGEST_STEP, _SHORTEST_RUN = 8 * LANES, 16
 

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from hotseat_kernels.cpu.host import FAST_SUBNORMALS
 from hotseat_kernels.cpu.language import BYTE, FLOAT, HALF_WORD, WORD, Code, Pointer, Value
-from hotseat_kernels.interface import Encoding
+from hotseat_kernels.interface.linear import Encoding
 
 
 class Unpacker(NamedTuple):

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Recurrence
+from hotseat_kernels.interface.recurrence import Recurrence
 from hotseat_kernels.triton import tiles
 from hotseat_kernels.triton.recurrent.addressing import cache_row, extent_of, input_row
 

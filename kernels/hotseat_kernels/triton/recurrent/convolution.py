@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import Convolution, Recurrence
+from hotseat_kernels.interface.recurrence import Convolution, Recurrence
 from hotseat_kernels.triton.recurrent.addressing import cache_row, extent_of, input_row
 
 # A program takes this many inputs at a time, and this many of the prefills' tokens in all.

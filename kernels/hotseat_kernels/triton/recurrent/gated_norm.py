@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotseat_kernels.interface import GatedNorm
+from hotseat_kernels.interface.recurrence import GatedNorm
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -10,7 +10,9 @@ from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.interface import FusedExperts, Linear, Tensors
 from hotseat_engine.models.tensors import Matrix
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Activation, Choices, ExpertBiases, Kernels, Quantized, SharedExpert
+from hotseat_kernels.interface.feed_forward import Activation, Choices, ExpertBiases, SharedExpert
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import Quantized
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from hotseat_engine.models.formats.quantized.spec import Packing, Piece, Quantiz
 from hotseat_engine.models.formats.quantized.storage import stem_of
 from hotseat_engine.models.tensors import Matrix, MatrixSlice
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Activation, Kernels, Quantized
+from hotseat_kernels.interface.feed_forward import Activation
+from hotseat_kernels.interface.kernels import Kernels
+from hotseat_kernels.interface.linear import Quantized
 from hotseat_kernels.reference.quantized import unpack
 
 # The most weights that are repacked at once.

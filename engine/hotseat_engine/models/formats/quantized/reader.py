@@ -10,7 +10,7 @@ from torch import Tensor
 from hotseat_engine.errors import Unservable
 from hotseat_engine.models.formats.quantized.spec import Packing
 from hotseat_engine.models.formats.quantized.storage import Storage, StoredTensor
-from hotseat_kernels.interface import Quantized
+from hotseat_kernels.interface.linear import Quantized
 
 _LARGEST_FP8 = 448.0
 # The nibble in which AWQ keeps each of eight consecutive rows.

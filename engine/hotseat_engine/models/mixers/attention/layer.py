@@ -13,7 +13,7 @@ from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.mixers.attention.spec import Attention
 from hotseat_engine.models.tensors import Shape
 from hotseat_kernels.checks.trials import Check, HeadShapes, Trials
-from hotseat_kernels.interface import Attend, Rotation
+from hotseat_kernels.interface.attention import Attend, Rotation
 
 # The short checks reach this length, in a layer without a window.
 _SHORT = 150

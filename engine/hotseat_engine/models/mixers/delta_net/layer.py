@@ -9,7 +9,7 @@ from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.mixers.delta_net.spec import DeltaNet
 from hotseat_engine.models.mixers.recurrent import RecurrentCore
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Convolution, GatedNorm
+from hotseat_kernels.interface.recurrence import Convolution, GatedNorm
 
 
 class DeltaNetLayer:

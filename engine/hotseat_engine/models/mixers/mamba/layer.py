@@ -11,7 +11,7 @@ from hotseat_engine.models.layers.step import Step
 from hotseat_engine.models.mixers.mamba.spec import Mamba
 from hotseat_engine.models.mixers.recurrent import RecurrentCore
 from hotseat_kernels.checks.trials import Check, Trials
-from hotseat_kernels.interface import Convolution, GatedNorm
+from hotseat_kernels.interface.recurrence import Convolution, GatedNorm
 
 
 class MambaLayer:
