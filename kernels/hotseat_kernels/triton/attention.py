@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import cuda_capability_geq
 
 from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.triton import splits, tiles
@@ -180,15 +179,6 @@ def decode_tiles(queries: Tensor, kv_heads: int, width: int) -> tuple[int, tiles
     return kv_heads * triton.cdiv(rows, tile.rows), tile
 
 
-def _decode_spills(width: int, dtype: torch.dtype, fp8: bool) -> bool:
-    """Whether ptxas spills a few bytes to fit more programs on an SM, unless it may use all registers."""
-    if dtype == torch.float32:
-        return True
-    if fp8:
-        return width <= 64 or (width == 256 and cuda_capability_geq(10))
-    return width >= 256 and not cuda_capability_geq(9)
-
-
 class Attention:
     """The attention of one step. Its layers share the plan of the decodes' splits, which the first makes."""
 
@@ -230,18 +220,14 @@ class Attention:
                 *operands, partials, sizes, plan.splits, paging.tables, scale, *shape,
                 tile.rows, tile.columns,
                 num_warps=tile.warps, num_stages=tile.stages,
-                maxnreg=255 if _decode_spills(width, queries.dtype, fp8) else None,
+                maxnreg=tiles.decode_registers(width, queries.dtype, fp8),
             )  # fmt: skip
             splits.merge(plan, partials, sizes, sinks, out)
         if prefills := len(paging.lengths) - paging.decodes:
-            # ptxas spills narrow heads unless it may use all registers, and the widest heads if it may.
-            tile, registers = tiles.prefill(width, queries.dtype), 255 if width <= 256 else None
-            if fp8 and tile.rows * width > (2**14 if tile.warps == 8 else 2**12):
-                # The largest tiles for their warps leave registers to widen only this many keys.
-                tile = tile._replace(columns=16)
+            tile = tiles.prefill(width, queries.dtype, fp8)
             _prefill[(heads, tokens // tile.rows + prefills)](
                 *operands, paging.lengths, paging.query_starts, paging.table_starts, paging.tables,
                 paging.last_seen, paging.decodes, len(paging.lengths), scale, *shape, tile.rows, tile.columns,
-                num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+                num_warps=tile.warps, num_stages=tile.stages, maxnreg=tiles.prefill_registers(width),
             )  # fmt: skip
         return out

@@ -87,12 +87,11 @@ class PackedAttention:
         queries, keys, values = split_heads(qkv, heads, rotation, norms, rope_write)
         out, tile = qkv.new_empty(len(qkv), heads.heads * heads.head_dim), tiles.packed(width, qkv.dtype)
         reach = 0 if biases is None else biases.shape[1] // 2
-        # As with a prefill, ptxas spills narrow heads unless it may use all registers.
         _packed[((len(packing.starts) - 1) * heads.heads, triton.cdiv(packing.longest, tile.rows))](
             queries, keys, values, sinks, biases, out, packing.starts, heads.scale * LOG2_E.value,
             heads.cap * LOG2_E.value, packing.causal, packing.window, reach, heads.heads,
             heads.heads // heads.kv_heads, heads.head_dim, width, queries.stride(0), keys.stride(0),
             tile.rows, tile.columns,
-            num_warps=tile.warps, num_stages=tile.stages, maxnreg=255 if width <= 256 else None,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tiles.prefill_registers(width),
         )  # fmt: skip
         return out

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import torch
 import triton
+from triton.language.target_info import cuda_capability_geq
+
+_ALL_REGISTERS = 255
 
 
 class Tiles(NamedTuple):
@@ -25,8 +28,13 @@ def padded(size: int) -> int:
     return max(int(triton.next_power_of_2(size)), 16)
 
 
-def prefill(width: int, dtype: torch.dtype) -> Tiles:
-    """The rows are queries and the columns are keys, for heads of this width."""
+def prefill(width: int, dtype: torch.dtype, fp8: bool = False) -> Tiles:
+    """The rows are queries and the columns are keys, for heads of this width. The keys may be in `fp8`."""
+    if fp8:
+        tile = prefill(width, dtype)
+        # The largest tiles for their warps leave registers to widen only this many keys.
+        is_full = tile.rows * width > (2**14 if tile.warps == 8 else 2**12)
+        return tile._replace(columns=16) if is_full else tile
     if dtype == torch.float32:
         return Tiles(16, 16, 8, 2)
     if width > 256:
@@ -35,6 +43,11 @@ def prefill(width: int, dtype: torch.dtype) -> Tiles:
     if _is_hopper():
         return Tiles(128, 64 if width <= 128 else 32, 8, 3)
     return Tiles(64, 32, 4 if width <= 128 else 8, 3)
+
+
+def prefill_registers(width: int) -> int | None:
+    """ptxas spills narrow heads unless it may use all registers, and the widest heads if it may."""
+    return _ALL_REGISTERS if width <= 256 else None
 
 
 def packed(width: int, dtype: torch.dtype) -> Tiles:
@@ -53,6 +66,17 @@ def decode(width: int, dtype: torch.dtype, rows: int = 1) -> Tiles:
         return Tiles(16, 16, 8, 2)
     rows = min(padded(rows), 64 if width <= (128 if _is_hopper() else 64) else 32)
     return Tiles(rows, 64 if width <= 64 else 32, 4 if width <= 128 else 8, 3)
+
+
+def decode_registers(width: int, dtype: torch.dtype, fp8: bool) -> int | None:
+    """For some shapes ptxas spills a few bytes to fit more programs on an SM, unless it may use them all."""
+    if dtype == torch.float32:
+        spills = True
+    elif fp8:
+        spills = width <= 64 or (width == 256 and cuda_capability_geq(10))
+    else:
+        spills = width >= 256 and not cuda_capability_geq(9)
+    return _ALL_REGISTERS if spills else None
 
 
 def experts(tokens: float, dtype: torch.dtype) -> Tiles:
