@@ -3,6 +3,8 @@
 import contextlib
 import json
 import threading
+import time
+from collections import Counter
 
 import psutil
 
@@ -11,6 +13,9 @@ from tests.standins.graphs import LATE
 
 # These are in every plan. The second does no harm: it counts steps, and its id keeps the count between plans.
 _LASTING = (LATE, {"fed": True, "id": "fed"})
+
+# `hotseat up` waits ever longer to start an engine that keeps ending, until one has lived for a minute.
+_QUICK_RESTARTS, _PROVEN_SECONDS = 3, 63
 
 
 class Chaos:
@@ -22,6 +27,7 @@ class Chaos:
         self.up = up
         self.sabotage = sabotage
         self._planning = threading.Lock()
+        self._restarts = Counter()
         sabotage.plan(*_LASTING)
 
     def steps_ahead(self):
@@ -53,7 +59,13 @@ class Chaos:
 
         return wait_for(workers)[0]
 
+    def would_restart_soon(self, model):
+        """Whether its front would be started again within seconds, and not after a long back-off."""
+        return self._restarts[model] < _QUICK_RESTARTS or _is_proven(self.front(model))
+
     def wait_until_serving(self, model):
+        """The status may still be that of an engine that has ended, so a worker is waited for first."""
+        self.worker(model)
         wait_for(lambda: (replica := self.replica(model))["state"] == "Awake" and replica["requests"])
 
     def kill_worker(self, model):
@@ -65,11 +77,11 @@ class Chaos:
         return worker
 
     def kill_front(self, model):
-        (front := self.front(model)).kill()
+        (front := self._front_to_end(model)).kill()
         return front
 
     def stop_front(self, model):
-        (front := self.front(model)).suspend()
+        (front := self._front_to_end(model)).suspend()
         return front
 
     def kill_mid_swap(self, model):
@@ -96,3 +108,12 @@ class Chaos:
             self.sabotage.plan(*_LASTING)
         successor.kill()
         return successor
+
+    def _front_to_end(self, model):
+        front = self.front(model)
+        self._restarts[model] = 1 if _is_proven(front) else self._restarts[model] + 1
+        return front
+
+
+def _is_proven(front):
+    return time.time() - front.create_time() > _PROVEN_SECONDS

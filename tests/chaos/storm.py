@@ -121,6 +121,9 @@ class Storm:
             clients.append(pool.submit(self._keep_batching))
             try:
                 self.outcome.faults.update(harms.map(self._harm, faults))
+            except BaseException:
+                self.deadline = 0
+                raise
             finally:
                 self.calm_again.set()
             for client in clients:
@@ -176,9 +179,7 @@ class Storm:
 
     def _harm(self, fault):
         kind, chance = fault
-        candidates = self.chaos.sharing() if kind == "kill_mid_swap" else self.models
-        candidates = [each for each in candidates if each != SPARED or "front" not in kind]
-        model = wait_for(lambda: self._claim(candidates, chance))
+        model = wait_for(lambda: self._claim(self._candidates(kind), chance))
         self.chaos.wait_until_serving(model)
         time.sleep(chance.uniform(0.2, 1))
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -186,6 +187,12 @@ class Storm:
             wait_for(lambda: gone([harmed]))
         self.being_harmed.remove(model)
         return kind
+
+    def _candidates(self, kind):
+        if "front" in kind:
+            unharmed = [each for each in self.models if each not in {SPARED, *self.being_harmed}]
+            return list(filter(self.chaos.would_restart_soon, unharmed))
+        return self.chaos.sharing() if kind == "kill_mid_swap" else self.models
 
     def _claim(self, candidates, chance):
         with self.lock:
