@@ -109,7 +109,9 @@ class ReplicaProcess:
             failures = 0 if time.monotonic() - began > _RESTART_BACKOFF.longest else failures
             pause = _RESTART_BACKOFF.delay(failures)
             self.tell(f"its engine ended with status {status}; starting it again in {pause:.0f} s")
-            trouble = Problem("EngineExited", f"its engine keeps ending: {last_line}") if pause > 2 else None
+            # An engine that is killed has no time to say why.
+            cause = f"it was killed by signal {-status}" if status < 0 else last_line
+            trouble = Problem("EngineExited", f"its engine keeps ending: {cause}") if pause > 2 else None
             self._update(replace(self.record, url=None, up=False, trouble=trouble))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), pause)
