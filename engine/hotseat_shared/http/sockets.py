@@ -13,6 +13,7 @@ BACKLOG = 2048
 # The longest head of a request. A token of a single sign-on, or a browser's cookies, can take many kilobytes.
 MAX_HEADER_BYTES = 2**16
 _RETRY_SECONDS = 0.1
+_MOST_READ_BYTES = 2**15
 
 _Protocol = Callable[[], asyncio.BaseProtocol]
 
@@ -25,6 +26,10 @@ def allow_many_connections() -> None:
 
 class _CountedSocket(socket.socket):
     on_close: Callable[[], None] | None = None
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        """asyncio asks for 256 KiB and keeps a little. The heap would grow to find each such read a place."""
+        return super().recv(min(size, _MOST_READ_BYTES), flags)
 
     def close(self) -> None:
         super().close()

@@ -25,6 +25,6 @@ def collect_often() -> None:
 
 
 def _trim_after_full_collection(phase: str, details: dict[str, int]) -> None:
-    """Each read of a socket takes 256 KiB and keeps a little of it, which leaves the heap full of holes."""
+    """Requests' buffers leave holes between what lives longer, and their pages would stay resident."""
     if phase == "stop" and details["generation"] == _OLDEST:
         trim_heap()
