@@ -139,7 +139,9 @@ def test_overwritten_weights_are_never_mixed_and_leave_a_running_engines_copy_al
 
 
 @pytest.mark.parametrize("prefix", ["team a/llama+chat=1", "modèles/100%/[v2]#3"])
-def test_a_url_and_a_secret_as_people_write_them(s3, tmp_path, environment, prefix):
+def test_odd_characters_in_a_url_and_whitespace_around_a_secret_are_accepted(
+    s3, tmp_path, environment, prefix
+):
     url = s3.upload(folder := write_tiny_model(tmp_path / "m", shards=2), prefix)
     environment(**{name: f"\ufeff{value}\r\n" for name, value in s3.variables.items()}, AWS_SESSION_TOKEN="")
     assert same(downloaded(f"{url}/"), folder)
@@ -210,7 +212,7 @@ def test_errors_that_only_a_cloud_gives_are_worded_too(url, said, words):
     assert words in str(object_store.ObjectStore(url)._explain(said, configuring=False))
 
 
-def test_google_cloud_storage(s3, url, folder, environment):
+def test_a_model_downloads_from_google_cloud_storage_and_a_bad_key_is_named(s3, url, folder, environment):
     account = {"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": True}
     environment(GOOGLE_SERVICE_ACCOUNT_KEY=json.dumps(account), GOOGLE_BASE_URL=s3.url)
     assert same(downloaded(url.replace("s3:", "gs:")), folder)
@@ -218,7 +220,7 @@ def test_google_cloud_storage(s3, url, folder, environment):
     assert "Check GOOGLE_SERVICE_ACCOUNT_KEY" in refusal(url.replace("s3:", "gs:")).message
 
 
-def test_azure(tmp_path, environment):
+def test_a_model_downloads_from_azure_and_a_missing_account_or_a_wrong_key_is_named(tmp_path, environment):
     folder, url = write_tiny_model(tmp_path / "blobs" / "chat", inner=1024), f"az://{stores.CONTAINER}/chat"
     with stores.azure(folder.parent) as endpoint:
         environment(AZURE_STORAGE_ENDPOINT=endpoint, AZURE_STORAGE_ACCOUNT_KEY=stores.ACCOUNT_KEY)

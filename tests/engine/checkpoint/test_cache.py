@@ -48,7 +48,7 @@ def left(*snapshots):
     return [snapshot.exists() for snapshot in snapshots]
 
 
-def test_the_least_recently_used_go_and_no_more_than_must(stored):
+def test_the_least_recently_used_snapshots_are_evicted_only_until_there_is_room(stored):
     snapshots = [stored(name, used) for name, used in zip("abcd", (3, 1, 4, 2), strict=True)]
     Folder(snapshots[1], "main")
     arriving(1500)
@@ -130,7 +130,7 @@ def test_a_config_gets_room_only_on_a_volume_that_is_full(stored, monkeypatch, f
     assert left(*snapshots) == [stays, True]
 
 
-def test_a_download_of_the_release_goes_by_its_age_and_other_folders_stay(stored, model_cache):
+def test_a_snapshot_with_no_record_of_use_is_evicted_by_its_age_and_other_folders_stay(stored, model_cache):
     released, later = stored("a", 1), stored("b", 2)
     shutil.rmtree(cache.lock_folder(released))
     os.utime(released, (1, 1))

@@ -50,7 +50,7 @@ def refusal(folder):
         ({"num_hidden_layers": 1}, "InvalidModel.*unexpected tensors: model.layers.1"),
     ],
 )
-def test_a_config_that_cannot_be_run(tmp_path, config, words):
+def test_a_config_that_cannot_be_run_is_refused_with_its_cause(tmp_path, config, words):
     assert re.match(words, refusal(write_tiny_model(tmp_path, **config)))
 
 
@@ -75,7 +75,7 @@ def test_a_config_that_cannot_be_run(tmp_path, config, words):
         (shutil.rmtree, "ModelNotFound.*does not exist"),
     ],
 )
-def test_a_damaged_folder(tmp_path, damage, words):
+def test_a_damaged_folder_is_refused_with_its_cause(tmp_path, damage, words):
     damage(write_tiny_model(tmp_path))
     assert re.match(words, refusal(tmp_path))
 

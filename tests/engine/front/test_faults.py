@@ -51,7 +51,7 @@ def health(engine):
     return status, json.loads(body)["state"]
 
 
-def test_bad_index_costs_one_restart_each_and_100_of_100_complete(undisturbed, engine, saboteur):
+def test_each_bad_index_costs_one_restart_and_every_request_completes(undisturbed, engine, saboteur):
     saboteur.plan(
         {"seed": 20, "position": 20, "times": 1, "token": -1},
         {"seed": 70, "position": 25, "times": 1, "error": "CUDA error: device-side assert triggered"},
@@ -63,7 +63,7 @@ def test_bad_index_costs_one_restart_each_and_100_of_100_complete(undisturbed, e
     assert "secret" not in engine.log.read_text()
 
 
-def test_hung_step_is_told_from_slow_ones_and_100_of_100_complete(undisturbed, engine, saboteur):
+def test_a_hung_step_is_told_from_slow_ones_and_every_request_completes(undisturbed, engine, saboteur):
     def long_one():
         return ask(engine.api, 1000, prompt="long " * 1636)
 

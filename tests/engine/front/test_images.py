@@ -84,7 +84,7 @@ def ask(engine, order=(0, 1), structured=False, salt="shared"):
     return choice.message.content if structured else [token.logprob for token in choice.logprobs.content]
 
 
-def test_chats_at_once_with_their_images_in_either_order_and_with_a_grammar(model, engine):
+def test_concurrent_chats_match_transformers_with_images_in_either_order_and_with_a_grammar(model, engine):
     cases = [(order, structured) for order in ((0, 1), (1, 0)) for structured in (False, True)]
     with ThreadPoolExecutor(len(cases)) as pool:
         answers = list(pool.map(lambda case: ask(engine, *case), cases))
@@ -110,7 +110,9 @@ def test_a_sleep_within_the_tower_repeats_none_of_its_layers_and_a_second_ask_ru
     assert sum(saboteur.struck) == layers
 
 
-def test_a_rank_dies_in_the_tower_and_another_in_the_structured_answer(model, engine, saboteur):
+def test_a_structured_answer_outlives_one_ranks_death_in_the_tower_and_anothers_in_decode(
+    model, engine, saboteur
+):
     kill = {"times": 1, "signal": "SIGKILL"}
     saboteur.plan({"when": "tower", "rank": 1} | kill, {"position": model.prompt_length + 4} | kill)
     assert ask(engine, structured=True, salt="crashed") == model.expected((0, 1), True)

@@ -13,7 +13,7 @@ from tests.sabotage import Sabotage
 ACCEPTED, DRAFTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
 
 
-def test_crash_under_speculation_128_requests_complete_with_and_without_a_killed_rank(tmp_path):
+def test_a_rank_that_is_killed_turns_speculation_off_and_changes_no_answer(tmp_path):
     config = save_speculating("qwen3-next", tmp_path / "model") | {"num_speculative_tokens": 2}
     saboteur = Sabotage(tmp_path)
     flags = ["-tp=2", "--device=cpu:64Mi", f"--speculative-config={json.dumps(config)}"]

@@ -50,7 +50,7 @@ def test_every_parameter_of_anthropics_client_has_been_judged():
     assert not names - ours.model_fields.keys() - ours.refused.keys() - ours.ignored - HARMLESS
 
 
-async def test_a_loop_with_thinking_and_two_calls(model):
+async def test_thinking_and_two_calls_can_be_sent_back_with_their_results(model):
     model.replies = ["<think>Hm.</think>I look." + call("weather", {"city": "Ås"}) + call("weather", {})]
     model.cached = 16
     message = await answer(model, tools=[WEATHER], thinking={"type": "enabled", "budget_tokens": 1024})

@@ -39,7 +39,7 @@ def up(tmp_path_factory):
         yield up
 
 
-def test_openais_client(up):
+def test_openais_client_runs_a_tool_loop_and_parses_structured_output(up):
     responses, tools = up.api.responses, [WEATHER | {"type": "function", "parameters": CITY}]
     (call,) = responses.create(model="m", input=[QUESTION], tools=tools).output
     assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Boston"})
@@ -52,7 +52,7 @@ def test_openais_client(up):
     assert place.output_parsed == Place(city="Paris")
 
 
-def test_anthropics_client(up):
+def test_anthropics_client_runs_a_tool_loop(up):
     ask = {"model": "m", "max_tokens": 4096, "tools": [WEATHER | {"input_schema": CITY}]}
     with anthropic.Anthropic(base_url=up.url, api_key="none", max_retries=0) as client:
         with client.messages.stream(messages=[QUESTION], **ask) as stream:
@@ -66,7 +66,7 @@ def test_anthropics_client(up):
     assert answer.usage.cache_read_input_tokens > 0
 
 
-async def test_openai_agents_with_its_defaults(up, monkeypatch):
+async def test_openai_agents_runs_a_tool_loop_with_its_defaults(up, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{up.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")

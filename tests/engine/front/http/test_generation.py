@@ -120,7 +120,7 @@ async def test_a_stream_has_no_marks_unless_a_gateway_asks(model):
     assert await ask(model) == "event: start\n\ndata: a\n\ndata: é\n\ndata: b\n\nevent: end\ndata: aéb 4\n\n"
 
 
-async def test_the_released_marks_wrap_any_encoder(model):
+async def test_marks_keep_their_wire_format_around_any_encoder(model):
     stream = await ask(model, marks=True)
     origin = origin_in(stream)
     assert list(origin) == ["id", "created", "seed", "fingerprint"]
@@ -148,5 +148,5 @@ async def test_an_error_names_the_apis_own_parameter(model, param, value):
     assert refused.value.param == param
 
 
-def test_the_fingerprint_is_the_released_one():
+def test_the_fingerprint_stays_the_same_so_that_streams_resume_across_releases():
     assert fingerprint("weights", [[1, 2], [3]]) == "d203d3a035a7b7b0"

@@ -17,7 +17,7 @@ TEXTS = ["", " Berlin is the capital of Germany. ", "naïve 東京 🙂", "Many 
 
 
 @pytest.mark.parametrize("name", [MINILM, E5, GRANITE_EMBEDDING])
-def test_embeddings(name, tmp_path):
+def test_embeddings_are_those_of_sentence_transformers(name, tmp_path):
     from sentence_transformers import SentenceTransformer
 
     reference = SentenceTransformer(name, device="cpu", model_kwargs={"dtype": torch.float32})
@@ -29,7 +29,7 @@ def test_embeddings(name, tmp_path):
     np.testing.assert_allclose(found, reference.encode(TEXTS, batch_size=1), atol=1e-4)
 
 
-def test_scores(tmp_path):
+def test_rerank_scores_and_their_order_are_those_of_sentence_transformers(tmp_path):
     from sentence_transformers import CrossEncoder
 
     query = "What is the capital of Germany?"

@@ -98,7 +98,7 @@ async def test_fcfs_ignores_priority(prepared, tmp_path):
 
 
 @pytest.mark.parametrize("choices", [1, 4])
-async def test_a_full_queue_refuses_the_heaviest_key_and_lines_before_a_light_key(
+async def test_a_full_queue_refuses_the_heaviest_key_and_batch_lines_before_a_light_key(
     prepared, tmp_path, choices
 ):
     async with front(prepared, tmp_path, "--max-open-requests=4", "--api-key", "heavy", "light") as engine:
@@ -110,7 +110,7 @@ async def test_a_full_queue_refuses_the_heaviest_key_and_lines_before_a_light_ke
         assert await engine.send(bearer("light")) != 429
 
 
-async def test_a_line_shows_apart_in_the_demand_and_times_out_only_once_it_is_due(
+async def test_a_batch_line_shows_apart_in_the_demand_and_times_out_only_once_it_is_due(
     prepared, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(replicas, "_REVIEW_SECONDS", 0.01)

@@ -11,7 +11,7 @@ def after_deaths_at(lengths, reason, others_make=0):
     return suspicion
 
 
-def test_one_death_is_chance_and_two_run_the_request_apart():
+def test_a_request_is_isolated_after_two_deaths_and_not_after_one():
     assert after_deaths_at([10], "WorkerDied").isolate_until == 0
     assert after_deaths_at([10, 10], "WorkerDied").isolate_until > 10
 
@@ -21,7 +21,7 @@ def test_a_request_that_crashes_every_decode_is_proven_though_each_prefill_gains
     assert not after_deaths_at([10, 20, 30, 40], "WorkerDied").proven
 
 
-def test_harm_from_outside_proves_little():
+def test_kills_from_outside_take_more_proof_and_stops_prove_nothing():
     assert not after_deaths_at(range(10, 30), KILLED).proven
     assert not after_deaths_at([10] * 7, KILLED).proven
     assert after_deaths_at([10] * 8, KILLED).proven, "as when the kernel's OOM killer answers its prompt"

@@ -84,7 +84,7 @@ def structured_answers(server):
         return list(pool.map(answer, range(16)))
 
 
-def test_dead_gpus_a_lost_rank_is_named_and_every_structured_answer_to_images_completes(engine, saboteur):
+def test_a_lost_rank_is_named_and_every_structured_answer_to_images_completes(engine, saboteur):
     expected, before, front = structured_answers(engine), engine.workers, psutil.Process(engine.process.pid)
     assert all(json.loads(each).keys() == {"sick", "rank"} for each in expected)
     held = len(engine.descendants()), len(front.open_files())
@@ -97,7 +97,7 @@ def test_dead_gpus_a_lost_rank_is_named_and_every_structured_answer_to_images_co
     assert (gone(before), len(engine.descendants()), len(front.open_files())) == (True, *held)
 
 
-def test_hung_step_one_of_four_ranks_stops_at_8192_tokens_and_100_of_100_complete(
+def test_a_rank_that_stops_in_a_long_request_is_named_and_every_request_completes(
     undisturbed, engine, saboteur
 ):
     def long_one():
