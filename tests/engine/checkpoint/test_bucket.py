@@ -1,4 +1,4 @@
-"""Models in buckets. S3 is a real server's, Google's XML API is read from that too, and Azure is a stand-in.
+"""Models in buckets. A real S3 server also answers for Google's XML API, and Azure is a stand-in.
 
 Every store is given its credentials and a loopback endpoint, so the library asks no metadata service.
 """

@@ -30,6 +30,7 @@ def undisturbed(running):
 
 
 def hundred(engine, count=100):
+    """Sends `count` requests at once and returns each answer or error. Every fifth is not streamed."""
     api = engine.api
 
     def outcome(seed):

@@ -185,12 +185,12 @@ async def test_200_sleeps_give_the_same_tokens_and_leak_nothing(client):
 
 @level_1_only
 async def test_stops_give_the_same_tokens_and_leak_nothing(client):
-    """Each starts a process, so the full 200 take `STOPS=200`. Descriptors and processes count exactly."""
+    """Each stop costs a new process, so there are only 40 unless the variable `STOPS` asks for more."""
     await cycle_through(client, [0] * int(os.environ.get("STOPS", 40)))
 
 
 def open_files(process):
-    """But for clients' connections, which end when they have been idle for a while."""
+    """Counts the open descriptors, without clients' connections, which close after some idle time."""
     connections = {str(each.fd) for each in process.net_connections("tcp")}
     return len({each.name for each in Path(f"/proc/{process.pid}/fd").iterdir()} - connections)
 

@@ -1,4 +1,4 @@
-"""An engine run alone, with a key and little KV, up to its SIGTERM. What needs no real model is here."""
+"""A tiny model's engine, run alone with an API key and little KV. The last test ends it with SIGTERM."""
 
 from concurrent.futures import ThreadPoolExecutor
 

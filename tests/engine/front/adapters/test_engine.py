@@ -91,7 +91,7 @@ async def test_the_operator_adds_replaces_and_removes_adapters_under_running_req
             }
             assert '"model":"sql"' in events and server.http("/v1/completions", resumed)[0] == 200
 
-            # So does a higher rank. The running stream keeps its adapter, whose name and files are gone.
+            # A higher rank replaces the worker too. The running stream keeps its deleted adapter.
             running = await frozen_in_mid_stream("sql")
             shutil.rmtree(first)
             await order(sql=higher)

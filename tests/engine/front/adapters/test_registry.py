@@ -42,7 +42,7 @@ def with_resized_head(tensors):
 
 
 async def problem_of(setup, bad, *flags):
-    """The bad adapter's, beside which a good one has loaded."""
+    """Returns the bad adapter's problem, after checking that a good adapter has loaded beside it."""
     async with listing(setup, *flags) as made:
         failed, good = await made.set(bad=bad, good=write_tiny_adapter(bad.parent / "good"))
         assert [report.state for report in made.registry.reports] == [AdapterState.FAILED, AdapterState.READY]

@@ -20,7 +20,7 @@ EVENT = TypeAdapter(RawMessageStreamEvent)
 
 
 async def answer(model, /, **fields):
-    """The message, to which the client's accumulator must add up a stream too."""
+    """Returns the whole message, after checking that the client builds the same one from a stream."""
     status, text = await model.post(f"{PATH}?beta=true", ASK | fields)
     assert status == 200, text
     whole = Message.model_validate_json(text, strict=True)

@@ -25,7 +25,7 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 async def answer(model, **body):
-    """The response, of which the stream must have the client's types, and add up to the same as the whole."""
+    """Returns the whole response, after checking that a stream has the client's types and adds up to it."""
     status, text = await model.post(PATH, body)
     assert status == 200, text
     Response.model_validate_json(text, strict=True)

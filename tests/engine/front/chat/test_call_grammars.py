@@ -111,7 +111,7 @@ class Held:
         return matcher.consume_tokens(self.turn.tokens_of(text)[:-1]) and matcher.is_accepting()
 
     def wander(self, random):
-        """Writes a reply of allowed tokens, with a taste for those that end things."""
+        """Samples a reply from the allowed tokens, and prefers closing markers so that the reply ends."""
         matcher, tokenizer, tokens = self.matcher.deep_copy(), self.turn.tokenizer, []
         while tokens[-1:] != [tokenizer.end_token] and len(tokens) < 600:
             ending = self.turn.tokens_of(random.choice(ENDINGS))[:-1]

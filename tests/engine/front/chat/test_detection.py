@@ -11,7 +11,7 @@ LISTING = "{% if tools %}{{ tools | tojson }}{% endif %}"
 
 
 def showing(call):
-    """A template that writes each call `f` so."""
+    """A template that renders each tool call with the Jinja text `call`, in which `f` is its function."""
     calls = "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call + "{% endfor %}"
     return "{% for m in messages %}<{{ m.role }}>{{ m.content }}" + calls + "<end>{% endfor %}<assistant>"
 

@@ -27,6 +27,8 @@ NAMES = ["m", "/models/m/"]
 
 @dataclass
 class Doors:
+    """The two ways to reach one replica: `engine` is its own port, and `gateway` is the gateway's."""
+
     replica: Replica
     engine: int
     gateway: int

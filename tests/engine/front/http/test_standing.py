@@ -1,4 +1,4 @@
-"""Whose request the front takes a request for, and whom a full queue refuses. No worker answers."""
+"""Which key and priority the front gives a request, and whom a full queue refuses. No worker answers."""
 
 import asyncio
 import contextlib
@@ -69,7 +69,7 @@ def bearer(key):
 
 async def test_a_keys_name_counts_only_beside_its_own_models_token(prepared, tmp_path):
     async with front(prepared, tmp_path, "--control-port=1") as engine:
-        # A request that comes before the arbiter has dialled waits for its word.
+        # A request that comes before the arbiter has dialled waits until the front knows which tokens to trust.
         early = asyncio.create_task(engine.send(key_headers("ann ø", "default/m", SECRET)))
         await asyncio.sleep(0.1)
         engine.replica.grants.obey(TRUST)
