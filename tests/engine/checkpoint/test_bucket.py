@@ -147,7 +147,7 @@ def test_odd_characters_in_a_url_and_whitespace_around_a_secret_are_accepted(
     assert same(downloaded(f"{url}/"), folder)
 
 
-def test_a_stage_in_a_subfolder_is_listed_and_other_folders_are_not(s3, folder):
+def test_a_stage_in_a_subfolder_is_listed_and_other_folders_are_not(s3):
     for name in ("config.json", "1_Pooling/config.json", "onnx/model.onnx"):
         s3.put(f"embedder/{name}", name.encode())
 

@@ -27,9 +27,9 @@ def remove(file):
     return lambda folder: (folder / file).unlink()
 
 
-def refusal(folder):
+def refusal(folder, **options):
     with pytest.raises(Unservable) as error:
-        inspect(str(folder), "main", "auto")
+        inspect(str(folder), "main", "auto", **options)
     return f"{error.value.problem.reason}: {error.value}"
 
 

@@ -9,21 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from hotseat_engine.checkpoint.inspect import inspect
 from hotseat_engine.config.command_line import options_of, parse
-from hotseat_engine.errors import Unservable
 from hotseat_engine.front.prepare import prepare
 from hotseat_engine.models.formats.dense.spec import Dense
 from hotseat_engine.models.formats.quantized.spec import Quantization
+from tests.engine.checkpoint.test_inspect import refusal
 from tests.engine.references import add_mtp, save_tiny
 from tests.models import write_tiny_model
 from tests.quantized import SCHEMES, compress, scheme, write_tiny_quantized
 
 Q = "model.layers.0.self_attn.q_proj"
-
-
-def refusal(folder, **options):
-    with pytest.raises(Unservable) as error:
-        inspect(str(folder), "main", "auto", **options)
-    return f"{error.value.problem.reason}: {error.value}"
 
 
 def compressed(weights=None, **settings):
