@@ -69,7 +69,7 @@ def bearer(key):
 
 async def test_a_keys_name_counts_only_beside_its_own_models_token(prepared, tmp_path):
     async with front(prepared, tmp_path, "--control-port=1") as engine:
-        # A request that comes before the arbiter has dialled waits until the front knows which tokens to trust.
+        # A request that comes before the arbiter has dialled waits for the list of trusted tokens.
         early = asyncio.create_task(engine.send(key_headers("ann ø", "default/m", SECRET)))
         await asyncio.sleep(0.1)
         engine.replica.grants.obey(TRUST)
