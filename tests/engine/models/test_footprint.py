@@ -63,7 +63,10 @@ def test_ranks_that_do_not_divide_a_model_are_refused_with_those_that_do(name, r
 
 
 class Allocations(TorchDispatchMode):
-    """The most bytes that new tensors have held at once."""
+    """Records the most bytes that new tensors have held at once.
+
+    It tells storages apart by identity, since on the meta device they all have the address 0.
+    """
 
     def __init__(self):
         super().__init__()
@@ -71,10 +74,10 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        given = {x.untyped_storage().data_ptr() for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
-        if isinstance(result, torch.Tensor) and (storage := result.untyped_storage()).data_ptr() not in given:
-            self._live[storage.data_ptr()] = storage.nbytes()
-            weakref.finalize(storage, self._live.pop, storage.data_ptr(), None)
+        given = {x.untyped_storage()._cdata for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
+        if isinstance(result, torch.Tensor) and (storage := result.untyped_storage())._cdata not in given:
+            self._live[storage._cdata] = storage.nbytes()
+            weakref.finalize(storage, self._live.pop, storage._cdata, None)
             self.peak = max(self.peak, sum(self._live.values()))
         return result
 

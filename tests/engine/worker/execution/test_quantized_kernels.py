@@ -127,7 +127,7 @@ def test_the_reference_needs_no_more_than_its_scratch_however_large_the_matrix(n
     x = torch.empty(tokens, 4096, device=META)
     with Allocations() as allocations:
         out = REFERENCE.quantized_linear(x, weight)
-    assert allocations.peak - out.nbytes - x.nbytes * (weight.order is not None) <= SCRATCH_BYTES
+    assert 0 < allocations.peak - out.nbytes - x.nbytes * (weight.order is not None) <= SCRATCH_BYTES
 
 
 def test_a_quantized_float32_model_gets_the_cpus_compiled_product_and_generates_the_same(tmp_path):
