@@ -1,22 +1,12 @@
 """The default pool for KV in host memory."""
 
-import argparse
-from dataclasses import fields
-
 import pytest
 
 from hotseat_engine.config import sizing
-from hotseat_engine.config.options import Options, add_flags
 from hotseat_engine.contract import Footprint, default_host_kv
+from tests.engine.worker.inprocess import options_of
 
 MiB, GiB = 2**20, 2**30
-
-
-def options(*flags):
-    parser = argparse.ArgumentParser()
-    add_flags(parser)
-    given = vars(parser.parse_args(list(map(str, flags))))
-    return Options(**{field.name: given[field.name] for field in fields(Options)})
 
 
 def footprint(weights, token_bytes, length=8192, seqs=128, **more):
@@ -39,7 +29,7 @@ def test_the_default_pool_holds_an_ordinary_batch_within_bounds(model, ranks, to
 
 @pytest.mark.parametrize(("flags", "pool"), [([], None), (["0"], 0), (["0.5"], GiB // 2)])
 def test_only_the_default_pool_may_be_lowered(tiny_model, flags, pool, monkeypatch):
-    given = options(tiny_model, *(f"--kv-offloading-size={flag}" for flag in flags))
+    given = options_of(tiny_model, *(f"--kv-offloading-size={flag}" for flag in flags))
     size = sizing.model_size(sizing.checkpoint_of(given), given)
     assert size.host_kv_yields == (pool is None)
     assert size.cpu.host_tokens == 65536 if pool is None else size.cpu.host_kv == pool
@@ -54,4 +44,5 @@ def test_only_the_default_pool_may_be_lowered(tiny_model, flags, pool, monkeypat
 def test_alone_the_default_pool_takes_half_of_what_is_left(kind, level, available, pool, monkeypatch):
     monkeypatch.setattr(sizing, "available_memory", lambda: int(available * GiB))
     wanted = footprint(16 * GiB, 2**17, host_kv=4 * GiB)
-    assert sizing.fitted(wanted, options("m", f"--sleep-level={level}"), 20 * GiB, kind).host_kv == pool * GiB
+    options = options_of("m", f"--sleep-level={level}")
+    assert sizing.fitted(wanted, options, 20 * GiB, kind).host_kv == pool * GiB

@@ -32,11 +32,15 @@ def saved(tmp_path_factory):
         folder = tmp_path_factory.mktemp("model")
         reference = save_tiny(name, folder, max_shard_size="40KB")
         assert len(list(folder.glob("*.safetensors"))) > 2
-        with torch.inference_mode():
-            logits = reference(torch.tensor([PROMPT]), use_cache=False).logits
-        return folder, logits[0, [cut - 1 for cut in CUTS[1:]]]
+        return folder, reference_at_cuts(reference)
 
     return save
+
+
+@torch.inference_mode()
+def reference_at_cuts(reference):
+    """Returns transformers' logits for the last token of each chunk."""
+    return reference(torch.tensor([PROMPT]), use_cache=False).logits[0, [cut - 1 for cut in CUTS[1:]]]
 
 
 def logits_at_cuts(model):

@@ -17,7 +17,7 @@ from hotseat_engine.scheduler.batch import ScheduledChunk
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.reference.kernels import REFERENCE
-from tests.engine.models.test_decoder import CUTS, PROMPT, logits_at_cuts
+from tests.engine.models.test_decoder import PROMPT, logits_at_cuts, reference_at_cuts
 from tests.engine.references import save_tiny
 from tests.engine.tiny import GREEDY, on_ranks, setup_of
 from tests.engine.worker.inprocess import worker_of
@@ -39,7 +39,7 @@ def saved(tmp_path_factory):
 
 @torch.inference_mode()
 def error(folder, reference, work=logits_at_cuts, **options):
-    expected = reference(torch.tensor([PROMPT]), use_cache=False).logits[0, [cut - 1 for cut in CUTS[1:]]]
+    expected = reference_at_cuts(reference)
     results = on_ranks(setup_of(folder, **options), work)
     return distance(results, [expected] * len(results))
 

@@ -16,7 +16,7 @@ from hotseat_engine.worker.runner import Runner
 from hotseat_kernels.checks.trials import distance
 from hotseat_kernels.cpu.kernels import COMPILED
 from hotseat_kernels.reference.kernels import REFERENCE
-from tests.engine.models.test_decoder import CUTS, PROMPT, logits_at_cuts
+from tests.engine.models.test_decoder import PROMPT, logits_at_cuts, reference_at_cuts
 from tests.engine.references import save_assistant, save_speculating, save_tiny
 from tests.engine.tiny import GREEDY, generate, next_after_a_sleep, on_ranks, prompts, setup_of, with_host_kv
 from tests.engine.worker.inprocess import worker_of
@@ -48,8 +48,8 @@ def rounded_logits(reference, scales=None):
         )
         return exact(layer, query, key, value, *args, **kwargs)
 
-    with torch.inference_mode(), mock.patch.object(source, "eager_attention_forward", attend):
-        return reference(torch.tensor([PROMPT]), use_cache=False).logits[0, [cut - 1 for cut in CUTS[1:]]]
+    with mock.patch.object(source, "eager_attention_forward", attend):
+        return reference_at_cuts(reference)
 
 
 def our_logits(folder, ranks=1, kernels=REFERENCE, kv_dtype="fp8"):

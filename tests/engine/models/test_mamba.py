@@ -1,11 +1,10 @@
 """Granite 4's Mamba-2 layers, in the settings that the published models do not use."""
 
 import pytest
-import torch
 
 from hotseat_engine.errors import Unservable
 from hotseat_kernels.checks.trials import distance
-from tests.engine.models.test_decoder import CUTS, PROMPT, logits_at_cuts
+from tests.engine.models.test_decoder import logits_at_cuts, reference_at_cuts
 from tests.engine.references import save_tiny
 from tests.engine.tiny import on_ranks, setup_of
 
@@ -27,9 +26,7 @@ VARIANTS = {
 @pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_equal_transformers_on_two_ranks(variant, tmp_path):
-    reference = save_tiny("granite 4 hybrid", tmp_path, **VARIANTS[variant])
-    with torch.inference_mode():
-        expected = reference(torch.tensor([PROMPT]), use_cache=False).logits[0, [cut - 1 for cut in CUTS[1:]]]
+    expected = reference_at_cuts(save_tiny("granite 4 hybrid", tmp_path, **VARIANTS[variant]))
     assert distance(on_ranks(setup_of(tmp_path, ranks=2), logits_at_cuts), [expected] * 2) < 1e-4
 
 

@@ -1,9 +1,9 @@
 """With LongRoPE every token is the one that transformers gives for the whole sequence before it."""
 
 import pytest
-import torch
 
 from hotseat_engine.ipc.messages import Resize
+from tests.engine.adapted import greedy
 from tests.engine.references import PHI_4_MINI, save_tiny
 from tests.engine.tiny import prompts
 from tests.engine.worker.inprocess import worker_of
@@ -27,14 +27,8 @@ def phi(tmp_path_factory):
         tie_word_embeddings=False,
         rope_scaling=scaling,
     )
-    starts, expected = [prompts(length)[0] for length in LENGTHS], []
-    for start in starts:
-        tokens = list(start)
-        with torch.inference_mode():
-            for _ in range(NEW):
-                tokens.append(int(reference(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
-        expected.append(tokens[len(start) :])
-    return folder, starts, expected
+    starts = [prompts(length)[0] for length in LENGTHS]
+    return folder, starts, [greedy(reference, start, NEW) for start in starts]
 
 
 def answers(worker, starts, between_steps=lambda: None):
