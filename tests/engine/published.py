@@ -53,8 +53,8 @@ CONFIGS = {
 }
 
 
-def published(name, dtype="bfloat16"):
+def published(name):
     """Its config and its spec."""
     kind, fields = copy.deepcopy(CONFIGS[name])
     config = AutoConfig.for_model(kind, **fields if kind == "qwen3_next" else {"text_config": fields})
-    return config, FAMILIES[kind](config, dtype)
+    return config, FAMILIES[kind](config, "bfloat16")

@@ -223,7 +223,7 @@ TINY_MODELS = {
 }
 
 
-def save_tiny(name, folder, *, seed=0, max_shard_size="1GB", **changes):
+def save_tiny(name, folder, *, max_shard_size="1GB", **changes):
     """Returns transformers' model. With `vision_config=None`, it is a multimodal model's text model alone."""
     kind, fields = TINY_MODELS[name]
     fields, auto = copy.deepcopy(SIZES | fields | changes), AutoModelForCausalLM
@@ -233,7 +233,7 @@ def save_tiny(name, folder, *, seed=0, max_shard_size="1GB", **changes):
     if "vision_config" in fields:
         fields = {"vision_config": fields.pop("vision_config"), "text_config": fields}
         auto = AutoModelForImageTextToText
-    return save_random(auto, AutoConfig.for_model(kind, **fields), folder, seed, max_shard_size)
+    return save_random(auto, AutoConfig.for_model(kind, **fields), folder, 0, max_shard_size)
 
 
 def add_mtp(folder):

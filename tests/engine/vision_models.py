@@ -108,7 +108,7 @@ _TEMPLATE = (
 )
 
 
-def save_vision(name, folder, *, seed=0, vision=None, images=None, **changes):
+def save_vision(name, folder, *, vision=None, images=None, **changes):
     """Returns transformers' model. `vision` changes its tower, and `images` its image processor."""
     kind, text, own = copy.deepcopy(VISION_MODELS[name])
     vocabulary = {"vocab_size": IMAGE_TOKEN + len(own["tokens"])}
@@ -120,7 +120,7 @@ def save_vision(name, folder, *, seed=0, vision=None, images=None, **changes):
     config = transformers.AutoConfig.for_model(
         kind, text_config=text, vision_config=own["vision"] | (vision or {}), **own["config"] | placeholder
     )
-    reference = references.save_random(transformers.AutoModelForImageTextToText, config, folder, seed)
+    reference = references.save_random(transformers.AutoModelForImageTextToText, config, folder, seed=0)
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(own["tokens"])

@@ -21,11 +21,11 @@ from tests.standins.cuda_process import exit_code, in_cuda_process
 CHUNK = 2**22
 
 
-def open_arena(chunks=8, chunk=CHUNK):
+def open_arena(chunk=CHUNK):
     cuda.enter_context(1)
     view = cuda._view
     with mock.patch.object(cuda, "_view", lambda address, size, _: view(address, size, torch.device("cpu"))):
-        return Arena(cuda.CudaBacking(chunks * chunk, chunk, SimpleNamespace(index=1))), libcuda.Driver()
+        return Arena(cuda.CudaBacking(8 * chunk, chunk, SimpleNamespace(index=1))), libcuda.Driver()
 
 
 @in_cuda_process

@@ -14,8 +14,8 @@ from hotseat_engine.scheduler.text_queue import TextQueue
 LAYERS = 6
 
 
-def queue_with(*jobs, max_texts=8):
-    queue = TextQueue(layers=LAYERS, max_texts=max_texts, attention_span=100)
+def queue_with(*jobs):
+    queue = TextQueue(layers=LAYERS, max_texts=8, attention_span=100)
     for request_id, lengths in enumerate(jobs):
         queue.add(request(request_id, lengths))
     return queue
@@ -26,9 +26,9 @@ def request(request_id, lengths, **fields):
     return Pool(request_id, pack_texts(texts), **fields)
 
 
-def take_step(queue, max_tokens=40, max_work=math.inf):
+def take_step(queue, max_work=math.inf):
     """Returns the step, the numbers of its texts, and the results."""
-    step = queue.schedule(max_tokens, max_work)
+    step = queue.schedule(40, max_work)
     batch = step.pack()
     numbers = np.frombuffer(batch.tokens, np.int32)[np.cumsum(batch.lengths) - 1]
     results = queue.record(step, numbers.tobytes() if step.layers.stop == LAYERS else b"")

@@ -39,10 +39,10 @@ def reference_logits(folder, **options):
         return model(torch.tensor([PROMPT]), use_cache=False).logits[0, -2:]
 
 
-def assert_serves(folder, expected, cuts=DENSE_CUTS, tolerance=1e-4, **options):
+def assert_serves(folder, expected, cuts=DENSE_CUTS, **options):
     for ranks, experts in cuts:
         found = on_ranks(setup_of(folder, ranks=ranks, experts=experts, **options), logits)[0]
-        assert distance([found], [expected]) < tolerance, (ranks, experts)
+        assert distance([found], [expected]) < 1e-4, (ranks, experts)
         assert torch.equal(found.argmax(1), expected.argmax(1))
 
 
