@@ -54,7 +54,7 @@ CONFIGS = {
 
 
 def published(name):
-    """Its config and its spec."""
+    """Returns the model's config and its spec."""
     kind, fields = copy.deepcopy(CONFIGS[name])
     config = AutoConfig.for_model(kind, **fields if kind == "qwen3_next" else {"text_config": fields})
     return config, FAMILIES[kind](config, "bfloat16")

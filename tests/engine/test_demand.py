@@ -1,4 +1,4 @@
-"""How a replica's demand shows the lines of batches."""
+"""How a replica's demand shows the lines of Batch API jobs."""
 
 from types import SimpleNamespace
 

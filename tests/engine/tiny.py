@@ -26,7 +26,7 @@ def tiny_setup(folder, device="cpu", dtype="float32", shape=None, limits=None, *
 
 
 def setup_of(folder, dtype="float32", device="cpu", limits=None, **options):
-    # Late, since it takes seconds, and most users of this module have a process of their own.
+    # This import takes seconds, which most users of this module would pay in a process of their own.
     from hotseat_engine.checkpoint.inspect import inspect
 
     checkpoint = inspect(str(folder), "main", dtype, **options)

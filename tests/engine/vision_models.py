@@ -136,7 +136,7 @@ def save_vision(name, folder, *, vision=None, images=None, **changes):
 
 
 def picture(width=40, height=24, seed=0):
-    # Late, since the GPU kit saves these models and has no Pillow.
+    # Pillow is imported here, since the GPU kit saves these models and lacks it.
     from PIL import Image
 
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))

@@ -15,7 +15,7 @@ TWO = {"num_speculative_tokens": 2}
         (TWO | {"method": "ngram", "prompt_lookup_min": 8}, Speculation("ngram", 2, None, "main", 8, 8)),
     ],
 )
-def test_vllms_ways_to_say_it_are_understood(given, meant):
+def test_vllms_forms_of_the_speculative_config_are_understood(given, meant):
     assert speculation_from(given) == meant
 
 
@@ -31,6 +31,6 @@ def test_vllms_ways_to_say_it_are_understood(given, meant):
         (TWO | {"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "more than"),
     ],
 )
-def test_the_rest_is_refused_by_name(given, words):
+def test_an_invalid_speculative_config_is_refused_with_its_fault(given, words):
     with pytest.raises(ValueError, match=words):
         speculation_from(given)

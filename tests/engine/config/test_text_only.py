@@ -1,4 +1,4 @@
-"""An engine alone leaves a vision tower out where that has no room."""
+"""An engine alone leaves a vision tower out when the device has no room for it."""
 
 import msgspec
 import pytest
@@ -52,7 +52,7 @@ def test_the_tower_goes_only_where_it_does_not_fit_or_lowers_the_length(read):
     assert "no room for its vision tower" in cause(text.for_request(16))
 
 
-def test_the_operators_word_takes_the_tower_out(read, monkeypatch):
+def test_the_operators_text_only_variable_leaves_the_tower_out(read, monkeypatch):
     monkeypatch.setenv(TEXT_ONLY_VARIABLE, "it says so")
     checkpoint, problem = tower_if_room(*read(), 2**40, "cpu")
     assert (checkpoint.spec.tower, checkpoint.no_images, problem.reason) == (None, "it says so", "TextOnly")

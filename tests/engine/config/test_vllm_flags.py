@@ -29,7 +29,7 @@ def test_flags_that_change_nothing_are_passed_over_and_the_log_says_so(options, 
 
 
 @pytest.mark.parametrize(("text", "tokens"), [("4k", 4000), ("4K", 4096), ("25.6k", 25600), ("-1", None)])
-def test_lengths_may_be_short(options, text, tokens):
+def test_max_model_len_takes_vllms_suffixes_and_minus_one(options, text, tokens):
     assert options("m", "--max-model-len", text).max_model_len == tokens
 
 
@@ -69,7 +69,7 @@ def test_the_key_comes_from_the_flag_or_else_the_environment_and_is_never_shown(
         (["m", '--override-generation-config={"temp": 1}'], "it has temp, and takes: temperature"),
     ],
 )
-def test_the_rest_are_refused_with_what_to_do_and_without_their_secrets(options, capsys, arguments, words):
+def test_a_bad_flag_is_refused_with_what_to_do_and_without_its_secrets(options, capsys, arguments, words):
     with pytest.raises(SystemExit, match="2"):
         options(*arguments)
     said = capsys.readouterr().err
@@ -97,5 +97,5 @@ def test_the_note_on_the_flags_for_logs_says_that_each_request_gets_a_line(optio
     assert "the log has one line for each request" in caplog.text
 
 
-def test_the_flag_takes_just_the_keys_that_a_model_has_defaults_for():
+def test_override_generation_config_takes_just_the_keys_that_a_model_has_defaults_for():
     assert set(SAMPLING_KEYS) == {*Defaults.model_fields, "max_new_tokens"}

@@ -17,7 +17,7 @@ from tests.engine.worker.execution.test_graphs import captured
 from tests.engine.worker.inprocess import options_of
 from tests.engine.worker.shapes import meta_model
 
-# The others are enough for `make test`.
+# These releases are marked long, so `make test` runs only the others.
 LONG = re.compile(
     "A3B-|Air$|120b|Qwen3.6-27B|Devstral|Qwen3-|GLM.*FP8|compressed|Ministral|Phi|granite|gemma"
 )
@@ -43,7 +43,7 @@ def inspected(request, tmp_path_factory):
     try:
         checkpoint = checkpoint_of(options)
     finally:
-        # A copy of the temporary folder would fill the hole.
+        # The file is sparse, and a copy of the temporary folder would take its full size.
         (folder / "model.safetensors").unlink()
     return release, headers, checkpoint.spec, model_size(checkpoint, options)
 
@@ -66,9 +66,9 @@ def test_size_counts_just_the_tensors_that_serving_needs(inspected):
     assert size.dtype != "float32"
 
 
-def test_its_step_can_be_captured_and_fixes_nothing_that_varies(inspected):
+def test_a_releases_step_can_be_captured_and_fixes_nothing_that_varies(inspected):
     spec = inspected[2].for_rank(1)
-    # By then each has had every kind of layer.
+    # The first six layers include every kind that a release has.
     decoder = meta_model(replace(spec, layers=spec.layers[:6], drafter=None)).decoder
     drafts, state = spec.draft_tokens, [7] * decoder.plan.state_blocks
     step = PaddedStep(decoder, TRITON, 8, 4096)

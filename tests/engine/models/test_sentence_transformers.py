@@ -51,7 +51,7 @@ async def test_a_real_embedder_gives_the_same_vectors(name, library):
     assert_equal(await served(model, TEXTS), library.SentenceTransformer(model, device="cpu").encode(TEXTS))
 
 
-async def test_an_embedder_with_every_stage_and_a_prompt_that_is_not_pooled(library, tmp_path):
+async def test_an_embedder_with_every_stage_and_an_unpooled_prompt_gives_the_same_vectors(library, tmp_path):
     modules = library.sentence_transformer.modules
     torch.manual_seed(0)
     stages = [
@@ -70,7 +70,7 @@ async def test_an_embedder_with_every_stage_and_a_prompt_that_is_not_pooled(libr
 
 
 @pytest.mark.parametrize("template", [None, PAIRS])
-async def test_a_decoder_that_it_saved_as_an_embedder(template, library, tmp_path):
+async def test_a_decoder_saved_as_an_embedder_gives_the_same_vectors(template, library, tmp_path):
     save_tiny("qwen3", tmp_path / "base", vocab_size=259)
     write_pair_tokenizer(tmp_path / "base")
     if template:
@@ -80,7 +80,7 @@ async def test_a_decoder_that_it_saved_as_an_embedder(template, library, tmp_pat
     assert_equal(await served(tmp_path / "saved", TEXTS), model.encode(TEXTS))
 
 
-async def test_a_decoder_that_it_saved_as_a_reranker_with_a_template(library, tmp_path):
+async def test_a_decoder_saved_as_a_reranker_with_a_template_gives_the_same_scores(library, tmp_path):
     save_tiny("qwen3", tmp_path / "base", vocab_size=259)
     write_pair_tokenizer(tmp_path / "base")
     (tmp_path / "base/chat_template.jinja").write_text(PAIRS)
@@ -97,7 +97,7 @@ async def test_a_decoder_that_it_saved_as_a_reranker_with_a_template(library, tm
     assert_equal(await served(tmp_path / "saved", TEXTS, ["why?"]), expected)
 
 
-async def test_a_cross_encoder_whose_head_is_made_of_stages(library, tmp_path):
+async def test_a_cross_encoder_whose_head_is_made_of_stages_gives_the_same_scores(library, tmp_path):
     modules = library.sentence_transformer.modules
     torch.manual_seed(0)
     score = modules.Dense(HIDDEN, 1, activation_function=None, module_output_name="scores")

@@ -30,7 +30,7 @@ def hybrid(request, tmp_path_factory):
 
 
 def places(model, sequence):
-    """Four blocks of KV, and a state's."""
+    """Returns a sequence's four blocks of KV, and the blocks of its state."""
     count = 4 + model.decoder.plan.state_blocks
     blocks = list(range(1 + sequence * count, 1 + (sequence + 1) * count))
     return blocks[:4], blocks[4:]

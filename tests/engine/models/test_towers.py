@@ -88,7 +88,7 @@ class Case:
 
     @torch.inference_mode()
     def logits(self, model, kernels=REFERENCE):
-        """Those of every position, from one step."""
+        """Returns the logits of every position, from one step."""
         decoder, count = model.decoder, len(self.tokens)
         rows = (torch.tensor(self.tokens) == IMAGE_TOKEN).nonzero()[:, 0]
         positions, last_seen, done = torch.arange(count).repeat(3, 1), torch.arange(count), 0

@@ -1,4 +1,7 @@
-"""Keys, priorities and a batch's lines in the scheduler, over the toy model that checks all KV."""
+"""Fairness among API keys, priorities and lines, over the toy model that checks all KV.
+
+A line is one request of a Batch API job. Until it is due, it runs only in what interactive requests leave.
+"""
 
 import pytest
 from hypothesis import given, settings

@@ -14,7 +14,7 @@ def test_a_cycle_is_taken_to_go_on():
     assert NgramLookup(2, 2).drafts([9, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
 
 
-# These tokens' bytes also match each other's out of line.
+# The bytes of these tokens also match across token boundaries, which the lookup must ignore.
 @given(st.lists(st.sampled_from([0, 1, 256, 257, 65536]), min_size=1, max_size=20))
 def test_a_growing_sequence_gets_what_a_plain_search_finds(tokens):
     lookup = NgramLookup(1, 3)

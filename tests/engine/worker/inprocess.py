@@ -45,7 +45,7 @@ class Worker:
         )
 
     def tokens(self):
-        """Those that it has reported since the last call."""
+        """Returns the tokens that the worker has reported since the last call."""
         tokens = []
         while self._link.poll(0):
             if isinstance(message := msgspec.msgpack.decode(self._link.recv(), type=ToFront), Stepped):
@@ -57,7 +57,7 @@ class Worker:
         return tokens
 
     def answers(self, orders, between_steps=lambda: None):
-        """Each order's `Token`s."""
+        """Steps until every order has finished, and returns each one's `Token`s."""
         made = defaultdict(list)
         for order in orders:
             self.send(order)
@@ -98,7 +98,7 @@ def options_of(model, *flags):
 
 @contextlib.contextmanager
 def worker_of(model, *flags):
-    # Late, since it takes seconds.
+    # This import takes seconds, so only its users pay for it.
     from hotseat_engine.front.prepare import prepare
 
     with contextlib.ExitStack() as stack:

@@ -26,7 +26,7 @@ def each_kind_of_layer(name):
 
 
 def with_a_capped_layer(spec):
-    """As Gemma 2's are."""
+    """Caps the first layer's attention scores, as Gemma 2 does."""
     first = spec.layers[0]
     return replace(spec, layers=(replace(first, mixer=replace(first.mixer, cap=50.0)), *spec.layers[1:]))
 

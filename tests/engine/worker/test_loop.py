@@ -30,7 +30,7 @@ POISON = 13
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    """Its logits are not numbers after one token."""
+    """A tiny model whose logits are NaN after the token `POISON`."""
     setup = tiny_setup(tmp_path_factory.mktemp("plain"), shape={"vocab": 40, "layers": 1}, max_blocks=7)
     tensors = load_file(file := setup.weight_files[0])
     tensors["model.embed_tokens.weight"][POISON] = math.nan
@@ -71,7 +71,7 @@ def watched(worker, arrived, fails=lambda: False):
         assert not scheduler.pool.take_copies()
         rows = logits(model, chunks, **options)
         if fails():
-            # As late as can be, when states have been advanced.
+            # The step fails as late as it can, when the recurrent states have already advanced.
             log.append("failed")
             raise torch.OutOfMemoryError("out of memory")
         places = [

@@ -1,4 +1,4 @@
-"""Holds a quantized checkpoint against the plain one that its format's own reader makes of it."""
+"""Compares a quantized checkpoint with the plain one that its format's own reader makes of it."""
 
 from pathlib import Path
 
@@ -15,14 +15,14 @@ SAMPLES = Path(__file__).parent / "samples"
 # Groups of 32 divide every matrix, but not every rank's part of one.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 EXPERTS = SIZES | {"moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2}
-# The numbers of ranks, and whether each holds whole experts.
+# A cut is a way to shard a model: the number of ranks, and whether each rank holds whole experts.
 DENSE_CUTS = ((1, False), (2, False), (4, False))
 EXPERT_CUTS = (*DENSE_CUTS, (2, True), (4, True))
 FEW_CUTS = ((4, False), (2, True))
 
 
 def logits(model):
-    """Those after a prefill, and after a decode."""
+    """Returns the logits after a prefill and after a decode."""
     state = list(range(3, 3 + model.decoder.plan.state_blocks))
     chunks = (
         ScheduledChunk(PROMPT[:-1], 0, [1, 2], GREEDY, state=state),

@@ -50,7 +50,7 @@ def compressed(plain, tmp_path):
     "cuts", [FEW_CUTS[:1], pytest.param(EXPERT_CUTS, marks=LONG)], ids=["4 ranks", "every cut"]
 )
 @pytest.mark.parametrize("preset", PRESETS)
-def test_dense_layers_and_experts(preset, cuts, compressed):
+def test_dense_layers_and_experts_stay_packed_and_give_the_librarys_logits(preset, cuts, compressed):
     encoding, each = PRESETS[preset]
     folder, expected = compressed("qwen3 moe", each)
     assert_serves(folder, expected, cuts)
@@ -62,7 +62,7 @@ def test_dense_layers_and_experts(preset, cuts, compressed):
 @pytest.mark.parametrize(
     "name", ["qwen3-next", "granite moe", pytest.param("gemma 4 with experts and eyes", marks=LONG)]
 )
-def test_other_families_with_grouped_rows_and_stacked_experts(name, compressed):
+def test_families_with_grouped_rows_or_stacked_experts_give_the_librarys_logits(name, compressed):
     folder, expected = compressed(name, PRESETS["w4a16 with zeros"][1])
     assert_serves(folder, expected, FEW_CUTS)
     assert encodings(folder)["layers.1.experts.down"] == ["int4"]
@@ -88,7 +88,7 @@ def test_experts_that_differ_stay_packed_if_one_packing_holds_them_all(other, en
     assert (found["layers.1.experts.gate_up"], found["layers.1.experts.down"]) == ([encoding], ["int4"])
 
 
-def test_a_quantized_head_whose_rows_the_ranks_do_not_divide(compressed):
+def test_a_quantized_head_is_served_though_the_ranks_do_not_divide_its_rows(compressed):
     folder, expected = compressed("mistral", {"lm_head": PRESETS["w4a16 with zeros"][1]})
     assert_serves(folder, expected)
     assert encodings(folder)["head"] == ["int4"]

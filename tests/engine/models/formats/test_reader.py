@@ -41,7 +41,7 @@ def test_layers_give_the_librarys_weights_however_few_rows_are_read_at_once(
     assert_serves(folder, expected, CUTS)
 
 
-def test_an_early_gptq_model_with_its_own_config_file_and_biases_of_zero(tmp_path):
+def test_an_early_gptq_model_with_its_own_config_file_and_biases_of_zero_is_served(tmp_path):
     folder = write(tmp_path, "gptq", None, lambda own: own | {"bias": torch.zeros(own["scales"].shape[1])})
     settings = json.dumps({"bits": 4, "group_size": 16, "desc_act": True}, indent=1).replace("\n", "\r\n")
     (folder / "quantize_config.json").write_text(settings, "utf-8-sig")

@@ -54,14 +54,14 @@ def test_blocks_give_the_logits_of_transformers_reading_the_same_files(plain, tm
     ],
     ids=["powers of two", "vLLM's names", "transformers' names", "Mistral's names"],
 )
-def test_each_spelling_of_the_scales(block, settings, plain, tmp_path):
+def test_each_spelling_of_the_fp8_scales_is_read(block, settings, plain, tmp_path):
     folder = write_fp8(plain("qwen3 moe"), tmp_path, block, **settings)
     assert_serves(folder, reference_logits(tmp_path / "unpacked"), FEW_CUTS)
     assert encodings(folder)["layers.0.qkv"] == ["fp8"]
 
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["joined", "transposed"])
-def test_stacked_experts_with_the_settings_in_the_text_config(transposed, plain, tmp_path):
+def test_stacked_experts_stay_in_fp8_with_the_settings_in_the_text_config(transposed, plain, tmp_path):
     folder = write_fp8(plain("qwen3-vl moe"), tmp_path, (32, 32))
     expected = reference_logits(tmp_path / "unpacked")
     for file in shutil.copytree(folder, tmp_path / "moved").glob("*.safetensors") if transposed else ():

@@ -88,7 +88,7 @@ def written(plain, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_checkpoint_on_every_cut(case, written):
+def test_a_checkpoint_stays_packed_and_gives_its_writers_logits_on_every_cut(case, written):
     name, *_, packed = CASES[case]
     folder, expected = written[case] / "model", reference_logits(written[case] / "unpacked")
     assert_serves(folder, expected, EXPERT_CUTS if name == MOE else DENSE_CUTS)

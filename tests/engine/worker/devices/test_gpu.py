@@ -110,7 +110,7 @@ def assert_speculates_as_on_the_cpu(setup):
 
 
 def test_a_recurrent_model_with_experts_checks_drafts_through_the_kernels_and_a_padded_graph(tmp_path):
-    # Late, since the other tests import this module in processes of their own.
+    # This import is slow, and the other tests would each pay for it in a process of their own.
     from tests.engine.references import add_mtp, save_tiny
 
     least = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_experts_per_tok"], 1)
@@ -415,7 +415,7 @@ def test_attention_that_is_wrong_only_deep_in_its_loops_fails_the_check(name, tm
 
 
 @in_cuda_process
-def test_a_load_beats_for_each_piece_trial_graph_and_layer_and_no_copy_spans_two_pieces(tmp_path):
+def test_a_load_sends_a_heartbeat_for_each_piece_trial_graph_and_layer_and_no_copy_spans_two_pieces(tmp_path):
     setup, beats = with_host_kv(gpu_setup(tmp_path), 400), Counter()
     expected = on_the_cpu(setup, prompts(20), 1)
     with (

@@ -27,7 +27,7 @@ LIMITS = {"max_model_len": 40, "max_num_seqs": 1, "max_batch_tokens": 16}
 
 
 def saved(name, folder):
-    # Late, since the stand-in's process imports this module too.
+    # This import is slow, and the stand-in's process, which imports this module too, does not need it.
     from tests.engine.vision_models import save_vision
 
     save_vision(name, folder, **HEADS | MODELS[name])

@@ -25,7 +25,7 @@ def published(request, tmp_path_factory):
     try:
         spec = inspect(str(folder), "main", "auto").spec
     finally:
-        # A copy of the temporary folder would fill the hole.
+        # The file is sparse, and a copy of the temporary folder would take its full size.
         (folder / "model.safetensors").unlink()
     return meta_model(replace(spec, layers=spec.layers[:1])).decoder.tower, TARGETS[request.param]
 

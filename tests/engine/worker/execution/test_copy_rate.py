@@ -7,7 +7,7 @@ from hotseat_engine.worker.execution.copy_rate import CopyRate
 GiB = 2**30
 
 
-def test_it_is_zero_until_a_copy_and_tiny_copies_never_move_it():
+def test_the_rate_is_zero_until_a_copy_and_tiny_copies_never_move_it():
     rate = CopyRate(16 * GiB)
     assert rate.value == 0
     rate.note(16 * GiB, 1.0)

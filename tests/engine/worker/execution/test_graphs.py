@@ -130,7 +130,7 @@ def captured(step, chunks, sequences, prefills=0):
 @pytest.mark.parametrize("name", [*SPECS, *CONFIGS])
 def test_the_step_can_be_captured_and_fixes_nothing_that_varies(name):
     spec = SPECS[name] if name in SPECS else sharded(published(name)[1], 8, experts=True).for_rank(5)
-    # By then each has had every kind of layer.
+    # These first layers include every kind that the model has.
     spec = replace(spec, layers=spec.layers[: 20 if spec.layer_embedding_size else 6])
     decoder, drafts = meta_model(spec).decoder, spec.draft_tokens
     step, state = PaddedStep(decoder, TRITON, 8, 4096), [7] * decoder.plan.state_blocks

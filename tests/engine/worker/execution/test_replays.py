@@ -68,7 +68,7 @@ def test_a_replay_holds_through_a_sleep(runner):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["phi-4-mini", "gemma 3", "gemma 4", "mixtral", "granite 4 hybrid"])
 def test_a_family_answers_the_same_with_replays_as_without(name, tmp_path):
-    """The last two cannot be recorded."""
+    """The steps of Mixtral and of the Granite hybrid cannot be recorded."""
     save_tiny(name, tmp_path)
 
     def answers(*, replayed):

@@ -100,7 +100,7 @@ def undisturbed(models):
 
 
 @pytest.mark.parametrize(("target", "method", "drafter"), DRAFTERS)
-def test_greedy_sampled_and_steered_answers_are_the_same_through_sleeps(
+def test_greedy_sampled_and_constrained_answers_are_the_same_through_sleeps(
     models, undisturbed, target, method, drafter
 ):
     with speculating(models, target, method, drafter, *TIGHT, "--kv-offloading-size=0.001") as worker:
@@ -137,7 +137,7 @@ def test_a_stop_token_among_accepted_drafts_ends_the_answer_there(models):
 
 @pytest.mark.parametrize(("target", "method", "drafter"), [each for each in DRAFTERS if each[1] != "ngram"])
 def test_drafts_follow_from_the_tokens_and_not_from_the_way_that_they_came(models, target, method, drafter):
-    """So the drafter's own KV is right after accepted drafts, and after rejected ones."""
+    """This shows that the drafter's own KV is right after accepted drafts, and after rejected ones."""
     prompt, sampling, made, draft = list(range(12)), SamplingParams(temperature=1.5, seed=7), [], Runner.draft
 
     def noting(runner, draft_inputs):
