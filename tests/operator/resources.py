@@ -1,4 +1,4 @@
-"""ModelDeployments, written shortly."""
+"""Builds a ModelDeployment, or its manifest, from the fields that a test cares about."""
 
 from hotseat_operator.api.model_deployment import ModelDeployment
 

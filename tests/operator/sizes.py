@@ -9,5 +9,5 @@ def footprint(weights, *, overhead=10, activations=0, max_model_len=10, max_num_
 
 
 def without_kv(weights, *, overhead=10, activations=0, chunk=1):
-    """A pooling model's."""
+    """The footprint of a pooling model, which keeps no KV cache."""
     return Footprint(overhead, activations, weights, 0, 16, chunk, 512, 8, serving_tokens=2048)

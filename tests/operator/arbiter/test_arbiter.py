@@ -1,4 +1,4 @@
-"""The four rules in the ordinary course of things, and the ledger as stored data."""
+"""The arbiter through swaps, failed writes, silent replicas and new leaders, and its stored ledger."""
 
 from dataclasses import replace
 

@@ -153,7 +153,7 @@ class Node:
             self.tick(steps)
 
     def longest_waits(self, seconds):
-        """With nobody ever idle."""
+        """Keeps every replica busy for this long, and returns each one's longest wait for a turn."""
         served, longest = dict.fromkeys(self.engines, self.now), dict.fromkeys(self.engines, 0.0)
         for engine in self.engines.values():
             engine.requests = self.dice.choice([1, 5])
@@ -165,11 +165,11 @@ class Node:
         return longest
 
 
-# Half of its timeout, after which no priority counts, and a turn for each that is starving too.
+# Priority stops counting after half of the 30 s timeout. Each of the seven replicas may then take a turn.
 LONGEST_WAIT = 15 + 7 * 2 * TICK
 
 
-# In the last, a pause is called off before any of its GPUs has written it.
+# With seed 1003, a pause is called off before any of its GPUs has written it.
 @pytest.mark.parametrize("seed", [0, 1, 2, 1003])
 def test_a_wide_replica_has_all_its_gpus_to_itself_or_none_and_nobody_starves(seed):
     node = Node(seed)

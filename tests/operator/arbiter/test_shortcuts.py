@@ -1,4 +1,4 @@
-"""Each simpler protocol that fails, as the story in which it does. `World` checks the invariant."""
+"""Sequences of events that a simpler protocol would get wrong. `World` checks that the GPU never overfills."""
 
 from hotseat_engine.contract import Attach, Grant
 from hotseat_engine.front.grants.fence import Fence

@@ -154,7 +154,7 @@ class MemoryRuntime:
 
 
 class Rig:
-    """No queue is worked off: a test reconciles when it chooses."""
+    """The controllers' work queues do not run, so a test reconciles when it chooses."""
 
     def __init__(self, fleet, gpus):
         self.fleet, self.gpus, self.admission = fleet, MemoryGpus(gpus), Admission(Caps())

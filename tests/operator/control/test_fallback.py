@@ -40,7 +40,7 @@ async def set_trouble(rig, replica, trouble):
 
 
 def restart_operator(rig):
-    """All that the next leader has is the stored model."""
+    """Replaces the controllers with new ones that know only the stored model, as a new leader does."""
     stored = rig.admission.models["default/m"].dump()
     rig.triggers.put_model(ModelDeployment.model_validate(stored), "")
     settings = rig.controllers.gpus.settings

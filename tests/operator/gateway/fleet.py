@@ -1,4 +1,4 @@
-"""A real gateway that follows objects as it does in a cluster, before replicas that say whose they are."""
+"""A real gateway that follows objects as in a cluster, in front of stand-in replicas that name their model."""
 
 import contextlib
 import itertools
@@ -57,7 +57,7 @@ class Fleet:
         self._caches[kind].remove(self._caches[kind].objects[key])
 
     async def call(self, path, key=None, body=None, **headers):
-        """The status, the text and the headers."""
+        """Sends a GET, or a POST if there is a body. Returns the status, the text and the headers."""
         headers |= {"Authorization": f"Bearer {key}"} if key else {}
         method = "GET" if body is None else "POST"
         async with aiohttp.request(method, self.url + path, json=body, headers=headers) as answer:

@@ -17,7 +17,7 @@ from tests.processes import total
 
 @pytest.fixture
 def log(monkeypatch):
-    """Runs `hotseat gateway` with this in place of a cluster's part, and gives the lines that it logs."""
+    """Gives a function that runs `hotseat gateway` with `work` as its body, and returns the logged lines."""
 
     def lines(work, *flags, **environment):
         monkeypatch.setattr("hotseat_operator.kube.programs.gateway.run_gateway", lambda *_: work())

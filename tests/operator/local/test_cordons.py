@@ -32,7 +32,7 @@ def cordoned(up):
 
 
 def answers(up, harm=lambda: None):
-    """Does the harm once the streams have begun. One more request is not streamed."""
+    """Sends two streamed requests and a plain one, and calls `harm` once both streams have begun."""
     begun = threading.Semaphore(0)
 
     def one(seed):
@@ -115,7 +115,7 @@ def test_a_person_cordons_a_device_under_streams_and_that_outlasts_a_restart(tmp
     with serving(tmp_path, *command, **sabotage.environment) as up:
         up.wait_until(lambda: up.http("/health")[0] == 200)
         expected = answers(up)
-        # Slow streams are open all the time too, and leave the cores to the engine that is starting.
+        # Slow streams stay open through the move, and leave the cores to the engine that is starting.
         sabotage.plan({"sleep": 0.03})
         done = hotseat("cordon", "cpu-0", "--url", up.url)
         assert (done.stdout, up.url in done.stderr) == ("cpu-0 cordoned\n", True)

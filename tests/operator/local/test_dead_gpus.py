@@ -1,4 +1,4 @@
-"""The whole of "Dead GPUs": Qwen3-VL with experts over several GPUs, with images and structured output.
+"""GPUs fail under Qwen3-VL, with experts over several GPUs, images and structured output.
 
 One rank meets a launch failure, and two of eight GPUs then show `ERR!`. The engine's own part is replayed in
 tests/engine/front/workers/test_ranks.py too, and a cluster's in e2e/test_health.py.

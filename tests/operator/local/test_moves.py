@@ -30,7 +30,7 @@ def test_a_replica_moves_to_a_device_with_room_and_no_request_is_lost(tmp_path):
     with serving(tmp_path, "hotseat", "up", "-f", file, *devices, **environment) as up:
         up.wait_until(lambda: up.http("/health")[0] == 200)
         with under_load(up.api, "ab", tokens=16):
-            # Slow streams keep both as busy, and leave the cores to the engine that is starting.
+            # Slow streams keep both models busy, and leave the cores to the engine that is starting.
             sabotage.plan({"sleep": 0.05})
             up.wait_until(lambda: {model["reason"] for model in status(up)["models"]} == {"MaxWaitMissed"})
             assert places() == ["cpu-0", "cpu-0"]

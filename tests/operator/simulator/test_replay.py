@@ -1,4 +1,4 @@
-"""The cost model by hand, and the policy's promises over whole runs."""
+"""The cost model against its arithmetic, and the policy's promises over whole runs."""
 
 import os
 from dataclasses import replace
@@ -144,14 +144,14 @@ def test_a_request_that_is_too_long_for_its_model_counts_as_a_miss():
 
 
 def test_a_model_that_is_never_idle_still_yields():
-    """ollama/ollama#17408."""
+    """A server that evicts only idle models starves the second model here."""
     both = scenario(stream("hog", 0.5, 120), [Request(10, "guest", 100, 10)])
     assert longest(replay(both, 1)) <= 5
     assert longest(replay(both, 1, Policy.EVICT_ONLY_IDLE)) > 100
 
 
 def test_alternating_requests_are_served_in_turns():
-    """mostlygeek/llama-swap#612."""
+    """A server that keeps to the order of arrival swaps for nearly every request here."""
     both = scenario(stream("a", 0.2, 30, 50), stream("b", 0.2, 30, 50, start=0.1))
     run = replay(both, 1)
     assert longest(run) <= 5
@@ -235,7 +235,7 @@ def test_the_search_finds_the_fewest(needed, guess):
 @pytest.mark.long
 @pytest.mark.skipif(not MANY_MODELS.exists(), reason="needs the production trace; set HOTSEAT_TRACE")
 def test_a_production_trace_keeps_most_requests_within_max_wait():
-    """This guards what has been reached."""
+    """The bound guards against a regression of the policy."""
     many = by_default(read_trace(MANY_MODELS.read_bytes()))
     assert outcome(many, replay(many, 4)).within_max_wait > 0.993
 

@@ -65,7 +65,7 @@ async def _serving(replicas, database, keys=None):
 
 @contextlib.contextmanager
 def gateway_in_thread(replicas, database, keys=None):
-    """Yields its fleet, and a function that calls another on its event loop."""
+    """Yields the gateway's fleet, and `call_soon_threadsafe` of the gateway's event loop."""
     loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
     (thread := threading.Thread(target=loop.run_forever)).start()
 

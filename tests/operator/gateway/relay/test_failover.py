@@ -12,7 +12,7 @@ from tests.crowd import crowd, held_crowd
 from tests.operator.resources import manifest
 from tests.processes import serving, wait_for, workers_of
 
-# Slow enough that harm in mid-stream meets work still to do.
+# Steps are slowed, so that a stream still has tokens to generate when its engine is killed.
 PACE = {"sleep": 0.04}
 
 

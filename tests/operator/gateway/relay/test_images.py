@@ -11,7 +11,7 @@ from tests.processes import serving, workers_of
 
 
 def answer(up, seed, harms=()):
-    """The tokens' texts and the usage. `harms` has what to do after so many chunks."""
+    """Returns the tokens' texts and the usage. `harms` maps a chunk's number to a fault to inject there."""
     messages = [
         user(part_of(picture(seed=seed)), text("One.")),
         {"role": "assistant", "content": "Yes."},
