@@ -44,7 +44,7 @@ def test_a_mapping_in_flight_counts_against_a_confirmation():
     assert world.engines["b"].awake
 
 
-def test_a_workers_death_is_no_proof(world):
+def test_a_workers_death_does_not_free_its_booking(world):
     a = world.engines["a"]
     world.ask("b")
     world.take_orders("a")

@@ -96,7 +96,7 @@ async def test_a_rate_spaces_the_requests_at_random():
     assert (due[0], due[-1]) == (0, pytest.approx(1000 / 50, rel=0.1))
 
 
-def test_the_figures_are_the_usual_ones():
+def test_ttft_tpot_itl_and_throughput_have_their_usual_definitions():
     answers = [Streamed([1.0, 2.0, 4.0], 4.0, 10, 4), Streamed([3.0], 3.0, 10, 1)]
     result = summed(Load(["a"], 2, 1, None, 4, ignore_eos=False, chat=True), answers, Counter(), 5.0)
     assert (result.ttft_seconds, result.e2e_seconds) == (Latency(2, 1, 3, 3, 3), Latency(3.5, 3, 4, 4, 4))

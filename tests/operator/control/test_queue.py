@@ -3,7 +3,7 @@ import asyncio
 from hotseat_operator.control.queue import WorkQueue
 
 
-async def test_a_flood_of_routine_news_does_not_hold_up_what_is_urgent():
+async def test_a_flood_of_routine_keys_does_not_hold_up_an_urgent_one():
     queue, done, urgent = WorkQueue(), [], asyncio.Event()
 
     async def reconcile(key):

@@ -79,7 +79,7 @@ async def test_only_health_and_metrics_are_open_and_no_engine_sees_a_key():
         )
 
 
-async def test_a_gateway_without_keys_passes_on_the_engines():
+async def test_a_gateway_without_keys_passes_the_clients_key_on_to_the_engine():
     async with serving() as port:
         assert json.loads((await call(port, "/v1/completions", {}, "Bearer its"))[1])["key"] == "Bearer its"
 

@@ -73,7 +73,7 @@ async def test_the_others_are_read_beside_lost_gpus(machine, stops):
     assert sighting.node_fault is None
 
 
-async def test_a_probe_that_will_not_die_is_not_waited_for_and_gets_no_company(machine, monkeypatch):
+async def test_a_probe_that_will_not_die_is_not_waited_for_and_no_second_one_starts(machine, monkeypatch):
     machine.set(hangs=True)
     prober, spared = Prober(0.2), []
     with monkeypatch.context() as unkillable:

@@ -52,7 +52,7 @@ def arguments(folder, *flags):
     return ["hotseat", "up", "-f", write(folder, manifest("m", model=str(model))), *flags]
 
 
-def test_a_model_flees_sick_gpus_says_when_it_cannot_and_comes_back(tmp_path):
+def test_a_model_leaves_faulty_gpus_says_when_it_cannot_and_comes_back(tmp_path):
     machine, slow = GpuMachine(tmp_path, 2), {"sleep": 0.02}
     # Only an engine's report, or an Xid, brings a probe about.
     command = arguments(tmp_path, "--health=probeInterval=1h", "--health=cleanPeriod=1ms")

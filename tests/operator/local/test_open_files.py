@@ -36,7 +36,7 @@ def up(tmp_path_factory, tiny_model):
 
 
 @pytest.mark.parametrize(("door", "admitted"), [("gateway", 395), ("engine", 790)])
-async def test_what_the_files_allow_is_served_and_the_rest_are_refused_at_once(up, door, admitted):
+async def test_requests_within_the_file_limit_are_served_and_the_rest_are_refused_at_once(up, door, admitted):
     url = (
         up.url if door == "gateway" else json.loads(up.http("/status")[1])["models"][0]["replicas"][0]["url"]
     )

@@ -77,12 +77,12 @@ def test_faults_that_a_person_has_cordoned_do_not_hold_the_breaker_open():
         (assessed(assessed(gpu(0)), "open"), "faulty", False, False, True),
     ],
 )
-def test_what_each_state_means_for_replicas(state, verdict, takes, keeps, evicts):
+def test_a_gpus_state_decides_whether_it_takes_keeps_or_evicts_replicas(state, verdict, takes, keeps, evicts):
     found = (state.verdict, takes_replicas(state), keeps_replicas(state), bool(eviction(state)))
     assert found == (verdict, takes, keeps, evicts)
 
 
-def test_only_a_change_is_news():
+def test_only_a_change_of_a_condition_is_announced():
     def told(before, tripped=None):
         return [reason for reason, _, _ in news(before, assess(before, SETTINGS, tripped=tripped))]
 

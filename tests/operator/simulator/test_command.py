@@ -153,7 +153,7 @@ def test_json_has_the_figures_the_baselines_and_the_fewest_gpus():
     assert [each["withinMaxWait"] < result["withinMaxWait"] for each in result["baselines"]] == [True, True]
 
 
-def test_costs_are_heeded():
+def test_a_slower_prefill_and_copy_lengthen_the_median_wait():
     def median(*flags):
         result = simulate("--gpus", 2, "-o", "json", "--no-baselines", *flags)
         return json.loads(result.stdout)["waitSeconds"]["p50"]
@@ -161,7 +161,7 @@ def test_costs_are_heeded():
     assert median("--prefill-rate", 5000, "--copy-per-gib", "100ms") > 2 * median()
 
 
-def test_turns_are_drawn(tmp_path):
+def test_the_timeline_draws_turns_as_text_and_as_svg(tmp_path):
     text = simulate("--gpus", 2, "--timeline", "--start", "5m", "--svg", tmp_path / "turns.svg").stdout
     assert text.startswith("Simulated: ")
     assert "300s" in text

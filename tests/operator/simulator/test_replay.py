@@ -228,7 +228,7 @@ def test_the_policy_sees_neither_later_requests_nor_when_running_ones_will_end()
 
 
 @pytest.mark.parametrize(("needed", "guess"), [(1, 1), (1, 7), (5, 1), (9, 4), (20, 3), (21, 3)])
-def test_the_search_finds_the_fewest(needed, guess):
+def test_the_search_finds_the_fewest_gpus_that_suffice_from_any_guess(needed, guess):
     assert fewest_gpus(lambda gpus: gpus >= needed, guess, 20) == (needed if needed <= 20 else None)
 
 

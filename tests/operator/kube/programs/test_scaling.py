@@ -69,13 +69,13 @@ async def test_a_deleted_slice_is_made_again(cluster):
     assert again["ports"] == routed["ports"]
 
 
-async def test_anothers_service_gets_no_slice(cluster):
+async def test_a_service_that_another_model_owns_gets_no_endpoint_slice(cluster):
     await cluster.create(MODELS, manifest("z", serviceName="m", serviceRouting="gateway", replicas=0))
     await until(lambda: status(cluster, "z").get("reason") == "ServiceNameTaken")
     assert cluster.all(ENDPOINT_SLICES) == []
 
 
-async def test_a_gateways_word_starts_a_replica_even_after_the_lease_was_deleted(cluster):
+async def test_a_gateways_wake_request_starts_a_replica_even_after_the_lease_was_deleted(cluster):
     await add_at_zero(cluster)
     await cluster.delete(LEASES, named(cluster, LEASES, wakes.NAME))
     await until(lambda: cluster.all(LEASES, "wakes"))

@@ -17,7 +17,7 @@ def versions(cache):
     return {body["metadata"]["uid"]: int(body["metadata"]["resourceVersion"]) for body in cache.group("")}
 
 
-def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted():
+def test_a_late_event_neither_undoes_a_change_nor_brings_back_the_deleted():
     cache = ObjectCache(PODS, lambda body, gone: None)
     for body in (pod("a", 10), pod("a", 9), pod("b", 3)):
         cache.put(body)
@@ -51,7 +51,7 @@ async def test_a_listing_reveals_missed_deletions_and_spares_what_is_newer_than_
     assert (versions(cache), deleted) == ({"kept": 15, "just made": 21}, ["missed"])
 
 
-def test_a_watch_is_deaf_from_a_change_that_it_does_not_tell_of_until_it_speaks():
+def test_a_cache_is_stale_from_a_change_that_its_watch_missed_until_the_watchs_next_event():
     cache = ObjectCache(PODS, lambda body, gone: None)
     cache.watched(pod("a", 1), gone=False)
     cache.put(pod("a", 1))

@@ -53,7 +53,7 @@ def test_a_replica_on_the_plain_path_is_degraded():
     )
 
 
-def test_no_replicas_is_said_plainly():
+def test_a_model_with_zero_replicas_is_not_ready_and_says_scaled_to_zero():
     assert conditions([], replicas=0)["Ready"] == (False, "ScaledToZero")
 
 

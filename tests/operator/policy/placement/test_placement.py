@@ -41,7 +41,7 @@ def test_a_models_replicas_are_spread():
         {"matchExpressions": [{"key": "new", "operator": "DoesNotExist"}]},
     ],
 )
-def test_the_selector_is_heeded(selector):
+def test_a_replica_goes_only_to_a_gpu_that_its_selector_matches(selector):
     assert (
         place(
             model(gpu={"selector": selector}), SIZE, [site("a", 80, new="yes"), site("b", 40, tier="slow")]

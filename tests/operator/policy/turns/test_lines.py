@@ -34,7 +34,7 @@ def test_deferred_lines_never_pause_anybody_whatever_their_models_terms():
         assert planned.reasons == {"batch": Reason.IDLE_TIME_ONLY}
 
 
-def test_they_fill_idle_time_after_a_short_gap_in_the_chat():
+def test_deferred_lines_fill_idle_time_after_a_short_gap_in_the_chat():
     models = [replace(idle("chat", 50, 90, since=10), asked_at=10), lines(waiting("batch", 50))]
     assert holder(models, 10.5) == "chat"
     assert plan(100, models, 10.5).again_at == 10 + TUNING.batch_linger_seconds
@@ -42,12 +42,12 @@ def test_they_fill_idle_time_after_a_short_gap_in_the_chat():
 
 
 @pytest.mark.parametrize("served", [0.0, None])
-def test_they_give_way_at_once_however_costly_their_wake(served):
+def test_deferred_lines_give_way_at_once_however_costly_their_wake(served):
     batch = lines(serving("batch", 50, 90, priority=100), wake_seconds=60, serving_since=served)
     assert holder([batch, waiting("chat", 50, since=1)], 1) == "chat"
 
 
-def test_they_leave_a_model_in_use_awake_if_it_could_not_come_back_in_time():
+def test_deferred_lines_leave_a_model_in_use_awake_if_it_could_not_come_back_in_time():
     chat = replace(idle("chat", 50, 90, since=10, max_wait=1), asked_at=10, copy_rate=50)
     models = [chat, lines(waiting("batch", 50))]
     assert plan(100, models, 100).reasons == {"batch": Reason.NEIGHBOUR_WOULD_MISS}
@@ -55,7 +55,7 @@ def test_they_leave_a_model_in_use_awake_if_it_could_not_come_back_in_time():
     assert plan(200, models, 100).reasons == {"batch": Reason.FITS}
 
 
-def test_they_run_beside_a_busy_model_only_in_memory_that_its_requests_cannot_use():
+def test_deferred_lines_run_beside_a_busy_model_only_in_memory_that_its_requests_cannot_use():
     batch = lines(serving("batch", 20, 41))
     assert plan(100, [serving("chat", 20, 59, tokens=16), batch], 0).grants["batch"] >= 41
     crowded = [serving("chat", 20, 59, tokens=64), batch]

@@ -65,7 +65,7 @@ def test_a_busy_model_is_paused_only_to_keep_anothers_max_wait():
     assert plan(100, models, early.again_at).grants == {"a": 29, "b": 71}
 
 
-def test_a_turn_is_not_cut_before_it_has_borne_fruit_and_paid_for_its_wake():
+def test_a_turn_is_not_cut_before_it_has_served_and_paid_for_its_wake():
     late = waiting("b", 50, since=0, max_wait=1)
     waking = replace(serving("a", 50, 90), serving_since=None)
     assert plan(100, [waking, late], 100).grants["a"] == 90
