@@ -57,7 +57,7 @@ def test_the_gateway_and_the_engine_log_a_request_under_one_id(up):
     up.wait_until(lambda: up.log.read_text().count("request mine: ") == 2)
 
 
-def test_a_request_shows_in_the_log_the_usage_a_simulation_and_its_callers_trace(up, collector, tmp_path):
+def test_a_request_shows_in_the_log_the_usage_a_simulation_and_its_callers_trace(up, collector):
     trace, parent = "4b" * 16, "0f" * 8
     headers = {"traceparent": f"00-{trace}-{parent}-01", "X-Request-Id": "anns"}
     answer = ask(up.api.with_options(api_key="other-sesame"), 1, tokens=30, extra_headers=headers)

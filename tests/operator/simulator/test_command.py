@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 from hotseat_operator.cli.main import app
 from hotseat_operator.simulator.trace import COLUMNS, read_trace
-from tests.operator.simulator.test_replay import EXAMPLE, ROOT, manifest
+from tests.operator.simulator.test_replay import EXAMPLE, manifest
+from tests.processes import ROOT
 
 TRACE = ROOT / "examples" / "trace.csv"
 

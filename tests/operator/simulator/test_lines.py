@@ -3,7 +3,7 @@
 import pytest
 
 from hotseat_operator.simulator.outcome import outcome
-from hotseat_operator.simulator.replay import Policy, replay
+from hotseat_operator.simulator.replay import replay
 from hotseat_operator.simulator.trace import Request, Unusable, read_trace
 from tests.operator.simulator.test_replay import longest, scenario, stream
 
@@ -14,9 +14,9 @@ def batch(model, count, due):
     return [Request(0, model, 100, 400, due)] * count
 
 
-def figures(*streams, policy=Policy.HOTSEAT):
+def figures(*streams):
     played = scenario(*streams)
-    return outcome(played, replay(played, 1, policy))
+    return outcome(played, replay(played, 1))
 
 
 def test_a_trace_marks_lines_by_when_they_are_due():

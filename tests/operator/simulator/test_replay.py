@@ -15,8 +15,8 @@ from hotseat_operator.simulator.models import Manifest, Settings, describe
 from hotseat_operator.simulator.outcome import fewest_gpus, outcome
 from hotseat_operator.simulator.replay import Policy, Scenario, replay
 from hotseat_operator.simulator.trace import Request, read_trace
+from tests.processes import ROOT
 
-ROOT = Path(__file__).parents[3]
 MANY_MODELS = Path(os.environ.get("HOTSEAT_TRACE", ROOT.parent / "shared" / "traces" / "many-models.csv"))
 ONE_SEAT = Costs(gpu_memory=20 * GiB)
 # A model in round numbers, which serves in 18.2Gi.

@@ -19,8 +19,8 @@ def sharing(awake="", **gpus):
     return {model: Placement(frozenset(gpus.get(model, "0")), model in awake, 64) for model in "abc"}
 
 
-def chosen(queues, placements, now=0):
-    return {each.model for each in allowances(queues, placements, now)}
+def chosen(queues, placements):
+    return {each.model for each in allowances(queues, placements, 0)}
 
 
 def test_one_model_runs_on_each_gpu_and_the_awake_one_goes_first():
