@@ -1,4 +1,4 @@
-"""Sequences of events that a simpler protocol would get wrong. `World` checks that the GPU never overfills."""
+"""Sequences of events that a simpler protocol would get wrong. `World` checks that no GPU overfills."""
 
 from hotseat_engine.contract import Attach, Grant
 from hotseat_engine.front.grants.fence import Fence

@@ -1,4 +1,4 @@
-"""A real gateway that follows objects as in a cluster, in front of stand-in replicas that name their model."""
+"""A real gateway that follows objects as in a cluster, with stand-in replicas that name their model."""
 
 import contextlib
 import itertools
