@@ -41,7 +41,7 @@ def before_a_fault(x):
     return backing.memory[end - x.nbytes : end].view(x.dtype).view(x.shape).copy_(x)
 
 
-@pytest.mark.parametrize("shape", [name for name in SHAPES if name != "delta rule"])
+@pytest.mark.parametrize("shape", SHAPES)
 def test_kernels_match_their_references(shape):
     for index, trial in enumerate(SHAPES[shape](Trials(torch.bfloat16, CPU), torch.bfloat16, CPU)):
         assert distance(trial(OURS), trial(REFERENCE)) < TOLERANCE[torch.bfloat16] / 3, index
