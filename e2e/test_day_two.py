@@ -59,7 +59,7 @@ def test_helm_test_passes(cluster, home):
     assert "the gateway answers" in output
 
 
-def test_a_model_is_scaled_and_a_node_is_drained_under_load(cluster, home):
+def test_scaling_a_model_and_draining_a_node_lose_no_request(cluster, home):
     def allowed(namespace):
         return [
             each["status"]["disruptionsAllowed"] for each in cluster.get("pdb", namespace=namespace)["items"]

@@ -70,7 +70,7 @@ def the_pod(cluster, home):
 
 
 @pytest.mark.parametrize("how", [[], ["--force", "--grace-period=0"]], ids=["gracefully", "by force"])
-def test_a_pod_is_deleted_under_streams(cluster, home, undisturbed, how):
+def test_streams_end_whole_when_their_pod_is_deleted(cluster, home, undisturbed, how):
     pod = the_pod(cluster, home)
     assert (
         answers(cluster, lambda: cluster.kubectl("delete", "pod", pod, "-n", home, "--wait=false", *how))
@@ -110,7 +110,7 @@ def test_a_replica_that_is_leaving_is_shown_with_its_requests_and_none_counts_as
         change(replicas=1, drainTimeout="100ms")
 
 
-def test_a_container_restarts_under_streams(cluster, home, undisturbed):
+def test_streams_end_whole_when_their_container_restarts(cluster, home, undisturbed):
     pod, restarts = the_pod(cluster, home), product.restarts(cluster, home)
     assert (
         answers(

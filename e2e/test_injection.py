@@ -33,7 +33,7 @@ def visible_devices(pod):
     return variables["NVIDIA_VISIBLE_DEVICES"]
 
 
-def test_with_cdi_off_and_after_it_is_turned_on(cluster, gpu_node, home):
+def test_an_engine_gets_its_gpu_with_cdi_off_and_after_it_is_turned_on(cluster, gpu_node, home):
     gpu_node.set(stack="legacy")
     before = product.doctor(cluster)
     assert before["probe"].endswith("as with gpu.injection=runtimeClass\n")

@@ -92,7 +92,7 @@ def test_a_leader_that_is_told_to_end_hands_its_lease_over(cluster, pair, text):
         assert f"hotseat_operator_leader {leads:.1f}" in product.fetch(cluster, pod, 8080, "/metrics")
 
 
-def test_the_api_server_is_restarted_in_the_middle_of_a_swap(cluster, pair, text):
+def test_a_swap_waits_for_the_api_server_to_return_while_the_awake_model_serves(cluster, pair, text):
     with ThreadPoolExecutor() as pool:
         with faults.api_server_down(cluster):
             answer = pool.submit(pair.say, "b")
@@ -122,7 +122,7 @@ def test_watches_that_die_in_silence_fail_the_liveness_probe_and_reconciles_go_o
     assert any("Liveness probe failed" in message and "503" in message for message in about)
 
 
-def test_a_node_is_cut_off_from_the_api_server_and_then_from_everything(cluster, pair, text):
+def test_a_node_swaps_without_the_api_server_and_keeps_its_bookings_when_cut_off(cluster, pair, text):
     with faults.dropping("n2", f"-p tcp -s {faults.API_ADDRESS} --sport 6443"):
         cluster.wait_for(
             lambda: condition(pair.pod("a"), "Ready")["status"] == "False", 90, "n2 to be missed"

@@ -31,7 +31,7 @@ def test_a_small_gpu_or_host_gets_fewer_layers(gpu, host, layers):
     assert layers_that_fit(gpu * GiB, host * GiB) == layers
 
 
-def test_the_floors_of_llama_8b_are_those_worked_out_by_hand():
+def test_the_floors_of_llama_8b_follow_from_its_parameter_counts():
     floors = Floors(ON_GPU.model, copy_rate=50e9, bandwidth=3e12, flops=700e12)
     # A decode reads 7.505 billion weights, and 128Ki of KV for each token.
     assert floors.decode(16, 1000) == pytest.approx((15.01e9 + 16_000 * 2**17) / 3e12, rel=1e-3)
