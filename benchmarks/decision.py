@@ -1,4 +1,4 @@
-"""How long one decision takes with 100 replicas on a GPU, and a whole round of the arbiter round it.
+"""How long one decision takes with 100 replicas on a GPU, and how long the arbiter's whole round takes.
 
 Times are those of the CPU, so that other work on the machine matters little.
 """

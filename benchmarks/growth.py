@@ -21,6 +21,7 @@ STEP_SECONDS = 0.01
 
 def cpu_seconds(process):
     """Linux's clock for a process's CPU time counts nanoseconds, where /proc counts hundredths."""
+    # This is the id that `clock_getcpuclockid` gives, which Python lacks.
     return time.clock_gettime(~process.pid << 3 | 2)
 
 

@@ -68,7 +68,7 @@ def worker_on(device, shape, longest, window_tables=0):
 def decoding(worker, length, queued, sampling):
     """Inside, every place is taken by a sequence that decodes. Gives the ms and Mi that this has taken."""
     draw, vocabulary, requests = random.Random(), range(worker.setup.spec.vocab_size), []
-    # It maps its KV.
+    # This step maps the worker's KV cache, so that the cache does not count as the requests' memory.
     worker.loop.step()
     before = memory()
     for seed in range(SEQUENCES + queued):
@@ -105,7 +105,7 @@ def step_time(worker):
 
 
 def part_times(worker):
-    """Of the fastest round, which other processes have disturbed the least."""
+    """The parts' times in the fastest round, which other processes have disturbed the least."""
     spent, rounds = Counter(), []
 
     def timed(part, function):
@@ -129,7 +129,7 @@ def part_times(worker):
 
 
 def device_time(worker):
-    """Of a step's work alone: the GPU is kept busy until all of it has been launched."""
+    """The GPU's own ms for a step. The GPU is kept busy until the whole step has been launched."""
     runner, times = worker.loop.runner, []
     with mock.patch.object(runner, "forward", wraps=runner.forward) as launch:
         while not launch.called:

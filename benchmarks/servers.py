@@ -39,7 +39,7 @@ def side_by_side(starters):
             name: stack.enter_context(start(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
             for name, start in starters
         }
-        # Or their copies of the weights would be on their way to the disk meanwhile.
+        # Otherwise their copies of the weights would be written to the disk during the measurement.
         os.sync()
         yield subjects
 

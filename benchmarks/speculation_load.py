@@ -1,4 +1,4 @@
-"""The load of the "Crash under speculation" incident at its full size, on a tiny Qwen3-Next over CPU ranks.
+"""Many long requests at once under multi-token prediction, on a tiny Qwen3-Next over CPU ranks.
 
 It runs twice, the second time with a rank killed half way, and fails unless all answers are whole.
 """

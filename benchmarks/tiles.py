@@ -25,7 +25,7 @@ from hotseat_kernels.triton.kernels import TRITON
 from hotseat_kernels.triton.tiles import Tiles
 
 SIZES, SHOWN = Sizes(), 5
-# These take the same kernels in little memory.
+# These sizes compile the same kernels as `SIZES`, in little memory.
 SMALL = Sizes(tokens=128, sequences=1)
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda")
 # A process that compiles holds a context, and the weights of 512 experts.
@@ -147,7 +147,7 @@ def timed(function, some, loads, ceilings):
         return [do_bench_cudagraph(partial(load.run, TRITON), rep=2) / 1e3 for load in loads]
 
     tile = in_use(function, loads[0])
-    # They are timed on another stream.
+    # The graphs are timed on another stream, so this one's work must end first.
     torch.cuda.synchronize()
     today, times = seconds(), {}
     for choice in some:

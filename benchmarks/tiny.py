@@ -20,7 +20,7 @@ from tests.sabotage import Sabotage
 class Tiny:
     gateway: Server
     engine_url: str
-    # The gateway's is `hotseat up`, so it has the arbiter too.
+    # The gateway's process is `hotseat up` itself, so it includes the arbiter.
     processes: dict[str, psutil.Process]
     saboteur: Sabotage
 

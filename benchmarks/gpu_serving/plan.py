@@ -23,7 +23,7 @@ _TINY = llama_shaped(
 @dataclass(frozen=True)
 class Loads:
     switches: int
-    # Of transformers, whose switches take far longer.
+    # How many switches transformers makes. They are fewer, since each takes far longer.
     reloads: int
     # Each of these many streams sends a prompt of `prompt` tokens at once, and gets `answer` tokens.
     streams: tuple[int, ...]

@@ -8,7 +8,7 @@ from hotseat_engine.worker.sampling.logits_processor import LogitsProcessor
 from hotseat_engine.worker.sampling.pipeline import sample_rows
 from hotseat_kernels.triton.kernels import TRITON
 
-# Llama 3's.
+# The size of Llama 3's vocabulary.
 VOCAB = 128256
 _TOP_P = SamplingParams(0.6, top_p=0.9)
 SAMPLINGS = {

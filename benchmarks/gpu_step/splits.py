@@ -12,7 +12,7 @@ from hotseat_kernels.interface.attention import Paging
 from hotseat_kernels.triton import splits
 from hotseat_kernels.triton.attention import decode_tiles
 
-# Llama-3-8B's.
+# The attention shape of Llama-3-8B.
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
 # Each sequence's new tokens and its length.
 STEPS = {
