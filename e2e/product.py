@@ -22,7 +22,7 @@ def install(cluster: Cluster, values: dict, chart: Path = CHART, *, agents: bool
     """With one operator and one gateway, unless the values say otherwise: each takes seconds to start.
 
     It costs nothing if these values are installed already, so a test can begin by asking for those it needs.
-    Without `agents`, it does not wait for those.
+    With `agents=False`, it does not wait for the agents' DaemonSet.
     """
     if cluster.release == (values, chart):
         return

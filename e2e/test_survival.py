@@ -108,7 +108,7 @@ def test_watches_that_die_in_silence_fail_the_liveness_probe_and_reconciles_go_o
     leader = main_process(cluster, old)
     # Nothing is sent on a watch. The operator's other connections are in use, or are closed when idle.
     cluster.wait_for(lambda: len(faults.quiet_ports(leader, 16)) >= 8, what="8 watches")
-    # After the API server's restart, some watches came back a retry or two later than those.
+    # If an earlier test has restarted the API server, some watches reconnect a retry or two later.
     time.sleep(6)
     ports = faults.quiet_ports(leader, 16)
     rules = [f"-p tcp -d {old['status']['podIP']} --dport {port}" for port in ports]

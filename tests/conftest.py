@@ -9,7 +9,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-# Files are dealt out to the cores in order. One of these, begun last, would run alone.
+# These slow files go first. Files are dealt out to the cores in order, and one begun last would run alone.
 LONG = (
     "test_gpu.py",
     "test_chaos.py",

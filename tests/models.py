@@ -10,7 +10,7 @@ SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE_350M = "ibm-granite/granite-4.0-350m"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-# ASCII's are the first tokens.
+# The vocabulary begins with this many printable ASCII characters.
 _PRINTABLE = 94
 
 

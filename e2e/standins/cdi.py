@@ -48,7 +48,7 @@ def write_specs(minors: dict[str, int] | None, folder: Path) -> None:
             "devices": [
                 {"name": name, "containerEdits": edits_for(own, folder)} for name, own in named.items()
             ],
-            # Or NVIDIA's runtime would go on to inject what the image's own variable asks for.
+            # Otherwise NVIDIA's runtime would go on to inject what the image's own variable asks for.
             "containerEdits": {"env": ["NVIDIA_VISIBLE_DEVICES=void"]},
         }
         draft = file.with_suffix(".draft")

@@ -263,7 +263,7 @@ def main() -> None:
     if not (arguments.list_gpus or arguments.query or arguments.query_gpu):
         print(as_table(gpus, node["driver"]))
         return
-    # As under driver 470, for which nothing shows that another format tells of it.
+    # Only the table shows ERR! for power: under driver 470, no other format is known to report it.
     gpus = [gpu | {"power": "61.50 W"} if gpu["power"] == "ERR!" else gpu for gpu in gpus]
 
     if arguments.list_gpus:
