@@ -36,8 +36,8 @@ SHAPES = {
 }
 
 
-def generate(shape: Shape, seed: int = 0) -> list[Request]:
-    dice = random.Random(seed)
+def generate(shape: Shape) -> list[Request]:
+    dice = random.Random(0)
     names = [f"model-{index:02}" for index in range(shape.models)]
     weights = [rank**-shape.skew for rank in range(1, shape.models + 1)]
     requests, time, deal_at = [], 0.0, 0.0
