@@ -85,7 +85,7 @@ def api_of(model, seed):
     return "completions" if seed % 2 == 0 else ("chat", "responses", "chat", "messages")[seed // 2 % 4]
 
 
-def batch_answers(api, cases):
+def batch_answers(api, cases, seconds):
     """The answer to each of `batch_cases`, from one batch."""
     pooling = cases[0][0] == "embedder"
     bodies = [
@@ -95,8 +95,8 @@ def batch_answers(api, cases):
         | _sampling(seed)
         for model, seed in cases
     ]
-    batch = submit(api, bodies, "/v1/embeddings" if pooling else "/v1/completions", window="5m")
-    output, errors = results(api, ended(api, batch, seconds=330, pause=0.25))
+    batch = submit(api, bodies, "/v1/embeddings" if pooling else "/v1/completions", window=f"{seconds}s")
+    output, errors = results(api, ended(api, batch, seconds=seconds + 30, pause=0.25))
     assert not errors, errors
     answers = [line["response"]["body"] for line in output]
     if pooling:

@@ -34,10 +34,15 @@ from tests.standins import graphs
 SPARED = "c"
 # One model has a stand-in for CUDA graphs, so that faults and pauses also find two steps in flight.
 RUNS_AHEAD = "a"
+# A front's end takes its model away for half a minute on two busy cores, so workers are harmed more often.
+MIX = [*Chaos.FAULTS, *[kind for kind in Chaos.FAULTS if "front" not in kind] * 3]
 FLAT_BYTES = 16 * 2**20
 LONGEST_SECONDS = 4 * 3600
 # Memory is measured this many times after the start, at even numbers of requests.
 MEASURES = 10
+# A client gives up after this long. Faults without a break could keep any model down for longer, so a model
+# is left alone while one of its requests has been open for a third of that.
+TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Plan:
     clients: int = 4
     # This many faults may be under way at once, each in another model.
     at_once: int = 1
+    # A batch's completion window. The faults leave each model only a part of it.
+    batch_seconds: int = 300
 
 
 @dataclass
@@ -66,6 +73,10 @@ class Outcome:
     memory: dict[str, list[int]] = field(default_factory=dict)
     open_files: dict[str, list[int]] = field(default_factory=dict)
     left_behind: bool = False
+
+    def so_far(self):
+        counts = self.requests, self.faults.total(), len(self.lost), len(self.wrong)
+        return "{} requests, {} faults, {} lost, {} wrong".format(*counts)
 
     @property
     def passed(self):
@@ -98,17 +109,19 @@ class Storm:
 
     def __init__(self, up, chaos, models, plan):
         self.chaos, self.models, self.plan = chaos, models, plan
-        self.api = up.api.with_options(timeout=300)
+        self.api = up.api.with_options(timeout=TIMEOUT_SECONDS)
         self.outcome = Outcome(plan.clients * len(models))
         self.watched = {"hotseat up": psutil.Process(up.process.pid)}
         self.watched |= {f"front of {SPARED}": chaos.front(SPARED)} if SPARED in models else {}
         self.deadline = time.monotonic() + LONGEST_SECONDS
         self.lock, self.calm_again = threading.Lock(), threading.Event()
         self.expected, self.being_harmed = {}, set()
+        # For each client's thread, the model of its open request and when that was sent.
+        self.asking = {}
 
     def run(self):
         plan, chance = self.plan, random.Random(self.plan.seed)
-        kinds = list(itertools.islice(itertools.cycle(Chaos.FAULTS), plan.faults))
+        kinds = list(itertools.islice(itertools.cycle(MIX), plan.faults))
         chance.shuffle(kinds)
         faults = [(kind, random.Random(chance.random())) for kind in kinds]
         with ThreadPoolExecutor(self.outcome.clients + 1) as pool, ThreadPoolExecutor(plan.at_once) as harms:
@@ -120,7 +133,8 @@ class Storm:
             ]
             clients.append(pool.submit(self._keep_batching))
             try:
-                self.outcome.faults.update(harms.map(self._harm, faults))
+                for kind in harms.map(self._harm, faults):
+                    self.outcome.faults[kind] += 1
             except BaseException:
                 self.deadline = 0
                 raise
@@ -136,7 +150,9 @@ class Storm:
     def _ask_calmly(self, pool):
         """Learns the right answers. A first batch loads what it needs before memory is measured."""
         cases = list(itertools.product(self.models, range(CASES)))
-        first_batch = pool.submit(batch_answers, self.api, batch_cases(self.models)[:1])
+        first_batch = pool.submit(
+            batch_answers, self.api, batch_cases(self.models)[:1], self.plan.batch_seconds
+        )
         self.expected = dict(zip(cases, pool.map(lambda case: answer(self.api, *case), cases), strict=True))
         check_that_answers_differ(self.api, self.models, self.expected)
         first_batch.result()
@@ -155,6 +171,7 @@ class Storm:
         outcome = self.outcome
         while self._goes_on():
             case = model, chance.choices(range(CASES), WEIGHTS)[0]
+            self.asking[threading.get_ident()] = model, time.monotonic()
             try:
                 if not same(answer(self.api, *case, stream=chance.random() < 0.75), self.expected[case]):
                     outcome.wrong.append(str(case))
@@ -165,12 +182,15 @@ class Storm:
                 outcome.apis[api_of(*case)] += 1
                 if outcome.requests % max(self.plan.requests // MEASURES, 1) == 0:
                     self._measure()
+                    print(outcome.so_far(), flush=True)
 
     def _keep_batching(self):
         outcome, lines = self.outcome, batch_cases(self.models)
         while self._goes_on():
             try:
-                for case, own in zip(lines, batch_answers(self.api, lines), strict=True):
+                for case, own in zip(
+                    lines, batch_answers(self.api, lines, self.plan.batch_seconds), strict=True
+                ):
                     if not same(own, self.expected[case]):
                         outcome.wrong.append(f"{case} in a batch")
             except Exception as error:
@@ -179,7 +199,7 @@ class Storm:
 
     def _harm(self, fault):
         kind, chance = fault
-        model = wait_for(lambda: self._claim(self._candidates(kind), chance))
+        model = wait_for(lambda: self._claim(self._candidates(kind), chance), TIMEOUT_SECONDS)
         self.chaos.wait_until_serving(model)
         time.sleep(chance.uniform(0.2, 1))
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -195,8 +215,10 @@ class Storm:
         return self.chaos.sharing() if kind == "kill_mid_swap" else self.models
 
     def _claim(self, candidates, chance):
+        long_ago = time.monotonic() - TIMEOUT_SECONDS / 3
+        behind = {model for model, sent in self.asking.copy().values() if sent < long_ago}
         with self.lock:
-            if free := [each for each in candidates if each not in self.being_harmed]:
+            if free := [each for each in candidates if each not in self.being_harmed | behind]:
                 self.being_harmed.add(model := chance.choice(free))
                 return model
         return None
