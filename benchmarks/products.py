@@ -1,4 +1,4 @@
-"""The CPU's chosen product, beside our two and beside torch's with weights that are already in float32.
+"""The CPU's chosen product, beside each of ours, and beside torch's with weights that are already in float32.
 
 The candidates take turns in a random order, and each one's median counts. Weights come from memory.
 """
@@ -15,13 +15,16 @@ import hotseat_engine.worker  # noqa: F401 - torch's threads must wait for work 
 import torch
 
 from hotseat_kernels.cpu import host
-from hotseat_kernels.cpu.products import dots, outer
-from hotseat_kernels.cpu.products.linear import linear
+from hotseat_kernels.cpu.products.linear import candidates, linear
 
 # Outputs and inputs: SmolLM2-135M's matrices, and one of a model of 1B.
 SHAPES = ((576, 576), (3072, 576), (576, 1536), (2048, 2048))
 ROWS = (1, 2, 4, 8, 16, 22, 40, 100, 512, 1000)
 TORCH = "torch, float32"
+
+
+def ours(weight):
+    return {name: each for name, each in candidates(weight.dtype, weight).items() if "torch" not in name}
 
 
 def rates(count, weights, floats, seconds):
@@ -30,8 +33,7 @@ def rates(count, weights, floats, seconds):
     x = torch.randn(count, width).to(next(weights).dtype)
     calls = {
         "chosen": (linear, x, weights),
-        "dots": (dots.linear, x, weights),
-        "outer": (outer.linear, x, weights),
+        **{name: (product, x, weights) for name, product in ours(next(weights)).items()},
         TORCH: (torch.nn.functional.linear, x.float(), floats),
     }
     times, end = {name: [] for name in calls}, time.perf_counter() + seconds
@@ -55,7 +57,8 @@ def main():
     given = parser.parse_args()
     torch.set_num_threads(given.threads)
     print(f"{host.NAME}: {host.REGISTERS} registers of {host.LANES} lanes, and {given.threads} threads")
-    print(f"outputs inputs rows  GFLOP/s: chosen, dots, outer, {TORCH}; chosen over the best")
+    names = ", ".join(ours(torch.empty(SHAPES[0], dtype=getattr(torch, given.dtype))))
+    print(f"outputs inputs rows  GFLOP/s: chosen, {names}, {TORCH}; chosen over the best")
     ratios = []
     for shape in SHAPES:
         weight = torch.randn(shape)

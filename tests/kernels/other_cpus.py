@@ -16,7 +16,7 @@ _AVX512 = dict.fromkeys(("avx2", "avx512bw", "f16c"), True)
 CPUS = {
     "skylake-avx512": ("x86_64", _AVX512),
     "sapphirerapids": ("x86_64", _AVX512),
-    "znver4": ("x86_64", _AVX512),
+    "znver4": ("x86_64", _AVX512 | {"avx512bf16": True}),
     "neoverse-n1": ("aarch64", {"neon": True}),
 }
 
@@ -49,7 +49,7 @@ def assembly():
     binding.initialize_all_asmprinters()
     with mock.patch.object(compiler.Compiled, "__init__", compile_only):
         from hotseat_kernels.cpu.attention import paged
-        from hotseat_kernels.cpu.products import dots, outer, quantized
+        from hotseat_kernels.cpu.products import dots, outer, pairs, quantized
 
         x, weight = torch.ones(1, 128).bfloat16(), torch.ones(64, 128).bfloat16()
         codes = SCHEMES["int4"].random((64, 128), cpu)
@@ -62,6 +62,8 @@ def assembly():
             "fp8 outer": lambda: quantized.outer_linear(x, SCHEMES["fp8"].random((64, 128), cpu)),
             "runs": lambda: attend(mock.Mock(attention=paged.by_runs)),
         }
+        if pairs.can_read(weight):
+            launches["pairs"] = lambda: pairs.linear(x, weight)
         machine = compiler.target_machine()
         machine.set_asm_verbosity(True)
         for name, launch in launches.items():

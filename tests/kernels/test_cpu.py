@@ -13,6 +13,7 @@ import torch
 from hotseat_engine.memory.host import HostBacking
 from hotseat_kernels.checks.trials import TOLERANCE, HeadShapes, Trials, distance
 from hotseat_kernels.cpu.attention import packed, paged
+from hotseat_kernels.cpu.host import HAS_BFLOAT16
 from hotseat_kernels.cpu.kernels import BY_DTYPE, COMPILED, FLOATS
 from hotseat_kernels.cpu.products.linear import candidates
 from hotseat_kernels.interface.attention import PackedHeads, Packing
@@ -68,9 +69,11 @@ def test_attention_is_right_where_a_run_ends_within_a_group_and_a_window_within_
     ("counts", "width", "rows"),
     [
         (range(15), 48, 37),
+        (range(15), 96, 37),
         ([1, 25, 48, 49, 400], 576, 211),
         # Too wide for a whole batch on the stack, and for one panel.
         ([33, 101], 16400, 33),
+        ([33], 16416, 33),
         # For torch alone: no whole vectors, no whole block, and weights that it widens in parts.
         ([2, 9], 36, 24),
         ([2], 16, 1),
@@ -88,6 +91,7 @@ def test_a_product_is_the_exact_one_rounded_and_reads_nothing_beyond_its_tensors
     products = candidates(dtype, weight)
     del products["torch"]
     assert width % 8 or rows == 1 or {"dots", "outer"} <= set(products)
+    assert ("pairs" in products) == (HAS_BFLOAT16 and dtype == torch.bfloat16 and not width % 32)
     for count in counts:
         x = before_a_fault(normal(count, width).to(dtype))
         exact = x.double() @ weight.double().T + (bias if biased else 0)

@@ -61,6 +61,12 @@ def test_a_near_tie_goes_to_the_usual_candidate_and_a_hopeless_one_is_seldom_tim
     assert machine.calls.count("torch") < len(choice.ROWS)
 
 
+def test_torch_must_win_by_more_than_one_of_ours(machine):
+    assert machine.choose("ours", few=float, many=lambda rows: 0.9 * rows) == ["many"] * 7
+    assert "torch" not in machine.choose("near", few=float, many=float, torch=lambda rows: 0.9 * rows)
+    assert machine.choose("far", few=float, many=float, torch=lambda rows: 0.8 * rows) == ["torch"] * 7
+
+
 def test_a_later_worker_keeps_the_choice_unless_the_shape_or_the_software_differs(machine, monkeypatch):
     first = machine.choose(torch=float)
     machine.calls.clear()

@@ -37,7 +37,8 @@ def test_another_cpus_tiles_give_the_right_numbers(cpu):
 @pytest.mark.parametrize(
     ("cpu", "product"),
     [
-        *((cpu, r"vfmadd\w+ps\s.*%zmm") for cpu in ("skylake-avx512", "sapphirerapids", "znver4")),
+        *((cpu, r"vfmadd\w+ps\s.*%zmm") for cpu in ("skylake-avx512", "sapphirerapids")),
+        ("znver4", r"(?:vfmadd\w+|vdpbf16)ps\s.*%zmm"),
         ("neoverse-n1", r"fmla\s+v\d+\.4s"),
     ],
 )

@@ -27,6 +27,9 @@ ROWS = (1, 2, 4, 6, 12, 23, 45, 90, 384)
 # The usual candidate stays unless another takes less than this share of its time, so that machines of one
 # kind mostly agree.
 _MARGIN = 0.95
+# torch's candidates must take less than this share. Its threads are slower to wake than ours, which the time
+# of one thread does not show.
+_TORCH_MARGIN = 0.85
 # Candidates within this factor of the fastest are timed for more rounds, for so many seconds in all.
 _CLOSE, _ROUNDS, _SECONDS = 1.3, 5, 0.15
 _LONG_SECONDS = 0.02
@@ -65,7 +68,11 @@ def choose(
 
 
 def fastest(seconds: Mapping[str, float], usual: str) -> str:
-    return min(seconds, key=lambda name: seconds[name] * (_MARGIN if name == usual else 1))
+    def weighed(name: str) -> float:
+        margin = _TORCH_MARGIN if name.startswith("torch") else _MARGIN
+        return seconds[name] / (1 if name == usual else margin)
+
+    return min(seconds, key=weighed)
 
 
 def _race(candidates: Mapping[str, Candidate], usual: Sequence[str], sample: Sample[Candidate]) -> list[str]:

@@ -11,5 +11,6 @@ LANES = 16 if FEATURES.get("avx512bw") else 8 if FEATURES.get("avx2") else 4
 REGISTERS = 32 if LANES == 16 or TRIPLE.startswith(("aarch64", "arm64")) else 16
 # An x86 from before 2012 would call a library for each float16.
 HAS_FLOAT16: bool = FEATURES.get("f16c", True)
+HAS_BFLOAT16: bool = FEATURES.get("avx512bf16", False)
 # AMD's cores multiply subnormals at full speed, and Intel's take a hundred times as long.
 FAST_SUBNORMALS = NAME.startswith("znver")

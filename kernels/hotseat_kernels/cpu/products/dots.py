@@ -39,6 +39,13 @@ class Block:
     def row(self, index: Value) -> Value:
         return self.top + index % QUAD * self.apart + index // QUAD
 
+    def pace(self, numbers: int) -> Value:
+        """How far to prefetch while a tile reads this many weights, so as to reach the next block evenly.
+
+        A single tile prefetches nothing, since the CPU's own prefetcher does better with streams.
+        """
+        return ((self.tiles + (numbers - 1)) // self.tiles).unless(self.tiles.equals(1), 0)
+
 
 class Matrix(Protocol):
     """Weights in some format, with the layout in which they want their inputs."""
@@ -176,8 +183,7 @@ class _Floats:
     def multiply(self, block: Block, tile: Pointer, inputs: int, sums: Pointer) -> None:
         code, lanes, width, step = self._code, self._lanes, self.length, 2 * self._lanes
         count = QUAD if (inputs + 1) * QUAD < REGISTERS else QUAD - 1
-        # The next block is prefetched evenly. The CPU's own prefetcher does better with streams.
-        pace = ((block.tiles + (count * step - 1)) // block.tiles).unless(block.tiles.equals(1), 0)
+        pace = block.pace(count * step)
         for first in code.range(0, BLOCK, count):
             rows = [self._weight + block.row(first + row) * width for row in range(count)]
             totals = [[Variable(code.full(0.0, lanes)) for _ in rows] for _ in range(inputs)]

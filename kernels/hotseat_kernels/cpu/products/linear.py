@@ -12,7 +12,7 @@ from hotseat_kernels.cpu.choice import ByRows, choose
 from hotseat_kernels.cpu.host import HAS_FLOAT16
 from hotseat_kernels.cpu.language import QUAD
 from hotseat_kernels.cpu.panels import COLUMNS
-from hotseat_kernels.cpu.products import dots, outer, quantized
+from hotseat_kernels.cpu.products import dots, outer, pairs, quantized
 from hotseat_kernels.interface.linear import Product, Quantized
 from hotseat_kernels.reference.linear import linear as reference_linear
 from hotseat_kernels.reference.linear import widened_linear
@@ -22,8 +22,8 @@ _Weight = TypeVar("_Weight", Tensor, Quantized)
 
 # A matrix with a shorter side is too small to repay the timing.
 _LEAST_SIDE = 128
-# Up to this many inputs, `dots.py` is the usual candidate. For more it is the last one found.
-_FEW = 64
+# Up to this many inputs, the usual candidate is the first of these that is found, and then the last found.
+_FEW, _FOR_FEW = 64, ("pairs", "dots", "torch")
 # A sample has about this many weights for one input, so that Python's share is small, and an eighth of them
 # for many. It has at least this many rows, unless the matrix has fewer.
 _SAMPLE_WEIGHTS, _SAMPLE_ROWS = 2**22, 256
@@ -56,6 +56,8 @@ def candidates(dtype: torch.dtype, weight: Tensor) -> dict[str, Product[Tensor]]
     found: dict[str, Product[Tensor]] = {"torch": torch.nn.functional.linear}  # type: ignore[dict-item]
     if dtype != torch.float32:
         found["torch in float32"] = widened_linear
+    if weight.dtype == dtype and pairs.can_read(weight):
+        found["pairs"] = pairs.linear
     if weight.dtype == dtype and not width % (2 * QUAD) and (HAS_FLOAT16 or dtype != torch.float16):
         found |= _ours(rows, dots.linear, outer.linear)
     return found
@@ -84,7 +86,7 @@ def _choose(
     """`small` serves a matrix that is too small to time."""
 
     def usual(count: int) -> str:
-        return [*found][-1] if count > _FEW else "dots" if "dots" in found else "torch"
+        return [*found][-1] if count > _FEW else next(name for name in _FOR_FEW if name in found)
 
     rows, width = weight.shape
     if min(rows, width) < _LEAST_SIDE:
