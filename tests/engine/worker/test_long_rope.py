@@ -40,7 +40,8 @@ def test_a_batch_and_the_prefix_cache_change_no_token(phi):
     folder, starts, expected = phi
     with worker_of(folder, "--max-num-batched-tokens=24") as worker:
         assert answers(worker, starts)[0] == expected
-        assert answers(worker, starts) == (expected, [16, 32, 32, 32, 64])
+        # The fourth also takes half a block from a fork.
+        assert answers(worker, starts) == (expected, [16, 32, 32, 40, 64])
         with running_ahead(worker):
             assert answers(worker, starts)[0] == expected
 
