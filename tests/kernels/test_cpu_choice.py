@@ -61,6 +61,12 @@ def test_a_near_tie_goes_to_the_usual_candidate_and_a_hopeless_one_is_seldom_tim
     assert machine.calls.count("torch") < len(choice.ROWS)
 
 
+def test_a_slow_moment_does_not_rule_the_usual_candidate_out(machine):
+    slow = [100, 100, 100]
+    chosen = machine.choose(few=lambda rows: slow.pop() if slow else rows, many=lambda rows: 1.5 * rows)
+    assert chosen == ["few"] * 7
+
+
 def test_torch_must_win_by_more_than_one_of_ours(machine):
     assert machine.choose("ours", few=float, many=lambda rows: 0.9 * rows) == ["many"] * 7
     assert "torch" not in machine.choose("near", few=float, many=float, torch=lambda rows: 0.9 * rows)

@@ -30,7 +30,8 @@ _MARGIN = 0.95
 # torch's candidates must take less than this share. Its threads are slower to wake than ours, which the time
 # of one thread does not show.
 _TORCH_MARGIN = 0.85
-# Candidates within this factor of the fastest are timed for more rounds, for so many seconds in all.
+# Candidates within this factor of the fastest are timed for more rounds, for so many seconds in all. So is
+# the usual one, lest a moment of a busy machine rule it out.
 _CLOSE, _ROUNDS, _SECONDS = 1.3, 5, 0.15
 _LONG_SECONDS = 0.02
 _LOCK = threading.Lock()
@@ -85,13 +86,14 @@ def _race(candidates: Mapping[str, Candidate], usual: Sequence[str], sample: Sam
         for rows, favourite in zip(ROWS, usual, strict=True):
             samples, best = {}, dict[str, float]()
             for name in sorted(latest, key=latest.__getitem__):
-                if latest[name] <= _CLOSE * min(best.values(), default=math.inf):
+                if name == favourite or latest[name] <= _CLOSE * min(best.values(), default=math.inf):
                     samples[name] = sample(candidates[name], rows)
                     # A first call may compile or prepare, which counts for little only in a long one.
                     calls = 2 if latest[name] * samples[name][1] < _LONG_SECONDS else 1
                     best[name] = min(_seconds(*samples[name]) for _ in range(calls))
             for _ in range(_ROUNDS):
-                close = [name for name in best if best[name] <= _CLOSE * min(best.values())]
+                limit = _CLOSE * min(best.values())
+                close = [name for name in best if name == favourite or best[name] <= limit]
                 for name in close if len(close) > 1 and left > 0 else ():
                     best[name] = min(best[name], _seconds(*samples[name]))
                     left -= best[name] * samples[name][1]

@@ -22,8 +22,8 @@ _Weight = TypeVar("_Weight", Tensor, Quantized)
 
 # A matrix with a shorter side is too small to repay the timing.
 _LEAST_SIDE = 128
-# Up to this many inputs, the usual candidate is the first of these that is found, and then the last found.
-_FEW, _FOR_FEW = 64, ("pairs", "dots", "torch")
+# Without `pairs.py`, `dots.py` is the usual candidate up to this many inputs, and then the last one found.
+_FEW = 64
 # A sample has about this many weights for one input, so that Python's share is small, and an eighth of them
 # for many. It has at least this many rows, unless the matrix has fewer.
 _SAMPLE_WEIGHTS, _SAMPLE_ROWS = 2**22, 256
@@ -86,7 +86,9 @@ def _choose(
     """`small` serves a matrix that is too small to time."""
 
     def usual(count: int) -> str:
-        return [*found][-1] if count > _FEW else next(name for name in _FOR_FEW if name in found)
+        if "pairs" in found:
+            return "pairs"
+        return [*found][-1] if count > _FEW else "dots" if "dots" in found else "torch"
 
     rows, width = weight.shape
     if min(rows, width) < _LEAST_SIDE:
