@@ -10,23 +10,41 @@ from hotseat_kernels.cpu.host import LANES
 from hotseat_kernels.cpu.language import Code, Pointer, Value, Variable
 from hotseat_kernels.cpu.launch import Kernel
 from hotseat_kernels.interface.linear import LORA_FIELDS, AdapterBatch, AddLora, Site
-from hotseat_kernels.reference.lora import token_tiles
 
 _ROWS = 4
 # How many numbers ahead the two matrices are prefetched. One is read in a row, and the other by columns.
 _A_AHEAD, _B_AHEAD = 1024, 96
+_LINE_BYTES = 64
 
 
 def lora(batch: AdapterBatch) -> AddLora:
-    tiles = token_tiles(batch, _ROWS)
-    return partial(_add, batch, tiles[tiles[:, 0] >= 0])
+    tokens, slots = len(batch.slots), len(batch.weights)
+    tiles, count = batch.slots.new_empty(tokens // _ROWS + slots, _ROWS), batch.slots.new_empty(1)
+    # It has no tasks to share, and so claims no work.
+    _group(0, batch.slots, tiles, count, tokens, slots)
+    return partial(_add, batch, tiles, count)
 
 
-def _add(batch: AdapterBatch, tiles: Tensor, out: Tensor, x: Tensor, site: Site) -> None:
+@Kernel
+def _group(code: Code, slots: Pointer, tiles: Pointer, count: Pointer, tokens: Value, last: Value) -> None:
+    """Fills `count` tiles as the reference's `token_tiles` does, but in a way that can be replayed."""
+    filled = Variable(code.integer(0))
+    for slot in code.range(1, last + 1):
+        for token in code.range(0, tokens):
+            with code.when((slots[token] - slot).equals(0)):
+                (tiles + filled.now).store(token)
+                filled.now += 1
+        for at in code.range(filled.now, (filled.now + (_ROWS - 1)) // _ROWS * _ROWS):
+            (tiles + at).store(code.integer(-1))
+            filled.now += 1
+    count.store(filled.now // _ROWS)
+
+
+def _add(batch: AdapterBatch, tiles: Tensor, count: Tensor, out: Tensor, x: Tensor, site: Site) -> None:
     (tokens, outputs), tables, weights = out.shape, batch.tables, batch.weights
     _lora(
         tokens * batch.rank * (site.inputs + outputs),
-        out, x.contiguous(), tiles, batch.slots, tables, weights, tiles.shape[0], tables.shape[1],
+        out, x.contiguous(), tiles, batch.slots, tables, weights, count, tables.shape[1],
         weights.shape[1], batch.rank, site.entry, len(site.widths), site.inputs, outputs,
     )  # fmt: skip
 
@@ -40,7 +58,7 @@ def _lora(
     slots: Pointer,
     tables: Pointer,
     weights: Pointer,
-    tile_count: Value,
+    tile_count: Pointer,
     table_stride: Value,
     weight_stride: Value,
     most_rank: Value,
@@ -51,7 +69,7 @@ def _lora(
 ) -> None:
     one_hot = x.dtype == torch.int64
     wide, low = code.scratch(1 if one_hot else inputs * _ROWS), code.scratch(most_rank * _ROWS)
-    for task in code.tasks(tile_count * segments):
+    for task in code.tasks(tile_count[0] * segments):
         tile = tiles + task // segments * _ROWS
         slot, held = slots[tile[0]] - 1, Variable(code.integer(_ROWS))
         for row in reversed(range(1, _ROWS)):
@@ -90,7 +108,7 @@ def _shrink(
         for lanes, start, stop in _spans(code, inputs, len(xs)):
             totals = [Variable(code.full(0.0, lanes)) for _ in xs]
             for at in code.range(start, stop, lanes):
-                (own + at + _A_AHEAD).prefetch()
+                _prefetch(own + at + _A_AHEAD, lanes)
                 weight = (own + at).load(lanes)
                 for total, numbers in zip(totals, wides, strict=True):
                     total.now += (numbers + at).load(lanes) * weight
@@ -105,12 +123,17 @@ def _expand(code: Code, outs: list[Pointer], low: Pointer, b: Pointer, width: Va
             totals = [Variable((out + at).load(lanes)) for out in outs]
             for row in code.range(0, rank):
                 own = b + row * width + at
-                (own + _B_AHEAD).prefetch()
+                _prefetch(own + _B_AHEAD, lanes)
                 weight = own.load(lanes)
                 for index, total in enumerate(totals):
                     total.now += weight * low[row * _ROWS + index]
             for out, total in zip(outs, totals, strict=True):
                 (out + at).store(total.now)
+
+
+def _prefetch(numbers: Pointer, count: int) -> None:
+    for at in range(0, count, _LINE_BYTES // numbers.dtype.itemsize):
+        (numbers + at).prefetch()
 
 
 def _spans(code: Code, size: Value, tokens: int) -> Iterator[tuple[int, Value, Value]]:

@@ -86,6 +86,21 @@ def test_a_drafter_without_the_adapter_changes_no_token(saved, truth):
     assert {verdict.accepted for verdict in worker.verdicts} >= {0, 2}
 
 
+def test_replayed_steps_follow_each_tokens_adapter(saved):
+    def run(*, replayed):
+        setup = setup_of(saved[0], "bfloat16")
+        with with_adapters(setup, saved[1][:3]) as (setup, (a, b, c)), worker_with(setup) as worker:
+            model = worker.loop.runner.model
+            if not replayed:
+                model.replays = None
+            mixes = [[a, a, a], [None] * 3, [b, None, a], [c, b, b]]
+            made = [ids(answers(worker, mix)) for mix in mixes]
+            assert not replayed or model.replays._replays[3, True]
+            return made
+
+    assert run(replayed=True) == run(replayed=False)
+
+
 def test_a_prompt_is_scored_with_its_adapters_head(saved):
     with torch.inference_mode():
         logprobs = saved[2][1](torch.tensor([PROMPT])).logits[0, :-1].log_softmax(1)

@@ -25,22 +25,23 @@ class DecodeReplays:
         self._decoder = decoder
         self._kernels = kernels
         self._data = torch.zeros(2**12, dtype=torch.int64)
-        # None stands for a size whose step could not be recorded.
-        self._replays: dict[int, Replay | None] = {}
+        # By size, and by whether the step has adapters. None stands for one that could not be recorded.
+        self._replays: dict[tuple[int, bool], Replay | None] = {}
 
     def hidden(self, packed: Packed) -> Tensor | None:
         """Returns the step's final hidden states, until the next call, or None if it has to run eagerly."""
         size = len(packed.firsts)
-        fits = size <= _LARGEST and packed.longest_query == 1 and not packed.adapted and not packed.features
-        if not fits or self._replays.get(size, True) is None:
+        kind = size, packed.adapted
+        fits = size <= _LARGEST and packed.longest_query == 1 and not packed.features
+        if not fits or self._replays.get(kind, True) is None:
             return None
         if len(packed.data) > len(self._data):
             # The block tables have outgrown the buffer, whose address the replays hold.
             self._data = self._data.new_zeros(2 * len(packed.data))
             self._replays.clear()
         self._data.numpy()[: len(packed.data)] = packed.data
-        if replay := self._replays.get(size):
+        if replay := self._replays.get(kind):
             return replay()
         inputs = packed.inputs(self._data)
-        hidden, self._replays[size] = record(partial(self._decoder.hidden, inputs, self._kernels))
+        hidden, self._replays[kind] = record(partial(self._decoder.hidden, inputs, self._kernels))
         return hidden
